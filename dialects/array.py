@@ -1,0 +1,184 @@
+"""Tensor arrays: lists of tensors that pass through If, While and Yield like any other value.
+
+An op that changes an array gives a new array. The executor changes the old one in place when nothing else holds it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from pir.dialects.base import Op, Setting, check_axis, static_size
+from pir.dialects.shape import MeasureOp
+from pir.dialects.sizes import UNKNOWN, Sizes, Spec
+from pir.dialects.slicing import joined_spec
+from pir.dialects.types import SIZE, ArrayType, TensorType, Type, join, tensor_type
+from pir.errors import RunError, VerifyError
+
+if TYPE_CHECKING:
+    from pir.dialects.builder import Builder
+    from pir.dialects.value import Value
+
+
+class ArrayOp(Op):
+    @property
+    def array_type(self) -> ArrayType:
+        if not isinstance(type_ := self.operands[0].type, ArrayType):
+            raise VerifyError(f"expected a tensor array, found {type_}")
+        return type_
+
+
+class ArrayCreateOp(ArrayOp):
+    """An empty array of `type`."""
+
+    name = "pir.array_create"
+    OPERANDS = (0, 0)
+    type: Setting[ArrayType] = Setting(ArrayType)
+
+    def types(self) -> Sequence[Type]:
+        return [self.type]
+
+    def can_fail(self) -> bool:
+        return False
+
+
+class ArrayLengthOp(ArrayOp, MeasureOp):
+    """The number of elements."""
+
+    name = "pir.array_length"
+
+    def types(self) -> Sequence[Type]:
+        _ = self.array_type
+        return [SIZE]
+
+    def can_fail(self) -> bool:
+        return False
+
+    def simplify(self, b: Builder, array: Value) -> Value | None:
+        return b.constant(0) if isinstance(array.op, ArrayCreateOp) else None
+
+
+class ArrayReadOp(ArrayOp):
+    """The element at a position. A negative position counts from the end."""
+
+    name = "pir.array_read"
+    OPERANDS = (2, 2)
+
+    def types(self) -> Sequence[Type]:
+        static_size(self.operands[1])
+        return [self.array_type.element]
+
+
+class ArrayEditOp(ArrayOp):
+    """An op that puts an element in, takes one out, or both. Operands: the array, any element, any position."""
+
+    def edit(self, items: list[Any], *operands: Any, **_: Any) -> Any:
+        """Changes `items`, and gives the element that left it, or None."""
+        raise NotImplementedError
+
+
+class ArrayAddOp(ArrayEditOp):
+    def types(self) -> Sequence[Type]:
+        for position in self.operands[2:]:
+            static_size(position)
+        if (wider := join(self.array_type, ArrayType(tensor_type(self.operands[1])))) is None:
+            raise VerifyError(f"a {self.operands[1].type} cannot go into an {self.array_type}")
+        return [wider]
+
+
+class ArrayAppendOp(ArrayAddOp):
+    """The array with one more element at its end."""
+
+    name = "pir.array_append"
+    OPERANDS = (2, 2)
+
+    def can_fail(self) -> bool:
+        return False
+
+    def edit(self, items: list[Any], item: Any) -> None:
+        items.append(item)
+
+
+def array_position(s: Sizes, index: Any, length: Any) -> Any:
+    return s.position(index, length, "an array of length")
+
+
+class ArrayWriteOp(ArrayAddOp):
+    """The array with the element at a position replaced. The position just past the end appends."""
+
+    name = "pir.array_write"
+    OPERANDS = (3, 3)
+
+    def edit(self, items: list[Any], item: Any, index: int) -> Any:
+        if index == len(items):
+            return items.append(item)
+        index = array_position(Sizes(), index, len(items))
+        old, items[index] = items[index], item
+        return old
+
+
+class ArrayInsertOp(ArrayAddOp):
+    """The array with an element put in before a position, which may be the length."""
+
+    name = "pir.array_insert"
+    OPERANDS = (3, 3)
+
+    def edit(self, items: list[Any], item: Any, index: int) -> None:
+        items.insert(index if index == len(items) else array_position(Sizes(), index, len(items)), item)
+
+
+class ArrayPopOp(ArrayEditOp):
+    """The array without the element at a position, by default its last; and that element."""
+
+    name = "pir.array_pop"
+    OPERANDS = (1, 2)
+
+    def types(self) -> Sequence[Type]:
+        for position in self.operands[1:]:
+            static_size(position)
+        return [self.array_type, self.array_type.element]
+
+    def edit(self, items: list[Any], index: int = -1) -> Any:
+        return items.pop(array_position(Sizes(), index, len(items)))
+
+
+class ArrayJoinOp(ArrayOp):
+    """Makes one tensor of all elements. An empty array takes the sizes from its type, and 0 for dynamic ones."""
+
+    STACKS: bool
+    axis: Setting[int] = Setting(int, 0)
+
+    def part(self, shape: Sequence[Any]) -> tuple[Any, ...]:
+        """The shape that an element has within the result."""
+        check_axis(self.axis, len(shape) + self.STACKS)
+        return (*shape[: self.axis], *[1] * self.STACKS, *shape[self.axis :])
+
+    def types(self) -> Sequence[Type]:
+        element = self.array_type.element
+        if not element.ranked:
+            return [element]
+        shape = list(self.part(Spec.of(element).shape))
+        shape[self.axis] = UNKNOWN
+        return [Spec(tuple(shape), element.dtype).type()]
+
+    def joined(self, shapes: Sequence[Sequence[int]]) -> Spec:
+        result: TensorType = tensor_type(self.result)
+        if shapes:
+            return joined_spec(Sizes(), [Spec(self.part(shape), result.dtype) for shape in shapes], self.axis)
+        if not result.ranked:
+            raise RunError("the array is empty, and its type does not give the elements' rank")
+        return Spec(tuple(n or 0 for n in result.shape), result.dtype)
+
+
+class ArrayStackOp(ArrayJoinOp):
+    """The elements, all of one shape, stacked along a new `axis`."""
+
+    name = "pir.array_stack"
+    STACKS = True
+
+
+class ArrayConcatOp(ArrayJoinOp):
+    """The elements joined along `axis`."""
+
+    name = "pir.array_concat"
+    STACKS = False

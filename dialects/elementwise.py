@@ -1,0 +1,263 @@
+"""Ops that compute each element from the matching elements of their operands, which broadcast as in NumPy."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from pir.dialects.base import Setting, TensorOp, common_dtype
+from pir.dialects.constant import constant_of
+from pir.dialects.kernel import Array, Kernel, Scalar
+from pir.dialects.sizes import Sizes, Spec
+from pir.dialects.types import DType, as_dtype, tensor_type
+
+if TYPE_CHECKING:
+    from pir.dialects.builder import Builder
+    from pir.dialects.value import Value
+
+
+class ElementwiseOp(TensorOp):
+    """By default the kernel is the ufunc `UFUNC`, and the scalar form is the primitive with the op's own name."""
+
+    REUSES = slice(None)
+    KINDS: ClassVar[str] = "iuf"
+    UFUNC: ClassVar[str] = ""
+
+    def infer(self, s: Sizes, *operands: Spec) -> Spec:
+        return Spec(s.broadcast(*(x.shape for x in operands)), self.result_dtype(*operands))
+
+    def result_dtype(self, *operands: Any, **_: Any) -> DType:
+        return common_dtype(self.KINDS, *operands)
+
+    def compute(self, k: Kernel, out: Array, *operands: Any, **_: Any) -> None:
+        getattr(k.xp, self.UFUNC)(*operands, out=out)
+
+    def scalar(self, s: Scalar[Any], *operands: Any, **_: Any) -> Any:
+        return s.op(self.name.removeprefix("pir."), *operands)
+
+
+class BinaryOp(ElementwiseOp):
+    OPERANDS = (2, 2)
+
+
+def _is_all(x: Value, number: float) -> bool:
+    """Whether `x` is a constant of one element that is exactly `number`, down to the sign of zero."""
+    return x.const is not None and x.const.size == 1 and x.const.tobytes() == np.array(number, x.dtype).tobytes()
+
+
+def _unless_neutral(x: Value, other: Value, neutral: float) -> Value | None:
+    return x if _is_all(other, neutral) and other.rank <= x.rank else None
+
+
+class AddOp(BinaryOp):
+    """`x + y`. Integers wrap around."""
+
+    name = "pir.add"
+    UFUNC = "add"
+
+    def simplify(self, b: Builder, x: Value, y: Value) -> Value | None:
+        # Adding +0.0 turns -0.0 into +0.0, so only -0.0 is neutral among floats.
+        kept = _unless_neutral(x, y, -0.0)
+        return _unless_neutral(y, x, -0.0) if kept is None else kept
+
+
+class SubOp(BinaryOp):
+    """`x - y`."""
+
+    name = "pir.sub"
+    UFUNC = "subtract"
+
+    def simplify(self, b: Builder, x: Value, y: Value) -> Value | None:
+        return _unless_neutral(x, y, 0)
+
+
+class MulOp(BinaryOp):
+    """`x * y`."""
+
+    name = "pir.mul"
+    UFUNC = "multiply"
+
+    def simplify(self, b: Builder, x: Value, y: Value) -> Value | None:
+        kept = _unless_neutral(x, y, 1)
+        return _unless_neutral(y, x, 1) if kept is None else kept
+
+
+class DivisionOp(BinaryOp):
+    def foldable(self, x: Array, y: Array) -> bool:
+        return y.dtype.kind == "f" or bool(y.all())
+
+    def can_fail(self) -> bool:
+        divisor = constant_of(self.operands[1])
+        unsafe = tensor_type(self.result).dtype.kind != "f" and (divisor is None or not divisor.all())
+        return unsafe or super().can_fail()
+
+    def precondition(self, b: Builder, x: Value, y: Value) -> tuple[int, Value, str] | None:
+        return None if y.dtype.kind == "f" else (1, y != 0, "integer division by zero")
+
+
+class DivOp(DivisionOp):
+    """`x / y`. An integer quotient is truncated toward zero."""
+
+    name = "pir.div"
+
+    def compute(self, k: Kernel, out: Array, x: Array, y: Array) -> None:
+        if out.dtype.kind == "f":
+            k.xp.divide(x, y, out=out)
+            return
+        multiple = k.scratch(out.shape, out.dtype)
+        k.xp.fmod(x, y, out=multiple)
+        k.xp.subtract(x, multiple, out=multiple)
+        k.xp.floor_divide(multiple, y, out=out)
+
+    def simplify(self, b: Builder, x: Value, y: Value) -> Value | None:
+        return _unless_neutral(x, y, 1)
+
+
+class RemOp(DivisionOp):
+    """The remainder with the sign of `x`, as C's `%` and `fmod`."""
+
+    name = "pir.rem"
+    UFUNC = "fmod"
+
+
+def _truncation_rounded_up(s: Scalar[Any], remainder: Any, y: Any) -> Any:
+    zero = s.constant(0, y.dtype)
+    return s.op("and", s.op("ne", remainder, zero), s.op("xor", s.op("lt", remainder, zero), s.op("lt", y, zero)))
+
+
+class ModOp(DivisionOp):
+    """The remainder with the sign of `y`, as Python's `%`."""
+
+    name = "pir.mod"
+    UFUNC = "remainder"
+
+    def scalar(self, s: Scalar[Any], x: Any, y: Any) -> Any:
+        remainder = s.op("rem", x, y)
+        result = s.op("select", _truncation_rounded_up(s, remainder, y), s.op("add", remainder, y), remainder)
+        if y.dtype.kind != "f":
+            return result
+        zero = s.constant(0, y.dtype)
+        signed_zero = s.op("select", s.op("lt", y, zero), s.constant(-0.0, y.dtype), zero)
+        return s.op("select", s.op("eq", remainder, zero), signed_zero, result)
+
+
+class FloorDivOp(DivisionOp):
+    """The quotient rounded down, as Python's `//`."""
+
+    name = "pir.floor_div"
+    UFUNC = "floor_divide"
+
+    def scalar(self, s: Scalar[Any], x: Any, y: Any) -> Any:
+        remainder = s.op("rem", x, y)
+        excess = s.cast(_truncation_rounded_up(s, remainder, y), y.dtype)
+        if y.dtype.kind != "f":
+            return s.op("sub", s.op("div", x, y), excess)
+        whole = s.op("round", s.op("sub", s.op("div", s.op("sub", x, remainder), y), excess))
+        return s.op("select", s.op("eq", y, s.constant(0, y.dtype)), s.op("div", x, y), whole)
+
+
+class PowOp(BinaryOp):
+    """`x` to the power `y`."""
+
+    name = "pir.pow"
+    UFUNC = "power"
+
+    def foldable(self, x: Array, y: Array) -> bool:
+        return y.dtype.kind != "i" or not (y < 0).any()
+
+    def can_fail(self) -> bool:
+        return tensor_type(self.result).dtype.kind == "i" or super().can_fail()
+
+    def precondition(self, b: Builder, x: Value, y: Value) -> tuple[int, Value, str] | None:
+        return (1, y >= 0, "an integer cannot be raised to a negative power") if y.dtype.kind == "i" else None
+
+    def simplify(self, b: Builder, x: Value, y: Value) -> Value | None:
+        if _unless_neutral(x, y, 2) is not None:
+            return x * x
+        if _unless_neutral(x, y, 3) is not None:
+            return x * x * x
+        return _unless_neutral(x, y, 1)
+
+
+class MaxOp(BinaryOp):
+    """The larger of `x` and `y`; NaN if either is."""
+
+    name = "pir.max"
+    UFUNC, KINDS = "maximum", "biuf"
+
+
+class MinOp(BinaryOp):
+    """The smaller of `x` and `y`; NaN if either is."""
+
+    name = "pir.min"
+    UFUNC, KINDS = "minimum", "biuf"
+
+
+class NegOp(ElementwiseOp):
+    """`-x`."""
+
+    name = "pir.neg"
+    UFUNC = "negative"
+
+    def simplify(self, b: Builder, x: Value) -> Value | None:
+        return x.source(0) if isinstance(x.op, NegOp) else None
+
+
+class AbsOp(ElementwiseOp):
+    """The absolute value."""
+
+    name = "pir.abs"
+    UFUNC = "absolute"
+
+
+class SignOp(ElementwiseOp):
+    """-1, 0 or 1; NaN for NaN."""
+
+    name = "pir.sign"
+    UFUNC = "sign"
+
+    def scalar(self, s: Scalar[Any], x: Any) -> Any:
+        zero = s.constant(0, x.dtype)
+        sign = s.op("sub", s.cast(s.op("gt", x, zero), x.dtype), s.cast(s.op("lt", x, zero), x.dtype))
+        return s.op("select", s.op("ne", x, x), x, sign)
+
+
+class ReluOp(ElementwiseOp):
+    """`max(x, 0)`."""
+
+    name = "pir.relu"
+
+    def compute(self, k: Kernel, out: Array, x: Array) -> None:
+        k.xp.maximum(x, 0, out=out)
+
+    def scalar(self, s: Scalar[Any], x: Any) -> Any:
+        zero = s.constant(0, x.dtype)
+        return s.op("select", s.op("lt", x, zero), zero, x)
+
+
+class CastOp(ElementwiseOp):
+    """Converts to the dtype `to`. A float is truncated toward zero; one that does not fit gives any integer."""
+
+    name = "pir.cast"
+    to: Setting[DType] = Setting(np.dtype)
+
+    def result_dtype(self, x: Spec) -> DType:
+        return as_dtype(self.to)
+
+    def compute(self, k: Kernel, out: Array, x: Array) -> None:
+        k.xp.copyto(out, x, casting="unsafe")
+
+    def scalar(self, s: Scalar[Any], x: Any) -> Any:
+        return s.cast(x, self.to)
+
+    def simplify(self, b: Builder, x: Value) -> Value | None:
+        if x.dtype == self.to:
+            return x
+        if isinstance(x.op, CastOp) and _holds_exactly(x.dtype, x.source(0).dtype):
+            return x.source(0).astype(self.to)
+        return None
+
+
+def _holds_exactly(wide: DType, narrow: DType) -> bool:
+    return narrow.kind == "b" or (wide.kind == narrow.kind and wide.itemsize >= narrow.itemsize)

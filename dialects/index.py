@@ -1,0 +1,137 @@
+"""Ops that address elements by tensors of indices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pir.dialects.base import Setting, TensorOp, check_axis, common_dtype
+from pir.dialects.kernel import Array, Kernel
+from pir.dialects.sizes import Size, Sizes, Spec
+from pir.dialects.slicing import SHAPE_VECTOR
+from pir.dialects.types import BOOL, I64
+from pir.errors import RunError, VerifyError
+
+if TYPE_CHECKING:
+    from pir.dialects.builder import Builder
+    from pir.dialects.value import Value
+
+
+class IndexedOp(TensorOp):
+    """An op on `x[:, ..., i, j, ...]`: one index tensor for each axis from `axis` on.
+
+    The index tensors broadcast together. A negative index counts from the end, and one out of range fails the run.
+    """
+
+    CHECKS_DATA = True
+    axis: Setting[int] = Setting(int, 0)
+
+    def picked_shape(self, s: Sizes, x: Spec, indices: Sequence[Spec]) -> tuple[Size, ...]:
+        check_axis(self.axis, x.rank)
+        if self.axis + len(indices) > x.rank:
+            raise VerifyError(f"{len(indices)} indices from axis {self.axis} are too many for rank {x.rank}")
+        for index in indices:
+            if index.dtype.kind != "i":
+                raise VerifyError(f"indices must be signed integers, found {index.dtype}")
+        picks = s.broadcast(*(index.shape for index in indices))
+        return x.shape[: self.axis] + picks + x.shape[self.axis + len(indices) :]
+
+    def flatten(self, k: Kernel, x: Array, indices: Sequence[Array]) -> tuple[Array, tuple[int, int, int]]:
+        """Checks the indices. Gives them as one vector, and the three-axis shape of `x` whose middle it indexes."""
+        xp, stop = k.xp, self.axis + len(indices)
+        rows = k.scratch(np.broadcast_shapes(*(index.shape for index in indices)), I64)
+        rows.fill(0)
+        for index, size in zip(indices, x.shape[self.axis : stop], strict=True):
+            if not rows.size:
+                break
+            lowest = k.read(index.min())
+            for bound in (lowest, k.read(index.max())):
+                Sizes().position(bound, size, "an axis of size")
+            if lowest < 0:
+                index, signed = k.scratch(index.shape, I64), index
+                xp.remainder(signed, np.int64(size), out=index)
+            xp.multiply(rows, size, out=rows)
+            xp.add(rows, index, out=rows)
+        return rows.reshape(-1), (
+            math.prod(x.shape[: self.axis]),
+            math.prod(x.shape[self.axis : stop]),
+            math.prod(x.shape[stop:]),
+        )
+
+
+class GatherOp(IndexedOp):
+    """`x[:, ..., i, j, ...]`, with one index tensor for each axis from `axis` on."""
+
+    name = "pir.gather"
+    OPERANDS = (2, None)
+
+    def infer(self, s: Sizes, x: Spec, *indices: Spec) -> Spec:
+        return Spec(self.picked_shape(s, x, indices), x.dtype)
+
+    def compute(self, k: Kernel, out: Array, x: Array, *indices: Array) -> None:
+        rows, shape = self.flatten(k, x, indices)
+        if out.size:
+            k.take(k.contiguous(x).reshape(shape), rows, out.reshape(shape[0], rows.size, shape[2]))
+
+    def simplify(self, b: Builder, x: Value, *indices: Value) -> Value | None:
+        first, *rest = indices
+        if first.rank == 0:
+            row = b.index(x, first, self.axis)
+            return b.gather(row, rest, self.axis) if rest else row
+        is_shape = x.rank == 1 and x.dtype.kind == "i" and 0 < (x.size or 0) <= SHAPE_VECTOR and x.const is None
+        if is_shape and first.rank == 1 and first.const is not None and 0 < len(first) <= SHAPE_VECTOR:
+            return b.stack([x[int(i)] for i in first.const])
+        return None
+
+
+class ScatterOp(IndexedOp):
+    """`x` with `x[:, ..., i, j, ...]` updated from the second operand, which broadcasts.
+
+    `mode` is "set", "add", "mul", "max" or "min". Where "set" names a position twice, either update may win.
+    """
+
+    name = "pir.scatter"
+    OPERANDS = (3, None)
+    REUSES = slice(1)
+    UFUNCS = {"set": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+    mode: Setting[str] = Setting(str, "set")
+
+    def infer(self, s: Sizes, x: Spec, updates: Spec, *indices: Spec) -> Spec:
+        if self.mode not in self.UFUNCS:
+            raise VerifyError(f"mode {self.mode!r} is not one of {', '.join(self.UFUNCS)}")
+        s.fits(updates.shape, self.picked_shape(s, x, indices))
+        return Spec(x.shape, common_dtype("iuf" if self.mode in ("add", "mul") else "biuf", x, updates))
+
+    def compute(self, k: Kernel, out: Array, x: Array, updates: Array, *indices: Array) -> None:
+        rows, shape = self.flatten(k, x, indices)
+        if out is not x:
+            k.xp.copyto(out, x)
+        picked = self.picked_shape(Sizes(), Spec(x.shape, x.dtype), [Spec(i.shape, i.dtype) for i in indices])
+        if math.prod(picked):
+            updates = k.contiguous(k.xp.broadcast_to(updates, picked)).reshape(shape[0], rows.size, shape[2])
+            k.put(out.reshape(shape), rows, updates, self.UFUNCS[self.mode])
+
+
+class NonZeroOp(TensorOp):
+    """The row-major positions of the true elements of a bool tensor. The size says how many there are."""
+
+    name = "pir.nonzero"
+    OPERANDS, TENSORS = (2, 2), 1
+    CHECKS_DATA = True
+
+    def infer(self, s: Sizes, mask: Spec, count: Size) -> Spec:
+        if mask.dtype != BOOL:
+            raise VerifyError(f"needs a bool operand, found {mask.dtype}")
+        s.require(count >= 0, "the count {} is negative", count)
+        return Spec((count,), I64)
+
+    def compute(self, k: Kernel, out: Array, mask: Array, count: int) -> None:
+        flat = k.contiguous(mask).reshape(-1)
+        k.charge(out.nbytes)
+        (positions,) = k.xp.nonzero(flat)
+        if positions.size != count:
+            raise RunError(f"the count is {count}, but {positions.size} elements are true")
+        k.xp.copyto(out, positions)

@@ -1,0 +1,91 @@
+"""Ops that the compiler makes for itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from xdsl.ir import Block, SSAValue
+
+from pir.dialects.base import Op, TensorOp, ops_of
+from pir.dialects.constant import ConstantOp
+from pir.dialects.control import RegionOp, terminator
+from pir.dialects.elementwise import ElementwiseOp
+from pir.dialects.kernel import Array, Kernel, Scalar
+from pir.dialects.sizes import Sizes, Spec
+from pir.dialects.types import Type, tensor_type, type_of
+from pir.errors import PirError, VerifyError
+
+
+class CopyOp(ElementwiseOp):
+    """The operand, in storage of its own."""
+
+    name = "pir.copy"
+    INTERNAL = True
+    KINDS = "biuf"
+    REUSES = slice(0)
+
+    def compute(self, k: Kernel, out: Array, x: Array) -> None:
+        k.xp.copyto(out, x)
+
+    def scalar(self, s: Scalar[Any], x: Any) -> Any:
+        return x
+
+
+class UnpinOp(Op):
+    """The operand; or a copy, if it is a small view that would keep a large buffer alive."""
+
+    name = "pir.unpin"
+    INTERNAL = True
+    RATIO, FLOOR = 8, 1024
+    """A view is small if its buffer is `RATIO` times its size, and at least `FLOOR` bytes."""
+
+    def types(self) -> Sequence[Type]:
+        return [tensor_type(self.operands[0])]
+
+    def can_fail(self) -> bool:
+        return False
+
+
+def infer_ops(s: Sizes, ops: Sequence[Op], specs: dict[SSAValue, Any]) -> None:
+    """Runs the shape rules of a kernel's `ops`, adding to `specs`, which has the inputs. Errors name their op."""
+    for op in ops:
+        if isinstance(op, ConstantOp):
+            specs[op.result] = Spec.of(op.type)
+            continue
+        assert isinstance(op, TensorOp)
+        count = op.tensor_count
+        operands = [specs[value] for value in op.operands[:count]] + op.static_operands()[count:]
+        s.op = op
+        try:
+            specs.update(zip(op.results, op.specs(s, operands), strict=True))
+        except PirError as error:
+            raise VerifyError(f"{op.name}: {error.message}", op.place) from None
+
+
+class FusedOp(RegionOp, TensorOp):
+    """Ops that run as one kernel. The region takes the operands as its arguments, and uses nothing else from outside."""
+
+    name = "pir.fused"
+    INTERNAL = True
+    OPERANDS = (0, None)
+
+    @property
+    def body(self) -> Block:
+        return self.regions[0].block
+
+    @property
+    def members(self) -> list[Op]:
+        return ops_of(self.body)[:-1]
+
+    @property
+    def outputs(self) -> Sequence[SSAValue]:
+        return terminator(self.body).operands
+
+    def types(self) -> Sequence[Type]:
+        return [type_of(value) for value in self.ending(self.body, "the region").operands]
+
+    def infer(self, s: Sizes, *operands: Spec) -> list[Spec]:
+        specs: dict[SSAValue, Any] = dict(zip(self.body.args, operands, strict=True))
+        infer_ops(s, self.members, specs)
+        return [specs[value] for value in self.outputs]

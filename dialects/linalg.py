@@ -1,0 +1,36 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from pir.dialects.base import TensorOp, common_dtype
+from pir.dialects.kernel import Array, Kernel
+from pir.dialects.reduce import wide_dtype
+from pir.dialects.sizes import Sizes, Spec
+from pir.errors import VerifyError
+
+
+class MatMulOp(TensorOp):
+    """The product of the last two axes of each operand. The axes before them broadcast."""
+
+    name = "pir.matmul"
+    OPERANDS = (2, 2)
+
+    def infer(self, s: Sizes, a: Spec, b: Spec) -> Spec:
+        if a.rank < 2 or b.rank < 2:
+            raise VerifyError(f"needs operands of rank 2 or more, found ranks {a.rank} and {b.rank}")
+        s.same(a.shape[-1], b.shape[-2], "cannot multiply shapes {} and {}", a.shape, b.shape)
+        return Spec((*s.broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), common_dtype("iuf", a, b))
+
+    def compute(self, k: Kernel, out: Array, a: Array, b: Array) -> None:
+        wide = wide_dtype(out.dtype)
+        product = out if wide == out.dtype else k.scratch(out.shape, wide)
+        k.matmul(*(x if x.dtype == wide and _suits_blas(x) else k.contiguous(x, wide) for x in (a, b)), product)
+        if product is not out:
+            k.xp.copyto(out, product, casting="same_kind")
+
+
+def _suits_blas(x: Array) -> bool:
+    """Whether the matrices are rows or columns of adjacent elements. NumPy would copy any others unseen."""
+    (rows, columns), (down, across) = x.shape[-2:], x.strides[-2:]
+    by_rows = across == x.itemsize and down >= columns * x.itemsize
+    return by_rows or (down == x.itemsize and across >= rows * x.itemsize)

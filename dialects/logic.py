@@ -1,0 +1,161 @@
+"""Elementwise comparisons, logic on bools and bits, and selection."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pir.dialects.base import common_dtype
+from pir.dialects.elementwise import BinaryOp, ElementwiseOp
+from pir.dialects.kernel import Array, Kernel
+from pir.dialects.sizes import Spec
+from pir.dialects.types import BOOL, DType
+from pir.errors import VerifyError
+
+if TYPE_CHECKING:
+    from pir.dialects.builder import Builder
+    from pir.dialects.value import Value
+
+
+class CompareOp(BinaryOp):
+    def result_dtype(self, x: Spec, y: Spec) -> DType:
+        common_dtype("biuf", x, y)
+        return BOOL
+
+
+class EqualOp(CompareOp):
+    """`x == y`."""
+
+    name = "pir.eq"
+    UFUNC = "equal"
+
+
+class NotEqualOp(CompareOp):
+    """`x != y`."""
+
+    name = "pir.ne"
+    UFUNC = "not_equal"
+
+
+class LessOp(CompareOp):
+    """`x < y`."""
+
+    name = "pir.lt"
+    UFUNC = "less"
+
+
+class LessEqualOp(CompareOp):
+    """`x <= y`."""
+
+    name = "pir.le"
+    UFUNC = "less_equal"
+
+
+class GreaterOp(CompareOp):
+    """`x > y`."""
+
+    name = "pir.gt"
+    UFUNC = "greater"
+
+
+class GreaterEqualOp(CompareOp):
+    """`x >= y`."""
+
+    name = "pir.ge"
+    UFUNC = "greater_equal"
+
+
+class BitOp(BinaryOp):
+    KINDS = "biu"
+
+
+def _unless_always(flag: bool, x: Value, y: Value) -> Value | None:
+    """The other operand, where one is the scalar bool `flag`."""
+    for kept, other in ((x, y), (y, x)):
+        if other.dtype == BOOL and other.rank == 0 and other.const is not None and bool(other.const) == flag:
+            return kept
+    return None
+
+
+class AndOp(BitOp):
+    """`x & y`."""
+
+    name = "pir.and"
+    UFUNC = "bitwise_and"
+
+    def simplify(self, b: Builder, x: Value, y: Value) -> Value | None:
+        return _unless_always(True, x, y)
+
+
+class OrOp(BitOp):
+    """`x | y`."""
+
+    name = "pir.or"
+    UFUNC = "bitwise_or"
+
+    def simplify(self, b: Builder, x: Value, y: Value) -> Value | None:
+        return _unless_always(False, x, y)
+
+
+class XorOp(BitOp):
+    """`x ^ y`."""
+
+    name = "pir.xor"
+    UFUNC = "bitwise_xor"
+
+
+class NotOp(ElementwiseOp):
+    """`~x`."""
+
+    name = "pir.not"
+    UFUNC = "invert"
+    KINDS = "biu"
+
+    def simplify(self, b: Builder, x: Value) -> Value | None:
+        return x.source(0) if isinstance(x.op, NotOp) else None
+
+
+class ShiftLeftOp(BinaryOp):
+    """`x << y`."""
+
+    name = "pir.shl"
+    UFUNC = "left_shift"
+    KINDS = "iu"
+
+
+class ShiftRightOp(BinaryOp):
+    """`x >> y`. A signed `x` keeps its sign."""
+
+    name = "pir.shr"
+    UFUNC = "right_shift"
+    KINDS = "iu"
+
+
+class SelectOp(ElementwiseOp):
+    """`x` where `condition` holds, and `y` elsewhere."""
+
+    name = "pir.select"
+    OPERANDS = (3, 3)
+    REUSES = slice(1, 3)
+
+    def result_dtype(self, condition: Spec, x: Spec, y: Spec) -> DType:
+        if condition.dtype != BOOL:
+            raise VerifyError(f"the condition must be bool, found {condition.dtype}")
+        return common_dtype("biuf", x, y)
+
+    def compute(self, k: Kernel, out: Array, condition: Array, x: Array, y: Array) -> None:
+        if out is condition or (out is x and x is not y):  # these must be read before `out` is written
+            unmet = k.scratch(condition.shape, BOOL)
+            k.xp.invert(condition, out=unmet)
+            rest = k.scratch(y.shape, y.dtype) if out is y else y
+            if rest is not y:
+                k.xp.copyto(rest, y)
+            k.xp.copyto(out, x)
+            k.xp.copyto(out, rest, where=unmet)
+        else:
+            k.xp.copyto(out, y)
+            k.xp.copyto(out, x, where=condition)
+
+    def simplify(self, b: Builder, condition: Value, x: Value, y: Value) -> Value | None:
+        if condition.rank == 0 and condition.const is not None and x.type == y.type and x.size is not None:
+            return x if condition.const else y
+        return None

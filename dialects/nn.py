@@ -1,0 +1,62 @@
+"""Layers that are defined by simpler ops, and that fuse into one kernel."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pir.dialects.base import CompositeOp, Ints, Setting, check_axes, common_dtype
+from pir.dialects.reduce import wide_dtype
+from pir.dialects.sizes import Sizes, Spec
+
+if TYPE_CHECKING:
+    from pir.dialects.builder import Builder
+    from pir.dialects.value import Value
+
+
+class RescalingOp(CompositeOp):
+    """Rescales the elements along `axes`, each group by its own statistics."""
+
+    axes: Setting[Ints] = Setting(Ints)
+
+    def infer(self, s: Sizes, x: Spec) -> Spec:
+        check_axes(self.axes, x.rank)
+        return Spec(x.shape, common_dtype("f", x))
+
+    def expand(self, b: Builder, x: Value) -> Value:
+        return self.rescale(b, x.astype(wide_dtype(x.dtype))).astype(x.dtype)
+
+    def rescale(self, b: Builder, x: Value) -> Value:
+        raise NotImplementedError
+
+
+class SoftmaxOp(RescalingOp):
+    """`exp(x)` over its sum along `axes`."""
+
+    name = "pir.softmax"
+
+    def rescale(self, b: Builder, x: Value) -> Value:
+        powers = b.exp(x - x.max(self.axes, keepdims=True))
+        return powers * (1 / powers.sum(self.axes, keepdims=True))
+
+
+class LogSoftmaxOp(RescalingOp):
+    """The logarithm of the softmax along `axes`."""
+
+    name = "pir.log_softmax"
+
+    def rescale(self, b: Builder, x: Value) -> Value:
+        shifted = x - x.max(self.axes, keepdims=True)
+        return shifted - b.log(b.exp(shifted).sum(self.axes, keepdims=True))
+
+
+class NormalizeOp(RescalingOp):
+    """`(x - mean) / sqrt(variance + epsilon)` along `axes`: the core of layer, batch, instance and group norm."""
+
+    name = "pir.normalize"
+    epsilon: Setting[float] = Setting(float, 1e-5)
+
+    def rescale(self, b: Builder, x: Value) -> Value:
+        count = b.count(x, self.axes).astype(x.dtype)
+        centred = x - x.sum(self.axes, keepdims=True) / count
+        variance = (centred * centred).sum(self.axes, keepdims=True) / count
+        return centred * (1 / b.sqrt(variance + self.epsilon))

@@ -1,0 +1,180 @@
+"""Ops that work along whole axes: reductions, running sums and sorting."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from pir.dialects.base import Ints, Setting, TensorOp, check_axes, check_axis, common_dtype
+from pir.dialects.kernel import Array, Kernel
+from pir.dialects.sizes import Sizes, Spec
+from pir.dialects.types import F16, F32, I64, DType
+
+if TYPE_CHECKING:
+    from pir.dialects.builder import Builder
+    from pir.dialects.value import Value
+
+
+def reduced_shape(shape: tuple[Any, ...], axes: Ints, keepdims: bool) -> tuple[Any, ...]:
+    return tuple(1 if axis in axes else n for axis, n in enumerate(shape) if keepdims or axis not in axes)
+
+
+def extreme(dtype: DType, highest: bool) -> Any:
+    """The highest or the lowest value of `dtype`."""
+    if dtype.kind == "b":
+        return highest
+    if dtype.kind == "f":
+        return math.inf if highest else -math.inf
+    return int(np.iinfo(dtype).max if highest else np.iinfo(dtype).min)
+
+
+def wide_dtype(dtype: DType) -> DType:
+    """The dtype in which sums of `dtype` are kept."""
+    return F32 if dtype == F16 else dtype
+
+
+class ReduceOp(TensorOp):
+    """Combines the elements along `axes` with the scalar primitive `COMBINE`. No elements give its identity."""
+
+    COMBINE: ClassVar[str]
+    KINDS: ClassVar[str] = "iuf"
+    axes: Setting[Ints] = Setting(Ints)
+    keepdims: Setting[bool] = Setting(bool, False)
+
+    def identity(self, dtype: DType) -> Any:
+        raise NotImplementedError
+
+    def infer(self, s: Sizes, x: Spec) -> Spec:
+        return Spec(reduced_shape(x.shape, check_axes(self.axes, x.rank), self.keepdims), common_dtype(self.KINDS, x))
+
+    def compute(self, k: Kernel, out: Array, x: Array) -> None:
+        reduce = getattr(k.xp, self.name.removeprefix("pir.reduce_"))
+        if x.size == 0:
+            out.fill(self.identity(out.dtype))
+        elif self.COMBINE in ("min", "max"):
+            reduce(x, axis=self.axes, out=out, keepdims=self.keepdims)
+        else:
+            # NumPy sums pairwise only along the fastest axis; across the others, float32 would drift.
+            wide = np.dtype(np.float64) if x.dtype.kind == "f" else x.dtype
+            total = out if wide == out.dtype else k.scratch(out.shape, wide)
+            reduce(x, axis=self.axes, dtype=wide, out=total, keepdims=self.keepdims)
+            if total is not out:
+                k.xp.copyto(out, total, casting="same_kind")
+
+    def simplify(self, b: Builder, x: Value) -> Value | None:
+        if all(x.shape[axis] == 1 for axis in self.axes):
+            return x if self.keepdims else b.squeeze(x, self.axes)
+        return None
+
+
+class ReduceSumOp(ReduceOp):
+    """The sum along `axes`, in the operand's dtype."""
+
+    name = "pir.reduce_sum"
+    COMBINE = "add"
+
+    def identity(self, dtype: DType) -> Any:
+        return 0
+
+
+class ReduceProdOp(ReduceOp):
+    """The product along `axes`."""
+
+    name = "pir.reduce_prod"
+    COMBINE = "mul"
+
+    def identity(self, dtype: DType) -> Any:
+        return 1
+
+
+class ReduceMaxOp(ReduceOp):
+    """The maximum along `axes`; for bools, "any". No elements give the dtype's lowest value."""
+
+    name = "pir.reduce_max"
+    COMBINE, KINDS = "max", "biuf"
+
+    def identity(self, dtype: DType) -> Any:
+        return extreme(dtype, False)
+
+
+class ReduceMinOp(ReduceOp):
+    """The minimum along `axes`; for bools, "all". No elements give the dtype's highest value."""
+
+    name = "pir.reduce_min"
+    COMBINE, KINDS = "min", "biuf"
+
+    def identity(self, dtype: DType) -> Any:
+        return extreme(dtype, True)
+
+
+class AlongAxisOp(TensorOp):
+    axis: Setting[int] = Setting(int)
+
+    def rows(self, k: Kernel, x: Array) -> Array:
+        """`x` with the axis last, in row-major order. NumPy would make this copy out of the pool's sight."""
+        return k.contiguous(k.xp.moveaxis(x, self.axis, -1))
+
+
+class ArgExtremeOp(AlongAxisOp):
+    BEATS: ClassVar[str]
+    """The comparison by which an element replaces the best so far."""
+
+    def infer(self, s: Sizes, x: Spec) -> Spec:
+        s.require(x.shape[check_axis(self.axis, x.rank)] > 0, "axis {} of shape {} is empty", self.axis, x.shape)
+        return Spec(reduced_shape(x.shape, (self.axis,), False), I64)
+
+    def compute(self, k: Kernel, out: Array, x: Array) -> None:
+        rows = self.rows(k, x)
+        if isinstance(rows, np.ndarray) and not rows.flags.writeable:
+            k.charge(rows.nbytes)  # NumPy copies a read-only operand
+        getattr(k.xp, self.name.removeprefix("pir."))(rows, axis=-1, out=out)
+
+
+class ArgMaxOp(ArgExtremeOp):
+    """The position of the first maximum, or of the first NaN, along `axis`."""
+
+    name = "pir.argmax"
+    BEATS = "gt"
+
+
+class ArgMinOp(ArgExtremeOp):
+    """The position of the first minimum, or of the first NaN, along `axis`."""
+
+    name = "pir.argmin"
+    BEATS = "lt"
+
+
+class CumSumOp(AlongAxisOp):
+    """The running sum along `axis`, each element included."""
+
+    name = "pir.cumsum"
+
+    def infer(self, s: Sizes, x: Spec) -> Spec:
+        check_axis(self.axis, x.rank)
+        return Spec(x.shape, common_dtype("iuf", x))
+
+    def compute(self, k: Kernel, out: Array, x: Array) -> None:
+        k.xp.cumsum(x, axis=self.axis, dtype=out.dtype, out=out)
+
+
+class ArgSortOp(AlongAxisOp):
+    """The positions that sort `axis`. Equal elements keep their order, and NaN counts as the largest."""
+
+    name = "pir.argsort"
+    descending: Setting[bool] = Setting(bool, False)
+
+    def infer(self, s: Sizes, x: Spec) -> Spec:
+        check_axis(self.axis, x.rank)
+        return Spec(x.shape, I64)
+
+    def compute(self, k: Kernel, out: Array, x: Array) -> None:
+        xp, target = k.xp, k.xp.moveaxis(out, self.axis, -1)
+        rows = self.rows(k, xp.flip(x, self.axis) if self.descending else x)
+        k.charge(out.nbytes + x.shape[self.axis] * I64.itemsize)
+        order = xp.argsort(rows, axis=-1, kind="stable")
+        if self.descending:  # the ascending order of the reversed row, read backwards, keeps ties in order
+            xp.subtract(x.shape[self.axis] - 1, order[..., ::-1], out=target)
+        else:
+            xp.copyto(target, order)

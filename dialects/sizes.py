@@ -1,0 +1,167 @@
+"""Arithmetic on sizes, so that an op states its shape rule once.
+
+An op's `infer` is written against `Sizes`. The verifier runs it on integers and `UNKNOWN`, the interpreter on
+integers, the symbolic analysis on symbols, and the native compiler on registers, where each check becomes code.
+A size supports `+ - * // %` and the comparisons; a condition supports `&` and `|`. Never branch on one in Python.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from pir.dialects.types import MAX_RANK, DType, TensorType
+from pir.errors import VerifyError
+
+Size = Any
+"""An int, or what a `Sizes` uses for a number that it does not know."""
+
+
+class Unknown:
+    """A number or condition that is known only in a run. Any arithmetic on it is unknown too."""
+
+    def _absorb(self, *_: Any) -> Any:
+        return self
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _absorb
+    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __and__ = __rand__ = __or__ = __ror__ = _absorb
+    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _absorb
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        raise TypeError("a shape rule must not branch on a size: use Sizes.select or Sizes.require")
+
+    def __repr__(self) -> str:
+        return "?"
+
+
+UNKNOWN: Size = Unknown()
+
+
+def known(size: Size) -> bool:
+    return isinstance(size, int)
+
+
+def is_(size: Size, number: int) -> bool:
+    """Whether `size` is known to be `number`."""
+    return isinstance(size, int) and size == number
+
+
+class Spec(NamedTuple):
+    """What a shape rule knows of a tensor."""
+
+    shape: tuple[Size, ...]
+    dtype: DType
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @staticmethod
+    def of(type_: TensorType) -> Spec:
+        return Spec(tuple(UNKNOWN if n is None else n for n in type_.shape), type_.dtype)
+
+    def type(self) -> TensorType:
+        if self.rank > MAX_RANK:
+            raise VerifyError(f"rank {self.rank} is past the limit of {MAX_RANK}")
+        return TensorType(self.dtype, (n if known(n) else None for n in self.shape))
+
+
+def describe(message: str, details: Iterable[Any]) -> str:
+    """Fills a check's message with its sizes and shapes."""
+
+    def show(detail: Any) -> str:
+        if isinstance(detail, tuple | list):
+            return f"[{', '.join(map(show, detail))}]"
+        return str(detail) if isinstance(detail, int | str) else "?"
+
+    return message.format(*map(show, details))
+
+
+class Sizes:
+    """Decides what can be decided on integers. Subclasses give the unknown cases a meaning."""
+
+    def __init__(self) -> None:
+        self.undecided = False
+        """Whether some check was left for the run."""
+        self.op: Any = None
+        """The op whose rule is running, for a subclass that keeps checks for later."""
+
+    def require(self, condition: Size, message: str, *details: Any) -> None:
+        """Fails with `message`, whose `{}` are filled from `details`, unless `condition` holds."""
+        if not isinstance(condition, int):
+            self.defer(condition, message, details)
+        elif not condition:
+            raise VerifyError(describe(message, details))
+
+    def defer(self, condition: Size, message: str, details: Sequence[Any]) -> None:
+        self.undecided = True
+
+    def choose(self, condition: Size, a: Size, b: Size) -> Size:
+        return UNKNOWN
+
+    def select(self, condition: Size, a: Size, b: Size) -> Size:
+        if isinstance(condition, int):
+            return a if condition else b
+        return a if known(a) and is_(b, a) else self.choose(condition, a, b)
+
+    def min(self, a: Size, b: Size) -> Size:
+        return self.select(a < b, a, b)
+
+    def max(self, a: Size, b: Size) -> Size:
+        return self.select(a > b, a, b)
+
+    def product(self, sizes: Iterable[Size]) -> Size:
+        total: Size = 1
+        for size in sizes:
+            total = total * size
+        return total
+
+    def same(self, a: Size, b: Size, message: str, *details: Any) -> Size:
+        """The size that `a` and `b` must both be."""
+        self.require(a == b, message, *details)
+        return b if known(b) else a
+
+    def stretch(self, a: Size, b: Size) -> Size:
+        """The broadcast of two sizes, neither of them known."""
+        return self.select(a == 1, b, a)
+
+    def broadcast(self, *shapes: Sequence[Size]) -> tuple[Size, ...]:
+        rank = max(map(len, shapes), default=0)
+        result: list[Size] = [1] * rank
+        message = "shapes " + " and ".join(["{}"] * len(shapes)) + " do not broadcast"
+        for shape in shapes:
+            for axis, b in enumerate(shape, rank - len(shape)):
+                a = result[axis]
+                if is_(a, 1) or is_(b, 1):
+                    result[axis] = b if is_(a, 1) else a
+                    continue
+                self.require((a == b) | (a == 1) | (b == 1), message, *shapes)
+                result[axis] = a if known(a) else b if known(b) else self.stretch(a, b)
+        return tuple(result)
+
+    def fits(self, shape: Sequence[Size], target: Sequence[Size]) -> None:
+        """Requires that `shape` broadcasts to exactly `target`."""
+        message = "shape {} does not broadcast to {}"
+        self.require(len(shape) <= len(target), message, shape, target)
+        for a, b in zip(reversed(shape), reversed(target), strict=False):
+            if not is_(a, 1):
+                self.require((a == b) | (a == 1), message, shape, target)
+
+    def position(self, index: Size, length: Size, what: str) -> Size:
+        """`index`, counted from the end if negative, which must lie within `length`."""
+        inside = (index >= -length) & (index < length)
+        self.require(inside, "index {} is out of range for " + what + " {}", index, length)
+        return self.select(index < 0, index + length, index)
+
+
+def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> tuple[Size, ...]:
+    """Strides, in elements, with no gaps. `order` lists the axes from slowest to fastest; by default, row-major."""
+    strides: list[Size] = [0] * len(shape)
+    step: Size = 1
+    axes = list(range(len(shape)) if order is None else order)
+    while axes:
+        axis = axes.pop()
+        strides[axis] = step
+        step = step * shape[axis] if axes else step
+    return tuple(strides)

@@ -1,0 +1,223 @@
+"""Ops on evenly spaced parts of a tensor: taking one, replacing one, joining and padding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from pir.dialects.base import Ints, Setting, TensorOp, ViewOp, check_axes, check_axis, common_dtype
+from pir.dialects.elementwise import ElementwiseOp
+from pir.dialects.kernel import Array, Kernel
+from pir.dialects.shape import BroadcastOp, ReshapeOp, Strides, UnsqueezeOp
+from pir.dialects.sizes import Size, Sizes, Spec, is_, known
+from pir.errors import VerifyError
+
+if TYPE_CHECKING:
+    from pir.dialects.builder import Builder
+    from pir.dialects.value import Value
+
+END = 2**63 - 1
+"""A bound past the end of any axis; `-END` lies before the start of any."""
+SHAPE_VECTOR = 16
+"""Integer vectors up to this length are taken for shape arithmetic, and split into scalars."""
+
+
+def slice_range(s: Sizes, length: Size, start: Size, stop: Size, step: Size) -> tuple[Size, Size]:
+    """The first position and the number of elements of a slice, by Python's rules."""
+    s.require(step != 0, "the step of a slice must not be 0")
+    if is_(start, 0) and is_(stop, END) and is_(step, 1):
+        return 0, length
+    forward = step > 0
+    low, high = s.select(forward, 0, -1), s.select(forward, length, length - 1)
+    first, last = (s.select(n < 0, s.max(n + length, low), s.min(n, high)) for n in (start, stop))
+    span = s.select(forward, last - first, first - last)
+    if known(step) and abs(step) == 1:
+        return first, s.max(span, 0)
+    stride = s.select(forward, step, -s.max(step, -END))
+    return first, s.select(span > 0, (span - 1) // stride + 1, 0)
+
+
+class SlicingOp(TensorOp):
+    """An op whose sizes are a start, a stop and a step for each of `axes`."""
+
+    axes: Setting[Ints] = Setting(Ints)
+
+    def part(self, s: Sizes, x: Spec, bounds: Sequence[Size]) -> tuple[list[Size], list[Size], list[Size]]:
+        """For every axis of `x`: the first position, the number of elements and the step."""
+        if len(bounds) != 3 * len(check_axes(self.axes, x.rank)):
+            raise VerifyError(f"needs a start, a stop and a step for each of {len(self.axes)} axes")
+        firsts, shape, steps = [0] * x.rank, list(x.shape), [1] * x.rank
+        for i, axis in enumerate(self.axes):
+            firsts[axis], shape[axis] = slice_range(s, x.shape[axis], *bounds[3 * i : 3 * i + 3])
+            steps[axis] = bounds[3 * i + 2]
+        return firsts, shape, steps
+
+    def part_strides(self, s: Sizes, x: Spec, strides: Strides, bounds: Sequence[Size]) -> tuple[Size, Strides]:
+        firsts, _, steps = self.part(s, x, bounds)
+        offset = sum(first * stride for first, stride in zip(firsts, strides, strict=True))
+        return offset, [step * stride for step, stride in zip(steps, strides, strict=True)]
+
+    def key(self, rank: int, bounds: Sequence[int]) -> tuple[Any, ...]:
+        key = [slice(None)] * rank
+        for i, axis in enumerate(self.axes):
+            key[axis] = slice(*bounds[3 * i : 3 * i + 3])
+        return (*key, ...)
+
+
+class SliceOp(SlicingOp, ViewOp):
+    """`x[start:stop:step]` on each of `axes`, with Python's rules for bounds that are negative or too large."""
+
+    name = "pir.slice"
+    OPERANDS = (1, None)
+    NARROWS = True
+
+    def infer(self, s: Sizes, x: Spec, *bounds: Size) -> Spec:
+        return Spec(tuple(self.part(s, x, bounds)[1]), x.dtype)
+
+    def view(self, k: Kernel, shape: Ints, x: Array, *bounds: int) -> Array:
+        return x[self.key(x.ndim, bounds)]
+
+    def restride(self, s: Sizes, x: Spec, strides: Strides, out: Spec, *bounds: Size) -> tuple[Size, Strides]:
+        return self.part_strides(s, x, strides, bounds)
+
+    def simplify(self, b: Builder, x: Value, *bounds: Value) -> Value | None:
+        spec, *numbers = self.static_operands()
+        for i, axis in enumerate(self.axes):
+            start, stop, step = numbers[3 * i : 3 * i + 3]
+            length = spec.shape[axis] if known(spec.shape[axis]) else END
+            if not (is_(start, 0) and is_(step, 1) and known(stop) and stop >= length):
+                return None
+        return x
+
+
+class IndexOp(ViewOp):
+    """The elements at one position of `axis`, which is dropped. A negative position counts from the end."""
+
+    name = "pir.index"
+    OPERANDS = (2, 2)
+    NARROWS = True
+    axis: Setting[int] = Setting(int, 0)
+
+    def infer(self, s: Sizes, x: Spec, index: Size) -> Spec:
+        s.position(index, x.shape[check_axis(self.axis, x.rank)], "an axis of size")
+        return Spec(x.shape[: self.axis] + x.shape[self.axis + 1 :], x.dtype)
+
+    def view(self, k: Kernel, shape: Ints, x: Array, index: int) -> Array:
+        return x[(slice(None),) * self.axis + (index, ...)]
+
+    def restride(self, s: Sizes, x: Spec, strides: Strides, out: Spec, index: Size) -> tuple[Size, Strides]:
+        position = s.select(index < 0, index + x.shape[self.axis], index)
+        return position * strides[self.axis], [*strides[: self.axis], *strides[self.axis + 1 :]]
+
+    def simplify(self, b: Builder, x: Value, index: Value) -> Value | None:
+        """Looks through the vectors in which exporters do their shape arithmetic."""
+        if x.rank != 1 or x.size is None or x.size > SHAPE_VECTOR or index.const is None or x.op is None:
+            return None
+        i, op = int(index.const) % x.size, x.op
+        sources = [x.source(n) for n in range(len(op.operands))]
+        if isinstance(op, ConcatOp) and all(part.size is not None for part in sources):
+            for part in sources:
+                if i < len(part):
+                    return part[i]
+                i -= len(part)
+        if isinstance(op, UnsqueezeOp | BroadcastOp | ReshapeOp) and sources[0].ranked and sources[0].rank == 0:
+            return sources[0]
+        if isinstance(op, SliceOp) and op.axes and all(map(known, numbers := op.static_operands()[1:])):
+            if sources[0].size is not None:
+                return sources[0][range(sources[0].size)[slice(*numbers)][i]]
+        if isinstance(op, ElementwiseOp) and all(v.dtype.kind != "f" and v.size is not None for v in sources):
+            if _is_short_chain(x):
+                return b.emit(type(op), *(v[i % len(v)] if v.rank else v for v in sources), **op.settings)
+        return None
+
+
+def _is_short_chain(x: Value, budget: int = 24) -> bool:
+    """Whether few elementwise ops lead to `x`, counted once per path: splitting it into scalars repeats them all."""
+    pending = [x.ssa]
+    while pending and budget:
+        if isinstance(op := pending.pop().owner, ElementwiseOp):
+            pending += op.operands
+            budget -= 1
+    return not pending
+
+
+class SetSliceOp(SlicingOp):
+    """`x` with `x[start:stop:step]` on each of `axes` replaced by the second operand, which broadcasts."""
+
+    name = "pir.set_slice"
+    OPERANDS, TENSORS = (2, None), 2
+    REUSES = slice(1)
+
+    def infer(self, s: Sizes, x: Spec, update: Spec, *bounds: Size) -> Spec:
+        s.fits(update.shape, self.part(s, x, bounds)[1])
+        return Spec(x.shape, common_dtype("biuf", x, update))
+
+    def compute(self, k: Kernel, out: Array, x: Array, update: Array, *bounds: int) -> None:
+        if out is not x:
+            k.xp.copyto(out, x)
+        k.xp.copyto(out[self.key(out.ndim, bounds)], update)
+
+
+class ConcatOp(TensorOp):
+    """Joins the operands along `axis`."""
+
+    name = "pir.concat"
+    OPERANDS = (1, None)
+    axis: Setting[int] = Setting(int, 0)
+
+    def infer(self, s: Sizes, *parts: Spec) -> Spec:
+        return joined_spec(s, parts, self.axis)
+
+    def compute(self, k: Kernel, out: Array, *parts: Array) -> None:
+        join_into(k, out, parts, self.axis)
+
+    def simplify(self, b: Builder, *parts: Value) -> Value | None:
+        kept = [part for part in parts if part.shape[self.axis] != 0 or self.can_fail()] or [parts[0]]
+        if len(kept) == 1:
+            return kept[0]
+        return b.concat(kept, self.axis) if len(kept) < len(parts) else None
+
+
+def joined_spec(s: Sizes, parts: Sequence[Spec], axis: int) -> Spec:
+    shape = list(parts[0].shape)
+    check_axis(axis, len(shape))
+    for part in parts[1:]:
+        problem = ("cannot join shapes {} and {} along axis {}", parts[0].shape, part.shape, axis)
+        s.require(part.rank == len(shape), *problem)
+        for i, size in enumerate(part.shape):
+            shape[i] = shape[i] + size if i == axis else s.same(shape[i], size, *problem)
+    return Spec(tuple(shape), common_dtype("biuf", *parts))
+
+
+def join_into(k: Kernel, out: Array, parts: Sequence[Array], axis: int, start: int = 0) -> None:
+    lead = (slice(None),) * axis
+    for part in parts:
+        stop = start + part.shape[axis]
+        k.xp.copyto(out[(*lead, slice(start, stop))], part)
+        start = stop
+
+
+class PadOp(TensorOp):
+    """`x` with a border of the scalar `fill`. The sizes are the widths before and after, for each axis in turn."""
+
+    name = "pir.pad"
+    OPERANDS, TENSORS = (2, None), 2
+
+    def infer(self, s: Sizes, x: Spec, fill: Spec, *widths: Size) -> Spec:
+        if fill.rank or len(widths) != 2 * x.rank:
+            raise VerifyError(f"needs a scalar to fill with, and two widths for each of {x.rank} axes")
+        for width in widths:
+            s.require((width >= 0) & (width < 2**60), "the widths {} must not be negative or huge", widths)
+        shape = tuple(widths[2 * axis] + size + widths[2 * axis + 1] for axis, size in enumerate(x.shape))
+        return Spec(shape, common_dtype("biuf", x, fill))
+
+    def compute(self, k: Kernel, out: Array, x: Array, fill: Array, *widths: int) -> None:
+        for axis, size in enumerate(x.shape):
+            lead, before = (slice(None),) * axis, widths[2 * axis]
+            k.xp.copyto(out[(*lead, slice(before))], fill)
+            k.xp.copyto(out[(*lead, slice(before + size, None))], fill)
+            out = out[(*lead, slice(before, before + size))]
+        k.xp.copyto(out, x)
+
+    def simplify(self, b: Builder, x: Value, fill: Value, *widths: Value) -> Value | None:
+        return x if all(is_(width, 0) for width in self.static_operands()[2:]) else None

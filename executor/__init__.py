@@ -1,0 +1,1 @@
+"""Lowers a program to instructions, and runs them."""

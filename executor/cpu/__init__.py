@@ -1,0 +1,1 @@
+"""The CPU: kernels and whole regions compiled with llvmlite."""

@@ -1,0 +1,81 @@
+"""What a device provides. The base class runs reference kernels on the host."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from pir.dialects.kernel import Array
+from pir.dialects.program import Module
+from pir.executor.frame import Slots, Step
+from pir.executor.instructions import Instruction, Plan
+from pir.executor.memory import HOST, Memory
+from pir.executor.options import Options
+from pir.executor.pool import Pool
+
+
+class Device:
+    """One is made for each executable, so it may keep what it compiled."""
+
+    memory: Memory = HOST
+    """Where the outputs are."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    def fuse(self, module: Module) -> None:
+        """Groups the ops that this device runs as one kernel."""
+
+    def prepare(self, module: Module) -> None:
+        """Makes the last changes to a module before it is lowered."""
+
+    def compile(self, module: Module, plan: Plan) -> None:
+        """Generates code, and may replace instructions by the ones that run it."""
+
+    def memory_of(self, value: SSAValue) -> Memory:
+        """Where `value` lives."""
+        return HOST
+
+    def bind(self, instruction: Instruction, slots: Slots) -> Step | None:
+        """The device's own step for an instruction; None leaves it to the interpreter."""
+        return None
+
+    def running(self, pool: Pool) -> AbstractContextManager[Any]:
+        """Surrounds each run."""
+        return np.errstate(all="ignore")
+
+    def place(self, array: np.ndarray, memory: Memory) -> Array:
+        """A constant or a weight, in `memory`."""
+        return np.require(array, requirements="CA")
+
+    def accept(self, value: Any) -> Array | None:
+        """An input that is an array of this device or of the host, without a copy; None for anything else."""
+        if isinstance(value, np.ndarray | np.generic):
+            return np.asarray(value)
+        if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):
+            return value.get()
+        if hasattr(value, "__dlpack__"):
+            return np.from_dlpack(value.detach() if hasattr(value, "detach") else value)
+        return None
+
+    def is_usable(self, array: Array, memory: Memory) -> bool:
+        """Whether kernels in `memory` can read an accepted array as it is."""
+        flags = array.flags
+        return bool(flags.c_contiguous and flags.aligned and array.dtype.isnative)
+
+    def transfer(self, out: Array, array: Array) -> None:
+        """Copies between any two arrays of one shape, on the device or the host."""
+        np.copyto(out, array)
+
+
+def open_device(options: Options) -> Device:
+    if options.device == "cuda":
+        from pir.executor.cuda.device import CudaDevice
+
+        return CudaDevice(options)
+    from pir.executor.cpu.device import CpuDevice
+
+    return CpuDevice(options)

@@ -1,0 +1,73 @@
+"""Which operands an op may overwrite.
+
+This finds the candidates: operands that die at the op, and whose type could be the result's. The run decides,
+since only it knows whether anything else shares the buffer, and whether dynamic shapes match.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from xdsl.ir import SSAValue
+
+from pir.dialects.base import Op, TensorOp
+from pir.dialects.control import IfOp, WhileOp, YieldOp
+from pir.dialects.elementwise import ElementwiseOp
+from pir.dialects.internal import FusedOp
+from pir.dialects.reduce import ReduceOp
+from pir.dialects.slicing import ConcatOp, PadOp
+from pir.dialects.types import tensor_type
+
+
+def reusable(op: Op, dying: Collection[SSAValue]) -> list[list[SSAValue]]:
+    """For each result, the operands whose memory it may take, the best first."""
+    if not isinstance(op, TensorOp):
+        return [[] for _ in op.results]
+    candidates = [value for value in dict.fromkeys(_overwritable(op)) if value in dying]
+    return [[value for value in candidates if _could_match(value, result)] for result in op.results]
+
+
+def _overwritable(op: TensorOp) -> Sequence[SSAValue]:
+    """The operands of which the kernel reads each element before it writes the same position, and never after."""
+    if isinstance(op, ElementwiseOp):
+        return op.operands[op.REUSES]
+    if not isinstance(op, FusedOp):
+        safe = list(op.operands[op.REUSES])
+        return [value for value in safe if list(op.operands).count(value) == safe.count(value)]
+    if any(isinstance(member, PadOp) for member in op.members):
+        return []
+    pairs = list(zip(op.operands, op.body.args, strict=True))
+    unsafe = {
+        outer for outer, inner in pairs for use in inner.uses if not isinstance(use.operation, ElementwiseOp | ReduceOp)
+    }
+    return [outer for outer, _ in pairs if outer not in unsafe]
+
+
+def _could_match(operand: SSAValue, result: SSAValue) -> bool:
+    a, b = tensor_type(operand), tensor_type(result)
+    if a.dtype != b.dtype or not (a.ranked and b.ranked) or len(a.shape) != len(b.shape):
+        return False
+    return all(m is None or n is None or m == n for m, n in zip(a.shape, b.shape, strict=True))
+
+
+def grows(op: Op) -> bool:
+    """Whether `op` extends a loop value for the next trip, as a KV cache does. Its result then gets room to spare."""
+    if not isinstance(op, ConcatOp) or list(op.operands).count(op.operands[0]) > 1:
+        return False
+    pending, seen = [op.result], set()
+    while pending:
+        value: SSAValue = pending.pop()
+        for use in value.uses:
+            user, parent = use.operation, use.operation.parent_op()
+            if isinstance(user, YieldOp) and isinstance(parent, WhileOp):
+                return tensor_type(op.operands[0]).shape[op.axis] is None
+            if isinstance(user, YieldOp) and isinstance(parent, IfOp):
+                later = parent.results[use.index]
+            elif isinstance(user, ConcatOp) and use.index == 0 and user.axis == op.axis:
+                later = user.result
+            else:
+                continue
+            if later not in seen:
+                seen.add(later)
+                pending.append(later)
+    return False

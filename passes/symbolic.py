@@ -1,0 +1,107 @@
+"""Finds which dynamic sizes are equal, by running each op's shape rule on symbols.
+
+Two sizes are proved equal when they are the same int or the same `Symbol` object. The proof may rest on checks
+that the ops make, so it holds in any run that gets past those ops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from xdsl.ir import Block, SSAValue
+
+from pir.dialects.base import Op, TensorOp, ops_of, static_size
+from pir.dialects.control import IfOp, ProgramOp, is_control, terminator
+from pir.dialects.shape import DimOp
+from pir.dialects.sizes import UNKNOWN, Size, Sizes, Spec, Unknown, known
+from pir.dialects.types import SIZE, TensorType
+from pir.errors import PirError
+
+
+class Symbol(Unknown):
+    """A size that is not negative: the broadcast of the sizes in `parts`. Arithmetic on it is `UNKNOWN`."""
+
+    def __init__(self, parts: frozenset[Hashable]) -> None:
+        self.parts = parts
+
+    def _absorb(self, *_: Any) -> Any:
+        return UNKNOWN
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _absorb
+    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __lt__ = __le__ = __gt__ = __ge__ = _absorb
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        return True if other is self else False if isinstance(other, int) and other < 0 else UNKNOWN
+
+
+def same_size(a: Size, b: Size) -> bool:
+    return a is b or (known(a) and known(b) and a == b)
+
+
+def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return len(a) == len(b) and all(map(same_size, a, b))
+
+
+class Shapes(Sizes):
+    """`shapes[value]` is the shape of a ranked tensor, as ints and symbols."""
+
+    def __init__(self, program: ProgramOp) -> None:
+        super().__init__()
+        self._symbols: dict[frozenset[Hashable], Symbol] = {}
+        self._shapes: dict[SSAValue, tuple[Size, ...]] = {}
+        self._numbers: dict[SSAValue, Symbol] = {}
+        for value, dims in zip(program.body.args, program.dims, strict=True):
+            self._define(value, [self._symbol([name]) if name else UNKNOWN for name in dims])
+        self._visit(program.body)
+
+    def __getitem__(self, value: SSAValue) -> tuple[Size, ...]:
+        if value not in self._shapes:  # made since the analysis
+            self._define(value)
+        return self._shapes[value]
+
+    def stretch(self, a: Size, b: Size) -> Size:
+        return self._symbol(a.parts | b.parts) if isinstance(a, Symbol) and isinstance(b, Symbol) else UNKNOWN
+
+    def choose(self, condition: Size, a: Size, b: Size) -> Size:
+        return a if a is b else UNKNOWN
+
+    def _symbol(self, parts: Any) -> Symbol:
+        parts = frozenset(parts)
+        return self._symbols.setdefault(parts, Symbol(parts))
+
+    def _define(self, value: SSAValue, found: Sequence[Size] = ()) -> None:
+        if isinstance(value.type, TensorType) and value.type.ranked:
+            shape = []
+            for axis, static in enumerate(value.type.shape):
+                size = static if static is not None else found[axis] if found else UNKNOWN
+                shape.append(size if known(size) or isinstance(size, Symbol) else self._symbol([(value, axis)]))
+            self._shapes[value] = tuple(shape)
+
+    def _visit(self, block: Block) -> None:
+        for op in ops_of(block):
+            for inner in op.blocks if is_control(op) else ():
+                for argument in inner.args:
+                    self._define(argument)
+                self._visit(inner)
+            found = self._infer(op)
+            for index, result in enumerate(op.results):
+                self._define(result, found[index] if found else ())
+            if isinstance(op, DimOp) and isinstance(size := self[op.operands[0]][op.axis], Symbol):
+                self._numbers[op.result] = size
+
+    def _infer(self, op: Op) -> list[Sequence[Size]]:
+        if isinstance(op, IfOp):
+            first, second = (terminator(block).operands for block in op.blocks)
+            pairs = [(self._shapes.get(a, ()), self._shapes.get(b, ())) for a, b in zip(first, second, strict=True)]
+            return [[m if m is n else UNKNOWN for m, n in zip(a, b, strict=False)] for a, b in pairs]
+        if not isinstance(op, TensorOp) or op.SIZED_BY_DATA or not all(v in self._shapes for v in op.operands):
+            return []
+        tensors, sizes = op.operands[: op.tensor_count], op.operands[op.tensor_count :]
+        operands: list[Any] = [Spec(self._shapes[v], v.type.dtype) for v in tensors if isinstance(v.type, TensorType)]
+        operands += [self._numbers[v] if v in self._numbers else static_size(v) for v in sizes if v.type == SIZE]
+        try:
+            return [spec.shape for spec in op.specs(self, operands)]
+        except PirError:
+            return []  # the op fails if it ever runs

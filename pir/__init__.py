@@ -1,0 +1,11 @@
+"""pir: a compiler and runtime for tensor programs with real control flow."""
+
+from pir import _checkout  # noqa: F401  (it must come before the subpackages)
+from pir.api import compile, load
+from pir.builder import Builder
+from pir.dialects.program import Port, Program
+from pir.dialects.value import Value
+from pir.errors import PirError
+from pir.executor.executable import Executable, MemoryStats
+
+__all__ = ["Builder", "Executable", "MemoryStats", "PirError", "Port", "Program", "Value", "compile", "load"]

@@ -1,0 +1,3 @@
+"""The text form of the IR, described in docs/ir.md."""
+
+FORMAT_VERSION = 1

@@ -1,0 +1,57 @@
+"""Tensor elements to and from text, bit for bit."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from pir.dialects.types import DType, TensorType
+from pir.errors import LoadError
+from pir.formats.text.scanner import Bits
+
+
+def format_array(array: np.ndarray) -> str:
+    if not array.size:
+        return "[]"
+    if array.ndim:
+        return f"[{', '.join(format_array(array[i, ...]) for i in range(len(array)))}]"
+    if array.dtype.kind == "b":
+        return "true" if array else "false"
+    if array != array and array.tobytes() != np.array(np.nan, array.dtype).tobytes():
+        return f"0x{int(array.view(f'u{array.itemsize}')):X}"
+    text = str(array[()])
+    # The shortest digits are read as a double first, and rounding twice could land on a neighbour.
+    return text if array.dtype.kind != "f" or np.array(float(text), array.dtype) == array else repr(float(array))
+
+
+def element_bytes(number: Any, dtype: DType) -> bytes:
+    if isinstance(number, Bits) and dtype.kind != "b" and number < 256**dtype.itemsize:
+        return np.array(int(number), f"u{dtype.itemsize}").tobytes()
+    if isinstance(number, float) and dtype.kind != "f" and number.is_integer():
+        number = int(number)
+    if dtype.kind == "f":
+        fits = type(number) in (int, float) and (abs(number) < 2**1023 or isinstance(number, float))
+    else:
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        fits = isinstance(number, int) and low <= number <= high
+    if fits:
+        with np.errstate(over="ignore"):
+            element = np.array(float(number) if dtype.kind == "f" else number, dtype)
+        if not np.isinf(element) or abs(number) == np.inf:
+            return element.tobytes()
+    raise LoadError(f"{number} is not a value of {dtype}")
+
+
+def literal_bytes(literal: Any, type_: TensorType) -> bytes:
+    """The elements of nested lists, which must have the shape of `type_`."""
+    items = [literal]
+    if type_.size == 0 and literal == []:
+        return b""
+    for size in type_.shape:
+        if not all(isinstance(item, list) and len(item) == size for item in items):
+            raise LoadError(f"the elements do not have the shape of a {type_}")
+        items = [inner for item in items for inner in item]
+    if any(isinstance(item, list) for item in items):
+        raise LoadError(f"the elements do not have the shape of a {type_}")
+    return b"".join(element_bytes(item, type_.dtype) for item in items)

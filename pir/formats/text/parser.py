@@ -1,0 +1,303 @@
+"""Text to a verified module."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from xdsl.ir import Block, SSAValue
+
+from pir.dialects.array import ArrayAddOp, ArrayOp
+from pir.dialects.base import OPS, Op, TensorOp
+from pir.dialects.constant import ConstantOp, WeightOp
+from pir.dialects.control import IfOp, ProgramOp, RegionOp, ReturnOp, TerminatorOp, WhileOp
+from pir.dialects.graph import INLINE_ELEMENTS, set_hint
+from pir.dialects.index import IndexedOp, ScatterOp
+from pir.dialects.internal import FusedOp
+from pir.dialects.logic import SelectOp
+from pir.dialects.program import Module, retype
+from pir.dialects.shape import BroadcastOp, RefineOp
+from pir.dialects.types import BOOL, DTYPES, F32, I64, ArrayType, DType, TensorType, Type, accepts, type_of
+from pir.dialects.verify import check_count, check_depth, misplaced
+from pir.errors import LoadError, PirError, Place, VerifyError, suggestion
+from pir.formats.text import FORMAT_VERSION
+from pir.formats.text.literals import element_bytes, literal_bytes
+from pir.formats.text.scanner import Scanner
+
+WeightSource = Callable[[str, TensorType], np.ndarray]
+"""Finds a weight whose elements are not in the text, given its key and type."""
+
+
+def parse(text: str, file: str, find_weight: WeightSource, first_line: int = 1) -> Module:
+    return _Parser(Scanner(text, file, first_line), find_weight).program()
+
+
+class _Parser:
+    def __init__(self, scanner: Scanner, find_weight: WeightSource) -> None:
+        self.s, self.find_weight = scanner, find_weight
+        self.weights: dict[str, np.ndarray] = {}
+        self.visible: dict[str, SSAValue] = {}
+        self.ended: dict[str, int] = {}
+        """The line of each name whose region has ended."""
+        self.defined: list[tuple[str, int]] = []
+        self.block = Block()
+        self.depth = self.count = 0
+
+    def program(self) -> Module:
+        s = self.s
+        place = s.place()
+        if not s.accept("pir.program"):
+            raise s.expected(f"'pir.program version {FORMAT_VERSION} (...) {{'")
+        s.expect("version")
+        if not 1 <= (version := s.integer()) <= FORMAT_VERSION:
+            raise LoadError(
+                f"the format version is {version}, but this pir reads up to {FORMAT_VERSION}: upgrade it", place
+            )
+        s.expect("(")
+        inputs = s.items(")", self.input)
+        self.region(self.block, ProgramOp)
+        if not s.done:
+            raise s.expected("the end of the file")
+        settings = {"names": tuple(name for name, _ in inputs), "dims": tuple(dims for _, dims in inputs)}
+        return Module(ProgramOp.make([], settings, place, [self.block]), self.weights)
+
+    def input(self) -> tuple[str, tuple[str, ...]]:
+        s = self.s
+        place, name = s.place(), s.value_name()
+        s.expect(":")
+        type_ = s.type()
+        self.define(name, self.block.insert_arg(type_, len(self.block.args)), place)
+        name = s.string() if s.accept("as") else name
+        if not s.accept("dims"):
+            return name, ()
+        s.expect("[")
+        dims = tuple(s.items("]", s.string))
+        shape = type_.shape if isinstance(type_, TensorType) and type_.ranked else ()
+        if len(dims) != len(shape) or any(dim and size is not None for dim, size in zip(dims, shape, strict=True)):
+            raise LoadError('dims needs one name for each axis of a tensor, with "" for each static one', place)
+        return name, dims
+
+    # Names
+
+    def define(self, name: str, value: SSAValue, place: Place) -> None:
+        if name in self.visible:
+            raise VerifyError(f"%{name} is already defined", place)
+        self.visible[name] = value
+        self.defined.append((name, place.line))
+        set_hint(value, name)
+
+    def operand(self) -> Any:
+        """A value, or a number that `constant` will turn into one."""
+        s = self.s
+        if s.at_number:
+            return s.number()
+        start, name = s.position, s.value_name()
+        if name in self.visible:
+            return self.visible[name]
+        if name in self.ended:
+            problem = f"is used outside the region that defines it, at line {self.ended[name]}"
+        elif s.defines(name, start):
+            problem = "is used before its definition"
+        else:
+            problem = f"is not defined{suggestion(f'%{name}', (f'%{other}' for other in self.visible))}"
+        raise VerifyError(f"%{name} {problem}", s.place(start))
+
+    def constant(self, operand: Any, dtype: DType | None, place: Place) -> SSAValue:
+        if isinstance(operand, SSAValue):
+            return operand
+        if dtype is None:
+            dtype = BOOL if isinstance(operand, bool) else I64 if isinstance(operand, int) else F32
+        return self.add(
+            ConstantOp, [], {"type": TensorType(dtype, ()), "data": element_bytes(operand, dtype)}, place
+        ).result
+
+    # Ops
+
+    def add(
+        self, cls: type[Op], operands: Sequence[SSAValue], settings: dict[str, Any], place: Place, *blocks: Block
+    ) -> Op:
+        self.count += 1
+        check_count(self.count, place)
+        self.block.add_op(op := cls.make(operands, settings, place, blocks))
+        return op
+
+    def region(self, block: Block, owner: type[RegionOp], arguments: Sequence[tuple[str, Place]] = ()) -> Block:
+        s = self.s
+        check_depth(self.depth, s.place())
+        s.expect("{")
+        outer, visible, first = self.block, self.visible, len(self.defined)
+        self.block, self.depth = block, self.depth + 1
+        self.visible = {} if owner is FusedOp else visible
+        for (name, place), argument in zip(arguments, block.args, strict=False):
+            self.define(name, argument, place)
+        while not s.at("}"):
+            if isinstance(block.last_op, TerminatorOp) and not s.done:
+                raise misplaced(block.last_op, owner)
+            self.statement()
+        if not isinstance(last := block.last_op, TerminatorOp):
+            raise VerifyError(f"this region of a {owner.name} must end in {owner.ENDS_IN.name}", s.place())
+        if not isinstance(last, owner.ENDS_IN):
+            raise misplaced(last, owner)
+        s.expect("}")
+        for name, line in self.defined[first:]:
+            del self.visible[name]
+            self.ended[name] = line
+        del self.defined[first:]
+        self.block, self.visible, self.depth = outer, visible, self.depth - 1
+        return block
+
+    def statement(self) -> None:
+        s = self.s
+        names = s.items("=", lambda: (s.place(), s.value_name())) if s.at("%") else []
+        place, name = s.place(), s.word("an op, or '}'")
+        if name not in OPS or name == ProgramOp.name:
+            raise LoadError(f"unknown op {name!r}{suggestion(name if '.' in name else f'pir.{name}', OPS)}", place)
+        cls = OPS[name]
+        try:
+            op, stated = self.region_op(cls, place) if issubclass(cls, RegionOp) else self.plain_op(cls, place)
+            results = self.typed(op, stated)
+        except PirError as error:
+            raise error.at(place) from None
+        if names and len(names) != len(results):
+            raise VerifyError(f"{name} has {len(results)} results, but {len(names)} are named", place)
+        for (at, result_name), result in zip(names, results, strict=False):
+            self.define(result_name, result, at)
+
+    def ending(self, place: Place) -> tuple[list[Type], Place]:
+        """The stated result types, and the op's place: its own, unless a `loc` gives another."""
+        s, types = self.s, []
+        if s.accept(":"):
+            types.append(s.type())
+            while s.accept(","):
+                types.append(s.type())
+        if s.accept("loc"):
+            s.expect("(")
+            file = s.string()
+            line, column = (s.integer() if s.accept(":") else 0 for _ in range(2))
+            place = Place(file, line, column, s.string() if s.accept("node") else "")
+            s.expect(")")
+        return types, place
+
+    def typed(self, op: Op, stated: list[Type]) -> list[SSAValue]:
+        """The results with their stated types. One narrower than the op can prove is checked in the run."""
+        results: list[SSAValue] = list(op.results)
+        if stated and len(stated) != len(results):
+            raise VerifyError(f"{op.name} has {len(results)} results, but {len(stated)} types are given")
+        for i, type_ in enumerate(stated):
+            if accepts(type_, type_of(results[i])):
+                retype(results[i], type_)
+                continue
+            mismatch = VerifyError(f"{op.name} gives {results[i].type}, not {type_}")
+            try:
+                results[i] = self.add(RefineOp, [results[i]], {"type": type_}, op.place).result
+            except VerifyError:
+                raise mismatch from None
+        return results
+
+    def region_op(self, cls: type[RegionOp], place: Place) -> tuple[Op, list[Type]]:
+        s = self.s
+        operands = [] if cls is FusedOp else [self.constant(self.operand(), None, place)]
+        if cls is IfOp:
+            blocks = [self.region(Block(), cls)]
+            s.expect("else")
+            blocks.append(self.region(Block(), cls))
+        else:
+            bindings = s.items(")", self.binding) if s.accept("(") else []
+            operands += [value for _, value, _ in bindings]
+            types = [type_ if cls is WhileOp else value.type for _, value, type_ in bindings]
+            blocks = [self.region(Block(arg_types=types), cls, [name for name, _, _ in bindings])]
+        stated, place = self.ending(place)
+        return self.add(cls, operands, {}, place, *blocks), stated
+
+    def binding(self) -> tuple[tuple[str, Place], SSAValue, Type]:
+        s = self.s
+        place, name = s.place(), s.value_name()
+        s.expect("=")
+        operand = self.operand()
+        type_ = s.type() if s.accept(":") else None
+        value = self.constant(operand, type_.dtype if type_ else None, place)
+        return (name, place), value, type_ or type_of(value)
+
+    def plain_op(self, cls: type[Op], place: Place) -> tuple[Op, list[Type]]:
+        s = self.s
+        stored = cls in (ConstantOp, WeightOp)
+        literal = s.literal() if cls is ConstantOp or (stored and not s.at("{")) else None
+        operands: list[Any] = []
+        names: list[str] = []
+        more = not stored and s.on_same_line and (s.at("%") or s.at_number)
+        while more:
+            operands.append(self.operand())
+            names.append(s.string() if cls is ReturnOp and s.accept("as") else f"out{len(names)}")
+            more = s.accept(",")
+        settings = dict(s.items("}", self.setting)) if s.accept("{") else {}
+        stated, place = self.ending(place)
+        if cls is ReturnOp:
+            settings["names"] = tuple(names)
+        if "type" in cls.SETTINGS:
+            if len(stated) != 1 or isinstance(stated[0], ArrayType) != issubclass(cls, ArrayOp):
+                example = "array<tensor<4xf32>>" if issubclass(cls, ArrayOp) else "tensor<4xf32>"
+                raise LoadError(f"{cls.name} needs its type, as in ': {example}'")
+            settings["type"] = stated[0]
+        if stored:
+            return self.stored_op(cls, literal, settings, place), stated
+        dtypes = _literal_dtypes(cls, operands)
+        values = [self.constant(x, dtype, place) for x, dtype in zip(operands, dtypes, strict=True)]
+        return self.add(cls, values, settings, place), stated
+
+    def stored_op(self, cls: type[Op], literal: Any, settings: dict[str, Any], place: Place) -> Op:
+        type_: TensorType = settings["type"]
+        if type_.size is None:
+            raise VerifyError(f"{cls.name} needs a static shape, found {type_}")
+        if literal is None:
+            data = None
+        elif isinstance(literal, list):
+            data = literal_bytes(literal, type_)
+        elif type_.size <= INLINE_ELEMENTS:
+            data = element_bytes(literal, type_.dtype) * type_.size
+        elif cls is ConstantOp:  # one number for a large tensor: it never needs the memory
+            operands = [
+                self.constant(literal, type_.dtype, place),
+                *(self.constant(n, I64, place) for n in type_.shape),
+            ]
+            return self.add(BroadcastOp, operands, {}, place)
+        else:
+            raise LoadError(
+                f"a weight of more than {INLINE_ELEMENTS} elements needs all of them, in the text or a file"
+            )
+        if cls is ConstantOp:
+            return self.add(cls, [], settings | {"data": data}, place)
+        op = self.add(cls, [], settings, place)
+        key, shape = settings["key"], [n or 0 for n in type_.shape]
+        if data is None:
+            array = self.weights[key] if key in self.weights else self.find_weight(key, type_)
+        else:
+            array = np.frombuffer(data, type_.dtype).reshape(shape)
+        old = self.weights.setdefault(key, array)
+        if TensorType(old.dtype, old.shape) != type_ or (old is not array and old.tobytes() != data):
+            raise LoadError(f"two different weights are named {key!r}")
+        return op
+
+    def setting(self) -> tuple[str, Any]:
+        s = self.s
+        key = s.word("an attribute's name")
+        s.expect("=")
+        if s.at('"'):
+            return key, s.string()
+        return key, s.dtype() if any(map(s.at, DTYPES)) and not s.at_number else s.literal()
+
+
+def _literal_dtypes(cls: type[Op], operands: Sequence[Any]) -> list[DType | None]:
+    """The dtype that a number would have at each position: i64 for sizes and indices, else its neighbours'."""
+    count = len(operands)
+    if issubclass(cls, IndexedOp):
+        count = 1 + (cls is ScatterOp)
+    elif issubclass(cls, ArrayOp):
+        count = 1 + issubclass(cls, ArrayAddOp)
+    elif not issubclass(cls, TensorOp):
+        return [None] * count
+    elif cls.TENSORS is not None:
+        count = cls.TENSORS
+    first = int(cls is SelectOp)
+    shared = next((type_of(x).dtype for x in operands[first:count] if isinstance(x, SSAValue)), None)
+    return [BOOL if i < first else shared if i < count else I64 for i in range(len(operands))]
