@@ -24,7 +24,12 @@ def reusable(op: Op, dying: Collection[SSAValue]) -> list[list[SSAValue]]:
     if not isinstance(op, TensorOp):
         return [[] for _ in op.results]
     candidates = [value for value in dict.fromkeys(_overwritable(op)) if value in dying]
-    return [[value for value in candidates if _could_match(value, result)] for result in op.results]
+    # A reduction's result may have the shape of an operand without lining up with it.
+    sources = op.outputs if isinstance(op, FusedOp) else op.results
+    return [
+        [value for value in candidates if _could_match(value, result) and not isinstance(source.owner, ReduceOp)]
+        for result, source in zip(op.results, sources, strict=True)
+    ]
 
 
 def _overwritable(op: TensorOp) -> Sequence[SSAValue]:
