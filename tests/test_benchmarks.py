@@ -1,0 +1,63 @@
+"""The benchmark harness runs, and its checks can fail. No figure here is a time."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from support import ROOT
+
+BENCHMARKS = ROOT / "benchmarks"
+
+
+@pytest.fixture(autouse=True)
+def importable(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+
+
+def rows(script, *arguments):
+    """The cells of every table row that a script prints."""
+    done = subprocess.run([sys.executable, BENCHMARKS / script, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in done.stdout.splitlines() if "| " in line]
+
+
+def test_the_comparison_fills_its_table():
+    table = rows("run.py", "scalar_loop", "--peers", "ort", "--only", "time", "--rounds", "1", "--seconds", "0")
+    assert table[0] == ["case", "pir", "ONNX Runtime", "ONNX Runtime / pir"]
+    ours, theirs, ratio = (float(cell.replace(",", "")) for cell in table[2][1:])
+    assert ratio == pytest.approx(theirs / ours, rel=0.02)
+
+
+def test_the_overheads_fill_their_tables():
+    labels = [row[0] for row in rows("overheads.py", "chain", "instruction", "compilation", "--quick")]
+    assert {"1", "static", "dynamic", "10", "100"} <= set(labels)
+
+
+def test_a_wrong_result_gives_no_figure(tmp_path):
+    from harness import Harness
+
+    harness = Harness(tmp_path, threads=1, seconds=0)
+    assert harness.prepare("scalar_loop")
+    expected = tmp_path / "scalar_loop" / "expected.npy"
+    assert np.load(expected) == 14167
+    np.save(expected, np.int64(14168))
+    assert harness.take("start", "ort", "scalar_loop") is None
+    assert harness.finish() == 1 and "wrong result" in harness.notes[0]
+
+
+def test_the_meter_sees_the_peak_and_not_the_sum(tmp_path):
+    import meter
+
+    if not meter.can_meter():
+        pytest.skip("the meter needs glibc and a C compiler")
+    script = tmp_path / "allocate.py"
+    script.write_text(
+        "import meter\n"
+        "before, heap = bytearray(9_000_000), meter.Meter()\n"
+        "for size in (1_000_000, 5_000_000, 2_000_000):\n"
+        "    bytearray(size)\n"
+        "meter.report(heap.heap_peak())\n"
+    )
+    peak = meter.fresh_process(script, [], 1, metered=True, environment={"PYTHONPATH": str(BENCHMARKS)})
+    assert 5_000_000 <= peak < 5_020_000
