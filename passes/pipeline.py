@@ -2,35 +2,78 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+import re
 from collections.abc import Callable, Sequence
 
 from pir.dialects.program import Module
 from pir.dialects.verify import verify
 from pir.errors import InputError, suggestion
-from pir.passes import expand
+from pir.passes import canonicalize, cse, dce, expand, fuse, licm, measures
 
 Pass = Callable[[Module], None]
 
-PASSES: dict[str, Pass] = {
+PASSES: dict[str, Callable[..., None]] = {
     "unfuse": expand.unfuse,
     "expand": expand.expand,
     "guard": expand.guard,
+    "canonicalize": canonicalize.canonicalize,
+    "fold": canonicalize.fold,
+    "cse": cse.cse,
+    "dce": dce.dce,
+    "licm": licm.licm,
+    "fuse": fuse.fuse,
+    "hoist-measures": measures.hoist_measures,
 }
+"""A pass changes the module that it is given. Its keyword-only parameters are its options, each a list of strings."""
+
+_WORD = r'"[^"]*"|[^\s,{}="]+'
+_OPTION = rf"(\w+)=((?:{_WORD})(?:,(?:{_WORD}))*)"
+_PASS = re.compile(rf"\s*(?P<name>[\w-]+)(?:\{{(?P<options>(?:\s*{_OPTION}(?=[\s}}]))*)\s*\}})?\s*(?:,|$)")
 
 
-def run_passes(module: Module, names: Sequence[str]) -> None:
-    """Runs passes by name, and verifies after each."""
-    for name in names:
-        if name not in PASSES:
-            raise InputError(f"unknown pass {name!r}{suggestion(name, PASSES)}")
-    for name in names:
-        PASSES[name](module)
+def parse_pipeline(text: str) -> list[Pass]:
+    """The passes in text such as `fold,grad{wrt=w,b},dce`. Spaces part options, and a value may be in double quotes."""
+    passes, start = [], 0
+    while text[start:].strip():
+        if (match := _PASS.match(text, start)) is None:
+            raise InputError(f"cannot read the passes from {text[start:]!r}; write them as in fold,grad{{wrt=w,b}},dce")
+        options = re.findall(_OPTION, match["options"] or "")
+        passes.append(_bound(match["name"], {k: [w.strip('"') for w in re.findall(_WORD, v)] for k, v in options}))
+        start = match.end()
+    return passes
+
+
+def _bound(name: str, options: dict[str, list[str]]) -> Pass:
+    if name not in PASSES:
+        raise InputError(f"unknown pass {name!r}{suggestion(name, PASSES)}")
+    taken = {key: p for key, p in inspect.signature(PASSES[name]).parameters.items() if p.kind is p.KEYWORD_ONLY}
+    for key in options.keys() - taken.keys():
+        raise InputError(f"pass {name!r} has no option {key!r}{suggestion(key, taken)}")
+    for key, parameter in taken.items():
+        if key not in options and parameter.default is parameter.empty:
+            raise InputError(f"pass {name!r} needs the option {key!r}, as in {name}{{{key}=a,b}}")
+    return functools.partial(PASSES[name], **options)
+
+
+def run_passes(module: Module, pipeline: str | Sequence[str]) -> None:
+    """Runs the passes that `parse_pipeline` reads, and verifies after each. A sequence is joined with commas."""
+    for run in parse_pipeline(pipeline if isinstance(pipeline, str) else ",".join(pipeline)):
+        run(module)
         verify(module.op)
 
 
+def level_passes(level: int, fuse: Pass | None) -> list[Pass]:
+    """What `optimise` runs. `fuse` is the device's own fusion pass."""
+    passes: list[Pass] = [expand.unfuse, expand.expand, expand.guard]
+    if level:
+        passes += [functools.partial(canonicalize.canonicalize, fold=True), dce.dce, licm.licm, cse.cse, dce.dce]
+        passes += [fuse] if fuse else []
+    return [*passes, measures.hoist_measures]
+
+
 def optimise(module: Module, level: int, fuse: Pass | None) -> None:
-    """Readies a module for lowering. `fuse` is the device's own fusion pass, and runs from level 1 up."""
-    for name in ("unfuse", "expand", "guard"):
-        PASSES[name](module)
-    if level and fuse:
-        fuse(module)
+    """Readies a module for lowering."""
+    for run in level_passes(level, fuse):
+        run(module)

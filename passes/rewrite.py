@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeVar, cast
 
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue, SSAValues
 
 from pir.dialects.base import Op, ops_of
 from pir.dialects.constant import is_literal
+from pir.dialects.control import IfOp, WhileOp, terminator
+from pir.dialects.types import TensorType
+
+Numbered = TypeVar("Numbered", OpResult, BlockArgument)
 
 
 def erase(op: Op) -> None:
-    assert op.parent is not None
-    op.parent.erase_op(op)
+    """Removes an op. Whatever still uses its results must be removed too."""
+    op.detach()
+    op.drop_all_references()
 
 
 def forward(old: SSAValue, new: SSAValue) -> None:
     """Makes every use of `old` a use of `new`, which takes over its name if it has none."""
+    if old is new:
+        return
     hint = new.name_hint or (None if is_literal(new) else old.name_hint)
     old._name = None  # xDSL would pass the name on through a setter that strips suffixes
     old.replace_all_uses_with(new)
@@ -43,3 +51,35 @@ def inline(op: Op, block: Block, arguments: Sequence[SSAValue] = ()) -> None:
     for member in members:
         move_before(member, op)
     replace(op, list(end.operands))
+
+
+def keep_results(op: IfOp | WhileOp, kept: Sequence[int]) -> None:
+    """Drops all other results of an If, or loop values of a While. Nothing may use them but the op's own yields."""
+
+    def narrow(user: Op, lead: int) -> None:
+        user.operands = [*user.operands[:lead], *(user.operands[lead + index] for index in kept)]
+
+    for block in op.blocks:
+        narrow(terminator(block), lead=isinstance(op, WhileOp))
+    if isinstance(op, WhileOp):
+        narrow(op, lead=1)
+        op.body._args = _renumbered(op.body.args, kept)  # `erase_arg` would renumber once for each
+    op.results = SSAValues(_renumbered(op.results, kept))
+
+
+def _renumbered(values: Sequence[Numbered], kept: Sequence[int]) -> tuple[Numbered, ...]:
+    for new, old in enumerate(kept):
+        values[old].index = new
+    return tuple(values[index] for index in kept)
+
+
+def ancestor_in(block: Block, op: Operation) -> Op:
+    """`op` itself if it stands in `block`, or else the If or While of `block` that it is under."""
+    while op.parent is not block:
+        op = cast(Op, op.parent_op())
+    return cast(Op, op)
+
+
+def is_movable(op: Op) -> bool:
+    """Whether `op` may be merged with its twin, or leave a loop: it has no regions, and gives only tensors."""
+    return bool(op.results) and not op.regions and all(isinstance(result.type, TensorType) for result in op.results)

@@ -1,0 +1,39 @@
+"""Estimates of memory and work, for the passes that trade one against the other."""
+
+from __future__ import annotations
+
+import math
+
+from xdsl.ir import SSAValue
+
+from pir.dialects.base import Op
+from pir.dialects.conv import ConvolutionOp
+from pir.dialects.linalg import MatMulOp
+from pir.dialects.types import TensorType
+
+SMALL = 1024
+"""A value of at most this many bytes may be kept for any length of time."""
+DYNAMIC_SIZE = 1024
+"""What a size counts as where only a run knows it."""
+
+
+def estimated_bytes(value: SSAValue) -> int:
+    """The size of a tensor. One with a dynamic shape, and a tensor array, always count as more than `SMALL`."""
+    type_ = value.type
+    if not (isinstance(type_, TensorType) and type_.ranked):
+        return DYNAMIC_SIZE**2
+    if type_.size is not None:
+        return type_.size * type_.dtype.itemsize
+    return SMALL + math.prod(DYNAMIC_SIZE if size is None else size for size in type_.shape) * type_.dtype.itemsize
+
+
+def result_bytes(op: Op) -> int:
+    return sum(map(estimated_bytes, op.results))
+
+
+def worth_keeping(op: Op) -> bool:
+    """Whether to hold the results of `op` sooner than compute them again: they are small, or costly for their size."""
+    size = result_bytes(op)
+    return size <= SMALL or (
+        isinstance(op, MatMulOp | ConvolutionOp) and size <= sum(map(estimated_bytes, op.operands))
+    )

@@ -1,0 +1,118 @@
+"""Replaces an op by an equal one before it, unless holding the earlier result would cost more than it saves."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from xdsl.ir import Block, SSAValue
+
+from pir.dialects.base import LiteralOp, Op, ViewOp, ops_of
+from pir.dialects.constant import is_literal
+from pir.dialects.control import block_of, is_control
+from pir.dialects.program import Module
+from pir.dialects.types import TensorType
+from pir.passes.cost import SMALL, estimated_bytes, result_bytes, worth_keeping
+from pir.passes.rewrite import ancestor_in, is_movable, move_before, replace
+
+
+def cse(module: Module) -> None:
+    _Merging(module.body).block(module.body)
+
+
+class _Merging:
+    def __init__(self, root: Block) -> None:
+        self.root = root
+        self.literals: dict[Hashable, Op] = {}
+        self.available: dict[Hashable, Op] = {}
+        """The ops in scope, by what they compute."""
+        self.equal: dict[SSAValue, SSAValue] = {}
+        """For a result that is computed again, the first one: ops on either may still be merged."""
+        self.position: dict[Op, int] = {}
+        self.allocations: dict[Block, list[int]] = {}
+        """For each position of a block, how many large results are made before it."""
+        self.last_uses: dict[SSAValue, int] = {}
+
+    def block(self, block: Block) -> None:
+        ops, shadowed = ops_of(block), []
+        self.position.update((op, index) for index, op in enumerate(ops))
+        counts = self.allocations[block] = [0]
+        for op in ops:
+            allocates = is_control(op)
+            if allocates:
+                for inner in op.blocks:
+                    self.block(inner)
+            elif isinstance(op, LiteralOp):
+                self.literal(op)
+            elif is_movable(op):
+                key = self.key(op)
+                earlier = self.available.get(key)
+                if earlier is not None and self.pays(earlier, op):
+                    self.merge(earlier, op)
+                else:
+                    if earlier is not None:
+                        self.equal.update(zip(op.results, map(self.first, earlier.results), strict=True))
+                    shadowed.append((key, earlier))
+                    self.available[key] = op
+                    allocates = not isinstance(op, ViewOp) and result_bytes(op) > SMALL
+            else:
+                allocates = any(isinstance(result.type, TensorType) for result in op.results)
+            counts.append(counts[-1] + allocates)
+        for key, earlier in reversed(shadowed):
+            if earlier is None:
+                del self.available[key]
+            else:
+                self.available[key] = earlier
+
+    def first(self, value: SSAValue) -> SSAValue:
+        return self.equal.get(value, value)
+
+    def key(self, op: Op) -> Hashable:
+        # 0.0 equals -0.0, so floats go by their text.
+        settings = [repr(value) if isinstance(value, float) else value for value in op.settings.values()]
+        return type(op), *settings, *map(self.first, op.operands), *(result.type.data for result in op.results)
+
+    def literal(self, op: Op) -> None:
+        """Literals cost nothing to keep, so one copy of each serves the whole program."""
+        earlier = self.literals.setdefault(self.key(op), op)
+        if earlier is not op:
+            replace(op, earlier.results)
+        elif op.parent is not self.root:
+            move_before(op, ancestor_in(self.root, op))
+
+    def last_use(self, value: SSAValue) -> int:
+        """A position in the block that defines `value`."""
+        if value not in self.last_uses:
+            home = block_of(value)
+            assert home is not None
+            positions = (self.position[ancestor_in(home, use.operation)] for use in value.uses)
+            self.last_uses[value] = max(positions, default=0)
+        return self.last_uses[value]
+
+    def pays(self, earlier: Op, op: Op) -> bool:
+        if isinstance(op, ViewOp):  # its base is alive here anyway, unless that was computed again
+            return op.operands[0] is earlier.operands[0] or is_literal(op.operands[0])
+        if worth_keeping(op):
+            return True
+        assert earlier.parent is not None
+        anchor = ancestor_in(earlier.parent, op)
+        here, dies = self.position[anchor], max(self.position[earlier], *map(self.last_use, earlier.results))
+        if dies >= here:
+            return True
+        if anchor is not op:
+            return False  # it would be held through a whole loop, or for a branch that is not taken
+        counts = self.allocations[earlier.parent]
+        return counts[here] == counts[dies + 1] or self.freed_sooner(op) >= result_bytes(op)
+
+    def freed_sooner(self, op: Op) -> int:
+        """The bytes of the operands that are held only for `op` and its twin."""
+        own = [v for v in set(op.operands) if isinstance(v.owner, Op) and v.owner.parent is op.parent]
+        held = [v for v in own if not isinstance(v.owner, LiteralOp | ViewOp) and self.last_use(v) == self.position[op]]
+        return sum(estimated_bytes(v) for v in held if sum(1 for _ in zip(range(3), v.uses, strict=False)) == 2)
+
+    def merge(self, earlier: Op, op: Op) -> None:
+        assert earlier.parent is not None
+        for old, new in zip(op.results, earlier.results, strict=True):
+            if new in self.last_uses:
+                until = self.last_use(old) if op.parent is earlier.parent else 0
+                self.last_uses[new] = max(self.last_uses[new], until, self.position[ancestor_in(earlier.parent, op)])
+        replace(op, earlier.results)

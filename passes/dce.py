@@ -1,0 +1,54 @@
+"""Removes what the outputs do not depend on: ops, results of an If, loop values, and weights."""
+
+from __future__ import annotations
+
+from xdsl.ir import Block, BlockArgument, OpResult, SSAValue
+
+from pir.dialects.base import Op, ops_of
+from pir.dialects.constant import WeightOp
+from pir.dialects.control import IfOp, WhileOp, terminator
+from pir.dialects.program import Module
+from pir.passes.rewrite import erase, keep_results
+
+
+def dce(module: Module) -> None:
+    live, keys = _live_values(module), set[str]()
+    _sweep(module.body, live, keys)
+    for key in module.weights.keys() - keys:
+        del module.weights[key]
+
+
+def _live_values(module: Module) -> set[SSAValue]:
+    """Works back from the outputs, so a loop value that feeds only itself is found dead."""
+    live: set[SSAValue] = set()
+    visited: set[Op] = set()
+    pending: list[SSAValue] = list(module.op.end.operands)
+    while pending:
+        if (value := pending.pop()) in live:
+            continue
+        live.add(value)
+        assert isinstance(value, OpResult | BlockArgument)
+        op, index = value.op if isinstance(value, OpResult) else value.block.parent_op(), value.index
+        if isinstance(op, WhileOp):
+            pending.append(op.results[index])
+            for source in (op, terminator(op.body)):
+                pending += source.operands[0], source.operands[1 + index]
+        elif isinstance(op, IfOp):
+            pending += op.operands[0], *(terminator(block).operands[index] for block in op.blocks)
+        elif isinstance(op, Op) and op not in visited:
+            visited.add(op)
+            pending += op.operands
+    return live
+
+
+def _sweep(block: Block, live: set[SSAValue], keys: set[str]) -> None:
+    for op in ops_of(block)[:-1]:
+        if live.isdisjoint(op.results):
+            erase(op)
+        elif isinstance(op, WeightOp):
+            keys.add(op.key)
+        elif isinstance(op, IfOp | WhileOp):
+            if not live.issuperset(op.results):
+                keep_results(op, [result.index for result in op.results if result in live])
+            for inner in op.blocks:
+                _sweep(inner, live, keys)

@@ -1,0 +1,41 @@
+"""Computes at compile time what depends only on constants, and on weights that are not trainable."""
+
+from __future__ import annotations
+
+from xdsl.ir import SSAValue
+
+from pir.dialects.base import Op
+from pir.dialects.builder import Builder
+from pir.dialects.constant import WeightOp
+from pir.dialects.graph import INLINE_ELEMENTS
+from pir.dialects.shape import BroadcastOp
+from pir.dialects.value import Value
+from pir.passes.rewrite import erase
+
+FREE_ELEMENTS = 4096
+"""A result may have this many elements, or as many as its operands together: folding never builds a huge tensor."""
+
+
+class Folder:
+    def __init__(self, b: Builder) -> None:
+        self.b = b
+        self.made: set[SSAValue] = set()
+
+    def fold(self, op: Op) -> list[Value] | None:
+        """Literals that equal the results of `op`, or None. A view of a weight shares the weight's memory."""
+        arrays = [self.b.known(x) for x in self.b.wrap(op.operands)]
+        elements = sum(array.size for array in arrays if array is not None)
+        limit = INLINE_ELEMENTS if isinstance(op, BroadcastOp) else max(FREE_ELEMENTS, elements)
+        if (folded := self.b.folded(op, arrays, limit)) is None:
+            return None
+        values = [self.b.constant(array) for array in folded]
+        self.made.update(x.ssa for x in values)
+        return values
+
+    def discard(self, values: list[SSAValue]) -> None:
+        """Frees the intermediate results that nothing uses any more, so that a long chain holds two at a time."""
+        for value in values:
+            if value in self.made and isinstance(value.owner, WeightOp) and value.first_use is None:
+                self.made.remove(value)
+                del self.b.weights[value.owner.key]
+                erase(value.owner)

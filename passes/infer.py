@@ -1,0 +1,78 @@
+"""Narrows the types of tensors in place, to what their ops can prove.
+
+Arrays keep their types: joining an empty array takes its shape from the type, so a narrower one would change results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xdsl.ir import Block, SSAValue
+
+from pir.dialects.base import Op, ops_of
+from pir.dialects.control import IfOp, WhileOp, terminator
+from pir.dialects.program import retype
+from pir.dialects.types import TensorType, Type, accepts, join, type_of
+from pir.errors import VerifyError
+
+
+def narrow_results(op: Op) -> None:
+    """Raises `VerifyError` if the operands' types now prove that the op fails."""
+    for result, type_ in zip(op.results, op.inferred_types(), strict=True):
+        if _is_open(result) and result.type != type_:
+            retype(result, type_)
+
+
+def narrow_loop(op: WhileOp) -> None:
+    """Gives the loop values the narrowest types that hold on every trip, and the body's ops the types that follow."""
+    if any(
+        _is_open(value) and value.type != first.type for value, first in zip(op.body.args, op.operands[1:], strict=True)
+    ):
+        _Widening().loop(op)
+
+
+def _is_open(value: SSAValue) -> bool:
+    return isinstance(value.type, TensorType) and value.type.size is None
+
+
+class _Widening:
+    """Starts each loop value at the type of its initial value, and widens it until the body yields nothing wider.
+
+    An inner loop keeps its types from one round of the outer loop to the next, so nesting does not multiply the rounds.
+    """
+
+    def __init__(self) -> None:
+        self.declared: dict[SSAValue, Type] = {}
+
+    def assign(self, value: SSAValue, type_: Type | None) -> None:
+        """Sets a type. None, or one that the declared type does not cover, stands for the declared type."""
+        if value in self.declared or _is_open(value):
+            declared = self.declared.setdefault(value, type_of(value))
+            retype(value, type_ if type_ is not None and accepts(declared, type_) else declared)
+
+    def widen(self, arguments: Sequence[SSAValue], sources: Sequence[SSAValue]) -> bool:
+        before = [value.type for value in arguments]
+        for value, type_ in zip(arguments, list(map(type_of, sources)), strict=True):
+            self.assign(value, join(type_of(value), type_) if value in self.declared else type_)
+        return before != [value.type for value in arguments]
+
+    def loop(self, op: WhileOp) -> None:
+        self.widen(op.body.args, op.operands[1:])
+        self.block(op.body)
+        while self.widen(op.body.args, terminator(op.body).operands[1:]):
+            self.block(op.body)
+
+    def block(self, block: Block) -> None:
+        for op in ops_of(block):
+            if isinstance(op, WhileOp):
+                self.loop(op)
+            elif isinstance(op, IfOp):
+                for branch in op.blocks:
+                    self.block(branch)
+            if any(result in self.declared or _is_open(result) for result in op.results):
+                try:
+                    types: Sequence[Type | None] = op.inferred_types()
+                except VerifyError:
+                    types = [None] * len(op.results)  # on the first trip, perhaps, and in a branch that it skips
+                for result, type_ in zip(op.results, types, strict=True):
+                    self.assign(result, type_)
