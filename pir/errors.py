@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import TYPE_CHECKING, Self
+
+if TYPE_CHECKING:
+    from pir.dialects.program import Port
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +37,12 @@ class Place:
         column = max(self.column - 1, 0)
         start = max(0, column - width // 2) if len(self.text) > width else 0
         line = "".join(c if c.isprintable() else " " for c in self.text[start : start + width])
-        return f"  {line.rstrip()}\n  {' ' * (column - start)}^"
+        return f"  {line.rstrip()}\n  {' ' * sum(map(_cells, line[: column - start]))}^"
+
+
+def _cells(character: str) -> int:
+    """How wide a character is on a terminal."""
+    return 0 if unicodedata.combining(character) else 1 + (unicodedata.east_asian_width(character) in "WF")
 
 
 NOWHERE = Place()
@@ -63,6 +71,20 @@ class LoadError(PirError):
     """A file cannot be read as a program or as its weights."""
 
 
+class UnsupportedError(LoadError):
+    """A model uses ops that pir lacks. `inputs` and `outputs` have its ports, so that it can still be described."""
+
+    def __init__(
+        self, message: str, at: Place = NOWHERE, inputs: Sequence[Port] = (), outputs: Sequence[Port] = ()
+    ) -> None:
+        super().__init__(message, at)
+        self.inputs, self.outputs = inputs, outputs
+
+
+class WriteError(PirError):
+    """A file cannot be written."""
+
+
 class VerifyError(PirError):
     """A program breaks a rule of the IR."""
 
@@ -89,5 +111,9 @@ class LeakError(PirError):
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Text to append to a message about a name that is not among `known`: the nearest one, if any is near."""
-    nearest = difflib.get_close_matches(name[:200], list(known), n=1)
+    import difflib
+
+    names = list(known)[-2000:]  # difflib is slow
+    nearest = [other for other in names if other != name and other.lower() == name.lower()]
+    nearest = nearest or difflib.get_close_matches(name[:200], names, n=1)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""

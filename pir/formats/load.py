@@ -2,45 +2,89 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 from pathlib import Path
 
-import numpy as np
-
 from pir.dialects.program import Module
-from pir.dialects.types import TensorType
-from pir.errors import LoadError, Place
+from pir.errors import InputError, LoadError, Place
+from pir.files import check_readable, reading
+from pir.formats.text.encoding import decode
 from pir.formats.text.parser import parse
-from pir.storage import read_weights
+
+TEXT_SUFFIXES = (".pir", ".mlir")
+PADDLE_SUFFIXES = (".json", ".pdmodel")
+PROGRAM_SUFFIXES = (*TEXT_SUFFIXES, ".onnx", *PADDLE_SUFFIXES)
+WEIGHT_SUFFIXES = (".safetensors", ".pdiparams")
 
 
 def load_module(source: str | os.PathLike[str]) -> Module:
+    path = _path(source)
+    if path is None or is_text(path):
+        return parse_text(read_text(path), path)
+    if _is_paddle(path):
+        from pir.formats.paddle import load_paddle
+
+        return load_paddle(path)
+    if path.suffix.lower() != ".onnx":
+        raise LoadError(_unknown_kind(path), Place(str(path)))
+    try:
+        import onnx  # noqa: F401
+    except ImportError:
+        advice = "reading ONNX needs the 'onnx' extra: pip install onnx"
+        raise LoadError(advice, Place(str(path))) from None
+    from pir.formats.onnx import load_onnx
+
+    return load_onnx(path)
+
+
+def _path(source: str | os.PathLike[str]) -> Path | None:
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"load takes the path of a file, not a {type(source).__name__}")
     if source == "-":
-        return parse_text(sys.stdin.buffer.read().decode("utf-8-sig"), None)
-    path = Path(source)
-    if path.suffix.lower() in (".pir", ".mlir"):
-        try:
-            return parse_text(path.read_bytes().decode("utf-8-sig"), path)
-        except OSError as error:
-            raise LoadError(f"cannot read the file: {error.strerror}", Place(str(path))) from None
-    if path.suffix.lower() == ".onnx":
-        from pir.formats.onnx import load_onnx
+        return None
+    name = os.fsdecode(source)
+    if not name or "\0" in name or "\n" in name and not os.path.exists(name):
+        raise InputError(f"{name[:40]!r} is not the path of a file")
+    return Path(os.path.expanduser(name))
 
-        return load_onnx(path)
-    from pir.formats.paddle import load_paddle
 
-    return load_paddle(path)
+def is_text(path: Path) -> bool:
+    """A pipe, as the shell's `<(...)` makes, has no suffix: it is taken for text."""
+    if os.path.isdir(path):
+        return False
+    return path.suffix.lower() in TEXT_SUFFIXES or (not path.suffix and path.parts[:2] == ("/", "dev"))
+
+
+def _is_paddle(path: Path) -> bool:
+    """Whether `path` is an export's program, its folder or its prefix. Fails if it is no file that can be read."""
+    with reading(path):
+        if path.is_dir():
+            return any(item.suffix.lower() in PADDLE_SUFFIXES for item in path.iterdir())
+        if not path.exists() and any(os.path.isfile(f"{path}{suffix}") for suffix in PADDLE_SUFFIXES):
+            return True
+    check_readable(path)
+    return path.suffix.lower() in PADDLE_SUFFIXES
+
+
+def _unknown_kind(path: Path) -> str:
+    if path.is_dir():
+        inside = sorted(item for item in path.iterdir() if item.suffix.lower() in PROGRAM_SUFFIXES)
+        return "this is a folder" + (f"; did you mean {str(inside[0])!r}?" if inside else ", with no program in it")
+    if path.suffix.lower() in WEIGHT_SUFFIXES:
+        return "this file holds weights alone: give the program that goes with it"
+    found = f"unknown suffix {path.suffix!r}" if path.suffix else "the file has no suffix"
+    return f"{found}: pir reads text IR (.pir, .mlir), ONNX models (.onnx) and Paddle exports (.json)"
+
+
+def read_text(path: Path | None) -> str:
+    """The text of a file, or for None, of standard input."""
+    if path is None:
+        return decode(sys.stdin.buffer.read() if sys.stdin else b"", "<stdin>")
+    with reading(path):
+        return decode(path.read_bytes(), str(path))
 
 
 def parse_text(text: str, path: Path | None, first_line: int = 1) -> Module:
     """Parses text IR. Weights that are not in the text come from the .safetensors file beside `path`."""
-    stored = functools.cache(lambda: read_weights(path.with_suffix(".safetensors")) if path else {})
-
-    def find_weight(key: str, type_: TensorType) -> np.ndarray:
-        if (array := stored().get(key)) is None or TensorType(array.dtype, array.shape) != type_:
-            raise LoadError(f"the weights file has no {type_} named {key!r}")
-        return array
-
-    return parse(text, str(path or "<stdin>"), find_weight, first_line)
+    return parse(text, path, first_line)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,14 @@ import numpy as np
 from pir.dialects.types import DType, TensorType
 from pir.errors import LoadError
 from pir.formats.text.scanner import Bits
+
+
+def quote(text: str) -> str:
+    return json.dumps(text, ensure_ascii=not text.isprintable())
+
+
+def array_of(data: bytes, type_: TensorType) -> np.ndarray:
+    return np.frombuffer(data, type_.dtype).reshape([n or 0 for n in type_.shape])
 
 
 def format_array(array: np.ndarray) -> str:

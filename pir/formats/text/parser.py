@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 from xdsl.ir import Block, SSAValue
@@ -18,25 +20,31 @@ from pir.dialects.internal import FusedOp
 from pir.dialects.logic import SelectOp
 from pir.dialects.program import Module, retype
 from pir.dialects.shape import BroadcastOp, RefineOp
-from pir.dialects.types import BOOL, DTYPES, F32, I64, ArrayType, DType, TensorType, Type, accepts, type_of
-from pir.dialects.verify import check_count, check_depth, misplaced
+from pir.dialects.types import BOOL, F32, I64, ArrayType, DType, TensorType, Type, accepts, type_of
+from pir.dialects.verify import MAX_OPS, check_count, check_depth, misplaced
 from pir.errors import LoadError, PirError, Place, VerifyError, suggestion
-from pir.formats.text import FORMAT_VERSION
-from pir.formats.text.literals import element_bytes, literal_bytes
+from pir.formats.text import FORMAT_VERSION, IMPLIED_SETTINGS, MAX_CONSTANT_BYTES
+from pir.formats.text.literals import array_of, element_bytes, literal_bytes
 from pir.formats.text.scanner import Scanner
+from pir.formats.text.weights import read_beside, read_table
+from pir.units import format_bytes
 
-WeightSource = Callable[[str, TensorType], np.ndarray]
-"""Finds a weight whose elements are not in the text, given its key and type."""
+_OP_OR_SKIPPED = re.compile(r'(pir\.)|//[^\n]*|"(?:[^"\\\n]++|\\.)*+"?')
 
 
-def parse(text: str, file: str, find_weight: WeightSource, first_line: int = 1) -> Module:
-    return _Parser(Scanner(text, file, first_line), find_weight).program()
+def parse(text: str, path: Path | None, first_line: int = 1) -> Module:
+    file = str(path or "<stdin>")
+    if text.count("pir.") > MAX_OPS:  # counting takes a moment, where parsing up to the limit would take minutes
+        check_count(_OP_OR_SKIPPED.findall(text).count("pir.") - 1, Place(file))
+    return _Parser(Scanner(text, file, first_line), path).program()
 
 
 class _Parser:
-    def __init__(self, scanner: Scanner, find_weight: WeightSource) -> None:
-        self.s, self.find_weight = scanner, find_weight
+    def __init__(self, scanner: Scanner, path: Path | None) -> None:
+        self.s, self.path = scanner, path
         self.weights: dict[str, np.ndarray] = {}
+        self.declared: dict[str, WeightOp] = {}
+        """The first op with each key."""
         self.visible: dict[str, SSAValue] = {}
         self.ended: dict[str, int] = {}
         """The line of each name whose region has ended."""
@@ -50,17 +58,26 @@ class _Parser:
         if not s.accept("pir.program"):
             raise s.expected(f"'pir.program version {FORMAT_VERSION} (...) {{'")
         s.expect("version")
-        if not 1 <= (version := s.integer()) <= FORMAT_VERSION:
+        if (version := s.integer()) < 1:
+            raise LoadError(f"there is no format version {version}", place)
+        if version > FORMAT_VERSION:
             raise LoadError(
                 f"the format version is {version}, but this pir reads up to {FORMAT_VERSION}: upgrade it", place
             )
         s.expect("(")
         inputs = s.items(")", self.input)
         self.region(self.block, ProgramOp)
+        if s.accept("weights"):
+            self.weights |= read_table(s, self.lacking())
         if not s.done:
             raise s.expected("the end of the file")
+        if lacking := self.lacking():
+            self.weights |= read_beside(self.path, lacking.values())
         settings = {"names": tuple(name for name, _ in inputs), "dims": tuple(dims for _, dims in inputs)}
         return Module(ProgramOp.make([], settings, place, [self.block]), self.weights)
+
+    def lacking(self) -> dict[str, WeightOp]:
+        return {key: op for key, op in self.declared.items() if key not in self.weights}
 
     def input(self) -> tuple[str, tuple[str, ...]]:
         s = self.s
@@ -150,7 +167,7 @@ class _Parser:
     def statement(self) -> None:
         s = self.s
         names = s.items("=", lambda: (s.place(), s.value_name())) if s.at("%") else []
-        place, name = s.place(), s.word("an op, or '}'")
+        place, name = s.place(), s.word("an op" if names else "an op, or '}'")
         if name not in OPS or name == ProgramOp.name:
             raise LoadError(f"unknown op {name!r}{suggestion(name if '.' in name else f'pir.{name}', OPS)}", place)
         cls = OPS[name]
@@ -230,7 +247,9 @@ class _Parser:
             operands.append(self.operand())
             names.append(s.string() if cls is ReturnOp and s.accept("as") else f"out{len(names)}")
             more = s.accept(",")
-        settings = dict(s.items("}", self.setting)) if s.accept("{") else {}
+        pairs = s.items("}", self.setting) if s.accept("{") else []
+        if len(settings := dict(pairs)) < len(pairs):
+            raise LoadError(f"{cls.name}: an attribute is given twice")
         stated, place = self.ending(place)
         if cls is ReturnOp:
             settings["names"] = tuple(names)
@@ -249,6 +268,8 @@ class _Parser:
         type_: TensorType = settings["type"]
         if type_.size is None:
             raise VerifyError(f"{cls.name} needs a static shape, found {type_}")
+        if type_.size * type_.dtype.itemsize > MAX_CONSTANT_BYTES:
+            raise LoadError(f"a {type_} is past the limit of {format_bytes(MAX_CONSTANT_BYTES)} for one constant")
         if literal is None:
             data = None
         elif isinstance(literal, list):
@@ -267,24 +288,28 @@ class _Parser:
             )
         if cls is ConstantOp:
             return self.add(cls, [], settings | {"data": data}, place)
-        op = self.add(cls, [], settings, place)
-        key, shape = settings["key"], [n or 0 for n in type_.shape]
-        if data is None:
-            array = self.weights[key] if key in self.weights else self.find_weight(key, type_)
-        else:
-            array = np.frombuffer(data, type_.dtype).reshape(shape)
-        old = self.weights.setdefault(key, array)
-        if TensorType(old.dtype, old.shape) != type_ or (old is not array and old.tobytes() != data):
-            raise LoadError(f"two different weights are named {key!r}")
-        return op
+        weight = cast(WeightOp, self.add(cls, [], settings, place))
+        same = self.declared.setdefault(weight.key, weight).type == type_
+        if same and data is not None:
+            same = self.weights.setdefault(weight.key, array_of(data, type_)).tobytes() == data
+        if not same:
+            raise LoadError(f"two different weights are named {weight.key!r}")
+        return weight
 
     def setting(self) -> tuple[str, Any]:
         s = self.s
-        key = s.word("an attribute's name")
+        place, key = s.place(), s.word("an attribute's name")
+        if key in IMPLIED_SETTINGS:
+            raise LoadError(f"there is no attribute {key!r}", place)
         s.expect("=")
         if s.at('"'):
             return key, s.string()
-        return key, s.dtype() if any(map(s.at, DTYPES)) and not s.at_number else s.literal()
+        if not (s.at_number or s.at("[")):
+            return key, s.dtype()
+        value = s.literal()
+        if any(isinstance(n, int) and abs(n) >= 2**63 for n in (value if isinstance(value, list) else [value])):
+            raise LoadError(f"attribute {key!r} does not fit in 64 bits", place)
+        return key, value
 
 
 def _literal_dtypes(cls: type[Op], operands: Sequence[Any]) -> list[DType | None]:

@@ -13,17 +13,12 @@ from xdsl.ir import Block
 from pir.dialects.base import Op, ops_of
 from pir.dialects.constant import ConstantOp, WeightOp
 from pir.dialects.control import IfOp, RegionOp, ReturnOp, WhileOp
-from pir.dialects.graph import INLINE_ELEMENTS
 from pir.dialects.names import Names
 from pir.dialects.program import Module
 from pir.dialects.types import DTYPE_NAMES
-from pir.formats.text import FORMAT_VERSION
-from pir.formats.text.literals import format_array
-
-
-def is_inline(weight: np.ndarray) -> bool:
-    """Whether a weight's elements go into the text, and not into the weights file."""
-    return weight.size <= INLINE_ELEMENTS
+from pir.formats.text import FORMAT_VERSION, IMPLIED_SETTINGS
+from pir.formats.text.literals import format_array, quote
+from pir.formats.text.weights import is_inline
 
 
 def print_module(module: Module, locations: bool = False) -> str:
@@ -31,15 +26,17 @@ def print_module(module: Module, locations: bool = False) -> str:
     return "".join(f"{line}\n" for line in _Printer(module, locations).program())
 
 
-def _quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=not text.isprintable())
+def large_weights(module: Module) -> dict[str, np.ndarray]:
+    """The weights that the text names, and does not spell out."""
+    keys = dict.fromkeys(op.key for op in module.op.walk() if isinstance(op, WeightOp))
+    return {key: module.weights[key] for key in keys if not is_inline(module.weights[key])}
 
 
 def _setting(value: Any) -> str:
     if isinstance(value, np.dtype):
         return DTYPE_NAMES[value]
     if isinstance(value, str):
-        return _quote(value)
+        return quote(value)
     return repr(value) if isinstance(value, float) else json.dumps(value)
 
 
@@ -51,8 +48,8 @@ class _Printer:
         op, inputs = self.module.op, []
         for value, name, dims in zip(op.body.args, op.names, op.dims, strict=True):
             text = f"{self.name(value)}: {value.type}"
-            text += f" as {_quote(name)}" * (self.name(value) != f"%{name}")
-            inputs.append(text + f" dims [{', '.join(map(_quote, dims))}]" * bool(dims))
+            text += f" as {quote(name)}" * (self.name(value) != f"%{name}")
+            inputs.append(text + f" dims [{', '.join(map(quote, dims))}]" * bool(dims))
         yield f"pir.program version {FORMAT_VERSION} ({', '.join(inputs)}) {{"
         yield from self.block(op.body, "  ")
         yield "}"
@@ -82,15 +79,14 @@ class _Printer:
             return format_array(weight) if is_inline(weight) else ""
         names = [self.name(value) for value in op.operands]
         if isinstance(op, ReturnOp):
-            names = [text + f" as {_quote(op.names[i])}" * (op.names[i] != f"out{i}") for i, text in enumerate(names)]
+            names = [text + f" as {quote(op.names[i])}" * (op.names[i] != f"out{i}") for i, text in enumerate(names)]
         return ", ".join(names)
 
     def settings(self, op: Op) -> str:
         shown = [
             f"{key} = {_setting(value)}"
             for key, value in op.settings.items()
-            if key not in ("type", "data", "names")
-            and (isinstance(value, np.dtype) or value != op.SETTINGS[key].default)
+            if key not in IMPLIED_SETTINGS and (isinstance(value, np.dtype) or value != op.SETTINGS[key].default)
         ]
         return f"{{{', '.join(shown)}}}" if shown else ""
 
@@ -98,6 +94,6 @@ class _Printer:
         types = [op.settings["type"]] if "type" in op.SETTINGS else op.result_types
         text, place = f" : {', '.join(map(str, types))}" * bool(types), op.place
         if place.node or (self.locations and place):
-            text += f" loc({_quote(PurePath(place.file).name)}" + f":{place.line}:{place.column}" * bool(place.line)
-            text += f" node {_quote(place.node)}" * bool(place.node) + ")"
+            text += f" loc({quote(PurePath(place.file).name)}" + f":{place.line}:{place.column}" * bool(place.line)
+            text += f" node {quote(place.node)}" * bool(place.node) + ")"
         return text

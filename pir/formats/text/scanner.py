@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import bisect
 import json
+import math
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from pir.dialects.types import DTYPES, MAX_RANK, ArrayType, DType, TensorType, Type
 from pir.errors import LoadError, Place, suggestion
+from pir.formats.text import MAX_ELEMENTS, MAX_LISTED
 
 T = TypeVar("T")
 
-_BLANK = re.compile(r"(?:\s+|//[^\n]*)*+")
+_BLANK = re.compile(r"(?:[\s\ufeff\u200b]+|//[^\n]*)*+")
 _WORD = re.compile(r"[A-Za-z_][\w.]*")
-_VALUE = re.compile(r"%([\w.$]+)")
-_STRING = re.compile(r'"(?:[^"\\\n]|\\.)*+"')
+_NAME = r"(?:[\w.$]|[^\x00-\x7f\s\ufeff\u200b])++"
+_VALUE = re.compile(f"%{_NAME}")
+_STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"')
 _NUMBER = re.compile(
-    r"(?:0x[0-9A-Fa-f]+|[-+]?(?:inf|nan|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)|true|false)(?![\w.])", re.ASCII
+    r"(?:0x[0-9A-Fa-f]+|[-+]?(?:inf|nan|(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?)|true|false)(?![\w.])", re.ASCII
 )
-_SIZE = re.compile(r"(\d{1,18}|[?*])\s*x", re.ASCII)
+_SIZE = re.compile(r"(\d++|[?*])\s*+x", re.ASCII)
+_LISTS = re.compile(r"\[(?:[^:{}=%/]++|//[^\n]*)*+")
 _FOUND = re.compile(r"[\w.%]{1,30}|\S")
 
 
@@ -93,7 +97,7 @@ class Scanner:
 
     def defines(self, name: str, position: int) -> bool:
         """Whether `%name` stands before an `=` on the line of `position`, or later."""
-        pattern = re.compile(rf"%{re.escape(name)}(?:\s*,\s*%[\w.$]+){{0,1000}}+\s*=")
+        pattern = re.compile(rf"%{re.escape(name)}(?:\s*,\s*%{_NAME}){{0,1000}}+\s*=")
         return pattern.search(self.text, self.text.rfind("\n", 0, position) + 1) is not None
 
     def string(self) -> str:
@@ -117,7 +121,11 @@ class Scanner:
             return token == "true"
         if token.startswith("0x"):
             return Bits(token, 16)
-        return int(token) if token.lstrip("+-").isdigit() and token != "-0" else float(token)
+        if token.lstrip("+-").isdigit() and token != "-0":
+            return int(token)
+        if math.isinf(number := float(token)) and not token.endswith("inf"):
+            raise LoadError(f"{token} is too large for any dtype; infinity is written inf", self.place(start))
+        return number
 
     def integer(self) -> int:
         start = self.position
@@ -136,6 +144,10 @@ class Scanner:
 
     def literal(self, depth: int = 0) -> Any:
         """A number, or nested lists of numbers."""
+        if not depth and (lists := _LISTS.match(self.text, self.position)):
+            if self.text.count(",", *lists.span()) > MAX_LISTED:
+                problem = f"a literal may list at most {MAX_LISTED:,} numbers: make this a pir.weight, kept in a file"
+                raise LoadError(problem, self.place())
         if depth > MAX_RANK:
             raise LoadError(f"lists are nested more than {MAX_RANK} deep", self.place())
         return self.items("]", lambda: self.literal(depth + 1)) if self.accept("[") else self.number()
@@ -143,7 +155,9 @@ class Scanner:
     def dtype(self) -> DType:
         start = self.position
         if (name := self.word("an element type such as f32")) not in DTYPES:
-            raise LoadError(f"unknown element type {name!r}; there are {', '.join(DTYPES)}", self.place(start))
+            spellings = {str(dtype): short for short, dtype in DTYPES.items()}
+            advice = f"write {spellings[name]}" if name in spellings else f"there are {', '.join(DTYPES)}"
+            raise LoadError(f"unknown element type {name!r}; {advice}", self.place(start))
         return DTYPES[name]
 
     def type(self) -> Type:
@@ -162,7 +176,7 @@ class Scanner:
         self.expect("<")
         sizes = []
         while match := _SIZE.match(self.text, self.position):
-            sizes.append(match.group(1))
+            sizes.append(match.group(1).lstrip("0") or "0")
             self._advance(match.end())
         dtype = self.dtype()
         self.expect(">")
@@ -170,4 +184,8 @@ class Scanner:
             return TensorType(dtype, None)
         if "*" in sizes or len(sizes) > MAX_RANK:
             raise LoadError(f"a shape is '*' alone, or at most {MAX_RANK} sizes", self.place(start))
+        if math.prod(int(size[:20]) or 1 for size in sizes if size != "?") > MAX_ELEMENTS:
+            raise LoadError(
+                f"a tensor may have at most {MAX_ELEMENTS:,} elements, which is the limit", self.place(start)
+            )
         return TensorType(dtype, (None if size == "?" else int(size) for size in sizes))

@@ -1,0 +1,98 @@
+"""The report's two charts, as SVG."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from pir.cli.folding import Site
+from pir.cli.markup import Markup, clipped, tag
+from pir.cli.summary import op_name, value_name, where
+from pir.cli.trace import Trace
+from pir.executor.leaks import maker
+from pir.units import format_bytes
+
+WIDTH, LEFT, RIGHT = 1000, 150, 860
+ROW = 18
+MOST_ROWS, MOST_LOOPS = 60, 40
+
+
+def _svg(label: str, height: float, parts: Sequence[Markup]) -> Markup:
+    return tag("svg", parts, viewBox=f"0 0 {WIDTH} {height}", role="img", aria_label=label)
+
+
+def _area(kind: str, values: Sequence[int], top: float, height: float, most: int) -> Markup:
+    """Steps of equal width."""
+    width, path = (RIGHT - LEFT) / len(values), f"M{LEFT},{top + height}"
+    for index, value in enumerate(values):
+        if not index or value != values[index - 1]:
+            path += f"H{LEFT + index * width:.1f}V{top + height * (1 - value / most):.1f}"
+    return tag(f"path.{kind}", d=f"{path}H{RIGHT}V{top + height}Z")
+
+
+def _scale(top: float, height: float, most: int, lines: int) -> Iterator[Markup]:
+    for line in range(lines + 1):
+        y = top + height * (1 - line / lines)
+        yield tag("line.grid", x1=LEFT, x2=RIGHT, y1=y, y2=y)
+        yield tag("text.end", format_bytes(most * line // lines), x=LEFT - 8, y=y + 4)
+
+
+def timeline_chart(trace: Trace) -> Markup:
+    live, reserved = zip(*trace.timeline.points, strict=True)
+    top, height, most = 10, 130, max(*reserved, 64)
+    parts = [*_scale(top, height, most, 4)]
+    for row, (kind, values) in enumerate((("reserved", reserved), ("live", live))):
+        parts.append(_area(kind, values, top, height, most))
+        parts.append(tag(f"rect.{kind}", x=RIGHT + 14, y=top + row * 20, width=12, height=12))
+        parts.append(tag("text", kind, x=RIGHT + 32, y=top + row * 20 + 10))
+    parts.append(tag("text", "0", x=LEFT, y=top + height + 18))
+    parts.append(tag("text.end", f"{trace.timeline.steps:,} instructions run", x=RIGHT, y=top + height + 18))
+    return _svg("Live and reserved bytes over time", top + height + 24, parts)
+
+
+def lifetime_chart(trace: Trace) -> Markup:
+    sites, peak = trace.sites, trace.peak
+
+    def x(position: float) -> float:
+        return LEFT + (RIGHT - LEFT) * position / len(sites)
+
+    ranked = sorted(trace.lifetimes.items(), key=lambda item: -max(item[1].largest, peak.alive.get(item[0], (0,))[0]))
+    rows = sorted(ranked[:MOST_ROWS], key=lambda item: item[1].first)
+    loops = sorted((site for site in sites if site.is_loop and site.calls), key=lambda site: -site.trips)[:MOST_LOOPS]
+    top = 8 + 16 * max(map(_loop_depth, loops), default=0)
+    first_row, most = top + 64, max(peak.nbytes, 64)
+    bottom = first_row + ROW * len(rows)
+
+    stride = -(-len(sites) // (RIGHT - LEFT))
+    live = [max(site.live for site in sites[i : i + stride]) for i in range(0, len(sites), stride)]
+    parts = [*(_loop(site, x, bottom) for site in loops), *_scale(top, 50, most, 1), _area("live", live, top, 50, most)]
+    parts.append(tag("text", "most live here", x=RIGHT + 14, y=top + 30))
+    for row, (origin, life) in enumerate(rows):
+        y, name = first_row + ROW * row, clipped(value_name(origin), 60)
+        size = format_bytes(life.largest) + f" ×{life.count:,}" * (life.count > 1)
+        source = f"{origin.type}, from {clipped(where(maker(origin)), 200)}" if origin else "scratch"
+        width = max(x(life.last + 1) - x(life.first), 2)
+        bar = tag(f"rect.{'hot' if origin in peak.alive else 'live'}", x=x(life.first), y=y + 3, width=width, height=11)
+        labels = (
+            tag("text.end.name", clipped(name, 19), x=LEFT - 8, y=y + 13),
+            tag("text", size, x=RIGHT + 14, y=y + 13),
+        )
+        parts.append(tag("g.buffer", tag("title", f"{name}: {source}; {size}"), bar, labels))
+    if peak.site:
+        middle = x(peak.site.position + 0.5)
+        parts.append(tag("line.peak", x1=middle, x2=middle, y1=top, y2=bottom))
+        parts.append(tag("text.middle", "peak", x=middle, y=bottom + 14))
+    if len(ranked) > len(rows):
+        parts.append(tag("text.end", f"and {len(ranked) - len(rows):,} smaller", x=LEFT - 8, y=bottom + 14))
+    return _svg("The lifetime of each buffer", bottom + 20, parts)
+
+
+def _loop_depth(site: Site) -> int:
+    return sum(outer.is_loop for outer in site.outward())
+
+
+def _loop(site: Site, x: Callable[[float], float], bottom: float) -> Markup:
+    op, y = site.instruction.op, 16 * _loop_depth(site) - 16
+    left, width = x(site.position), x(site.end + 1) - x(site.position)
+    label = f"{site.trips:,} trips of {op_name(op)} at {clipped(where(op), 200)}"
+    band = tag("rect.loop", tag("title", label), x=left, y=y, width=width, height=bottom - y)
+    return tag("g", band, tag("text", clipped(label, max(int(width / 7), 1)), x=left + 4, y=y + 12))

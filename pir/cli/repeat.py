@@ -1,0 +1,68 @@
+"""Runs an executable several times, and watches its memory from one run to the next."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from pir.errors import LeakError
+from pir.executor.executable import Executable
+from pir.executor.leaks import list_buffers
+from pir.executor.values import Buffer
+from pir.units import format_bytes
+
+
+def run_repeats(
+    exe: Executable, inputs: Mapping[str, Any], count: int, timeout: float | None, check_growth: bool
+) -> tuple[list[Any], list[float]]:
+    """The outputs of the last run, and the seconds that each took."""
+    outputs: list[Any] = []
+    seconds: list[float] = []
+    watch = _Growth(exe)
+    with _progress(count) as repeats:
+        for done in repeats:
+            outputs.clear()
+            start = time.perf_counter()
+            outputs = exe.run(inputs, timeout)
+            seconds.append(time.perf_counter() - start)
+            if check_growth:
+                watch.after(done)
+    return outputs, seconds
+
+
+@contextmanager
+def _progress(count: int) -> Iterator[Iterable[int]]:
+    repeats = range(1, count + 1)
+    if count == 1 or not (sys.stderr and sys.stderr.isatty()):
+        yield repeats
+        return
+    from tqdm import tqdm
+
+    with tqdm(repeats, unit="run", delay=1, leave=False) as bar:
+        yield bar
+
+
+class _Growth:
+    """A pool may keep idle blocks up to its bound, and may take a few runs to settle. Growth past that is a leak."""
+
+    def __init__(self, exe: Executable) -> None:
+        self.pools = exe._pools
+        self.settled = 0
+        self.known: set[int] = set()
+
+    def buffers(self) -> list[Buffer]:
+        return [buffer for pool in self.pools for buffer in pool.buffers]
+
+    def after(self, run: int) -> None:
+        reserved = sum(pool.reserved for pool in self.pools)
+        if run == 2:
+            self.settled, self.known = reserved, set(map(id, self.buffers()))
+        elif run > 2 and reserved > max(self.settled, sum(pool.bound(0) for pool in self.pools)):
+            added = [buffer for buffer in self.buffers() if id(buffer) not in self.known]
+            raise LeakError(
+                f"leak: memory still grows, from {format_bytes(self.settled)} after run 2 to {format_bytes(reserved)} "
+                f"after run {run}. The new buffers:\n{list_buffers(added)}"
+            )

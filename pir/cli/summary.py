@@ -1,0 +1,176 @@
+"""What a real run and a trace of it show, in words: the rows of --profile and of --report."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from pir.cli.folding import Site, is_return, members, next_use
+from pir.cli.trace import Origin, Trace
+from pir.dialects.base import Op
+from pir.dialects.program import Program
+from pir.errors import Place
+from pir.executor.executable import Executable
+from pir.executor.instructions import NativeInstruction, Plan, YieldInstruction
+from pir.executor.leaks import maker
+from pir.executor.options import Options
+from pir.units import format_bytes
+
+TRACE_SECONDS = 15.0
+"""A trace is far slower than a native loop. It stops after this long, or after five real runs' time if that is more."""
+
+
+@dataclass(frozen=True)
+class Alive:
+    """The buffers of one value that were alive at the peak."""
+
+    origin: Origin
+    name: str
+    nbytes: int
+    count: int
+    op: Op | None
+    why: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    title: str
+    options: Options
+    stats: Mapping[str, Any]
+    trace: Trace
+    alive: Sequence[Alive]
+    native_regions: int
+    interpreted: Sequence[Op]
+    """The top-level instructions of the real plan that are not native code."""
+
+    @property
+    def run_seconds(self) -> float:
+        return statistics.median(self.stats["run_seconds"])
+
+    @property
+    def slowest(self) -> list[Site]:
+        sites = [site for site in self.trace.sites if site.calls and not site.is_control]
+        return sorted(sites, key=lambda site: -site.seconds)
+
+    @property
+    def traced_seconds(self) -> float:
+        return sum(site.seconds for site in self.trace.sites) or 1e-9
+
+    @property
+    def caveat(self) -> str:
+        steps = f"{self.trace.timeline.steps:,} instructions"
+        text = f"A second run traced the same optimised program one instruction at a time ({steps}), without native "
+        text += "regions or arenas, so its bytes and its times can differ from the real run's."
+        if self.options.device == "cuda":
+            text += " A GPU kernel's time is that of its launch, and falls on the op that waits for it."
+        return text + " The trace was cut short, and covers only the start of the run." * (not self.trace.complete)
+
+
+def summarise(
+    source: str, program: Program, exe: Executable, inputs: Mapping[str, Any], stats: Mapping[str, Any]
+) -> Summary:
+    exe.try_shrink_memory()
+    trace = Trace()
+    trace.run(program, exe._options, inputs, max(TRACE_SECONDS, 5 * max(stats["run_seconds"])))
+    title = "standard input" if source == "-" else PurePath(source).name
+    return Summary(title, exe._options, stats, trace, _alive(trace), *_split(exe._compiled.plan))
+
+
+def _split(plan: Plan) -> tuple[int, list[Op]]:
+    top = [instruction for instruction in plan.body.instructions if not isinstance(instruction, YieldInstruction)]
+    others = [instruction.op for instruction in top if not isinstance(instruction, NativeInstruction)]
+    return len(top) - len(others), others
+
+
+def _alive(trace: Trace) -> list[Alive]:
+    peak = trace.peak
+    rows = [
+        Alive(origin, value_name(origin), nbytes, count, origin and maker(origin), _why(trace, origin))
+        for origin, (nbytes, count) in peak.alive.items()
+    ]
+    if charged := peak.nbytes - sum(row.nbytes for row in rows):
+        op = peak.site and peak.site.instruction.op
+        rows.append(Alive(None, value_name(None), charged, 1, op, "the running op's temporaries"))
+    return sorted(rows, key=lambda row: -row.nbytes)
+
+
+def _why(trace: Trace, origin: Origin) -> str:
+    """The next use of the values that held the buffers of `origin`: the value itself, its views, and its heirs."""
+    now = trace.peak.site
+    assert now is not None
+    reasons = ["being computed, with its scratch"] if origin in now.instruction.outputs else []
+    for value in dict.fromkeys(trace.values[slot] for slot, made in trace.peak.holders if made is origin):
+        alias = f"as {value_name(value)}, " * (value is not origin and bool(value.name_hint))
+        if use := next_use(trace.sites, now, value):
+            site, next_trip = use
+            reader = f"next used by {op_name(site.instruction.op)} at {where(site.instruction.op)}"
+            reasons.append(alias + ("an output" if is_return(site) else reader + ", in the next trip" * next_trip))
+        elif value in now.instruction.inputs:
+            reasons.append(f"{alias}read by the running op, its last use")
+    return "; ".join(list(dict.fromkeys(reasons))[:3]) or (
+        "an output" if is_return(now) else "in use by the running op"
+    )
+
+
+def value_name(value: Origin) -> str:
+    if value is None:
+        return "working memory"
+    op = maker(value)
+    return f"%{value.name_hint}" if value.name_hint else f"({op_name(op)})" if op else "(a copy)"
+
+
+def op_name(op: Op) -> str:
+    names = [member.name.removeprefix("pir.") for member in members(op)]
+    if members(op) == [op] or len(names) == 1:
+        return names[0]
+    return f"fused({', '.join(names[:6])}{f' and {len(names) - 6} more' * (len(names) > 6)})"
+
+
+def show_place(place: Place) -> str:
+    if place.node:
+        return f"node {place.node}"
+    return f"{PurePath(place.file).name}:{place.line}" if place.line else PurePath(place.file).name or "?"
+
+
+def where(op: Op | None) -> str:
+    """The place of an op; for a fused one, the lines or the nodes of its members."""
+    if op is None:
+        return "the caller"
+    places = [member.place for member in members(op)] or [op.place]
+    if len({place.file for place in places}) == 1 and all(place.line and not place.node for place in places):
+        first, last = min(places, key=lambda place: place.line), max(place.line for place in places)
+        return show_place(first) + f"-{last}" * (last > first.line)
+    names = list(dict.fromkeys(map(show_place, places)))
+    return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)
+
+
+def format_seconds(seconds: float) -> str:
+    for unit, size in (("s", 1), ("ms", 1e-3)):
+        if seconds >= size:
+            return f"{seconds / size:.2f} {unit}"
+    return f"{seconds * 1e6:.1f} us"
+
+
+def profile_lines(summary: Summary, most: int = 10) -> Iterator[str]:
+    stats, peak = summary.stats, summary.trace.peak
+    yield ""
+    yield (
+        f"real run: {format_seconds(summary.run_seconds)}, peak {format_bytes(stats['peak_bytes'])}, "
+        f"reserved {format_bytes(stats['reserved_bytes'])}; compiled in {format_seconds(stats['compile_seconds'])}"
+    )
+    yield summary.caveat
+    yield "\ntime per op:"
+    for site in summary.slowest[:most]:
+        op, share = site.instruction.op, site.seconds / summary.traced_seconds
+        yield f"  {share:6.1%} {format_seconds(site.seconds):>10} {site.calls:>9,}x  {op_name(op)} at {where(op)}"
+    if peak.site:
+        op = peak.site.instruction.op
+        yield f"\nalive at the peak of {format_bytes(peak.nbytes)}, in {op_name(op)} at {where(op)}:"
+    for row in summary.alive[:most]:
+        yield f"  {format_bytes(row.nbytes):>10}  {row.name}{f' x{row.count:,}' * (row.count > 1)} from {where(row.op)}: {row.why}"
+    if summary.options.opt_level == 2 and summary.native_regions and summary.interpreted:
+        yield "\nno native form, so they split the native regions:"
+        yield from (f"  {op_name(op)} at {where(op)}" for op in summary.interpreted[:most])

@@ -1,0 +1,65 @@
+"""Runs the code examples of README.md and docs/, page by page and in order, in a scratch folder."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import textwrap
+from pathlib import Path
+
+import pytest
+from support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(?m)^(?P<skip>[ ]*<!-- no-run: .+ -->\n)?[ ]*```(?P<kind>\w*)\n(?P<code>(?s:.*?))^[ ]*```$")
+
+
+def commands(code):
+    """The lines that start with `$ `, joined to the lines that a backslash continues them on."""
+    return [line[2:] for line in code.replace("\\\n", " ").splitlines() if line.startswith("$ ")]
+
+
+def script(page):
+    """One Python script for a page, so that its blocks share their names and their files."""
+    text, lines = page.read_text(encoding="utf-8"), []
+    for block in BLOCK.finditer(text):
+        code, line = textwrap.dedent(block["code"]), text.count("\n", 0, block.start("code"))
+        if block["kind"] == "python" and not block["skip"]:
+            lines.append(f"exec(compile({chr(10) * line + code!r}, {str(page)!r}, 'exec'))")
+        elif block["kind"] == "console" and not block["skip"]:
+            for command in commands(code):
+                words = ["bash", "-o", "pipefail", "-c", command]
+                lines.append(f"__import__('subprocess').run({words!r}, check=True)")
+    return "\n".join(lines)
+
+
+def run_page(page, folder):
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    (folder / "page.py").write_text(script(page), encoding="utf-8")
+    path = os.pathsep.join([sysconfig.get_path("scripts"), str(Path(sys.executable).parent), os.environ["PATH"]])
+    env = os.environ | {"PATH": path}
+    return subprocess.run([sys.executable, "page.py"], cwd=folder, env=env, capture_output=True, text=True, timeout=600)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if script(page)], ids=lambda page: page.name)
+def test_examples_run(page, tmp_path):
+    result = run_page(page, tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"`[^`\n]*`", "", BLOCK.sub("", page.read_text(encoding="utf-8")))
+    targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("block", ["```python\nassert x == 2\n```", "```console\n$ false | cat\n```"])
+def test_a_failing_example_is_noticed(block, tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(f"```python\nx = 1\n```\n\n{block}\n")
+    assert run_page(page, tmp_path).returncode == 1
+    page.write_text(f"<!-- no-run: it fails -->\n{block}\n")
+    assert script(page) == ""
