@@ -6,7 +6,8 @@ import math
 
 from xdsl.ir import SSAValue
 
-from pir.dialects.base import Op
+from pir.dialects.base import LiteralOp, Op, ViewOp
+from pir.dialects.control import is_control
 from pir.dialects.conv import ConvolutionOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.types import TensorType
@@ -37,3 +38,8 @@ def worth_keeping(op: Op) -> bool:
     return size <= SMALL or (
         isinstance(op, MatMulOp | ConvolutionOp) and size <= sum(map(estimated_bytes, op.operands))
     )
+
+
+def allocates(op: Op) -> bool:
+    """Whether `op` may take more than `SMALL` bytes. One that changes an array counts, as it may copy the array."""
+    return is_control(op) or (not isinstance(op, ViewOp | LiteralOp) and result_bytes(op) > SMALL)

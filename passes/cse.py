@@ -10,8 +10,7 @@ from pir.dialects.base import LiteralOp, Op, ViewOp, ops_of
 from pir.dialects.constant import is_literal
 from pir.dialects.control import block_of, is_control
 from pir.dialects.program import Module
-from pir.dialects.types import TensorType
-from pir.passes.cost import SMALL, estimated_bytes, result_bytes, worth_keeping
+from pir.passes.cost import allocates, estimated_bytes, result_bytes, worth_keeping
 from pir.passes.rewrite import ancestor_in, is_movable, move_before, replace
 
 
@@ -37,8 +36,7 @@ class _Merging:
         self.position.update((op, index) for index, op in enumerate(ops))
         counts = self.allocations[block] = [0]
         for op in ops:
-            allocates = is_control(op)
-            if allocates:
+            if is_control(op):
                 for inner in op.blocks:
                     self.block(inner)
             elif isinstance(op, LiteralOp):
@@ -53,10 +51,7 @@ class _Merging:
                         self.equal.update(zip(op.results, map(self.first, earlier.results), strict=True))
                     shadowed.append((key, earlier))
                     self.available[key] = op
-                    allocates = not isinstance(op, ViewOp) and result_bytes(op) > SMALL
-            else:
-                allocates = any(isinstance(result.type, TensorType) for result in op.results)
-            counts.append(counts[-1] + allocates)
+            counts.append(counts[-1] + (op.parent is block and allocates(op)))
         for key, earlier in reversed(shadowed):
             if earlier is None:
                 del self.available[key]

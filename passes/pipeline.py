@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pir.dialects.program import Module
 from pir.dialects.verify import verify
 from pir.errors import InputError, suggestion
-from pir.passes import canonicalize, cse, dce, expand, fuse, licm, measures
+from pir.passes import canonicalize, cse, dce, expand, fold_norm, fuse, licm, measures, schedule, sink, unpin
 
 Pass = Callable[[Module], None]
 
@@ -23,8 +23,12 @@ PASSES: dict[str, Callable[..., None]] = {
     "cse": cse.cse,
     "dce": dce.dce,
     "licm": licm.licm,
+    "fold-norm": fold_norm.fold_norm,
+    "sink": sink.sink,
     "fuse": fuse.fuse,
+    "schedule": schedule.schedule,
     "hoist-measures": measures.hoist_measures,
+    "unpin": unpin.unpin,
 }
 """A pass changes the module that it is given. Its keyword-only parameters are its options, each a list of strings."""
 
@@ -68,9 +72,11 @@ def level_passes(level: int, fuse: Pass | None) -> list[Pass]:
     """What `optimise` runs. `fuse` is the device's own fusion pass."""
     passes: list[Pass] = [expand.unfuse, expand.expand, expand.guard]
     if level:
-        passes += [functools.partial(canonicalize.canonicalize, fold=True), dce.dce, licm.licm, cse.cse, dce.dce]
-        passes += [fuse] if fuse else []
-    return [*passes, measures.hoist_measures]
+        passes += [functools.partial(canonicalize.canonicalize, fold=True), dce.dce, licm.licm, cse.cse]
+        passes += [fold_norm.fold_norm, dce.dce, sink.sink]
+        # Only after fusion is it known which values take memory, so that is when to order them.
+        passes += [*([fuse] if fuse else []), measures.hoist_measures, schedule.schedule]
+    return [*passes, measures.hoist_measures, unpin.unpin]
 
 
 def optimise(module: Module, level: int, fuse: Pass | None) -> None:

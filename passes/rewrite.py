@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 
 from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue, SSAValues
 
-from pir.dialects.base import Op, ops_of
+from pir.dialects.base import Op, ViewOp, ops_of
 from pir.dialects.constant import is_literal
 from pir.dialects.control import IfOp, WhileOp, terminator
 from pir.dialects.types import TensorType
@@ -83,3 +83,10 @@ def ancestor_in(block: Block, op: Operation) -> Op:
 def is_movable(op: Op) -> bool:
     """Whether `op` may be merged with its twin, or leave a loop: it has no regions, and gives only tensors."""
     return bool(op.results) and not op.regions and all(isinstance(result.type, TensorType) for result in op.results)
+
+
+def base_of(value: SSAValue) -> SSAValue:
+    """The value whose storage `value` shares through views: itself, if it is no view."""
+    while isinstance(value.owner, ViewOp):
+        value = value.owner.operands[0]
+    return value

@@ -1,0 +1,181 @@
+"""Copies a small view that would keep a large buffer alive, or keep it from being updated in place."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass, field
+from typing import cast
+
+from xdsl.ir import Block, SSAValue, Use
+
+from pir.dialects.array import ArrayAddOp
+from pir.dialects.base import Op, ViewOp, ops_of
+from pir.dialects.constant import is_literal
+from pir.dialects.control import WhileOp, YieldOp, block_of, is_control, walk
+from pir.dialects.internal import CopyOp, UnpinOp
+from pir.dialects.program import Module
+from pir.dialects.shape import MeasureOp
+from pir.dialects.sizes import known
+from pir.dialects.slicing import IndexOp, SliceOp
+from pir.dialects.types import tensor_type
+from pir.passes.cost import allocates, estimated_bytes, result_bytes
+from pir.passes.inplace import reusable
+from pir.passes.rewrite import ancestor_in, base_of, forward
+
+
+def unpin(module: Module) -> None:
+    """Copies each small view that outlives its large base."""
+    bases: dict[SSAValue, SSAValue] = {}
+    narrowed: dict[SSAValue, None] = {}
+    for op in walk(module.body):
+        if isinstance(op, ViewOp):
+            base = bases[op.result] = bases.get(op.operands[0], op.operands[0])
+            if op.NARROWS and not is_literal(base) and base.owner is not module.body:
+                narrowed[base] = None
+    timelines, pending = _Timelines(), list(narrowed)
+    chosen: list[SSAValue] = []
+    while pending:
+        family = _Family(pending.pop(), timelines)
+        chosen += family.pinning()
+        pending += (view for view in family.small if tensor_type(view).size is None)  # it may prove large in a run
+    for view in chosen:
+        op = cast(Op, view.owner)
+        static = None not in (tensor_type(view).size, tensor_type(base_of(view)).size)
+        copy = (CopyOp if static else UnpinOp).make([view], at=op.place)
+        forward(view, copy.result)
+        copy.operands = [view]
+        cast(Block, op.parent).insert_op_after(copy, op)
+
+
+def _is_view(use: Use) -> bool:
+    return isinstance(use.operation, ViewOp) and use.index == 0
+
+
+def _share(op: ViewOp) -> float:
+    """The part of its operand that a view covers; 0 where only a run can tell."""
+    if not op.NARROWS:
+        return 1
+    spec, *bounds = op.static_operands()
+    if isinstance(op, IndexOp):
+        return 1 / max(spec.shape[op.axis], 1) if known(spec.shape[op.axis]) else 0
+    if not isinstance(op, SliceOp) or not all(map(known, bounds)):
+        return 0
+    share = 1.0
+    for i, axis in enumerate(op.axes):
+        lengths = [max(spec.shape[axis], 1)] if known(spec.shape[axis]) else [64, 1 << 40]
+        share *= min(len(range(n)[slice(*bounds[3 * i : 3 * i + 3])]) / n for n in lengths)
+    return share
+
+
+@dataclass
+class _Timeline:
+    ops: list[Op]
+    position: dict[Op, int] = field(init=False)
+    allocations: list[int] = field(init=False)
+    """For each position, how many ops before it allocate."""
+
+    def __post_init__(self) -> None:
+        self.position = {op: index for index, op in enumerate(self.ops)}
+        self.allocations = [0, *itertools.accumulate(map(allocates, self.ops))]
+
+
+class _Timelines(dict[Block, _Timeline]):
+    def __missing__(self, block: Block) -> _Timeline:
+        return self.setdefault(block, _Timeline(ops_of(block)))
+
+
+class _Family:
+    """The views of one base: the `large` ones, and on each path from the base the first that is, or may be, `small`."""
+
+    def __init__(self, base: SSAValue, timelines: _Timelines) -> None:
+        self.base, self.timelines = base, timelines
+        self.nbytes = tensor_type(base).nbytes
+        self.large: set[SSAValue] = set()
+        self.small: list[SSAValue] = []
+        self.ends: dict[Block, int] = {}
+        """In each block, the position of the last op that needs all of the base."""
+        pending = [(base, 1.0)] if self.nbytes is None or self.nbytes >= UnpinOp.FLOOR else []
+        while pending:
+            value, share = pending.pop()
+            self.large.add(value)
+            for use in value.uses:
+                self.note(cast(Op, use.operation))
+                if _is_view(use):
+                    op = cast(ViewOp, use.operation)
+                    if op.NARROWS and self.may_be_small(op.result, share * _share(op)):
+                        self.small.append(op.result)
+                    else:
+                        pending.append((op.result, share * _share(op)))
+
+    def may_be_small(self, view: SSAValue, share: float) -> bool:
+        nbytes = tensor_type(view).nbytes
+        return share * UnpinOp.RATIO <= 1 if None in (nbytes, self.nbytes) else self.fits(nbytes or 0)
+
+    def fits(self, nbytes: int) -> bool:
+        return self.nbytes is None or nbytes * UnpinOp.RATIO <= self.nbytes
+
+    def note(self, user: Op) -> None:
+        while True:
+            block = cast(Block, user.parent)
+            self.ends[block] = max(self.ends.get(block, 0), self.timelines[block].position[user])
+            if block is block_of(self.base):
+                return
+            user = cast(Op, user.parent_op())
+
+    def end_of(self, view: SSAValue) -> float:
+        """The position of the last use of `view` or a view of it; infinity if one leaves for a loop, a result or an array."""
+        block, pending, end = cast(Block, block_of(view)), [view], 0
+        while pending:
+            for use in pending.pop().uses:
+                user = use.operation
+                if isinstance(user, YieldOp | WhileOp | ArrayAddOp):
+                    is_condition = use.index == 0 and isinstance(
+                        user.parent_op() if isinstance(user, YieldOp) else user, WhileOp
+                    )
+                    if not is_condition and not (isinstance(user, ArrayAddOp) and use.index != 1):
+                        return math.inf
+                if not isinstance(user, MeasureOp):
+                    end = max(end, self.timelines[block].position[ancestor_in(block, user)])
+                if _is_view(use):
+                    pending.append(user.results[0])
+        return end
+
+    def is_borrowed(self, block: Block) -> bool:
+        """Whether `block` is in a loop that the base outlives."""
+        while block is not block_of(self.base):
+            if isinstance(owner := cast(Op, block.parent_op()), WhileOp):
+                return True
+            block = cast(Block, owner.parent)
+        return False
+
+    def pinning(self) -> list[SSAValue]:
+        by_block: dict[Block, list[tuple[float, SSAValue]]] = {}
+        for view in self.small:
+            by_block.setdefault(cast(Block, block_of(view)), []).append((self.end_of(view), view))
+        return [view for block, views in by_block.items() for view in self.pinning_in(block, views)]
+
+    def pinning_in(self, block: Block, views: list[tuple[float, SSAValue]]) -> list[SSAValue]:
+        views.sort(key=lambda item: -item[0])
+        # Many small views together are a large one: only those that last longest count as small.
+        totals = itertools.accumulate(tensor_type(view).nbytes or 0 for _, view in views)
+        few = sum(map(self.fits, totals))
+        needed = max(self.ends[block], views[few][0] if few < len(views) else 0)
+        if needed == math.inf:
+            return []
+        if self.is_borrowed(block):
+            return [view for end, view in views[:few] if end == math.inf]
+        timeline, last = self.timelines[block], int(needed)
+        op = timeline.ops[last]
+        overwrites = is_control(op) or any(reusable(op, self.large))
+
+        def pins(end: float, view: SSAValue) -> bool:
+            if end == math.inf or (overwrites and end >= last):
+                return True
+            if end <= last:
+                return False
+            user = timeline.ops[int(end)]
+            grows = allocates(user) and (is_control(user) or result_bytes(user) > estimated_bytes(view))
+            return grows or timeline.allocations[int(end)] > timeline.allocations[last + 1]
+
+        return [view for end, view in views[:few] if pins(end, view)]
