@@ -1,0 +1,144 @@
+"""Ifs whose branches disagree: in the rank of a result, in being optional, or because one can only fail.
+
+PyTorch exports `x.squeeze(1)` as an If that drops the axis only where its size is 1, so the result has one of two
+ranks. The IR's ops need static ranks. So the ranks that such a value can have are noted here, and a node that uses
+it is built once for each, under an If on the rank. Ranks that the node cannot take drop out, which soon leaves one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from xdsl.ir import Block, SSAValue
+
+from pir.dialects.builder import Builder
+from pir.dialects.control import IfOp, YieldOp, terminator
+from pir.dialects.types import ArrayType, TensorType, Type, join
+from pir.dialects.value import Value
+from pir.errors import LoadError, VerifyError
+from pir.formats.onnx.rules import Item, Maybe
+
+Build = Callable[[], Sequence[Any]]
+MAX_RANKED_INPUTS = 4
+"""How many inputs of one node may be of uncertain rank: it is built for every combination."""
+
+
+def flatten(items: Iterable[Item | None]) -> list[Value]:
+    """The values that carry `items` through a region's boundary."""
+    return [v for x in items if x is not None for v in ((x.present, x.items) if isinstance(x, Maybe) else (x,))]
+
+
+def unflatten(values: Iterable[Value], like: Iterable[Item | None]) -> list[Any]:
+    rest = iter(values)
+    return [
+        Maybe(next(rest), next(rest), x.of_sequence) if isinstance(x, Maybe) else None if x is None else next(rest)
+        for x in like
+    ]
+
+
+class Branches:
+    def __init__(self, b: Builder) -> None:
+        self.b = b
+        self._candidates: dict[SSAValue, list[TensorType]] = {}
+
+    # Optionals
+
+    def optional(self, item: Item) -> Maybe:
+        if isinstance(item, Maybe):
+            return item
+        of_sequence = isinstance(item.type, ArrayType)
+        items = item if of_sequence else self.b.append(self.b.array(item.dtype), item)
+        return Maybe(self.b.constant(True), items, of_sequence)
+
+    def content(self, item: Item) -> Value:
+        """What an optional holds; any other value as it is."""
+        return item if isinstance(item, Value) else item.items if item.of_sequence else item.items[0]
+
+    # Ranks
+
+    def candidates(self, x: Value) -> list[TensorType]:
+        """One type for each rank that `x` can have, or that its elements can. Empty if they are not known."""
+        type_ = x.type.element if isinstance(x.type, ArrayType) else x.type
+        return [type_] if type_.ranked else self._candidates.get(x.ssa, [])
+
+    def merge(self, x: Value, sources: Iterable[Value]) -> Value:
+        """Notes that `x` is one of `sources`, or an element of them, or an array of them."""
+        if not (x.type.element if isinstance(x.type, ArrayType) else x.type).ranked:
+            by_rank: dict[int, Any] = {}
+            for source in sources:
+                for type_ in self.candidates(source):
+                    by_rank[len(type_.shape)] = join(type_, by_rank.get(len(type_.shape), type_)) or type_
+            self._candidates[x.ssa] = [by_rank[rank] for rank in sorted(by_rank)]
+        return x
+
+    def for_each_rank(
+        self, arguments: Sequence[Any], positions: Iterable[int], build: Callable[..., Sequence[Any]]
+    ) -> Sequence[Any]:
+        """`build(*arguments)`, with a static rank for the tensors at `positions`."""
+        tensors = [(i, x) for i in positions if isinstance(x := arguments[i], Value) and isinstance(x.type, TensorType)]
+        unranked = [(i, x) for i, x in tensors if not x.ranked]
+        if not unranked:
+            return build(*arguments)
+        b, (position, x) = self.b, unranked[0]
+        if not self.candidates(x) or len(unranked) > MAX_RANKED_INPUTS:
+            raise VerifyError(f"the rank of input {position + 1} is not known before the run; declare its shape")
+
+        def attempt(type_: TensorType, *others: TensorType) -> Sequence[Any]:
+            def refined() -> Sequence[Any]:
+                ranked = b.narrowed(x, type_)
+                narrower = [ranked if isinstance(y, Value) and y.ssa is x.ssa else y for y in arguments]
+                return self.for_each_rank(narrower, [i for i, _ in unranked], build)
+
+            if not others:
+                return refined()
+            return self.branch(b.dim(b.shape(x), 0) == len(type_.shape), refined, lambda: attempt(*others))
+
+        return attempt(*self.candidates(x))
+
+    # If
+
+    def branch(self, condition: Value, then: Build, otherwise: Build) -> Sequence[Any]:
+        """An If. A branch that cannot work on the shapes that reach it fails the runs that take it, not the load."""
+        b = self.b
+        if (fixed := b.known(condition)) is not None:
+            return (then if fixed.item() else otherwise)()
+        sides: list[tuple[Block, Sequence[Any]]] = []
+        errors: dict[bool, VerifyError] = {}
+        for taken, build in ((True, then), (False, otherwise)):
+            block = Block()
+            try:
+                with b.inside(block):
+                    sides.append((block, build()))
+            except VerifyError as error:
+                block.drop_all_references()
+                errors[taken] = error
+        if not sides:
+            raise errors[True]
+        for taken, problem in errors.items():
+            message = f"node {problem.place.node!r}: {problem.message}" if problem.place.node else problem.message
+            condition = b.check(condition, ~condition if taken else condition, message)
+            with b.inside(block := Block()):
+                stand_ins = [self._stand_in(x.type) for x in flatten(sides[0][1])]
+            sides.insert(not taken, (block, unflatten(stand_ins, sides[0][1])))
+        return self._joined(condition, sides)
+
+    def _stand_in(self, type_: Type) -> Value:
+        if isinstance(type_, ArrayType):
+            return self.b.array(type_.dtype)
+        return self.b.zeros([size or 0 for size in type_.shape] if type_.ranked else [], type_.dtype)
+
+    def _joined(self, condition: Value, sides: list[tuple[Block, Sequence[Any]]]) -> list[Any]:
+        b, (first, second) = self.b, (items for _, items in sides)
+        if len(first) != len(second):
+            raise LoadError(f"its branches give {len(first)} and {len(second)} outputs")
+        optional = [isinstance(x, Maybe) or isinstance(y, Maybe) for x, y in zip(first, second, strict=True)]
+        for block, items in sides:
+            with b.inside(block):
+                items = [self.optional(x) if wrap else x for x, wrap in zip(items, optional, strict=True)]
+                b.emit_all(YieldOp, *flatten(items))
+        blocks = [block for block, _ in sides]
+        results = b.insert(IfOp.make([condition.ssa], at=b.place, blocks=blocks))
+        for index, result in enumerate(results):
+            self.merge(result, b.wrap([terminator(block).operands[index] for block in blocks]))
+        return unflatten(results, items)

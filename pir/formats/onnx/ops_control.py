@@ -1,0 +1,189 @@
+"""If, Loop, Scan and SequenceMap."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pir.dialects.slicing import END
+from pir.dialects.types import BOOL, ArrayType, join
+from pir.dialects.value import Value
+from pir.errors import LoadError, VerifyError
+from pir.formats.compose.sizes import flip, require
+from pir.formats.onnx import proto
+from pir.formats.onnx.branches import flatten, unflatten
+from pir.formats.onnx.rules import Ints, Item, Items, Maybe, Node, rule
+from pir.formats.onnx.tensors import dtype_of, unwrapped
+
+Step = Callable[[Any, list[Any]], tuple[Any, Sequence[Item], Sequence[Item]]]
+"""From the trip's number and the state: whether to go on, the next state, and the elements to collect."""
+
+
+def _flag(n: Node, item: Item) -> Value:
+    x = n.scope.branches.content(item)
+    if x.dtype != BOOL:
+        raise LoadError(f"the condition must be a bool, and is a {x.type}")
+    return n.scalar(x) if x.ranked else x.reshape(())
+
+
+@rule("If")
+def if_(n: Node, condition: Item, *, then_branch: proto.Graph, else_branch: proto.Graph) -> Sequence[Item]:
+    then, otherwise = (lambda: n.scope.subgraph(then_branch, [])), (lambda: n.scope.subgraph(else_branch, []))
+    return n.scope.branches.branch(_flag(n, condition), then, otherwise)
+
+
+class _Retry(Exception):
+    """The dtypes of the collected elements were guessed, and the body has shown the right ones."""
+
+
+def _repeat(
+    n: Node,
+    limit: Any,
+    going: Any,
+    state: Sequence[Item],
+    collected: Sequence[proto.ValueInfo],
+    step: Step,
+    counted: bool = True,
+) -> tuple[list[Any], list[Value]]:
+    """A While of at most `limit` trips. Gives the last state, and an array for each of `collected`."""
+    b, branches = n.b, n.scope.branches
+    counter = [b.constant(0)] if counted or limit is not None else []
+    carried = len(counter) + len(flatten(state))
+    dtypes = [dtype_of(t.elem_type if (t := unwrapped(info.kind)[0]) and t.elem_type else 1) for info in collected]
+    going = b.value(going) if limit is None else b.value(going) & (limit > 0)
+    sources: list[list[Value]] = []
+
+    def body(*arguments: Value) -> list[Any]:
+        for argument, seen in zip(arguments, sources, strict=True):
+            branches.merge(argument, seen)
+        trip = arguments[0] if counter else b.constant(0)
+        again, updated, elements = step(trip, unflatten(arguments[len(counter) : carried], state))
+        updated = [
+            branches.optional(new) if isinstance(old, Maybe) else branches.content(new)
+            for old, new in zip(state, updated, strict=True)
+        ]
+        tensors = [branches.content(x) for x in elements]
+        if (found := [x.dtype for x in tensors]) != dtypes:
+            dtypes[:] = found
+            raise _Retry
+        arrays = [branches.merge(b.append(a, x), [a, x]) for a, x in zip(arguments[carried:], tensors, strict=True)]
+        following = [trip + 1] if counter else []
+        yielded = [*following, *flatten(updated), *arrays]
+        for seen, x in zip(sources, yielded, strict=True):
+            seen.append(x)
+        return [b.value(again) if limit is None else b.value(again) & (following[0] < limit), *yielded]
+
+    for _ in range(2):
+        initial = [*counter, *flatten(state), *(b.array(dtype) for dtype in dtypes)]
+        sources[:] = [[x] for x in initial]
+        key = (n.source, *(x.type for x in initial))
+        settled = n.scope.frame.loop_types.get(key, [])
+        try:
+            results = b.loop(
+                going, initial, body, [join(x.type, t) or x.type for x, t in zip(initial, settled, strict=False)]
+            )
+        except _Retry:
+            continue
+        n.scope.frame.loop_types[key] = [x.type for x in results]
+        results = [branches.merge(x, seen) for x, seen in zip(results, sources, strict=True)]
+        return unflatten(results[len(counter) : carried], state), results[carried:]
+    raise VerifyError("the dtypes of its scan outputs change from trip to trip")
+
+
+def _check_outputs(body: proto.Graph, fewest: int) -> None:
+    if len(body.outputs) < fewest:
+        raise LoadError(f"its body gives {len(body.outputs)} outputs, but must give at least {fewest}")
+
+
+def _reads(graph: proto.Graph, name: str) -> bool:
+    nodes = list(proto.walk(graph.nodes))
+    graphs = [graph, *(inner for node in nodes for inner in proto.subgraphs(node))]
+    return any(name in node.inputs for node in nodes) or any(info.name == name for g in graphs for info in g.outputs)
+
+
+@rule("Loop")
+def loop(n: Node, trips: Value | None, condition: Value | None, *state: Item, body: proto.Graph) -> list[Item]:
+    """With no condition input it still obeys its body's condition, as exported models expect."""
+    b, count = n.b, 1 + len(state)
+    _check_outputs(body, count)
+    limit = None if trips is None else n.size(trips)
+    limit = None if isinstance(limit, int) and limit == END else limit
+    true = b.full([1] * (0 if condition is None else condition.rank), True)
+
+    def step(trip: Value, values: list[Any]) -> tuple[Any, Sequence[Item], Sequence[Item]]:
+        outputs = n.scope.subgraph(body, [trip, true, *values])
+        return _flag(n, outputs[0]), outputs[1:count], outputs[count:]
+
+    going = True if condition is None else _flag(n, condition)
+    last, arrays = _repeat(n, limit, going, state, body.outputs[count:], step, _reads(body, body.inputs[0].name))
+    return [*last, *map(b.array_stack, arrays)]
+
+
+@rule("Scan")
+def scan(
+    n: Node,
+    first: Value | None,
+    *rest: Value,
+    body: proto.Graph,
+    num_scan_inputs: int,
+    scan_input_axes: Ints = (),
+    scan_input_directions: Ints = (),
+    scan_output_axes: Ints = (),
+    scan_output_directions: Ints = (),
+    directions: Ints = (),
+) -> list[Value]:
+    b = n.b
+    if (first is None) != (n.opset < 9):
+        raise LoadError("input 1 is missing" if first is None else "sequence_lens is not supported")
+    inputs = list(rest) if first is None else [first, *rest]
+    if not 1 <= num_scan_inputs <= len(inputs):
+        raise LoadError(f"num_scan_inputs is {num_scan_inputs}, and there are {len(inputs)} inputs")
+    count = len(inputs) - num_scan_inputs
+    _check_outputs(body, count)
+    axes, backward = (x or [0] * num_scan_inputs for x in (scan_input_axes, scan_input_directions or directions))
+    outward = [x or [0] * (len(body.outputs) - count) for x in (scan_output_axes, scan_output_directions)]
+
+    def scan_one(values: list[Value]) -> list[Value]:
+        length, scanned = b.dims(values[count])[axes[0]], []
+        for x, axis, back in zip(values[count:], axes, backward, strict=True):
+            if x is not values[count]:
+                x = require(b, x, b.dims(x)[axis] == length, "the scan inputs differ in length")
+            scanned.append((flip(b, x, axis) if back else x, axis))
+
+        def step(trip: Value, state: list[Any]) -> tuple[Any, Sequence[Item], Sequence[Item]]:
+            outputs = n.scope.subgraph(body, [*state, *(b.index(x, trip, axis) for x, axis in scanned)])
+            return True, outputs[:count], outputs[count:]
+
+        results, arrays = _repeat(n, length, True, values[:count], body.outputs[count:], step)
+        for items, axis, back in zip(arrays, *outward, strict=True):
+            stacked = _with_length(n, b.array_stack(items, axis), axis, length)
+            results.append(flip(b, stacked, axis) if back else stacked)
+        return results
+
+    if n.opset >= 9:
+        return scan_one(inputs)
+    # Opset 8 has a batch axis in front of everything.
+    batch = b.dims(inputs[0])[0]
+    _, rows = _repeat(n, batch, True, [], body.outputs, lambda i, _: (True, [], scan_one([x[i] for x in inputs])))
+    return [_with_length(n, b.array_stack(items), 0, batch) for items in rows]
+
+
+def _with_length(n: Node, x: Value, axis: int, length: Any) -> Value:
+    if not (x.ranked and isinstance(length, int)):
+        return x
+    return n.b.refine(x, [length if i == axis % x.rank else size for i, size in enumerate(x.shape)])
+
+
+@rule("SequenceMap")
+def sequence_map(n: Node, items: Items, *others: Item, body: proto.Graph) -> list[Value]:
+    b, branches = n.b, n.scope.branches
+    inputs, length = [items, *map(branches.content, others)], b.length(items)
+    for x in inputs[1:]:
+        if isinstance(x.type, ArrayType):
+            length = b.check(length, b.length(x) == length, "the sequences differ in length")
+
+    def step(trip: Value, _: list[Any]) -> tuple[Any, Sequence[Item], Sequence[Item]]:
+        arguments = [branches.merge(x[trip], [x]) if isinstance(x.type, ArrayType) else x for x in inputs]
+        return True, [], n.scope.subgraph(body, arguments)
+
+    return _repeat(n, length, True, [], body.outputs, step)[1]

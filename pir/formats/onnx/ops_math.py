@@ -1,0 +1,186 @@
+"""Elementwise arithmetic, comparisons, logic, casts and activations."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from pir.dialects import elementwise as ew
+from pir.dialects import logic, math
+from pir.dialects.base import OPS
+from pir.dialects.types import F64
+from pir.dialects.value import Value
+from pir.formats.compose import activations
+from pir.formats.onnx.rules import Item, Node, choice, rule
+from pir.formats.onnx.tensors import dtype_of
+
+_SAME_NAME = (
+    "Abs Neg Sign Relu Not Sqrt Exp Log Log1p Expm1 Tanh Sigmoid Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh"
+)
+_UNARY = {name: OPS[f"pir.{name.lower()}"] for name in _SAME_NAME.split()} | {"BitwiseNot": logic.NotOp}
+_BINARY = {
+    "Add": ew.AddOp,
+    "Sub": ew.SubOp,
+    "Mul": ew.MulOp,
+    "Div": ew.DivOp,
+    "Equal": logic.EqualOp,
+    "Less": logic.LessOp,
+    "LessOrEqual": logic.LessEqualOp,
+    "Greater": logic.GreaterOp,
+    "GreaterOrEqual": logic.GreaterEqualOp,
+    **dict.fromkeys(("And", "BitwiseAnd"), logic.AndOp),
+    **dict.fromkeys(("Or", "BitwiseOr"), logic.OrOp),
+    **dict.fromkeys(("Xor", "BitwiseXor"), logic.XorOp),
+}
+_VARIADIC = {"Max": ew.MaxOp, "Min": ew.MinOp, "Sum": ew.AddOp, "Mean": ew.AddOp}
+
+
+@rule("Identity")
+def identity(n: Node, x: Item) -> Item:
+    return x
+
+
+@rule(*_UNARY)
+def unary(n: Node, x: Value) -> Value:
+    return n.b.emit(_UNARY[n.op], x)
+
+
+@rule("Floor", "Ceil", "Round")
+def rounding(n: Node, x: Value) -> Value:
+    return n.b.emit(OPS[f"pir.{n.op.lower()}"], x) if x.dtype.kind == "f" else x
+
+
+@rule("Erf")
+def erf(n: Node, x: Value) -> Value:
+    return n.b.emit(math.ErfOp, x.floating()).astype(x.dtype)
+
+
+@rule("Reciprocal")
+def reciprocal(n: Node, x: Value) -> Value:
+    return 1 / x
+
+
+@rule(*_BINARY)
+def binary(n: Node, x: Value, y: Value) -> Value:
+    return n.b.emit(_BINARY[n.op], x, y)
+
+
+@rule(*_VARIADIC)
+def variadic(n: Node, first: Value, *rest: Value) -> Value:
+    total = functools.reduce(lambda x, y: n.b.emit(_VARIADIC[n.op], x, y), rest, first)
+    return total / (1 + len(rest)) if n.op == "Mean" else total
+
+
+@rule("Mod")
+def mod(n: Node, x: Value, y: Value, *, fmod: int = 0) -> Value:
+    return n.b.emit(ew.RemOp if fmod else ew.ModOp, x, y)
+
+
+@rule("Pow")
+def power(n: Node, x: Value, y: Value) -> Value:
+    if x.dtype.kind == "f":
+        return x ** y.astype(x.dtype)
+    if y.dtype.kind == "f":
+        return (x.astype(F64) ** y.astype(F64)).astype(x.dtype)
+    exponent = y.astype(x.dtype)
+    whole = x ** abs(exponent)
+    return n.b.where((y < 0) & (abs(x) != 1), 0, whole)  # a fraction is truncated
+
+
+@rule("BitShift")
+def bit_shift(n: Node, x: Value, y: Value, *, direction: str) -> Value:
+    left = choice(direction, "direction", "LEFT", "RIGHT") == "LEFT"
+    return n.b.emit(logic.ShiftLeftOp if left else logic.ShiftRightOp, x, y)
+
+
+@rule("Where")
+def where(n: Node, condition: Value, x: Value, y: Value) -> Value:
+    return n.b.emit(logic.SelectOp, condition, x, y)
+
+
+@rule("Clip")
+def clip(
+    n: Node,
+    x: Value,
+    low: Value | None = None,
+    high: Value | None = None,
+    *,
+    min: float | None = None,
+    max: float | None = None,
+) -> Value:
+    return n.b.clip(x, min if low is None else n.scalar(low), max if high is None else n.scalar(high))
+
+
+@rule("IsNaN")
+def is_nan(n: Node, x: Value) -> Value:
+    return x != x
+
+
+@rule("IsInf")
+def is_inf(n: Node, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    if detect_negative and detect_positive:
+        return abs(x) == np.inf
+    return x == (np.inf if detect_positive else -np.inf if detect_negative else np.nan)
+
+
+@rule("Cast")
+def cast(n: Node, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    """`saturate` and `round_mode` concern only 8-bit floats."""
+    return x.astype(dtype_of(to))
+
+
+@rule("CastLike")
+def cast_like(n: Node, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return x.astype(like.dtype)
+
+
+_PLAIN = {"Softplus": activations.softplus, "Softsign": activations.softsign, "Mish": activations.mish}
+_WITH_ALPHA = {
+    "LeakyRelu": (activations.leaky_relu, 0.01),
+    "Elu": (activations.elu, 1.0),
+    "Celu": (activations.celu, 1.0),
+    "ThresholdedRelu": (activations.thresholded_relu, 1.0),
+    "Swish": (activations.swish, 1.0),
+}
+
+
+@rule(*_PLAIN)
+def activation(n: Node, x: Value) -> Value:
+    return _PLAIN[n.op](n.b, x)
+
+
+@rule(*_WITH_ALPHA)
+def activation_with_alpha(n: Node, x: Value, *, alpha: float | None = None) -> Value:
+    function, default = _WITH_ALPHA[n.op]
+    return function(n.b, x, default if alpha is None else alpha)
+
+
+@rule("PRelu")
+def prelu(n: Node, x: Value, slope: Value) -> Value:
+    return activations.leaky_relu(n.b, x, slope)
+
+
+@rule("Selu")
+def selu(n: Node, x: Value, *, alpha: float = activations.SELU_ALPHA, gamma: float = activations.SELU_SCALE) -> Value:
+    return activations.selu(n.b, x, alpha, gamma)
+
+
+@rule("HardSigmoid")
+def hard_sigmoid(n: Node, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return activations.hard_sigmoid(n.b, x, alpha, beta)
+
+
+@rule("HardSwish")
+def hard_swish(n: Node, x: Value) -> Value:
+    return activations.hard_swish(n.b, x)
+
+
+@rule("Gelu")
+def gelu(n: Node, x: Value, *, approximate: str = "none") -> Value:
+    return activations.gelu(n.b, x, choice(approximate, "approximate", "none", "tanh") == "tanh")
+
+
+@rule("Shrink")
+def shrink(n: Node, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+    return activations.shrink(n.b, x, lambd, bias).astype(x.dtype)

@@ -1,0 +1,165 @@
+"""How an ONNX op is declared: one function, whose signature says what the op takes.
+
+    @rule("Gemm")
+    def gemm(n: Node, a: Value, b: Value, c: Value | None = None, *, alpha: float = 1.0) -> Value: ...
+
+Positional parameters are the inputs, and keyword-only ones the attributes. A node is checked against them, so an
+attribute that a rule does not know is refused and never ignored. An input annotated `Value` is a tensor of known
+rank, `AnyRank` any tensor, `Items` a sequence, and `Item` anything.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from pir.dialects.builder import Builder
+from pir.dialects.value import Value
+from pir.errors import LoadError, VerifyError, suggestion
+from pir.formats.onnx import proto, wire
+
+if TYPE_CHECKING:
+    from pir.formats.onnx.scope import Scope
+
+
+@dataclass
+class Maybe:
+    """An optional value. `items` is its sequence, or else an array of its one tensor; it is empty if not `present`."""
+
+    present: Value
+    items: Value
+    of_sequence: bool
+
+
+AnyRank = Items = Value
+Item = Value | Maybe
+Ints, Floats, Texts = Sequence[int], Sequence[float], Sequence[str]
+F = TypeVar("F", bound=Callable[..., Any])
+
+_ATTRIBUTES: dict[str, tuple[int, str, Callable[[proto.Attribute], Any]]] = {
+    "float": (1, "a float", lambda a: a.number),
+    "int": (2, "an integer", lambda a: a.integer),
+    "str": (3, "a string", lambda a: a.text),
+    "proto.Tensor": (4, "a tensor", lambda a: a.tensor),
+    "proto.Graph": (5, "a graph", lambda a: a.graph),
+    "Floats": (6, "a list of floats", lambda a: wire.fixed(a.numbers, "<f4").tolist()),
+    "Ints": (7, "a list of integers", lambda a: wire.integers(a.integers)),
+    "Texts": (8, "a list of strings", lambda a: a.texts),
+    "proto.SparseTensor": (11, "a sparse tensor", lambda a: a.sparse),
+    "proto.Kind": (13, "a type", lambda a: a.kind),
+}
+"""For each annotation: ONNX's number for the attribute type, its name in a message, and how to read it."""
+
+
+class Parameter(NamedTuple):
+    name: str
+    kind: str
+    required: bool
+
+
+class Rule:
+    def __init__(self, convert: Callable[..., Any]) -> None:
+        self.convert = convert
+
+    @functools.cached_property
+    def signature(self) -> tuple[list[Parameter], Parameter | None, dict[str, Parameter]]:
+        """The inputs, the one that repeats after them, and the attributes."""
+        inputs, rest, attributes = [], None, {}
+        for item in list(inspect.signature(self.convert).parameters.values())[1:]:
+            kind = item.annotation.removesuffix(" | None")
+            parameter = Parameter(item.name, kind, item.default is item.empty and kind == item.annotation)
+            if item.kind is item.KEYWORD_ONLY:
+                attributes[item.name.removesuffix("_")] = parameter
+            elif item.kind is item.VAR_POSITIONAL:
+                rest = parameter
+            else:
+                inputs.append(parameter)
+        return inputs, rest, attributes
+
+    def parameters(self, count: int) -> list[Parameter]:
+        """One parameter for each of `count` inputs, and those that are left out after them."""
+        inputs, rest, _ = self.signature
+        if count > len(inputs) and rest is None:
+            raise LoadError(f"it has {count} inputs, but takes at most {len(inputs)}")
+        return inputs + [rest] * (count - len(inputs)) if rest else inputs
+
+    def settings(self, given: dict[str, proto.Attribute]) -> dict[str, Any]:
+        known, settings = self.signature[2], {}
+        for name, attribute in given.items():
+            if name not in known:
+                raise LoadError(f"the attribute {name!r} is not supported{suggestion(name, known)}")
+            code, description, read = _ATTRIBUTES[known[name].kind]
+            if attribute.type not in (0, code) or (value := read(attribute)) is None:
+                raise LoadError(f"the attribute {name!r} must be {description}")
+            settings[known[name].name] = value
+        for name, parameter in known.items():
+            if parameter.required and name not in given:
+                raise LoadError(f"the attribute {name!r} is missing")
+        return settings
+
+
+RULES: dict[str, Rule] = {}
+"""The ops of the standard domain that have a rule, by name."""
+
+
+def rule(*names: str) -> Callable[[F], F]:
+    def register(convert: F) -> F:
+        RULES.update(dict.fromkeys(names, Rule(convert)))
+        return convert
+
+    return register
+
+
+class Node:
+    """What a rule knows of the node that it converts, apart from its inputs and attributes."""
+
+    def __init__(self, scope: Scope, source: proto.Node) -> None:
+        self.scope, self.source = scope, source
+        self.b: Builder = scope.b
+        self.op = source.op_type
+        self.opset = scope.frame.opsets.get("", 0)
+        self.outputs = len(source.outputs)
+
+    def wants(self, output: int) -> bool:
+        return output < self.outputs and bool(self.source.outputs[output])
+
+    def static(self, x: Value, what: str) -> np.ndarray:
+        """The elements of an input that must be known when the model is loaded."""
+        if (array := self.b.known(x)) is not None:
+            return array
+        if x.dtype.kind == "i" and x.size is not None and x.size <= 64:
+            if all(isinstance(item, int) for item in items) if (items := self.b.elements(x)) else True:
+                return np.array(items, x.dtype).reshape([size or 0 for size in x.shape])
+        raise LoadError(f"{what} must be a constant, and is computed in the run")
+
+    def sizes(self, x: Value | None, otherwise: Sequence[Any] | None = None) -> list[Any]:
+        """The elements of an integer input, each an int or an int64 value; `otherwise` if it is left out."""
+        if x is None:
+            return list(otherwise or ())
+        if x.dtype.kind not in "iu":
+            raise VerifyError(f"expected integers, found a {x.type}")
+        if x.size is None:
+            raise LoadError(f"the length of a {x.type} that holds sizes or axes must be known before the run")
+        if x.size > 4096 and self.b.known(x) is None:
+            raise VerifyError(f"a {x.type} is too long to hold sizes or axes")
+        return [self.b.size_value(item) if isinstance(item, Value) else item for item in self.b.elements(x)]
+
+    def size(self, x: Value) -> Any:
+        """The one element of an integer input, as an int or an int64 value."""
+        (size,) = self.sizes(self.scalar(x))
+        return size
+
+    def scalar(self, x: Value) -> Value:
+        """An input of one element, at rank 0."""
+        return x[0] if x.shape == (1,) else x.reshape(()) if x.rank else x
+
+
+def choice(value: str, what: str, *allowed: str) -> str:
+    if value not in allowed:
+        raise LoadError(f"{what} is {value!r}, which is not one of {', '.join(allowed)}")
+    return value

@@ -1,0 +1,154 @@
+"""ONNX's element types, declared types and stored tensors, external data included."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+
+from pir.dialects.types import DTYPES, MAX_RANK, ArrayType, DType, TensorType, Type
+from pir.errors import LoadError
+from pir.formats.onnx import proto, wire
+
+_SUPPORTED = {
+    1: "f32", 2: "ui8", 3: "i8", 4: "ui16", 5: "i16", 6: "i32", 7: "i64", 9: "i1",
+    10: "f16", 11: "f64", 12: "ui32", 13: "ui64",
+}  # fmt: skip
+_REFUSED = {
+    0: "undefined", 8: "string", 14: "complex64", 15: "complex128", 16: "bfloat16", 17: "float8e4m3fn",
+    18: "float8e4m3fnuz", 19: "float8e5m2", 20: "float8e5m2fnuz", 21: "uint4", 22: "int4", 23: "float4e2m1",
+    24: "float8e8m0", 25: "uint2", 26: "int2", 27: "float6e2m3", 28: "float6e3m2",
+}  # fmt: skip
+CODES = {DTYPES[name]: code for code, name in _SUPPORTED.items()}
+MAX_SPARSE_BYTES = 1 << 30
+"""A sparse tensor is made dense, so a few bytes of a file could otherwise ask for any amount of memory."""
+_PLACEHOLDERS = ("?", "*", "-1", "None")
+"""Exporters give these names to dimensions that have nothing to do with each other."""
+
+
+def dtype_of(code: int) -> DType:
+    if code not in _SUPPORTED:
+        raise LoadError(f"the element type {_REFUSED.get(code, f'number {code}')} is not supported")
+    return DTYPES[_SUPPORTED[code]]
+
+
+def unwrapped(kind: proto.Kind | None) -> tuple[proto.TensorKind | None, bool, bool]:
+    """The tensor type within `kind`, whether it is in a sequence, and whether that is optional."""
+    optional = kind and kind.optional
+    kind = optional.element if optional else kind
+    sequence = kind and kind.sequence
+    kind = sequence.element if sequence else kind
+    return kind.tensor if kind else None, bool(sequence), bool(optional)
+
+
+def declared_type(kind: proto.Kind | None) -> tuple[Type, list[str]]:
+    """The type that stands for `kind`, and the names of its dimensions. An optional is an array."""
+    tensor, sequence, optional = unwrapped(kind)
+    if tensor is None:
+        raise LoadError("its type is missing, or is not a tensor, a sequence of tensors or an optional one")
+    dims = tensor.shape.dims if tensor.shape else []
+    _check_rank(len(dims))
+    type_ = TensorType(dtype_of(tensor.elem_type), tensor.shape and [d.value if d.value >= 0 else None for d in dims])
+    if sequence or optional:  # a name would tie the elements' sizes together, which ONNX's own models do not expect
+        return ArrayType(type_), []
+    return type_, ["" if d.value >= 0 or d.name in _PLACEHOLDERS else d.name for d in dims]
+
+
+def _check_rank(rank: int) -> None:
+    if rank > MAX_RANK:
+        raise LoadError(f"rank {rank} is past the limit of {MAX_RANK}")
+
+
+def _shape(dims: list[wire.Span]) -> list[int]:
+    shape = wire.integers(dims)
+    _check_rank(len(shape))
+    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**56:
+        raise LoadError(f"the shape {shape} has a negative or huge size")
+    return shape
+
+
+def read_tensor(tensor: proto.Tensor | proto.SparseTensor, model: Path | None) -> np.ndarray:
+    """The elements of a stored tensor. External data lies beside the file `model`."""
+    try:
+        return _read_dense(tensor, model) if isinstance(tensor, proto.Tensor) else _read_sparse(tensor, model)
+    except LoadError as error:
+        raise LoadError(f"tensor {tensor.name!r}: {error.message}" if tensor.name else error.message) from None
+
+
+def _read_dense(tensor: proto.Tensor, model: Path | None) -> np.ndarray:
+    dtype, shape = dtype_of(tensor.data_type), _shape(tensor.dims)
+    count, stored = math.prod(shape), np.dtype(np.uint8 if dtype.kind == "b" else dtype).newbyteorder("<")
+    if tensor.data_location == 1:
+        array = _read_external({entry.key: entry.value for entry in tensor.external_data}, model, stored, count)
+    elif tensor.raw_data is not None:
+        array = wire.fixed([tensor.raw_data], stored)
+    elif dtype.kind == "f" and dtype.itemsize > 2:
+        array = wire.fixed(tensor.float_data if dtype.itemsize == 4 else tensor.double_data, stored)
+    else:
+        numbers = np.array(wire.integers(tensor.int32_data + tensor.int64_data + tensor.uint64_data), np.int64)
+        array = numbers.astype(np.uint16).view(dtype) if dtype.kind == "f" else numbers
+    if array.size != count:
+        raise LoadError(f"its shape {shape} needs {count:,} elements, but {array.size:,} are stored")
+    array = array.astype(dtype, copy=False).reshape(shape)
+    array.flags.writeable = False
+    return array
+
+
+def _read_sparse(tensor: proto.SparseTensor, model: Path | None) -> np.ndarray:
+    if tensor.values is None or tensor.indices is None:
+        raise LoadError("a sparse tensor needs values and indices")
+    values, indices, shape = _read_dense(tensor.values, model), _read_dense(tensor.indices, model), _shape(tensor.dims)
+    if math.prod(shape) * values.itemsize > MAX_SPARSE_BYTES:
+        raise LoadError(f"a sparse tensor of shape {shape} is past the limit of {MAX_SPARSE_BYTES >> 30} GiB")
+    dense = np.zeros(shape, values.dtype)
+    try:
+        dense.reshape(-1)[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)] = values
+    except (IndexError, ValueError, TypeError):
+        raise LoadError(f"its indices do not fit its values and its shape {shape}") from None
+    return dense
+
+
+def _external_path(location: str, model: Path | None) -> Path:
+    """The file that `location` names, which must be in the model's folder.
+
+    A link may lead out only if it is where a link to the model leads too, as in Hugging Face's cache.
+    """
+    if model is None:
+        raise LoadError("its data is in an external file, and the model did not come from a file")
+    written = PureWindowsPath(location)  # it knows both kinds of separator and of root
+    if not location or "\0" in location:
+        raise LoadError(f"its external data path {location!r} is not a file name")
+    path = Path(os.path.realpath(model.parent / location))
+    homes = (Path(os.path.realpath(model.parent)), Path(os.path.realpath(model)).parent)
+    if written.anchor or ".." in written.parts or not any(map(path.is_relative_to, homes)):
+        raise LoadError(f"its external data path {location!r} leaves the model's folder")
+    return path
+
+
+def _read_external(entries: dict[str, str], model: Path | None, dtype: DType, count: int) -> np.ndarray:
+    location, size = entries.get("location", ""), count * dtype.itemsize
+    path = _external_path(location, model)
+    try:
+        offset, length = int(entries.get("offset") or 0), int(entries.get("length") or size)
+    except ValueError:
+        raise LoadError("the offset or length of its external data is not a number") from None
+    if length != size or offset < 0:
+        raise LoadError(f"it needs {size:,} bytes, but its external data is {length:,} bytes at offset {offset:,}")
+    try:
+        if path.exists() and not path.is_file():
+            raise LoadError(f"its external data {location!r} is not a regular file")
+        with path.open("rb") as file:
+            refuse_lfs_pointer(file.read(64), f"its external data file {location!r}")
+            if (found := os.fstat(file.fileno()).st_size) < offset + size:
+                problem = f"has {found:,} bytes, and {offset + size:,} are needed"
+                raise LoadError(f"its external data file {location!r} is truncated: it {problem}")
+            return wire.fixed([wire.Span(wire.Source(b"", file), offset, offset + size)], dtype)
+    except OSError as error:
+        raise LoadError(f"cannot read its external data file {location!r}: {error.strerror}") from None
+
+
+def refuse_lfs_pointer(start: bytes, what: str) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise LoadError(f"{what} is a Git LFS pointer, not the data itself; fetch that with `git lfs pull`")

@@ -1,0 +1,153 @@
+"""Reads protobuf's wire format into dataclasses, and leaves large byte strings in the file.
+
+Protobuf's own parser copies every weight into its message, and the `onnx` package takes longer to import than
+most models take to load. So this reader notes only where a tensor's bytes are, and they are read once, when needed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import mmap
+import struct
+from collections.abc import Callable
+from typing import Any, BinaryIO, NamedTuple, TypeVar
+
+import numpy as np
+
+from pir.dialects.verify import MAX_DEPTH
+from pir.errors import LoadError
+
+T = TypeVar("T")
+VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
+MAX_NESTING = 3 * MAX_DEPTH + 8
+"""A subgraph is three messages deep: a node, its attribute, and the graph."""
+
+
+class Source(NamedTuple):
+    """The bytes of a message, and the file that they map, if any."""
+
+    data: bytes | mmap.mmap
+    file: BinaryIO | None = None
+
+
+class Span(NamedTuple):
+    """A stretch of a source that has not been read."""
+
+    source: Source
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def read(self) -> bytes:
+        return self.source.data[self.start : self.stop]
+
+    def read_into(self, target: np.ndarray) -> None:
+        """Fills a vector of bytes. It reads the file itself, as pages read through the map would stay resident."""
+        if self.source.file is None:
+            target[:] = np.frombuffer(self.source.data, np.uint8, self.size, self.start)
+            return
+        self.source.file.seek(self.start)
+        if self.source.file.readinto(target) != self.size:  # type: ignore[attr-defined]
+            raise damaged("the file became shorter while it was read")
+
+
+def damaged(problem: str) -> LoadError:
+    return LoadError(f"this is not an ONNX model, or it is truncated or damaged: {problem}")
+
+
+def one(number: int, kind: Any, default: Any = None) -> Any:
+    """Declares a field. `kind` is int, float, str, Span, or a function that gives a message's class."""
+    return dataclasses.field(default=default, metadata={"wire": (number, kind, False)})
+
+
+def many(number: int, kind: Any) -> Any:
+    """Declares a repeated field. Numbers are collected as the `Span`s that hold them, packed or not."""
+    return dataclasses.field(default_factory=list, metadata={"wire": (number, kind, True)})
+
+
+@functools.cache
+def _layout(cls: Any) -> dict[int, tuple[str, Any, bool]]:
+    entries = [(field.name, *field.metadata["wire"]) for field in dataclasses.fields(cls) if field.metadata]
+    return {number: (name, kind, repeated) for name, number, kind, repeated in entries}
+
+
+def _varint(data: bytes | mmap.mmap, at: int, stop: int) -> tuple[int, int]:
+    number = 0
+    for shift in range(0, 70, 7):
+        if at >= stop:
+            break
+        byte, at = data[at], at + 1
+        number |= (byte & 127) << shift
+        if byte < 128:
+            return (number + 2**63) % 2**64 - 2**63, at
+    raise damaged(f"the number that ends at byte {at} is incomplete")
+
+
+def decode(cls: Callable[[], T], span: Span, depth: int = 0) -> T:
+    """The message in `span`. Fields that `cls` does not declare are skipped."""
+    if depth > MAX_NESTING:
+        raise LoadError(f"subgraphs or types are nested more than {MAX_DEPTH} deep, which is the limit")
+    (source, at, stop), message, layout = span, cls(), _layout(cls)
+    data = source.data
+    while at < stop:
+        tag, start = (data[at], at + 1) if data[at] < 128 else _varint(data, at, stop)
+        form, value = tag & 7, None
+        if tag < 8 or form not in (VARINT, FIXED64, BYTES, FIXED32):
+            raise damaged(f"byte {at} does not start a field")
+        if form == VARINT:
+            value, at = _varint(data, start, stop)
+        elif form == BYTES:
+            size, start = _varint(data, start, stop)
+            at = start + size
+        else:
+            at = start + (4 if form == FIXED32 else 8)
+        if not start <= at <= stop:
+            raise damaged(f"the field at byte {start} needs {at - start:,} bytes, and {stop - start:,} are left")
+        if tag >> 3 not in layout:
+            continue
+        name, kind, repeated = layout[tag >> 3]
+        if kind is Span and (repeated or form == BYTES):
+            value = Span(source, start, at)
+        elif form != (VARINT if kind is int else FIXED32 if kind is float else BYTES):
+            raise damaged(f"the field at byte {start} is of the wrong kind")
+        elif kind is float:
+            (value,) = struct.unpack("<f", data[start:at])
+        elif kind is str:
+            value = data[start:at].decode(errors="replace")
+        elif kind is not int:
+            value = decode(kind(), Span(source, start, at), depth + 1)
+        if repeated:
+            getattr(message, name).append(value)
+        else:
+            setattr(message, name, value)
+    if hasattr(message, "span"):
+        message.span = span
+    return message
+
+
+def integers(spans: list[Span]) -> list[int]:
+    """The numbers of a repeated integer field."""
+    numbers = []
+    for source, at, stop in spans:
+        while at < stop:
+            number, at = _varint(source.data, at, stop)
+            numbers.append(number)
+    return numbers
+
+
+def fixed(spans: list[Span], dtype: Any) -> np.ndarray:
+    """The numbers of a field that stores them at a fixed width, in one aligned array."""
+    dtype, size = np.dtype(dtype), sum(span.size for span in spans)
+    if size % dtype.itemsize:
+        raise damaged(f"{size} bytes are not a whole number of {dtype} elements")
+    if len(spans) > 1:
+        return np.frombuffer(b"".join(span.read() for span in spans), dtype)
+    storage = np.empty(size + 64, np.uint8)
+    first = -storage.ctypes.data % 64  # a cache line, so that vector loads never straddle two
+    for span in spans:
+        span.read_into(storage[first : first + size])
+    return storage[first : first + size].view(dtype)
