@@ -114,6 +114,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     import difflib
 
     names = list(known)[-2000:]  # difflib is slow
-    nearest = [other for other in names if other != name and other.lower() == name.lower()]
-    nearest = nearest or difflib.get_close_matches(name[:200], names, n=1)
+    letters = sorted(name.lower())  # it would miss swapped letters, and the other case
+    nearest = [other for other in names if other != name and sorted(other.lower()) == letters]
+    nearest = difflib.get_close_matches(name[:200], nearest or names, n=1) or nearest
     return f"; did you mean {nearest[0]!r}?" if nearest else ""

@@ -26,7 +26,7 @@ def load_module(source: str | os.PathLike[str]) -> Module:
         from pir.formats.paddle import load_paddle
 
         return load_paddle(path)
-    if path.suffix.lower() != ".onnx":
+    if path.suffix.lower() != ".onnx" or path.is_dir():
         raise LoadError(_unknown_kind(path), Place(str(path)))
     try:
         import onnx  # noqa: F401

@@ -1,0 +1,138 @@
+"""An executable in a long-lived process: threads, forks, pickles, time limits and failures."""
+
+import copy
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from commands import ENDLESS
+from support import assert_matches, checked, parse
+
+import pir
+from pir.errors import MemoryLimitError, RunTimeoutError
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX signals")
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
+
+
+def counting(size, stop):
+    return {"x": np.zeros(size, np.float32), "stop": stop}
+
+
+def assert_counts(exe, size=5, stop=3):
+    assert_matches(exe.run(counting(size, stop)), [np.full(size, stop, np.float32), np.int64(stop)])
+
+
+def test_many_threads_share_one_executable(level, device):
+    exe = checked(parse(ENDLESS), level, device, threads=2)
+
+    def serve(worker):
+        for request in range(20):
+            assert_counts(exe, 200_000 if request == 10 else 1 + 37 * request + worker, 1 + worker)
+            if request % 7 == worker:
+                exe.try_shrink_memory()
+
+    with ThreadPoolExecutor(6) as workers:
+        list(workers.map(serve, range(6)))
+    exe.try_shrink_memory()
+    assert (exe.memory_stats().live_bytes, exe.memory_stats().reserved_bytes) == (0, 0)
+
+
+def test_threads_compile_at_once():
+    program = parse(ENDLESS)
+    with ThreadPoolExecutor(3) as workers:
+        list(workers.map(lambda level: assert_counts(checked(program, level)), [2, 2, 1]))
+
+
+@posix
+def test_a_fork_after_threaded_kernels_and_during_a_run(level):
+    exe, done = checked(parse(ENDLESS), level, threads=2), threading.Event()
+    assert_counts(exe, 1_000_000)
+
+    def serve():
+        while not done.is_set():
+            assert_counts(exe, 1_000_000)
+
+    def in_child():
+        assert_counts(exe, 1_000_000)
+        assert_counts(checked(parse(ENDLESS), level, threads=2), 1_000_000)
+
+    with ThreadPoolExecutor(1) as workers:
+        serving = workers.submit(serve)
+        child = multiprocessing.get_context("fork").Process(target=in_child)
+        child.start()
+        done.set()
+        serving.result()
+    child.join(120)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def test_pickles_keep_options_and_weights():
+    b = pir.Builder()
+    x = b.input("x", "float32", ["n"])
+    y = x.sum() * b.weight("w", np.ones(100, np.float32))
+    for _ in range(600):  # longer than pickle could follow by recursion
+        y = -y
+    exe = pir.compile(b.build(y, x + 1), opt_level=0, memory_limit="8KiB")
+    exe.weights["w"] = np.full(100, 2, np.float32)
+    for twin in (pickle.loads(pickle.dumps(exe)), copy.deepcopy(exe)):
+        assert twin.inputs == exe.inputs and (twin.run({"x": [1, 2]})[0] == 6).all()
+        with pytest.raises(MemoryLimitError):
+            twin.run({"x": np.ones(10_000, np.float32)})
+
+
+def test_a_spawned_worker_runs_it_and_sends_errors_back():
+    exe = pir.compile(parse(ENDLESS))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as workers:
+        assert workers.submit(exe.run, counting(2, 7)).result(120)[1] == 7
+        with pytest.raises(RunTimeoutError, match="timed out"):
+            workers.submit(exe.run, counting(2, -1), 0.01).result(120)
+
+
+@pytest.mark.parametrize("size", [1, 100_000])
+def test_a_timeout_stops_an_endless_loop(size, level, device):
+    exe = checked(parse(ENDLESS), level, device)
+    with ThreadPoolExecutor(1) as workers, pytest.raises(RunTimeoutError):
+        workers.submit(exe.run, counting(size, -1), 0.05).result()
+    assert exe.memory_stats().live_bytes == 0
+    assert_counts(exe, size)
+
+
+def test_a_timeout_stops_a_loop_that_does_nothing(level):
+    text = "pir.program version 1 (%c: tensor<i1>) { %r = pir.while %c (%v = %c) { pir.yield %v, %v } pir.return %r }"
+    with pytest.raises(RunTimeoutError):
+        checked(parse(text), level).run({"c": True}, timeout=0.05)
+
+
+@posix
+def test_ctrl_c_stops_an_endless_loop(level, device):
+    exe = checked(parse(ENDLESS), level, device)
+    assert_counts(exe)
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt) as caught:
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            exe.run(counting(1000, -1), timeout=60)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    assert not isinstance(caught.value.__context__, RunTimeoutError) and exe.memory_stats().live_bytes == 0
+    assert_counts(exe)
+
+
+def test_a_failure_in_a_loop_releases_everything(level, device):
+    b = pir.Builder()
+    x, count = b.input("x", "float32", [None]), b.input("count", "int64")
+    _, total = b.while_(lambda i, t: i < count, lambda i, t: (i + 1, t + x[i]), (0, x * 0))
+    exe = checked(b.build(total), level, device, memory_limit=100_000)
+    for size, trips, message in [(4, 5, "out of range"), (1_000_000, 1, "memory limit")]:
+        with pytest.raises(pir.PirError, match=message) as caught:
+            exe.run({"x": np.ones(size, np.float32), "count": trips})
+        assert exe.memory_stats().live_bytes == 0 and (size > 4 or caught.value.place.file == __file__)
+        assert_matches(exe.run({"x": [1, 2, 3], "count": 2}), [np.float32([3, 3, 3])])
