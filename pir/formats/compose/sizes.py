@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from pir.dialects.builder import Builder
+from pir.dialects.shape import DimOp
 from pir.dialects.value import Value
 
 Size = Any
@@ -19,6 +20,13 @@ def all_static(sizes: Iterable[Size]) -> bool:
 def is_number(size: Size, number: float) -> bool:
     """Whether `size` is known now to be `number`."""
     return not isinstance(size, Value) and size == number
+
+
+def is_dim(size: Size, x: Value, axis: int) -> bool:
+    """Whether `size` is the very value that measures `axis` of `x`."""
+    return (
+        isinstance(size, Value) and isinstance(size.op, DimOp) and (size.op.axis, size.op.operands[0]) == (axis, x.ssa)
+    )
 
 
 def pick(b: Builder, condition: Any, x: Any, y: Any) -> Any:

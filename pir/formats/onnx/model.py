@@ -4,35 +4,24 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 from pir.dialects.program import Module, Port
-from pir.errors import LoadError, PirError, Place
+from pir.errors import LoadError, PirError, Place, UnsupportedError
+from pir.files import check_contents, reading
 from pir.formats.onnx import proto, standard, wire
 from pir.formats.onnx.rules import RULES, Item, Maybe
 from pir.formats.onnx.scope import Frame, Importer, Scope
-from pir.formats.onnx.tensors import declared_type, refuse_lfs_pointer, unwrapped
-
-
-class MissingOpsError(LoadError):
-    """The model has ops that cannot be imported. `inputs` and `outputs` are as the model declares them."""
-
-    missing_ops: Sequence[str] = ()
-    inputs: Sequence[Port] = ()
-    outputs: Sequence[Port] = ()
+from pir.formats.onnx.tensors import declared_type, unwrapped
 
 
 def load_onnx(path: str | os.PathLike[str]) -> Module:
     path = Path(path)
-    try:
-        with path.open("rb") as file:
-            if not os.fstat(file.fileno()).st_size:  # an empty file, or a pipe: neither can be mapped
-                return _load(wire.Source(file.read()), path)
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _load(wire.Source(data, file), path)
-    except OSError as error:
-        raise LoadError(f"cannot read the file: {error.strerror}", Place(str(path))) from None
+    with reading(path), path.open("rb") as file:
+        if not os.fstat(file.fileno()).st_size:  # an empty file, or a pipe: neither can be mapped
+            return _load(wire.Source(file.read()), path)
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return _load(wire.Source(data, file), path)
 
 
 def parse_onnx(data: bytes) -> Module:
@@ -43,11 +32,10 @@ def parse_onnx(data: bytes) -> Module:
 def _load(source: wire.Source, path: Path | None) -> Module:
     place = Place(str(path or ""))
     try:
-        refuse_lfs_pointer(source.data[:64], "the file")
+        check_contents(source.data[:64], place)
         model = wire.decode(proto.Model, wire.Span(source, 0, len(source.data)))
         if model.graph is None or not model.opsets:
-            missing = "it has no graph" if model.graph is None else "it names no opset"
-            raise wire.damaged(missing if len(source.data) else "the file is empty")
+            raise wire.damaged("it has no graph" if model.graph is None else "it names no opset")
         importer = Importer(model, path)
         with importer.b.located(place):
             return _convert(importer, model.graph, proto.versions(model.opsets))
@@ -99,9 +87,7 @@ def _refuse_missing_ops(importer: Importer, graph: proto.Graph, opsets: dict[str
     message = f"the model has ops that are not supported: {', '.join(n if n.isprintable() else repr(n) for n in names)}"
     if any(domain in standard.DOMAINS for domain, _ in missing) and standard.package() is None:
         message += f"\nops that the standard defines by a function body need the onnx package: {standard.INSTALL}"
-    error = MissingOpsError(message)
-    error.missing_ops, error.inputs, error.outputs = names, _ports(graph.parameters()), _ports(graph.outputs)
-    raise error
+    raise UnsupportedError(message, inputs=_ports(graph.parameters()), outputs=_ports(graph.outputs))
 
 
 def _ports(infos: list[proto.ValueInfo]) -> list[Port]:

@@ -12,6 +12,7 @@ from pir.errors import LoadError, VerifyError
 from pir.formats.compose.sizes import flip, require
 from pir.formats.onnx import proto
 from pir.formats.onnx.branches import flatten, unflatten
+from pir.formats.onnx.ops_random import RANDOM_OPS
 from pir.formats.onnx.rules import Ints, Item, Items, Maybe, Node, rule
 from pir.formats.onnx.tensors import dtype_of, unwrapped
 
@@ -57,7 +58,11 @@ def _repeat(
         for argument, seen in zip(arguments, sources, strict=True):
             branches.merge(argument, seen)
         trip = arguments[0] if counter else b.constant(0)
-        again, updated, elements = step(trip, unflatten(arguments[len(counter) : carried], state))
+        n.scope.importer.trips.append(trip)
+        try:
+            again, updated, elements = step(trip, unflatten(arguments[len(counter) : carried], state))
+        finally:
+            n.scope.importer.trips.pop()
         updated = [
             branches.optional(new) if isinstance(old, Maybe) else branches.content(new)
             for old, new in zip(state, updated, strict=True)
@@ -95,10 +100,13 @@ def _check_outputs(body: proto.Graph, fewest: int) -> None:
         raise LoadError(f"its body gives {len(body.outputs)} outputs, but must give at least {fewest}")
 
 
-def _reads(graph: proto.Graph, name: str) -> bool:
-    nodes = list(proto.walk(graph.nodes))
-    graphs = [graph, *(inner for node in nodes for inner in proto.subgraphs(node))]
-    return any(name in node.inputs for node in nodes) or any(info.name == name for g in graphs for info in g.outputs)
+def _needs_trip(n: Node, body: proto.Graph) -> bool:
+    """Whether the body reads the number of the trip, or may draw random numbers, which depend on it."""
+    name, nodes = body.inputs[0].name, list(proto.walk(body.nodes))
+    graphs = [body, *(inner for node in nodes for inner in proto.subgraphs(node))]
+    return any(info.name == name for graph in graphs for info in graph.outputs) or any(
+        name in node.inputs or node.op_type in RANDOM_OPS or n.scope.importer.local_function(node) for node in nodes
+    )
 
 
 @rule("Loop")
@@ -115,7 +123,7 @@ def loop(n: Node, trips: Value | None, condition: Value | None, *state: Item, bo
         return _flag(n, outputs[0]), outputs[1:count], outputs[count:]
 
     going = True if condition is None else _flag(n, condition)
-    last, arrays = _repeat(n, limit, going, state, body.outputs[count:], step, _reads(body, body.inputs[0].name))
+    last, arrays = _repeat(n, limit, going, state, body.outputs[count:], step, _needs_trip(n, body))
     return [*last, *map(b.array_stack, arrays)]
 
 

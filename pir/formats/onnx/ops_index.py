@@ -5,7 +5,7 @@ from __future__ import annotations
 from pir.dialects.types import I64, MAX_RANK
 from pir.dialects.value import Value
 from pir.errors import LoadError
-from pir.formats.compose import indexing
+from pir.formats.compose import indexing, selection
 from pir.formats.compose.sizes import positions
 from pir.formats.onnx.rules import Node, choice, rule
 
@@ -98,3 +98,8 @@ def reverse_sequence(n: Node, x: Value, lengths: Value, *, batch_axis: int = 1, 
     if {batch_axis, time_axis} != {0, 1}:
         raise LoadError("batch_axis and time_axis must be 0 and 1, in either order")
     return indexing.reverse_sequences(n.b, x, lengths, time_axis)
+
+
+@rule("Unique")
+def unique(n: Node, x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]:
+    return selection.unique(n.b, x, axis, bool(sorted))

@@ -9,7 +9,7 @@ from typing import Any
 from pir.dialects.types import I64
 from pir.dialects.value import Value
 from pir.errors import LoadError, VerifyError
-from pir.formats.compose import norms, windows
+from pir.formats.compose import linalg, norms, windows
 from pir.formats.compose.sizes import per_channel, positions
 from pir.formats.onnx.rules import Ints, Node, choice, rule
 from pir.formats.onnx.tensors import dtype_of
@@ -257,3 +257,14 @@ def lp_normalization(n: Node, x: Value, *, axis: int = -1, p: int = 2) -> Value:
 @rule("LRN")
 def lrn(n: Node, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
     return norms.local_response_norm(n.b, x, size, alpha / size, beta, bias)
+
+
+@rule("Einsum")
+def einsum(n: Node, first: Value, *rest: Value, equation: str) -> Value:
+    _same_dtype(first, *rest)
+    return linalg.einsum(n.b, equation, [first, *rest])
+
+
+@rule("Det")
+def det(n: Node, x: Value) -> Value:
+    return linalg.determinant(n.b, x)

@@ -9,6 +9,7 @@ import numpy as np
 from pir.dialects import elementwise as ew
 from pir.dialects import logic, math
 from pir.dialects.base import OPS
+from pir.dialects.bits import BitCastOp
 from pir.dialects.types import F64
 from pir.dialects.value import Value
 from pir.formats.compose import activations
@@ -128,6 +129,17 @@ def is_inf(n: Node, x: Value, *, detect_negative: int = 1, detect_positive: int 
 def cast(n: Node, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     """`saturate` and `round_mode` concern only 8-bit floats."""
     return x.astype(dtype_of(to))
+
+
+@rule("BitCast")
+def bit_cast(n: Node, x: Value, *, to: int) -> Value:
+    dtype = dtype_of(to)
+    bits = n.b.emit(
+        BitCastOp,
+        x.astype(np.uint8) if x.dtype.kind == "b" else x,
+        to=np.dtype(np.uint8) if dtype.kind == "b" else dtype,
+    )
+    return bits.astype(dtype)
 
 
 @rule("CastLike")

@@ -14,7 +14,7 @@ from pir.dialects.types import F32, F64, I64, MAX_RANK
 from pir.dialects.value import Value
 from pir.errors import LoadError, VerifyError
 from pir.formats.compose import layout
-from pir.formats.compose.sizes import all_static, at_least, pick, require
+from pir.formats.compose.sizes import all_static, at_least, is_dim, pick, require
 from pir.formats.onnx import proto
 from pir.formats.onnx.axes import dropped, marks, per_axis, spread
 from pir.formats.onnx.rules import AnyRank, Floats, Ints, Node, Texts, choice, rule
@@ -82,12 +82,6 @@ def size_of(n: Node, x: AnyRank) -> Value:
     return n.b.count(x) if x.ranked else n.b.shape(x).prod()
 
 
-def _is_dim(size: Any, x: Value, axis: int) -> bool:
-    return (
-        isinstance(size, Value) and isinstance(size.op, DimOp) and size.op.axis == axis and size.source(0).ssa is x.ssa
-    )
-
-
 @rule("Reshape")
 def reshape(n: Node, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     b = n.b
@@ -98,7 +92,7 @@ def reshape(n: Node, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
         return b.emit(ReshapeToOp, x, shape)
     sizes, dims = n.sizes(shape), b.dims(x)
     for axis, (size, dim) in enumerate(zip(sizes, dims, strict=False)):
-        if not allowzero and not _is_dim(size, x, axis):
+        if not allowzero and not is_dim(size, x, axis):
             sizes[axis] = pick(b, size == 0, dim, size)
     return b.reshape(x, _with_rest(x, sizes))
 
@@ -108,7 +102,7 @@ def _with_rest(x: Value, sizes: list[Any]) -> list[Any]:
     dynamic = [size for size in sizes if isinstance(size, Value)]
     axes = [axis for axis, size in enumerate(x.shape) if size is None]
     fixed = [size for size in sizes if isinstance(size, int)]
-    if fixed.count(-1) != 1 or len(axes) != len(dynamic) or not all(map(_is_dim, dynamic, [x] * len(axes), axes)):
+    if fixed.count(-1) != 1 or len(axes) != len(dynamic) or not all(map(is_dim, dynamic, [x] * len(axes), axes)):
         return sizes
     rest, remainder = divmod(math.prod(size for size in x.shape if size is not None), max(-math.prod(fixed), 1))
     return sizes if remainder or not rest else [rest if isinstance(s, int) and s == -1 else s for s in sizes]

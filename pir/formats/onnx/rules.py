@@ -16,8 +16,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-import numpy as np
-
 from pir.dialects.builder import Builder
 from pir.dialects.value import Value
 from pir.errors import LoadError, VerifyError, suggestion
@@ -127,15 +125,6 @@ class Node:
 
     def wants(self, output: int) -> bool:
         return output < self.outputs and bool(self.source.outputs[output])
-
-    def static(self, x: Value, what: str) -> np.ndarray:
-        """The elements of an input that must be known when the model is loaded."""
-        if (array := self.b.known(x)) is not None:
-            return array
-        if x.dtype.kind == "i" and x.size is not None and x.size <= 64:
-            if all(isinstance(item, int) for item in items) if (items := self.b.elements(x)) else True:
-                return np.array(items, x.dtype).reshape([size or 0 for size in x.shape])
-        raise LoadError(f"{what} must be a constant, and is computed in the run")
 
     def sizes(self, x: Value | None, otherwise: Sequence[Any] | None = None) -> list[Any]:
         """The elements of an integer input, each an int or an int64 value; `otherwise` if it is left out."""

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from pir.dialects.base import Op
+from pir.dialects.bits import EntropyOp
 from pir.dialects.builder import Builder
 from pir.dialects.graph import INLINE_ELEMENTS, set_hint
 from pir.dialects.types import ArrayType, Type
@@ -30,7 +32,17 @@ class Importer:
         self.functions = {(proto.domain_of(f), f.name, f.overload): f for f in model.functions}
         self.branches = Branches(self.b)
         self.converted = 0
+        self.trips: list[Value] = []
+        """The trip number of each loop around the node that is being converted, for its random numbers."""
         self._stored: dict[Stored, Value] = {}
+        self._entropy: Value | None = None
+
+    def entropy(self) -> Value:
+        """The one random number of a run, from which all others follow."""
+        if self._entropy is None:
+            with self.b.inside(self.b.root, cast(Op | None, self.b.root.first_op)):
+                self._entropy = self.b.emit(EntropyOp)
+        return self._entropy
 
     def local_function(self, node: proto.Node) -> proto.Function | None:
         return self.functions.get((proto.domain_of(node), node.op_type, node.overload))

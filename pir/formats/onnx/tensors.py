@@ -9,7 +9,8 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 
 from pir.dialects.types import DTYPES, MAX_RANK, ArrayType, DType, TensorType, Type
-from pir.errors import LoadError
+from pir.errors import NOWHERE, LoadError
+from pir.files import check_contents, reading
 from pir.formats.onnx import proto, wire
 
 _SUPPORTED = {
@@ -138,17 +139,12 @@ def _read_external(entries: dict[str, str], model: Path | None, dtype: DType, co
         raise LoadError(f"it needs {size:,} bytes, but its external data is {length:,} bytes at offset {offset:,}")
     try:
         if path.exists() and not path.is_file():
-            raise LoadError(f"its external data {location!r} is not a regular file")
-        with path.open("rb") as file:
-            refuse_lfs_pointer(file.read(64), f"its external data file {location!r}")
+            raise LoadError("this is not a regular file")
+        with reading(path), path.open("rb") as file:
+            if size:
+                check_contents(file.read(64), NOWHERE)
             if (found := os.fstat(file.fileno()).st_size) < offset + size:
-                problem = f"has {found:,} bytes, and {offset + size:,} are needed"
-                raise LoadError(f"its external data file {location!r} is truncated: it {problem}")
+                raise LoadError(f"the file is truncated: it has {found:,} bytes, and {offset + size:,} are needed")
             return wire.fixed([wire.Span(wire.Source(b"", file), offset, offset + size)], dtype)
-    except OSError as error:
-        raise LoadError(f"cannot read its external data file {location!r}: {error.strerror}") from None
-
-
-def refuse_lfs_pointer(start: bytes, what: str) -> None:
-    if start.startswith(b"version https://git-lfs"):
-        raise LoadError(f"{what} is a Git LFS pointer, not the data itself; fetch that with `git lfs pull`")
+    except LoadError as error:
+        raise LoadError(f"external data {location!r}: {error.message}") from None

@@ -1,0 +1,55 @@
+"""Ops whose result has as many elements as the data decides: unique elements, and non-maximum suppression."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from pir.dialects.builder import Builder
+from pir.dialects.types import I64
+from pir.dialects.value import Value
+from pir.formats.compose.sizes import for_range, move_axis
+
+
+def unique(b: Builder, x: Value, axis: int | None = None, ordered: bool = True) -> list[Value]:
+    """The distinct elements, or slices along `axis`; where each first occurs; which one each is; and their counts.
+
+    They are sorted if `ordered`, and otherwise come in the order of first occurrence. All NaNs count as one.
+    """
+    x, axis = (x.reshape(-1), 0) if axis is None else (x, axis)
+    count, *rest = b.dims(rows := move_axis(b, x, axis, 0))
+    width = math.prod(rest)
+    rows = rows.reshape(count, width)
+    # Stable sorts from the last column to the first give the order of whole rows.
+    (order,) = for_range(b, width, [b.arange(count)], lambda i, order: [order[rows[:, width - 1 - i][order].argsort()]])
+    now, before = rows[order], rows[order[b.maximum(b.arange(count) - 1, 0)]]
+    opens = ((now != before) & ((now == now) | (before == before))).any(1) | (b.arange(count) == 0)
+    (starts,) = b.nonzero(opens)
+    first, counts = order[starts], b.concat([starts, b.vector([count])])[1:] - starts
+    inverse = b.scatter(b.zeros([count], I64), [order], opens.astype(I64).cumsum(0) - 1)
+    if not ordered:
+        arrival = first.argsort()
+        first, counts, inverse = first[arrival], counts[arrival], arrival.argsort()[inverse]
+    return [b.gather(x, [first], axis), first, inverse, counts]
+
+
+def suppress(b: Builder, low: Value, high: Value, overlap: Any, limit: Any) -> Value:
+    """Greedy non-maximum suppression of boxes that come best first. Gives the positions of at most `limit` of them.
+
+    `low` and `high` are their [count, 2] corners. A box goes if its IoU with one that is kept exceeds `overlap`.
+    """
+    count, area = b.dim(low, 0), (high - low).prod(1)
+    each = b.arange(count)
+
+    def keep_best(found: Value, alive: Value, kept: Value) -> list[Value]:
+        best = alive.argmax(0)
+        down, across = (
+            b.relu(b.minimum(high[:, i], high[best, i]) - b.maximum(low[:, i], low[best, i])) for i in range(2)
+        )
+        shared = down * across
+        alive = alive & (each != best) & ~(shared / (area + area[best] - shared) > overlap)
+        return [alive.any() & (found + 1 < limit), found + 1, alive, b.update(kept, found, best)]
+
+    state = [b.constant(0), b.full([count], True), b.zeros([count], I64)]
+    found, _, kept = b.loop((count > 0) & (b.value(limit) > 0), state, keep_best)
+    return kept[:found]
