@@ -87,24 +87,25 @@ def check_shape(shape: tuple[int, ...], port: Port, named: Named, what: str = "i
         )
 
 
-def admit(value: Any, port: Port, argument: SSAValue, named: Named, device: Device, pool: Pool) -> tuple[Any, Owner]:
+def admit(value: Any, port: Port, argument: SSAValue, named: Named, device: Device, frame: Frame) -> tuple[Any, Owner]:
     """Checks an input, and gives its handle. It is borrowed where its layout allows, and else copied into the pool."""
     if not port.is_array:
-        return _admit_tensor(value, port, argument, named, device, pool)
+        return _admit_tensor(value, port, argument, named, device, frame)
     if not isinstance(value, list | tuple):
         raise InputError(f"input {port.name!r} is a sequence: give a list of arrays, not a {type(value).__name__}")
-    items = TensorArray([_admit_tensor(item, port, argument, named, device, pool) for item in value])
+    items = TensorArray([_admit_tensor(item, port, argument, named, device, frame) for item in value])
     return items, items
 
 
 def _admit_tensor(
-    value: Any, port: Port, argument: SSAValue, named: Named, device: Device, pool: Pool
+    value: Any, port: Port, argument: SSAValue, named: Named, device: Device, frame: Frame
 ) -> tuple[Array, Owner]:
     array, memory = as_array(value, port, device), device.memory_of(argument)
     check_shape(array.shape, port, named)
     if device.is_usable(array, memory):
+        frame.borrowed.append(array)
         return array, BORROWED
-    buffer = _copied(array, Form(array.shape, port.dtype, memory), argument, device, pool)
+    buffer = _copied(array, Form(array.shape, port.dtype, memory), argument, device, frame.pool)
     return buffer.array, buffer
 
 

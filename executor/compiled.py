@@ -12,21 +12,24 @@ from pir.executor.frame import Slots
 from pir.executor.interpreter import Interpreter
 from pir.executor.lower import lower
 from pir.executor.values import BORROWED
-from pir.passes.pipeline import optimise
+from pir.passes.pipeline import Pass, optimise
 
 
 class Compiled:
     """Takes `module` over. `arrays` and `owners` are the frame in which each run starts: it has the literals."""
 
-    def __init__(self, module: Module, device: Device) -> None:
+    def __init__(self, module: Module, device: Device, fit: Pass | None = None) -> None:
+        """`fit` has the last word on the order of the kernels: it may recompute some to meet a memory limit."""
         options = device.options
         self.module, self.device = module, device
         optimise(module, options.opt_level, device.fuse)
+        if fit:
+            fit(module)
         device.prepare(module)
         self.plan = lower(module, inplace=options.inplace and options.opt_level > 0)
         device.compile(module, self.plan)
 
-        slots = Slots()
+        self.slots = slots = Slots()
         self.inputs = list(zip(self.plan.inputs, slots.of(self.plan.inputs), strict=True))
         self.outputs = list(zip(self.plan.outputs, slots.of(self.plan.outputs), strict=True))
         self.body = Interpreter(device, slots).block(self.plan.body)

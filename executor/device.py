@@ -22,6 +22,8 @@ class Device:
 
     memory: Memory = HOST
     """Where the outputs are."""
+    arena_bytes = arena_lower_bound = 0
+    """The size of the largest arena, and the most bytes that are live in it at once."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -72,10 +74,13 @@ class Device:
 
 
 def open_device(options: Options) -> Device:
+    """CuPy and llvmlite are slow to import, so each is loaded only for the device that needs it."""
     if options.device == "cuda":
         from pir.executor.cuda.device import CudaDevice
 
         return CudaDevice(options)
+    if options.opt_level == 0:
+        return Device(options)
     from pir.executor.cpu.device import CpuDevice
 
     return CpuDevice(options)

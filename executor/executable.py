@@ -81,7 +81,7 @@ class Executable:
             with device.running(pool):
                 named: Named = {}
                 for port, (value, slot) in zip(self._ports, compiled.inputs, strict=True):
-                    frame.arrays[slot], frame.owners[slot] = admit(inputs[port.name], port, value, named, device, pool)
+                    frame.arrays[slot], frame.owners[slot] = admit(inputs[port.name], port, value, named, device, frame)
                 compiled.body(frame)
                 outputs = hand_over(frame, compiled.outputs, device)
             if pool.live and self._options.check_leaks:

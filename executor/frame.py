@@ -15,11 +15,13 @@ from pir.executor.pool import Pool
 class Frame:
     """Slot `i` holds the array `arrays[i]`, and one reference to `owners[i]`. An empty slot holds None."""
 
-    __slots__ = ("arrays", "deadline", "owners", "pool", "timeout")
+    __slots__ = ("arrays", "borrowed", "deadline", "owners", "pool", "timeout")
 
     def __init__(self, arrays: list[Any], owners: list[Any], pool: Pool, timeout: float | None) -> None:
         self.arrays, self.owners, self.pool, self.timeout = arrays, owners, pool, timeout
         self.deadline = None if timeout is None else time.monotonic() + timeout
+        self.borrowed: list[Any] = []
+        """The inputs. Native code knows them only by their addresses, so they must outlast their slots."""
 
     def release(self, slots: Iterable[int]) -> None:
         arrays, owners = self.arrays, self.owners

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any, Protocol
 
 from xdsl.ir import SSAValue
 
@@ -15,6 +16,16 @@ from pir.executor.leaks import list_buffers
 from pir.executor.memory import Form, Memory
 from pir.executor.values import Buffer
 from pir.units import format_bytes
+
+
+class Stash(Protocol):
+    """Blocks of a pool that native code has, live or free."""
+
+    def flush(self) -> list[Buffer]: ...
+
+    def update_counts(self) -> None: ...
+
+    def reset(self) -> None: ...
 
 
 class Pool:
@@ -39,11 +50,12 @@ class Pool:
         self.origin: SSAValue | None = None
         """The value for which scratch is taken."""
         self.kernels = _Kernels(weakref.proxy(self))  # no cycle, so a dropped pool is freed at once
+        self.stash: Stash | Any = None
         self._memories: set[Memory] = set()
 
     @staticmethod
     def slack(highest: int) -> int:
-        return max(16 << 10, highest >> 5)
+        return max(32 << 10, highest >> 5)
 
     def take(self, form: Form, origin: SSAValue | None) -> Buffer:
         """A block with one reference, whose `array` has `form`."""
@@ -75,6 +87,10 @@ class Pool:
             self._evict(excess)
 
     def _allocate(self, form: Form) -> Buffer:
+        if self.stash and self.reserved + form.size > self.bound(form.size):
+            self._flush_stash()
+            if bucket := self.idle[form.key]:
+                return bucket.pop()
         self._make_room(form.size)
         self._memories.add(form.memory)
         try:
@@ -93,6 +109,7 @@ class Pool:
 
     def _evict(self, amount: int) -> None:
         """Frees at least `amount` idle bytes, if there are as many: the smallest block that is enough, or the largest."""
+        self._flush_stash()
         keys = sorted(key for key, bucket in self.idle.items() if bucket)
         self.idle = defaultdict(list, {key: self.idle[key] for key in keys})
         while amount > 0 and keys:
@@ -102,6 +119,10 @@ class Pool:
                 keys.remove(key)
             self._forget(buffer)
             amount -= buffer.size
+
+    def _flush_stash(self) -> None:
+        for buffer in self.stash.flush() if self.stash else ():
+            self.idle[buffer.key].append(buffer)
 
     def _forget(self, buffer: Buffer) -> None:
         self.buffers.remove(buffer)
@@ -115,6 +136,8 @@ class Pool:
         return MemoryLimitError(message)
 
     def held(self) -> list[Buffer]:
+        if self.stash:
+            self.stash.update_counts()
         return [buffer for buffer in self.buffers if buffer.count > 0]
 
     def detach(self, buffer: Buffer) -> None:
@@ -128,6 +151,8 @@ class Pool:
 
     def reclaim(self) -> None:
         """Takes every block back. After an error, counts may be halfway through a change, so none is trusted."""
+        if self.stash:
+            self.stash.reset()
         self.scratch.clear()
         self.idle.clear()
         for buffer in self.buffers:

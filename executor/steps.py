@@ -55,7 +55,8 @@ class _Forms:
 
 def may_overwrite(array: Array, owner: Any, form: Form) -> bool:
     """Whether a dying operand can be the result: nothing else holds its buffer, and its layout is the result's."""
-    return owner.count == 1 and array.shape == form.shape and array.flags.c_contiguous and owner.size <= 2 * form.size
+    fits = owner.count == 1 and array.shape == form.shape and owner.size <= 2 * form.size
+    return fits and array.flags.c_contiguous and form.nbytes > 0
 
 
 def kernel_step(instruction: OpInstruction, slots: Slots, memory: Memory, compute: Compute | None = None) -> Step:

@@ -7,5 +7,18 @@ from pir.dialects.program import Port, Program
 from pir.dialects.value import Value
 from pir.errors import PirError
 from pir.executor.executable import Executable, MemoryStats
+from pir.training import grad, value_and_grad
 
-__all__ = ["Builder", "Executable", "MemoryStats", "PirError", "Port", "Program", "Value", "compile", "load"]
+__all__ = [
+    "Builder",
+    "Executable",
+    "MemoryStats",
+    "PirError",
+    "Port",
+    "Program",
+    "Value",
+    "compile",
+    "grad",
+    "load",
+    "value_and_grad",
+]

@@ -39,9 +39,16 @@ class Builder(builder.Builder):
         text = linecache.getline(file, line).rstrip("\n")
         return Place(file, line, len(text) - len(text.lstrip()) + 1, text=text)
 
-    def value(self, x: Any, dtype: Any = None) -> Value:
+    def _check_open(self) -> None:
         if isinstance(self.root.last_op, TerminatorOp):
             raise self.error("this builder has built its program; make a new one")
+
+    def _check_functions(self, method: str, *functions: Any) -> None:
+        if not all(map(callable, functions)):
+            raise self.error(f"{method} takes two functions, such as lambda: x, and not their results")
+
+    def value(self, x: Any, dtype: Any = None) -> Value:
+        self._check_open()
         if isinstance(x, Value):
             if x.builder is not self:
                 raise self.error("this value belongs to another builder")
@@ -53,6 +60,7 @@ class Builder(builder.Builder):
         return super().value(x, dtype)
 
     def as_array(self, value: Any, dtype: Any) -> np.ndarray:
+        self._check_open()
         return super().as_array(value, dtype).copy()  # the caller may go on to change the array
 
     def input(self, name: str, dtype: Any, shape: Sequence[int | str | None] = (), is_array: bool = False) -> Value:
@@ -60,6 +68,7 @@ class Builder(builder.Builder):
 
         With `is_array`, the input is a list of such tensors.
         """
+        self._check_open()
         with self.located(self.place):
             if not isinstance(name, str) or not isinstance(shape, tuple | list):
                 raise self.error("an input needs a name, a dtype and a list of sizes")
@@ -73,6 +82,7 @@ class Builder(builder.Builder):
 
     def if_(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         """Runs one of two functions of no arguments. Gives a value or a tuple of them, as they do."""
+        self._check_functions("if_", then, otherwise)
         shapes = []
 
         def branch(build: Callable[[], Any]) -> Callable[[], list[Any]]:
@@ -90,17 +100,22 @@ class Builder(builder.Builder):
 
         `initial` is a value or a tuple of them. If the body changes a shape, it is called again with that size dynamic.
         """
+        self._check_functions("while_", condition, body)
         values = [self.value(x) for x in _listed(initial)]
 
         def trip(*carried: Value) -> list[Any]:
             results = _listed(body(*carried))
             if len(results) != len(carried):
                 raise self.error(f"the loop has {len(carried)} values, but its body returns {len(results)}")
-            following = [self.value(new, old.dtype) for new, old in zip(results, carried, strict=True)]
+            following = [self._like(new, old) for new, old in zip(results, carried, strict=True)]
             return [condition(*following), *following]
 
         results = self.loop(self.value(condition(*values)), values, trip)
         return tuple(results) if isinstance(initial, tuple | list) else results[0]
+
+    def _like(self, x: Any, other: Value) -> Value:
+        """`x` as a value. A Python number takes the dtype of `other`, if it is of a kind that fits."""
+        return self.value(x, np.result_type(other.dtype, x) if type(x) in (bool, int, float) else None)
 
     def build(self, *outputs: Any, **named: Any) -> Program:
         """Ends the program. Outputs given by position are named out0, out1, ..."""

@@ -1,0 +1,289 @@
+"""The one matrix-product routine behind matmul and the three convolutions. It is compiled once for each dtype.
+
+    out[batch, m, n] = sum over k of A[batch, m, k] * B[batch, k, n]
+
+Each of batch, m and k may stand for several axes with strides of their own, so a convolution is such a product on
+overlapping views of its input, with no column buffer. A is read where it lies, one element at a time, through
+tables of offsets. B is read as vectors: from panels packed at compile time, where it lies, or from a small block
+packed on the way. Sums collect in a block on the stack, and an epilogue of the caller's finishes and stores them.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from pir.dialects.types import I64, DType
+from pir.executor.cpu.code import PTR, WORD, Function, Int, Unit, Val
+from pir.executor.cpu.host import host
+from pir.executor.cpu.runtime import load_shared
+
+MOST_AXES = 8
+TILE_ROWS = 6
+BLOCK_ROWS, BLOCK_DEPTH, BLOCK_PANELS = 96, 256, 4
+"""A task's block has up to `BLOCK_ROWS` rows of `BLOCK_PANELS` panels. Its tiles sum `BLOCK_DEPTH` terms at a time."""
+PACKING_ROWS = 192
+"""Where B is packed on the way, taller blocks spread that cost."""
+
+
+class Axes:
+    """The words that describe one of batch, m and k."""
+
+    RANK, SIZES = 0, 1
+    A, B = SIZES + MOST_AXES, SIZES + 2 * MOST_AXES
+    WORDS = SIZES + 3 * MOST_AXES
+
+
+class Product:
+    """The words that describe a product. The caller fills all but the last four."""
+
+    A, B, PACKED, B_STRIDE, BATCHES, M, N, K, EPILOGUE, ARGUMENTS, ROWS, COLUMNS, ROW_BLOCKS, COLUMN_BLOCKS = range(14)
+    BATCH_AXES, M_AXES, K_AXES, WORDS = range(14, 14 + 4 * Axes.WORDS, Axes.WORDS)
+
+
+def panel_width(dtype: DType) -> int:
+    """The columns of B in one panel: two vectors."""
+    return 2 * host().vector_bytes // dtype.itemsize
+
+
+def _ceil(n: Int, step: Int) -> Int:
+    return (n + step - 1) // step
+
+
+def _define_offsets(f: Function) -> None:
+    """Fills a table with the offsets of `count` positions from `first` on, in row-major order of some axes."""
+    table, first, count, axes, strides = f.arguments
+    last = axes[Axes.RANK] - 1
+    length, step = axes[Axes.SIZES + last], strides[last]
+
+    def peel(i: Val, state: tuple[Val, Val]) -> tuple[Val, Val]:
+        rest, offset = state
+        size = axes[Axes.SIZES + last - i]
+        return rest // size, offset + rest % size * strides[last - i]
+
+    def run(done: Val) -> Val:
+        rest, offset = f.loop(0, last, peel, (first + done, 0))
+        start = f.branch(last > 0, lambda: (first + done) % length, lambda: first + done)
+        end = f.min(count, done + length - start)
+        f.loop(done, end, lambda i, at: (table.__setitem__(i, at), at + step)[1], offset + rest * strides[0])
+        return end
+
+    f.repeat(0, lambda done: done < count, run)
+
+
+def _define_tile(f: Function, dtype: DType, rows: int) -> None:
+    """Adds `depth` terms to `rows` rows of sums, for `panels` panels, keeping a tile of them in registers."""
+    sums, pitch, a, row_offsets, k_offsets, depth, b, b_step, panel_step, panels, fresh = f.arguments
+    size, width = dtype.itemsize, panel_width(dtype)
+    lanes = width // 2
+    starts = [a.at(row_offsets[row], size) for row in range(rows)]
+
+    def tile(panel: Val, count: int) -> None:
+        vectors = [(p, half * lanes) for p in range(count) for half in range(2)]
+        places = [
+            [sums.at(row * pitch + (panel + p) * width + column, size) for p, column in vectors] for row in range(rows)
+        ]
+
+        def term(k: Int, state: Any) -> Any:
+            totals, line = state
+            factors = [f.load(line.at(p * panel_step, size).at(column, size), dtype, lanes) for p, column in vectors]
+            offset, new = k_offsets[k], []
+            for start, row in zip(starts, totals, strict=True):
+                x = f.splat(f.load(start.at(offset, size), dtype), lanes)
+                new.append([f.intrinsic("fmuladd", x, y, total) for y, total in zip(factors, row, strict=True)])
+            return new, line.at(b_step, size)
+
+        totals = f.branch(
+            fresh != 0,
+            lambda: [[f.constant(0, dtype, lanes) for _ in row] for row in places],
+            lambda: [[f.load(place, dtype, lanes) for place in row] for row in places],
+        )
+        state = f.loop(0, depth - 1, lambda k, s: term(k + 1, term(k, s)), (totals, b.at(panel * panel_step, size)), 2)
+        totals = f.branch((depth & 1) != 0, lambda: term(depth - 1, state)[0], lambda: state[0])
+        for row_places, row in zip(places, totals, strict=True):
+            for place, total in zip(row_places, row, strict=True):
+                f.store(place, total)
+
+    done: Int = 0
+    for count in (4, 2, 1):
+        if count == 1 or 2 * count * rows <= host().registers * 3 // 4:
+            end = panels - (panels - done) % count
+            f.loop(done, end, functools.partial(tile, count=count), step=count)
+            done = end
+
+
+def _define_pack(f: Function, dtype: DType) -> None:
+    """Copies `columns` columns of B into panels, and fills the last panel with zeros."""
+    panels, b, k_offsets, depth, stride, columns = f.arguments
+    size, width = dtype.itemsize, panel_width(dtype)
+    whole = columns // width
+
+    def place(panel: Int, k: Int) -> Val:
+        return panels.at((panel * depth + k) * width, size)
+
+    def adjacent(k: Val) -> None:
+        line = b.at(k_offsets[k], size)
+        f.loop(0, whole, lambda p: f.store(place(p, k), f.load(line.at(p * width, size), dtype, width)))
+
+    def spread(panel: Val) -> None:
+        def quarter(column: Val) -> None:
+            lines = [b.at((panel * width + column + i) * stride, size) for i in range(4)]
+
+            def gather(k: Val) -> None:
+                offset = k_offsets[k]
+                f.store(place(panel, k).at(column, size), f.pack([f.load(x.at(offset, size), dtype) for x in lines]))
+
+            f.loop(0, depth, gather)
+
+        f.loop(0, width, quarter, step=4)
+
+    def ragged(k: Val) -> None:
+        line, target = b.at(k_offsets[k] + whole * width * stride, size), place(whole, k)
+        f.store(target, f.constant(0, dtype, width))
+        f.loop(0, columns % width, lambda n: f.store(target.at(n, size), f.load(line.at(n * stride, size), dtype)))
+
+    f.branch(stride == 1, lambda: f.loop(0, depth, adjacent), lambda: f.loop(0, whole, spread))
+    with f.when(columns % width != 0):
+        f.loop(0, depth, ragged)
+
+
+def _reads_in_place(product: Val) -> Int:
+    """With few rows, packing B would cost as much as the product."""
+    return (product[Product.M] <= 2 * TILE_ROWS) & (product[Product.B_STRIDE] == 1) & (product[Product.K_AXES] == 1)
+
+
+def _define_tasks(f: Function, dtype: DType) -> None:
+    product, first, end = f.arguments
+    size, width = dtype.itemsize, panel_width(dtype)
+    sums = f.alloca(PACKING_ROWS * BLOCK_PANELS * width * size)
+    packing = f.alloca(BLOCK_DEPTH * BLOCK_PANELS * width * size)
+    row_offsets, a_offsets, b_offsets = (f.alloca(n * WORD) for n in (PACKING_ROWS, BLOCK_DEPTH, BLOCK_DEPTH))
+    pitch, total_depth, stride = product[Product.COLUMNS], product[Product.K], product[Product.B_STRIDE]
+
+    def offsets(table: Val, start: Int, count: Int, axes: int, side: int) -> Val:
+        f.call(f"pir_offsets_{dtype}", None, table, start, count, product.at(axes), product.at(axes + side))
+        return table
+
+    def task(number: Val) -> None:
+        rest, column = number // product[Product.COLUMN_BLOCKS], number % product[Product.COLUMN_BLOCKS] * pitch
+        batch, row = rest // product[Product.ROW_BLOCKS], rest % product[Product.ROW_BLOCKS] * product[Product.ROWS]
+        rows, columns = (
+            f.min(product[Product.ROWS], product[Product.M] - row),
+            f.min(pitch, product[Product.N] - column),
+        )
+        a = product.pointer(Product.A).at(offsets(a_offsets, batch, 1, Product.BATCH_AXES, Axes.A)[0], size)
+        b = product.pointer(Product.B).at(offsets(b_offsets, batch, 1, Product.BATCH_AXES, Axes.B)[0], size)
+        offsets(row_offsets, row, rows, Product.M_AXES, Axes.A)
+
+        def block(k: Val) -> None:
+            depth = f.min(BLOCK_DEPTH, total_depth - k)
+            offsets(a_offsets, k, depth, Product.K_AXES, Axes.A)
+
+            def multiply(done: Int, panels: Int, source: Val, step: Int, panel_step: Int) -> None:
+                def tile(r: Val) -> None:
+                    target, fresh = sums.at(r * pitch + done, size), f.select(k == 0, 1, 0)
+                    for height in range(1, TILE_ROWS + 1):
+                        with f.when(f.min(rows - r, TILE_ROWS) == height):
+                            tables = row_offsets.at(r), a_offsets, depth
+                            f.call(
+                                f"pir_tile{height}_{dtype}",
+                                None,
+                                target,
+                                pitch,
+                                a,
+                                *tables,
+                                source,
+                                step,
+                                panel_step,
+                                panels,
+                                fresh,
+                            )
+
+                f.loop(0, rows, tile, step=TILE_ROWS)
+
+            def packed() -> Int:
+                multiply(
+                    0, _ceil(columns, width), b.at(column * total_depth + k * width, size), width, total_depth * width
+                )
+                return columns
+
+            def in_place() -> Int:
+                step = product[Product.K_AXES + Axes.B]
+                multiply(0, columns // width, b.at(k * step + column, size), step, width)
+                return columns - columns % width
+
+            done = f.branch(
+                product[Product.PACKED] != 0, packed, lambda: f.branch(_reads_in_place(product), in_place, lambda: 0)
+            )
+            with f.when(done < columns):
+                offsets(b_offsets, k, depth, Product.K_AXES, Axes.B)
+                f.call(
+                    f"pir_pack_{dtype}",
+                    None,
+                    packing,
+                    b.at((column + done) * stride, size),
+                    b_offsets,
+                    depth,
+                    stride,
+                    columns - done,
+                )
+                multiply(done, _ceil(columns - done, width), packing, width, depth * width)
+
+        f.loop(0, f.max(total_depth, 1), block, step=BLOCK_DEPTH)  # with no terms, one empty block zeroes the sums
+        f.call_address(
+            product.pointer(Product.EPILOGUE),
+            product.pointer(Product.ARGUMENTS),
+            batch,
+            row,
+            rows,
+            column,
+            columns,
+            sums,
+            pitch,
+        )
+
+    f.loop(first, end, task)
+
+
+def _define_product(f: Function, dtype: DType) -> None:
+    """Chooses the blocks, and runs them."""
+    context, product, threads = f.arguments
+    width = panel_width(dtype)
+    batches, m, n, k = (product[word] for word in (Product.BATCHES, Product.M, Product.N, Product.K))
+    with f.when((batches == 0) | (m == 0) | (n == 0)):
+        f.leave()
+    packs = (product[Product.PACKED] == 0) & (_reads_in_place(product) == 0)
+    narrow = BLOCK_PANELS * width
+    wide = f.min(PACKING_ROWS // (2 * TILE_ROWS) * narrow, _ceil(n, narrow * threads) * narrow)
+    columns = f.select((m <= 2 * TILE_ROWS) & (packs == 0), wide, narrow)
+    column_blocks = _ceil(n, columns)
+    wanted = f.select(threads > 1, _ceil(4 * threads, batches * column_blocks), 1)
+    row_blocks = f.max(_ceil(m, f.select(packs, PACKING_ROWS, BLOCK_ROWS)), f.min(wanted, _ceil(m, 8 * TILE_ROWS)))
+    product[Product.ROWS] = rows = _ceil(m, row_blocks * TILE_ROWS) * TILE_ROWS
+    product[Product.COLUMNS], product[Product.COLUMN_BLOCKS] = columns, column_blocks
+    product[Product.ROW_BLOCKS] = row_blocks = _ceil(m, rows)
+    cycles = batches * (m + 3) * _ceil(n, width) * (k + 16)  # a tile row takes a cycle; streaming B takes about three
+    f.call(
+        "pir_parallel",
+        None,
+        context,
+        f.symbol(f"pir_tasks_{dtype}"),
+        product,
+        batches * row_blocks * column_blocks,
+        cycles,
+    )
+
+
+@functools.cache
+def routine(dtype: DType) -> str:
+    """Loads the routine, and gives its name. It takes the context, a `Product`, and the number of threads."""
+    unit = Unit()
+    _define_offsets(Function(unit, f"pir_offsets_{dtype}", [PTR, I64, I64, PTR, PTR]))
+    for rows in range(1, TILE_ROWS + 1):
+        parameters = [PTR, I64, PTR, PTR, PTR, I64, PTR, I64, I64, I64, I64]
+        _define_tile(Function(unit, f"pir_tile{rows}_{dtype}", parameters), dtype, rows)
+    _define_pack(Function(unit, f"pir_pack_{dtype}", [PTR, PTR, PTR, I64, I64, I64]), dtype)
+    _define_tasks(Function(unit, f"pir_tasks_{dtype}", [PTR, I64, I64]), dtype)
+    _define_product(product := Function(unit, f"pir_product_{dtype}", [PTR, PTR, I64]), dtype)
+    load_shared(unit)
+    return product.name
