@@ -1,23 +1,26 @@
 """Tensor arrays: lists of tensors that pass through If, While and Yield like any other value.
 
 An op that changes an array gives a new array. The executor changes the old one in place when nothing else holds it.
+The gradient of an array is an array of the same length, whose elements go in and out through `Backward`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pir.dialects.base import Op, Setting, check_axis, static_size
+from pir.dialects.gradient import Gradients, Part
 from pir.dialects.shape import MeasureOp
 from pir.dialects.sizes import UNKNOWN, Sizes, Spec
 from pir.dialects.slicing import joined_spec
-from pir.dialects.types import SIZE, ArrayType, TensorType, Type, join, tensor_type
+from pir.dialects.types import I64, SIZE, ArrayType, TensorType, Type, join, tensor_type
 from pir.errors import RunError, VerifyError
 
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
     from pir.dialects.value import Value
+    from pir.passes.autodiff.backward import Backward
 
 
 class ArrayOp(Op):
@@ -68,6 +71,9 @@ class ArrayReadOp(ArrayOp):
         static_size(self.operands[1])
         return [self.array_type.element]
 
+    def vjp(self, b: Backward, g: Value, out: Value, array: Value, index: Value) -> Gradients:
+        return [Part(lambda whole: b.update(whole, index, whole[index] + b.stored(g, array)))]
+
 
 class ArrayEditOp(ArrayOp):
     """An op that puts an element in, takes one out, or both. Operands: the array, any element, any position."""
@@ -98,6 +104,10 @@ class ArrayAppendOp(ArrayAddOp):
     def edit(self, items: list[Any], item: Any) -> None:
         items.append(item)
 
+    def vjp(self, b: Backward, g: Value, out: Value, array: Value, x: Value) -> Gradients:
+        rest, item = b.pop(g)
+        return [rest, b.fetched(item, out, x)]
+
 
 def array_position(s: Sizes, index: Any, length: Any) -> Any:
     return s.position(index, length, "an array of length")
@@ -116,6 +126,11 @@ class ArrayWriteOp(ArrayAddOp):
         old, items[index] = items[index], item
         return old
 
+    def vjp(self, b: Backward, g: Value, out: Value, array: Value, x: Value, index: Value) -> Gradients:
+        part = b.fetched(g[index], out, x)
+        (rest,) = b.branch(index == b.length(array), lambda: b.pop(g)[:1], lambda: [b.update(g, index, b.blank(out))])
+        return [rest, part]
+
 
 class ArrayInsertOp(ArrayAddOp):
     """The array with an element put in before a position, which may be the length."""
@@ -125,6 +140,10 @@ class ArrayInsertOp(ArrayAddOp):
 
     def edit(self, items: list[Any], item: Any, index: int) -> None:
         items.insert(index if index == len(items) else array_position(Sizes(), index, len(items)), item)
+
+    def vjp(self, b: Backward, g: Value, out: Value, array: Value, x: Value, index: Value) -> Gradients:
+        rest, item = b.pop(g, b.where(index < 0, index - 1, index))
+        return [rest, b.fetched(item, out, x)]
 
 
 class ArrayPopOp(ArrayEditOp):
@@ -140,6 +159,12 @@ class ArrayPopOp(ArrayEditOp):
 
     def edit(self, items: list[Any], index: int = -1) -> Any:
         return items.pop(array_position(Sizes(), index, len(items)))
+
+    def vjp(self, b: Backward, g_rest: Value, g: Value, rest: Value, x: Value, array: Value, *at: Value) -> Gradients:
+        item = b.stored(g, array)
+        if not at:
+            return [b.append(g_rest, item)]
+        return [b.emit(ArrayInsertOp, g_rest, item, b.where(at[0] < 0, at[0] + b.length(g_rest) + 1, at[0]))]
 
 
 class ArrayJoinOp(ArrayOp):
@@ -169,6 +194,18 @@ class ArrayJoinOp(ArrayOp):
             raise RunError("the array is empty, and its type does not give the elements' rank")
         return Spec(tuple(n or 0 for n in result.shape), result.dtype)
 
+    def vjp(self, b: Backward, g: Value, out: Value, array: Value) -> Gradients:
+        if not out.ranked:
+            raise VerifyError(f"{self.name} has no gradient where the elements' rank is unknown", self.place)
+        piece = self.splitter(b, g, array)
+        return b.repeat(
+            b.length(array), [b.no_gradients(array)], lambda i, to: [b.append(to, b.stored(piece(i), array))]
+        )
+
+    def splitter(self, b: Backward, g: Value, array: Value) -> Callable[[Value], Value]:
+        """From the position of an element, to its part of `g`."""
+        raise NotImplementedError
+
 
 class ArrayStackOp(ArrayJoinOp):
     """The elements, all of one shape, stacked along a new `axis`."""
@@ -176,9 +213,23 @@ class ArrayStackOp(ArrayJoinOp):
     name = "pir.array_stack"
     STACKS = True
 
+    def splitter(self, b: Backward, g: Value, array: Value) -> Callable[[Value], Value]:
+        return lambda i: b.index(g, i, self.axis)
+
 
 class ArrayConcatOp(ArrayJoinOp):
     """The elements joined along `axis`."""
 
     name = "pir.array_concat"
     STACKS = False
+
+    def splitter(self, b: Backward, g: Value, array: Value) -> Callable[[Value], Value]:
+        with b.ahead_of(self):  # so that the sizes are kept, and not the elements
+            count = b.length(array)
+            (edges,) = b.repeat(
+                count,
+                [b.zeros([count + 1], I64)],
+                lambda i, e: [b.scatter(e, [i + 1], e[i] + b.dim(array[i], self.axis))],
+            )
+        sizes = self.array_type.element.shape
+        return lambda i: b.refine(b.slice(g, {self.axis: slice(edges[i], edges[i + 1])}), sizes)

@@ -14,7 +14,9 @@ from pir.errors import NOWHERE, Place, VerifyError, suggestion
 
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
+    from pir.dialects.gradient import Gradients
     from pir.dialects.value import Value
+    from pir.passes.autodiff.backward import Backward
 
 T = TypeVar("T")
 Ints = tuple[int, ...]
@@ -65,6 +67,10 @@ class Op(Operation):
     """The fewest and the most operands."""
     INTERNAL: ClassVar[bool] = False
     """Made by the compiler for itself: it is no part of the stable text format."""
+    BARRIER: ClassVar[bool] = False
+    """Passes must not merge it with its twin, fold it, or move it out of a loop."""
+    FLAT: ClassVar[bool] = False
+    """Its gradient is zero wherever it has one, as that of `floor` is."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -141,6 +147,13 @@ class Op(Operation):
     def simplify(self, b: Builder, *operands: Any, **_: Any) -> Value | None:
         """A simpler value that equals the result, built with `b`; or None. It gets each operand as a `Value`."""
         return None
+
+    def vjp(self, b: Backward, *values: Any, **_: Any) -> Gradients:
+        """The gradients of the operands. It gets the gradients of the results, the results, and the operands.
+
+        It may use any of these, and build gradients that nobody wants: only what is read in the end is kept for it.
+        """
+        raise VerifyError(f"{self.name} has no gradient, but the loss depends on `wrt` through it", self.place)
 
 
 class TensorOp(Op):

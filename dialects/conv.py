@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from pir.dialects.base import Ints, Setting, common_dtype
+from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.sizes import Size, Sizes, Spec
 from pir.dialects.window import Key, Window, WindowOp
 from pir.errors import VerifyError
+
+if TYPE_CHECKING:
+    from pir.dialects.value import Value
+    from pir.passes.autodiff.backward import Backward
 
 
 class ConvolutionOp(WindowOp):
@@ -40,6 +46,18 @@ class ConvolutionOp(WindowOp):
         s.require(wanted.rank == features.rank, *problem)
         for a, b in zip(wanted.shape, features.shape, strict=True):
             s.same(a, b, *problem)
+
+    def to_features(self, b: Backward, image: Value, filters: Value) -> Value:
+        return self._related(b, ConvOp, image, filters)
+
+    def to_image(self, b: Backward, features: Value, filters: Value, like: Value) -> Value:
+        return self._related(b, ConvTransposeOp, features, filters, *b.dims(like)[2:])
+
+    def to_filters(self, b: Backward, image: Value, features: Value, like: Value) -> Value:
+        return self._related(b, ConvFiltersOp, image, features, kernel=like.shape[2:])
+
+    def _related(self, b: Backward, cls: type[ConvolutionOp], *operands: Any, **settings: Any) -> Value:
+        return b.emit(cls, *operands, **{key: getattr(self, key) for key in ConvolutionOp.SETTINGS}, **settings)
 
 
 class _Columns:
@@ -105,6 +123,12 @@ class ConvOp(ConvolutionOp):
             k.matmul(weights, c.matrices(columns, rank), c.matrices(staged, rank))
             k.xp.copyto(features, staged, casting="same_kind")
 
+    def vjp(self, b: Backward, g: Value, out: Value, image: Value, filters: Value) -> Gradients:
+        of_filters = self.to_filters(
+            b, image, g, filters
+        )  # first, so that the image is free before its gradient is made
+        return [self.to_image(b, g, filters, image), of_filters]
+
 
 class ConvTransposeOp(ConvolutionOp):
     """From features and filters to an image whose spatial sizes are given: the adjoint of `pir.conv` in its image."""
@@ -133,6 +157,10 @@ class ConvTransposeOp(ConvolutionOp):
             for tap, source, target in taps:
                 k.xp.add(images[source], columns[:, :, tap][target], out=images[source], casting="same_kind")
 
+    def vjp(self, b: Backward, g: Value, out: Value, features: Value, filters: Value, *sizes: Value) -> Gradients:
+        of_filters = self.to_filters(b, g, features, filters)
+        return [self.to_features(b, g, filters), of_filters]
+
 
 class ConvFiltersOp(ConvolutionOp):
     """From an image and features to filters of window size `kernel`: the adjoint of `pir.conv` in its filters."""
@@ -160,3 +188,6 @@ class ConvFiltersOp(ConvolutionOp):
             for a, b in zip(c.matrices(staged, rank), c.matrices(columns, rank), strict=True):
                 k.matmul(a, b.swapaxes(1, 2), product)
                 k.xp.add(total, product, out=total, casting="same_kind")
+
+    def vjp(self, b: Backward, g: Value, out: Value, image: Value, features: Value) -> Gradients:
+        return [self.to_image(b, features, g, image), self.to_features(b, image, g)]

@@ -8,6 +8,7 @@ import numpy as np
 
 from pir.dialects.base import Setting, TensorOp, common_dtype
 from pir.dialects.constant import constant_of
+from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel, Scalar
 from pir.dialects.sizes import Sizes, Spec
 from pir.dialects.types import DType, as_dtype, tensor_type
@@ -15,10 +16,14 @@ from pir.dialects.types import DType, as_dtype, tensor_type
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
     from pir.dialects.value import Value
+    from pir.passes.autodiff.backward import Backward
 
 
 class ElementwiseOp(TensorOp):
-    """By default the kernel is the ufunc `UFUNC`, and the scalar form is the primitive with the op's own name."""
+    """By default the kernel is the ufunc `UFUNC`, and the scalar form is the primitive with the op's own name.
+
+    `vjp` gives gradients in the shape of the result; autodiff sums them over the axes that were broadcast.
+    """
 
     REUSES = slice(None)
     KINDS: ClassVar[str] = "iuf"
@@ -61,6 +66,9 @@ class AddOp(BinaryOp):
         kept = _unless_neutral(x, y, -0.0)
         return _unless_neutral(y, x, -0.0) if kept is None else kept
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value, y: Value) -> Gradients:
+        return [g, g]
+
 
 class SubOp(BinaryOp):
     """`x - y`."""
@@ -70,6 +78,9 @@ class SubOp(BinaryOp):
 
     def simplify(self, b: Builder, x: Value, y: Value) -> Value | None:
         return _unless_neutral(x, y, 0)
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value, y: Value) -> Gradients:
+        return [g, -g]
 
 
 class MulOp(BinaryOp):
@@ -81,6 +92,9 @@ class MulOp(BinaryOp):
     def simplify(self, b: Builder, x: Value, y: Value) -> Value | None:
         kept = _unless_neutral(x, y, 1)
         return _unless_neutral(y, x, 1) if kept is None else kept
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value, y: Value) -> Gradients:
+        return [g * y, g * x]
 
 
 class DivisionOp(BinaryOp):
@@ -113,12 +127,18 @@ class DivOp(DivisionOp):
     def simplify(self, b: Builder, x: Value, y: Value) -> Value | None:
         return _unless_neutral(x, y, 1)
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value, y: Value) -> Gradients:
+        return [g / y, -(g * out) / y]
+
 
 class RemOp(DivisionOp):
     """The remainder with the sign of `x`, as C's `%` and `fmod`."""
 
     name = "pir.rem"
     UFUNC = "fmod"
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value, y: Value) -> Gradients:
+        return [g, g * b.round((out - x) / y)]
 
 
 def _truncation_rounded_up(s: Scalar[Any], remainder: Any, y: Any) -> Any:
@@ -141,12 +161,16 @@ class ModOp(DivisionOp):
         signed_zero = s.op("select", s.op("lt", y, zero), s.constant(-0.0, y.dtype), zero)
         return s.op("select", s.op("eq", remainder, zero), signed_zero, result)
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value, y: Value) -> Gradients:
+        return [g, -g * (x // y)]
+
 
 class FloorDivOp(DivisionOp):
     """The quotient rounded down, as Python's `//`."""
 
     name = "pir.floor_div"
     UFUNC = "floor_divide"
+    FLAT = True
 
     def scalar(self, s: Scalar[Any], x: Any, y: Any) -> Any:
         remainder = s.op("rem", x, y)
@@ -179,6 +203,15 @@ class PowOp(BinaryOp):
             return x * x * x
         return _unless_neutral(x, y, 1)
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value, y: Value) -> Gradients:
+        # A zero `y` or `x` would give 0 * inf, where the slope is 0.
+        return [g * (y * x ** b.where(y == 0, 1, y - 1)), g * (out * b.log(b.where(x == 0, 1, x)))]
+
+
+def _to_winner(b: Backward, g: Value, wins: Value, ties: Value) -> Gradients:
+    """All of `g` goes to the operand that was chosen; at a tie, half goes to each."""
+    return [b.where(ties, g * 0.5, b.where(wins, g, 0)), b.where(ties, g * 0.5, b.where(wins, 0, g))]
+
 
 class MaxOp(BinaryOp):
     """The larger of `x` and `y`; NaN if either is."""
@@ -186,12 +219,18 @@ class MaxOp(BinaryOp):
     name = "pir.max"
     UFUNC, KINDS = "maximum", "biuf"
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value, y: Value) -> Gradients:
+        return _to_winner(b, g, x > y, x == y)
+
 
 class MinOp(BinaryOp):
     """The smaller of `x` and `y`; NaN if either is."""
 
     name = "pir.min"
     UFUNC, KINDS = "minimum", "biuf"
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value, y: Value) -> Gradients:
+        return _to_winner(b, g, x < y, x == y)
 
 
 class NegOp(ElementwiseOp):
@@ -203,6 +242,9 @@ class NegOp(ElementwiseOp):
     def simplify(self, b: Builder, x: Value) -> Value | None:
         return x.source(0) if isinstance(x.op, NegOp) else None
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [-g]
+
 
 class AbsOp(ElementwiseOp):
     """The absolute value."""
@@ -210,12 +252,16 @@ class AbsOp(ElementwiseOp):
     name = "pir.abs"
     UFUNC = "absolute"
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [g * b.sign(x)]
+
 
 class SignOp(ElementwiseOp):
     """-1, 0 or 1; NaN for NaN."""
 
     name = "pir.sign"
     UFUNC = "sign"
+    FLAT = True
 
     def scalar(self, s: Scalar[Any], x: Any) -> Any:
         zero = s.constant(0, x.dtype)
@@ -234,6 +280,9 @@ class ReluOp(ElementwiseOp):
     def scalar(self, s: Scalar[Any], x: Any) -> Any:
         zero = s.constant(0, x.dtype)
         return s.op("select", s.op("lt", x, zero), zero, x)
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [b.where(out > 0, g, 0)]
 
 
 class CastOp(ElementwiseOp):
@@ -257,6 +306,9 @@ class CastOp(ElementwiseOp):
         if isinstance(x.op, CastOp) and _holds_exactly(x.dtype, x.source(0).dtype):
             return x.source(0).astype(self.to)
         return None
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [g.astype(x.dtype)]
 
 
 def _holds_exactly(wide: DType, narrow: DType) -> bool:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pir.dialects.base import Setting, TensorOp, check_axis, common_dtype
+from pir.dialects.gradient import Gradients, Part
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.sizes import Size, Sizes, Spec
 from pir.dialects.slicing import SHAPE_VECTOR
@@ -18,6 +19,7 @@ from pir.errors import RunError, VerifyError
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
     from pir.dialects.value import Value
+    from pir.passes.autodiff.backward import Backward
 
 
 class IndexedOp(TensorOp):
@@ -86,6 +88,9 @@ class GatherOp(IndexedOp):
             return b.stack([x[int(i)] for i in first.const])
         return None
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value, *indices: Value) -> Gradients:
+        return [Part(lambda whole: b.scatter(whole, indices, g, self.axis, "add"))]
+
 
 class ScatterOp(IndexedOp):
     """`x` with `x[:, ..., i, j, ...]` updated from the second operand, which broadcasts.
@@ -113,6 +118,27 @@ class ScatterOp(IndexedOp):
         if math.prod(picked):
             updates = k.contiguous(k.xp.broadcast_to(updates, picked)).reshape(shape[0], rows.size, shape[2])
             k.put(out.reshape(shape), rows, updates, self.UFUNCS[self.mode])
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value, updates: Value, *indices: Value) -> Gradients:
+        def pick(whole: Value) -> Value:
+            return b.gather(whole, indices, self.axis)
+
+        def put(whole: Value, values: Any, mode: str) -> Value:
+            return b.scatter(whole, indices, values, self.axis, mode)
+
+        if self.mode in ("set", "add"):
+            part = b.detached(pick(g))
+            rest = g if self.mode == "add" else put(g, 0, "set")
+        elif self.mode == "mul":  # an update's slope is the product of the other factors, some of which may be 0
+            zero = (updates == 0).astype(I64)
+            safe, zeros = b.where(updates == 0, 1, updates), put(b.zeros(b.dims(x), I64), zero, "add")
+            part = b.where(pick(zeros) == zero, pick(g * put(x, safe, "mul")) / safe, 0)
+            rest = put(g, updates, "mul")
+        else:  # those that tie for the extreme share its gradient
+            kept, chosen = x == out, updates == pick(out)
+            share = g / put(kept.astype(g.dtype), chosen.astype(g.dtype), "add")
+            part, rest = b.where(chosen, pick(share), 0), b.where(kept, share, 0)
+        return [rest, b.unbroadcast(part, updates)]
 
 
 class NonZeroOp(TensorOp):

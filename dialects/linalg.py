@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from pir.dialects.base import TensorOp, common_dtype
+from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.sizes import Sizes, Spec
 from pir.errors import VerifyError
+
+if TYPE_CHECKING:
+    from pir.dialects.value import Value
+    from pir.passes.autodiff.backward import Backward
 
 
 class MatMulOp(TensorOp):
@@ -27,6 +34,14 @@ class MatMulOp(TensorOp):
         k.matmul(*(x if x.dtype == wide and _suits_blas(x) else k.contiguous(x, wide) for x in (a, b)), product)
         if product is not out:
             k.xp.copyto(out, product, casting="same_kind")
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value, y: Value) -> Gradients:
+        if y.rank == 2 and x.rank > 2:  # one tall product, not a matrix for each of the batch and then their sum
+            rows = b.count(g, range(g.rank - 1))
+            of_y = x.reshape(rows, b.dim(x, -1)).mT @ g.reshape(rows, b.dim(g, -1))
+        else:
+            of_y = b.unbroadcast(x.mT @ g, y, out, skip=2)
+        return [b.unbroadcast(g @ y.mT, x, out, skip=2), of_y]
 
 
 def _suits_blas(x: Array) -> bool:

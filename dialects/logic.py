@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from pir.dialects.base import common_dtype
 from pir.dialects.elementwise import BinaryOp, ElementwiseOp
+from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.sizes import Spec
 from pir.dialects.types import BOOL, DType
@@ -14,6 +15,7 @@ from pir.errors import VerifyError
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
     from pir.dialects.value import Value
+    from pir.passes.autodiff.backward import Backward
 
 
 class CompareOp(BinaryOp):
@@ -159,3 +161,6 @@ class SelectOp(ElementwiseOp):
         if condition.rank == 0 and condition.const is not None and x.type == y.type and x.size is not None:
             return x if condition.const else y
         return None
+
+    def vjp(self, b: Backward, g: Value, out: Value, condition: Value, x: Value, y: Value) -> Gradients:
+        return [None, b.where(condition, g, 0), b.where(condition, 0, g)]

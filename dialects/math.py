@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
+import math
+from typing import TYPE_CHECKING
+
 from pir.dialects.elementwise import ElementwiseOp
+from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
+
+if TYPE_CHECKING:
+    from pir.dialects.value import Value
+    from pir.passes.autodiff.backward import Backward
 
 
 class FloatOp(ElementwiseOp):
@@ -21,6 +29,9 @@ class SigmoidOp(FloatOp):
         k.xp.add(out, 1, out=out)
         k.xp.reciprocal(out, out=out)
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [g * (out * (1 - out))]
+
 
 class ErfOp(FloatOp):
     """The error function."""
@@ -30,12 +41,16 @@ class ErfOp(FloatOp):
     def compute(self, k: Kernel, out: Array, x: Array) -> None:
         k.erf(x, out)
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [g * (b.exp(-(x * x)) * (2 / math.sqrt(math.pi)))]
+
 
 class FloorOp(FloatOp):
     """Rounds down."""
 
     name = "pir.floor"
     UFUNC = "floor"
+    FLAT = True
 
 
 class CeilOp(FloatOp):
@@ -43,6 +58,7 @@ class CeilOp(FloatOp):
 
     name = "pir.ceil"
     UFUNC = "ceil"
+    FLAT = True
 
 
 class RoundOp(FloatOp):
@@ -50,6 +66,7 @@ class RoundOp(FloatOp):
 
     name = "pir.round"
     UFUNC = "rint"
+    FLAT = True
 
 
 class SqrtOp(FloatOp):
@@ -58,12 +75,18 @@ class SqrtOp(FloatOp):
     name = "pir.sqrt"
     UFUNC = "sqrt"
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [g / (out + out)]
+
 
 class ExpOp(FloatOp):
     """`e` to the power `x`."""
 
     name = "pir.exp"
     UFUNC = "exp"
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [g * out]
 
 
 class LogOp(FloatOp):
@@ -72,12 +95,18 @@ class LogOp(FloatOp):
     name = "pir.log"
     UFUNC = "log"
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [g / x]
+
 
 class Log1pOp(FloatOp):
     """`log(1 + x)`, exact near 0."""
 
     name = "pir.log1p"
     UFUNC = "log1p"
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [g / (1 + x)]
 
 
 class Expm1Op(FloatOp):
@@ -86,12 +115,18 @@ class Expm1Op(FloatOp):
     name = "pir.expm1"
     UFUNC = "expm1"
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [g * (out + 1)]
+
 
 class TanhOp(FloatOp):
     """The hyperbolic tangent."""
 
     name = "pir.tanh"
     UFUNC = "tanh"
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [g * (1 - out * out)]
 
 
 class SinOp(FloatOp):
@@ -100,12 +135,18 @@ class SinOp(FloatOp):
     name = "pir.sin"
     UFUNC = "sin"
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [g * b.cos(x)]
+
 
 class CosOp(FloatOp):
     """The cosine."""
 
     name = "pir.cos"
     UFUNC = "cos"
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [-g * b.sin(x)]
 
 
 class TanOp(FloatOp):
@@ -114,12 +155,18 @@ class TanOp(FloatOp):
     name = "pir.tan"
     UFUNC = "tan"
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [g * (1 + out * out)]
+
 
 class AsinOp(FloatOp):
     """The inverse sine."""
 
     name = "pir.asin"
     UFUNC = "arcsin"
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [g / b.sqrt(1 - x * x)]
 
 
 class AcosOp(FloatOp):
@@ -128,12 +175,18 @@ class AcosOp(FloatOp):
     name = "pir.acos"
     UFUNC = "arccos"
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [-g / b.sqrt(1 - x * x)]
+
 
 class AtanOp(FloatOp):
     """The inverse tangent."""
 
     name = "pir.atan"
     UFUNC = "arctan"
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [g / (1 + x * x)]
 
 
 class SinhOp(FloatOp):
@@ -142,12 +195,18 @@ class SinhOp(FloatOp):
     name = "pir.sinh"
     UFUNC = "sinh"
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [g * b.emit(CoshOp, x)]
+
 
 class CoshOp(FloatOp):
     """The hyperbolic cosine."""
 
     name = "pir.cosh"
     UFUNC = "cosh"
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [g * b.emit(SinhOp, x)]
 
 
 class AsinhOp(FloatOp):
@@ -156,6 +215,9 @@ class AsinhOp(FloatOp):
     name = "pir.asinh"
     UFUNC = "arcsinh"
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [g / b.sqrt(x * x + 1)]
+
 
 class AcoshOp(FloatOp):
     """The inverse hyperbolic cosine."""
@@ -163,9 +225,15 @@ class AcoshOp(FloatOp):
     name = "pir.acosh"
     UFUNC = "arccosh"
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [g / b.sqrt(x * x - 1)]
+
 
 class AtanhOp(FloatOp):
     """The inverse hyperbolic tangent."""
 
     name = "pir.atanh"
     UFUNC = "arctanh"
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [g / (1 - x * x)]

@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pir.dialects.base import CompositeOp, Ints, Setting, check_axes, common_dtype
+from pir.dialects.gradient import Gradients
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.sizes import Sizes, Spec
 
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
     from pir.dialects.value import Value
+    from pir.passes.autodiff.backward import Backward
 
 
 class RescalingOp(CompositeOp):
@@ -28,6 +30,13 @@ class RescalingOp(CompositeOp):
     def rescale(self, b: Builder, x: Value) -> Value:
         raise NotImplementedError
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [self.unscale(b, *(v.astype(wide_dtype(x.dtype)) for v in (g, out, x))).astype(x.dtype)]
+
+    def unscale(self, b: Backward, g: Value, out: Value, x: Value) -> Value:
+        """The gradient of `rescale`."""
+        raise NotImplementedError
+
 
 class SoftmaxOp(RescalingOp):
     """`exp(x)` over its sum along `axes`."""
@@ -37,6 +46,9 @@ class SoftmaxOp(RescalingOp):
     def rescale(self, b: Builder, x: Value) -> Value:
         powers = b.exp(x - x.max(self.axes, keepdims=True))
         return powers * (1 / powers.sum(self.axes, keepdims=True))
+
+    def unscale(self, b: Backward, g: Value, out: Value, x: Value) -> Value:
+        return out * (g - (g * out).sum(self.axes, keepdims=True))
 
 
 class LogSoftmaxOp(RescalingOp):
@@ -48,6 +60,9 @@ class LogSoftmaxOp(RescalingOp):
         shifted = x - x.max(self.axes, keepdims=True)
         return shifted - b.log(b.exp(shifted).sum(self.axes, keepdims=True))
 
+    def unscale(self, b: Backward, g: Value, out: Value, x: Value) -> Value:
+        return g - b.exp(out) * g.sum(self.axes, keepdims=True)
+
 
 class NormalizeOp(RescalingOp):
     """`(x - mean) / sqrt(variance + epsilon)` along `axes`: the core of layer, batch, instance and group norm."""
@@ -55,8 +70,16 @@ class NormalizeOp(RescalingOp):
     name = "pir.normalize"
     epsilon: Setting[float] = Setting(float, 1e-5)
 
-    def rescale(self, b: Builder, x: Value) -> Value:
+    def centred_and_scale(self, b: Builder, x: Value) -> tuple[Value, Value]:
         count = b.count(x, self.axes).astype(x.dtype)
         centred = x - x.sum(self.axes, keepdims=True) / count
         variance = (centred * centred).sum(self.axes, keepdims=True) / count
-        return centred * (1 / b.sqrt(variance + self.epsilon))
+        return centred, 1 / b.sqrt(variance + self.epsilon)
+
+    def rescale(self, b: Builder, x: Value) -> Value:
+        centred, scale = self.centred_and_scale(b, x)
+        return centred * scale
+
+    def unscale(self, b: Backward, g: Value, out: Value, x: Value) -> Value:
+        _, scale = self.centred_and_scale(b, x)
+        return scale * (g - g.mean(self.axes, keepdims=True) - out * (g * out).mean(self.axes, keepdims=True))

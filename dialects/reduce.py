@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from pir.dialects.base import Ints, Setting, TensorOp, check_axes, check_axis, common_dtype
+from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.sizes import Sizes, Spec
 from pir.dialects.types import F16, F32, I64, DType
@@ -15,6 +16,7 @@ from pir.dialects.types import F16, F32, I64, DType
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
     from pir.dialects.value import Value
+    from pir.passes.autodiff.backward import Backward
 
 
 def reduced_shape(shape: tuple[Any, ...], axes: Ints, keepdims: bool) -> tuple[Any, ...]:
@@ -68,6 +70,10 @@ class ReduceOp(TensorOp):
             return x if self.keepdims else b.squeeze(x, self.axes)
         return None
 
+    def aligned(self, b: Builder, reduced: Value) -> Value:
+        """The result, or its gradient, with the axes of the operand."""
+        return reduced if self.keepdims else b.unsqueeze(reduced, self.axes)
+
 
 class ReduceSumOp(ReduceOp):
     """The sum along `axes`, in the operand's dtype."""
@@ -77,6 +83,9 @@ class ReduceSumOp(ReduceOp):
 
     def identity(self, dtype: DType) -> Any:
         return 0
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [b.broadcast_to(self.aligned(b, g), b.dims(x))]
 
 
 class ReduceProdOp(ReduceOp):
@@ -88,8 +97,23 @@ class ReduceProdOp(ReduceOp):
     def identity(self, dtype: DType) -> Any:
         return 1
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        """Each element's slope is the product of the others, which `out / x` would miss where `x` is 0."""
+        zero = x == 0
+        safe, zeros = b.where(zero, 1, x), zero.sum(self.axes, keepdims=True)
+        others = safe.prod(self.axes, keepdims=True) / safe
+        return [b.where(zeros == zero.astype(I64), self.aligned(b, g) * others, 0)]
 
-class ReduceMaxOp(ReduceOp):
+
+class ReduceExtremeOp(ReduceOp):
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        """Elements that tie share the gradient evenly."""
+        chosen = x == self.aligned(b, out)
+        ties = chosen.astype(wide_dtype(x.dtype)).sum(self.axes, keepdims=True)
+        return [b.where(chosen, (self.aligned(b, g) / ties).astype(x.dtype), 0)]
+
+
+class ReduceMaxOp(ReduceExtremeOp):
     """The maximum along `axes`; for bools, "any". No elements give the dtype's lowest value."""
 
     name = "pir.reduce_max"
@@ -99,7 +123,7 @@ class ReduceMaxOp(ReduceOp):
         return extreme(dtype, False)
 
 
-class ReduceMinOp(ReduceOp):
+class ReduceMinOp(ReduceExtremeOp):
     """The minimum along `axes`; for bools, "all". No elements give the dtype's highest value."""
 
     name = "pir.reduce_min"
@@ -157,6 +181,10 @@ class CumSumOp(AlongAxisOp):
 
     def compute(self, k: Kernel, out: Array, x: Array) -> None:
         k.xp.cumsum(x, axis=self.axis, dtype=out.dtype, out=out)
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        backwards = {self.axis: slice(None, None, -1)}
+        return [b.slice(b.slice(g, backwards).cumsum(self.axis), backwards)]
 
 
 class ArgSortOp(AlongAxisOp):

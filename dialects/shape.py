@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from pir.dialects.base import Ints, Setting, TensorOp, ViewOp, check_axes, check_axis, static_size
+from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.sizes import UNKNOWN, Size, Sizes, Spec, is_, known
 from pir.dialects.types import I64, TensorType, Type, accepts, tensor_type
@@ -14,6 +15,7 @@ from pir.errors import RunError, VerifyError
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
     from pir.dialects.value import Value
+    from pir.passes.autodiff.backward import Backward
 
 Strides = Sequence[Size]
 
@@ -69,12 +71,17 @@ class IotaOp(TensorOp):
         return Spec((n,), I64)
 
     def compute(self, k: Kernel, out: Array, n: int) -> None:
-        out[:1] = 0
-        done = 1
-        while done < n:  # `arange` has no `out`
-            count = min(done, n - done)
-            k.xp.add(out[:count], done, out=out[done : done + count])
-            done += count
+        count_up(k, out)
+
+
+def count_up(k: Kernel, out: Array) -> None:
+    """Fills a vector with 0, 1, ... `arange` has no `out`."""
+    out[:1] = 0
+    done = 1
+    while done < len(out):
+        count = min(done, len(out) - done)
+        k.xp.add(out[:count], done, out=out[done : done + count])
+        done += count
 
 
 def _reshaped_spec(s: Sizes, x: Spec, sizes: Sequence[Size]) -> Spec:
@@ -149,6 +156,9 @@ class ReshapeOp(ViewOp):
             return b.reshape(x.source(0), [size if n is None else n for n, size in zip(shape, sizes, strict=True)])
         return None
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value, *sizes: Value) -> Gradients:
+        return [b.shaped_like(g, x)]
+
 
 class ReshapeToOp(TensorOp):
     """A copy in the shape that a vector gives. The rank of the result is unknown until the run."""
@@ -171,6 +181,9 @@ class ReshapeToOp(TensorOp):
 
     def simplify(self, b: Builder, x: Value, shape: Value) -> Value | None:
         return None if shape.size is None else b.reshape(x, b.elements(shape))
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value, shape: Value) -> Gradients:
+        return [b.shaped_like(g, x)]
 
 
 class SqueezeOp(ViewOp):
@@ -200,6 +213,9 @@ class SqueezeOp(ViewOp):
             return x[0]
         return None if self.axes else x
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [b.unsqueeze(g, self.axes)]
+
 
 class UnsqueezeOp(ViewOp):
     """Adds axes of size 1, at the positions `axes` of the result."""
@@ -224,6 +240,9 @@ class UnsqueezeOp(ViewOp):
     def simplify(self, b: Builder, x: Value) -> Value | None:
         return None if self.axes else x
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [b.squeeze(g, self.axes)]
+
 
 class TransposeOp(ViewOp):
     """Axis `i` of the result is axis `perm[i]` of the operand."""
@@ -246,6 +265,9 @@ class TransposeOp(ViewOp):
         if isinstance(x.op, TransposeOp):
             return b.transpose(x.source(0), [x.op.perm[axis] for axis in self.perm])
         return x if self.perm == tuple(range(x.rank)) else None
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [b.transpose(g, sorted(range(x.rank), key=self.perm.__getitem__))]
 
 
 def broadcast_strides(s: Sizes, shape: Sequence[Size], strides: Strides, target: Sequence[Size]) -> Strides:
@@ -282,6 +304,9 @@ class BroadcastOp(ViewOp):
     def simplify(self, b: Builder, x: Value, *sizes: Value) -> Value | None:
         return x if x.size is not None and x.type == self.result.type else None
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value, *sizes: Value) -> Gradients:
+        return [b.unbroadcast(g, x, out)]
+
 
 class RefineOp(ViewOp):
     """The operand as the narrower `type`, which is checked in the run. The operand's rank may be unknown."""
@@ -308,6 +333,9 @@ class RefineOp(ViewOp):
     def simplify(self, b: Builder, x: Value) -> Value | None:
         return x if accepts(self.type, x.type) else None
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [b.conformed(g, out, x)]
+
 
 class CheckOp(ViewOp):
     """The first operand, if the second, a `tensor<i64>`, is not 0. Otherwise the run fails with `message`."""
@@ -332,3 +360,28 @@ class CheckOp(ViewOp):
 
     def simplify(self, b: Builder, x: Value, holds: Value) -> Value | None:
         return x if holds.const else None
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value, holds: Value) -> Gradients:
+        return [g]
+
+
+class BarrierOp(ViewOp):
+    """The operand. No pass looks through it, so what is computed from it is computed anew, and not kept from before."""
+
+    name = "pir.barrier"
+    BARRIER = True
+
+    def infer(self, s: Sizes, x: Spec) -> Spec:
+        return x
+
+    def foldable(self, x: Array) -> bool:
+        return False
+
+    def view(self, k: Kernel, shape: Ints, x: Array) -> Array:
+        return x
+
+    def restride(self, s: Sizes, x: Spec, strides: Strides, out: Spec) -> tuple[Size, Strides]:
+        return 0, strides
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+        return [g]

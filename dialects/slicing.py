@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from pir.dialects.base import Ints, Setting, TensorOp, ViewOp, check_axes, check_axis, common_dtype
 from pir.dialects.elementwise import ElementwiseOp
+from pir.dialects.gradient import Gradients, Part, Tile
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.shape import BroadcastOp, ReshapeOp, Strides, UnsqueezeOp
 from pir.dialects.sizes import Size, Sizes, Spec, is_, known
@@ -15,6 +17,7 @@ from pir.errors import VerifyError
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
     from pir.dialects.value import Value
+    from pir.passes.autodiff.backward import Backward
 
 END = 2**63 - 1
 """A bound past the end of any axis; `-END` lies before the start of any."""
@@ -63,6 +66,9 @@ class SlicingOp(TensorOp):
             key[axis] = slice(*bounds[3 * i : 3 * i + 3])
         return (*key, ...)
 
+    def slices(self, bounds: Sequence[Any]) -> dict[int, slice]:
+        return {axis: slice(*bounds[3 * i : 3 * i + 3]) for i, axis in enumerate(self.axes)}
+
 
 class SliceOp(SlicingOp, ViewOp):
     """`x[start:stop:step]` on each of `axes`, with Python's rules for bounds that are negative or too large."""
@@ -88,6 +94,14 @@ class SliceOp(SlicingOp, ViewOp):
             if not (is_(start, 0) and is_(step, 1) and known(stop) and stop >= length):
                 return None
         return x
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value, *bounds: Value) -> Gradients:
+        slices, tile = self.slices(bounds), None
+        numbers = self.static_operands()[1:]
+        if len(self.axes) == 1 and all(map(known, numbers)) and (length := x.shape[self.axes[0]]) is not None:
+            start, stop, step = slice(*numbers).indices(length)
+            tile = Tile(self.axes[0], start, stop, g) if step == 1 and start < stop else None
+        return [Part(lambda whole: b.set_slice(whole, slices, b.slice(whole, slices) + g), tile)]
 
 
 class IndexOp(ViewOp):
@@ -130,6 +144,13 @@ class IndexOp(ViewOp):
                 return b.emit(type(op), *(v[i % len(v)] if v.rank else v for v in sources), **op.settings)
         return None
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value, index: Value) -> Gradients:
+        tile = None
+        if index.const is not None and (length := x.shape[self.axis]):
+            start = int(index.const) % length
+            tile = Tile(self.axis, start, start + 1, b.unsqueeze(g, self.axis))
+        return [Part(lambda whole: b.scatter(whole, [index], g, self.axis, "add"), tile)]
+
 
 def _is_short_chain(x: Value, budget: int = 24) -> bool:
     """Whether few elementwise ops lead to `x`, counted once per path: splitting it into scalars repeats them all."""
@@ -157,6 +178,11 @@ class SetSliceOp(SlicingOp):
             k.xp.copyto(out, x)
         k.xp.copyto(out[self.key(out.ndim, bounds)], update)
 
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value, update: Value, *bounds: Value) -> Gradients:
+        slices = self.slices(bounds)
+        part = b.unbroadcast(b.detached(b.slice(g, slices)), update)
+        return [b.set_slice(g, slices, b.constant(0, g.dtype)), part]
+
 
 class ConcatOp(TensorOp):
     """Joins the operands along `axis`."""
@@ -176,6 +202,10 @@ class ConcatOp(TensorOp):
         if len(kept) == 1:
             return kept[0]
         return b.concat(kept, self.axis) if len(kept) < len(parts) else None
+
+    def vjp(self, b: Backward, g: Value, out: Value, *parts: Value) -> Gradients:
+        edges = itertools.accumulate((b.dims(part)[self.axis] for part in parts), initial=0)
+        return [b.slice(g, {self.axis: slice(*pair)}) for pair in itertools.pairwise(edges)]
 
 
 def joined_spec(s: Sizes, parts: Sequence[Spec], axis: int) -> Spec:
@@ -221,3 +251,7 @@ class PadOp(TensorOp):
 
     def simplify(self, b: Builder, x: Value, fill: Value, *widths: Value) -> Value | None:
         return x if all(is_(width, 0) for width in self.static_operands()[2:]) else None
+
+    def vjp(self, b: Backward, g: Value, out: Value, x: Value, fill: Value, *widths: Value) -> Gradients:
+        inner = {axis: slice(widths[2 * axis], widths[2 * axis] + size) for axis, size in enumerate(b.dims(x))}
+        return [b.slice(g, inner), b.set_slice(g, inner, b.constant(0, g.dtype)).sum()]

@@ -228,6 +228,7 @@ add(
     lambda x: np.broadcast_to(x, (2, len(x), 3)),
 )
 add("refine", [real(N, 4), number(3)], lambda b, x, n: b.refine(x[:, :n], [None, 3]), lambda x, n: x[:, :n])
+add("barrier", [real(N, 3)], op("barrier"), lambda x: x)
 add("check", [real(N, 3)], lambda b, x: b.check(x, x < 9, "too large"), lambda x: x)
 
 # Parts
@@ -355,6 +356,13 @@ def _add_pools(label, sizes, **window):
             y[at] = ufunc(y[at], x[source])
         return y
 
+    def argmax_pool(x):
+        best, y = pool(x, np.maximum, 0), np.full(x.shape[:2] + counts, -1, np.int32)
+        for at, _, source in reversed(meetings):
+            y[at][x[source] == best[at]] = np.ravel_multi_index(source[1:], sizes)
+        return y
+
+    add(f"argmax_pool{label}", [ints(N, 2, *sizes, low=0, high=4)], op("argmax_pool", **window), argmax_pool)
     add(f"max_pool{label}", [real(N, 2, *sizes)], op("max_pool", **window), lambda x: pool(x, np.maximum, -np.inf))
     add(f"sum_pool{label}", [real(N, 2, *sizes)], op("sum_pool", **window), lambda x: pool(x, np.add, 0))
 

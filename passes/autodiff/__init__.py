@@ -1,0 +1,113 @@
+"""Reverse-mode differentiation. The result is an ordinary program: docs/training.md describes its form."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xdsl.ir import SSAValue
+
+from pir.dialects.base import LiteralOp, ViewOp, ops_of
+from pir.dialects.constant import WeightOp
+from pir.dialects.control import ReturnOp, WhileOp, block_of, walk
+from pir.dialects.graph import set_hint
+from pir.dialects.program import Module
+from pir.dialects.shape import BroadcastOp
+from pir.dialects.types import ArrayType, type_of
+from pir.dialects.value import Value
+from pir.dialects.verify import verify
+from pir.errors import InputError, suggestion
+from pir.passes.autodiff.backward import Counting
+from pir.passes.autodiff.flow import prune
+from pir.passes.autodiff.reverse import Reversal
+from pir.passes.expand import unfuse
+from pir.passes.rewrite import erase, move_before, replace
+
+PREFIX = "grad_"
+"""Starts the name of each output that is a gradient."""
+
+
+def grad(module: Module, *, wrt: list[str]) -> None:
+    """Makes the outputs the gradients of the sum of the first output, one for each input or weight in `wrt`."""
+    differentiate(module, wrt)
+
+
+def value_and_grad(module: Module, *, wrt: list[str]) -> None:
+    """As `grad`, with the loss as the first output."""
+    differentiate(module, wrt, value=True)
+
+
+def differentiate(module: Module, wrt: Sequence[str], value: bool = False, others: bool = False) -> None:
+    """The outputs become: with `value` the loss; the gradients; and with `others` the old outputs after the first."""
+    unfuse(module)
+    _gather_literals(module)
+    variables = {name: _variable(module, name) for name in wrt}
+    _hoist_views(module)
+    end = module.op.end
+    if not end.operands or type_of(end.operands[0]).dtype.kind != "f":
+        found = f"{end.names[0]!r} is a {end.operands[0].type}" if end.operands else "the program has none"
+        raise InputError(f"the loss is the sum of the first output, which must be floating-point, but {found}")
+    b = Counting(module)
+    with b.ahead_of(end):
+        loss = _total(b, b.of(end.operands[0])).ssa
+    after = list(zip(end.names, end.operands, strict=True))[1:] if others else []
+    _set_outputs(module, [("loss", loss), *after])
+    prune(module.body)
+
+    gradients = dict(zip(variables, Reversal(module, loss, list(variables.values())).program(), strict=True))
+    for name, gradient in gradients.items():
+        if not gradient.name_hint:
+            set_hint(gradient, PREFIX + name)
+    _set_outputs(module, [*[("loss", loss)] * value, *((PREFIX + name, gradients[name]) for name in wrt), *after])
+    prune(module.body)
+    used = {op.key for op in ops_of(module.body) if isinstance(op, WeightOp)}
+    module.weights = {key: array for key, array in module.weights.items() if key in used}
+    verify(module.op)
+
+
+def _set_outputs(module: Module, outputs: Sequence[tuple[str, SSAValue]]) -> None:
+    old = module.op.end
+    erase(old)
+    module.body.add_op(ReturnOp.make([x for _, x in outputs], {"names": tuple(name for name, _ in outputs)}, old.place))
+
+
+def _total(b: Counting, x: Value) -> Value:
+    if isinstance(x.type, ArrayType):
+        return b.repeat(b.length(x), [b.constant(0, x.dtype)], lambda i, total: [total + _total(b, x[i])])[0]
+    return (x if x.ranked else x.reshape(-1)).sum()
+
+
+def _gather_literals(module: Module) -> None:
+    """Puts constants and weights first in the program, where the backward pass sees them, and each weight once."""
+    weights: dict[str, WeightOp] = {}
+    first = next(op for op in ops_of(module.body) if not isinstance(op, LiteralOp))
+    for op in list(walk(module.body)):
+        if isinstance(op, WeightOp) and weights.setdefault(op.key, op) is not op:
+            replace(op, weights[op.key].results)
+        elif isinstance(op, LiteralOp):
+            move_before(op, first)
+
+
+def _variable(module: Module, name: str) -> SSAValue:
+    """The input or weight that `name` names. A weight is made trainable."""
+    known: dict[str, SSAValue] = {op.key: op.result for op in ops_of(module.body) if isinstance(op, WeightOp)}
+    known = {key: value for key, value in known.items() if not key.startswith("constant.")}
+    known.update(zip(module.op.names, module.body.args, strict=True))
+    if name not in known:
+        listed = ", ".join([*map(repr, list(known)[:8]), *["..."] * (len(known) > 8)]) or "none"
+        raise InputError(f"there is no input or weight {name!r}{suggestion(name, known) or f'; there are: {listed}'}")
+    if type_of(value := known[name]).dtype.kind != "f":
+        raise InputError(f"{name!r} is a {value.type}, and only floating-point values have gradients")
+    if isinstance(old := value.owner, WeightOp) and not old.trainable:
+        module.body.insert_op_before(new := WeightOp.make([], old.settings | {"trainable": True}, old.place), old)
+        replace(old, new.results)
+        return new.result
+    return value
+
+
+def _hoist_views(module: Module) -> None:
+    """Moves views of a loop's captures out of it. The gradient of `xs.T[i]` then costs a row a trip, not all of `xs`."""
+    for loop in reversed([op for op in walk(module.body) if isinstance(op, WhileOp)]):
+        for op in ops_of(loop.body):
+            movable = isinstance(op, ViewOp) and not isinstance(op, BroadcastOp) and not op.BARRIER
+            if movable and all(block_of(value) is not loop.body for value in op.operands) and not op.can_fail():
+                move_before(op, loop)

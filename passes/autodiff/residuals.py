@@ -1,0 +1,163 @@
+"""What the forward pass keeps for the backward pass.
+
+Gradients are first built as if every forward value were at hand. Then the forward values that they read are cut off
+from their sources at the least cost in bytes, by a minimum cut. What lies on the cut is kept, and what lies beyond it is
+computed again. Only cheap ops may lie beyond it, so no product or convolution runs twice.
+
+    %y = relu(%x * %gain)              the backward pass reads %x, and %y > 0
+    keeps %x alone; or the bool mask alone, if nothing else needs %x
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+from xdsl.ir import Block, SSAValue
+
+from pir.dialects.array import ArrayReadOp
+from pir.dialects.base import Op, TensorOp, ViewOp, ops_of
+from pir.dialects.constant import ConstantOp
+from pir.dialects.control import block_of, captures, is_control, reads, walk
+from pir.dialects.elementwise import ElementwiseOp
+from pir.dialects.index import GatherOp
+from pir.dialects.internal import UnpinOp
+from pir.dialects.shape import BarrierOp, IotaOp, MeasureOp
+from pir.dialects.slicing import PadOp
+from pir.dialects.types import ArrayType, TensorType, tensor_type
+from pir.passes.autodiff.flow import prune, reachable
+from pir.passes.cost import SMALL, estimated_bytes
+from pir.passes.rewrite import move_before
+
+CHEAP = (ElementwiseOp, ViewOp, MeasureOp, IotaOp, GatherOp, PadOp, ArrayReadOp)
+HANDLE = 64
+"""What it costs to keep a value, beside its bytes."""
+
+
+class Residuals:
+    """Joins a forward block to the backward block that still reads its values directly.
+
+    `is_forward` tells the values of the forward pass, here or further out, and `is_free` those that cost nothing to keep.
+    """
+
+    def __init__(
+        self,
+        forward: Block,
+        backward: Block,
+        is_forward: Callable[[SSAValue], bool],
+        is_free: Callable[[SSAValue], bool],
+        gradients: Collection[SSAValue],
+    ) -> None:
+        self.forward, self.backward, self.is_forward, self.is_free = forward, backward, is_forward, is_free
+        self.moved: set[Op] = set()
+        prune(backward)
+        self._move_forward(gradients)
+        self._again: set[SSAValue] = set()
+
+    def _move_forward(self, gradients: Collection[SSAValue]) -> None:
+        """Moves the ops that read no gradient, such as a mask or a size, to the forward block: the cut may keep theirs."""
+        ops = ops_of(self.forward)
+        after = {result: index + 1 for index, op in enumerate(ops) for result in op.results}
+        for op in list(walk(self.backward)):
+            runs_anyway = isinstance(op, TensorOp | ArrayReadOp) and op.parent is self.backward
+            movable = isinstance(op, MeasureOp) or (runs_anyway and not any(v in gradients for v in op.results))
+            if movable and all(map(self.is_forward, op.operands)) and not all(map(self.is_free, op.operands)):
+                if op.parent is self.backward or block_of(op.operands[0]) is self.forward:
+                    position = max(after.get(value, 0) for value in op.operands)
+                    move_before(op, ops[position])
+                    after.update(dict.fromkeys(op.results, position))
+                    self.moved.add(op)
+
+    def _recipe(self, value: SSAValue) -> Op | None:
+        """The op that may compute `value` again."""
+        op = value.owner
+        if isinstance(op, Op) and op.parent is self.forward and not self.is_free(value):
+            return op if op in self.moved or (isinstance(op, CHEAP) and not op.BARRIER) else None
+        return None
+
+    def choose(self) -> list[SSAValue]:
+        """Makes the cut, and gives the values of the forward block that the backward block must be given."""
+
+        def inputs(value: SSAValue) -> Sequence[SSAValue]:
+            return () if (op := self._recipe(value)) is None else op.operands
+
+        def costs(value: SSAValue) -> bool:
+            return self.is_forward(value) and not self.is_free(value)
+
+        wanted = [value for value in captures(self.backward) if self.is_forward(value)]
+        found = reachable(wanted, inputs)
+        recipes = {value: op for value in found if (op := self._recipe(value))}
+        self._again = _beyond_cut(list(filter(costs, found)), recipes, set(wanted))
+        used = reachable(wanted, lambda value: inputs(value) if value in self._again else ()) - self._again
+        own = [*self.forward.args, *(result for op in ops_of(self.forward) for result in op.results)]
+        return [value for value in own if value in used]
+
+    def connect(self, loaded: dict[SSAValue, SSAValue], barriers: bool = False) -> None:
+        """Has the backward block read `loaded` for the kept values, and compute the others just before their first use.
+
+        `barriers` is for two blocks that are to become one, where CSE would otherwise undo that.
+        """
+        loaded, fresh = dict(loaded), set[SSAValue]()
+        for user in ops_of(self.backward):
+            pending = reads(user)
+            while pending:
+                if (value := pending.pop()) in loaded or value not in self._again:
+                    continue
+                op = value.owner
+                assert isinstance(op, Op)
+                if missing := [v for v in op.operands if v in self._again and v not in loaded]:
+                    pending += [value, *missing]
+                    continue
+                self.backward.insert_op_before(copy := op.clone(loaded), user)
+                if barriers and (not fresh.isdisjoint(copy.operands) or self._shield(copy)):
+                    fresh.update(copy.results)
+            for op in user.walk() if is_control(user) else [user]:
+                if not loaded.keys().isdisjoint(op.operands):
+                    op.operands = [loaded.get(value, value) for value in op.operands]
+
+    def _shield(self, op: Op) -> bool:
+        """Puts a barrier before the largest operand, unless it would do no harm to keep the result after all."""
+        tensors = [v for v in op.operands if isinstance(v.type, TensorType) and not isinstance(v.owner, ConstantOp)]
+        if isinstance(op, ViewOp | ArrayReadOp) or estimated_bytes(op.result) <= SMALL or not tensors:
+            return False
+        if not tensor_type(largest := max(tensors, key=estimated_bytes)).ranked:
+            return False
+        self.backward.insert_op_before(barrier := BarrierOp.make([largest], at=op.place), op)
+        op.operands = [barrier.result if value is largest else value for value in op.operands]
+        return True
+
+
+def _cost(value: SSAValue) -> int:
+    if isinstance(value.type, ArrayType):
+        return 1 << 40  # anything sooner: the next edit of a kept array copies it
+    size, op = estimated_bytes(value), value.owner
+    if isinstance(op, ViewOp) and not op.BARRIER:
+        whole = estimated_bytes(op.operands[0])
+        if not op.NARROWS or size * UnpinOp.RATIO > whole:  # it holds all of its operand
+            size = max(size, whole) + HANDLE
+    return size + HANDLE
+
+
+def _beyond_cut(values: list[SSAValue], recipes: dict[SSAValue, Op], wanted: set[SSAValue]) -> set[SSAValue]:
+    """The values to compute again, so that what is kept for `wanted` costs least; and of such choices the fewest."""
+    from scipy.sparse import csr_array  # slow to import, and only gradients need it
+    from scipy.sparse.csgraph import breadth_first_order, maximum_flow
+
+    # Each value is an edge from node 2i to node 2i + 1, as wide as its cost. SciPy's capacities have 32 bits.
+    node = {value: 2 * i for i, value in enumerate(values)}
+    source, sink, endless = 2 * len(values), 2 * len(values) + 1, 1 << 30
+    tensors = sum(_cost(value) for value in values if not isinstance(value.type, ArrayType))
+    costs = [min(_cost(value), tensors + 1) for value in values]
+    unit = 1 + sum(costs) // (1 << 28)
+    edges = []
+    for value, cost in zip(values, costs, strict=True):
+        feeding = {node[v] + 1 for v in recipes[value].operands if v in node} if value in recipes else [source]
+        edges += [(node[value], node[value] + 1, 1 + cost // unit), *((at, node[value], endless) for at in feeding)]
+        edges += [(node[value] + 1, sink, endless)] * (value in wanted)
+    if not edges:
+        return set()
+    tails, heads, widths = np.array(edges, np.int32).T
+    graph = csr_array((widths, (tails, heads)), shape=(sink + 1, sink + 1))
+    spare = graph - maximum_flow(graph, source, sink).flow
+    beyond = set(breadth_first_order((spare > 0).T, sink, return_predecessors=False).tolist())
+    return {value for value in values if node[value] in beyond}

@@ -1,0 +1,253 @@
+"""The backward pass of a block, of an If and of a While.
+
+    %y = while { %h = tanh(%h @ %w) }
+becomes
+    %y, %n, %tape = while { count the trip; append %h to %tape; ... }
+    %g, %gw = while %n times { pop %h from %tape; ...; add this trip's share to %gw }
+
+An If hands what its taken branch saved to the backward If, as further results. A While that stands inside a region saves
+only its inputs, and runs again just before its backward loop, so that its tapes last one trip of the loop around it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from xdsl.ir import Block, SSAValue
+
+from pir.dialects.base import LiteralOp, Op, ops_of
+from pir.dialects.constant import is_literal
+from pir.dialects.control import IfOp, WhileOp, block_of, blocks_under, captures, terminator
+from pir.dialects.elementwise import ElementwiseOp
+from pir.dialects.program import Module
+from pir.dialects.types import SIZE, ArrayType, TensorType, join, type_of
+from pir.dialects.value import Value
+from pir.passes.autodiff import tapes
+from pir.passes.autodiff.activity import active_values
+from pir.passes.autodiff.backward import Backward
+from pir.passes.autodiff.flow import add_result, advance, carry, counter_step, following, initial
+from pir.passes.autodiff.gradients import Sums
+from pir.passes.autodiff.residuals import Residuals
+from pir.passes.cost import SMALL, estimated_bytes
+from pir.passes.rewrite import move_before
+
+
+class Reversal:
+    def __init__(self, module: Module, loss: SSAValue, wrt: Sequence[SSAValue]) -> None:
+        self.b = Backward(module)
+        self.root, self.loss, self.wrt = module.body, loss, wrt
+        self._active = active_values(loss, wrt)
+        self._forward = set(blocks_under(module.body))
+        self._gradients: set[SSAValue] = set()
+
+    def program(self) -> list[SSAValue]:
+        """Adds the backward pass to the end of the program, and gives the gradients of `wrt`."""
+        b, sums, end = self.b, self._sums(), terminator(self.root)
+
+        def build() -> list[Value]:
+            sums.add(self.loss, b.constant(1, type_of(self.loss).dtype))
+            self._block(self.root, sums)
+            return [b.as_output(sums.take(value), b.of(value)) for value in self.wrt]
+
+        backward = b.region([], build)
+        given = {*self.root.args, *end.operands}
+        residuals = self._residuals(self.root, backward, lambda value: value in given)
+        residuals.choose()
+        residuals.connect({}, barriers=True)
+        *ops, last = ops_of(backward)
+        for op in ops:
+            move_before(op, end)
+        gradients = list(last.operands)
+        last.drop_all_references()
+        return gradients
+
+    def _sums(self) -> Sums:
+        return Sums(self.b, self._gradients)
+
+    def _is_active(self, value: SSAValue) -> bool:
+        return self.b.original(value) in self._active
+
+    def _residuals(self, forward: Block, backward: Block, is_free: Callable[[SSAValue], bool]) -> Residuals:
+        return Residuals(
+            forward,
+            backward,
+            lambda value: block_of(value) in self._forward,
+            lambda value: is_literal(value) or is_free(value),
+            self._gradients,
+        )
+
+    def _pass_on(self, sums: Sums, g: Value, source: SSAValue, target: SSAValue) -> None:
+        """Adds the gradient of `source` to that of `target`, which a region or a loop handed to it."""
+        if self._is_active(target):
+            sums.add(target, self.b.conformed(g, *self.b.wrap([source, target])))
+
+    def _block(self, block: Block, sums: Sums) -> None:
+        for op in reversed(ops_of(block)):
+            if isinstance(op, LiteralOp) or not any(v in sums and self._is_active(v) for v in op.results):
+                continue
+            with self.b.located(op.place):
+                if isinstance(op, IfOp):
+                    self._if(op, sums)
+                elif isinstance(op, WhileOp):
+                    self._while(op, sums)
+                else:
+                    self._op(op, sums)
+
+    def _op(self, op: Op, sums: Sums) -> None:
+        b, operands = self.b, self.b.wrap(op.operands)
+        gradients = op.vjp(b, *map(sums.take, op.results), *b.wrap(op.results), *operands)
+        for x, g in zip(operands, gradients, strict=False):
+            if g is not None and self._is_active(x.ssa):
+                if isinstance(op, ElementwiseOp) and isinstance(g, Value):
+                    g = b.unbroadcast(g, x, b.of(op.result))
+                sums.add(x.ssa, g)
+
+    # If
+
+    def _if(self, op: IfOp, sums: Sums) -> None:
+        """The gradients of the captures go in and come out, so that a branch adds to them in place."""
+        b = self.b
+        seeds = {result: sums.take(result) for result in op.results if result in sums}
+        outer = list(filter(self._is_active, dict.fromkeys(v for block in op.blocks for v in captures(block))))
+        so_far = {value: sums.whole.pop(value) for value in outer if value in sums.whole}
+
+        def reverse(block: Block) -> list[Value]:
+            inner = self._sums()
+            inner.whole.update(so_far)
+            for result, g in seeds.items():
+                self._pass_on(inner, g, result, terminator(block).operands[result.index])
+            self._block(block, inner)
+            return [inner.take(value) for value in outer]
+
+        blocks = [b.region([], functools.partial(reverse, block)) for block in op.blocks]
+        for value, g in zip(outer, b.insert(IfOp.make(op.operands, at=op.place, blocks=blocks)), strict=True):
+            sums.add(value, g)
+        spare: list[SSAValue] = []
+        for side, backward in enumerate(blocks):
+            residuals = self._residuals(op.blocks[side], backward, self._outside_loop(op))
+            results = {value: self._hand_out(op, side, value, spare) for value in residuals.choose()}
+            with b.ahead_of(ops_of(backward)[0]):
+                loaded = {value: b.narrowed(b.of(result), value.type).ssa for value, result in results.items()}
+            residuals.connect(loaded)
+
+    def _outside_loop(self, op: Op) -> Callable[[SSAValue], bool]:
+        """Tells the values that are there anyway: those from outside the loop around `op`, or else the inputs."""
+        loop = op.parent_op()
+        while isinstance(loop, IfOp):
+            loop = loop.parent_op()
+        if not isinstance(loop, WhileOp):
+            return lambda value: value.owner is self.root
+        return lambda value: not loop.is_ancestor(value.owner)
+
+    def _hand_out(self, op: IfOp, side: int, value: SSAValue, spare: list[SSAValue]) -> SSAValue:
+        """A result of `op` that is `value` when branch `side` is taken. `spare` has those that only the first branch fills."""
+        end = terminator(op.blocks[side])
+        for result, yielded in zip(op.results, end.operands, strict=True):
+            if yielded is value and (result.type == value.type or isinstance(value.type, TensorType)):
+                if self.b.of(result).ranked == self.b.of(value).ranked:
+                    return result
+        for result in op.results if side else ():
+            if result in spare and terminator(op.blocks[0]).operands[result.index].type == value.type:
+                spare.remove(result)
+                end.operands[result.index] = value
+                return result
+        with self.b.ahead_of(terminator(op.blocks[1 - side])):
+            filler = self._filler(self.b.of(value))
+        type_ = join(type_of(value), filler.type)
+        assert type_ is not None
+        result = add_result(op, type_, [filler.ssa, value] if side else [value, filler.ssa])
+        spare += [] if side else [result]
+        return result
+
+    def _filler(self, x: Value) -> Value:
+        """What the other branch yields in the place of `x`: as little as will do."""
+        if isinstance(x.type, ArrayType):
+            return self.b.array(x.dtype)
+        sizes = [n or 0 for n in x.shape] if x.ranked else []
+        if x.size is not None and estimated_bytes(x.ssa) > SMALL:
+            sizes[0] = 0
+        return self.b.zeros(sizes, x.dtype)
+
+    # While
+
+    def _while(self, op: WhileOp, sums: Sums) -> None:
+        b = self.b
+        carried = [result.index for result in op.results if self._is_active(result)]
+        outer = list(filter(self._is_active, captures(op.body)))
+        starts = [sums.take(value) for value in (*(op.results[i] for i in carried), *outer)]
+        loop = op if op.parent is self.root else self._run_again(op)
+        state = [*(loop.body.args[i] for i in carried), *outer]
+        with b.ahead_of(terminator(loop.body)):
+            (count,) = advance(loop, [trips + 1 for trips in carry(loop, [b.constant(0)])])
+
+        def trip(left: Value, *gradients: Value) -> list[Value]:
+            left, inner = left - 1, self._sums()
+            for value, g in zip(outer, gradients[len(carried) :], strict=True):
+                inner.add(value, g)
+            for i, g in zip(carried, gradients, strict=False):
+                self._pass_on(inner, g, loop.body.args[i], following(loop, i))
+            self._block(loop.body, inner)
+            return [left > 0, left, *map(inner.take, state)]
+
+        again = count > 0
+        body = b.region([SIZE, *map(b.gradient_type, b.wrap(state))], trip)
+        backward = WhileOp.make([x.ssa for x in (again, count, *starts)], at=op.place, blocks=[body])
+        _, *gradients = b.insert(backward)
+        self._record(loop, backward)
+        for value, g in zip(outer, gradients[len(carried) :], strict=True):
+            sums.add(value, g)
+        for i, g in zip(carried, gradients, strict=False):
+            self._pass_on(sums, g, op.results[i], initial(op, i))
+
+    def _run_again(self, op: WhileOp) -> WhileOp:
+        copies: dict[SSAValue, SSAValue] = {}
+        self.b.insert(copy := op.clone(copies))
+        self.b.originals.update({new: self.b.original(old) for old, new in copies.items()})
+        self._forward.update(blocks_under(copy.body))
+        return copy
+
+    def _record(self, loop: WhileOp, backward: WhileOp) -> None:
+        """Gives each trip of `backward` what it reads of the trip of `loop` that it undoes."""
+        b, arguments = self.b, list(loop.body.args)
+        steps = {x: step for i, x in enumerate(arguments) if (step := counter_step(loop, i)) is not None}
+        steps |= {x: 0 for i, x in enumerate(arguments) if following(loop, i) is x}
+        free = set[SSAValue](steps)
+        residuals = self._residuals(loop.body, backward.body, lambda v: v in free or not loop.is_ancestor(v.owner))
+        # What a trip yields is what the next one takes. If that is on tape, the backward loop has just popped it.
+        kept = residuals.choose()
+        taped = [i for i, x in enumerate(arguments) if x in kept and x not in steps]
+        passed = {following(loop, i): i for i in taped if following(loop, i).type == arguments[i].type}
+        passed = {value: i for value, i in passed.items() if value.owner is not loop.body}
+        free.update([*passed, *(arguments[i] for i in passed.values())])
+        kept = residuals.choose() if passed else kept
+        handed = {value: i for value, i in passed.items() if value in kept}
+
+        loaded: dict[SSAValue, SSAValue] = {}
+        first = ops_of(backward.body)[0]
+        for value in dict.fromkeys([*kept, *(arguments[i] for i in handed.values())]):
+            if value in steps:
+                with b.ahead_of(first):
+                    start, trips = b.of(initial(loop, arguments.index(value))), b.of(backward.body.args[0]) - 1
+                    x = start + (trips * steps[value]).astype(start.dtype) if steps[value] else start
+                    loaded[value] = x.ssa
+            elif value not in handed:
+                loaded[value] = self._tape(loop, backward, value, first)
+        for value, i in handed.items():
+            loaded[value] = carry(backward, [b.of(loop.results[i])])[0].ssa
+            advance(backward, [b.of(loaded[arguments[i]])])
+        residuals.connect(loaded)
+
+    def _tape(self, loop: WhileOp, backward: WhileOp, value: SSAValue, first: Op) -> SSAValue:
+        """Pushes `value` in `loop`, and pops it in `backward`, ahead of the op `first`."""
+        b = self.b
+        with b.ahead_of(loop):
+            empty = tapes.empty_tape(b, type_of(value))
+        after = value.owner.first_op if isinstance(value.owner, Block) else value.owner.next_op
+        assert isinstance(after, Op)
+        with b.ahead_of(after):
+            full = advance(loop, tapes.push(b, carry(loop, empty), b.of(value)))
+        with b.ahead_of(first):
+            rest, x = tapes.pop(b, carry(backward, full))
+            advance(backward, rest)
+        return x.ssa
