@@ -104,8 +104,11 @@ def test_a_timeout_stops_an_endless_loop(size, level, device):
     assert_counts(exe, size)
 
 
-def test_a_timeout_stops_a_loop_that_does_nothing(level):
-    text = "pir.program version 1 (%c: tensor<i1>) { %r = pir.while %c (%v = %c) { pir.yield %v, %v } pir.return %r }"
+def test_a_timeout_stops_a_loop_with_no_op_in_it(level):
+    text = """pir.program version 1 (%c: tensor<i1>) {
+      %r, %s = pir.while %c (%v = %c, %w = false) { pir.yield %c, %w, %v }
+      pir.return %r
+    }"""
     with pytest.raises(RunTimeoutError):
         checked(parse(text), level).run({"c": True}, timeout=0.05)
 

@@ -29,6 +29,12 @@ def _area(kind: str, values: Sequence[int], top: float, height: float, most: int
     return tag(f"path.{kind}", d=f"{path}H{RIGHT}V{top + height}Z")
 
 
+def _round_up(nbytes: int) -> int:
+    """A top for the axis whose quarters are round numbers."""
+    step = 1 << max(nbytes.bit_length() - 3, 6)
+    return max(-(-nbytes // step), 1) * step
+
+
 def _scale(top: float, height: float, most: int, lines: int) -> Iterator[Markup]:
     for line in range(lines + 1):
         y = top + height * (1 - line / lines)
@@ -38,7 +44,7 @@ def _scale(top: float, height: float, most: int, lines: int) -> Iterator[Markup]
 
 def timeline_chart(trace: Trace) -> Markup:
     live, reserved = zip(*trace.timeline.points, strict=True)
-    top, height, most = 10, 130, max(*reserved, 64)
+    top, height, most = 10, 120, _round_up(max(reserved))
     parts = [*_scale(top, height, most, 4)]
     for row, (kind, values) in enumerate((("reserved", reserved), ("live", live))):
         parts.append(_area(kind, values, top, height, most))

@@ -21,7 +21,7 @@ def _render(content: Content) -> str:
     return html.escape(printable(content)) if isinstance(content, str) else "".join(map(_render, content))
 
 
-def tag(name: str, *content: Content, **attributes: str | float) -> Markup:
+def tag(name: str, /, *content: Content, **attributes: str | float) -> Markup:
     """`name` may end in classes, as in "td.number". An underscore in an attribute's name stands for a hyphen."""
     name, *classes = name.split(".")
     if classes:

@@ -54,8 +54,9 @@ def _cards(summary: Summary) -> Iterator[Markup]:
         "live afterwards": format_bytes(stats["live_bytes"]),
         "run" if repeats == 1 else f"run, median of {repeats:,}": format_seconds(summary.run_seconds),
         "compilation": format_seconds(stats["compile_seconds"]),
-        "peak of the trace": format_bytes(summary.trace.peak.nbytes),
     }
+    if stats["arena_bytes"]:
+        cards[f"arena; at least {format_bytes(stats['arena_lower_bound_bytes'])}"] = format_bytes(stats["arena_bytes"])
     return (tag("div", tag("b", figure), label) for label, figure in cards.items())
 
 

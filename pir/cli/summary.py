@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
+from xdsl.ir import SSAValue
+
 from pir.cli.folding import Site, is_return, members, next_use
 from pir.cli.trace import Origin, Trace
 from pir.dialects.base import Op
@@ -19,8 +21,8 @@ from pir.executor.leaks import maker
 from pir.executor.options import Options
 from pir.units import format_bytes
 
-TRACE_SECONDS = 15.0
-"""A trace is far slower than a native loop. It stops after this long, or after five real runs' time if that is more."""
+TRACE_SECONDS, TRACE_RUNS = 15.0, 5
+"""A trace is far slower than a native loop. It stops after this long, or after this many real runs' time if more."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ def summarise(
 ) -> Summary:
     exe.try_shrink_memory()
     trace = Trace()
-    trace.run(program, exe._options, inputs, max(TRACE_SECONDS, 5 * max(stats["run_seconds"])))
+    trace.run(program, exe._options, inputs, max(TRACE_SECONDS, TRACE_RUNS * max(stats["run_seconds"])))
     title = "standard input" if source == "-" else PurePath(source).name
     return Summary(title, exe._options, stats, trace, _alive(trace), *_split(exe._compiled.plan))
 
@@ -88,7 +90,7 @@ def _split(plan: Plan) -> tuple[int, list[Op]]:
 def _alive(trace: Trace) -> list[Alive]:
     peak = trace.peak
     rows = [
-        Alive(origin, value_name(origin), nbytes, count, origin and maker(origin), _why(trace, origin))
+        Alive(origin, _held_as(trace, origin), nbytes, count, origin and maker(origin), _why(trace, origin))
         for origin, (nbytes, count) in peak.alive.items()
     ]
     if charged := peak.nbytes - sum(row.nbytes for row in rows):
@@ -97,19 +99,28 @@ def _alive(trace: Trace) -> list[Alive]:
     return sorted(rows, key=lambda row: -row.nbytes)
 
 
+def _holders(trace: Trace, origin: Origin) -> list[SSAValue]:
+    """The values that held the buffers of `origin` at the peak: itself, its views, and what was written over it."""
+    return list(dict.fromkeys(trace.values[slot] for slot, made in trace.peak.holders if made is origin))
+
+
+def _held_as(trace: Trace, origin: Origin) -> str:
+    holders = _holders(trace, origin)
+    heirs = [value for value in holders if value.name_hint and origin not in holders]
+    return value_name(origin) + "".join(f", now {value_name(value)}" for value in heirs[:1])
+
+
 def _why(trace: Trace, origin: Origin) -> str:
-    """The next use of the values that held the buffers of `origin`: the value itself, its views, and its heirs."""
     now = trace.peak.site
     assert now is not None
-    reasons = ["being computed, with its scratch"] if origin in now.instruction.outputs else []
-    for value in dict.fromkeys(trace.values[slot] for slot, made in trace.peak.holders if made is origin):
-        alias = f"as {value_name(value)}, " * (value is not origin and bool(value.name_hint))
+    reasons = ["being computed"] if origin in now.instruction.outputs else []
+    for value in _holders(trace, origin):
         if use := next_use(trace.sites, now, value):
             site, next_trip = use
             reader = f"next used by {op_name(site.instruction.op)} at {where(site.instruction.op)}"
-            reasons.append(alias + ("an output" if is_return(site) else reader + ", in the next trip" * next_trip))
+            reasons.append("an output" if is_return(site) else reader + ", in the next trip" * next_trip)
         elif value in now.instruction.inputs:
-            reasons.append(f"{alias}read by the running op, its last use")
+            reasons.append("read by the running op, its last use")
     return "; ".join(list(dict.fromkeys(reasons))[:3]) or (
         "an output" if is_return(now) else "in use by the running op"
     )

@@ -28,11 +28,6 @@ def load_module(source: str | os.PathLike[str]) -> Module:
         return load_paddle(path)
     if path.suffix.lower() != ".onnx" or path.is_dir():
         raise LoadError(_unknown_kind(path), Place(str(path)))
-    try:
-        import onnx  # noqa: F401
-    except ImportError:
-        advice = "reading ONNX needs the 'onnx' extra: pip install onnx"
-        raise LoadError(advice, Place(str(path))) from None
     from pir.formats.onnx import load_onnx
 
     return load_onnx(path)
