@@ -11,8 +11,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from pir.dialects.types import F32, I32, I64
 from pir.executor.cpu.code import Val
 
@@ -135,14 +133,15 @@ def log(x: Real) -> Real:
 
 @functools.cache
 def _erf_coefficients(limit: float, degree: int) -> list[float]:
-    """The polynomial in u = 2t / limit - 1 that meets -log(erfc(t)) / t at the Chebyshev points."""
+    """The polynomial in u = 2t / limit - 1 that best fits -log(erfc(t)) / t at Chebyshev points."""
     from numpy.polynomial import chebyshev
 
     def target(u: float) -> float:
         t = (u + 1) * limit / 2
         return -(math.log1p(-math.erf(t)) if t < 1 else math.log(math.erfc(t))) / t
 
-    return [float(c) for c in chebyshev.cheb2poly(chebyshev.chebinterpolate(np.vectorize(target), degree))]
+    points = chebyshev.chebpts1(4 * degree)
+    return chebyshev.cheb2poly(chebyshev.chebfit(points, [target(u) for u in points], degree)).tolist()
 
 
 def erf(x: Real) -> Real:

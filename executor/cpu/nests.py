@@ -26,7 +26,7 @@ BLOCK = 1024
 """A long row is split among threads at multiples of this."""
 SHARES = 32
 """How many partial results a reduction of a whole tensor has. It is fixed, so that threads do not change a sum."""
-LONG_SUM = 4096
+LONG_SUM = 512
 """A float32 sum of more terms than this in one lane is kept in float64."""
 
 Known = dict[SSAValue, Val]

@@ -109,8 +109,12 @@ class _Region(OpEmitter):
         size = Val(f, "<arena>", I64)
         block = f.branch(size > 0, lambda: self.take(size, None), lambda: self.borrowed)
         f.lines.append(f"{self.arena.ref} = getelementptr i8, {block.pointer(Header.DATA)}, i64 0")
+        dying = set(instruction.releases)
         for index, value in enumerate(instruction.inputs):
-            self.define(value, self._input(value, self.io.pointer(2 * index), self.io.pointer(2 * index + 1)))
+            x = self._input(value, self.io.pointer(2 * index), self.io.pointer(2 * index + 1))
+            if isinstance(x, Tensor) and in_register(value) and value not in dying:
+                x = f.load(x.data, x.dtype)  # its slot keeps the reference
+            self.define(value, x)
         self.block(instruction.code)
         self.forget([value for value in instruction.inputs if is_array(value)])  # it was given copies of these
         word = 2 * len(instruction.inputs)

@@ -1,0 +1,164 @@
+"""Native regions: what they cover, how they meet the interpreter, their arenas, and the disk cache."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from support import assert_matches, checked, run
+
+import pir
+from pir.executor.codegen.arena import Lifetime, most_live, place
+from pir.executor.cpu import jit
+from pir.executor.instructions import NativeInstruction, WhileInstruction
+
+MIB = 1 << 20
+
+
+def kinds(region):
+    return [type(item) for item in region.instructions[:-1]]
+
+
+def growing_loop(step=lambda b, row: row):
+    """Grows a cache and a stack by one row a trip, and then pops the stack."""
+    b = pir.Builder()
+    x, n = b.input("x", "float32", [2, "length", 8]), b.input("n", "int64")
+
+    def push(i, cache, stack):
+        row = b.if_(i % 2 == 0, lambda: b.tanh(cache.sum(1, keepdims=True)), lambda: cache[:, -1:] * 0.5)
+        row = b.refine(step(b, row), [2, 1, 8])
+        return i + 1, b.concat([cache, row], 1), b.append(stack, row)
+
+    def pop(total, stack):
+        rest, row = b.pop(stack)
+        return total * 0.5 + row, rest
+
+    _, cache, stack = b.while_(lambda i, *_: i < n, push, (0, x, b.array("float32")))
+    total, _ = b.while_(lambda _, stack: b.length(stack) > 0, pop, (b.zeros([2, 1, 8]), stack))
+    return b.build(cache, total)
+
+
+def test_loops_with_growing_values_and_stacks_are_one_function_for_every_size(monkeypatch):
+    program = growing_loop()
+    exe = checked(program)
+    assert kinds(exe._compiled.plan.body) == [NativeInstruction]
+    monkeypatch.setattr(jit, "object_code", None)  # any further compilation fails
+    for length, n in [(1, 0), (1, 40), (9, 3), (30, 100)]:
+        inputs = {"x": np.random.default_rng(n).standard_normal((2, length, 8), "float32"), "n": n}
+        assert_matches(exe.run(inputs), run(program, inputs, 0))
+
+
+def test_an_op_with_no_native_form_splits_only_its_own_loop():
+    program = growing_loop(lambda b, row: row + row.argsort().astype("float32"))
+    exe = checked(program)
+    top = exe._compiled.plan.body
+    (loop,) = [item for item in top.instructions if isinstance(item, WhileInstruction)]
+    assert NativeInstruction in kinds(loop.body) and kinds(top)[-1] is NativeInstruction
+    inputs = {"x": np.random.default_rng(0).standard_normal((2, 3, 8), "float32"), "n": 9}
+    assert_matches(exe.run(inputs), run(program, inputs, 0))
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_tensor_arrays_cross_the_edge_both_ways(shape):
+    b = pir.Builder()
+    items, x = b.input("items", "int32", shape, is_array=True), b.input("x", "int32", shape)
+    longer = b.append(b.append(items, x * 2), x)
+    rest, first = b.pop(longer, 0)  # no native form
+    program = b.build(longer, longer, b.append(rest, first + 1), items, b.array_stack(rest))
+    inputs = {"items": [np.full(shape, i, "int32") for i in range(3)], "x": np.full(shape, 7, "int32")}
+    exe = checked(program)
+    for _ in range(3):
+        assert_matches(exe.run(inputs), run(program, inputs, 0))
+
+
+def test_a_failed_check_has_the_interpreters_message_and_place():
+    b = pir.Builder()
+    x, n = b.input("x", "float32", [None, 4]), b.input("n", "int64")
+    _, total = b.while_(lambda i, _: i < n, lambda i, total: (i + 1, total + x[i]), (0, b.zeros([4])))
+    program, messages = b.build(total), []
+    for level in (0, 2):
+        with pytest.raises(pir.PirError, match="index 3 is out of range for an axis of size 3") as caught:
+            run(program, {"x": np.ones((3, 4), "float32"), "n": 5}, level)
+        messages.append(str(caught.value))
+    assert messages[0] == messages[1] and "total + x[i]" in messages[1]
+
+
+def layers(b, x, count):
+    for _ in range(count):
+        x = b.tanh(x @ np.eye(512, dtype="float32"))
+    return x.sum()
+
+
+def test_the_branches_of_an_if_share_the_arena():
+    b = pir.Builder()
+    x = b.input("x", "float32", [512, 512])
+    exe = checked(b.build(b.if_(x[0, 0] > 0, lambda: layers(b, x, 3), lambda: layers(b, -x, 4))))
+    exe.run({"x": np.ones((512, 512), "float32")})
+    assert exe._compiled.device.arena_bytes == exe._compiled.device.arena_lower_bound == 2 * MIB
+    assert exe.memory_stats().peak_bytes <= 2 * MIB + 128
+
+
+def test_a_cheap_branch_does_not_pay_for_the_other():
+    b = pir.Builder()
+    x = b.input("x", "float32", [512, 512])
+    exe = checked(b.build(b.if_(x[0, 0] > 0, lambda: x[1, 1], lambda: layers(b, x, 3))))
+    exe.run({"x": np.ones((512, 512), "float32")})
+    assert exe.memory_stats().peak_bytes < 1024
+
+
+def test_an_arena_is_not_held_beside_a_large_output():
+    b = pir.Builder()
+    x = b.input("x", "float32", [512, 512])
+    exe = checked(b.build(b.full([1024, 512], 1.0) * layers(b, x, 3)))
+    exe.run({"x": np.ones((512, 512), "float32")})
+    assert exe.memory_stats().peak_bytes <= 2 * MIB + 1024
+
+
+def test_placed_lifetimes_never_overlap():
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        starts = rng.integers(0, 30, 25).tolist()
+        lives = [Lifetime(int(rng.integers(1, 9)) * 64, t, t + int(rng.integers(0, 6))) for t in starts]
+        assert most_live(lives) <= place(lives) <= 1.5 * most_live(lives)
+        for time in range(36):
+            spans = sorted((x.offset, x.offset + x.size) for x in lives if x.start <= time <= x.end)
+            assert all(a[1] <= b[0] for a, b in zip(spans, spans[1:], strict=False))
+
+
+def test_the_disk_cache_is_used_and_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch):
+    program, inputs = growing_loop(), {"x": np.ones((2, 1, 8), "float32"), "n": 4}
+    expected, compiled, compile_ = run(program, inputs), [], jit._compile
+    monkeypatch.setenv("PIR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(jit, "_compile", lambda *arguments: compiled.append(1) or compile_(*arguments))
+
+    def compilations():
+        compiled.clear()
+        assert_matches(run(program, inputs), expected)
+        return len(compiled)
+
+    assert (compilations(), compilations()) == (2, 0)
+    first, second = tmp_path.iterdir()
+    first.write_bytes(first.read_bytes()[:100])
+    second.write_bytes(second.read_bytes()[:-1] + b"\x55")
+    assert (compilations(), compilations()) == (2, 0)
+    monkeypatch.setenv("PIR_CACHE_DIR", str(first / "not a folder"))
+    assert compilations() == 2
+
+
+def test_the_disk_cache_drops_the_entries_used_longest_ago(tmp_path, monkeypatch):
+    for age, digit in enumerate("abc"):
+        (path := tmp_path / f"{digit * 64}.o").write_bytes(bytes(100))
+        os.utime(path, (1000 - age, 1000 - age))
+    (tmp_path / "other.o").write_bytes(bytes(1000))
+    monkeypatch.setattr(jit, "CACHE_BYTES", 250)
+    jit._prune(tmp_path)
+    assert sorted(path.name[0] for path in tmp_path.iterdir()) == ["a", "b", "o"]
+
+
+@pytest.mark.skipif(not jit.host().has("avx"), reason="needs an x86 CPU with AVX, to turn it off")
+def test_kernels_take_their_vector_width_from_the_host():
+    tests = [__file__.replace("regions", "kernels"), "-q", "-p", "no:cacheprovider", "-k", "one_matmul or special"]
+    environment = os.environ | {"PIR_CPU_FEATURES": "-avx,-fma,-f16c"}
+    done = subprocess.run([sys.executable, "-m", "pytest", *tests], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
