@@ -26,12 +26,16 @@ LOOP_ROUNDS = 3
 
 
 def canonicalize(module: Module, fold: bool = False) -> None:
-    """With `fold`, the same sweep also does the work of the fold pass, so that each feeds the other."""
+    """Narrows types, simplifies ops, and removes control flow that is decided.
+
+    With `fold`, the same sweep also does the work of the fold pass, so that each feeds the other.
+    """
     _Sweep(module, simplify=True, fold=fold).block(module.body)
     forward_dims(module)
 
 
 def fold(module: Module) -> None:
+    """Computes what depends only on constants, and on weights that are not trainable."""
     _Sweep(module, simplify=False, fold=True).block(module.body)
 
 

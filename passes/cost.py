@@ -10,6 +10,8 @@ from pir.dialects.base import LiteralOp, Op, ViewOp
 from pir.dialects.control import is_control
 from pir.dialects.conv import ConvolutionOp
 from pir.dialects.linalg import MatMulOp
+from pir.dialects.sizes import known
+from pir.dialects.slicing import IndexOp, SliceOp
 from pir.dialects.types import TensorType
 
 SMALL = 1024
@@ -43,3 +45,19 @@ def worth_keeping(op: Op) -> bool:
 def allocates(op: Op) -> bool:
     """Whether `op` may take more than `SMALL` bytes. One that changes an array counts, as it may copy the array."""
     return is_control(op) or (not isinstance(op, ViewOp | LiteralOp) and result_bytes(op) > SMALL)
+
+
+def covered_share(op: ViewOp) -> float:
+    """The part of its operand that a view covers; 0 where only a run can tell."""
+    if not op.NARROWS:
+        return 1
+    spec, *bounds = op.static_operands()
+    if isinstance(op, IndexOp):
+        return 1 / max(spec.shape[op.axis], 1) if known(spec.shape[op.axis]) else 0
+    if not isinstance(op, SliceOp) or not all(map(known, bounds)):
+        return 0
+    share = 1.0
+    for i, axis in enumerate(op.axes):
+        lengths = [max(spec.shape[axis], 1)] if known(spec.shape[axis]) else [64, 1 << 40]
+        share *= min(len(range(n)[slice(*bounds[3 * i : 3 * i + 3])]) / n for n in lengths)
+    return share

@@ -15,6 +15,7 @@ from pir.passes.rewrite import ancestor_in, is_movable, move_before, replace
 
 
 def cse(module: Module) -> None:
+    """Merges equal ops, where that does not cost more memory than it is worth."""
     _Merging(module.body).block(module.body)
 
 

@@ -12,6 +12,7 @@ from pir.passes.rewrite import erase, keep_results
 
 
 def dce(module: Module) -> None:
+    """Removes unused ops, results of an If, loop values and weights."""
     live, keys = _live_values(module), set[str]()
     _sweep(module.body, live, keys)
     for key in module.weights.keys() - keys:

@@ -14,6 +14,7 @@ from pir.passes.rewrite import is_movable, move_before
 
 
 def licm(module: Module) -> None:
+    """Moves work that is the same on every trip out of its loop."""
     for loop in reversed([op for op in walk(module.body) if isinstance(op, WhileOp)]):  # inner loops first
         _hoist(loop)
 

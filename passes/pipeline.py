@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pir.dialects.program import Module
 from pir.dialects.verify import verify
 from pir.errors import InputError, suggestion
-from pir.passes import canonicalize, cse, dce, expand, fold_norm, fuse, licm, measures, schedule, sink, unpin
+from pir.passes import autodiff, canonicalize, cse, dce, expand, fold_norm, fuse, licm, measures, schedule, sink, unpin
 
 Pass = Callable[[Module], None]
 
@@ -29,6 +29,8 @@ PASSES: dict[str, Callable[..., None]] = {
     "schedule": schedule.schedule,
     "hoist-measures": measures.hoist_measures,
     "unpin": unpin.unpin,
+    "grad": autodiff.grad,
+    "value-and-grad": autodiff.value_and_grad,
 }
 """A pass changes the module that it is given. Its keyword-only parameters are its options, each a list of strings."""
 

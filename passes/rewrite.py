@@ -82,7 +82,8 @@ def ancestor_in(block: Block, op: Operation) -> Op:
 
 def is_movable(op: Op) -> bool:
     """Whether `op` may be merged with its twin, or leave a loop: it has no regions, and gives only tensors."""
-    return bool(op.results) and not op.regions and all(isinstance(result.type, TensorType) for result in op.results)
+    plain = bool(op.results) and not op.regions and not op.BARRIER
+    return plain and all(isinstance(result.type, TensorType) for result in op.results)
 
 
 def base_of(value: SSAValue) -> SSAValue:

@@ -1,6 +1,6 @@
 """Orders the independent ops of each block so as to lower the peak.
 
-Two orders are tried against the one that the block has, on a model of its memory. One is taken only if the model
+A few orders are tried against the one that the block has, on a model of its memory. One is taken only if the model
 says that it holds less or copies less, and is worse in neither.
 """
 
@@ -17,9 +17,10 @@ from pir.dialects.base import Op, ViewOp, ops_of
 from pir.dialects.constant import is_literal
 from pir.dialects.control import IfOp, WhileOp, is_control
 from pir.dialects.index import ScatterOp
+from pir.dialects.internal import UnpinOp
 from pir.dialects.program import Module
 from pir.dialects.slicing import SetSliceOp
-from pir.passes.cost import SMALL, estimated_bytes
+from pir.passes.cost import SMALL, covered_share, estimated_bytes
 from pir.passes.inplace import grows, reusable
 from pir.passes.liveness import Liveness
 from pir.passes.rewrite import base_of, move_before
@@ -39,9 +40,13 @@ def _schedule(block: Block, liveness: Liveness, root: Block) -> int:
     best = given = _Run(model)
     for node in model.nodes:
         given.run(node)
-    for demands in (nodes, [*sorted(end.producers, key=_Node.urgency), *nodes]):
-        run = _Run(model)
-        run.demand(demands)
+    by_need = [*end.producers, *nodes]
+    floor = max(node.floor() for node in model.nodes) - model.given
+    for goals, yielding in ((nodes, False), (by_need, False), (by_need, True)):
+        if best.peak <= floor and not best.copies:
+            break
+        run = _Run(model, yielding)
+        run.demand(goals)
         run.run(end)
         if run.peak <= best.peak and run.copies <= best.copies and (run.peak, run.copies) != (best.peak, best.copies):
             best = run
@@ -81,6 +86,11 @@ class _Node:
         """What needs the most, and leaves the least, goes first."""
         return self.made - self.need, self.position
 
+    def floor(self) -> int:
+        """What is live while it runs, in any order."""
+        reused = sum(storage.size for storage in self.reuses)
+        return sum(storage.size for storage in self.reads) + self.inner + max(0, self.made - reused)
+
 
 class _Model:
     """A block's ops, and the large buffers that it owns."""
@@ -92,6 +102,7 @@ class _Model:
         for value in (*block.args, *_handed(block, liveness)):
             if base_of(value).owner is not root and not is_literal(base_of(value)):
                 self.define(value, estimated_bytes(value))
+        self.given = sum(storage.size for storage in self.storages.values())
         nodes: dict[object, _Node] = {}
         for position, op in enumerate(ops):
             values = liveness.reads(op)
@@ -121,13 +132,17 @@ class _Model:
     def add_results(self, node: _Node) -> None:
         op = node.op
         if isinstance(op, ViewOp):
-            if op.operands[0] in self.storages:
-                self.storages[op.result] = self.storages[op.operands[0]]
-            return
-        for result in op.results:
-            if isinstance(op, ArrayAddOp | ArrayCreateOp):  # an array holds what went into it
-                self.define(result, max(SMALL + 1, sum(storage.size for storage in node.reads)))
-            else:
+            if (base := self.storages.get(op.operands[0])) is None:
+                return
+            size = min(estimated_bytes(op.result), int(base.size * (covered_share(op) or 1)))
+            if not op.NARROWS or size * UnpinOp.RATIO > base.size:
+                self.storages[op.result] = base
+                return
+            self.define(op.result, size)  # `unpin` copies it if it outlives its base
+        elif isinstance(op, ArrayAddOp | ArrayCreateOp):  # an array holds what went into it
+            self.define(op.result, max(SMALL + 1, sum(storage.size for storage in node.reads)))
+        else:
+            for result in op.results:
                 self.define(result, estimated_bytes(result))
         node.results = self.of(op.results)
         node.made = sum(storage.size for storage in node.results)
@@ -149,8 +164,10 @@ def _handed(block: Block, liveness: Liveness) -> list[SSAValue]:
 class _Run:
     """Plays a block in some order, and measures it."""
 
-    def __init__(self, model: _Model) -> None:
+    def __init__(self, model: _Model, yielding: bool = False) -> None:
         self.end = model.nodes[-1]
+        self.yielding = yielding
+        """Whether an op that could overwrite an operand lets the other readers go first, as an update always does."""
         self.order: list[_Node] = []
         self.live = self.peak = self.copies = 0
         self.waiting = {node: len(node.producers) for node in model.nodes}
@@ -189,16 +206,20 @@ class _Run:
         while self.changed:
             _, node = heapq.heappop(self.changed)
             self.queued.remove(node)
-            if node in self.waiting and node is not self.end and not node.inner and node.made <= self.dying(node.reads):
+            held_back = node is self.end or node.inner or node.op.BARRIER
+            if node in self.waiting and not held_back and node.made <= self.dying(node.reads):
                 if node.updates is None or self.unread[node.updates] == 1:
                     self.run(node)
 
     def wanted_before(self, node: _Node) -> Iterator[tuple[_Node, bool]]:
         """What should run before `node`, and whether it could do without: the other readers of what it updates."""
         yield from ((producer, False) for producer in node.producers)
-        if node.updates is not None and self.patience > 0:
-            self.patience -= len(node.updates.readers)
-            yield from ((other, True) for other in node.updates.readers if other not in (node, self.end))
+        target = node.updates
+        if target is None and self.yielding and not self.dying(node.reuses):
+            target = min(node.reuses, key=self.unread.__getitem__, default=None)
+        if target is not None and self.patience > 0:
+            self.patience -= len(target.readers)
+            yield from ((other, True) for other in target.readers if other not in (node, self.end))
 
     def demand(self, goals: Sequence[_Node]) -> None:
         """Runs each goal after just what it needs, depth first."""

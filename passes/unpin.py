@@ -16,10 +16,8 @@ from pir.dialects.control import WhileOp, YieldOp, block_of, is_control, walk
 from pir.dialects.internal import CopyOp, UnpinOp
 from pir.dialects.program import Module
 from pir.dialects.shape import MeasureOp
-from pir.dialects.sizes import known
-from pir.dialects.slicing import IndexOp, SliceOp
 from pir.dialects.types import tensor_type
-from pir.passes.cost import allocates, estimated_bytes, result_bytes
+from pir.passes.cost import allocates, covered_share, estimated_bytes, result_bytes
 from pir.passes.inplace import reusable
 from pir.passes.rewrite import ancestor_in, base_of, forward
 
@@ -50,22 +48,6 @@ def unpin(module: Module) -> None:
 
 def _is_view(use: Use) -> bool:
     return isinstance(use.operation, ViewOp) and use.index == 0
-
-
-def _share(op: ViewOp) -> float:
-    """The part of its operand that a view covers; 0 where only a run can tell."""
-    if not op.NARROWS:
-        return 1
-    spec, *bounds = op.static_operands()
-    if isinstance(op, IndexOp):
-        return 1 / max(spec.shape[op.axis], 1) if known(spec.shape[op.axis]) else 0
-    if not isinstance(op, SliceOp) or not all(map(known, bounds)):
-        return 0
-    share = 1.0
-    for i, axis in enumerate(op.axes):
-        lengths = [max(spec.shape[axis], 1)] if known(spec.shape[axis]) else [64, 1 << 40]
-        share *= min(len(range(n)[slice(*bounds[3 * i : 3 * i + 3])]) / n for n in lengths)
-    return share
 
 
 @dataclass
@@ -103,10 +85,10 @@ class _Family:
                 self.note(cast(Op, use.operation))
                 if _is_view(use):
                     op = cast(ViewOp, use.operation)
-                    if op.NARROWS and self.may_be_small(op.result, share * _share(op)):
+                    if op.NARROWS and self.may_be_small(op.result, share * covered_share(op)):
                         self.small.append(op.result)
                     else:
-                        pending.append((op.result, share * _share(op)))
+                        pending.append((op.result, share * covered_share(op)))
 
     def may_be_small(self, view: SSAValue, share: float) -> bool:
         nbytes = tensor_type(view).nbytes
