@@ -70,9 +70,9 @@ class OpEmitter(Emitter):
         tensor = self.literal(id(elements), lambda: elements if elements.flags.aligned else elements.copy())
         return self.f.load(tensor.data, tensor.dtype) if elements.size == 1 else tensor
 
-    def tensor(self, value: SSAValue) -> Tensor:
+    def tensor(self, value: SSAValue, cell: int = 0) -> Tensor:
         """The value in memory, for the length of this instruction."""
-        return self.boxed(self.get(value), value, transient=("operand", list(self.op.operands).index(value)))
+        return self.boxed(self.get(value), value, transient=("operand", cell))
 
     def size(self, value: SSAValue) -> Int:
         return static_size(value) if isinstance(value.owner, ConstantOp) else self.get(value)
@@ -223,7 +223,7 @@ class OpEmitter(Emitter):
             ]
             self._anchored(
                 nest.anchor,
-                [operands[value] for value in nest.anchor.operands[:2]],
+                [operands.get(value, value) for value in nest.anchor.operands[:2]],
                 domain,
                 products.Epilogue(nest, streams),
             )
@@ -250,7 +250,7 @@ class OpEmitter(Emitter):
     ) -> None:
         if isinstance(op, PoolOp):
             return windows.pool(self, op, self.tensor(operands[0]), shape, epilogue)
-        a, b = map(self.tensor, operands)
+        a, b = self.tensor(operands[0]), self.tensor(operands[1], cell=1)
         if isinstance(op, MatMulOp):
             products.matmul(self, a, b, shape, epilogue)
         elif isinstance(op, ConvOp):
