@@ -13,20 +13,27 @@ PAD_MODES = ("constant", "reflect", "edge", "wrap")
 
 
 def pad(b: Builder, x: Value, widths: Sequence[tuple[Size, Size]], mode: str = "constant", value: Any = 0) -> Value:
-    """`x` with a border, given a (before, after) pair for each axis. A negative width crops, before any padding."""
+    """`x` with a border, given a (before, after) pair for each axis.
+
+    A negative width crops. Modes that repeat the tensor's own elements see only what is left of it.
+    """
+    borders = [(at_least(b, before, 0), at_least(b, after, 0)) for before, after in widths]
+    if mode == "constant":
+        return _crop(b, b.pad(x, borders, value), widths)
+    x = _crop(b, x, widths)
+    for axis, (before, after) in enumerate(borders):
+        if not (is_number(before, 0) and is_number(after, 0)):
+            x = _extend(b, x, axis, before, after, mode)
+    return x
+
+
+def _crop(b: Builder, x: Value, widths: Sequence[tuple[Size, Size]]) -> Value:
     crops = {}
     for axis, ((before, after), size) in enumerate(zip(widths, b.dims(x), strict=True)):
         if not all_static((before, after)) or min(before, after) < 0:
             start, stop = at_least(b, -before, 0), size - at_least(b, -after, 0)
             crops[axis] = slice(require(b, start, start <= stop, "more is cropped than an axis holds"), stop)
-    x = b.slice(x, crops)
-    widths = [(at_least(b, before, 0), at_least(b, after, 0)) for before, after in widths]
-    if mode == "constant":
-        return b.pad(x, widths, value)
-    for axis, (before, after) in enumerate(widths):
-        if not (is_number(before, 0) and is_number(after, 0)):
-            x = _extend(b, x, axis, before, after, mode)
-    return x
+    return b.slice(x, crops)
 
 
 def _extend(b: Builder, x: Value, axis: int, before: Size, after: Size, mode: str) -> Value:

@@ -69,5 +69,6 @@ def local_response_norm(b: Builder, x: Value, size: int, alpha: float, beta: flo
     """`x / (bias + alpha * s) ** beta`, where `s` is the sum of squares over `size` neighbouring channels."""
     rest = [0] * (x.rank - 2)
     pads = [(size - 1) // 2, *rest, size // 2, *rest]
-    total = b.sum_pool(b.unsqueeze(x * x, 1), [size] + [1] * len(rest), pads=pads)
-    return x / (bias + alpha * b.squeeze(total, 1)) ** beta
+    wide = x.astype(wide_dtype(x.dtype))
+    total = b.sum_pool(b.unsqueeze(wide * wide, 1), [size] + [1] * len(rest), pads=pads)
+    return (wide / (bias + alpha * b.squeeze(total, 1)) ** beta).astype(x.dtype)

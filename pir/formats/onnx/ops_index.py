@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from pir.dialects.types import I64, MAX_RANK
+from collections.abc import Callable
+
+import numpy as np
+
+from pir.dialects.types import F64, I64, MAX_RANK
 from pir.dialects.value import Value
 from pir.errors import LoadError
 from pir.formats.compose import indexing, selection
@@ -40,23 +44,33 @@ def gather_nd(n: Node, x: Value, indices: Value, *, batch_dims: int = 0) -> Valu
     return b.broadcast_to(b.unsqueeze(x, range(batch_dims, len(dims))), [*dims, *rest])
 
 
-def _mode(reduction: str) -> str:
-    return "set" if choice(reduction, "reduction", "none", "add", "mul", "max", "min") == "none" else reduction
+def _scatter(n: Node, x: Value, updates: Value, reduction: str, put: Callable[[Value, Value, str], Value]) -> Value:
+    if choice(reduction, "reduction", "none", "add", "mul", "max", "min", "mean") != "mean":
+        return put(x, updates, "set" if reduction == "none" else reduction)
+    b, wide = n.b, F64 if x.dtype.kind == "f" else np.dtype(f"{x.dtype.kind}8")
+    total = put(x.astype(wide), updates.astype(wide), "add")
+    count = put(b.ones(b.dims(x), wide), b.ones(b.dims(updates), wide), "add")
+    return (total / count if wide == F64 else total // count).astype(x.dtype)
 
 
 @rule("ScatterND")
 def scatter_nd(n: Node, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
-    b, coordinates = n.b, _coordinates(n, indices)
+    b, depth = n.b, x.rank + indices.rank - 1 - updates.rank
+    if not 0 <= depth <= x.rank:
+        raise LoadError(f"updates of rank {updates.rank} do not suit a {x.type} and indices of rank {indices.rank}")
+    coordinates = _coordinates(n, b.refine(indices, [*indices.shape[:-1], depth]))
     if not coordinates:  # each update covers the whole of `x`
-        return b.scatter(x[None], [b.zeros(b.dims(indices)[:-1], I64)], updates, 0, _mode(reduction))[0]
-    return b.scatter(x, coordinates, updates, 0, _mode(reduction))
+        return scatter_nd(n, x[None], b.zeros([*b.dims(indices)[:-1], 1], I64), updates, reduction=reduction)[0]
+    return _scatter(n, x, updates, reduction, lambda into, new, mode: b.scatter(into, coordinates, new, 0, mode))
 
 
 @rule("ScatterElements", "Scatter")
 def scatter_elements(
     n: Node, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
-    return indexing.put_along(n.b, x, indices, updates, axis, _mode(reduction))
+    return _scatter(
+        n, x, updates, reduction, lambda into, new, mode: indexing.put_along(n.b, into, indices, new, axis, mode)
+    )
 
 
 @rule("TensorScatter")

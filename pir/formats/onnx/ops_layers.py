@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import I64
 from pir.dialects.value import Value
 from pir.errors import LoadError, VerifyError
@@ -39,9 +40,9 @@ def gemm(
     transB: int = 0,
 ) -> Value:
     _same_dtype(x, y, bias)
-    if (x.rank, y.rank) != (2, 2):
+    if y.rank != 2 or (x.rank != 2 and n.opset < 29):
         raise VerifyError(f"it needs two matrices, and has a {x.type} and a {y.type}")
-    result = (x.T if transA else x) @ (y.T if transB else y)
+    result = (x.mT if transA and x.rank > 1 else x) @ (y.T if transB else y)
     result = result if alpha == 1 else result * alpha
     if bias is not None and beta != 0:
         result = result + (bias if beta == 1 else bias * beta)
@@ -149,6 +150,11 @@ def pool(
     window = window_of(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     if n.op == "LpPool":
         return windows.lp_pool(n.b, x, window, p)
+    if count_include_pad and max(window.dilations) > 1:
+        # The standard's reference counts what `ceil_mode` adds past the padding. PyTorch does not, and its exports
+        # rely on that; but it has no dilated average, so here nothing stands against the reference.
+        total = windows.sum_pool(n.b, x.astype(wide_dtype(x.dtype)), window)
+        return (total / math.prod(window.kernel)).astype(x.dtype)
     return windows.average_pool(n.b, x, window, bool(count_include_pad))
 
 
@@ -174,11 +180,8 @@ def max_unpool(
     strides: Ints = (),
 ) -> Value:
     b, window = n.b, window_of(x, kernel_shape, strides, (), pads, "NOTSET")
-    dims = [*b.dims(x)[:2], *window.transposed_sizes(b.dims(x)[2:])]
-    result = b.scatter(b.zeros([math.prod(dims)], x.dtype), [indices.astype(I64)], x).reshape(dims)
-    if shape is None:
-        return result
-    return b.pad(result, [(0, size - dim) for size, dim in zip(n.sizes(shape), dims, strict=True)])
+    dims = n.sizes(shape, [*b.dims(x)[:2], *window.transposed_sizes(b.dims(x)[2:])])
+    return b.scatter(b.zeros([math.prod(dims)], x.dtype), [indices.astype(I64)], x).reshape(dims)
 
 
 @rule("BatchNormalization")

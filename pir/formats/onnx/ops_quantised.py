@@ -77,7 +77,7 @@ def dequantize(
 def dynamic_quantize(n: Node, x: Value) -> list[Value]:
     b, byte = n.b, np.dtype(np.uint8)
     low, high = b.minimum(x.min(), 0), b.maximum(x.max(), 0)
-    scale = b.where(high == low, 1, high - low) / 255
+    scale = b.where(high == low, 1, (high - low) / 255)
     zero = _saturated(n, -low / scale, None, byte)
     return [_saturated(n, x / scale, zero, byte), scale, zero]
 

@@ -9,8 +9,7 @@ from pir.dialects.builder import Builder
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import F64, I64
 from pir.dialects.value import Value
-from pir.errors import LoadError
-from pir.formats.compose.sizes import at_most, move_axis, pick
+from pir.formats.compose.sizes import at_most, move_axis, pick, require
 from pir.formats.onnx.axes import switch
 from pir.formats.onnx.rules import Node, rule
 from pir.formats.onnx.tensors import dtype_of
@@ -18,8 +17,10 @@ from pir.formats.onnx.tensors import dtype_of
 
 def _transform(b: Builder, x: Value, length: Any, inverse: bool, onesided: bool) -> Value:
     """The transform of the last axis but one. The last holds the real part, and the imaginary one if there is any."""
-    if x.shape[-1] not in (1, 2):
-        raise LoadError(f"the last size of a {x.type} must be 1 or 2, and known before the run")
+    count = b.dims(x)[-1]
+    x = require(b, x, (count == 1) | (count == 2), "the last size must be 1 for real numbers, or 2 for complex ones")
+    if x.shape[-1] is None:
+        x = b.refine(b.pad(x, [(0, 0)] * (x.rank - 1) + [(0, 2 - count)]), [*x.shape[:-1], 2])
     wide, half = wide_dtype(x.dtype), length // 2 + 1
     given = at_most(b, b.dims(x)[-2], half if inverse and onesided else length)  # zeros to pad with would add nothing
     source, target = b.arange(given)[:, None], b.arange(half if onesided and not inverse else length)
@@ -29,7 +30,7 @@ def _transform(b: Builder, x: Value, length: Any, inverse: bool, onesided: bool)
     if inverse and onesided:  # a frequency stands for its mirror image too
         gain = gain * b.where((source == 0) | (2 * source == length), 1.0, 2.0)
     cos, sin = (b.cos(angle) * gain).astype(wide), (b.sin(angle) * gain).astype(wide)
-    parts = [x[..., :given, i].astype(wide) for i in range(x.shape[-1])]
+    parts = [x[..., :given, i].astype(wide) for i in range(b.dims(x)[-1])]
     real, imaginary = parts[0] @ cos, parts[0] @ sin
     if len(parts) == 2:
         real, imaginary = real - parts[1] @ sin, imaginary + parts[1] @ cos

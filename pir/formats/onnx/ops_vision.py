@@ -194,7 +194,7 @@ def col2im(
     strides: Ints = (),
 ) -> Value:
     b, sizes, block = n.b, n.sizes(image_shape), n.sizes(block_shape)
-    rank, (batch, rows, count) = len(sizes), b.dims(x)
+    rank, (batch, rows, _) = len(sizes), b.dims(x)
     window = windows.Window.of([1] * rank, strides, dilations, pads)
     padded = [before + size + after for size, (before, after) in zip(sizes, window.widths(b, sizes), strict=True)]
     target = b.constant(0)
