@@ -30,6 +30,10 @@ def _unary(cls: type[Op]) -> Callable[[Builder, Any], Value]:
     return apply
 
 
+def _is_pair(pair: Any) -> bool:
+    return isinstance(pair, Sequence | np.ndarray | Value) and len(pair) == 2
+
+
 class Builder(Graph):
     """Wherever a function takes a size or a position, it may be an int or an integer value."""
 
@@ -73,16 +77,19 @@ class Builder(Graph):
 
     # Sizes
 
-    def dim(self, x: Value, axis: int) -> Value:
+    def dim(self, x: Any, axis: int) -> Value:
+        x = self.value(x)
         axis = self.axis(axis, x.rank)
         return self.emit(shape.DimOp, x, axis=axis) if x.shape[axis] is None else self.constant(x.shape[axis], I64)
 
-    def dims(self, x: Value) -> list[Any]:
+    def dims(self, x: Any) -> list[Any]:
         """The size of each axis: an int where it is static, and else a value."""
+        x = self.value(x)
         return [self.dim(x, axis) if size is None else size for axis, size in enumerate(x.shape)]
 
-    def count(self, x: Value, axis: Axes = None) -> Value:
+    def count(self, x: Any, axis: Axes = None) -> Value:
         """The number of elements along `axis`."""
+        x = self.value(x)
         sizes = [self.dim(x, a) if x.shape[a] is None else x.shape[a] for a in self.axes(axis, x.rank)]
         return self.size_value(functools.reduce(operator.mul, sizes) if sizes else 1)
 
@@ -120,7 +127,8 @@ class Builder(Graph):
     def ones(self, shape: Any, dtype: Any = F32) -> Value:
         return self.full(shape, 1, dtype)
 
-    def zeros_like(self, x: Value) -> Value:
+    def zeros_like(self, x: Any) -> Value:
+        x = self.value(x)
         return self.zeros(self.dims(x), x.dtype)
 
     def arange(self, count: Any) -> Value:
@@ -135,19 +143,23 @@ class Builder(Graph):
     def broadcast_to(self, x: Any, sizes: Any) -> Value:
         return self.emit(shape.BroadcastOp, x, *self._sizes(sizes))
 
-    def squeeze(self, x: Value, axis: int | Numbers) -> Value:
+    def squeeze(self, x: Any, axis: int | Numbers) -> Value:
+        x = self.value(x)
         return self.emit(shape.SqueezeOp, x, axes=self.axes(axis, x.rank))
 
-    def unsqueeze(self, x: Value, axis: int | Numbers) -> Value:
+    def unsqueeze(self, x: Any, axis: int | Numbers) -> Value:
+        x = self.value(x)
         added = len(axis) if isinstance(axis, Sequence | np.ndarray) else 1
         return self.emit(shape.UnsqueezeOp, x, axes=self.axes(axis, x.rank + added))
 
-    def transpose(self, x: Value, perm: Numbers | None = None) -> Value:
+    def transpose(self, x: Any, perm: Numbers | None = None) -> Value:
+        x = self.value(x)
         perm = range(x.rank)[::-1] if perm is None else perm
         return self.emit(shape.TransposeOp, x, perm=[self.axis(axis, x.rank) for axis in perm])
 
-    def refine(self, x: Value, sizes: Sequence[int | None]) -> Value:
+    def refine(self, x: Any, sizes: Sequence[int | None]) -> Value:
         """`x` with a rank and static sizes that the run checks."""
+        x = self.value(x)
         return self.narrowed(x, TensorType(x.dtype, sizes))
 
     def concat(self, parts: Sequence[Any], axis: int = 0) -> Value:
@@ -159,8 +171,11 @@ class Builder(Graph):
     def stack(self, parts: Sequence[Any], axis: int = 0) -> Value:
         return self.concat([self.unsqueeze(part, axis) for part in self.promote(*parts)] if parts else [], axis)
 
-    def pad(self, x: Value, widths: Sequence[tuple[Any, Any]], value: Any = 0) -> Value:
+    def pad(self, x: Any, widths: Sequence[tuple[Any, Any]], value: Any = 0) -> Value:
         """`x` with a border of `value`. `widths` has a (before, after) pair for each axis."""
+        x = self.value(x)
+        if not isinstance(widths, Sequence | np.ndarray) or not all(_is_pair(pair) for pair in widths):
+            raise self.error(f"the widths must be a (before, after) pair for each axis, not {widths!r}")
         fill = self.value(value, x.dtype).astype(x.dtype)
         return self.emit(slicing.PadOp, x, fill, *self._sizes([width for pair in widths for width in pair]))
 
@@ -180,27 +195,32 @@ class Builder(Graph):
             bounds.append(step)
         return [axis for axis, _ in parts], self._sizes(bounds)
 
-    def slice(self, x: Value, slices: Slices) -> Value:
+    def slice(self, x: Any, slices: Slices) -> Value:
         """`x` with a Python slice applied to each axis in `slices`."""
+        x = self.value(x)
         axes, bounds = self._bounds(x, slices)
         return self.emit(slicing.SliceOp, x, *bounds, axes=axes) if axes else x
 
-    def set_slice(self, x: Value, slices: Slices, update: Value) -> Value:
+    def set_slice(self, x: Any, slices: Slices, update: Value) -> Value:
+        x = self.value(x)
         axes, bounds = self._bounds(x, slices)
         return self.emit(slicing.SetSliceOp, x, update, *bounds, axes=axes)
 
-    def index(self, x: Value, position: Any, axis: int = 0) -> Value:
+    def index(self, x: Any, position: Any, axis: int = 0) -> Value:
+        x = self.value(x)
         return self.emit(slicing.IndexOp, x, self.size_value(position), axis=self.axis(axis, x.rank))
 
     def _indices(self, indices: Sequence[Any]) -> list[Value]:
         return [i.astype(I64) if i.dtype.kind == "u" else i for i in map(self.value, indices)]
 
-    def gather(self, x: Value, indices: Sequence[Any], axis: int = 0) -> Value:
+    def gather(self, x: Any, indices: Sequence[Any], axis: int = 0) -> Value:
         """`x[:, ..., i, j, ...]`, with one of `indices` for each axis from `axis` on."""
+        x = self.value(x)
         return self.emit(index.GatherOp, x, *self._indices(indices), axis=self.axis(axis, x.rank))
 
-    def scatter(self, x: Value, indices: Sequence[Any], updates: Any, axis: int = 0, mode: str = "set") -> Value:
+    def scatter(self, x: Any, indices: Sequence[Any], updates: Any, axis: int = 0, mode: str = "set") -> Value:
         """`x` with the elements that `gather` would pick set to `updates`, or combined by add, mul, max or min."""
+        x = self.value(x)
         updates = self.value(updates, x.dtype)
         return self.emit(index.ScatterOp, x, updates, *self._indices(indices), axis=self.axis(axis, x.rank), mode=mode)
 
@@ -209,14 +229,16 @@ class Builder(Graph):
             return self.emit(array.ArrayReadOp, x, self.size_value(key))
         return subscript.read(self, x, key)
 
-    def update(self, x: Value, key: Any, value: Any) -> Value:
+    def update(self, x: Any, key: Any, value: Any) -> Value:
         """`x` with `x[key]` replaced by `value`. Write slices in `key` with `np.s_`."""
+        x = self.value(x)
         if isinstance(x.type, ArrayType):
             return self.emit(array.ArrayWriteOp, x, self.value(value, x.dtype), self.size_value(key))
         return subscript.write(self, x, key, value)
 
-    def nonzero(self, x: Value) -> list[Value]:
+    def nonzero(self, x: Any) -> list[Value]:
         """The coordinates of the elements that are not zero: one vector for each axis."""
+        x = self.value(x)
         mask = x.astype(bool)
         rest, coordinates = self.emit(index.NonZeroOp, mask, mask.sum()), []
         for size in reversed(self.dims(x)[1:]):
@@ -251,7 +273,7 @@ class Builder(Graph):
 
     def conv(
         self,
-        x: Value,
+        x: Any,
         filters: Any,
         strides: int | Numbers = 1,
         pads: int | Numbers = 0,
@@ -259,40 +281,46 @@ class Builder(Graph):
         groups: int = 1,
     ) -> Value:
         """Convolves [n, c, *spatial] with [f, c / groups, *window]. `pads` is per axis, or all before, then all after."""
+        x = self.value(x)
         return self.emit(conv.ConvOp, x, filters, groups=groups, **self._window(x, strides, pads, dilations))
 
     def max_pool(
         self,
-        x: Value,
+        x: Any,
         kernel: int | Numbers,
         strides: int | Numbers = 1,
         pads: int | Numbers = 0,
         dilations: int | Numbers = 1,
         ceil: bool = False,
     ) -> Value:
+        x = self.value(x)
         kernel = self._per_axis(kernel, x.rank - 2)
         return self.emit(pool.MaxPoolOp, x, kernel=kernel, ceil=ceil, **self._window(x, strides, pads, dilations))
 
     def sum_pool(
         self,
-        x: Value,
+        x: Any,
         kernel: int | Numbers,
         strides: int | Numbers = 1,
         pads: int | Numbers = 0,
         dilations: int | Numbers = 1,
         ceil: bool = False,
     ) -> Value:
+        x = self.value(x)
         kernel = self._per_axis(kernel, x.rank - 2)
         return self.emit(pool.SumPoolOp, x, kernel=kernel, ceil=ceil, **self._window(x, strides, pads, dilations))
 
-    def softmax(self, x: Value, axis: Axes = -1) -> Value:
+    def softmax(self, x: Any, axis: Axes = -1) -> Value:
+        x = self.value(x)
         return self.emit(nn.SoftmaxOp, x, axes=self.axes(axis, x.rank))
 
-    def log_softmax(self, x: Value, axis: Axes = -1) -> Value:
+    def log_softmax(self, x: Any, axis: Axes = -1) -> Value:
+        x = self.value(x)
         return self.emit(nn.LogSoftmaxOp, x, axes=self.axes(axis, x.rank))
 
-    def normalize(self, x: Value, axis: Axes = -1, epsilon: float = 1e-5) -> Value:
+    def normalize(self, x: Any, axis: Axes = -1, epsilon: float = 1e-5) -> Value:
         """Zero mean and unit variance along `axis`: layer norm, or batch norm in training, before scale and shift."""
+        x = self.value(x)
         return self.emit(nn.NormalizeOp, x, axes=self.axes(axis, x.rank), epsilon=float(epsilon))
 
     # Tensor arrays

@@ -58,7 +58,10 @@ class LogSoftmaxOp(RescalingOp):
 
     def rescale(self, b: Builder, x: Value) -> Value:
         shifted = x - x.max(self.axes, keepdims=True)
-        return shifted - b.log(b.exp(shifted).sum(self.axes, keepdims=True))
+        # The sum is taken less 1, or a log-probability near 0 would round to 0.
+        top = shifted == 0
+        rest = b.where(top, 0, b.exp(shifted)).sum(self.axes, keepdims=True)
+        return shifted - b.log1p(rest + (top.astype(x.dtype).sum(self.axes, keepdims=True) - 1))
 
     def unscale(self, b: Backward, g: Value, out: Value, x: Value) -> Value:
         return g - b.exp(out) * g.sum(self.axes, keepdims=True)

@@ -19,11 +19,18 @@ if TYPE_CHECKING:
     from pir.dialects.builder import Builder
 
 Axes = int | Sequence[int] | None
+_ON_BOOLS: dict[type[Op], type[Op]] = {ew.AddOp: logic.OrOp, ew.MulOp: logic.AndOp}
 
 
 def _operator(cls: type[ew.ElementwiseOp], swapped: bool = False) -> Any:
     def apply(self: Value, other: Any) -> Value:
-        return self.builder.promoting(cls, *((other, self) if swapped else (self, other)))
+        x = self
+        if issubclass(cls, logic.CompareOp) and type(other) is int and x.dtype.kind in "iu":
+            limits = np.iinfo(x.dtype)
+            if not limits.min <= other <= limits.max:  # every element compares as 0 does
+                x, other = self.builder.zeros(self.builder.dims(x), np.int8), 1 if other > 0 else -1
+        operands = self.builder.promote(*((other, x) if swapped else (x, other)))
+        return self.builder.emit(_ON_BOOLS.get(cls, cls) if operands[0].dtype.kind == "b" else cls, *operands)
 
     return apply
 
@@ -48,7 +55,10 @@ class Value:
     @property
     def shape(self) -> Shape:
         """The sizes that are known now; None for the others."""
-        return tensor_type(self.ssa).shape
+        try:
+            return tensor_type(self.ssa).shape
+        except VerifyError as error:
+            raise error.at(self.builder.place) from None
 
     @property
     def rank(self) -> int:
@@ -62,7 +72,10 @@ class Value:
 
     @property
     def size(self) -> int | None:
-        return tensor_type(self.ssa).size
+        try:
+            return tensor_type(self.ssa).size
+        except VerifyError as error:
+            raise error.at(self.builder.place) from None
 
     @property
     def op(self) -> Op | None:
@@ -83,6 +96,11 @@ class Value:
 
     def __bool__(self) -> bool:
         raise self.builder.error("a value has no truth until the run: use Builder.if_, while_ or where, and & | ~")
+
+    def _has_no_elements(self, *_: Any, **__: Any) -> Any:
+        raise self.builder.error("a value has no elements until the run: use the builder's functions, such as while_")
+
+    __array__ = __float__ = __int__ = __index__ = _has_no_elements
 
     def __len__(self) -> int:
         if not self.rank or self.shape[0] is None:
@@ -129,6 +147,15 @@ class Value:
     def __rmatmul__(self, other: Any) -> Value:
         return self.builder.matmul(other, self)
 
+    def __divmod__(self, other: Any) -> tuple[Value, Value]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Value, Value]:
+        return other // self, other % self
+
+    def __pos__(self) -> Value:
+        return self
+
     def __neg__(self) -> Value:
         return self.builder.emit(ew.NegOp, self)
 
@@ -168,12 +195,15 @@ class Value:
     def _reduce(self, cls: Any, axis: Axes, keepdims: bool) -> Value:
         return self.builder.emit(cls, self, axes=self.builder.axes(axis, self.rank), keepdims=bool(keepdims))
 
+    def _counted(self) -> Value:
+        return self.astype(np.int64) if self.dtype.kind == "b" else self
+
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Value:
         """The sum, in the value's own dtype; bools are counted as int64."""
-        return (self.astype(np.int64) if self.dtype.kind == "b" else self)._reduce(reduce.ReduceSumOp, axis, keepdims)
+        return self._counted()._reduce(reduce.ReduceSumOp, axis, keepdims)
 
     def prod(self, axis: Axes = None, keepdims: bool = False) -> Value:
-        return self._reduce(reduce.ReduceProdOp, axis, keepdims)
+        return self._counted()._reduce(reduce.ReduceProdOp, axis, keepdims)
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> Value:
         return self._reduce(reduce.ReduceMaxOp, axis, keepdims)
@@ -204,7 +234,7 @@ class Value:
         return self._along(reduce.ArgMinOp, axis)
 
     def cumsum(self, axis: int | None = None) -> Value:
-        return self._along(reduce.CumSumOp, axis)
+        return self._counted()._along(reduce.CumSumOp, axis)
 
     def argsort(self, axis: int | None = -1, descending: bool = False) -> Value:
         return self._along(reduce.ArgSortOp, axis, descending=descending)

@@ -228,6 +228,8 @@ add(
     lambda x: np.broadcast_to(x, (2, len(x), 3)),
 )
 add("refine", [real(N, 4), number(3)], lambda b, x, n: b.refine(x[:, :n], [None, 3]), lambda x, n: x[:, :n])
+add("bitcast", [ints(N, 3)], op("bitcast", to=np.dtype(np.uint32)), lambda x: x.view(np.uint32))
+add("entropy", [ints(N)], lambda b, x: x + (op("entropy")(b) & 0), lambda x: x.astype(np.int64))
 add("barrier", [real(N, 3)], op("barrier"), lambda x: x)
 add("check", [real(N, 3)], lambda b, x: b.check(x, x < 9, "too large"), lambda x: x)
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from pir.dialects.base import LiteralOp, ViewOp, ops_of
+from pir.dialects.bits import EntropyOp
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import ReturnOp, WhileOp, block_of, walk
 from pir.dialects.graph import set_hint
@@ -77,13 +78,16 @@ def _total(b: Counting, x: Value) -> Value:
 
 
 def _gather_literals(module: Module) -> None:
-    """Puts constants and weights first in the program, where the backward pass sees them, and each weight once."""
+    """Puts constants and weights first in the program, where the backward pass sees them, and each weight once.
+
+    The run's entropy goes there too: a loop that runs again must draw the same numbers.
+    """
     weights: dict[str, WeightOp] = {}
-    first = next(op for op in ops_of(module.body) if not isinstance(op, LiteralOp))
+    first = next(op for op in ops_of(module.body) if not isinstance(op, LiteralOp | EntropyOp))
     for op in list(walk(module.body)):
         if isinstance(op, WeightOp) and weights.setdefault(op.key, op) is not op:
             replace(op, weights[op.key].results)
-        elif isinstance(op, LiteralOp):
+        elif isinstance(op, LiteralOp | EntropyOp):
             move_before(op, first)
 
 
