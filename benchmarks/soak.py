@@ -32,6 +32,7 @@ from pir.units import format_bytes
 WIDTH, ROUNDS, WARM_ROUNDS = 16, 10, 2
 LIMIT, MOST_GROWTH = 8 << 20, 4 << 20
 WEIGHT = np.random.default_rng(0).standard_normal((WIDTH, WIDTH), np.float32) / 4
+TOO_LARGE = {"x": np.ones((LIMIT // (4 * WIDTH), WIDTH), np.float32), "bias": np.ones(LIMIT // (4 * WIDTH), np.float32)}
 KINDS = {"good": 0.9, "allocation": 0.04, "input": 0.03, "index": 0.026, "limit": 0.002, "timeout": 0.002}
 ERRORS = {
     "allocation": MemoryLimitError,
@@ -96,13 +97,15 @@ class FailingPool(Pool):
 def request(exe: pir.Executable, rng: np.random.Generator) -> str:
     """Makes one run, and says how it went."""
     kind = str(rng.choice(list(KINDS), p=list(KINDS.values())))
-    n = LIMIT // (4 * WIDTH) if kind == "limit" else int(2 ** rng.uniform(0, 11))
+    n = int(2 ** rng.uniform(0, 11))
     inputs: dict[str, Any] = {
         "x": rng.random((n, WIDTH), np.float32),
         "bias": rng.random(n, np.float32),
         "trips": 2**62 if kind == "timeout" else int(rng.integers(kind != "good", 7)),
         "row": n if kind == "index" else int(rng.integers(-n, n)),
     }
+    if kind == "limit":
+        inputs |= TOO_LARGE
     if kind == "input":
         spoilt = [{"bias": np.ones(n + 1, np.float32)}, {"x": inputs["x"].astype(float)}, {"y": 1}, {"row": "first"}]
         inputs |= spoilt[rng.integers(len(spoilt))]

@@ -8,12 +8,13 @@ import subprocess
 
 import numpy as np
 import pytest
-from commands import COLLATZ, ENDLESS, pir_run, written
-from support import parse
+from commands import COLLATZ, ENDLESS, NEWTON, pir_run, written
+from support import ROOT, parse
 
 import pir
 from pir.cli import summary
 from pir.cli.trace import Timeline, Trace
+from pir.executor.cpu import segments, support
 from pir.executor.options import Options
 
 HELD = """pir.program version 1 (%x: tensor<1024xf32>, %c: tensor<i1>) {
@@ -65,6 +66,22 @@ def test_the_trace_agrees_with_the_executable():
     }
     assert [lives[name] for name in ("early", "wide", "scaled")] == [(2, 5, 1), (9, 10, 3), (6, 20, 3)]
     assert [site.trips for site in trace.sites if site.is_loop] == [3]
+
+
+def test_the_trace_sees_what_native_kernels_free():
+    inputs = {"prompt": np.ones((32, 256), np.float32), "mix": np.ones((256, 256), np.float32), "steps": 170}
+    (trace := Trace()).run(pir.load(ROOT / "examples" / "attention.pir"), Options(), inputs, 600)
+    assert sum(nbytes for nbytes, _ in trace.peak.alive.values()) <= trace.peak.nbytes
+    assert max(life.count for value, life in trace.lifetimes.items() if value and value.name_hint == "scaled") == 170
+
+
+def test_it_names_what_splits_a_native_region(monkeypatch):
+    args = [NEWTON, "--input", "x=2", "--profile"]
+    assert "not native" not in pir_run(*args).out
+    usual = support.has_native_form
+    for module in (support, segments):
+        monkeypatch.setattr(module, "has_native_form", lambda op: op.name != "pir.abs" and usual(op))
+    assert "abs at newton.pir:9: no native form\n  if at newton.pir:8: it holds" in pir_run(*args).out
 
 
 def test_a_timeline_stays_small_and_keeps_its_spikes():

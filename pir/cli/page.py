@@ -56,7 +56,7 @@ def _cards(summary: Summary) -> Iterator[Markup]:
         "compilation": format_seconds(stats["compile_seconds"]),
     }
     if stats["arena_bytes"]:
-        cards[f"arena; at least {format_bytes(stats['arena_lower_bound_bytes'])}"] = format_bytes(stats["arena_bytes"])
+        cards["arena"] = format_bytes(stats["arena_bytes"])
     return (tag("div", tag("b", figure), label) for label, figure in cards.items())
 
 
@@ -134,6 +134,6 @@ def _native(summary: Summary) -> Markup:
     note = f"Native regions in the real run: {summary.native_regions:,}. "
     if not summary.interpreted:
         return _section("Native code", note + "No instruction was left to the interpreter.")
-    note += "These instructions have no native form, or hold one that has none, and so split a native region."
-    rows = [[op_name(op), _source(op)] for op in summary.interpreted[:MOST_ROWS]]
-    return _section("Native code", note, _table(["op", "source"], rows, len(summary.interpreted)))
+    note += "The interpreter ran these instructions, so they split the native regions."
+    rows = [[op_name(op), _source(op), reason] for op, reason in summary.interpreted[:MOST_ROWS]]
+    return _section("Native code", note, _table(["op", "source", "why"], rows, len(summary.interpreted)))

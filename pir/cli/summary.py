@@ -10,7 +10,7 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
-from pir.cli.folding import Site, is_return, members, next_use
+from pir.cli.folding import Site, is_return, lay_out, members, next_use
 from pir.cli.trace import Origin, Trace
 from pir.dialects.base import Op
 from pir.dialects.program import Program
@@ -45,8 +45,8 @@ class Summary:
     trace: Trace
     alive: Sequence[Alive]
     native_regions: int
-    interpreted: Sequence[Op]
-    """The top-level instructions of the real plan that are not native code."""
+    interpreted: Sequence[tuple[Op, str]]
+    """The instructions of the real plan that are not native code, and why."""
 
     @property
     def run_seconds(self) -> float:
@@ -78,13 +78,28 @@ def summarise(
     trace = Trace()
     trace.run(program, exe._options, inputs, max(TRACE_SECONDS, TRACE_RUNS * max(stats["run_seconds"])))
     title = "standard input" if source == "-" else PurePath(source).name
-    return Summary(title, exe._options, stats, trace, _alive(trace), *_split(exe._compiled.plan))
+    return Summary(title, exe._options, stats, trace, _alive(trace), *_split(exe._compiled.plan, exe._options))
 
 
-def _split(plan: Plan) -> tuple[int, list[Op]]:
-    top = [instruction for instruction in plan.body.instructions if not isinstance(instruction, YieldInstruction)]
-    others = [instruction.op for instruction in top if not isinstance(instruction, NativeInstruction)]
-    return len(top) - len(others), others
+def _split(plan: Plan, options: Options) -> tuple[int, list[tuple[Op, str]]]:
+    """The number of native regions; and the instructions outside them, each with the reason."""
+    if options.opt_level < 2 or options.device != "cpu":
+        return 0, []
+    from pir.executor.cpu.support import has_native_form
+
+    regions, rows = 0, []
+    for site in lay_out(plan.body):
+        op, in_loop = site.instruction.op, any(outer.is_loop for outer in site.outward())
+        if isinstance(site.instruction, NativeInstruction):
+            regions += 1
+        elif site.is_control:
+            rows.append((1, op, "it holds an instruction that is not native"))
+        elif not isinstance(site.instruction, YieldInstruction):
+            if has_native_form(op):
+                rows.append((2, op, "cheaper than a native call, or on a value that native code cannot take here"))
+            else:
+                rows.append((0, op, "no native form" + ", and in a loop" * in_loop))
+    return regions, [(op, reason) for _, op, reason in sorted(rows, key=lambda row: row[0])]
 
 
 def _alive(trace: Trace) -> list[Alive]:
@@ -182,6 +197,6 @@ def profile_lines(summary: Summary, most: int = 10) -> Iterator[str]:
         yield f"\nalive at the peak of {format_bytes(peak.nbytes)}, in {op_name(op)} at {where(op)}:"
     for row in summary.alive[:most]:
         yield f"  {format_bytes(row.nbytes):>10}  {row.name}{f' x{row.count:,}' * (row.count > 1)} from {where(row.op)}: {row.why}"
-    if summary.options.opt_level == 2 and summary.native_regions and summary.interpreted:
-        yield "\nno native form, so they split the native regions:"
-        yield from (f"  {op_name(op)} at {where(op)}" for op in summary.interpreted[:most])
+    if summary.interpreted:
+        yield "\nnot native, so they split the native regions:"
+        yield from (f"  {op_name(op)} at {where(op)}: {reason}" for op, reason in summary.interpreted[:most])

@@ -9,7 +9,7 @@ import dataclasses
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from xdsl.ir import SSAValue
 
@@ -109,7 +109,7 @@ class Trace:
         clock = time.perf_counter
 
         def observed(frame: Frame) -> None:
-            site, pool = self._by_instruction[instruction], frame.pool
+            site, pool = self._by_instruction[instruction], cast(_TracedPool, frame.pool)
             self._now, self._frame = site, frame
             site.calls += 1
             if (parent := site.parent) and site.position == parent.position + 1:
@@ -123,6 +123,7 @@ class Trace:
             start = clock()
             step(frame)
             site.seconds += clock() - start - self._overhead
+            pool.settle()
             site.live = max(site.live, self._high)
             self.timeline.add(self._high, self._high_reserved)
 
@@ -179,10 +180,18 @@ class _TracedPool(Pool):
         self.trace = trace
 
     def take(self, form: Form, origin: SSAValue | None) -> Buffer:
+        self.settle()
         buffer = super().take(form, origin)
         self.trace.taken(buffer)
         self.trace.grew(self)
         return buffer
+
+    def settle(self) -> None:
+        """Native kernels keep the blocks that they free. Taking those back shows when they were freed."""
+        if self.stash and self.stash.lent:
+            for buffer in self.stash.flush():
+                self.trace.freed(buffer)
+                self.idle[buffer.key].append(buffer)
 
     def charge(self, nbytes: int) -> None:
         super().charge(nbytes)
