@@ -17,12 +17,14 @@ from pir.dialects.types import I64, TensorType, tensor_type
 from pir.dialects.value import Value
 from pir.errors import VerifyError
 from pir.passes.fold import Folder
-from pir.passes.infer import narrow_loop, narrow_results
+from pir.passes.infer import Narrower, narrow_loop
 from pir.passes.measures import forward_dims
 from pir.passes.rewrite import erase, forward, keep_results, move_before, replace
 
 LOOP_ROUNDS = 3
 """How often a loop's body is swept at most. Another round follows only when a loop value has become a capture."""
+NARROWING_DEPTH = 3
+"""Loops nested deeper are narrowed along with the loops around them, and not again on their own."""
 
 
 def canonicalize(module: Module, fold: bool = False) -> None:
@@ -54,7 +56,8 @@ def _can_stand_for(new: SSAValue, old: SSAValue) -> bool:
 class _Sweep:
     def __init__(self, module: Module, simplify: bool, fold: bool) -> None:
         self.b = Builder(module, simplify=True)
-        self.simplify = simplify
+        self.simplify, self.loop_depth = simplify, 0
+        self.narrow_results = Narrower().narrow_results
         self.folder = Folder(self.b) if fold else None
 
     def block(self, block: Block) -> None:
@@ -68,7 +71,7 @@ class _Sweep:
 
     def plain(self, op: Op) -> None:
         try:
-            narrow_results(op)
+            self.narrow_results(op)
         except VerifyError as error:
             with self.b.ahead_of(op):
                 replace(op, [self.failing(tensor_type(result), error.message).ssa for result in op.results])
@@ -121,7 +124,7 @@ class _Sweep:
         for block in op.blocks:
             if block is not taken:
                 self.block(block)
-        narrow_results(op)
+        self.narrow_results(op)
         if not self.simplify:
             return
         kept = []
@@ -147,11 +150,14 @@ class _Sweep:
                 return self.dissolve(op, op.operands[1:])
             self.capture_unchanging(op)
         for rounds_left in reversed(range(LOOP_ROUNDS)):
-            narrow_loop(op)
+            if self.loop_depth < NARROWING_DEPTH:
+                narrow_loop(op)
+            self.loop_depth += 1
             self.block(op.body)
+            self.loop_depth -= 1
             if not (self.simplify and rounds_left and self.capture_unchanging(op)):
                 break
-        narrow_results(op)
+        self.narrow_results(op)
 
     def capture_unchanging(self, op: WhileOp) -> bool:
         """Replaces each loop value that is the same on every trip by its initial value."""

@@ -36,7 +36,7 @@ def guard(module: Module) -> None:
     """Turns preconditions, such as a divisor that is not zero, into checks, so that no fused kernel can fail."""
     b = Builder(module, simplify=True)
     for op in walk(module.body):
-        if not isinstance(op, TensorOp):
+        if not isinstance(op, TensorOp) or type(op).precondition is TensorOp.precondition:
             continue
         with b.ahead_of(op):
             if (needed := op.precondition(b, *b.wrap(op.operands))) is not None:

@@ -5,22 +5,43 @@ Arrays keep their types: joining an empty array takes its shape from the type, s
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from xdsl.ir import Block, SSAValue
 
 from pir.dialects.base import Op, ops_of
+from pir.dialects.constant import ConstantOp
 from pir.dialects.control import IfOp, WhileOp, terminator
 from pir.dialects.program import retype
-from pir.dialects.types import TensorType, Type, accepts, join, type_of
+from pir.dialects.types import SIZE, TensorType, Type, accepts, join, type_of
 from pir.errors import VerifyError
 
+MOST_ROUNDS = 8
+"""A loop whose types are still widening after so many rounds keeps the declared ones. This keeps the work linear."""
 
-def narrow_results(op: Op) -> None:
-    """Raises `VerifyError` if the operands' types now prove that the op fails."""
-    for result, type_ in zip(op.results, op.inferred_types(), strict=True):
-        if _is_open(result) and result.type != type_:
-            retype(result, type_)
+
+class Narrower:
+    """Remembers what it has inferred, since a model has the same op on the same types many times over."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Sequence[Type]] = {}
+
+    def narrow_results(self, op: Op) -> None:
+        """Raises `VerifyError` if the operands' types now prove that the op fails."""
+        if op.regions:
+            types = op.inferred_types()
+        else:
+            key = type(op), *op.settings.values(), *map(_facts, op.operands)
+            types = self._known.get(key) or self._known.setdefault(key, op.inferred_types())
+        for result, type_ in zip(op.results, types, strict=True):
+            if _is_open(result):
+                retype(result, type_)
+
+
+def _facts(value: SSAValue) -> Hashable:
+    """All that a shape rule can learn of an operand: its type, and its number if it is a constant size."""
+    data, owner = type_of(value).data, value.owner
+    return type(value.type), data, owner.data if isinstance(owner, ConstantOp) and data == SIZE.data else None
 
 
 def narrow_loop(op: WhileOp) -> None:
@@ -58,9 +79,13 @@ class _Widening:
 
     def loop(self, op: WhileOp) -> None:
         self.widen(op.body.args, op.operands[1:])
-        self.block(op.body)
-        while self.widen(op.body.args, terminator(op.body).operands[1:]):
+        for _ in range(MOST_ROUNDS):
             self.block(op.body)
+            if not self.widen(op.body.args, terminator(op.body).operands[1:]):
+                return
+        for argument in op.body.args:
+            self.assign(argument, None)
+        self.block(op.body)
 
     def block(self, block: Block) -> None:
         for op in ops_of(block):

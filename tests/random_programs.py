@@ -24,6 +24,8 @@ from pir.passes.pipeline import level_passes
 
 FLOATS, INTEGERS = ("float32", "float64"), ("int32", "int64", "uint8")
 LENGTHS = (1, 2, 3, 4, 6, 9, 17, 40)
+LONG_LENGTHS = (16, 24, 33, 40)
+"""Every third program has these, so that its tensors are large enough for the memory passes to act."""
 NAMED = ("n", "m")
 """Sizes that come with the inputs. Any other string in a shape is a size that only the run knows, perhaps 0."""
 
@@ -144,7 +146,9 @@ class Case:
 class _Generator:
     def __init__(self, seed, budget):
         self.rng, self.budget, self.count = random.Random(seed), budget, 0
-        self.lengths = self.rng.sample(LENGTHS, 3) + list(NAMED[: self.rng.choice([0, 0, 1, 2])])
+        self.lengths = self.rng.sample(LENGTHS if seed % 3 else LONG_LENGTHS, 3) + list(
+            NAMED[: self.rng.choice([0, 0, 1, 2])]
+        )
         self.dtypes = [self.rng.choice(FLOATS)] * 3 + [self.rng.choice(INTEGERS), self.rng.choice(FLOATS + INTEGERS)]
         self.scope, self.block, self.depth = [], None, 0
 
