@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 from numbers import Integral
 
-from pir.dialects.program import Program
+from pir.dialects.program import Module, Program
 from pir.errors import InputError, suggestion
 from pir.executor.executable import Executable
 from pir.executor.options import Options
+from pir.fitting import FittedExecutable
 from pir.formats.load import load_module
+from pir.passes.autodiff import has_gradients
 from pir.units import parse_bytes
 
 DEVICES = ("cpu", "cuda")
@@ -45,4 +47,6 @@ def compile(
 
 def build(program: Program, options: Options) -> Executable:
     """What `compile` does once its arguments are checked. The command line and the tests come in here."""
+    if options.memory_limit is not None and has_gradients(Module.view(program)):
+        return FittedExecutable(program, options)
     return Executable(program, options)

@@ -27,6 +27,10 @@ PREFIX = "grad_"
 """Starts the name of each output that is a gradient."""
 
 
+def has_gradients(module: Module) -> bool:
+    return any(name.startswith(PREFIX) for name in module.op.end.names)
+
+
 def grad(module: Module, *, wrt: list[str]) -> None:
     """Makes the outputs the gradients of the sum of the first output, one for each input or weight in `wrt`."""
     differentiate(module, wrt)

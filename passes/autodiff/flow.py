@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from xdsl.ir import Block, BlockArgument, OpResult, SSAValue, SSAValues
 
 from pir.dialects.base import Op, ops_of
 from pir.dialects.constant import WeightOp, constant_of
-from pir.dialects.control import IfOp, WhileOp, terminator, walk
+from pir.dialects.control import IfOp, WhileOp, is_control, terminator, walk
 from pir.dialects.elementwise import AddOp, SubOp
 from pir.dialects.types import Type, tensor_type, type_of
 from pir.dialects.value import Value
@@ -66,6 +66,13 @@ def prune(block: Block) -> None:
         elif isinstance(op, IfOp | WhileOp):
             keep_results(op, [result.index for result in op.results if result in live])
             pending += [inner for region in op.blocks for inner in ops_of(region)[:-1]]
+
+
+def substitute(op: Op, new: Mapping[SSAValue, SSAValue]) -> None:
+    """Replaces the values that `op` reads, in its regions too."""
+    for user in op.walk() if is_control(op) else [op]:
+        if not new.keys().isdisjoint(user.operands):
+            user.operands = [new.get(value, value) for value in user.operands]
 
 
 def add_result(op: Op, type_: Type, yielded: Sequence[SSAValue]) -> OpResult:

@@ -18,14 +18,14 @@ from xdsl.ir import Block, SSAValue
 from pir.dialects.array import ArrayReadOp
 from pir.dialects.base import Op, TensorOp, ViewOp, ops_of
 from pir.dialects.constant import ConstantOp
-from pir.dialects.control import block_of, captures, is_control, reads, walk
+from pir.dialects.control import block_of, captures, reads, walk
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.index import GatherOp
 from pir.dialects.internal import UnpinOp
 from pir.dialects.shape import BarrierOp, IotaOp, MeasureOp
 from pir.dialects.slicing import PadOp
 from pir.dialects.types import ArrayType, TensorType, tensor_type
-from pir.passes.autodiff.flow import prune, reachable
+from pir.passes.autodiff.flow import prune, reachable, substitute
 from pir.passes.cost import SMALL, estimated_bytes
 from pir.passes.rewrite import move_before
 
@@ -111,9 +111,7 @@ class Residuals:
                 self.backward.insert_op_before(copy := op.clone(loaded), user)
                 if barriers and (not fresh.isdisjoint(copy.operands) or self._shield(copy)):
                     fresh.update(copy.results)
-            for op in user.walk() if is_control(user) else [user]:
-                if not loaded.keys().isdisjoint(op.operands):
-                    op.operands = [loaded.get(value, value) for value in op.operands]
+            substitute(user, loaded)
 
     def _shield(self, op: Op) -> bool:
         """Puts a barrier before the largest operand, unless it would do no harm to keep the result after all."""

@@ -10,10 +10,13 @@ from pir.dialects.value import Value
 from pir.passes.autodiff.backward import Counting
 
 
-def empty_tape(b: Counting, type_: Type) -> list[Value]:
+def array_types(type_: Type) -> list[ArrayType]:
     """The arrays of a tape for values of `type_`. Arrays are saved as their elements and their lengths."""
-    types = [type_, ArrayType(SIZE)] if isinstance(type_, ArrayType) else [ArrayType(type_)]
-    return [b.emit(ArrayCreateOp, type=item) for item in types]
+    return [type_, ArrayType(SIZE)] if isinstance(type_, ArrayType) else [ArrayType(type_)]
+
+
+def empty_tape(b: Counting, type_: Type) -> list[Value]:
+    return [b.emit(ArrayCreateOp, type=item) for item in array_types(type_)]
 
 
 def push(b: Counting, tape: Sequence[Value], x: Value) -> list[Value]:
