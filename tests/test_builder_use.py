@@ -38,6 +38,7 @@ def declared(b, dynamic=False):
     }
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("expression", [text.strip() for text in EXPRESSIONS.strip().replace("\n", ";").split(";")])
 def test_it_means_what_numpy_means(expression):
     expected = eval(expression, {"np": np, **ARRAYS})

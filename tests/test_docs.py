@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,10 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from support import ROOT
+from support import ROOT, parse
+
+import pir
+from pir.cli import opt, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?m)^(?P<skip>[ ]*<!-- no-run: .+ -->\n)?[ ]*```(?P<kind>\w*)\n(?P<code>(?s:.*?))^[ ]*```$")
@@ -54,6 +58,32 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"`[^`\n]*`", "", BLOCK.sub("", page.read_text(encoding="utf-8")))
     targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_op_reference_is_current():
+    script = runpy.run_path(str(ROOT / "docs" / "op_reference.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["current_page"](), "run python docs/op_reference.py"
+
+
+def test_programs_in_the_docs_are_valid():
+    blocks = [block for page in PAGES for block in BLOCK.finditer(page.read_text(encoding="utf-8"))]
+    programs = [block["code"] for block in blocks if block["kind"] == "pir" and "pir.program" in block["code"]]
+    assert programs and all(parse(text).outputs for text in programs)
+
+
+def test_the_builder_has_what_its_page_names():
+    text = (ROOT / "docs" / "builder.md").read_text(encoding="utf-8")
+    for prefix, cls in (("b", pir.Builder), ("x", pir.Value)):
+        names = re.findall(rf"`{prefix}\.(\w+)", text)
+        assert names and [name for name in names if not hasattr(cls, name)] == []
+
+
+@pytest.mark.parametrize("command", [run, opt])
+def test_every_option_is_described(command, capsys):
+    assert command.main(["--help"]) == 0
+    options = set(re.findall(r"--[a-z-]+\b(?!-)", capsys.readouterr().out)) - {"--help", "--version", "--passes"}
+    text = (ROOT / "docs" / "cli.md").read_text(encoding="utf-8")
+    assert options and [option for option in options if f"`{option}" not in text] == []
 
 
 @pytest.mark.parametrize("block", ["```python\nassert x == 2\n```", "```console\n$ false | cat\n```"])

@@ -74,7 +74,7 @@ def test_other_kinds(tmp_path):
         (tmp_path / name).write_bytes(b"x")
         assert words in message(tmp_path / name)
     (tmp_path / "m.pir").write_bytes(b"\x08\x07\x12\x00\xff\x01")
-    assert "binary file" in message(tmp_path / "m.pir")
+    assert "a binary file" in message(tmp_path / "m.pir")
     assert "m.pir'?" in message(tmp_path)
     for source in (None, b"m.pir", "", "a\0b", TEXT, "x" * 5000):
         assert "file" in message(source)

@@ -42,5 +42,6 @@ def decode(data: bytes, file: str) -> str:
         text = data.decode("cp1252", errors="replace")
     text = text.rstrip("\0\x1a")  # padding, and the end mark of DOS
     if "\0" in text:
-        raise LoadError("this is a binary file, not text IR; a model needs its own suffix, such as .onnx", place)
+        place = Place(file, text.count("\n", 0, text.index("\0")) + 1)
+        raise LoadError("a zero byte: this is a damaged or a binary file; a model needs its own suffix", place)
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")

@@ -32,7 +32,7 @@ def large_weights(module: Module) -> dict[str, np.ndarray]:
     return {key: module.weights[key] for key in keys if not is_inline(module.weights[key])}
 
 
-def _setting(value: Any) -> str:
+def format_setting(value: Any) -> str:
     if isinstance(value, np.dtype):
         return DTYPE_NAMES[value]
     if isinstance(value, str):
@@ -84,7 +84,7 @@ class _Printer:
 
     def settings(self, op: Op) -> str:
         shown = [
-            f"{key} = {_setting(value)}"
+            f"{key} = {format_setting(value)}"
             for key, value in op.settings.items()
             if key not in IMPLIED_SETTINGS and (isinstance(value, np.dtype) or value != op.SETTINGS[key].default)
         ]
