@@ -87,7 +87,10 @@ def _sources(b: Builder, old: Value, target: Target, rule: str) -> Value:
     new, position = _real(b, target.size), b.arange(target.size).astype(F64)
 
     def unscaled(x: Value) -> Value:
-        return x * old / new if target.scale is None else x / _real(b, target.scale)
+        if target.scale is None:
+            return x * old / new
+        scale = b.value(target.scale)  # in its own precision, where 3.5 / 0.7 is 5 and so a tie stays a tie
+        return (x.astype(scale.dtype) / scale).astype(F64)
 
     if rule == "asymmetric":
         return unscaled(position)

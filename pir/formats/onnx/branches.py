@@ -17,6 +17,7 @@ from pir.dialects.control import IfOp, YieldOp, terminator
 from pir.dialects.types import ArrayType, TensorType, Type, join
 from pir.dialects.value import Value
 from pir.errors import LoadError, VerifyError
+from pir.formats.onnx.limits import check_nesting
 from pir.formats.onnx.rules import Item, Maybe
 
 Build = Callable[[], Sequence[Any]]
@@ -103,6 +104,7 @@ class Branches:
         b = self.b
         if (fixed := b.known(condition)) is not None:
             return (then if fixed.item() else otherwise)()
+        check_nesting(len(b.scopes))
         sides: list[tuple[Block, Sequence[Any]]] = []
         errors: dict[bool, VerifyError] = {}
         for taken, build in ((True, then), (False, otherwise)):

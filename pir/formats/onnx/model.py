@@ -10,6 +10,7 @@ from pir.dialects.program import Module, Port
 from pir.errors import LoadError, PirError, Place, UnsupportedError
 from pir.files import check_contents, reading
 from pir.formats.onnx import proto, standard, wire
+from pir.formats.onnx.limits import check_nesting, check_nodes
 from pir.formats.onnx.rules import RULES, Item, Maybe
 from pir.formats.onnx.scope import Frame, Importer, Scope
 from pir.formats.onnx.tensors import declared_type, unwrapped
@@ -67,18 +68,32 @@ def _add_input(importer: Importer, info: proto.ValueInfo) -> Item:
     return Maybe(importer.b.length(x) > 0, x, sequence) if optional else x
 
 
-def _refuse_missing_ops(importer: Importer, graph: proto.Graph, opsets: dict[str, int]) -> None:
+def _survey(importer: Importer, graph: proto.Graph) -> set[tuple[str, str]]:
+    """The domain and name of each op in use. Calls that would never end, or not for ages, are refused here."""
     used: set[tuple[str, str]] = set()
-    called: set[proto.Function] = set()
-    pending = [graph.nodes]
-    while pending:
-        for node in proto.walk(pending.pop()):
+    sizes: dict[proto.Function, int] = {}
+
+    def size(nodes: list[proto.Node], callers: list[proto.Function]) -> int:
+        check_nesting(len(callers))
+        total = 0
+        for node in proto.walk(nodes):
             if (function := importer.local_function(node)) is None:
                 used.add((proto.domain_of(node), node.op_type))
-            elif function not in called:
-                called.add(function)
-                pending.append(function.nodes)
-                opsets = proto.versions(function.opsets) | opsets
+            elif function in callers:
+                raise LoadError(f"the function {function.domain}.{function.name} calls itself")
+            elif function not in sizes:
+                sizes[function] = size(function.nodes, [*callers, function])
+            total += 1 + (sizes[function] if function else 0)
+        return total
+
+    check_nodes(size(graph.nodes, []))
+    return used
+
+
+def _refuse_missing_ops(importer: Importer, graph: proto.Graph, opsets: dict[str, int]) -> None:
+    used = _survey(importer, graph)
+    for function in importer.functions.values():
+        opsets = proto.versions(function.opsets) | opsets
     unruled = sorted((domain, op) for domain, op in used if domain or op not in RULES)
     missing = [(domain, op) for domain, op in unruled if not standard.schema_with_body(domain, op, opsets)]
     if not missing:

@@ -12,6 +12,7 @@ from pir.errors import LoadError, VerifyError
 from pir.formats.compose.sizes import flip, require
 from pir.formats.onnx import proto
 from pir.formats.onnx.branches import flatten, unflatten
+from pir.formats.onnx.limits import check_nesting
 from pir.formats.onnx.ops_random import RANDOM_OPS
 from pir.formats.onnx.rules import Ints, Item, Items, Maybe, Node, rule
 from pir.formats.onnx.tensors import dtype_of, unwrapped
@@ -48,6 +49,7 @@ def _repeat(
 ) -> tuple[list[Any], list[Value]]:
     """A While of at most `limit` trips. Gives the last state, and an array for each of `collected`."""
     b, branches = n.b, n.scope.branches
+    check_nesting(len(b.scopes))
     counter = [b.constant(0)] if counted or limit is not None else []
     carried = len(counter) + len(flatten(state))
     dtypes = [dtype_of(t.elem_type if (t := unwrapped(info.kind)[0]) and t.elem_type else 1) for info in collected]

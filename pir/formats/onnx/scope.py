@@ -13,10 +13,10 @@ from pir.dialects.builder import Builder
 from pir.dialects.graph import INLINE_ELEMENTS, set_hint
 from pir.dialects.types import ArrayType, Type
 from pir.dialects.value import Value
-from pir.dialects.verify import MAX_DEPTH, MAX_OPS
 from pir.errors import LoadError, PirError, Place, VerifyError, suggestion
 from pir.formats.onnx import proto, standard
 from pir.formats.onnx.branches import Branches
+from pir.formats.onnx.limits import check_nesting, check_nodes
 from pir.formats.onnx.rules import RULES, Item, Maybe, Node, Parameter, Rule
 from pir.formats.onnx.tensors import read_tensor, unwrapped
 
@@ -74,8 +74,7 @@ class Frame:
 
 class Scope:
     def __init__(self, importer: Importer, frame: Frame, parent: Scope | None = None, depth: int = 0) -> None:
-        if depth > MAX_DEPTH:
-            raise LoadError(f"subgraphs and function calls are nested more than {MAX_DEPTH} deep, which is the limit")
+        check_nesting(depth)
         self.importer, self.frame, self.parent, self.depth = importer, frame, parent, depth
         self.b, self.branches = importer.b, importer.branches
         self.names: dict[str, Item | Stored | None] = {}
@@ -127,8 +126,7 @@ class Scope:
         name = f"{self.frame.caller}/{name}"[-200:] if self.frame.caller else name
         place = Place(self.importer.file, node=name)
         self.importer.converted += 1
-        if self.importer.converted > MAX_OPS:
-            raise LoadError(f"the model expands to more than {MAX_OPS:,} nodes, which is the limit", place)
+        check_nodes(self.importer.converted)
         with self.b.located(place):
             try:
                 results = self._results(node, name)

@@ -138,7 +138,7 @@ def _read_external(entries: dict[str, str], model: Path | None, dtype: DType, co
     if length != size or offset < 0:
         raise LoadError(f"it needs {size:,} bytes, but its external data is {length:,} bytes at offset {offset:,}")
     try:
-        if path.exists() and not path.is_file():
+        if os.path.exists(path) and not os.path.isfile(path):
             raise LoadError("this is not a regular file")
         with reading(path), path.open("rb") as file:
             if size:

@@ -15,13 +15,11 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
-from pir.dialects.verify import MAX_DEPTH
 from pir.errors import LoadError
+from pir.formats.onnx.limits import check_nesting
 
 T = TypeVar("T")
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
-MAX_NESTING = 3 * MAX_DEPTH + 8
-"""A subgraph is three messages deep: a node, its attribute, and the graph."""
 
 
 class Source(NamedTuple):
@@ -89,8 +87,7 @@ def _varint(data: bytes | mmap.mmap, at: int, stop: int) -> tuple[int, int]:
 
 def decode(cls: Callable[[], T], span: Span, depth: int = 0) -> T:
     """The message in `span`. Fields that `cls` does not declare are skipped."""
-    if depth > MAX_NESTING:
-        raise LoadError(f"subgraphs or types are nested more than {MAX_DEPTH} deep, which is the limit")
+    check_nesting(depth // 3 - 2)  # a subgraph is three messages deep: a node, its attribute, and the graph
     (source, at, stop), message, layout = span, cls(), _layout(cls)
     data = source.data
     while at < stop:
