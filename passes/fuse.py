@@ -41,7 +41,10 @@ ANCHORS = (MatMulOp, ConvOp)
 
 
 def fuse(module: Module, supports: Callable[[Op], bool] = lambda op: True) -> None:
-    """`supports` says which elementwise ops, reductions, pads, matmuls and convolutions the device can fuse."""
+    """Groups ops into kernels.
+
+    `supports` says which elementwise ops, reductions, pads, matmuls and convolutions the device can fuse.
+    """
     shapes = Shapes(module.op)
     for block in blocks_under(module.body):
         _BlockFusion(block, shapes, supports).run()

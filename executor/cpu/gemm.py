@@ -16,7 +16,9 @@ from typing import Any
 from pir.dialects.types import I64, DType
 from pir.executor.cpu.code import PTR, WORD, Function, Int, Unit, Val
 from pir.executor.cpu.host import host
+from pir.executor.cpu.loops import span
 from pir.executor.cpu.runtime import load_shared
+from pir.executor.cpu.scalar import Lanes
 
 MOST_AXES = 8
 TILE_ROWS = 6
@@ -24,6 +26,8 @@ BLOCK_ROWS, BLOCK_DEPTH, BLOCK_PANELS = 96, 256, 4
 """A task's block has up to `BLOCK_ROWS` rows of `BLOCK_PANELS` panels. Its tiles sum `BLOCK_DEPTH` terms at a time."""
 PACKING_ROWS = 192
 """Where B is packed on the way, taller blocks spread that cost."""
+THIN = 4
+"""Up to this many rows or columns, dot products beat packing B."""
 
 
 class Axes:
@@ -147,6 +151,34 @@ def _define_pack(f: Function, dtype: DType) -> None:
         f.loop(0, depth, ragged)
 
 
+def _define_dots(f: Function, dtype: DType) -> None:
+    """`out[i * step]` is the dot product of `x` with the vector at `ys + offsets[i]`, for `count` values of `i`."""
+    out, step, x, ys, offsets, count, depth = f.arguments
+    size, lanes = dtype.itemsize, panel_width(dtype) // 2
+
+    def group(first: Val, many: int) -> None:
+        vectors = [ys.at(offsets[first + i], size) for i in range(many)]
+
+        def term(k: Val, width: int, totals: Any) -> Any:
+            factor = f.load(x.at(k, size), dtype, width)
+            pairs = zip(vectors, totals, strict=True)
+            return [f.intrinsic("fmuladd", factor, f.load(y.at(k, size), dtype, width), total) for y, total in pairs]
+
+        zeros = [[f.constant(0, dtype, width)] * many for width in (lanes, 1)]
+        s = Lanes(f)
+        for i, (most, rest) in enumerate(zip(*span(f, 0, depth, [lanes, 1], term, zeros), strict=True)):
+            f.store(out.at((first + i) * step, size), s.op("add", s.across("add", most), rest))
+
+    span(f, 0, count, [4, 1], lambda first, many, _: group(first, many))
+
+
+def _is_dots(product: Val) -> Int:
+    """Whether the product is thin, with both operands adjacent along k. Vectors then lie along k, not n."""
+    k_axes = product.at(Product.K_AXES)
+    adjacent = (k_axes[Axes.RANK] == 1) & (k_axes[Axes.A] == 1) & (k_axes[Axes.B] == 1) & (product[Product.PACKED] == 0)
+    return adjacent & ((product[Product.M] <= THIN) | (product[Product.N] <= THIN))
+
+
 def _reads_in_place(product: Val) -> Int:
     """With few rows, packing B would cost as much as the product."""
     return (product[Product.M] <= 2 * TILE_ROWS) & (product[Product.B_STRIDE] == 1) & (product[Product.K_AXES] == 1)
@@ -229,7 +261,27 @@ def _define_tasks(f: Function, dtype: DType) -> None:
                 )
                 multiply(done, _ceil(columns - done, width), packing, width, depth * width)
 
-        f.loop(0, f.max(total_depth, 1), block, step=BLOCK_DEPTH)  # with no terms, one empty block zeroes the sums
+        def dots(out: Val, step: Int, x: Val, ys: Val, table: Val, count: Int) -> None:
+            f.call(f"pir_dots_{dtype}", None, out, step, x, ys, table, count, total_depth)
+
+        def by_columns() -> None:
+            f.loop(
+                0,
+                columns,
+                lambda n: dots(sums.at(n, size), pitch, b.at((column + n) * stride, size), a, row_offsets, rows),
+            )
+
+        def by_rows() -> None:
+            f.loop(0, columns, lambda n: b_offsets.__setitem__(n, (column + n) * stride))
+            f.loop(
+                0, rows, lambda r: dots(sums.at(r * pitch, size), 1, a.at(row_offsets[r], size), b, b_offsets, columns)
+            )
+
+        f.branch(
+            _is_dots(product),
+            lambda: f.branch(columns < rows, by_columns, by_rows),
+            lambda: f.loop(0, f.max(total_depth, 1), block, step=BLOCK_DEPTH),  # with no terms, it zeroes the sums
+        )
         f.call_address(
             product.pointer(Product.EPILOGUE),
             product.pointer(Product.ARGUMENTS),
@@ -255,7 +307,7 @@ def _define_product(f: Function, dtype: DType) -> None:
     packs = (product[Product.PACKED] == 0) & (_reads_in_place(product) == 0)
     narrow = BLOCK_PANELS * width
     wide = f.min(PACKING_ROWS // (2 * TILE_ROWS) * narrow, _ceil(n, narrow * threads) * narrow)
-    columns = f.select((m <= 2 * TILE_ROWS) & (packs == 0), wide, narrow)
+    columns = f.select((m <= 2 * TILE_ROWS) & (packs == 0) & (_is_dots(product) == 0), wide, narrow)
     column_blocks = _ceil(n, columns)
     wanted = f.select(threads > 1, _ceil(4 * threads, batches * column_blocks), 1)
     row_blocks = f.max(_ceil(m, f.select(packs, PACKING_ROWS, BLOCK_ROWS)), f.min(wanted, _ceil(m, 8 * TILE_ROWS)))
@@ -283,6 +335,7 @@ def routine(dtype: DType) -> str:
         parameters = [PTR, I64, PTR, PTR, PTR, I64, PTR, I64, I64, I64, I64]
         _define_tile(Function(unit, f"pir_tile{rows}_{dtype}", parameters), dtype, rows)
     _define_pack(Function(unit, f"pir_pack_{dtype}", [PTR, PTR, PTR, I64, I64, I64]), dtype)
+    _define_dots(Function(unit, f"pir_dots_{dtype}", [PTR, I64, PTR, PTR, PTR, I64, I64]), dtype)
     _define_tasks(Function(unit, f"pir_tasks_{dtype}", [PTR, I64, I64]), dtype)
     _define_product(product := Function(unit, f"pir_product_{dtype}", [PTR, PTR, I64]), dtype)
     load_shared(unit)

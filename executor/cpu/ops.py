@@ -22,6 +22,7 @@ from pir.dialects.shape import DimOp, IotaOp, ReshapeOp
 from pir.dialects.sizes import Spec, dense_strides, is_, known
 from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
 from pir.dialects.types import ArrayType, tensor_type
+from pir.errors import VerifyError
 from pir.executor.codegen.nest import Nest
 from pir.executor.cpu import arrays, indexing, moves, products, windows
 from pir.executor.cpu.code import WORD, Int, Val
@@ -187,9 +188,19 @@ class OpEmitter(Emitter):
 
     def emit(self, instruction: OpInstruction) -> None:
         self._taken.clear()
-        for value, x in zip(instruction.outputs, self.results(instruction.op, instruction), strict=True):
+        try:
+            results = self.results(instruction.op, instruction)
+        except VerifyError as error:  # a check that is sure to fail, but that no run may ever reach
+            self.fail_if(True, "{}", [error.message.removeprefix(f"{self.op.name}: ")])
+            results = [self._unreachable(value) for value in instruction.outputs]
+        for value, x in zip(instruction.outputs, results, strict=True):
             self.define(value, x)
         self.forget(instruction.releases)
+
+    def _unreachable(self, value: SSAValue) -> Tensor:
+        type_ = tensor_type(value)
+        shape = self.canonical(value, [0] * len(type_.shape))
+        return Tensor(self.borrowed, shape, dense_strides(shape), type_.dtype)
 
     @singledispatchmethod
     def results(self, op: Op, instruction: OpInstruction) -> Sequence[Operand]:

@@ -65,7 +65,11 @@ def contract(
     batch, m, k = _merged(batch, count), _merged(m, count), _merged(k, 0)
     source, packed = b.data.at(b_offset, b.dtype.itemsize), False
     spanned = [*(axis for axis in batch if not is_(axis.b, 0)), *k, n]
-    if b.literal is not None and all(known(axis.b) and known(axis.size) and axis.size for axis in spanned):
+    if (
+        b.literal is not None
+        and not is_(n.size, 1)
+        and all(known(axis.b) and known(axis.size) and axis.size for axis in spanned)
+    ):
         source, batch, packed = *_packed(e, b.literal, b_offset, batch, k, n), True
     streams = [
         Stream(stream.data, stream.dtype, tuple(axis.streams[i] for axis in (*batch, *m, n))).general(
