@@ -366,7 +366,8 @@ class Function:
     def loop(self, start: Int, stop: Int, body: Callable[..., Any], state: Any = None, step: Int = 1) -> Any:
         """`for i in range(start, stop, step)`: `body(i)`, or, with a state, `state = body(i, state)`."""
         if state is None:
-            return self.loop(start, stop, lambda i, _: (body(i), ())[1], (), step)
+            self.loop(start, stop, lambda i, _: (body(i), ())[1], (), step)
+            return None
         if all(isinstance(n, int) for n in (start, stop, step)) and stop - start <= step:
             return body(start, state) if start < stop else state
         return self.repeat((start, state), lambda s: s[0] < stop, lambda s: (s[0] + step, body(*s)))[1]
