@@ -1,0 +1,194 @@
+"""The CUDA device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from pir.dialects.base import Op, TensorOp, ViewOp
+from pir.dialects.kernel import Array, Kernel
+from pir.dialects.program import Module
+from pir.dialects.sizes import Sizes
+from pir.dialects.types import DTYPES
+from pir.errors import InputError, MemoryLimitError, PirError, RunError, VerifyError
+from pir.executor.cuda import placement
+from pir.executor.cuda.gpu import Gpu, GpuKernel, Mailbox
+from pir.executor.cuda.kernels import recorder
+from pir.executor.cuda.recording import Recorders
+from pir.executor.cuda.segments import Context, Segment, form_segments, is_recordable, segment_step
+from pir.executor.cuda.tape import Routines
+from pir.executor.device import Device
+from pir.executor.frame import Frame, Slots, Step
+from pir.executor.instructions import Instruction, OpInstruction, Plan
+from pir.executor.memory import HOST, Form, Memory
+from pir.executor.options import Options
+from pir.executor.pool import Pool
+from pir.executor.steps import kernel_step
+from pir.passes.fuse import fuse
+
+INSTALL = 'pip install ".[cuda12]" or pip install ".[cuda13]", to suit the CUDA version that nvidia-smi shows'
+
+
+def open_gpu() -> Gpu:
+    try:
+        from pir.executor.cuda.driver import current_gpu
+    except ImportError:
+        raise InputError(f"the cuda device needs CuPy: run {INSTALL}") from None
+    try:
+        return current_gpu()
+    except (RuntimeError, OSError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        message = f"the cuda device found no usable GPU ({cause}). It needs an NVIDIA GPU, its driver, and {INSTALL}"
+        raise InputError(message) from None
+
+
+class CudaDevice(Device):
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        gpu = self.memory = self.gpu = open_gpu()
+        self._on_device: set[SSAValue] = set()
+        self._sites: dict[int, Op] = {}
+        recorders = Recorders(gpu, Routines(gpu.load), functools.cache(recorder), functools.partial(_site, self._sites))
+        self._context = Context(gpu, recorders, self._on_device, functools.partial(_check, gpu, self._sites))
+
+    def fuse(self, module: Module) -> None:
+        placement.gather_rows(module)
+        found = placement.on_device(module)
+        fuse(module, lambda op: op.result in found)
+
+    def prepare(self, module: Module) -> None:
+        self._on_device.update(placement.place(module))
+
+    def compile(self, module: Module, plan: Plan) -> None:
+        returned = zip(plan.outputs, module.op.end.operands, strict=True)
+        self._on_device.update([output for output, value in returned if value in self._on_device])
+        if self.options.opt_level == 2 and self.options.native_regions:
+            form_segments(plan.body, self._on_device)
+
+    def memory_of(self, value: SSAValue) -> Memory:
+        return self.gpu if value in self._on_device else HOST
+
+    def bind(self, instruction: Instruction, slots: Slots) -> Step | None:
+        op = instruction.op
+        if isinstance(instruction, Segment):
+            return segment_step(instruction.members, slots, self._context)
+        if not isinstance(instruction, OpInstruction) or isinstance(op, ViewOp) or instruction.grows:
+            return None
+        if isinstance(op, placement.TransferOp):
+            return self._transfer_step(instruction, slots)
+        if is_recordable(instruction, self._on_device):
+            return segment_step([instruction], slots, self._context)
+        if isinstance(op, TensorOp) and op.result in self._on_device:
+            return kernel_step(instruction, slots, self.gpu, functools.partial(_reference_kernel, self.gpu, op))
+        return None
+
+    def _transfer_step(self, instruction: OpInstruction, slots: Slots) -> Step:
+        gpu, check, value = self.gpu, self._context.check, instruction.outputs[0]
+        source, target, releases = slots[instruction.inputs[0]], slots[value], slots.of(instruction.releases)
+        memory = self.memory_of(value)
+        form_for = functools.lru_cache(1)(lambda shape, dtype: Form(shape, dtype, memory))
+
+        def step(frame: Frame) -> None:
+            array, pool = frame.arrays[source], frame.pool
+            buffer = frame.owners[target] = pool.take(form_for(array.shape, array.dtype), value)
+            out = frame.arrays[target] = buffer.array
+            if memory is HOST:
+                k: Any = pool.kernels[gpu]
+                gpu.download(out, k.contiguous(array))
+                pool.drop_scratch()
+                if k.mailbox:
+                    check(k.mailbox)
+            else:
+                gpu.upload(out, np.require(array, requirements="C"))
+            frame.release(releases)
+
+        return step
+
+    @contextmanager
+    def running(self, pool: Pool) -> Iterator[None]:
+        kernel = pool.kernels[self.gpu]
+        assert isinstance(kernel, GpuKernel)
+        try:
+            with np.errstate(all="ignore"), self.gpu.current():
+                yield
+        finally:  # an index out of range came before any error that the host has met since
+            if kernel.mailbox:
+                self._context.check(kernel.mailbox)
+
+    def place(self, array: np.ndarray, memory: Memory) -> Array:
+        if memory is HOST and isinstance(array, np.ndarray):
+            return super().place(array, memory)
+        if memory is not HOST and self.gpu.owns(array):
+            return array
+        try:
+            with self.gpu.current():
+                self.transfer(out := memory.xp.empty(array.shape, array.dtype.newbyteorder("=")), array)
+        except MemoryError:
+            raise MemoryLimitError("out of memory: the weights do not fit on the GPU") from None
+        return out
+
+    def accept(self, value: Any) -> Array | None:
+        with self.gpu.current():
+            array = self.gpu.adopt(value)
+        return super().accept(value) if array is None else array
+
+    def is_usable(self, array: Array, memory: Memory) -> bool:
+        if memory is HOST:
+            return isinstance(array, np.ndarray) and super().is_usable(array, memory)
+        return self.gpu.owns(array) and array.flags.c_contiguous
+
+    def transfer(self, out: Array, array: Array) -> None:
+        gpu = self.gpu
+        if isinstance(out, np.ndarray) and isinstance(array, np.ndarray):
+            np.copyto(out, array)
+            return
+        with gpu.current():
+            if isinstance(array, np.ndarray):
+                gpu.upload(out, np.require(array, out.dtype, "C"))
+            elif not isinstance(out, np.ndarray):
+                gpu.copy(out, array)
+            elif array.flags.c_contiguous:
+                gpu.download(out, array)
+            else:
+                gpu.copy(dense := gpu.xp.empty(array.shape, array.dtype), array)
+                gpu.download(out, dense)
+
+
+def _site(sites: dict[int, Op], op: Op) -> int:
+    """The number under which the kernel of `op` reports."""
+    sites[id(op)] = op
+    return id(op)
+
+
+def _check(gpu: Gpu, sites: dict[int, Op], mailbox: Mailbox) -> None:
+    if not mailbox.words[0]:
+        return
+    with gpu.current():
+        gpu.wait()
+    site, index, size = mailbox.take()
+    try:
+        Sizes().position(index, size, "an axis of size")
+    except VerifyError as error:
+        raise RunError(f"{sites[site].name}: {error.message}", sites[site].place) from None
+
+
+def _reference_kernel(gpu: Gpu, op: TensorOp, k: Kernel, *arrays: Any) -> None:
+    """Runs on CuPy, whose own temporaries become scratch."""
+    refusals: list[PirError] = []
+
+    def allocate(size: int) -> Array:
+        try:
+            return k.scratch((size,), DTYPES["ui8"])
+        except MemoryLimitError as error:  # CuPy may be calling from C++, which an exception must not cross
+            refusals.append(error)
+            return gpu.allocate(size)
+
+    with gpu.drawing_on(allocate):
+        op.compute(k, *arrays)
+    if refusals:
+        raise refusals[0]

@@ -1,0 +1,121 @@
+"""Matrix products: cuBLAS, or a generated kernel for integers and for products too thin to pay for a call of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from pir.dialects.types import F64
+from pir.executor.cuda.layout import Layout, merged_loops
+from pir.executor.cuda.moves import copy
+from pir.executor.cuda.scalars import Term
+from pir.executor.cuda.source import Code
+from pir.executor.cuda.tape import Gemm, Tape
+
+SMALL_PRODUCT = 1 << 20
+"""Up to this many multiplications, a generated kernel takes about as long as its launch."""
+
+
+class Epilogue(NamedTuple):
+    """What becomes of each element of a product. `operands` have the product's shape, and start with the outputs."""
+
+    write: Callable[[Code, Term], None]
+    operands: Sequence[Layout]
+    outputs: int = 1
+
+    @staticmethod
+    def storing(out: Layout) -> Epilogue:
+        return Epilogue(_store, [out])
+
+    def each(self, change: Callable[[Layout], Layout]) -> Epilogue:
+        return Epilogue(self.write, [change(x) for x in self.operands], self.outputs)
+
+    def finish(self, tape: Tape, product: Layout) -> None:
+        """Applies it to a product that is in memory."""
+        if self.write is not _store or product != self.operands[0]:
+            tape.launch(_write_finish, (self.write,), [*self.operands, product], product.shape)
+
+
+def _store(code: Code, product: Term) -> None:
+    code.store(0, product)
+
+
+def _write_finish(code: Code, epilogue: Callable[[Code, Term], None]) -> None:
+    epilogue(code, code.load(len(code.signature.operands) - 1))
+
+
+def write_sum_of_products(code: Code, epilogue: Callable[[Code, Term], None], coordinates: int) -> None:
+    """The operands are the epilogue's, the two factors, and coordinates that must be in range for a term to count."""
+    first = len(code.signature.operands) - coordinates - 2
+    dtype = code.dtype(first)
+    total, value = code.running("add", 0, dtype)
+    with code.sweep([total], unroll=4), code.block(f"if ({code.inside(first + 2, coordinates)})"):
+        a, b = code.load(first), code.load(first + 1)
+        if dtype.kind == "f":
+            code.line(f"{total.name} = {'fma' if dtype == F64 else 'fmaf'}({a.text}, {b.text}, {total.name});")
+        else:
+            code.accumulate(total, code.op("mul", a, b).text)
+    with code.once():
+        epilogue(code, code.cast(value, dtype))
+
+
+def matmul(tape: Tape, epilogue: Epilogue, a: Layout, b: Layout) -> None:
+    out = epilogue.operands[0]
+    *batch, rows, columns = out.shape
+    depth, top = a.shape[-1], tape.top
+    thin = min(rows, columns) == 1 or out.size * depth <= SMALL_PRODUCT
+    if a.dtype.kind != "f" or thin or max(out.size // min(rows, columns), depth) >= 1 << 31:
+        left, right = a.broadcast((*batch, rows, depth)).strides, b.broadcast((*batch, depth, columns)).strides
+        factors = a.stepping((*left[:-1], 0, left[-1])), b.stepping((*right[:-2], 0, right[-1], right[-2]))
+        tape.launch(write_sum_of_products, (epilogue.write, 0), [*epilogue.operands, *factors], out.shape, (depth,))
+        return
+    overwrites = any(x.base == out.base and x.offset == out.offset for x in epilogue.operands[epilogue.outputs :])
+    product = out if out.dtype == a.dtype and out.is_dense and not overwrites else tape.scratch(out.shape, a.dtype)
+    _gemm(tape, product, a, b)
+    epilogue.finish(tape, product)
+    tape.top = top
+
+
+def _gemm(tape: Tape, out: Layout, a: Layout, b: Layout) -> None:
+    """`out` is dense. cuBLAS goes by columns, so it is asked for the transpose: b' a'."""
+    *batch, rows, columns = out.shape
+    depth, count = a.shape[-1], out.size // (rows * columns)
+    (a, a_step), (b, b_step) = _batched(tape, a, batch), _batched(tape, b, batch)
+    if not b_step and a_step == rows * a.strides[0] and a.strides[1] == a.dtype.itemsize:
+        rows, count = rows * count, 1  # one taller product
+    (a_flipped, a_leading), (b_flipped, b_leading), itemsize = _storage(a), _storage(b), a.dtype.itemsize
+    tape.calls.append(
+        Gemm(
+            [(x.base, x.offset) for x in (b, a, out)],
+            a.dtype,
+            (b_flipped, a_flipped),
+            (columns, rows, depth),
+            (b_leading, a_leading, columns),
+            (b_step // itemsize, a_step // itemsize, rows * columns),
+            count,
+        )
+    )
+
+
+def _batched(tape: Tape, x: Layout, batch: Sequence[int]) -> tuple[Layout, int]:
+    """The first matrix, and the bytes from each to the next: of a copy, if cuBLAS cannot take `x` as it lies."""
+    shape = (*batch, *x.shape[-2:])
+    strides = x.broadcast(shape).strides
+    loops = merged_loops(batch, [(stride,) for stride in strides[:-2]])
+    first, step = x.seen_as(x.shape[-2:], x.strides[-2:]), loops[0][1][0] if loops else 0
+    if len(loops) <= 1 and step >= 0 and _storage(first)[1]:
+        return first, step
+    dense = tape.scratch(shape if any(strides[:-2]) else x.shape[-2:], x.dtype)
+    copy(tape, dense, x if any(strides[:-2]) else first)
+    return _batched(tape, dense, batch)
+
+
+def _storage(x: Layout) -> tuple[bool, int]:
+    """Whether a matrix lies by columns, and its leading dimension, which is 0 if it lies neither way."""
+    itemsize = x.dtype.itemsize
+    for flipped in (False, True):
+        (count, length), (down, across) = (x.shape[::-1], x.strides[::-1]) if flipped else (x.shape, x.strides)
+        leading = length if count == 1 else down // itemsize
+        if (across == itemsize or length == 1) and length <= leading < 1 << 31:
+            return flipped, leading
+    return False, 0

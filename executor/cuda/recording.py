@@ -1,0 +1,235 @@
+"""Works out, without running anything, all that a run of instructions does for given shapes and strides.
+
+Views become offsets, results that die on the way get a place in one arena, and kernels become calls on a tape. What is
+left for each trip is to take a few blocks from the pool, and to make the calls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from xdsl.ir import SSAValue
+
+from pir.dialects.base import Op, TensorOp, ViewOp
+from pir.dialects.index import IndexedOp
+from pir.dialects.internal import FusedOp
+from pir.dialects.sizes import Sizes, Spec
+from pir.dialects.types import DTYPES
+from pir.errors import PirError, RunError
+from pir.executor.cuda.kernels import Recorder
+from pir.executor.cuda.layout import ARENA, Layout
+from pir.executor.cuda.moves import copy
+from pir.executor.cuda.nests import NestKernel
+from pir.executor.cuda.tape import Call, Routines, Tape
+from pir.executor.instructions import OpInstruction
+from pir.executor.memory import Form, Memory, size_class
+
+HELD_BYTES = 256 << 10
+"""A recording holds all its memory until it ends. So it ends before its ops' results would add up to more than this."""
+
+
+class Entry(NamedTuple):
+    """A value that is there before the instructions run."""
+
+    array: Any
+    by_value: bool
+    room: int
+    """The size of its block, if nothing else holds that; or else 0."""
+
+
+class Result(NamedTuple):
+    """A value that outlives the instructions."""
+
+    value: SSAValue
+    layout: Layout
+    whole: bool
+    """Whether it is just what its base is: an operand's array, or a new block's."""
+
+
+@dataclass(eq=False)
+class Recording:
+    """Its bases are `ZERO`, `MAILBOX` and `ARENA`, and then one for each of `sources`."""
+
+    stop: int
+    """How many of the instructions it covers."""
+    sources: list[tuple[SSAValue, Form | None]]
+    """An entry with None, or a value with the form of the block to take for it."""
+    arena: Form | None
+    calls: list[Call]
+    checks: bool
+    results: list[Result]
+    releases: list[SSAValue]
+    op: Op
+    """The op to name if memory runs out."""
+
+
+@dataclass(eq=False)
+class Recorders:
+    """What all recordings of one program share."""
+
+    memory: Memory
+    routines: Routines
+    kernels: Callable[[Op], Recorder]
+    site: Callable[[Op], int]
+
+
+@dataclass(eq=False)
+class _Storage:
+    layout: Layout
+    room: int
+    holders: int = 0
+
+
+def record(shared: Recorders, instructions: Sequence[OpInstruction], entries: Callable[[SSAValue], Entry]) -> Recording:
+    """Records the first instruction, and as many more as fit."""
+    trial = _Pass(shared, entries, None)
+    stop = trial.walk(instructions)
+    outliving = {trial.storages[value] for value in trial.made}
+    final = _Pass(shared, entries, {number for number, storage in enumerate(trial.new) if storage in outliving})
+    final.specs = trial.specs
+    final.walk(instructions[:stop])
+    tape, layouts = final.tape, final.layouts
+    results = [
+        Result(v, layouts[v], layouts[v] == final.storages[v].layout and layouts[v].base != ARENA) for v in final.made
+    ]
+    ops = [instruction.op for instruction in instructions[:stop]]
+    return Recording(
+        stop,
+        final.sources,
+        Form((tape.arena,), DTYPES["ui8"], shared.memory) if tape.arena else None,
+        tape.calls,
+        any(isinstance(op, IndexedOp) for op in ops),
+        results,
+        final.released,
+        next((op for op in reversed(ops) if not isinstance(op, ViewOp)), ops[-1]),
+    )
+
+
+class _Pass:
+    """The first pass, without `outliving`, only finds which of the new blocks outlive the instructions."""
+
+    def __init__(
+        self, shared: Recorders, entries: Callable[[SSAValue], Entry], outliving: Collection[int] | None
+    ) -> None:
+        self.shared, self.entries, self.outliving = shared, entries, outliving
+        self.tape = Tape(shared.routines)
+        self.layouts: dict[SSAValue, Layout] = {}
+        self.storages: dict[SSAValue, _Storage] = {}
+        self.specs: dict[Op, list[Spec]] = {}
+        self.sources: list[tuple[SSAValue, Form | None]] = []
+        self.new: list[_Storage] = []
+        self.made: dict[SSAValue, None] = {}
+        self.released: list[SSAValue] = []
+        self.held = 0
+
+    def walk(self, instructions: Sequence[OpInstruction]) -> int:
+        for count, instruction in enumerate(instructions):
+            try:
+                if not self.visit(instruction):
+                    return count
+            except PirError as error:
+                message = error.message if error.place else f"{instruction.op.name}: {error.message}"
+                raise RunError(message, error.place or instruction.op.place) from None
+        return len(instructions)
+
+    def operand(self, value: SSAValue) -> Layout:
+        if value not in self.layouts:
+            array, by_value, room = self.entries(value)
+            strides = (0,) * array.ndim if by_value else array.strides
+            layout = Layout(self.base(value, None), 0, array.shape, strides, array.dtype, by_value)
+            self.hold(value, layout, _Storage(layout, room))
+        return self.layouts[value]
+
+    def base(self, value: SSAValue, form: Form | None) -> int:
+        self.sources.append((value, form))
+        return ARENA + len(self.sources)
+
+    def hold(self, value: SSAValue, layout: Layout, storage: _Storage) -> None:
+        self.layouts[value], self.storages[value] = layout, storage
+        storage.holders += 1
+
+    def visit(self, instruction: OpInstruction) -> bool:
+        op, inputs = instruction.op, instruction.inputs
+        assert isinstance(op, TensorOp)
+        tensors = [self.operand(value) for value in inputs[: op.tensor_count]]
+        sizes = [self.entries(value).array.item() for value in inputs[op.tensor_count :]]
+        if op not in self.specs:
+            self.specs[op] = op.specs(Sizes(), [x.spec for x in tensors] + sizes)
+        specs = self.specs[op]
+        if isinstance(op, ViewOp) and (view := _view(op, tensors[0], specs[0], sizes)):
+            self.hold(op.result, view, self.storages[inputs[0]])
+        else:
+            forms = [Form(spec.shape, spec.dtype, self.shared.memory) for spec in specs]
+            needed = sum(form.size for form in forms)
+            if self.held and (self.held + needed > HELD_BYTES or self.frees_much()):
+                return False
+            self.held += needed
+            outs = [self.claim(instruction, index, form) for index, form in enumerate(forms)]
+            if self.outliving is not None:
+                self.fill(op, outs, tensors, sizes)
+        self.made.update(dict.fromkeys(op.results))
+        for value in instruction.releases:
+            if value in self.storages:
+                self.storages[value].holders -= 1
+            if value in self.made:
+                del self.made[value]
+            else:
+                self.released.append(value)
+        return True
+
+    def frees_much(self) -> bool:
+        """Whether large blocks would be free by now, if the instructions ran one by one."""
+        storages = {self.storages[value] for value in self.released if value in self.storages}
+        return sum(storage.room for storage in storages if not storage.holders) > HELD_BYTES
+
+    def fill(self, op: TensorOp, outs: list[Layout], tensors: list[Layout], sizes: list[int]) -> None:
+        tape, top = self.tape, self.tape.top
+        if isinstance(op, ViewOp):
+            copy(tape, outs[0].reshaped(tensors[0].shape), tensors[0])
+        else:
+            tape.site = self.shared.site(op) if isinstance(op, IndexedOp) else 0
+            self.shared.kernels(op)(tape, outs, [*tensors, *sizes])
+        tape.top = top
+
+    def claim(self, instruction: OpInstruction, index: int, form: Form) -> Layout:
+        value = instruction.outputs[index]
+        for source in () if _is_row(self.shared.kernels, instruction.op, index) else instruction.reuses[index]:
+            layout, storage = self.layouts[source], self.storages[source]
+            if (
+                storage.holders == 1
+                and 0 < storage.room <= 2 * form.size
+                and layout.shape == form.shape
+                and layout.is_dense
+            ):
+                self.hold(value, layout, storage)
+                return layout
+        if self.outliving is None or len(self.new) in self.outliving:
+            layout = Layout.dense(self.base(value, form), form.shape, form.dtype)
+        else:
+            layout = self.tape.scratch(form.shape, form.dtype)
+        self.new.append(storage := _Storage(layout, size_class(form.nbytes)))
+        self.hold(value, layout, storage)
+        return layout
+
+
+def _view(op: ViewOp, x: Layout, out: Spec, sizes: Sequence[int]) -> Layout | None:
+    """None where the result has to be a copy."""
+    if not x.size or 0 in out.shape:
+        return x.seen_as(out.shape, (0,) * out.rank)
+    found = op.restride(Sizes(), x.spec, x.strides, out, *sizes)
+    if found is None:
+        return x.reshaped(out.shape) if x.is_dense else None
+    view = x.seen_as(
+        out.shape, [0 if n == 1 else stride for n, stride in zip(out.shape, found[1], strict=True)], found[0]
+    )
+    if view.size * view.dtype.itemsize >= 1 << 63:
+        raise RunError(f"shape {list(out.shape)} is too large")
+    return view
+
+
+def _is_row(kernels: Callable[[Op], Recorder], op: Op, index: int) -> bool:
+    """Whether a result is stored by one thread while others may still be reading, so that it needs memory of its own."""
+    kernel = kernels(op) if isinstance(op, FusedOp) else None
+    return isinstance(kernel, NestKernel) and kernel.nest.outputs[index] in kernel.nest.row_outputs
