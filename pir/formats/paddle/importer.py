@@ -169,6 +169,10 @@ class Importer:
         block, changed = op.blocks[0], self._changed_inside(op)
         condition, *initial = map(self._carried, [*op.operands, *changed])
         inside = [*block.arguments, *changed]
+        for i, number in enumerate(block.ops[-1].operands[1 : len(op.operands)] if block.ops else ()):
+            # A counter that starts as a scalar and is yielded as [1] is of shape [1] throughout.
+            if number in self.types and self.types[number].shape == (1,) and initial[i].ranked and not initial[i].rank:
+                initial[i] = initial[i][None]
 
         def body(*values: Value) -> list[Value]:
             self._bind(inside, values)

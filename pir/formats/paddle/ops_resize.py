@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
 from pir.dialects.types import F32, F64, I64
 from pir.dialects.value import Value
 from pir.errors import LoadError
@@ -31,20 +34,35 @@ def interpolate(
     old, rank = b.dims(x)[2:], x.rank - 2
     if not 1 <= rank <= 3:
         raise LoadError(f"a {x.type} cannot be resized")
-    sizes, scales = size_tensor or out_size, [None] * rank
+    sizes = size_tensor or out_size
+    scales: list[Any] = [None] * rank
     if not sizes and (scale_tensor is not None or (scale and min(scale) > 0)):
         factors = b.broadcast_to(b.constant(scale[:rank]) if scale_tensor is None else scale_tensor, [rank])
         scales = list(factors.astype(F32))
         sizes = b.elements((b.vector(old).astype(F32) * factors.astype(F32)).astype(I64))
     sizes = sizes or [out_d, out_h, out_w][-rank:]
+    if len(sizes) != rank:
+        raise LoadError(f"{len(sizes)} sizes do not suit a {x.type}")
+    unchanged = (b.vector(sizes) == b.vector(old)).all()
+    if unchanged.const:
+        return channels_back(n, x)
+    scales = [factor if factor is None else b.where(unchanged, 1, factor) for factor in scales]
     for axis, target in reversed(list(enumerate(map(resize.Target, sizes, scales), 2))):
         if n.name == "nearest_interp":
             x = _nearest(n, x, axis, target, align_corners)
-            continue
-        cubic = n.name == "bicubic_interp"
-        coordinates = "align_corners" if align_corners else "half_pixel" if cubic or not align_mode else "asymmetric"
-        x = resize.resize(b, x, {axis: target}, resize.Method("cubic" if cubic else "linear", coordinates))
+        else:
+            x = _smooth(n, x, axis, target, align_corners, align_mode)
     return channels_back(n, x)
+
+
+def _smooth(n: Node, x: Value, axis: int, target: resize.Target, align_corners: bool, align_mode: int) -> Value:
+    b, cubic = n.b, n.name == "bicubic_interp"
+    coordinates = "align_corners" if align_corners else "half_pixel" if cubic or not align_mode else "asymmetric"
+    if x.rank == 4 and not (isinstance(target.size, int) and target.size > 1):
+        # In two dimensions, Paddle takes a single new pixel from the start of the axis, and not from its middle.
+        scale = target.size / b.dim(x, axis) if target.scale is None else target.scale
+        target = target._replace(scale=b.where(b.value(target.size) > 1, scale, math.inf))
+    return resize.resize(b, x, {axis: target}, resize.Method("cubic" if cubic else "linear", coordinates))
 
 
 def _nearest(n: Node, x: Value, axis: int, target: resize.Target, align_corners: bool) -> Value:

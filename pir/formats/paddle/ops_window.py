@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import I32
 from pir.dialects.value import Value
@@ -52,7 +54,19 @@ def _pool_window(n: Node, x: Value, kernel: Ints, ceil_mode: bool) -> Window:
     """Paddle rounds up by padding: it keeps a last window that starts past the input, which pir's `ceil` drops."""
     window, rank = _explicit(n, x, _window(n, x, kernel)), len(kernel)
     after = [width + ceil_mode * (stride - 1) for width, stride in zip(window.pads[rank:], window.strides, strict=True)]
+    for i, size in enumerate(x.shape[2:]):
+        # Its division also rounds toward 0, so a window that is less than a stride too large still gives one output.
+        if size is not None and 0 < (lack := kernel[i] - size - window.pads[i] - after[i]) < window.strides[i]:
+            after[i] += lack
     return window._replace(pads=[*window.pads[:rank], *after])
+
+
+def _max_pool(n: Node, x: Value, window: Window) -> Value:
+    """A window that meets only padding gives the lowest finite number."""
+    pooled = windows.max_pool(n.b, x, window)
+    pairs = zip(window.pads, [*window.kernel] * 2, strict=True)
+    can_miss = x.dtype.kind == "f" and any(isinstance(width, int) and width >= taps for width, taps in pairs)
+    return n.b.maximum(pooled, np.finfo(x.dtype).min) if can_miss else pooled
 
 
 def _inclusive_average(n: Node, x: Value, window: Window) -> Value:
@@ -82,7 +96,7 @@ def pool(
         return channels_back(n, windows.adaptive_pool(b, x, [1] * (x.rank - 2) if global_pooling else kernel_size, how))
     window = _pool_window(n, x, [b.integer(size) for size in kernel_size], ceil_mode)
     if how == "max":
-        return channels_back(n, windows.max_pool(b, x, window))
+        return channels_back(n, _max_pool(n, x, window))
     return channels_back(n, windows.average_pool(b, x, window) if exclusive else _inclusive_average(n, x, window))
 
 
@@ -98,7 +112,7 @@ def max_pool_with_index(
 ) -> tuple[Value, Value | None]:
     if global_pooling or adaptive:
         return windows.adaptive_pool(n.b, x, [1] * (x.rank - 2) if global_pooling else kernel_size, "max"), None
-    pooled = windows.max_pool(n.b, x, window := _pool_window(n, x, kernel_size, ceil_mode))
+    pooled = _max_pool(n, x, window := _pool_window(n, x, kernel_size, ceil_mode))
     return pooled, windows.max_positions(n.b, x, pooled, window).astype(I32) if n.wants(1) else None
 
 
