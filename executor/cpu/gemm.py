@@ -31,18 +31,22 @@ THIN = 4
 
 
 class Axes:
-    """The words that describe one of batch, m and k."""
+    """The words that describe one of batch, m and k: their number, and then `STEP` words for each."""
 
-    RANK, SIZES = 0, 1
-    A, B = SIZES + MOST_AXES, SIZES + 2 * MOST_AXES
-    WORDS = SIZES + 3 * MOST_AXES
+    RANK, SIZE, A, B = range(4)
+    STEP = 3
 
 
 class Product:
-    """The words that describe a product. The caller fills all but the last four."""
+    """The words that describe a product. The caller fills all before `ROWS`, and puts the axes from `AXES` on.
 
-    A, B, PACKED, B_STRIDE, BATCHES, M, N, K, EPILOGUE, ARGUMENTS, ROWS, COLUMNS, ROW_BLOCKS, COLUMN_BLOCKS = range(14)
-    BATCH_AXES, M_AXES, K_AXES, WORDS = range(14, 14 + 4 * Axes.WORDS, Axes.WORDS)
+    They are kept close together, since a worker thread has to fetch each cache line from the caller's core.
+    """
+
+    A, B, PACKED, B_STRIDE, BATCHES, M, N, K, EPILOGUE, ARGUMENTS, M_AXES, BATCH_AXES = range(12)
+    ROWS, COLUMNS, ROW_BLOCKS, COLUMN_BLOCKS, AXES = range(12, 17)
+    """The k axes come first; `M_AXES` and `BATCH_AXES` point at the others."""
+    WORDS = AXES + 3 * (1 + Axes.STEP * MOST_AXES)
 
 
 def panel_width(dtype: DType) -> int:
@@ -56,20 +60,25 @@ def _ceil(n: Int, step: Int) -> Int:
 
 def _define_offsets(f: Function) -> None:
     """Fills a table with the offsets of `count` positions from `first` on, in row-major order of some axes."""
-    table, first, count, axes, strides = f.arguments
+    table, first, count, axes, side = f.arguments
     last = axes[Axes.RANK] - 1
-    length, step = axes[Axes.SIZES + last], strides[last]
+    length, step = axes[Axes.SIZE + last * Axes.STEP], axes[side + last * Axes.STEP]
 
     def peel(i: Val, state: tuple[Val, Val]) -> tuple[Val, Val]:
-        rest, offset = state
-        size = axes[Axes.SIZES + last - i]
-        return rest // size, offset + rest % size * strides[last - i]
+        (rest, offset), axis = state, axes.at((last - i) * Axes.STEP)
+        size = axis[Axes.SIZE]
+        return rest // size, offset + rest % size * axis[side]
 
     def run(done: Val) -> Val:
         rest, offset = f.loop(0, last, peel, (first + done, 0))
         start = f.branch(last > 0, lambda: (first + done) % length, lambda: first + done)
-        end = f.min(count, done + length - start)
-        f.loop(done, end, lambda i, at: (table.__setitem__(i, at), at + step)[1], offset + rest * strides[0])
+        end, stride = f.min(count, done + length - start), f.splat(4 * step, 4)
+
+        def four(i: Val, offsets: Val) -> Val:  # the tables have room for the up to three that are too many
+            f.store(table.at(i), offsets)
+            return offsets + stride
+
+        f.loop(done, end, four, f.pack([offset + rest * axes[side] + i * step for i in range(4)]), 4)
         return end
 
     f.repeat(0, lambda done: done < count, run)
@@ -174,14 +183,14 @@ def _define_dots(f: Function, dtype: DType) -> None:
 
 def _is_dots(product: Val) -> Int:
     """Whether the product is thin, with both operands adjacent along k. Vectors then lie along k, not n."""
-    k_axes = product.at(Product.K_AXES)
+    k_axes = product.at(Product.AXES)
     adjacent = (k_axes[Axes.RANK] == 1) & (k_axes[Axes.A] == 1) & (k_axes[Axes.B] == 1) & (product[Product.PACKED] == 0)
     return adjacent & ((product[Product.M] <= THIN) | (product[Product.N] <= THIN))
 
 
 def _reads_in_place(product: Val) -> Int:
     """With few rows, packing B would cost as much as the product."""
-    return (product[Product.M] <= 2 * TILE_ROWS) & (product[Product.B_STRIDE] == 1) & (product[Product.K_AXES] == 1)
+    return (product[Product.M] <= 2 * TILE_ROWS) & (product[Product.B_STRIDE] == 1) & (product[Product.AXES] == 1)
 
 
 def _define_tasks(f: Function, dtype: DType) -> None:
@@ -189,11 +198,12 @@ def _define_tasks(f: Function, dtype: DType) -> None:
     size, width = dtype.itemsize, panel_width(dtype)
     sums = f.alloca(PACKING_ROWS * BLOCK_PANELS * width * size)
     packing = f.alloca(BLOCK_DEPTH * BLOCK_PANELS * width * size)
-    row_offsets, a_offsets, b_offsets = (f.alloca(n * WORD) for n in (PACKING_ROWS, BLOCK_DEPTH, BLOCK_DEPTH))
+    row_offsets, a_offsets, b_offsets = (f.alloca((n + 3) * WORD) for n in (PACKING_ROWS, BLOCK_DEPTH, BLOCK_DEPTH))
     pitch, total_depth, stride = product[Product.COLUMNS], product[Product.K], product[Product.B_STRIDE]
 
-    def offsets(table: Val, start: Int, count: Int, axes: int, side: int) -> Val:
-        f.call(f"pir_offsets_{dtype}", None, table, start, count, product.at(axes), product.at(axes + side))
+    def offsets(table: Val, start: Int, count: Int, which: int, side: int) -> Val:
+        axes = product.at(which) if which == Product.AXES else product.pointer(which)
+        f.call(f"pir_offsets_{dtype}", None, table, start, count, axes, side)
         return table
 
     def task(number: Val) -> None:
@@ -209,7 +219,7 @@ def _define_tasks(f: Function, dtype: DType) -> None:
 
         def block(k: Val) -> None:
             depth = f.min(BLOCK_DEPTH, total_depth - k)
-            offsets(a_offsets, k, depth, Product.K_AXES, Axes.A)
+            offsets(a_offsets, k, depth, Product.AXES, Axes.A)
 
             def multiply(done: Int, panels: Int, source: Val, step: Int, panel_step: Int) -> None:
                 def tile(r: Val) -> None:
@@ -240,7 +250,7 @@ def _define_tasks(f: Function, dtype: DType) -> None:
                 return columns
 
             def in_place() -> Int:
-                step = product[Product.K_AXES + Axes.B]
+                step = product[Product.AXES + Axes.B]
                 multiply(0, columns // width, b.at(k * step + column, size), step, width)
                 return columns - columns % width
 
@@ -248,7 +258,7 @@ def _define_tasks(f: Function, dtype: DType) -> None:
                 product[Product.PACKED] != 0, packed, lambda: f.branch(_reads_in_place(product), in_place, lambda: 0)
             )
             with f.when(done < columns):
-                offsets(b_offsets, k, depth, Product.K_AXES, Axes.B)
+                offsets(b_offsets, k, depth, Product.AXES, Axes.B)
                 f.call(
                     f"pir_pack_{dtype}",
                     None,
@@ -330,7 +340,7 @@ def _define_product(f: Function, dtype: DType) -> None:
 def routine(dtype: DType) -> str:
     """Loads the routine, and gives its name. It takes the context, a `Product`, and the number of threads."""
     unit = Unit()
-    _define_offsets(Function(unit, f"pir_offsets_{dtype}", [PTR, I64, I64, PTR, PTR]))
+    _define_offsets(Function(unit, f"pir_offsets_{dtype}", [PTR, I64, I64, PTR, I64]))
     for rows in range(1, TILE_ROWS + 1):
         parameters = [PTR, I64, PTR, PTR, PTR, I64, PTR, I64, I64, I64, I64]
         _define_tile(Function(unit, f"pir_tile{rows}_{dtype}", parameters), dtype, rows)

@@ -93,12 +93,12 @@ def contract(
     )
     words = e.cell("product", gemm.Product.WORDS * WORD)
     sizes = [product([axis.size for axis in axes]) for axes in (batch, m, [n], k)]
-    for word, value in enumerate([a.data, source, int(packed), n.b, *sizes, f.symbol(name), block]):
+    for_k, for_m, for_batch = ([len(axes), *(x for axis in axes for x in axis[:3])] for axes in (k, m, batch))
+    starts = [words.at(gemm.Product.AXES + len(for_k) + extra) for extra in (0, len(for_m))]
+    for word, value in enumerate([a.data, source, int(packed), n.b, *sizes, f.symbol(name), block, *starts]):
         words[word] = value
-    for start, axes in ((gemm.Product.BATCH_AXES, batch), (gemm.Product.M_AXES, m), (gemm.Product.K_AXES, k)):
-        words[start + gemm.Axes.RANK] = len(axes)
-        for i, axis in enumerate(axes, start):
-            words[i + gemm.Axes.SIZES], words[i + gemm.Axes.A], words[i + gemm.Axes.B] = axis[:3]
+    for word, value in enumerate([*for_k, *for_m, *for_batch], gemm.Product.AXES):
+        words[word] = value
     e.shared.parallel = True
     f.call(gemm.routine(a.dtype), None, e.context, words, e.context[Context.THREADS])
     e.poll()

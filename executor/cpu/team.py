@@ -23,8 +23,10 @@ PARALLEL_CYCLES = 12_000
 CHUNK_CYCLES = 30_000
 """Finer chunks balance the load better, but each costs a cache line passed between cores."""
 SPINS = 20_000
+PREFETCHED_LINES = 8
 
 # The team's words. `RANGE` packs the first and the end of the chunks that nobody has claimed yet.
+# `DONE` counts all chunks that workers have ever finished. Words that different threads write are on different lines.
 RANGE, KERNEL, ARGUMENTS, TASKS, CHUNKS, HELPERS = range(6)
 DONE, BUSY, WORKERS = 16, 32, 48
 ASLEEP, LOCK, WORKER_WORDS = 0, 1, 16
@@ -59,30 +61,34 @@ def define(unit: Unit) -> None:
     unit.globals.append(f"@team = internal global [{TEAM_WORDS} x i64] zeroinitializer, align 128")
     f = Function(unit, "pir_team", [], PTR)
     f.leave(Val(f, "@team", PTR))
-    _define_help(Function(unit, "pir_help", [I64]))
+    _define_help(Function(unit, "pir_help", [I64], I64))
     _define_worker(Function(unit, "pir_worker", [I64]))
     _define_parallel(Function(unit, "pir_parallel", [PTR, PTR, PTR, I64, I64]))
 
 
 def _define_help(f: Function) -> None:
-    """Runs chunks until none is left. The caller takes them from the front and workers from the back, so that with
-    two threads each meets the same data from one kernel to the next."""
+    """Runs chunks until none is left, and gives their number. The caller takes them from the front and workers from
+    the back, so that with two threads each meets the same data from one kernel to the next."""
     team, (from_back,) = Val(f, "@team", PTR), f.arguments
 
-    def claim(state: Val) -> Val:
+    def claim(state: Val, count: Val) -> tuple[Val, Int]:
         wanted = f.select(from_back != 0, state - 1, state + (1 << 32))
         swap = f.raw(f"cmpxchg {team.at(RANGE)}, {state}, {wanted} acq_rel acquire")
-        with f.when(f.emit(f"extractvalue {{i64, i1}} {swap}, 0", I64) == state):
+        won = f.emit(f"extractvalue {{i64, i1}} {swap}, 0", I64) == state
+        with f.when(won):
             # The job cannot end before this chunk does, so its fields are safe to read now.
             chunk = f.select(from_back != 0, wanted & 0xFFFFFFFF, state >> 32)
-            tasks, chunks = team[TASKS], team[CHUNKS]
-            f.call_address(
-                team.pointer(KERNEL), team.pointer(ARGUMENTS), chunk * tasks // chunks, (chunk + 1) * tasks // chunks
-            )
-            _update(f, "add", team.at(DONE), 1)
-        return _read(f, team.at(RANGE))
+            _run_chunk(f, team.pointer(KERNEL), team.pointer(ARGUMENTS), team[TASKS], team[CHUNKS], chunk)
+            with f.when(from_back != 0):
+                _update(f, "add", team.at(DONE), 1)
+        return _read(f, team.at(RANGE)), count + f.select(won, 1, 0)
 
-    f.repeat(_read(f, team.at(RANGE)), _unclaimed, claim)
+    f.leave(f.repeat((_read(f, team.at(RANGE)), 0), lambda s: _unclaimed(s[0]), lambda s: claim(*s))[1])
+
+
+def _run_chunk(f: Function, kernel: Val, arguments: Val, tasks: Val, chunks: Val, chunk: Int) -> None:
+    first, end = ((n * tasks + chunks - 1) // chunks for n in (chunk, chunk + 1))  # the caller's share rounds up
+    f.call_address(kernel, arguments, first, end)
 
 
 def _define_worker(f: Function) -> None:
@@ -90,7 +96,10 @@ def _define_worker(f: Function) -> None:
     own = team.at(WORKERS + number * WORKER_WORDS)
 
     def work() -> int:
-        f.call("pir_help", None, 1)
+        arguments = f.convert("inttoptr", _read(f, team.at(ARGUMENTS)), PTR)
+        for line in range(PREFETCHED_LINES):  # the caller has just written them: fetch them together, not one by one
+            f.call("llvm.prefetch.p0", None, arguments.at(64 * line, 1), *(f.constant(n, I32) for n in (0, 3, 1)))
+        f.call("pir_help", I64, 1)
         return 0
 
     def idle(spins: Val) -> Int:
@@ -116,9 +125,10 @@ def _define_parallel(f: Function) -> None:
         f.call_address(kernel, arguments, 0, tasks)
         f.leave()
     chunks = f.min(tasks, threads * f.max(1, f.min(16, cycles // CHUNK_CYCLES // threads)))
-    team[KERNEL], team[ARGUMENTS], team[TASKS], team[CHUNKS], team[DONE] = kernel, arguments, tasks, chunks, 0
+    before = _read(f, team.at(DONE))
+    team[KERNEL], team[ARGUMENTS], team[TASKS], team[CHUNKS] = kernel, arguments, tasks, chunks
     _write(f, team.at(HELPERS), threads - 1)
-    _write(f, team.at(RANGE), chunks)
+    _write(f, team.at(RANGE), (1 << 32) + chunks)  # chunk 0 is the caller's
 
     def wake(number: Val) -> None:
         worker = team.at(WORKERS + number * WORKER_WORDS)
@@ -127,8 +137,9 @@ def _define_parallel(f: Function) -> None:
             f.call("PyThread_release_lock", None, worker.pointer(LOCK))
 
     f.loop(0, threads - 1, wake)
-    f.call("pir_help", None, 0)
-    f.repeat(0, lambda _: _read(f, team.at(DONE)) < chunks, lambda spins: (_pause(f, spins), spins + 1)[1])
+    _run_chunk(f, kernel, arguments, tasks, chunks, 0)
+    finished = before + chunks - 1 - f.call("pir_help", I64, 0)
+    f.repeat(0, lambda _: _read(f, team.at(DONE)) != finished, lambda spins: (_pause(f, spins), spins + 1)[1])
     _write(f, team.at(BUSY), 0)
 
 
