@@ -18,6 +18,7 @@ from pir.dialects.types import DTYPES
 from pir.errors import InputError, MemoryLimitError, PirError, RunError, VerifyError
 from pir.executor.cuda import placement
 from pir.executor.cuda.gpu import Gpu, GpuKernel, Mailbox
+from pir.executor.cuda.host_loops import compile_host_loops
 from pir.executor.cuda.kernels import recorder
 from pir.executor.cuda.recording import Recorders
 from pir.executor.cuda.segments import Context, Segment, form_segments, is_recordable, segment_step
@@ -52,6 +53,7 @@ class CudaDevice(Device):
         super().__init__(options)
         gpu = self.memory = self.gpu = open_gpu()
         self._on_device: set[SSAValue] = set()
+        self._host_loops: dict[Instruction, Device] = {}
         self._sites: dict[int, Op] = {}
         recorders = Recorders(gpu, Routines(gpu.load), functools.cache(recorder), functools.partial(_site, self._sites))
         self._context = Context(gpu, recorders, self._on_device, functools.partial(_check, gpu, self._sites))
@@ -68,6 +70,7 @@ class CudaDevice(Device):
         returned = zip(plan.outputs, module.op.end.operands, strict=True)
         self._on_device.update([output for output, value in returned if value in self._on_device])
         if self.options.opt_level == 2 and self.options.native_regions:
+            self._host_loops = compile_host_loops(module, plan.body, self._on_device, self.options)
             form_segments(plan.body, self._on_device)
 
     def memory_of(self, value: SSAValue) -> Memory:
@@ -75,6 +78,8 @@ class CudaDevice(Device):
 
     def bind(self, instruction: Instruction, slots: Slots) -> Step | None:
         op = instruction.op
+        if instruction in self._host_loops:
+            return self._host_loops[instruction].bind(instruction, slots)
         if isinstance(instruction, Segment):
             return segment_step(instruction.members, slots, self._context)
         if not isinstance(instruction, OpInstruction) or isinstance(op, ViewOp) or instruction.grows:

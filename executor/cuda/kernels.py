@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pir.dialects.base import Op
+from pir.dialects.bits import BitCastOp
 from pir.dialects.conv import ConvFiltersOp, ConvOp, ConvTransposeOp
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.index import GatherOp, ScatterOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.linalg import MatMulOp
-from pir.dialects.pool import PoolOp
+from pir.dialects.pool import ArgMaxPoolOp, PoolOp
 from pir.dialects.reduce import ArgExtremeOp, ReduceOp
 from pir.dialects.shape import IotaOp
 from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
@@ -31,6 +32,8 @@ def _product(tape: Tape, op: Op, out: Layout, a: Layout, b: Layout) -> None:
 
 _RECORDERS: dict[type, Callable[..., None]] = {
     ArgExtremeOp: moves.arg_extreme,
+    ArgMaxPoolOp: windows.argmax_pool,
+    BitCastOp: moves.bitcast,
     ConcatOp: moves.concat,
     ConvFiltersOp: windows.conv_filters,
     ConvOp: _product,

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from pir.dialects.bits import BitCastOp
 from pir.dialects.index import GatherOp, IndexedOp, ScatterOp
 from pir.dialects.reduce import ArgExtremeOp
 from pir.dialects.shape import IotaOp
 from pir.dialects.sizes import Sizes
 from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
-from pir.dialects.types import F32, F64, I32, I64
+from pir.dialects.types import F32, F64, I32, I64, DType
 from pir.executor.cuda.layout import MAILBOX, Layout
 from pir.executor.cuda.scalars import Term, apply, c_type, from_stored, stored_type, to_stored
-from pir.executor.cuda.source import Code
+from pir.executor.cuda.source import Code, Total
 from pir.executor.cuda.tape import Tape
 
 
@@ -25,6 +26,10 @@ def copy(tape: Tape, out: Layout, x: Layout) -> None:
 
 def _write_copy(code: Code) -> None:
     code.store(0, code.load(1))
+
+
+def bitcast(tape: Tape, op: BitCastOp, out: Layout, x: Layout) -> None:
+    copy(tape, out, x)
 
 
 def concat(tape: Tape, op: ConcatOp, out: Layout, *parts: Layout) -> None:
@@ -77,16 +82,18 @@ def arg_extreme(tape: Tape, op: ArgExtremeOp, out: Layout, x: Layout) -> None:
     tape.launch(_write_arg_extreme, (op.BEATS,), [out, last], out.shape, last.shape[-1:])
 
 
-def _write_arg_extreme(code: Code, beats: str) -> None:
-    dtype = code.dtype(1)
-    found = f"Found<{c_type(dtype)}>"
+def search(code: Code, beats: str, dtype: DType) -> Total:
+    """A total of `{value, index}` pairs, which keeps the first value that nothing `beats`. Its index starts at -1."""
 
     def combine(a: str, b: str) -> str:
-        return (
-            f"better({a}, {b}, {apply(beats, Term(f'{a}.value', dtype), Term(f'{b}.value', dtype)).text}) ? {a} : {b}"
-        )
+        wins = apply(beats, Term(f"{a}.value", dtype), Term(f"{b}.value", dtype))
+        return f"better({a}, {b}, {wins.text}) ? {a} : {b}"
 
-    best = code.total(found, "{0, -1}", combine)
+    return code.total(f"Found<{c_type(dtype)}>", "{0, -1}", combine)
+
+
+def _write_arg_extreme(code: Code, beats: str) -> None:
+    best = search(code, beats, code.dtype(1))
     with code.sweep([best]):
         code.accumulate(best, f"{{{code.load(1).text}, {code.position.text}}}")
     with code.once():

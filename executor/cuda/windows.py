@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 
 from pir.dialects.base import Ints
 from pir.dialects.conv import ConvFiltersOp, ConvOp, ConvTransposeOp
-from pir.dialects.pool import PoolOp
+from pir.dialects.pool import ArgMaxPoolOp, PoolOp
+from pir.dialects.types import I64
 from pir.dialects.window import Window
-from pir.executor.cuda.layout import Layout
+from pir.executor.cuda.layout import ZERO, Layout, row_major
 from pir.executor.cuda.matmul import SMALL_PRODUCT, Epilogue, matmul, write_sum_of_products
-from pir.executor.cuda.moves import copy
+from pir.executor.cuda.moves import copy, search
 from pir.executor.cuda.scalars import Term
 from pir.executor.cuda.source import Code
 from pir.executor.cuda.tape import Tape
@@ -49,6 +50,22 @@ def _write_pool(code: Code, combine: str, identity: float) -> None:
         code.accumulate(total, code.load(1).text)
     with code.once():
         code.store(0, value)
+
+
+def argmax_pool(tape: Tape, op: ArgMaxPoolOp, out: Layout, x: Layout) -> None:
+    window, rank = op.window(x, op.kernel), len(op.kernel)
+    operands = [out, *_under(window, x, [*x.strides[:2], *[0] * 2 * rank], 2, 2 + rank)]
+    positions = Layout(ZERO, 0, x.shape, row_major(x.shape, 1), I64, True)
+    operands += _under(window, positions, [0] * (2 + 2 * rank), 2, 2 + rank)[:1]
+    tape.launch(_write_argmax_pool, (), operands, out.shape, window.kernel, x.shape[2:])
+
+
+def _write_argmax_pool(code: Code) -> None:
+    rank, best = code.signature.numbers, search(code, "gt", code.dtype(1))
+    with code.sweep([best]), code.block(f"if ({code.inside(2, rank)})"):
+        code.accumulate(best, f"{{{code.load(1).text}, {code.at(2 + rank)}}}")
+    with code.once():
+        code.store(0, Term(f"{best.name}.index", I64))
 
 
 def _pieces(shape: Ints, depth: int, itemsize: int, whole: bool = False) -> Iterator[tuple[int, int, int, int]]:
