@@ -81,6 +81,17 @@ def test_a_mistake_raises_at_its_line(mistake):
     assert (caught.value.place.file, caught.value.place.line) == ("user.py", 3)
 
 
+def test_a_nest_200_deep_is_refused():
+    b = pir.Builder()
+    x = b.input("x", "float32")
+
+    def nest(depth):
+        return b.if_(x > depth, lambda: nest(depth - 1), lambda: x) if depth else -x
+
+    with pytest.raises(pir.PirError, match="nested more than"):
+        nest(200)
+
+
 def test_the_builder_goes_on_after_a_mistake():
     b = pir.Builder()
     x = b.input("x", "float32", [2])

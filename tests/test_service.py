@@ -15,6 +15,7 @@ from support import assert_matches, checked, parse
 
 import pir
 from pir.errors import MemoryLimitError, RunTimeoutError
+from pir.executor.cpu.jit import Library
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX signals")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -127,6 +128,21 @@ def test_ctrl_c_stops_an_endless_loop(level, device):
         signal.signal(signal.SIGALRM, before)
     assert not isinstance(caught.value.__context__, RunTimeoutError) and exe.memory_stats().live_bytes == 0
     assert_counts(exe)
+
+
+def test_no_name_reaches_generated_code(monkeypatch):
+    seen, load = [], Library.__init__
+
+    def spy(library, units, *rest):
+        seen.append(repr(units))
+        load(library, units, *rest)
+
+    monkeypatch.setattr(Library, "__init__", spy)
+    b = pir.Builder()
+    x = b.input("marker_input", "float32", ["marker_dim"]) * b.weight("marker_weight", np.ones(100, np.float32))
+    y = b.while_(lambda v: v.sum() < 200, lambda v: b.check(v, v > 0, "marker_message") * 2, x)
+    assert (checked(b.build(marker_output=y)).run({"marker_input": [1]})[0] == 2).all()
+    assert "define" in "".join(seen) and "marker" not in "".join(seen)
 
 
 def test_a_failure_in_a_loop_releases_everything(level, device):

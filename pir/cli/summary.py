@@ -105,11 +105,11 @@ def _split(plan: Plan, options: Options) -> tuple[int, list[tuple[Op, str]]]:
 def _alive(trace: Trace) -> list[Alive]:
     peak = trace.peak
     rows = [
-        Alive(origin, _held_as(trace, origin), nbytes, count, origin and maker(origin), _why(trace, origin))
+        Alive(origin, _held_as(trace, origin), nbytes, count, maker(origin) if origin else None, _why(trace, origin))
         for origin, (nbytes, count) in peak.alive.items()
     ]
     if charged := peak.nbytes - sum(row.nbytes for row in rows):
-        op = peak.site and peak.site.instruction.op
+        op = peak.site.instruction.op if peak.site else None
         rows.append(Alive(None, value_name(None), charged, 1, op, "the running op's temporaries"))
     return sorted(rows, key=lambda row: -row.nbytes)
 

@@ -188,7 +188,7 @@ class _TracedPool(Pool):
 
     def settle(self) -> None:
         """Native kernels keep the blocks that they free. Taking those back shows when they were freed."""
-        if self.stash and self.stash.lent:
+        if self.stash and cast(Any, self.stash).lent:
             for buffer in self.stash.flush():
                 self.trace.freed(buffer)
                 self.idle[buffer.key].append(buffer)

@@ -26,7 +26,7 @@ def _encoding(data: bytes) -> str:
         return "utf-32-le"
     if zeros == (True, True, True, False):
         return "utf-32-be"
-    return {(False, True): "utf-16-le", (True, False): "utf-16-be"}.get(zeros[:2], "utf-8")
+    return "utf-16-le" if zeros[:2] == (False, True) else "utf-16-be" if zeros[:2] == (True, False) else "utf-8"
 
 
 def decode(data: bytes, file: str) -> str:
