@@ -205,8 +205,8 @@ def in_place(x, y):
     z = x * 2
     if z.sum() > 0:
         z[0] = y[1]
-    P.increment(total := y.sum().reshape([1]), 2)
-    return z.scale_(0.3).exp_(), total
+    z[:, 1] += 1
+    return z, P.increment(y.sum(), 2)
 
 
 def counter_changes_rank(k):
@@ -214,6 +214,16 @@ def counter_changes_rank(k):
     while count < k:
         count = count + P.ones([1], "int64")
     return count, count * 2
+
+
+def boxes_from(u):
+    corners = u[:, :, :4].tile([1, 3, 1]) + P.arange(12.0)[:, None] / 40
+    return P.concat([corners[..., :2], corners[..., :2] + 1 + corners[..., 2:]], 2) * 9
+
+
+def detections(u, *settings):
+    scores = P.sin(u.reshape([0, 2, 12]) * 50).tile([1, 2, 1]) * P.linspace(1, 0.7, 4)[:, None]
+    return paddle._C_ops.multiclass_nms3(boxes_from(u), scores, None, *settings)
 
 
 def resized(mode, **options):
@@ -301,6 +311,8 @@ OPS = {
     "affine_grid": lambda x: [F.affine_grid(x[:2, :2, :3], [2, 1, 4, 5], corners) for corners in (False, True)],
     "roi_align": lambda image, u: [P.vision.ops.roi_align(image, u[0, :3, :4].cumsum(1) * 3, P.to_tensor([1, 2], "int32"), 2, 0.9, samples, aligned) for samples in (-1, 2) for aligned in (False, True)],
     "swiglu": lambda x, y: [P.incubate.nn.functional.swiglu(x, y), P.incubate.nn.functional.swiglu(x)],
+    "nms": lambda u: P.vision.ops.nms(boxes_from(u)[0], 0.6),
+    "multiclass_nms": lambda u: [*detections(u, 0.1, 5, 7, 0.6, True, 1.0, 1), *detections(u, 0.0, -1, -1, 0.5, False, 1.0, -1)],
     "in_place": in_place,
     "counter_changes_rank": counter_changes_rank,
     "adaptive_pool": lambda image: [F.adaptive_avg_pool2d(image, 1), F.adaptive_avg_pool2d(image, [4, 5]), F.adaptive_max_pool2d(image, [3, 2])],

@@ -199,3 +199,14 @@ def test_a_damaged_export_never_ends_in_a_traceback(tmp_path):
 @pytest.mark.parametrize("folder", corpus_cases("paddle"))
 def test_a_damaged_corpus_case_never_ends_in_a_traceback(folder, tmp_path):
     assert fuzz(folder, tmp_path, 12)
+
+
+def test_an_export_with_no_flags_still_has_no_record_for_a_dropout_state(tmp_path):
+    e, w = Export(), np.float32([[2]])
+    state = e.weight("a.dropout_state", np.zeros((), np.uint8), persistable=False)
+    weights = [e.weight(f"w{i}", values) for i, values in enumerate([w, w / 4, w[0] * 0, w[0] / 2])]
+    for op in e.ops:
+        del op["OA"]
+    x, start = e.input("x", np.ones((2, 1, 1), np.float32)), e.op("0.combine", e.full(0, [1, 1, 1]))
+    e.fetch(e.op("rnn", x, start, e.op("0.combine", *weights), 0, state, mode="RNN_RELU"))
+    assert run(pir.load(e.save(tmp_path)), e.feeds, 0)[0].ravel().tolist() == [3, 4.5]

@@ -13,6 +13,7 @@ from pir.formats.paddle import (  # noqa: F401  (each enters its rules)
     ops_activation,
     ops_array,
     ops_create,
+    ops_detection,
     ops_index,
     ops_layers,
     ops_linalg,
