@@ -8,6 +8,7 @@ Floats stay bounded and never decide a branch, an index or an integer, so roundi
 """
 
 import random
+import re
 import sys
 import traceback
 import warnings
@@ -369,6 +370,15 @@ class _Generator:
         if keep and self.chance(0.6):
             self.like(x, f"({x} - {y}) * 0.5" if x.is_float else f"{x} - {y}")
 
+    def along_axis(self):
+        x = self.sized()
+        axis = self.rng.randrange(len(x.shape))
+        if not x.is_float and x.is_sized and self.chance(0.5):
+            self.let("int64", x.shape[:axis] + x.shape[axis + 1 :], f"{x}.argmax({axis})")
+        else:
+            y = self.like(x, f"{x}.cumsum({axis}).astype('{x.dtype}')")
+            self.tamed(self.like(y, f"{y} * 0.0625") if y.is_float else y)
+
     def softmax(self):
         x = self.sized()
         if x.is_float and x.is_sized:
@@ -421,10 +431,23 @@ class _Generator:
         self.scope += arguments
         self.depth += 1
         self.statements(self.rng.randint(0, 6))
+        self.use_leftovers()
         block.results = finish()
         self.block, self.depth = outer, self.depth - 1
         del self.scope[size:]
         return block
+
+    def leftovers(self):
+        """The values of this block that nothing has used."""
+        used = set(re.findall(r"\w+", " ".join(line.partition(" = ")[2] or line for line in self.block.lines("pir"))))
+        return [x for s in self.block.statements for x in s.results if x.name not in used and x.dtype != "bool"]
+
+    def use_leftovers(self):
+        """Folds some unused tensors into one that the region may yield, so that they are not all dead code."""
+        for x in self.leftovers():
+            y = self.find(lambda y, x=x: not y.is_array and y.dtype == x.dtype and y is not x)
+            if y and not x.is_array and x.is_sized and self.chance(0.7):
+                self.like(y, f"b.minimum({y}, {x}.max())" if x.is_float else f"{y} + {x}.max()")
 
     def matching(self, x):
         """A value that can stand where `x` does, often with some work done on it."""
@@ -467,6 +490,8 @@ class _Generator:
 
     def while_(self):
         trips = f"{self.number()} % 4" if self.chance(0.75) else self.rng.choice(["0", "1", "3"])
+        if not self.depth and self.chance(0.15):
+            trips = "11"  # enough for what grows to move to a new buffer more than once
         zero = self.let("int64", (), "b.constant(0)", "np.int64(0)")
         initial = [zero, *self.some_values()]
         arguments = [replace(x, name=self.fresh("a")) for x in initial]
@@ -494,7 +519,7 @@ class _Generator:
     def statements(self, count):
         weights = {self.unary: 4, self.binary: 6, self.view: 6, self.update: 3, self.array: 4, self.reduce: 2}
         weights |= dict.fromkeys([self.select, self.cast, self.repeat, self.gather, self.concat, self.pad], 1)
-        weights |= {self.softmax: 0.5, self.matmul: 1.5, self.scalar: 2}
+        weights |= {self.softmax: 0.5, self.along_axis: 1, self.matmul: 1.5, self.scalar: 2}
         weights |= dict.fromkeys([self.if_, self.while_], 4 if self.depth < 3 else 0)
         for _ in range(count):
             if self.budget > 0:
@@ -507,8 +532,7 @@ class _Generator:
         inputs += [Var(f"x{i}", self.rng.choice(self.dtypes), shape) for i, shape in enumerate(shapes)]
         self.block, self.scope = Block("main", inputs), list(inputs)
         self.statements(self.budget)
-        regions = [x for statement in self.block.statements if statement.blocks for x in statement.results]
-        self.block.results = [*self.some_values(), self.scope[-1], *(x for x in regions if self.chance(0.6))]
+        self.block.results = [*self.some_values(), self.scope[-1], *(x for x in self.leftovers() if self.chance(0.7))]
         return self.block
 
 

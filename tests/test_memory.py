@@ -249,6 +249,17 @@ def test_the_cache_stays_bounded_when_shapes_change_on_every_run(level, device):
         assert stats.reserved_bytes <= highest + Pool.slack(highest)
 
 
+@pytest.mark.parametrize("seed", [435, 513, 642])
+def test_nothing_grows_from_run_to_run_after_the_second(seed, level, device):
+    case = generate(seed)
+    exe, stats = pir.compile(case.program(), device, opt_level=level), []
+    for _ in range(6):
+        exe.run(case.inputs(0))
+        stats.append(exe.memory_stats())
+    assert len({item.peak_bytes for item in stats}) == 1
+    assert max(item.reserved_bytes for item in stats) == max(item.reserved_bytes for item in stats[:2])
+
+
 RESIDENT = """
 import os, numpy as np, pir
 

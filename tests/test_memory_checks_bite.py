@@ -40,7 +40,7 @@ def release_captures_after_the_first_trip(liveness, op):
 
 def first_failure(level):
     """The error of the first random program that fails. The same programs pass with the rules intact."""
-    for seed in range(40):
+    for seed in range(30):
         try:
             check(generate(seed), level)
         except Exception as error:

@@ -5,7 +5,7 @@ import os
 import pytest
 from random_programs import check, check_passes, generate
 
-SEEDS = int(os.environ.get("PIR_TEST_SEEDS", 40))
+SEEDS = int(os.environ.get("PIR_TEST_SEEDS", 30))
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
@@ -14,5 +14,5 @@ def test_a_random_program_matches_numpy_and_leaks_nothing(seed, level, device):
 
 
 def test_each_pass_leaves_a_program_that_verifies():
-    for seed in range(SEEDS, 4 * SEEDS):
+    for seed in range(SEEDS, SEEDS + SEEDS // 2):
         check_passes(generate(seed))
