@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 from xdsl.ir import SSAValue
 
+from pir.dialects.conv import ConvolutionOp
 from pir.dialects.kernel import Array
+from pir.dialects.linalg import MatMulOp
 from pir.dialects.program import Module
+from pir.executor import blas
 from pir.executor.frame import Slots, Step
-from pir.executor.instructions import Instruction, Plan
+from pir.executor.instructions import Instruction, InstructionList, NativeInstruction, Plan
 from pir.executor.memory import HOST, Memory
 from pir.executor.options import Options
 from pir.executor.pool import Pool
@@ -27,6 +31,7 @@ class Device:
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        self._limits_blas = False
 
     def fuse(self, module: Module) -> None:
         """Groups the ops that this device runs as one kernel."""
@@ -36,6 +41,7 @@ class Device:
 
     def compile(self, module: Module, plan: Plan) -> None:
         """Generates code, and may replace instructions by the ones that run it."""
+        self._limits_blas = self.options.threads is not None and _calls_blas(plan.body)
 
     def memory_of(self, value: SSAValue) -> Memory:
         """Where `value` lives."""
@@ -47,7 +53,12 @@ class Device:
 
     def running(self, pool: Pool) -> AbstractContextManager[Any]:
         """Surrounds each run."""
-        return np.errstate(all="ignore")
+        return self._with_limited_blas() if self._limits_blas else np.errstate(all="ignore")
+
+    @contextmanager
+    def _with_limited_blas(self) -> Iterator[None]:
+        with blas.limited(self.options.threads or 1), np.errstate(all="ignore"):
+            yield
 
     def place(self, array: np.ndarray, memory: Memory) -> Array:
         """A constant or a weight, in `memory`."""
@@ -71,6 +82,14 @@ class Device:
     def transfer(self, out: Array, array: Array) -> None:
         """Copies between any two arrays of one shape, on the device or the host."""
         np.copyto(out, array)
+
+
+def _calls_blas(region: InstructionList) -> bool:
+    """Whether the interpreter runs a product's reference kernel."""
+    interpreted = (item for item in region.instructions if not isinstance(item, NativeInstruction))
+    return any(
+        isinstance(item.op, MatMulOp | ConvolutionOp) or any(map(_calls_blas, item.regions)) for item in interpreted
+    )
 
 
 def open_device(options: Options) -> Device:

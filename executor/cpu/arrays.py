@@ -109,4 +109,5 @@ def join(e: Emitter, op: ArrayJoinOp, array: Val) -> Tensor:
         return start + shape[axis]
 
     f.loop(0, count, place, 0)
+    e.poll(32 * count + e.product(out.shape))
     return out

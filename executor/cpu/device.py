@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from pir.dialects.base import TensorOp, ViewOp
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import walk
@@ -37,6 +39,7 @@ class CpuDevice(Device):
             segments.make_regions_native(plan.body)
         else:
             segments.make_kernels_native(plan.body)
+        super().compile(module, plan)
         natives = [item for item in plan.body.walk() if isinstance(item, NativeInstruction)]
         if not natives:
             return
@@ -48,7 +51,8 @@ class CpuDevice(Device):
         ]
         library = Library([unit for unit in (*units, (shared.kernels.text(), True)) if unit[0].strip()])
         threads = min(options.threads or usable_cores(), MOST_THREADS) if shared.parallel else 1
-        self._program = Program(shared.literals, shared.sites, shared.origins, team, threads, library)
+        literals = [x if i in shared.read_literals else np.empty(0) for i, x in enumerate(shared.literals)]
+        self._program = Program(literals, shared.sites, shared.origins, team, threads, library)
         self._entries = {item: library.address(code.name) for item, code in zip(natives, codes, strict=True)}
         largest = max(codes, key=lambda code: code.arena_bytes)
         self.arena_bytes, self.arena_lower_bound = largest.arena_bytes, largest.arena_lower_bound

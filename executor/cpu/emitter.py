@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from pir.dialects.base import Op
 from pir.dialects.program import Module
 from pir.dialects.sizes import Sizes, Spec, dense_strides, known
 from pir.dialects.types import BOOL, I64, DType, tensor_type
+from pir.executor.codegen import arena
 from pir.executor.codegen.arena import Lifetime
 from pir.executor.cpu.code import PTR, WORD, Function, Int, Unit, Val, tree_map
 from pir.executor.cpu.layout import DETAIL_WORDS, Context, Header
@@ -55,6 +57,10 @@ class Shared:
         self.origins: list[SSAValue | None] = []
         self.literals: list[np.ndarray] = []
         self._literal_numbers: dict[Hashable, int] = {}
+        self.read_literals: set[int] = set()
+        """The numbers of those that the code reads. A weight that it reads only in packed form is not among them."""
+        self.packed_weights: dict[int, int] = {}
+        """The size of each matmul weight that is packed, by its id."""
         self.orders: dict[SSAValue, Order | None] = {}
         """How the values that enter native functions are laid out, where that is known."""
         self.parallel = False
@@ -85,15 +91,26 @@ class Emitter(Sizes):
         self.unmetered = 0
         """The cycles of the small kernels so far, which a loop counts once per trip."""
         self.arena = Val(f, "%arena", PTR)
+        self.arena_bytes = 0
         self.in_arena: dict[Lifetime, str] = {}
-        """Each temporary in the arena, and the name of its address."""
+        """Each temporary in the arena, and what stands in the text for its offset."""
         self.in_pool: list[Lifetime] = []
         self.allocates_dynamically = False
         self.holders: Counter[Lifetime] = Counter()
         self.borrowed = self.context.at(Context.BORROWED)
 
     def finish(self) -> None:
-        self.f.stack.append(f"{self._arguments.ref} = alloca i64, i64 {self._argument_words}")
+        """Fills in what only the whole function tells: the arena's offsets, and which literals it reads."""
+        f = self.f
+        self.arena_bytes = arena.place(list(self.in_arena))
+        offsets = {token: life.offset for life, token in self.in_arena.items()} | {"<arena>": self.arena_bytes}
+        text = re.sub(r"<(?:\d+|arena)>", lambda match: str(offsets[match.group()]), "\n".join(f.lines))
+        f.stack.append(f"{self._arguments.ref} = alloca i64, i64 {self._argument_words}")
+        f.lines = []
+        for number in sorted(set(map(int, re.findall(r"%literal(\d+)", text)))):
+            f.lines.append(f"%literal{number} = load ptr, {self._literals.at(number)}")
+            self.shared.read_literals.add(number)
+        f.lines.append(text)
 
     def cell(self, key: Hashable, nbytes: int) -> Val:
         """Stack memory that all instructions share: it holds nothing from one to the next."""
@@ -228,7 +245,7 @@ class Emitter(Sizes):
         number = self.shared.literal(key, make)
         array = self.shared.literals[number]
         strides = tuple(stride // array.itemsize for stride in array.strides)
-        return Tensor(self._literals.pointer(number), array.shape, strides, array.dtype, literal=array)
+        return Tensor(Val(self.f, f"%literal{number}", PTR), array.shape, strides, array.dtype, literal=array)
 
     def boxed(self, x: Operand, value: SSAValue, transient: Hashable = None) -> Tensor:
         """The operand in memory. A register goes into a pool block, or into a stack cell named `transient`."""
@@ -267,12 +284,17 @@ class Emitter(Sizes):
             self._arguments[word] = value
         return name, self._arguments
 
-    def launch(self, key: Hashable, arguments: Any, body: Callable[..., None], tasks: Int, cycles: Int) -> None:
+    def launch(
+        self, key: Hashable, arguments: Any, body: Callable[..., None], tasks: Int, cycles: Int, parallel: bool = True
+    ) -> None:
         """Runs `body(f, arguments, first, end)` over `tasks` tasks: on several threads, if `cycles` is enough work."""
         name, block = self.outline(key, arguments, [I64, I64], body)
-        if known(cycles) and cycles < PARALLEL_CYCLES:
+        if not parallel or (known(cycles) and cycles < PARALLEL_CYCLES):
             self.f.call(name, None, block, 0, tasks)
-            self.unmetered += cycles
+            if known(cycles):
+                self.unmetered += cycles
+            else:
+                self.context[Context.FUEL] -= cycles
             return
         self.shared.parallel = True
         self.f.call("pir_parallel", None, self.context, self.f.symbol(name), block, tasks, cycles)

@@ -70,8 +70,9 @@ def gather_or_scatter(
     report[1] = -1
     outer = [f.value(size) for size in shape[:split]]
     arguments = table, other, pointers, limits, outer, [f.value(size) for size, _ in inner], lanes, report
-    cycles = 0 if mode else product(outer) * (8 + product([size for size, _ in inner]) // 2)  # updates may collide
-    e.launch(("indexed", mode), arguments, kernel, product(outer), cycles)
+    cycles = product(outer) * (8 + product([size for size, _ in inner]) // 2)
+    tasks = product(outer)
+    e.launch(("indexed", mode), arguments, kernel, tasks, cycles, parallel=not mode)  # updates may collide
     e.fail_if(report[1] >= 0, "index {} is out of range for an axis of size {}", [report[0], report[1]])
 
 

@@ -24,7 +24,7 @@ from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
 from pir.dialects.types import ArrayType, tensor_type
 from pir.errors import VerifyError
 from pir.executor.codegen.nest import Nest
-from pir.executor.cpu import arrays, indexing, moves, products, windows
+from pir.executor.cpu import arrays, indexing, large, moves, products, windows
 from pir.executor.cpu.code import WORD, Int, Val
 from pir.executor.cpu.emitter import Emitter
 from pir.executor.cpu.layout import Header
@@ -263,7 +263,10 @@ class OpEmitter(Emitter):
             return windows.pool(self, op, self.tensor(operands[0]), shape, epilogue)
         a, b = self.tensor(operands[0]), self.tensor(operands[1], cell=1)
         if isinstance(op, MatMulOp):
-            products.matmul(self, a, b, shape, epilogue)
+            plain = len(epilogue.nest.ops) == 1 and not products.is_worth_packing(self, b)
+            out = Tensor(epilogue.streams[0].data, tuple(shape), dense_strides(shape), a.dtype)
+            done = plain and large.multiplied(self, a, b, out)
+            self.f.branch(done, self.poll, lambda: products.matmul(self, a, b, shape, epilogue))
         elif isinstance(op, ConvOp):
             (windows.depthwise if windows.is_depthwise(op) else products.conv)(self, op, a, b, shape, epilogue)
         elif isinstance(op, ConvTransposeOp):

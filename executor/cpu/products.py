@@ -24,6 +24,9 @@ from pir.executor.cpu.moves import copied, padded
 from pir.executor.cpu.nests import finish_elements
 from pir.executor.cpu.tensor import Tensor, channels_last, view_at
 
+PACKING_BUDGET = 64 << 20
+"""A packed weight is a second copy. Matmuls get this many bytes of them, and read their other weights where they lie."""
+
 
 class Axis(NamedTuple):
     """One axis of a product: its size, and its stride in A, in B, and in each stream of the epilogue."""
@@ -63,7 +66,6 @@ def contract(
 ) -> None:
     f, count = e.f, len(epilogue.streams)
     batch, m, k = _merged(batch, count), _merged(m, count), _merged(k, 0)
-    source, packed = b.data.at(b_offset, b.dtype.itemsize), False
     spanned = [*(axis for axis in batch if not is_(axis.b, 0)), *k, n]
     if (
         b.literal is not None
@@ -71,6 +73,8 @@ def contract(
         and all(known(axis.b) and known(axis.size) and axis.size for axis in spanned)
     ):
         source, batch, packed = *_packed(e, b.literal, b_offset, batch, k, n), True
+    else:
+        source, packed = b.data.at(b_offset, b.dtype.itemsize), False
     streams = [
         Stream(stream.data, stream.dtype, tuple(axis.streams[i] for axis in (*batch, *m, n))).general(
             len(batch) + len(m)
@@ -147,7 +151,17 @@ def _packed(
     return e.literal(("packed", id(array), offset, shape, strides), pack).data, batch
 
 
+def is_worth_packing(e: Emitter, b: Tensor) -> bool:
+    if b.literal is None:
+        return False
+    chosen = e.shared.packed_weights
+    if id(b.literal) not in chosen and sum(chosen.values()) + b.literal.nbytes <= PACKING_BUDGET:
+        chosen[id(b.literal)] = b.literal.nbytes
+    return id(b.literal) in chosen
+
+
 def matmul(e: Emitter, a: Tensor, b: Tensor, shape: Sequence[Int], epilogue: Epilogue) -> None:
+    b = b if is_worth_packing(e, b) else b.view(0, b.shape, b.strides)
     lead = shape[:-2]
     in_a, in_b = (broadcast_strides(e, x.shape[:-2], x.strides[:-2], lead) for x in (a, b))
     outer = [Axis(size, in_a[i], in_b[i], epilogue.strides(i)) for i, size in enumerate(lead)]

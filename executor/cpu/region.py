@@ -6,7 +6,6 @@ temporaries in an arena, and Yield moves pointers.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -64,12 +63,7 @@ def generate(shared: Shared, instruction: NativeInstruction, name: str) -> Nativ
     region = _Region(shared, name, lambda value, size: value not in escaping, instruction)
     if region.arena_wastes_memory():
         region = _Region(shared, name, lambda value, size: value not in escaping and size <= SMALL, instruction)
-    offsets = {token: str(life.offset) for life, token in region.in_arena.items()} | {
-        "<arena>": str(region.arena_bytes)
-    }
-    is_hot = region.has_loop and len(region.f.lines) < OPTIMISED_LINES
-    region.f.lines = [re.sub(r"<(?:\d+|arena)>", lambda match: offsets[match.group()], "\n".join(region.f.lines))]
-    return NativeCode(name, region.unit, is_hot, region.arena_bytes, arena.most_live(list(region.in_arena)))
+    return NativeCode(name, region.unit, region.is_hot, region.arena_bytes, arena.most_live(list(region.in_arena)))
 
 
 def _escaping(instruction: NativeInstruction) -> set[SSAValue]:
@@ -127,8 +121,8 @@ class _Region(OpEmitter):
         f.lines.append("br label %exit")
         f.start("exit")
         f.call("PyEval_RestoreThread", None, self.context.pointer(Context.THREAD_STATE))
+        self.is_hot = self.has_loop and len(f.lines) < OPTIMISED_LINES
         self.finish()
-        self.arena_bytes = arena.place(list(self.in_arena))
 
     def arena_wastes_memory(self) -> bool:
         if all(life.size <= SMALL for life in self.in_arena):

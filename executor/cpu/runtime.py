@@ -128,6 +128,7 @@ def _define_own_array(unit: Unit) -> None:
     copy = f.call("pir_take", PTR, context, round_up_in_steps(f, needed, 2, ALIGNMENT), origin)
     with f.when(copy != 0):
         f.call("memcpy", PTR, copy.pointer(Header.DATA), data, used)
+        context[Context.FUEL] -= used
         with f.when(alone != f.constant(True, BOOL)):
             _each_element(f, copy, retain)
         f.call("pir_release", None, context, array)

@@ -28,7 +28,7 @@ PREFETCHED_LINES = 8
 # The team's words. `RANGE` packs the first and the end of the chunks that nobody has claimed yet.
 # `DONE` counts all chunks that workers have ever finished. Words that different threads write are on different lines.
 RANGE, KERNEL, ARGUMENTS, TASKS, CHUNKS, HELPERS = range(6)
-DONE, BUSY, WORKERS = 16, 32, 48
+DONE, BUSY, BLAS_BUSY, WORKERS = 16, 32, 33, 48
 ASLEEP, LOCK, WORKER_WORDS = 0, 1, 16
 TEAM_WORDS = WORKERS + WORKER_WORDS * MOST_THREADS
 
@@ -43,6 +43,15 @@ def _write(f: Function, pointer: Val, value: Int) -> None:
 
 def _update(f: Function, how: str, pointer: Val, value: Int) -> Val:
     return f.emit(f"atomicrmw {how} {pointer}, {f.value(value)} acq_rel", I64)
+
+
+def try_lock(f: Function, word: int) -> Int:
+    """The condition that this thread has just set one of the team's flags."""
+    return _update(f, "xchg", f.call("pir_team", PTR).at(word), 1) == 0
+
+
+def unlock(f: Function, word: int) -> None:
+    _write(f, f.call("pir_team", PTR).at(word), 0)
 
 
 def _pause(f: Function, spins: Val) -> None:
@@ -121,7 +130,7 @@ def _define_parallel(f: Function) -> None:
     team, (context, kernel, arguments, tasks, cycles) = Val(f, "@team", PTR), f.arguments
     context[Context.FUEL] = context[Context.FUEL] - cycles
     threads = f.min(f.min(context[Context.THREADS], tasks), cycles // (PARALLEL_CYCLES // 2))
-    with f.when(f.branch(threads > 1, lambda: _update(f, "xchg", team.at(BUSY), 1) != 0, lambda: True)):
+    with f.when(f.branch(threads > 1, lambda: try_lock(f, BUSY), lambda: False) == 0):
         f.call_address(kernel, arguments, 0, tasks)
         f.leave()
     chunks = f.min(tasks, threads * f.max(1, f.min(16, cycles // CHUNK_CYCLES // threads)))
@@ -140,7 +149,7 @@ def _define_parallel(f: Function) -> None:
     _run_chunk(f, kernel, arguments, tasks, chunks, 0)
     finished = before + chunks - 1 - f.call("pir_help", I64, 0)
     f.repeat(0, lambda _: _read(f, team.at(DONE)) != finished, lambda spins: (_pause(f, spins), spins + 1)[1])
-    _write(f, team.at(BUSY), 0)
+    unlock(f, BUSY)
 
 
 class Team:

@@ -1,0 +1,35 @@
+"""The BLAS libraries in this process, and how many threads they use."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+@functools.cache
+def libraries() -> list[Any]:
+    from threadpoolctl import ThreadpoolController
+
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+_first_counts: dict[Any, int] = {}
+_limited_runs: list[None] = []
+
+
+@contextmanager
+def limited(threads: int) -> Iterator[None]:
+    """The count holds for the whole process, so the last of the runs that overlap puts the old one back."""
+    if not _limited_runs:
+        _first_counts.update((library, library.get_num_threads()) for library in libraries())
+    _limited_runs.append(None)
+    try:
+        for library in libraries():
+            library.set_num_threads(min(threads, _first_counts[library]))
+        yield
+    finally:
+        _limited_runs.pop()
+        for library in () if _limited_runs else libraries():
+            library.set_num_threads(_first_counts[library])
