@@ -6,9 +6,13 @@ import math
 import numpy as np
 import pytest
 from support import assert_matches, checked, run
+from threadpoolctl import threadpool_info
 
 import pir
 from pir.dialects.conv import ConvFiltersOp, ConvTransposeOp
+from pir.dialects.kernel import Kernel
+from pir.executor import blas
+from pir.executor.cpu import large, products
 from pir.executor.instructions import NativeInstruction
 
 RNG = np.random.default_rng(0)
@@ -90,6 +94,32 @@ def test_matmul_with_packed_weights_and_batches(dynamic):
         ]
 
     agrees(function, normal(3, 2, 50, 300), normal(2, 300, 9), dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_large_products_go_to_blas_and_leave_its_threads_as_they_were(dtype, monkeypatch):
+    monkeypatch.setattr(large, "LARGE", 40)
+    monkeypatch.setattr(large, "ROWS_PER_THREAD", 8)
+    x, y, counts = normal(90, 70, dtype=dtype), normal(70, 90, dtype=dtype), threadpool_info()
+    agrees(lambda b, x, y: [x @ y, y.T @ x.T, x[:, 5:] @ x[:50, 5:].T, x[:, ::-1] @ y, x[:9] @ y], x, y, dynamic=True)
+    assert threadpool_info()[: len(counts)] == counts
+
+
+def test_threads_limit_the_blas_of_reference_kernels(monkeypatch):
+    seen, counts = [], threadpool_info()
+    monkeypatch.setattr(Kernel, "matmul", lambda *_: seen.extend(x.get_num_threads() for x in blas.libraries()))
+    x = normal(4, 4)
+    run(program(lambda b, x: [x @ x], {"x": x}), {"x": x}, 0, threads=1)
+    assert set(seen) == {1} and threadpool_info() == counts
+
+
+def test_packed_copies_of_matmul_weights_stay_within_their_budget(monkeypatch):
+    monkeypatch.setattr(products, "PACKING_BUDGET", 100_000)
+    weights, x = [normal(128, 128) for _ in range(3)], normal(20, 128)
+    exe = checked(program(lambda b, x: [x @ w for w in weights], {"x": x}))
+    assert_matches(exe.run({"x": x}), [x @ w for w in weights], atol=1e-3)
+    shapes = [array.shape for array in exe._compiled.device._program.keep[1] if array.size]
+    assert len(shapes) == 3 and shapes.count((128, 128)) == 2
 
 
 CONVOLUTIONS = [
