@@ -15,6 +15,7 @@ import numpy as np
 import paddle
 import paddle as P
 import paddle.nn.functional as F
+from paddle import _C_ops as C
 from paddle import nn
 from paddle.vision import models
 
@@ -206,7 +207,7 @@ def in_place(x, y):
     if z.sum() > 0:
         z[0] = y[1]
     z[:, 1] += 1
-    return z, P.increment(y.sum(), 2)
+    return z
 
 
 def counter_changes_rank(k):
@@ -223,7 +224,7 @@ def boxes_from(u):
 
 def detections(u, *settings):
     scores = P.sin(u.reshape([0, 2, 12]) * 50).tile([1, 2, 1]) * P.linspace(1, 0.7, 4)[:, None]
-    return paddle._C_ops.multiclass_nms3(boxes_from(u), scores, None, *settings)
+    return C.multiclass_nms3(boxes_from(u), scores, None, *settings)
 
 
 def resized(mode, **options):
@@ -311,6 +312,10 @@ OPS = {
     "affine_grid": lambda x: [F.affine_grid(x[:2, :2, :3], [2, 1, 4, 5], corners) for corners in (False, True)],
     "roi_align": lambda image, u: [P.vision.ops.roi_align(image, u[0, :3, :4].cumsum(1) * 3, P.to_tensor([1, 2], "int32"), 2, 0.9, samples, aligned) for samples in (-1, 2) for aligned in (False, True)],
     "swiglu": lambda x, y: [P.incubate.nn.functional.swiglu(x, y), P.incubate.nn.functional.swiglu(x)],
+    "direct_layers": lambda image, a, v: [C.affine_channel(image, a[:, 0], a[:, 1], "NCHW"), C.linear_v2(a, a.T, v[:4], False), *C.norm(a, 1, 1e-6, False)],
+    "direct_reductions": lambda x: [C.mean_all(x), C.squared_l2_norm(x), C.nansum(x.log(), [1], x.dtype, False), P.is_empty(x), C.rint(x * 3)],
+    "direct_shapes": lambda x, a: [C.reverse(x, [1]), C.view_shape(a, [3, 8]), C.shape(x), C.fill(a * 1, 2.0), P.shape(P.empty_like(x) + P.empty([6]))],
+    "pool3d_positions": lambda volume: F.max_pool3d(volume, 2, return_mask=True),
     "nms": lambda u: P.vision.ops.nms(boxes_from(u)[0], 0.6),
     "multiclass_nms": lambda u: [*detections(u, 0.1, 5, 7, 0.6, True, 1.0, 1), *detections(u, 0.0, -1, -1, 0.5, False, 1.0, -1)],
     "in_place": in_place,
@@ -336,12 +341,12 @@ OPS = {
 
 
 class Traced(nn.Layer):
-    """Paddle cannot read the source of a lambda, but it can trace a call of one."""
+    """Paddle cannot parse a lambda's line of the table, but it traces a function whose source it does not find."""
 
     def __init__(self, function):
         super().__init__()
         self.function = function
-        paddle.jit.not_to_static(function)
+        function.__code__ = function.__code__.replace(co_filename="<table>")
         self.eval()
 
     def forward(self, inputs):

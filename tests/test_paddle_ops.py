@@ -184,6 +184,14 @@ def test_causal_attention_with_shared_keys(e, run):
     assert_matches(result, np.einsum("bhqk,bkhd->bqhd", powers / powers.sum(-1, keepdims=True), v.repeat(2, 2)))
 
 
+@pytest.mark.parametrize("how", ["max", "min"])
+def test_an_extreme_with_its_position(e, run, how):
+    results = e.op(
+        f"{how}_with_index", e.input("x", X), e.full(-2, dtype="int64"), gives=[tensor([])] * 2, keepdim=True
+    )
+    assert_matches(run(*results), [getattr(X, name)(1, keepdims=True) for name in (how, f"arg{how}")])
+
+
 def test_outputs_go_by_column(e, run):
     e.op("fetch", e.full(1), name="second", col=1)
     e.op("fetch", e.full(2), name="first", col=0)

@@ -39,11 +39,13 @@ Scalar = Value
 Size = Any
 """An int, or a `tensor<i64>` value."""
 Sizes = list[Size]
-Number, Numbers = int, list[int]
-"""Integers that must be known before the run."""
+Number = int
+"""An integer that must be known before the run."""
+Numbers = list[Number]
 
 # Attributes
-Ints, Floats = Sequence[int], Sequence[float]
+Ints = Sequence[int]
+Floats = Sequence[float]
 
 F = TypeVar("F", bound=Callable[..., Any])
 _LONGEST_SIZES = 4096
