@@ -21,6 +21,9 @@ from pir.units import format_bytes
 class Stash(Protocol):
     """Blocks of a pool that native code has, live or free."""
 
+    frame: Any
+    """The run whose native call is under way, or None."""
+
     def flush(self) -> list[Buffer]: ...
 
     def update_counts(self) -> None: ...
@@ -87,7 +90,8 @@ class Pool:
             self._evict(excess)
 
     def _allocate(self, form: Form) -> Buffer:
-        if self.stash and self.reserved + form.size > self.bound(form.size):
+        # Native code has looked in its stash before it asks; the interpreter has not.
+        if self.stash and (self.stash.frame is None or self.reserved + form.size > self.bound(form.size)):
             self._flush_stash()
             if bucket := self.idle[form.key]:
                 return bucket.pop()

@@ -1,5 +1,13 @@
+import os
+
 import pytest
 from support import DEVICES
+
+
+def pytest_configure(config):
+    """Keeps the code that tests compile out of the user's own cache."""
+    if cache := getattr(config, "cache", None):
+        os.environ.setdefault("PIR_CACHE_DIR", str(cache.mkdir("compiled")))
 
 
 @pytest.fixture(params=DEVICES)
