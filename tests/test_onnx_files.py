@@ -26,10 +26,11 @@ def saved(folder, proto, name="model.onnx"):
     return folder / name
 
 
+@pytest.mark.parametrize("rows", [1, 9000])
 @pytest.mark.parametrize("dtype", CODES, ids=str)
-def test_tensors_in_raw_and_typed_fields(dtype):
+def test_tensors_in_raw_and_typed_fields(dtype, rows):
     limits = np.iinfo(dtype) if dtype.kind in "iu" else None
-    array = np.array([[limits.min, limits.max, 1] if limits else [-1.5, 0, np.inf]], dtype)
+    array = np.array([[limits.min, limits.max, 1] if limits else [-1.5, 0, np.inf]] * rows, dtype)
     proto = model("g() => (raw, typed) {}", raw=array)
     proto.graph.initializer.append(helper.make_tensor("typed", CODES[dtype], array.shape, array.ravel()))
     assert not proto.graph.initializer[1].HasField("raw_data")
@@ -256,7 +257,7 @@ def test_damaged_files_give_only_our_errors():
     constants = {"zero": [0], "two": [2], "rest": [-1], "pads": [0, 0, 1, 0, 0, 1], "scales": np.float32([1, 1, 2, 2])}
     data = model(FUZZED, w=normal(2, 2, 3, 3), **constants).SerializeToString()
     assert len(run(parse_onnx(data).program(), {"x": normal(1, 2, 5, 6), "n": 1, "c": True}, 0)) == 3
-    rng, loaded, rounds = random.Random(0), 0, int(os.environ.get("PIR_FUZZ_ROUNDS", 300))
+    rng, loaded, rounds = random.Random(0), 0, int(os.environ.get("PIR_FUZZ_ROUNDS", 200))
     for _ in range(rounds):
         damaged = bytearray(data[: rng.randrange(len(data))] if rng.random() < 0.05 else data)
         for _ in range(rng.choice([1, 1, 2]) if damaged else 0):

@@ -147,6 +147,14 @@ def test_one_node(name, device):
     assert_as_onnxruntime(*single(op, inputs, **settings), device=device)
 
 
+@pytest.mark.parametrize("size", [5, 33, 3001])
+def test_top_k_of_a_long_axis_with_ties(size, device):
+    x = np.round(normal(size, 3) * 2)
+    x[:, 0] = -np.inf
+    assert_as_onnxruntime(*single("TopK", [x, [5]], 2, axis=0), device=device)
+    assert_as_onnxruntime(*single("TopK", [x[:, 1:].astype(np.int32), [5]], 2, axis=0, largest=0), device=device)
+
+
 def test_axes_from_the_run_are_checked():
     executable = checked(imported(model("g(float[2,3,4] x, int64[2] a) => (y) {y = ReduceSum<keepdims=0>(x, a)}")), 0)
     x = normal(2, 3, 4)
@@ -218,6 +226,15 @@ def test_a_while_loop_has_no_counter_and_obeys_its_body():
     program = imported(model(text, top=np.float32(100)))
     assert [len(op.results) for op in ops_in(program) if isinstance(op, WhileOp)] == [1]
     assert_matches(run(program, {"x": 3.0}), [np.float32(192)])
+
+
+def test_a_loop_value_may_change_its_rank(level):
+    text = """g(int64 n, float x) => (y) {
+        y = Loop(n, "", x) <body = b(int64 i, bool c, v) => (c, w) {w = Add(v, pair)}>
+    }"""
+    executable = checked(imported(model(text, pair=np.float32([1, 2]))), level)
+    assert_matches(executable.run({"n": 0, "x": 5.0}), [np.float32(5)])
+    assert_matches(executable.run({"n": 3, "x": 5.0}), [np.float32([8, 11])])
 
 
 def test_a_loop_reads_a_sequence_that_starts_empty(level):

@@ -14,6 +14,7 @@ from pir.formats.compose.sizes import all_static, pick, require
 
 def _checked(b: Builder, axes: Sequence[Any], rank: int) -> list[Any]:
     """The axes counted from the front. The run fails if one is out of range, or if two are the same."""
+    require(b, None, len(axes) <= rank, f"{len(axes)} axes are too many for rank {rank}")
     result: list[Any] = []
     for axis in axes:
         axis = require(b, axis, (axis >= -rank) & (axis < rank), f"an axis is out of range for rank {rank}") % rank

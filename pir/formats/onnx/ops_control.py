@@ -91,7 +91,8 @@ def _repeat(
             )
         except _Retry:
             continue
-        n.scope.frame.loop_types[key] = [x.type for x in results]
+        if all(x.ranked for x in results[:carried] if not isinstance(x.type, ArrayType)):
+            n.scope.frame.loop_types[key] = [x.type for x in results]  # which ranks occur must be found anew
         results = [branches.merge(x, seen) for x, seen in zip(results, sources, strict=True)]
         return unflatten(results[len(counter) : carried], state), results[carried:]
     raise VerifyError("the dtypes of its scan outputs change from trip to trip")

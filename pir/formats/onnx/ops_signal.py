@@ -9,7 +9,7 @@ from pir.dialects.builder import Builder
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import F64, I64
 from pir.dialects.value import Value
-from pir.formats.compose.sizes import at_most, move_axis, pick, require
+from pir.formats.compose.sizes import at_least, at_most, move_axis, pick, require
 from pir.formats.onnx.axes import switch
 from pir.formats.onnx.rules import Node, rule
 from pir.formats.onnx.tensors import dtype_of
@@ -25,7 +25,7 @@ def _transform(b: Builder, x: Value, length: Any, inverse: bool, onesided: bool)
     given = at_most(b, b.dims(x)[-2], half if inverse and onesided else length)  # zeros to pad with would add nothing
     source, target = b.arange(given)[:, None], b.arange(half if onesided and not inverse else length)
     real_length = b.value(length).astype(F64)
-    angle = (source * target % length).astype(F64) * ((2 if inverse else -2) * math.pi / real_length)
+    angle = (source * target % at_least(b, length, 1)).astype(F64) * ((2 if inverse else -2) * math.pi / real_length)
     gain = 1 / real_length if inverse else b.constant(1.0)
     if inverse and onesided:  # a frequency stands for its mirror image too
         gain = gain * b.where((source == 0) | (2 * source == length), 1.0, 2.0)

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from pir.dialects.builder import Builder
+from pir.dialects.types import MAX_RANK
 from pir.dialects.value import Value
 from pir.errors import LoadError, VerifyError, suggestion
 from pir.formats.onnx import proto, wire
@@ -134,7 +135,7 @@ class Node:
             raise VerifyError(f"expected integers, found a {x.type}")
         if x.size is None:
             raise LoadError(f"the length of a {x.type} that holds sizes or axes must be known before the run")
-        if x.size > 4096 and self.b.known(x) is None:
+        if x.size > max(2 * MAX_RANK, self.outputs):
             raise VerifyError(f"a {x.type} is too long to hold sizes or axes")
         return [self.b.size_value(item) if isinstance(item, Value) else item for item in self.b.elements(x)]
 

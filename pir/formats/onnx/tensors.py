@@ -88,8 +88,10 @@ def _read_dense(tensor: proto.Tensor, model: Path | None) -> np.ndarray:
     elif dtype.kind == "f" and dtype.itemsize > 2:
         array = wire.fixed(tensor.float_data if dtype.itemsize == 4 else tensor.double_data, stored)
     else:
-        numbers = np.array(wire.integers(tensor.int32_data + tensor.int64_data + tensor.uint64_data), np.int64)
-        array = numbers.astype(np.uint16).view(dtype) if dtype.kind == "f" else numbers
+        spans = tensor.int32_data + tensor.int64_data + tensor.uint64_data
+        array = (
+            wire.integer_array(spans, np.uint16).view(dtype) if dtype.kind == "f" else wire.integer_array(spans, dtype)
+        )
     if array.size != count:
         raise LoadError(f"its shape {shape} needs {count:,} elements, but {array.size:,} are stored")
     array = array.astype(dtype, copy=False).reshape(shape)

@@ -136,6 +136,26 @@ def integers(spans: list[Span]) -> list[int]:
     return numbers
 
 
+def integer_array(spans: list[Span], dtype: Any) -> np.ndarray:
+    """The same numbers, cut to the width of `dtype`. Some converters store large float16 weights this way."""
+    if len(spans) != 1 or spans[0].size < 256:
+        return np.array(integers(spans), np.int64).astype(dtype)
+    (source, at, stop), parts = spans[0], []
+    while at < stop:
+        piece = np.empty(min(stop - at, 1 << 16), np.uint8)
+        Span(source, at, at + piece.size).read_into(piece)
+        ends = np.flatnonzero(piece < 128) + 1
+        lengths = np.diff(ends, prepend=0)
+        if not ends.size or lengths.max() > 10:
+            raise damaged(f"a number after byte {at} is incomplete")
+        shifts = 7 * (np.arange(ends[-1]) - np.repeat(ends - lengths, lengths))
+        parts.append(
+            np.add.reduceat((piece[: ends[-1]] & 127).astype(np.int64) << shifts, ends - lengths).astype(dtype)
+        )
+        at += int(ends[-1])
+    return np.concatenate(parts)
+
+
 def fixed(spans: list[Span], dtype: Any) -> np.ndarray:
     """The numbers of a field that stores them at a fixed width, in one aligned array."""
     dtype, size = np.dtype(dtype), sum(span.size for span in spans)
