@@ -35,9 +35,12 @@ class Maybe:
     of_sequence: bool
 
 
-AnyRank = Items = Value
+AnyRank = Value
+Items = Value
 Item = Value | Maybe
-Ints, Floats, Texts = Sequence[int], Sequence[float], Sequence[str]
+Ints = Sequence[int]
+Floats = Sequence[float]
+Texts = Sequence[str]
 F = TypeVar("F", bound=Callable[..., Any])
 
 _ATTRIBUTES: dict[str, tuple[int, str, Callable[[proto.Attribute], Any]]] = {

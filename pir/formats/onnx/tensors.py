@@ -51,7 +51,8 @@ def declared_type(kind: proto.Kind | None) -> tuple[Type, list[str]]:
         raise LoadError("its type is missing, or is not a tensor, a sequence of tensors or an optional one")
     dims = tensor.shape.dims if tensor.shape else []
     _check_rank(len(dims))
-    type_ = TensorType(dtype_of(tensor.elem_type), tensor.shape and [d.value if d.value >= 0 else None for d in dims])
+    sizes = [d.value if d.value >= 0 else None for d in dims]
+    type_ = TensorType(dtype_of(tensor.elem_type), sizes if tensor.shape else None)
     if sequence or optional:  # a name would tie the elements' sizes together, which ONNX's own models do not expect
         return ArrayType(type_), []
     return type_, ["" if d.value >= 0 or d.name in _PLACEHOLDERS else d.name for d in dims]

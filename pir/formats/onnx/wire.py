@@ -69,7 +69,7 @@ def many(number: int, kind: Any) -> Any:
 
 @functools.cache
 def _layout(cls: Any) -> dict[int, tuple[str, Any, bool]]:
-    entries = [(field.name, *field.metadata["wire"]) for field in dataclasses.fields(cls) if field.metadata]
+    entries: list[Any] = [(field.name, *field.metadata["wire"]) for field in dataclasses.fields(cls) if field.metadata]
     return {number: (name, kind, repeated) for name, number, kind, repeated in entries}
 
 
@@ -92,7 +92,8 @@ def decode(cls: Callable[[], T], span: Span, depth: int = 0) -> T:
     data = source.data
     while at < stop:
         tag, start = (data[at], at + 1) if data[at] < 128 else _varint(data, at, stop)
-        form, value = tag & 7, None
+        form = tag & 7
+        value: Any = None
         if tag < 8 or form not in (VARINT, FIXED64, BYTES, FIXED32):
             raise damaged(f"byte {at} does not start a field")
         if form == VARINT:
