@@ -62,7 +62,7 @@ class Device:
 
     def place(self, array: np.ndarray, memory: Memory) -> Array:
         """A constant or a weight, in `memory`."""
-        return np.require(array, requirements="CA")
+        return np.require(array, requirements=["C", "A"])
 
     def accept(self, value: Any) -> Array | None:
         """An input that is an array of this device or of the host, without a copy; None for anything else."""

@@ -28,7 +28,7 @@ class Memory:
             raw = np.empty(size + ALIGNMENT, np.uint8)
         except ValueError:
             raise MemoryError from None
-        start = -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % ALIGNMENT
+        start = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % ALIGNMENT
         return raw[start : start + size]
 
     def view(self, raw: Array, shape: Sequence[int], dtype: DType) -> Array:

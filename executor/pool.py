@@ -53,7 +53,7 @@ class Pool:
         self.origin: SSAValue | None = None
         """The value for which scratch is taken."""
         self.kernels = _Kernels(weakref.proxy(self))  # no cycle, so a dropped pool is freed at once
-        self.stash: Stash | Any = None
+        self.stash: Stash | None = None
         self._memories: set[Memory] = set()
 
     @staticmethod

@@ -12,7 +12,7 @@ from pir.dialects.control import walk
 from pir.dialects.program import Module
 from pir.dialects.types import TensorType
 from pir.executor.cpu import runtime, segments
-from pir.executor.cpu.call import Program, native_step
+from pir.executor.cpu.call import NativeProgram, native_step
 from pir.executor.cpu.code import Unit
 from pir.executor.cpu.emitter import Shared
 from pir.executor.cpu.host import usable_cores
@@ -52,8 +52,8 @@ class CpuDevice(Device):
         library = Library([unit for unit in (*units, (shared.kernels.text(), True)) if unit[0].strip()])
         threads = min(options.threads or usable_cores(), MOST_THREADS) if shared.parallel else 1
         literals = [x if i in shared.read_literals else np.empty(0) for i, x in enumerate(shared.literals)]
-        self._program = Program(literals, shared.sites, shared.origins, team, threads, library)
-        self._entries = {item: library.address(code.name) for item, code in zip(natives, codes, strict=True)}
+        self._program = NativeProgram(library, literals, shared.sites, shared.origins, team, threads)
+        self._entries = {item: code.name for item, code in zip(natives, codes, strict=True)}
         largest = max(codes, key=lambda code: code.arena_bytes)
         self.arena_bytes, self.arena_lower_bound = largest.arena_bytes, largest.arena_lower_bound
 

@@ -141,7 +141,8 @@ def _erf_coefficients(limit: float, degree: int) -> list[float]:
         return -(math.log1p(-math.erf(t)) if t < 1 else math.log(math.erfc(t))) / t
 
     points = chebyshev.chebpts1(4 * degree)
-    wanted, fit = [target(u) for u in points], [0.0]
+    wanted = [target(u) for u in points]
+    fit: Any = [0.0]
     for _ in range(2):  # the second round fits the rounding errors of the first
         fit = chebyshev.chebadd(fit, chebyshev.chebfit(points, wanted - chebyshev.chebval(points, fit), degree))
     return chebyshev.cheb2poly(fit).tolist()

@@ -25,11 +25,11 @@ from pir.executor.cpu import moves
 from pir.executor.cpu.code import PTR, Int, Unit, Val
 from pir.executor.cpu.emitter import Shared
 from pir.executor.cpu.layout import Context, Header, NumPyArray
-from pir.executor.cpu.ops import OpEmitter, in_register, is_array
+from pir.executor.cpu.ops import OpEmitter
 from pir.executor.cpu.tensor import Operand, Tensor
+from pir.executor.cpu.values import in_register, is_array
 from pir.executor.instructions import (
     IfInstruction,
-    Instruction,
     InstructionList,
     NativeInstruction,
     OpInstruction,
@@ -50,11 +50,6 @@ class NativeCode:
     is_hot: bool
     arena_bytes: int
     arena_lower_bound: int
-
-
-def output_words(value: SSAValue) -> int:
-    """An array is given back as its header; a tensor as its header, its address, its sizes and its strides."""
-    return 1 if is_array(value) else 2 + 2 * len(tensor_type(value).shape)
 
 
 def generate(shared: Shared, instruction: NativeInstruction, name: str) -> NativeCode:
@@ -168,6 +163,7 @@ class _Region(OpEmitter):
             if isinstance(instruction, OpInstruction):
                 self.emit(instruction)
                 continue
+            assert isinstance(instruction, IfInstruction | WhileInstruction)
             results = self._if(instruction) if isinstance(instruction, IfInstruction) else self._while(instruction)
             self.op = instruction.op
             for value, x in zip(instruction.outputs, results, strict=True):
@@ -217,8 +213,7 @@ class _Region(OpEmitter):
             results.append(x)
         return results
 
-    def _while(self, instruction: Instruction) -> list[Operand]:
-        assert isinstance(instruction, WhileInstruction)
+    def _while(self, instruction: WhileInstruction) -> list[Operand]:
         self.has_loop, carried, end = True, instruction.carried, instruction.body.instructions[-1]
         layouts = [self._layout(value) for value in end.inputs[1:]]
         keeps: list[frozenset[arena.Lifetime]] = []

@@ -5,10 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
+from xdsl.ir import SSAValue
+
 from pir.dialects.base import ViewOp
 from pir.dialects.internal import FusedOp
-from pir.executor.cpu.ops import in_register, is_array, is_fixed
 from pir.executor.cpu.support import PRODUCTS, can_hold, has_native_form
+from pir.executor.cpu.values import in_register, is_array, is_fixed
 from pir.executor.instructions import (
     Instruction,
     InstructionList,
@@ -74,7 +76,9 @@ def _is_trivial(instruction: Instruction) -> bool:
 
 
 def _wrapped(stretch: Sequence[Instruction]) -> NativeInstruction:
-    defined, released, used = set(), set(), {}
+    defined: set[SSAValue] = set()
+    released: set[SSAValue] = set()
+    used: dict[SSAValue, None] = {}
     for item in _all(stretch):
         defined.update(item.outputs)
         used.update(dict.fromkeys(item.inputs))

@@ -54,12 +54,14 @@ def unlock(f: Function, word: int) -> None:
     _write(f, f.call("pir_team", PTR).at(word), 0)
 
 
-def _pause(f: Function, spins: Val) -> None:
+def _pause(f: Function, spins: Val) -> Int:
+    """One turn of a busy wait. Gives the new count of turns."""
     if host().is_x86:
         f.call("llvm.x86.sse2.pause", None)
     if os.name == "posix":
         with f.when(spins % 512 == 511, rare=True):  # more threads than cores: let the one with the work run
             f.call("sched_yield", I32)
+    return spins + 1
 
 
 def _unclaimed(state: Val) -> Int:
@@ -112,11 +114,11 @@ def _define_worker(f: Function) -> None:
         return 0
 
     def idle(spins: Val) -> Int:
-        _pause(f, spins)
+        following = _pause(f, spins)
         with f.when(spins == SPINS, rare=True):
             _write(f, own.at(ASLEEP), 1)
             f.call("PyThread_acquire_lock", I32, own.pointer(LOCK), f.constant(1, I32))
-        return f.select(spins == SPINS, 0, spins + 1)
+        return f.select(spins == SPINS, 0, following)
 
     def turn(spins: Val) -> Int:
         wanted = _unclaimed(_read(f, team.at(RANGE))) & (number < _read(f, team.at(HELPERS)))
@@ -148,7 +150,7 @@ def _define_parallel(f: Function) -> None:
     f.loop(0, threads - 1, wake)
     _run_chunk(f, kernel, arguments, tasks, chunks, 0)
     finished = before + chunks - 1 - f.call("pir_help", I64, 0)
-    f.repeat(0, lambda _: _read(f, team.at(DONE)) != finished, lambda spins: (_pause(f, spins), spins + 1)[1])
+    f.repeat(0, lambda _: _read(f, team.at(DONE)) != finished, lambda spins: _pause(f, spins))
     unlock(f, BUSY)
 
 
