@@ -118,7 +118,7 @@ def test_packed_copies_of_matmul_weights_stay_within_their_budget(monkeypatch):
     weights, x = [normal(128, 128) for _ in range(3)], normal(20, 128)
     exe = checked(program(lambda b, x: [x @ w for w in weights], {"x": x}))
     assert_matches(exe.run({"x": x}), [x @ w for w in weights], atol=1e-3)
-    shapes = [array.shape for array in exe._compiled.device._program.keep[1] if array.size]
+    shapes = [array.shape for array in exe._compiled.device._program.literals if array.size]
     assert len(shapes) == 3 and shapes.count((128, 128)) == 2
 
 
