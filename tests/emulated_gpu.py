@@ -185,8 +185,8 @@ class EmulatedGpu(Gpu):
     def view(self, raw, shape, dtype):
         return StrictArray(HOST.view(raw.inner, shape, dtype))
 
-    def strided(self, array, layout):
-        interface = at(array.data.ptr + layout.offset, layout.shape, layout.strides, layout.dtype).__array_interface__
+    def strided(self, array, offset, shape, strides):
+        interface = at(array.data.ptr + offset, shape, strides, array.dtype).__array_interface__
         return StrictArray(np.asarray(types.SimpleNamespace(__array_interface__=interface, keep=array)))
 
     def current(self):
@@ -214,8 +214,9 @@ class EmulatedGpu(Gpu):
         self.waits += 1
 
     def load(self, source):
-        self.sources.add(source)
-        return compiled(source)
+        with self.lock:
+            self.sources.add(source)
+            return compiled(source)
 
     def issue(self, calls, bases):
         with self.lock:

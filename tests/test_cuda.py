@@ -115,6 +115,22 @@ def test_reductions_however_threads_share_a_row(gpu, shape):
     agrees(results, {"x": normal(*shape)}, dynamic=True)
 
 
+@pytest.mark.parametrize("shape", [(2, 33), (3, 1100), (0, 40), (1, 32)], ids=str)
+def test_running_sums_of_any_length(gpu, shape):
+    agrees(lambda b, x: (x.cumsum(1), x.T[::-1].cumsum(0)), {"x": (9 * normal(*shape)).astype(I64)}, dynamic=True)
+
+
+def test_a_growing_cache_is_extended_in_place(gpu):
+    def decode(b, cache, row):
+        def trip(i, cache):
+            return i + 1, b.concat([cache, b.tanh(row + cache.sum(1, keepdims=True))], 1)
+
+        return b.while_(lambda i, cache: i < 200, trip, (0, cache))[1]
+
+    agrees(decode, {"cache": normal(2, 0, 8), "row": normal(2, 1, 8)})
+    assert not isinstance(gpu, EmulatedGpu) or gpu.launches < 3.2 * 200  # a sum, a tanh and one copy, nearly always
+
+
 def test_argmax_finds_the_first_across_blocks(gpu):
     x = np.zeros((3, 9000), F32)
     x[0, [8000, 300, 8999]], x[1, [7000, 5]], x[1, [6000, 8000]], x[2] = 1, 1, np.nan, -np.inf

@@ -14,9 +14,10 @@ from pir.dialects.base import Op, TensorOp, ViewOp
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.program import Module
 from pir.dialects.sizes import Sizes
+from pir.dialects.slicing import IndexOp
 from pir.dialects.types import DTYPES
 from pir.errors import InputError, MemoryLimitError, PirError, RunError, VerifyError
-from pir.executor.cuda import placement
+from pir.executor.cuda import placement, steps
 from pir.executor.cuda.gpu import Gpu, GpuKernel, Mailbox
 from pir.executor.cuda.host_loops import compile_host_loops
 from pir.executor.cuda.kernels import recorder
@@ -24,9 +25,9 @@ from pir.executor.cuda.recording import Recorders
 from pir.executor.cuda.segments import Context, Segment, form_segments, is_recordable, segment_step
 from pir.executor.cuda.tape import Routines
 from pir.executor.device import Device
-from pir.executor.frame import Frame, Slots, Step
+from pir.executor.frame import Slots, Step
 from pir.executor.instructions import Instruction, OpInstruction, Plan
-from pir.executor.memory import HOST, Form, Memory
+from pir.executor.memory import HOST, Memory
 from pir.executor.options import Options
 from pir.executor.pool import Pool
 from pir.executor.steps import kernel_step
@@ -82,37 +83,19 @@ class CudaDevice(Device):
             return self._host_loops[instruction].bind(instruction, slots)
         if isinstance(instruction, Segment):
             return segment_step(instruction.members, slots, self._context)
-        if not isinstance(instruction, OpInstruction) or isinstance(op, ViewOp) or instruction.grows:
+        if not isinstance(instruction, OpInstruction):
             return None
         if isinstance(op, placement.TransferOp):
-            return self._transfer_step(instruction, slots)
+            make = steps.to_host if isinstance(op, placement.ToHostOp) else steps.to_device
+            return make(instruction, slots, self._context)
+        if isinstance(op, ViewOp):
+            is_row = isinstance(op, IndexOp) and op.result in self._on_device
+            return steps.index(instruction, slots, self.gpu) if is_row else None
         if is_recordable(instruction, self._on_device):
             return segment_step([instruction], slots, self._context)
         if isinstance(op, TensorOp) and op.result in self._on_device:
             return kernel_step(instruction, slots, self.gpu, functools.partial(_reference_kernel, self.gpu, op))
         return None
-
-    def _transfer_step(self, instruction: OpInstruction, slots: Slots) -> Step:
-        gpu, check, value = self.gpu, self._context.check, instruction.outputs[0]
-        source, target, releases = slots[instruction.inputs[0]], slots[value], slots.of(instruction.releases)
-        memory = self.memory_of(value)
-        form_for = functools.lru_cache(1)(lambda shape, dtype: Form(shape, dtype, memory))
-
-        def step(frame: Frame) -> None:
-            array, pool = frame.arrays[source], frame.pool
-            buffer = frame.owners[target] = pool.take(form_for(array.shape, array.dtype), value)
-            out = frame.arrays[target] = buffer.array
-            if memory is HOST:
-                k: Any = pool.kernels[gpu]
-                gpu.download(out, k.contiguous(array))
-                pool.drop_scratch()
-                if k.mailbox:
-                    check(k.mailbox)
-            else:
-                gpu.upload(out, np.require(array, requirements="C"))
-            frame.release(releases)
-
-        return step
 
     @contextmanager
     def running(self, pool: Pool) -> Iterator[None]:

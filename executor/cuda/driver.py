@@ -18,12 +18,12 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
+from pir.dialects.base import Ints
 from pir.dialects.kernel import Array
 from pir.dialects.types import DType
 from pir.errors import RunError
 from pir.executor.cuda.blas import WORKSPACE_BYTES, Blas
 from pir.executor.cuda.gpu import Gpu
-from pir.executor.cuda.layout import Layout
 from pir.executor.cuda.nvrtc import compile_kernel
 from pir.executor.cuda.prelude import THREADS
 from pir.executor.cuda.source import ENTRY
@@ -115,9 +115,8 @@ class CupyGpu(Gpu):
     def view(self, raw: Array, shape: Sequence[int], dtype: DType) -> Array:
         return cupy.ndarray(shape, dtype, raw.data)
 
-    def strided(self, array: Array, layout: Layout) -> Array:
-        start = array.data + layout.offset if layout.offset else array.data
-        return cupy.ndarray(layout.shape, layout.dtype, start, layout.strides)
+    def strided(self, array: Array, offset: int, shape: Ints, strides: Ints) -> Array:
+        return cupy.ndarray(shape, array.dtype, array.data + offset if offset else array.data, strides)
 
     def trim(self) -> None:
         if self._pool is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from pir.dialects.base import Ints
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.types import MAX_RANK, DType
 from pir.executor.cuda.layout import ARENA, Layout
@@ -25,13 +27,16 @@ class Mailbox:
     """Host memory in which kernels report an index out of range, so that checking one costs no wait.
 
     The first word is the number of the op. Each axis then has two: an index, and one more than the axis's size.
+    The `parcel` after them receives the scalars and shape vectors that the host asks for.
     """
 
-    WORDS = 1 + 2 * MAX_RANK
+    REPORT_WORDS, PARCEL_BYTES = 1 + 2 * MAX_RANK, 512
+    WORDS = REPORT_WORDS + PARCEL_BYTES // 8
 
-    def __init__(self, words: np.ndarray) -> None:
-        self.words, self.address = words, words.ctypes.data
-        words.fill(0)
+    def __init__(self, memory: np.ndarray) -> None:
+        memory.fill(0)
+        self.words, self.parcel = memory[: self.REPORT_WORDS], memory[self.REPORT_WORDS :].view(np.uint8)
+        self.address, self.parcel_address = self.words.ctypes.data, self.parcel.ctypes.data
 
     def take(self) -> tuple[int, int, int]:
         """Empties it, and gives the op's number, the index and the size. The GPU must be idle."""
@@ -77,7 +82,7 @@ class Gpu(Memory):
         self.kernel = type("BoundKernel", (GpuKernel,), {"xp": self.xp})
         self.lock = threading.Lock()
         self._routines = Routines(self.load)
-        self._copies: dict[tuple[Any, ...], list[Call]] = {}
+        self._copies = functools.lru_cache(MOST_COPIES)(self.copying)
 
     def address(self, array: Array) -> int:
         return array.data.ptr
@@ -89,15 +94,15 @@ class Gpu(Memory):
             kernel.mailbox = Mailbox(self.pinned(Mailbox.WORDS))
         return kernel.mailbox
 
+    def copying(self, shape: Ints, strides: Ints, from_shape: Ints, from_strides: Ints, dtype: DType) -> list[Call]:
+        """The calls of a copy. The bases after `ARENA` are its target and its source."""
+        tape = Tape(self._routines)
+        copy(tape, Layout(ARENA + 1, 0, shape, strides, dtype), Layout(ARENA + 2, 0, from_shape, from_strides, dtype))
+        return tape.calls
+
     def copy(self, out: Array, x: Array) -> None:
         """Between two arrays on the GPU, of one dtype, that do not overlap. `x` broadcasts."""
-        key = (out.shape, out.strides, x.shape, x.strides, x.dtype)
-        if (calls := self._copies.get(key)) is None:
-            tape = Tape(self._routines)
-            copy(tape, *(Layout(ARENA + i, 0, a.shape, a.strides, a.dtype) for i, a in enumerate((out, x), 1)))
-            if len(self._copies) >= MOST_COPIES:
-                self._copies = {}
-            calls = self._copies[key] = tape.calls
+        calls = self._copies(out.shape, out.strides, x.shape, x.strides, x.dtype)
         self.issue(calls, (0, 0, 0, out.data.ptr, x.data.ptr))
 
     # What a driver provides, beside `allocate`, `view` and `trim`
@@ -114,8 +119,8 @@ class Gpu(Memory):
         """Another library's array on this GPU as one of ours, without a copy; or None."""
         raise NotImplementedError
 
-    def strided(self, array: Array, layout: Layout) -> Array:
-        """The view with `layout`, whose base is the address of `array`."""
+    def strided(self, array: Array, offset: int, shape: Ints, strides: Ints) -> Array:
+        """A view that starts `offset` bytes from the first element of `array`."""
         raise NotImplementedError
 
     def pinned(self, words: int) -> np.ndarray:

@@ -13,10 +13,10 @@ from pir.dialects.index import GatherOp, ScatterOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.pool import ArgMaxPoolOp, PoolOp
-from pir.dialects.reduce import ArgExtremeOp, ReduceOp
+from pir.dialects.reduce import ArgExtremeOp, CumSumOp, ReduceOp
 from pir.dialects.shape import IotaOp
 from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
-from pir.executor.cuda import moves, windows
+from pir.executor.cuda import moves, scan, windows
 from pir.executor.cuda.layout import Layout
 from pir.executor.cuda.matmul import Epilogue
 from pir.executor.cuda.nests import NestKernel, record_product
@@ -38,6 +38,7 @@ _RECORDERS: dict[type, Callable[..., None]] = {
     ConvFiltersOp: windows.conv_filters,
     ConvOp: _product,
     ConvTransposeOp: windows.conv_transpose,
+    CumSumOp: scan.cumsum,
     GatherOp: moves.gather,
     IotaOp: moves.iota,
     MatMulOp: _product,

@@ -67,6 +67,9 @@ class Layout(NamedTuple):
     def transposed(self, *axes: int) -> Layout:
         return self.seen_as([self.shape[a] for a in axes], [self.strides[a] for a in axes])
 
+    def with_last(self, axis: int) -> Layout:
+        return self.transposed(*(other for other in range(len(self.shape)) if other != axis), axis)
+
     def part(self, axis: int, start: int, count: int) -> Layout:
         shape = (*self.shape[:axis], count, *self.shape[axis + 1 :])
         return self.seen_as(shape, self.strides, start * self.strides[axis])

@@ -19,8 +19,8 @@ from pir.executor.cuda.tape import Tape
 
 
 def copy(tape: Tape, out: Layout, x: Layout) -> None:
-    """`x` broadcasts. Nothing is recorded if it is `out` itself."""
-    if x != out:
+    """`x` broadcasts. It may be `out` itself, but must not otherwise overlap it."""
+    if (x.base, x.offset, x.shape) != (out.base, out.offset, out.shape):
         tape.launch(_write_copy, (), [out.bits(), x.broadcast(out.shape).bits()], out.shape)
 
 
@@ -78,7 +78,7 @@ def _write_iota(code: Code) -> None:
 
 
 def arg_extreme(tape: Tape, op: ArgExtremeOp, out: Layout, x: Layout) -> None:
-    last = x.transposed(*(axis for axis in range(len(x.shape)) if axis != op.axis), op.axis)
+    last = x.with_last(op.axis)
     tape.launch(_write_arg_extreme, (op.BEATS,), [out, last], out.shape, last.shape[-1:])
 
 

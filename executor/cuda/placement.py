@@ -27,7 +27,6 @@ from pir.dialects.program import Module
 from pir.dialects.shape import MeasureOp, ReshapeToOp
 from pir.dialects.slicing import SHAPE_VECTOR, ConcatOp, IndexOp, PadOp, SetSliceOp
 from pir.dialects.types import ArrayType, TensorType, Type, tensor_type, type_of
-from pir.passes.inplace import grows
 
 SMALL_ROW = 1 << 20
 """Copying a row of this many bytes takes less time than waiting to hear which row it is."""
@@ -87,8 +86,7 @@ def _host_reads(op: Op, index: int) -> bool:
 def _takes_by_value(op: Op, index: int) -> bool:
     """Whether the op's kernel can take an operand of one element as an argument, straight from the host."""
     anywhere, after_first = ElementwiseOp | FusedOp | ConcatOp, GatherOp | ScatterOp | SetSliceOp | PadOp
-    takes = isinstance(op, anywhere) or (index > 0 and isinstance(op, after_first))
-    return takes and _is_single(op.operands[index]) and not grows(op)
+    return _is_single(op.operands[index]) and (isinstance(op, anywhere) or (index > 0 and isinstance(op, after_first)))
 
 
 def _flows(op: Op) -> Iterator[tuple[SSAValue, SSAValue]]:

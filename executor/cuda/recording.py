@@ -6,6 +6,7 @@ left for each trip is to take a few blocks from the pool, and to make the calls.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from pir.dialects.base import Op, TensorOp, ViewOp
 from pir.dialects.index import IndexedOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.sizes import Sizes, Spec
+from pir.dialects.slicing import ConcatOp
 from pir.dialects.types import DTYPES
 from pir.errors import PirError, RunError
 from pir.executor.cuda.kernels import Recorder
@@ -24,10 +26,12 @@ from pir.executor.cuda.moves import copy
 from pir.executor.cuda.nests import NestKernel
 from pir.executor.cuda.tape import Call, Routines, Tape
 from pir.executor.instructions import OpInstruction
-from pir.executor.memory import Form, Memory, size_class
+from pir.executor.memory import Form, Memory, size_class, spare_length
 
-HELD_BYTES = 256 << 10
-"""A recording holds all its memory until it ends. So it ends before its ops' results would add up to more than this."""
+_BYTE = DTYPES["ui8"]
+SLACK = 64 << 10
+"""A recording takes all its blocks at the start, and frees none until the end. It stops short of an instruction with
+which it would hold this much more than the same instructions do at their peak when they run one by one."""
 
 
 class Entry(NamedTuple):
@@ -37,6 +41,8 @@ class Entry(NamedTuple):
     by_value: bool
     room: int
     """The size of its block, if nothing else holds that; or else 0."""
+    at_start: bool
+    """Whether it lies at the start of that block."""
 
 
 class Result(NamedTuple):
@@ -79,6 +85,7 @@ class Recorders:
 class _Storage:
     layout: Layout
     room: int
+    at_start: bool = True
     holders: int = 0
 
 
@@ -98,7 +105,7 @@ def record(shared: Recorders, instructions: Sequence[OpInstruction], entries: Ca
     return Recording(
         stop,
         final.sources,
-        Form((tape.arena,), DTYPES["ui8"], shared.memory) if tape.arena else None,
+        Form((tape.arena,), _BYTE, shared.memory) if tape.arena else None,
         tape.calls,
         any(isinstance(op, IndexedOp) for op in ops),
         results,
@@ -122,7 +129,8 @@ class _Pass:
         self.new: list[_Storage] = []
         self.made: dict[SSAValue, None] = {}
         self.released: list[SSAValue] = []
-        self.held = 0
+        self.held = self.live = self.peak = 0
+        """Bytes beyond those at the start: all that are taken; and what running one by one has now, and had at most."""
 
     def walk(self, instructions: Sequence[OpInstruction]) -> int:
         for count, instruction in enumerate(instructions):
@@ -136,10 +144,10 @@ class _Pass:
 
     def operand(self, value: SSAValue) -> Layout:
         if value not in self.layouts:
-            array, by_value, room = self.entries(value)
+            array, by_value, room, at_start = self.entries(value)
             strides = (0,) * array.ndim if by_value else array.strides
             layout = Layout(self.base(value, None), 0, array.shape, strides, array.dtype, by_value)
-            self.hold(value, layout, _Storage(layout, room))
+            self.hold(value, layout, _Storage(layout, room, at_start))
         return self.layouts[value]
 
     def base(self, value: SSAValue, form: Form | None) -> int:
@@ -161,28 +169,21 @@ class _Pass:
         if isinstance(op, ViewOp) and (view := _view(op, tensors[0], specs[0], sizes)):
             self.hold(op.result, view, self.storages[inputs[0]])
         else:
-            forms = [Form(spec.shape, spec.dtype, self.shared.memory) for spec in specs]
-            needed = sum(form.size for form in forms)
-            if self.held and (self.held + needed > HELD_BYTES or self.frees_much()):
+            if not self.claim_results(instruction, specs):
                 return False
-            self.held += needed
-            outs = [self.claim(instruction, index, form) for index, form in enumerate(forms)]
+            outs = [self.layouts[value] for value in op.results]
             if self.outliving is not None:
                 self.fill(op, outs, tensors, sizes)
         self.made.update(dict.fromkeys(op.results))
         for value in instruction.releases:
             if value in self.storages:
-                self.storages[value].holders -= 1
+                (storage := self.storages[value]).holders -= 1
+                self.live -= 0 if storage.holders else storage.room
             if value in self.made:
                 del self.made[value]
             else:
                 self.released.append(value)
         return True
-
-    def frees_much(self) -> bool:
-        """Whether large blocks would be free by now, if the instructions ran one by one."""
-        storages = {self.storages[value] for value in self.released if value in self.storages}
-        return sum(storage.room for storage in storages if not storage.holders) > HELD_BYTES
 
     def fill(self, op: TensorOp, outs: list[Layout], tensors: list[Layout], sizes: list[int]) -> None:
         tape, top = self.tape, self.tape.top
@@ -193,25 +194,74 @@ class _Pass:
             self.shared.kernels(op)(tape, outs, [*tensors, *sizes])
         tape.top = top
 
-    def claim(self, instruction: OpInstruction, index: int, form: Form) -> Layout:
-        value = instruction.outputs[index]
+    def claim_results(self, instruction: OpInstruction, specs: Sequence[Spec]) -> bool:
+        """Finds memory for them; or does nothing, if that would be too much."""
+        taken: dict[SSAValue, tuple[Layout, _Storage]] = {}
+        wanted: list[tuple[SSAValue, Spec, Form]] = []
+        for index, (value, spec) in enumerate(zip(instruction.outputs, specs, strict=True)):
+            if found := self.extended(instruction, spec) or self.overwritten(instruction, index, spec, taken):
+                taken[value] = found
+            else:
+                wanted.append((value, spec, Form(_allocated(instruction, spec), spec.dtype, self.shared.memory)))
+        needed = sum(form.size for _, _, form in wanted)
+        peak = max(self.peak, self.live + needed)
+        if self.held + needed > peak + SLACK:
+            return False
+        self.held, self.live, self.peak = self.held + needed, self.live + needed, peak
+        for value, spec, form in wanted:
+            if self.outliving is None or len(self.new) in self.outliving:
+                block = Layout.dense(self.base(value, form), form.shape, form.dtype)
+            else:
+                block = Layout.dense(ARENA, form.shape, form.dtype, self.tape.scratch((form.size,), _BYTE).offset)
+            self.new.append(storage := _Storage(block, form.size))
+            taken[value] = (_start_of(storage, instruction.op, spec) if instruction.grows else block), storage
+        for value, (layout, storage) in taken.items():
+            self.hold(value, layout, storage)
+        return True
+
+    def overwritten(self, instruction: OpInstruction, index: int, spec: Spec, taken: dict[SSAValue, Any]) -> Any:
+        """The layout and storage of a dying operand that can be the result, or None."""
+        size = size_class(math.prod(spec.shape) * spec.dtype.itemsize)
         for source in () if _is_row(self.shared.kernels, instruction.op, index) else instruction.reuses[index]:
-            layout, storage = self.layouts[source], self.storages[source]
-            if (
-                storage.holders == 1
-                and 0 < storage.room <= 2 * form.size
-                and layout.shape == form.shape
-                and layout.is_dense
-            ):
-                self.hold(value, layout, storage)
-                return layout
-        if self.outliving is None or len(self.new) in self.outliving:
-            layout = Layout.dense(self.base(value, form), form.shape, form.dtype)
-        else:
-            layout = self.tape.scratch(form.shape, form.dtype)
-        self.new.append(storage := _Storage(layout, size_class(form.nbytes)))
-        self.hold(value, layout, storage)
-        return layout
+            found = layout, storage = self.layouts[source], self.storages[source]
+            fits = 0 < storage.room <= 2 * size and layout.shape == spec.shape and layout.is_dense
+            if fits and storage.holders == 1 and found not in taken.values():
+                return found
+        return None
+
+    def extended(self, instruction: OpInstruction, spec: Spec) -> Any:
+        """The same for a concat that grows, if its first operand is the start of a block with room for the result."""
+        if not instruction.grows:
+            return None
+        first, storage = self.layouts[instruction.inputs[0]], self.storages[instruction.inputs[0]]
+        nbytes = math.prod(spec.shape) * spec.dtype.itemsize
+        if not (
+            storage.holders == 1
+            and storage.at_start
+            and first.size
+            and nbytes <= storage.room <= size_class(2 * nbytes)
+        ):
+            return None
+        longer = _start_of(storage, instruction.op, spec)
+        steps = zip(first.shape, first.strides, longer.strides, strict=True)
+        return (
+            (longer, storage) if first.offset == longer.offset and all(n == 1 or s == t for n, s, t in steps) else None
+        )
+
+
+def _allocated(instruction: OpInstruction, spec: Spec) -> Sequence[int]:
+    if not (instruction.grows and isinstance(op := instruction.op, ConcatOp)):
+        return spec.shape
+    return (*spec.shape[: op.axis], spare_length(spec.shape[op.axis]), *spec.shape[op.axis + 1 :])
+
+
+def _start_of(storage: _Storage, op: Op, spec: Spec) -> Layout:
+    """A concat's result, as the start along its axis of the longest such tensor that the block can hold."""
+    assert isinstance(op, ConcatOp)
+    before, after = spec.shape[: op.axis], spec.shape[op.axis + 1 :]
+    longest = storage.room // max(1, math.prod(before + after) * spec.dtype.itemsize)
+    block = Layout.dense(storage.layout.base, (*before, longest, *after), spec.dtype, storage.layout.offset)
+    return block.part(op.axis, 0, spec.shape[op.axis])
 
 
 def _view(op: ViewOp, x: Layout, out: Spec, sizes: Sequence[int]) -> Layout | None:

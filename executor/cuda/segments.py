@@ -35,7 +35,7 @@ class Segment(NativeInstruction):
 
 
 def is_recordable(instruction: Instruction, on_device: Collection[SSAValue]) -> bool:
-    if not isinstance(instruction, OpInstruction) or instruction.grows or instruction.outputs[0] not in on_device:
+    if not isinstance(instruction, OpInstruction) or instruction.outputs[0] not in on_device:
         return False
     return has_kernel(instruction.op) or (isinstance(instruction.op, ViewOp) and not _wanders(instruction))
 
@@ -160,6 +160,7 @@ class _Stage:
         self.tensors = slots.of(value for value in entering if value in context.on_device)
         self.sizes = slots.of(value for value in entering if value in sizes)
         self.dying = slots.of(value for value in entering if value in dying and value in context.on_device)
+        self.growing = self.dying if any(member.grows for member in members) else ()
         self.replays: dict[tuple[Any, ...], _Replay] = {}
         self.sightings: dict[tuple[Any, ...], int] = {}
         self.graphs: dict[tuple[Any, ...], Callable[[], None]] = {}
@@ -169,7 +170,8 @@ class _Stage:
             slot = self.slots[value]
             owner = frame.owners[slot]
             room = owner.size if slot in self.dying and owner.count == 1 else 0
-            return Entry(frame.arrays[slot], value not in self.context.on_device, room)
+            at_start = bool(room) and slot in self.growing and frame.arrays[slot].data.ptr == owner.raw.data.ptr
+            return Entry(frame.arrays[slot], value not in self.context.on_device, room, at_start)
 
         replay = _Replay(record(self.context.recorders, self.members, entry), self.slots, self.context)
         if len(self.replays) >= MOST_RECORDINGS:
@@ -189,6 +191,8 @@ class _Stage:
         for slot in self.dying:
             owner = owners[slot]
             facts.append(owner.count == 1 and owner.size)
+        for slot in self.growing:
+            facts.append(owners[slot].count == 1 and arrays[slot].data.ptr == owners[slot].raw.data.ptr)
         key = tuple(facts)
         replay = self.replays.get(key) or self.record(frame, key)
 
@@ -218,7 +222,7 @@ class _Stage:
             owner = owners[target] = taken[base] if source is None else owners[source]
             owner.count += 1
             array = owner.array if source is None else arrays[source]
-            arrays[target] = gpu.strided(array, layout) if layout else array
+            arrays[target] = gpu.strided(array, layout.offset, layout.shape, layout.strides) if layout else array
         for buffer in taken.values():
             buffer.release(pool)
         frame.release(replay.releases)

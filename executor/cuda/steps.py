@@ -1,0 +1,81 @@
+"""The steps that come between segments: transfers, and taking a row at a position that the host knows."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from pir.dialects.base import Ints
+from pir.dialects.sizes import Sizes
+from pir.dialects.slicing import IndexOp
+from pir.dialects.types import tensor_type
+from pir.errors import RunError
+from pir.executor.cuda.gpu import Gpu, Mailbox
+from pir.executor.cuda.layout import row_major
+from pir.executor.cuda.segments import Context
+from pir.executor.frame import Frame, Slots, Step
+from pir.executor.instructions import OpInstruction
+from pir.executor.memory import HOST, Form
+
+
+def to_host(instruction: OpInstruction, slots: Slots, context: Context) -> Step:
+    """A kernel writes the few bytes into the mailbox, which spares handing the work over to the copy engine."""
+    gpu, check, value = context.gpu, context.check, instruction.outputs[0]
+    source, target, releases = slots[instruction.inputs[0]], slots[value], slots.of(instruction.releases)
+    dtype = tensor_type(value).dtype
+
+    @functools.lru_cache(4)
+    def prepared(shape: Ints, strides: Ints) -> tuple[Form, Any]:
+        form = Form(shape, dtype, HOST)
+        if form.nbytes > Mailbox.PARCEL_BYTES:
+            raise RunError(f"shape {list(shape)} is too long for a list of sizes")
+        return form, gpu.copying(shape, row_major(shape, dtype.itemsize), shape, strides, dtype)
+
+    def step(frame: Frame) -> None:
+        array, pool = frame.arrays[source], frame.pool
+        form, calls = prepared(array.shape, array.strides)
+        mailbox, buffer = gpu.mailbox(pool), pool.take(form, value)
+        frame.arrays[target], frame.owners[target] = buffer.array, buffer
+        gpu.issue(calls, (0, 0, 0, mailbox.parcel_address, array.data.ptr))
+        frame.release(releases)
+        gpu.wait()
+        buffer.raw[: form.nbytes] = mailbox.parcel[: form.nbytes]
+        check(mailbox)
+
+    return step
+
+
+def to_device(instruction: OpInstruction, slots: Slots, context: Context) -> Step:
+    gpu, value = context.gpu, instruction.outputs[0]
+    source, target, releases = slots[instruction.inputs[0]], slots[value], slots.of(instruction.releases)
+
+    def step(frame: Frame) -> None:
+        array = frame.arrays[source]
+        buffer = frame.pool.take(Form(array.shape, array.dtype, gpu), value)
+        frame.arrays[target], frame.owners[target] = buffer.array, buffer
+        gpu.upload(buffer.array, np.require(array, requirements="C"))
+        frame.release(releases)
+
+    return step
+
+
+def index(instruction: OpInstruction, slots: Slots, gpu: Gpu) -> Step:
+    op = instruction.op
+    assert isinstance(op, IndexOp)
+    (source, position), releases = slots.of(instruction.inputs), slots.of(instruction.releases)
+    target, axis = slots[op.result], op.axis
+
+    def step(frame: Frame) -> None:
+        array, at = frame.arrays[source], frame.arrays[position].item()
+        shape, strides = array.shape, array.strides
+        if not 0 <= at < shape[axis]:
+            at = Sizes().position(at, shape[axis], "an axis of size")
+        owner = frame.owners[target] = frame.owners[source]
+        owner.count += 1
+        rest = shape[:axis] + shape[axis + 1 :], strides[:axis] + strides[axis + 1 :]
+        frame.arrays[target] = gpu.strided(array, at * strides[axis] if array.size else 0, *rest)
+        frame.release(releases)
+
+    return step
