@@ -239,7 +239,7 @@ class EmulatedGpu(Gpu):
         for address, shape, transposed, leading, stride in described:
             assert leading >= shape[transposed] > 0 and stride >= 0 and address % size == 0
             strides = (leading * size, size) if transposed else (size, leading * size)
-            matrices.append(at(address, (call.count, *shape), (stride * size, *strides), call.dtype))
+            matrices.append(at(address, (call.batch, *shape), (stride * size, *strides), call.dtype))
         a, b, c = matrices
         c[...] = a.astype(np.float64) @ b.astype(np.float64)
 

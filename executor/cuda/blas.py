@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 from ctypes import c_double, c_float, c_int, c_longlong, c_size_t, c_void_p
+from typing import Any
 
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
@@ -27,7 +28,8 @@ class Blas:
             library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
         except (OSError, RuntimeError):
             raise RunError('cuBLAS is missing: pip install ".[cuda12]" or ".[cuda13]" brings it') from None
-        head, matrix = [c_void_p, *[c_int] * 5, c_void_p], [c_void_p, c_int, c_int]
+        head: list[Any] = [c_void_p, *[c_int] * 5, c_void_p]
+        matrix: list[Any] = [c_void_p, c_int, c_int]
         self._single, self._batched = library.cublasGemmEx, library.cublasGemmStridedBatchedEx
         self._single.argtypes = [*head, *matrix * 2, c_void_p, *matrix, c_int, c_int]
         matrix.append(c_longlong)
@@ -44,10 +46,10 @@ class Blas:
         one, data = ctypes.addressof(self._factors[kind]), _DATA[call.dtype]
         head, zero = (self._handle, *call.transposed, *call.sizes, one), one + ctypes.sizeof(kind)
         a, b, c = zip(addresses, (data,) * 3, call.leading, call.strides, strict=True)
-        if call.count == 1:
+        if call.batch == 1:
             _check(self._single(*head, *a[:3], *b[:3], zero, *c[:3], compute, _DEFAULT_ALGORITHM))
         else:
-            _check(self._batched(*head, *a, *b, zero, *c, call.count, compute, _DEFAULT_ALGORITHM))
+            _check(self._batched(*head, *a, *b, zero, *c, call.batch, compute, _DEFAULT_ALGORITHM))
 
 
 def _check(status: int) -> None:

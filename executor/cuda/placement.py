@@ -98,16 +98,16 @@ def _flows(op: Op) -> Iterator[tuple[SSAValue, SSAValue]]:
         if isinstance(op, ReturnOp | MeasureOp) or _host_reads(op, index):
             continue
         passed_on = is_control(op) or isinstance(op, TerminatorOp)
-        for result in [_receiver(op, index) or operand] if passed_on else op.results:
-            yield operand, result
+        for target in [_receiver(op, index) or operand] if passed_on else op.results:
+            yield operand, target
             if isinstance(operand.type, ArrayType):  # arrays are never transferred
-                yield result, operand
+                yield target, operand
 
 
 def on_device(module: Module) -> set[SSAValue]:
     """The values that live on the GPU."""
     ops = list(walk(module.body))
-    pending = [value for value in module.body.args if not _suits_host(type_of(value))]
+    pending: list[SSAValue] = [value for value in module.body.args if not _suits_host(type_of(value))]
     follows: defaultdict[SSAValue, list[SSAValue]] = defaultdict(list)
     for op in ops:
         for source, target in _flows(op):

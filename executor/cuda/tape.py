@@ -33,7 +33,7 @@ class Launch(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """`c = a @ b`, `count` times, for the three `words`. The rest is as cuBLAS takes it, with matrices by columns."""
+    """`c = a @ b`, `batch` times, for the three `words`. The rest is as cuBLAS takes it, with matrices by columns."""
 
     words: Words
     dtype: DType
@@ -42,7 +42,7 @@ class Gemm(NamedTuple):
     """m, n and k."""
     leading: Ints
     strides: Ints
-    count: int
+    batch: int
 
 
 Call = Launch | Gemm

@@ -173,7 +173,7 @@ def conv_transpose(tape: Tape, op: ConvTransposeOp, out: Layout, features: Layou
         steps[2 + axis], steps[2 + rank + axis] = 1, -window.dilations[axis]
         coordinates.append(Layout.coordinate(window.before[axis], steps))
     limits = [size * stride for size, stride in zip(features.shape[2:], window.strides, strict=True)]
-    for first, count, _, _ in _pieces(features.shape, groups * weights.shape[1], out.dtype.itemsize, whole=True):
+    for first, count, _row, _rows in _pieces(features.shape, groups * weights.shape[1], out.dtype.itemsize, whole=True):
         part = _matrices(tape, _channels_first(features.part(0, first, count)), groups, each)
         columns = tape.scratch((out.shape[1], *window.kernel, count, *features.shape[2:]), out.dtype)
         matmul(tape, Epilogue.storing(columns.reshaped((groups, weights.shape[1], part.shape[2]))), weights, part)
