@@ -15,7 +15,6 @@ import pir
 from pir.cli import summary
 from pir.cli.trace import Timeline, Trace
 from pir.executor.cpu import segments, support
-from pir.executor.options import Options
 
 HELD = """pir.program version 1 (%x: tensor<1024xf32>, %c: tensor<i1>) {
   %early = pir.exp %x
@@ -53,7 +52,7 @@ def test_the_peak_is_explained(tmp_path):
 
 def test_the_trace_agrees_with_the_executable():
     program, inputs, trace = parse(HELD), {"x": np.ones(1024, np.float32), "c": True}, Trace()
-    trace.run(program, Options(opt_level=0), inputs, 60)
+    trace.run(pir.compile(program, opt_level=0), inputs, 60)
     exe = pir.compile(program, opt_level=0)
     exe.run(inputs)
     assert trace.peak.nbytes == exe.memory_stats().peak_bytes == max(live for live, _ in trace.timeline.points)
@@ -70,7 +69,7 @@ def test_the_trace_agrees_with_the_executable():
 
 def test_the_trace_sees_what_native_kernels_free():
     inputs = {"prompt": np.ones((32, 256), np.float32), "mix": np.ones((256, 256), np.float32), "steps": 170}
-    (trace := Trace()).run(pir.load(ROOT / "examples" / "attention.pir"), Options(), inputs, 600)
+    (trace := Trace()).run(pir.compile(pir.load(ROOT / "examples" / "attention.pir")), inputs, 600)
     assert sum(nbytes for nbytes, _ in trace.peak.alive.values()) <= trace.peak.nbytes
     assert max(life.count for value, life in trace.lifetimes.items() if value and value.name_hint == "scaled") == 170
 
@@ -91,10 +90,13 @@ def test_a_timeline_stays_small_and_keeps_its_spikes():
     assert len(timeline.points) <= Timeline.POINTS and timeline.points[77_777 // timeline.stride] == (9, 10)
 
 
-def test_loops_are_folded(tmp_path):
+def test_loops_are_folded(tmp_path, device):
     program, page, sizes = written(tmp_path / "p.pir", ENDLESS), tmp_path / "r.html", []
     for trips in (10, 5000):
-        assert pir_run(program, "--input", "x=1", "--input", f"stop={trips}", "--report", page).status == 0
+        assert (
+            pir_run(program, "--input", "x=1", "--input", f"stop={trips}", "--device", device, "--report", page).status
+            == 0
+        )
         assert f"{trips:,} trips" in page.read_text(encoding="utf-8")
         sizes.append(page.stat().st_size)
     assert sizes[1] < sizes[0] + 20_000 < 60_000

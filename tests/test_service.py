@@ -4,6 +4,7 @@ import copy
 import multiprocessing
 import os
 import pickle
+import runpy
 import signal
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -11,11 +12,13 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import numpy as np
 import pytest
 from commands import ENDLESS
-from support import assert_matches, checked, parse
+from support import ROOT, assert_matches, checked, parse
 
 import pir
+from pir.api import build
 from pir.errors import MemoryLimitError, RunTimeoutError
 from pir.executor.cpu.jit import Library
+from pir.executor.options import Options
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX signals")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -155,3 +158,12 @@ def test_a_failure_in_a_loop_releases_everything(level, device):
             exe.run({"x": np.ones(size, np.float32), "count": trips})
         assert exe.memory_stats().live_bytes == 0 and (size > 4 or caught.value.place.file == __file__)
         assert_matches(exe.run({"x": [1, 2, 3], "count": 2}), [np.float32([3, 3, 3])])
+
+
+def test_a_short_soak(level):
+    soak = runpy.run_path(str(ROOT / "benchmarks" / "soak.py"))
+    options = Options(opt_level=level, memory_limit=soak["LIMIT"], check_leaks=True, pool=soak["FailingPool"])
+    exe, rng = build(soak["program"](), options), np.random.default_rng(0)
+    outcomes = {soak["request"](exe, rng) for _ in range(300)}
+    assert {"right", "refused: allocation", "refused: index", "refused: input"} <= outcomes
+    assert not [outcome for outcome in outcomes if "WRONG" in outcome] and exe.memory_stats().live_bytes == 0

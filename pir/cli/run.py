@@ -44,8 +44,8 @@ def _run(args: argparse.Namespace) -> int:
     outputs, run_seconds = run_repeats(exe, inputs, args.repeat, args.timeout, args.check_leaks)
     outputs, device = on_host(outputs), exe._compiled.device
     stats = asdict(exe.memory_stats()) | {
-        "arena_bytes": getattr(device, "arena_bytes", 0),
-        "arena_lower_bound_bytes": getattr(device, "arena_lower_bound", 0),
+        "arena_bytes": device.arena_bytes,
+        "arena_lower_bound_bytes": device.arena_lower_bound,
         "load_seconds": load_seconds,
         "compile_seconds": compile_seconds,
         "run_seconds": run_seconds,
@@ -63,7 +63,7 @@ def _run(args: argparse.Namespace) -> int:
         from pir.cli.page import render_page
         from pir.cli.summary import profile_lines, summarise
 
-        summary = summarise(args.program, program, exe, inputs, stats)
+        summary = summarise(args.program, exe, inputs, stats)
         if args.profile:
             lines += profile_lines(summary)
         if args.report:

@@ -13,7 +13,6 @@ from xdsl.ir import SSAValue
 from pir.cli.folding import Site, is_return, lay_out, members, next_use
 from pir.cli.trace import Origin, Trace
 from pir.dialects.base import Op
-from pir.dialects.program import Program
 from pir.errors import Place
 from pir.executor.executable import Executable
 from pir.executor.instructions import NativeInstruction, Plan, YieldInstruction
@@ -71,14 +70,13 @@ class Summary:
         return text + " The trace was cut short, and covers only the start of the run." * (not self.trace.complete)
 
 
-def summarise(
-    source: str, program: Program, exe: Executable, inputs: Mapping[str, Any], stats: Mapping[str, Any]
-) -> Summary:
-    exe.try_shrink_memory()
-    trace = Trace()
-    trace.run(program, exe._options, inputs, max(TRACE_SECONDS, TRACE_RUNS * max(stats["run_seconds"])))
+def summarise(source: str, exe: Executable, inputs: Mapping[str, Any], stats: Mapping[str, Any]) -> Summary:
+    """Takes `exe` over, after its real runs."""
+    options, trace = exe._options, Trace()
+    regions, interpreted = _split(exe._compiled.plan, options)
+    trace.run(exe, inputs, max(TRACE_SECONDS, TRACE_RUNS * max(stats["run_seconds"])))
     title = "standard input" if source == "-" else PurePath(source).name
-    return Summary(title, exe._options, stats, trace, _alive(trace), *_split(exe._compiled.plan, exe._options))
+    return Summary(title, options, stats, trace, _alive(trace), regions, interpreted)
 
 
 def _split(plan: Plan, options: Options) -> tuple[int, list[tuple[Op, str]]]:

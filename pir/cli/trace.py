@@ -13,14 +13,12 @@ from typing import Any, cast
 
 from xdsl.ir import SSAValue
 
-from pir.api import build
 from pir.cli.folding import Site, lay_out
-from pir.dialects.program import Program
 from pir.errors import RunTimeoutError
+from pir.executor.executable import Executable
 from pir.executor.frame import Frame, Step
 from pir.executor.instructions import Instruction
 from pir.executor.memory import Form
-from pir.executor.options import Options
 from pir.executor.pool import Pool
 from pir.executor.values import Buffer, TensorArray
 
@@ -88,10 +86,11 @@ class Trace:
         self._high = self._high_reserved = 0
         self._overhead = 0.0
 
-    def run(self, program: Program, options: Options, inputs: Mapping[str, Any], seconds: float) -> None:
-        """Traces one run, for at most `seconds`."""
+    def run(self, exe: Executable, inputs: Mapping[str, Any], seconds: float) -> None:
+        """Traces one run, for at most `seconds`. It takes `exe` over, so as to keep what that chose to recompute."""
         hooks: dict[str, Any] = {"pool": lambda limit: _TracedPool(self), "observer": self._observe}
-        exe = build(program, dataclasses.replace(options, native_regions=False, check_leaks=False, **hooks))
+        exe._options = dataclasses.replace(exe._options, native_regions=False, check_leaks=False, **hooks)
+        exe._compiled, exe._pools, exe._idle_pools = exe._compile(exe._weights), [], []
         self.sites = lay_out(exe._compiled.plan.body)
         self._by_instruction = {site.instruction: site for site in self.sites}
         self.values = {slot: value for value, slot in exe._compiled.slots.items()}
