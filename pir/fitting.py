@@ -24,7 +24,7 @@ from pir.executor.executable import Executable
 from pir.executor.options import Options
 from pir.passes.autodiff.checkpoint import Spacing, checkpoint
 from pir.passes.autodiff.footprint import InputShapes
-from pir.passes.autodiff.recompute import Planner
+from pir.passes.autodiff.recompute import Planner, keep_joins
 from pir.units import format_bytes
 
 TRIAL_BYTES = 256 << 20
@@ -53,6 +53,7 @@ class _Outcome:
     """What a plan made of the program."""
 
     spacing: Spacing | None
+    untouched: bool
     order: tuple[int, ...]
     peak: int = field(compare=False)
 
@@ -67,14 +68,18 @@ class _TriedBefore(Exception):
 class _PlannedCompiled(Compiled):
     def __init__(self, module: Module, options: Options, plan: Plan, tried: Collection[_Outcome]) -> None:
         spacing = plan.spacing if plan.spacing and checkpoint(module, plan.spacing) else None
+        if plan.share is not None:
+            keep_joins(module)
 
         def fit(module: Module) -> None:
-            planner = Planner(module.body, plan.shapes)
+            planner = Planner(module.body, plan.shapes, options.inplace and options.opt_level > 0)
             sized = bool(plan.shapes) or all(getattr(x.type, "size", None) is not None for x in module.body.args)
             budget = None if plan.share is None or not sized else int(plan.share * (options.memory_limit or 0))
             order = planner.ops if budget is None else planner.within(budget)
             numbers = {op: number for number, op in enumerate(planner.ops)}
-            self.outcome = _Outcome(spacing, tuple(map(numbers.__getitem__, order)), planner.peak(order))
+            self.outcome = _Outcome(
+                spacing, plan.share is None, tuple(map(numbers.__getitem__, order)), planner.peak(order)
+            )
             if self.outcome in tried:
                 raise _TriedBefore(self.outcome)
             planner.apply(order)
@@ -90,6 +95,7 @@ class FittedExecutable(Executable):
     def __init__(self, program: Program, options: Options, plan: Plan = FIRST) -> None:
         self._plan, self._replanning = plan, threading.Lock()
         super().__init__(program, options)
+        self._has_tapes = self._compiled.outcome.spacing is not None
 
     def _compile(self, weights: dict[str, Array]) -> Compiled:
         return _PlannedCompiled(Module.of(Program(self._op, weights)), self._options, self._plan, ())
@@ -112,12 +118,13 @@ class FittedExecutable(Executable):
             except MemoryLimitError:
                 return None
 
-        shapes = [None if port.is_array else tuple(np.shape((inputs or {})[port.name])) for port in self._ports]
+        shapes = tuple(None if port.is_array else tuple(np.shape((inputs or {})[port.name])) for port in self._ports)
+        plans = [replace(plan, shapes=shapes, spacing=plan.spacing if self._has_tapes else None) for plan in PLANS]
         with self._replanning:
             if self._compiled is not compiled and (outputs := attempt(self)) is not None:
                 return outputs  # another thread has found a plan
             before, tried = (self._plan, self._compiled), {self._compiled.outcome: self._plan}
-            for plan in (replace(plan, shapes=shapes) for plan in PLANS):
+            for plan in dict.fromkeys(plans):
                 try:
                     module = Module.of(Program(self._op, self._host_weights()))
                     self._compiled, self._plan = _PlannedCompiled(module, self._options, plan, tried), plan

@@ -13,12 +13,12 @@ from pir.dialects.control import ReturnOp, WhileOp, block_of, walk
 from pir.dialects.graph import set_hint
 from pir.dialects.program import Module
 from pir.dialects.shape import BroadcastOp
-from pir.dialects.types import ArrayType, type_of
+from pir.dialects.types import ArrayType, Payload, type_of
 from pir.dialects.value import Value
 from pir.dialects.verify import verify
 from pir.errors import InputError, suggestion
 from pir.passes.autodiff.backward import Counting
-from pir.passes.autodiff.flow import prune
+from pir.passes.autodiff.flow import prune, reachable, sources
 from pir.passes.autodiff.reverse import Reversal
 from pir.passes.expand import unfuse
 from pir.passes.rewrite import erase, move_before, replace
@@ -57,6 +57,7 @@ def differentiate(module: Module, wrt: Sequence[str], value: bool = False, other
     after = list(zip(end.names, end.operands, strict=True))[1:] if others else []
     _set_outputs(module, [("loss", loss), *after])
     prune(module.body)
+    _mark_state(loss, [x for _, x in after])
 
     gradients = dict(zip(variables, Reversal(module, loss, list(variables.values())).program(), strict=True))
     for name, gradient in gradients.items():
@@ -105,11 +106,20 @@ def _variable(module: Module, name: str) -> SSAValue:
         raise InputError(f"there is no input or weight {name!r}{suggestion(name, known) or f'; there are: {listed}'}")
     if type_of(value := known[name]).dtype.kind != "f":
         raise InputError(f"{name!r} is a {value.type}, and only floating-point values have gradients")
-    if isinstance(old := value.owner, WeightOp) and not old.trainable:
-        module.body.insert_op_before(new := WeightOp.make([], old.settings | {"trainable": True}, old.place), old)
-        replace(old, new.results)
-        return new.result
-    return value
+    return _trainable(value.owner) if isinstance(value.owner, WeightOp) else value
+
+
+def _trainable(op: WeightOp) -> SSAValue:
+    op.properties["trainable"] = Payload(True)
+    op.__dict__.pop("trainable", None)  # where `Setting` keeps what it has read
+    return op.result
+
+
+def _mark_state(loss: SSAValue, others: Sequence[SSAValue]) -> None:
+    """Keeps the weights that only the other outputs read from being folded: a step replaces its running statistics."""
+    for value in reachable(others, sources) - reachable([loss], sources):
+        if isinstance(op := value.owner, WeightOp) and op.type.dtype.kind == "f" and not op.key.startswith("constant."):
+            _trainable(op)
 
 
 def _hoist_views(module: Module) -> None:

@@ -8,28 +8,57 @@ at compile time, where each value's next use is known. It runs after fusion and 
 from __future__ import annotations
 
 import bisect
-import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Hashable, Iterator
 
 from xdsl.ir import Block, SSAValue
 
 from pir.dialects.base import LiteralOp, Op, TensorOp, ViewOp, ops_of
 from pir.dialects.bits import EntropyOp
 from pir.dialects.control import reads
-from pir.passes.autodiff.flow import prune, substitute
+from pir.dialects.program import Module
+from pir.dialects.shape import BarrierOp
+from pir.passes.autodiff.flow import prune, reachable, substitute
 from pir.passes.autodiff.footprint import Footprint, InputShapes
+from pir.passes.cost import estimated_bytes
+from pir.passes.inplace import reusable
+from pir.passes.rewrite import forward
 
-MOST_RUNS = 6
+MOST_RUNS = 4
 """How many times over the ops may run, on average. An order that needs more is given up."""
 LONGEST_CHAIN = 256
 """A value is not dropped if it would take more ops than this to get back."""
 
 
+def keep_joins(module: Module) -> None:
+    """Takes back the recomputation that autodiff chose, where it draws on two or more kept tensors.
+
+    The output of a residual block is such a value. Getting it back takes every block before it at once, which is the
+    least memory while all of those are kept anyway, and the most once they too must be computed again.
+    """
+    first: dict[Hashable, Op] = {}
+    twin: dict[SSAValue, SSAValue] = {}
+    kept: dict[SSAValue, frozenset[SSAValue]] = {}
+    """For a value that is computed again, the tensors behind barriers that it comes from."""
+    for op in ops_of(module.body):
+        if isinstance(op, BarrierOp):
+            twin[op.result] = twin.get(op.operands[0], op.operands[0])
+            kept[op.result] = frozenset([twin[op.result]])
+        elif _can_repeat(op) and not op.regions and len(op.results) == 1:
+            key = op.name, tuple(op.properties.items()), tuple(twin.get(value, value) for value in op.operands)
+            if (earlier := first.setdefault(key, op)) is not op:
+                twin[op.result] = earlier.result
+                kept[op.result] = frozenset().union(*(kept.get(value, ()) for value in op.operands))
+    for value, origins in kept.items():
+        if sum(2 * estimated_bytes(origin) > estimated_bytes(value) for origin in origins) > 1:
+            forward(value, twin[value])
+    prune(module.body)
+
+
 class Planner:
     """An order is a list of the block's ops, in which an op that comes again is computed again."""
 
-    def __init__(self, block: Block, inputs: InputShapes) -> None:
+    def __init__(self, block: Block, inputs: InputShapes, inplace: bool) -> None:
         self.block, footprint = block, Footprint(block, inputs)
         self.ops = [op for op in ops_of(block) if not isinstance(op, LiteralOp)]
         self.makers = {result: op for op in self.ops for result in op.results}
@@ -51,45 +80,49 @@ class Planner:
                 self.base[result] = self.base.get(op.operands[0], result) if isinstance(op, ViewOp) else result
                 self.size[result] = 0 if isinstance(op, ViewOp) else footprint.bytes(result)
                 self.sharers[self.base[result]].append(result)
+        self.reuses = {op: reusable(op, self.reads[op] if inplace else ()) for op in self.ops}
         self.small = max(self.size.values(), default=0) // 256
         """A value no larger than this is kept for as long as anything wants it."""
 
+    def growth(self, op: Op, dying: Collection[SSAValue]) -> int:
+        """The bytes that `op` takes beside its operands, where it may overwrite those that are `dying`."""
+        total, taken = self.inner[op], set()
+        for result, operands in zip(op.results, self.reuses[op], strict=True):
+            fitting = (v for v in operands if v in dying and v not in taken and self.size[v] == self.size[result])
+            if (operand := next(fitting, None)) is None:
+                total += self.size[result]
+            taken.add(operand)
+        return total
+
     def peak(self, order: list[Op]) -> int:
-        """The most bytes that are live at once, were nothing done in place."""
-        spans: list[list[int]] = []
-        current: dict[SSAValue, list[int]] = {}
-        for time, op in enumerate(order):
-            for value in self.reads[op]:
-                current[value][1] = time
-            spans.append([time, time, self.inner[op]])
-            for result in op.results:
-                if self.base[result] is result:
-                    spans.append([time, time, self.size[result]])
-                current[result] = spans[-1] if self.base[result] is result else current[op.operands[0]]
-        changes = [0] * (len(order) + 1)
-        for start, end, size in spans:
-            changes[start] += size
-            changes[end + 1] -= size
-        return max(itertools.accumulate(changes))
+        """The most bytes that are live at once."""
+        needed: set[SSAValue] = set()
+        live = peak = 0
+        for op in reversed(order):
+            live -= sum(self.size[result] for result in op.results if result in needed)
+            needed.difference_update(op.results)
+            dying = {self.base[value] for value in self.reads[op]} - needed
+            needed |= dying
+            live += sum(map(self.size.__getitem__, dying))
+            peak = max(peak, live + self.growth(op, dying))
+        return peak
 
     def within(self, budget: int) -> list[Op]:
         """An order that fits `budget`; or else the leanest that can be found, which does not depend on `budget`."""
-        if (order := self._fitting(budget)) is not None:
-            return order
         best, low, high = self.ops, 0, self.peak(self.ops)
-        while high - low > max(1, high // 32):
+        if high <= budget:
+            return best
+        # The rule is greedy, so its cost does not fall steadily as the budget grows: try the neighbours too.
+        orders = [_Play(self, int(budget * share)).order() for share in (1.06, 1, 0.94)]
+        if fitting := [order for order in orders if order and self.peak(order) <= budget]:
+            return min(fitting, key=lambda order: sum(map(self.work.__getitem__, order)))
+        while high > budget and high - low > max(1, high // 16):
             middle = (low + high) // 2
-            if (order := self._fitting(middle)) is None:
-                low = middle
+            if (order := _Play(self, middle).order()) and (peak := self.peak(order)) <= middle:
+                best, high = order, peak
             else:
-                best, high = order, self.peak(order)
+                low = middle
         return best
-
-    def _fitting(self, budget: int) -> list[Op] | None:
-        if self.peak(self.ops) <= budget:
-            return self.ops
-        order = _Play(self, budget).order()
-        return order if order is not None and self.peak(order) <= budget else None
 
     def apply(self, order: list[Op]) -> None:
         if len(order) == len(self.ops):
@@ -131,14 +164,19 @@ class _Play:
         for self.now, goal in enumerate(p.ops):  # noqa: B020
             waiting = [self._locked(goal)]
             while waiting:
-                missing = next((value for value in p.reads[waiting[-1]] if value not in self.present), None)
-                if missing is not None:
-                    waiting.append(self._locked(p.makers[missing]))
+                if missing := [p.makers[value] for value in p.reads[waiting[-1]] if value not in self.present]:
+                    # The longest way goes first, while the others take no room.
+                    waiting.append(self._locked(max(missing, key=self._depth) if missing[1:] else missing[0]))
                     continue
                 order.append(op := waiting.pop())
                 if len(order) > MOST_RUNS * len(p.ops) or not self._run(op, self.now + (op is goal)):
                     return None
         return order
+
+    def _depth(self, op: Op) -> int:
+        """How many ops must run for `op` to run now."""
+        p = self.p
+        return len(reachable(op.results, lambda v: (x for x in p.reads[p.makers[v]] if x not in self.present)))
 
     def _locked(self, op: Op) -> Op:
         self.locks.update(self.p.base[value] for value in self.p.reads[op])
@@ -149,7 +187,9 @@ class _Play:
         for result in op.results:
             if result in self.held:  # a kernel with several results gives them all again
                 self._drop(result)
-        while self.live + p.inner[op] + sum(p.size[result] for result in op.results) > self.budget:
+        bases = [p.base[value] for value in p.reads[op]]
+        dying = {base for base in bases if self.locks[base] == bases.count(base) and p.uses[base][-1] < upcoming}
+        while self.live + p.growth(op, dying) > self.budget:
             if not self._drop_cheapest():
                 return False
         self.owed.discard(op)
@@ -158,7 +198,7 @@ class _Play:
             if p.size[result]:
                 self.held[result] = None
                 self.live += p.size[result]
-        self.locks.subtract(bases := [p.base[value] for value in p.reads[op]])
+        self.locks.subtract(bases)
         for base in (*bases, *op.results):
             if base in self.held and not self.locks[base] and (not p.uses[base] or p.uses[base][-1] < upcoming):
                 self._drop(base)
@@ -174,8 +214,7 @@ class _Play:
             self.present.difference_update(self.p.sharers[base])
 
     def _drop_cheapest(self) -> bool:
-        best = min(self._candidates(), key=lambda candidate: candidate[0], default=None)
-        if best is not None:
+        if best := min(self._candidates(), key=lambda candidate: candidate[0], default=None):
             self._drop(best[1])
             self.owed |= best[2]
         return best is not None
