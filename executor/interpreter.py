@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pir.dialects.array import ArrayOp
 from pir.dialects.base import ViewOp
+from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.internal import UnpinOp
 from pir.errors import MemoryLimitError, PirError, RunError, VerifyError
 from pir.executor import array_steps, steps
@@ -70,6 +71,8 @@ class Interpreter:
             bind = steps.unpin_step
         elif isinstance(op, ViewOp):
             bind = steps.view_step
+        elif isinstance(op, ElementwiseOp) and type(op).compute is ElementwiseOp.compute:
+            bind = steps.ufunc_step
         else:
             bind = steps.growing_step if instruction.grows else steps.kernel_step
         return bind(instruction, self.slots, self.device.memory_of(instruction.outputs[0]))

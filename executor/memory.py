@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -72,3 +73,7 @@ class Form:
         self.size = size_class(self.nbytes)
         self.key = self.size + (memory is not HOST)
         """Which idle blocks will do. Sizes are even, so the last bit can tell the two memories apart."""
+
+
+shared_form = functools.lru_cache(maxsize=512)(Form)
+"""Instructions that share a `Form` object can pass a block on without making a new array for it."""

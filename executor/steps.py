@@ -8,13 +8,14 @@ from operator import itemgetter
 from typing import Any
 
 from pir.dialects.base import TensorOp, ViewOp
+from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.internal import UnpinOp
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.slicing import ConcatOp, join_into
 from pir.dialects.types import tensor_type
 from pir.executor.frame import Frame, Slots, Step
 from pir.executor.instructions import OpInstruction
-from pir.executor.memory import Form, Memory, size_class, spare_length
+from pir.executor.memory import Form, Memory, shared_form, size_class, spare_length
 from pir.executor.values import Buffer
 
 Compute = Callable[..., None]
@@ -39,7 +40,7 @@ class _Forms:
         self.static = None
         """The forms, if no run can change them or fail their checks."""
         if all(type_.size is not None for type_ in types) and not op.can_fail():
-            self.static = [Form([n or 0 for n in type_.shape], type_.dtype, memory) for type_ in types]
+            self.static = [shared_form(type_.shape, type_.dtype, memory) for type_ in types]
 
     def __call__(self, k: Kernel, arguments: Sequence[Any]) -> list[Form]:
         if self.count == len(arguments):
@@ -48,7 +49,7 @@ class _Forms:
             key = [x.shape for x in arguments[: self.count]] + [*arguments[self.count :]]
         last_key, forms = self.last  # one tuple, since threads share it
         if key != last_key:
-            forms = [Form(spec.shape, spec.dtype, self.memory) for spec in self.op.run_specs(k, *arguments)]
+            forms = [shared_form(spec.shape, spec.dtype, self.memory) for spec in self.op.run_specs(k, *arguments)]
             self.last = (None if self.op.SIZED_BY_DATA else key, forms)
         return forms
 
@@ -102,12 +103,49 @@ def kernel_step(instruction: OpInstruction, slots: Slots, memory: Memory, comput
             kernel(k, out, *arguments)
         if pool.scratch:
             pool.drop_scratch()
-        for slot in releases:  # `Frame.release`, without the cost of a call
+        frame.release(releases)
+
+    return step
+
+
+def ufunc_step(instruction: OpInstruction, slots: Slots, memory: Memory) -> Step:
+    """`kernel_step` for an op that is one ufunc. Most instructions are, so this is written for speed."""
+    op = instruction.op
+    assert isinstance(op, ElementwiseOp)
+    ufunc, forms_for, origin = getattr(memory.xp, op.UFUNC), _Forms(op, memory), op.result
+    first, second, target = slots[instruction.inputs[0]], slots[instruction.inputs[-1]], slots[origin]
+    reuses, releases, binary = slots.of(instruction.reuses[0]), slots.of(instruction.releases), len(op.operands) == 2
+    static = forms_for.static[0] if forms_for.static else None
+    last: tuple[Any, Any, Any] = (None, None, None)
+
+    def step(frame: Frame) -> None:
+        nonlocal last
+        arrays, owners, pool = frame.arrays, frame.owners, frame.pool
+        x, y, form = arrays[first], arrays[second], static
+        if form is None:
+            x_shape, y_shape, form = last
+            if x.shape != x_shape or y.shape != y_shape:
+                (form,) = forms_for(pool.kernels[memory], (x, y)[: 1 + binary])
+                last = x.shape, y.shape, form
+        for source in reuses:
+            out, buffer = arrays[source], owners[source]
+            if (buffer.count == 1 and out is buffer.array and buffer.form is form) or may_overwrite(out, buffer, form):
+                buffer.count, buffer.origin = 2, origin
+                break
+        else:
+            buffer = pool.take(form, origin)
+            out = buffer.array
+        arrays[target], owners[target] = out, buffer
+        if binary:
+            ufunc(x, y, out=out)
+        else:
+            ufunc(x, out=out)
+        for slot in releases:  # `Frame.release`, without the cost of two calls
             owner = owners[slot]
             arrays[slot] = owners[slot] = None
-            owner.count -= 1
-            if owner.count <= 0:
-                owner.free(pool)
+            owner.count = count = owner.count - 1
+            if count <= 0:
+                pool.give(owner)
 
     return step
 
