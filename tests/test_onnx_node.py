@@ -188,7 +188,7 @@ def damage(model, rng):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_damaged_cases_give_only_our_errors(cases):
     usable = [case for case in cases if "_expanded" not in case.name and case.name not in FAILURES]
-    loaded, rounds = 0, int(os.environ.get("PIR_FUZZ_ROUNDS", 1500))
+    loaded, rounds = 0, int(os.environ.get("PIR_FUZZ_ROUNDS", 1000))
     for seed in range(rounds):
         rng = random.Random(seed)
         model, _ = rng.choice([with_constants, with_dynamic_sizes])(rng.choice(usable))

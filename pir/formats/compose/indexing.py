@@ -40,7 +40,8 @@ def top_k(b: Builder, x: Value, k: Size, axis: int = -1, largest: bool = True) -
     else:
         order = x.argsort(axis, largest)
     order = b.slice(order, {axis: slice(k)})
-    order = b.refine(order, [k if i == axis and isinstance(k, int) else size for i, size in enumerate(x.shape)])
+    count = k if isinstance(k, int) else None
+    order = b.refine(order, [count if i == axis else size for i, size in enumerate(x.shape)])
     return take_along(b, x, order, axis), order
 
 

@@ -29,7 +29,9 @@ def _transform(b: Builder, x: Value, length: Any, inverse: bool, onesided: bool)
     gain = 1 / real_length if inverse else b.constant(1.0)
     if inverse and onesided:  # a frequency stands for its mirror image too
         gain = gain * b.where((source == 0) | (2 * source == length), 1.0, 2.0)
-    cos, sin = (b.cos(angle) * gain).astype(wide), (b.sin(angle) * gain).astype(wide)
+    # Exactly 0 at half turns: the sign of a stray imaginary part would move a phase by a whole turn.
+    sine = b.where(2 * source * target % at_least(b, length, 1) == 0, 0, b.sin(angle))
+    cos, sin = (b.cos(angle) * gain).astype(wide), (sine * gain).astype(wide)
     parts = [x[..., :given, i].astype(wide) for i in range(b.dims(x)[-1])]
     real, imaginary = parts[0] @ cos, parts[0] @ sin
     if len(parts) == 2:
