@@ -48,7 +48,7 @@ class Comparison:
     def time(self) -> None:
         times = {name: self.figures("time", name, self.rounds, 1e3) for name in self.names}
         rows: list[list[Cell]] = [[name, *self.cells(figures)] for name, figures in times.items()]
-        if times.keys() >= set(TENSOR_LOOPS):
+        if self.peers and times.keys() >= set(TENSOR_LOOPS):
             ratios = [[ratio(times[name][peer], times[name]["pir"]) for name in TENSOR_LOOPS] for peer in self.peers]
             blank = [None] * (1 + len(self.peers))
             rows.append([f"geometric mean, {TENSOR_LOOPS[0]} to {TENSOR_LOOPS[-1]}", *blank])

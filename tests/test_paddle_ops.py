@@ -192,6 +192,11 @@ def test_an_extreme_with_its_position(e, run, how):
     assert_matches(run(*results), [getattr(X, name)(1, keepdims=True) for name in (how, f"arg{how}")])
 
 
+def test_topk_with_a_k_from_the_run(e, run):
+    results = e.op("topk", e.input("x", X), e.input("k", 2), gives=[tensor([])] * 2, axis=1)
+    assert_matches(run(*results), [X[:, :0:-1], np.broadcast_to([[2], [1]], (2, 2, 4))])
+
+
 def test_outputs_go_by_column(e, run):
     e.op("fetch", e.full(1), name="second", col=1)
     e.op("fetch", e.full(2), name="first", col=0)
