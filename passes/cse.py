@@ -10,6 +10,7 @@ from pir.dialects.base import LiteralOp, Op, ViewOp, ops_of
 from pir.dialects.constant import is_literal
 from pir.dialects.control import block_of, is_control
 from pir.dialects.program import Module
+from pir.dialects.types import type_of
 from pir.passes.cost import allocates, estimated_bytes, result_bytes, worth_keeping
 from pir.passes.rewrite import ancestor_in, is_movable, move_before, replace
 
@@ -65,7 +66,7 @@ class _Merging:
     def key(self, op: Op) -> Hashable:
         # 0.0 equals -0.0, so floats go by their text.
         settings = [repr(value) if isinstance(value, float) else value for value in op.settings.values()]
-        return type(op), *settings, *map(self.first, op.operands), *(result.type.data for result in op.results)
+        return type(op), *settings, *map(self.first, op.operands), *(type_of(result).data for result in op.results)
 
     def literal(self, op: Op) -> None:
         """Literals cost nothing to keep, so one copy of each serves the whole program."""

@@ -33,6 +33,13 @@ def program_of(build, inputs, dynamic=False):
     return b.build(*build(b, **values))
 
 
+def on_device(exe, inputs):
+    """Copies of the inputs that a run can borrow. An array that it had to upload would count toward its peak."""
+    device = exe._compiled.device
+    arrays = {name: np.array(value) for name, value in inputs.items()}
+    return {name: device.place(x, device.memory) if x.ndim else x for name, x in arrays.items()}
+
+
 class Runs:
     """Runs programs at one level on one device, and checks their results and their memory."""
 
@@ -45,7 +52,7 @@ class Runs:
     def check(self, exe, inputs, expected, blocks):
         """Runs twice. `blocks` is the peak in large tensors: one number, or one for -O0 and one for the other levels."""
         nbytes = BLOCK * (blocks[min(self.level, 1)] if isinstance(blocks, tuple) else blocks)
-        given = {name: np.array(value) for name, value in inputs.items()}
+        given = on_device(exe, inputs)
         for _ in range(2):
             assert_matches(exe.run(given), expected)
             assert_matches(list(given.values()), list(inputs.values()), rtol=0, atol=0)

@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 import pytest
-from memory_support import BLOCK, LENGTH, Runs, X, Y, fresh, program_of, repeat
+from memory_support import BLOCK, LENGTH, Runs, X, Y, fresh, on_device, program_of, repeat
 from support import assert_matches, checked, parse
 
 import pir
@@ -317,7 +317,7 @@ def test_paddle_64234_the_inputs_of_a_yield_are_collected(runs):
 def test_paddle_35618_an_op_writes_into_an_operand_that_dies(device, inplace, blocks):
     program = program_of(lambda b, x, y: [b.update(abs(x - y), np.s_[:4], y[:4]) * 2], XY)
     exe, expected = checked(program, 1, device, inplace=inplace), np.concatenate([Y[:4], abs(X - Y)[4:]]) * 2
-    assert_matches(exe.run(XY), [expected])
+    assert_matches(exe.run(on_device(exe, XY)), [expected])
     assert exe.memory_stats().peak_bytes == blocks * BLOCK
 
 

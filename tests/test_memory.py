@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from memory_support import BLOCK, LENGTH, Runs, X, Y, fresh, program_of, repeat
+from memory_support import BLOCK, LENGTH, Runs, X, Y, fresh, on_device, program_of, repeat
 from random_programs import generate
 from support import assert_matches, checked
 
@@ -193,7 +193,7 @@ def test_the_memory_limit_names_the_largest_live_values(level, device, tmp_path)
     }""")
     exe = pir.compile(pir.load(tmp_path / "held.pir"), device, opt_level=level, memory_limit="700KiB")
     with pytest.raises(MemoryLimitError) as caught:
-        exe.run({"x": X})
+        exe.run(on_device(exe, {"x": X}))
     message = str(caught.value)
     assert "held.pir:4:" in message.splitlines()[0] and "memory limit of 700" in message
     for name, line in (("%first", 2), ("%second", 3)):
