@@ -25,11 +25,14 @@ from pir.executor.device import Device
 from pir.executor.frame import Slots, Step
 from pir.executor.instructions import Instruction, NativeInstruction, OpInstruction, Plan
 from pir.executor.pool import CheckedPool
+from pir.passes.batch_rows import batch_rows
 from pir.passes.fuse import fuse
 
 
 class CpuDevice(Device):
     def fuse(self, module: Module) -> None:
+        if self.options.opt_level == 2 and self.options.memory_limit is None:  # it trades a little memory for time
+            batch_rows(module)
         fuse(module, has_native_form)
 
     def compile(self, module: Module, plan: Plan) -> None:
