@@ -11,7 +11,7 @@ from support import assert_matches, checked, run
 import pir
 from pir.executor.codegen.arena import Lifetime, most_live, place
 from pir.executor.cpu import jit
-from pir.executor.instructions import NativeInstruction, WhileInstruction
+from pir.executor.instructions import IfInstruction, NativeInstruction, WhileInstruction
 
 MIB = 1 << 20
 
@@ -162,3 +162,19 @@ def test_kernels_take_their_vector_width_from_the_host():
     environment = os.environ | {"PIR_CPU_FEATURES": "-avx,-fma,-f16c"}
     done = subprocess.run([sys.executable, "-m", "pytest", *tests], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("first", [0, 5])
+def test_a_loops_input_rows_are_multiplied_in_batches(first):
+    rng, b = np.random.default_rng(0), pir.Builder()
+    xs, n = b.input("xs", "float32", [None, 128]), b.input("n", "int64")
+    w = rng.standard_normal((128, 128), "float32") / 16
+    _, h = b.while_(lambda i, _: i < n, lambda i, h: (i + 1, b.tanh(xs[i] @ w + h * 0.9)), (first, b.zeros([128])))
+    program = b.build(h)
+    exe = checked(program)
+    assert any(isinstance(item, IfInstruction) for item in exe._compiled.plan.body.walk())
+    for rows, n in [(0, 0), (7, 7), (60, 24), (60, 53), (60, 60)]:
+        inputs = {"xs": rng.standard_normal((rows, 128), "float32"), "n": n}
+        assert_matches(exe.run(inputs), run(program, inputs, 0))
+    with pytest.raises(pir.PirError, match="index 60 is out of range for an axis of size 60"):
+        exe.run(inputs | {"n": 61})
