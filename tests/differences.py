@@ -47,7 +47,7 @@ def assert_gradients(program, feeds, level=0, device="cpu", **options):
 
         def loss(name, direction, by, inputs=inputs):
             moved = _each(lambda x, d: np.asarray(x + by * d), inputs[name], direction)
-            return sum(_each(np.sum, [*forward.run(inputs | {name: moved})[:1]]))
+            return np.sum(_each(np.sum, forward.run(inputs | {name: moved})[0]))
 
         value, *gradients = to_host(step.run(inputs))
         for name, gradient in zip(wrt, gradients, strict=True):
