@@ -30,6 +30,7 @@ HEAD = "".join(
     f"#define {name}{f} __builtin_{name}{f}\n" for name in [*MATH.split(), "fmod", "pow", "fma"] for f in ("", "f")
 )
 HEAD += r"""
+#include <setjmp.h>
 #include <ucontext.h>
 #define memcpy __builtin_memcpy
 #define __global__
@@ -38,8 +39,8 @@ HEAD += r"""
 #define __launch_bounds__(n)
 #define __shared__ static
 static struct { unsigned x, y; } threadIdx, blockIdx, gridDim;
-static ucontext_t scheduler, fibres[256];
-static void __syncthreads() { swapcontext(&fibres[threadIdx.x], &scheduler); }
+static jmp_buf scheduler, fibres[256];  // swapcontext makes a system call each time, so it only starts the fibres
+static void __syncthreads() { if (!_setjmp(fibres[threadIdx.x])) _longjmp(scheduler, 1); }
 static unsigned __shfl_xor_sync(unsigned, unsigned value, int distance) {
   static unsigned boards[2][256], turns[256];
   unsigned* board = boards[turns[threadIdx.x]++ % 2];
@@ -56,21 +57,27 @@ template <class T> unsigned short to_half(T x) { _Float16 y = x; unsigned short 
 TAIL = r"""
 static const Params* given;
 static int running;
-static void fibre() { run(*given); --running; }
-extern "C" int launch(const Params* p, unsigned long size, unsigned x, unsigned y) {
+static void fibre() { for (;;) { __syncthreads(); run(*given); --running; } }
+static void start() {
   static char stacks[THREADS][16384];
+  static ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {stacks[threadIdx.x], 0, sizeof stacks[0]};
+  makecontext(&context, fibre, 0);
+  if (!_setjmp(scheduler)) setcontext(&context);
+}
+static void resume() { if (!_setjmp(scheduler)) _longjmp(fibres[threadIdx.x], 1); }
+extern "C" int launch(const Params* p, unsigned long size, unsigned x, unsigned y) {
+  static bool started;
   if (size != sizeof *p) return 1;
   given = p, gridDim = {x, y};
   for (blockIdx.y = y; blockIdx.y--;) for (blockIdx.x = x; blockIdx.x--;) {  // no kernel may count on their order
     if (p->lanes == 1) { for (threadIdx.x = THREADS; threadIdx.x--;) run(*p); continue; }
-    for (int t = 0; t < THREADS; ++t) {
-      getcontext(&fibres[t]);
-      fibres[t].uc_stack = {stacks[t], 0, sizeof stacks[t]}, fibres[t].uc_link = &scheduler;
-      makecontext(&fibres[t], fibre, 0);
-    }
+    for (threadIdx.x = 0; !started && threadIdx.x < THREADS; ++threadIdx.x) start();
+    started = true;
     for (running = THREADS; running;) {
       if (running != THREADS) return 2;  // some threads have left, and others wait at a barrier
-      for (threadIdx.x = 0; threadIdx.x < THREADS; ++threadIdx.x) swapcontext(&scheduler, &fibres[threadIdx.x]);
+      for (threadIdx.x = 0; threadIdx.x < THREADS; ++threadIdx.x) resume();
     }
   }
   return 0;
