@@ -17,7 +17,7 @@ from pir.executor.cpu.code import Unit
 from pir.executor.cpu.emitter import Shared
 from pir.executor.cpu.host import usable_cores
 from pir.executor.cpu.jit import Library
-from pir.executor.cpu.region import generate
+from pir.executor.cpu.region import generate, with_sources
 from pir.executor.cpu.support import has_native_form
 from pir.executor.cpu.team import MOST_THREADS
 from pir.executor.cpu.tensor import row_major
@@ -27,17 +27,20 @@ from pir.executor.instructions import Instruction, NativeInstruction, OpInstruct
 from pir.executor.pool import CheckedPool
 from pir.passes.batch_rows import batch_rows
 from pir.passes.fuse import fuse
+from pir.passes.stack_rows import stack_rows
 
 
 class CpuDevice(Device):
     def fuse(self, module: Module) -> None:
         if self.options.opt_level == 2 and self.options.memory_limit is None:  # it trades a little memory for time
             batch_rows(module)
+        if self.options.opt_level == 2 and self.options.inplace:
+            stack_rows(module)
         fuse(module, has_native_form)
 
     def compile(self, module: Module, plan: Plan) -> None:
         options = self.options
-        dense = _dense_values(module, plan)
+        dense, returned = _dense_values(module, plan), with_sources(set(plan.outputs), plan.body, views=False)
         if options.opt_level == 2 and options.native_regions:
             segments.make_regions_native(plan.body)
         else:
@@ -47,7 +50,7 @@ class CpuDevice(Device):
         if not natives:
             return
         team, shared = runtime.load(), Shared(module, poison=isinstance(options.pool(None), CheckedPool))
-        shared.orders.update(dense)
+        shared.orders, shared.returned = dense, returned
         codes = [generate(shared, item, f"region{index}") for index, item in enumerate(natives)]
         units = [
             (Unit.joined([code.unit for code in codes if code.is_hot == hot]).text(), hot) for hot in (False, True)

@@ -51,6 +51,8 @@ class Shared:
     def __init__(self, module: Module, poison: bool) -> None:
         self.shapes, self.weights, self.poison = Shapes(module.op), module.weights, poison
         self.inputs = set(module.body.args)
+        self.returned: set[SSAValue] = set()
+        """The values that may become outputs. They are made row-major, which the caller gets without a copy."""
         self.kernels = Unit()
         self.kernel_names: dict[Hashable, str] = {}
         self.sites: list[Site] = []

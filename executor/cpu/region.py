@@ -65,24 +65,25 @@ def _escaping(instruction: NativeInstruction) -> set[SSAValue]:
     """The values whose storage may outlive what the text shows: it leaves the function, goes round a loop, or
     enters a tensor array. They need blocks of their own, with counts."""
     escaping = set(instruction.outputs)
-    for item in reversed(list(instruction.code.walk())):
-        if isinstance(item, WhileInstruction) or isinstance(item.op, ArrayAddOp | UnpinOp):
+    for item in instruction.code.walk():
+        if isinstance(item, WhileInstruction):
+            escaping.update(item.inputs, item.body.instructions[-1].inputs)
+        elif isinstance(item.op, ArrayAddOp | UnpinOp):
             escaping.update(item.inputs)
-        elif isinstance(item, YieldInstruction):
-            in_loop = not isinstance(item.op.parent_op(), IfOp)
-            escaping.update(
-                x for x, target in zip(item.inputs, item.outputs, strict=True) if in_loop or target in escaping
-            )
-        elif isinstance(item.op, ViewOp) and item.outputs[0] in escaping:
-            escaping.add(item.inputs[0])
+    return with_sources(escaping, instruction.code)
+
+
+def with_sources(values: set[SSAValue], code: InstructionList, views: bool = True) -> set[SSAValue]:
+    """Adds the values whose storage those in `values` may be: through an If, an update in place, or a view."""
+    for item in reversed(list(code.walk())):
+        if isinstance(item, YieldInstruction):
+            values.update(x for x, target in zip(item.inputs, item.outputs, strict=True) if target in values)
+        elif isinstance(item.op, ViewOp) and views and item.outputs[0] in values:
+            values.add(item.inputs[0])
         elif isinstance(item, OpInstruction):
-            escaping.update(
-                x
-                for result, sources in zip(item.outputs, item.reuses, strict=True)
-                if result in escaping
-                for x in sources
-            )
-    return escaping
+            for result, sources in zip(item.outputs, item.reuses, strict=True):
+                values.update(sources if result in values else ())
+    return values
 
 
 class _Region(OpEmitter):

@@ -125,6 +125,7 @@ class ValueEmitter(Emitter):
     ) -> Tensor:
         """Memory for a result: a dying operand's if it can be, and else new memory, which is filled from `fill`."""
         value = instruction.outputs[index]
+        order = None if value in self.shared.returned else order
         strides = dense_strides(spec.shape, order)
 
         def fresh(tensor: Tensor) -> Tensor:
