@@ -178,3 +178,23 @@ def test_a_loops_input_rows_are_multiplied_in_batches(first):
         assert_matches(exe.run(inputs), run(program, inputs, 0))
     with pytest.raises(pir.PirError, match="index 60 is out of range for an axis of size 60"):
         exe.run(inputs | {"n": 61})
+
+
+def test_an_output_is_made_in_the_layout_that_the_caller_gets():
+    b = pir.Builder()
+    x = b.input("x", "float32", [1, 2, 128, 128])
+    program = b.build(b.softmax(b.conv(x, np.arange(32, dtype="float32").reshape(16, 2, 1, 1)), 1))
+    exe, inputs = checked(program), {"x": np.random.default_rng(0).random((1, 2, 128, 128), "float32")}
+    assert_matches(exe.run(inputs), run(program, inputs, 0))
+    assert exe.memory_stats().peak_bytes == MIB
+
+
+@pytest.mark.parametrize("n", [0, 1, 5000])
+def test_small_stacked_outputs_do_not_take_a_block_each(n):
+    b = pir.Builder()
+    x, count = b.input("x", "int32", [4]), b.input("n", "int64")
+    initial = 0, x, b.array("int32")
+    _, _, rows = b.while_(lambda i, *_: i < count, lambda i, v, rows: (i + 1, v + 1, b.append(rows, v)), initial)
+    exe, x = checked(b.build(b.array_stack(rows))), np.arange(4, dtype="int32")
+    assert_matches(exe.run({"x": x, "n": n}), [x + np.arange(n, dtype="int32")[:, None]])
+    assert exe.memory_stats().peak_bytes <= 2.25 * 16 * n + 512
