@@ -125,7 +125,7 @@ def test_outputs_are_the_callers_alone(size, level, device):
     second = tensors()
     exe.try_shrink_memory()
     assert_matches(second, expected)
-    assert (given == 1).all() and all((array == -index).all() for index, array in enumerate(first))
+    assert (given == 1).all() and all((array == -index).all() for index, array in enumerate(to_host(first)))
     if device == "cpu":
         assert not any(np.shares_memory(a, b) for a, b in itertools.combinations([given, *first, *second], 2))
 
