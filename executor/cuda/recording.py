@@ -27,6 +27,7 @@ from pir.executor.cuda.nests import NestKernel
 from pir.executor.cuda.tape import Call, Routines, Tape
 from pir.executor.instructions import OpInstruction
 from pir.executor.memory import Form, Memory, size_class, spare_length
+from pir.executor.values import Buffer
 
 _BYTE = DTYPES["ui8"]
 SLACK = 64 << 10
@@ -39,8 +40,8 @@ class Entry(NamedTuple):
 
     array: Any
     by_value: bool
-    room: int
-    """The size of its block, if nothing else holds that; or else 0."""
+    owner: Buffer | None
+    """Its block, if only values that die in these instructions hold that."""
     at_start: bool
     """Whether it lies at the start of that block."""
 
@@ -124,6 +125,7 @@ class _Pass:
         self.tape = Tape(shared.routines)
         self.layouts: dict[SSAValue, Layout] = {}
         self.storages: dict[SSAValue, _Storage] = {}
+        self.blocks: dict[Buffer, _Storage] = {}
         self.specs: dict[Op, list[Spec]] = {}
         self.sources: list[tuple[SSAValue, Form | None]] = []
         self.new: list[_Storage] = []
@@ -144,10 +146,13 @@ class _Pass:
 
     def operand(self, value: SSAValue) -> Layout:
         if value not in self.layouts:
-            array, by_value, room, at_start = self.entries(value)
+            array, by_value, owner, at_start = self.entries(value)
             strides = (0,) * array.ndim if by_value else array.strides
             layout = Layout(self.base(value, None), 0, array.shape, strides, array.dtype, by_value)
-            self.hold(value, layout, _Storage(layout, room, at_start))
+            storage = _Storage(layout, 0, False, 1)
+            if owner:  # other entries may be views of the same block
+                storage = self.blocks.setdefault(owner, _Storage(layout, owner.size, at_start, owner.count))
+            self.layouts[value], self.storages[value] = layout, storage
         return self.layouts[value]
 
     def base(self, value: SSAValue, form: Form | None) -> int:

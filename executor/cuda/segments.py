@@ -149,6 +149,10 @@ class _Replay:
         self.releases = slots.of(recording.releases)
 
 
+def _is_at_start(array: Any, owner: Any) -> bool:
+    return owner.count == 1 and array.data.ptr == owner.raw.data.ptr
+
+
 class _Stage:
     """The instructions from some point of a segment on, with their recordings by shapes and strides."""
 
@@ -166,12 +170,13 @@ class _Stage:
         self.graphs: dict[tuple[Any, ...], Callable[[], None]] = {}
 
     def record(self, frame: Frame, key: tuple[Any, ...]) -> _Replay:
+        dying = [frame.owners[slot] for slot in self.dying]
+
         def entry(value: SSAValue) -> Entry:
-            slot = self.slots[value]
-            owner = frame.owners[slot]
-            room = owner.size if slot in self.dying and owner.count == 1 else 0
-            at_start = bool(room) and slot in self.growing and frame.arrays[slot].data.ptr == owner.raw.data.ptr
-            return Entry(frame.arrays[slot], value not in self.context.on_device, room, at_start)
+            array, owner = frame.arrays[slot := self.slots[value]], frame.owners[slot]
+            if slot not in self.dying or owner.count != dying.count(owner):
+                return Entry(array, value not in self.context.on_device, None, False)
+            return Entry(array, False, owner, slot in self.growing and _is_at_start(array, owner))
 
         replay = _Replay(record(self.context.recorders, self.members, entry), self.slots, self.context)
         if len(self.replays) >= MOST_RECORDINGS:
@@ -188,11 +193,12 @@ class _Stage:
             facts += (array.shape, array.strides)
         for slot in self.sizes:
             facts.append(arrays[slot].item())
-        for slot in self.dying:
-            owner = owners[slot]
-            facts.append(owner.count == 1 and owner.size)
+        dying = [owners[slot] for slot in self.dying]
+        for owner in dying:
+            count = owner.count
+            facts.append(owner.size if count == 1 else count == dying.count(owner) and (dying.index(owner), owner.size))
         for slot in self.growing:
-            facts.append(owners[slot].count == 1 and arrays[slot].data.ptr == owners[slot].raw.data.ptr)
+            facts.append(_is_at_start(arrays[slot], owners[slot]))
         key = tuple(facts)
         replay = self.replays.get(key) or self.record(frame, key)
 
