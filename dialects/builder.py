@@ -11,6 +11,7 @@ import numpy as np
 
 from pir.dialects import array, conv, index, linalg, logic, math, nn, pool, shape, slicing, subscript
 from pir.dialects import elementwise as ew
+from pir.dialects.array import ArrayJoinOp
 from pir.dialects.base import Op
 from pir.dialects.graph import Graph
 from pir.dialects.slicing import END
@@ -347,7 +348,7 @@ class Builder(Graph):
     def array_concat(self, items: Value, axis: int = 0) -> Value:
         return self._join(array.ArrayConcatOp, items, axis)
 
-    def _join(self, cls: type[array.ArrayJoinOp], items: Value, axis: int) -> Value:
+    def _join(self, cls: type[ArrayJoinOp], items: Value, axis: int) -> Value:
         if axis < 0 and isinstance(items.type, ArrayType):
             axis = self.axis(axis, len(items.type.element.shape) + cls.STACKS)
         return self.emit(cls, items, axis=axis)

@@ -31,7 +31,8 @@ class MatMulOp(TensorOp):
     def compute(self, k: Kernel, out: Array, a: Array, b: Array) -> None:
         wide = wide_dtype(out.dtype)
         product = out if wide == out.dtype else k.scratch(out.shape, wide)
-        k.matmul(*(x if x.dtype == wide and _suits_blas(x) else k.contiguous(x, wide) for x in (a, b)), product)
+        a, b = (x if x.dtype == wide and _suits_blas(x) else k.contiguous(x, wide) for x in (a, b))
+        k.matmul(a, b, product)
         if product is not out:
             k.xp.copyto(out, product, casting="same_kind")
 

@@ -152,7 +152,7 @@ class _Replay:
         """Has the loop take the snapshots. The dearer one is beside a trip's tape, the faster the stretches grow."""
         b, loop = self.b, self.pair.loop
         state = [loop.body.args[i] for i in self.state]
-        taped = [following(loop, i).owner.operands[1] for i in self.pair.tapes]  # type: ignore[union-attr]
+        taped = [b.of(following(loop, i)).source(1).ssa for i in self.pair.tapes]
         sixteenths = max(1, min(16 * sum(map(estimated_bytes, state)) // (1 + sum(map(estimated_bytes, taped))), 2**20))
         with b.ahead_of(self.ops[loop][0]):
             due, length, *stacks = carry(loop, [b.constant(0), b.constant(16 + sixteenths), *empty])

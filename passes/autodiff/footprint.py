@@ -16,7 +16,7 @@ from pir.dialects.evaluate import evaluate
 from pir.dialects.internal import FusedOp, UnpinOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.shape import DimOp
-from pir.dialects.sizes import UNKNOWN, Sizes, Spec, known
+from pir.dialects.sizes import UNKNOWN, Size, Sizes, Spec, known
 from pir.dialects.types import TensorType, type_of
 from pir.errors import PirError
 
@@ -30,7 +30,8 @@ class Footprint:
     """A size that depends on the data counts as 1, and a loop value as it is on the first trip."""
 
     def __init__(self, root: Block, inputs: InputShapes) -> None:
-        self._shapes = {x: shape for x, shape in zip(root.args, inputs, strict=False) if shape is not None}
+        given = zip(root.args, inputs, strict=False)
+        self._shapes: dict[SSAValue, tuple[Size, ...]] = {x: shape for x, shape in given if shape is not None}
         self._numbers: dict[SSAValue, np.ndarray] = {}
         self._visit(root)
 

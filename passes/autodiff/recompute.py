@@ -61,7 +61,7 @@ class Planner:
     def __init__(self, block: Block, inputs: InputShapes, inplace: bool) -> None:
         self.block, footprint = block, Footprint(block, inputs)
         self.ops = [op for op in ops_of(block) if not isinstance(op, LiteralOp)]
-        self.makers = {result: op for op in self.ops for result in op.results}
+        self.makers: dict[SSAValue, Op] = {result: op for op in self.ops for result in op.results}
         self.reads = {op: [value for value in reads(op) if value in self.makers] for op in self.ops}
         self.work = {op: 1 + footprint.work(op) for op in self.ops}
         self.inner = {op: footprint.inner_bytes(op) for op in self.ops}

@@ -57,7 +57,7 @@ class Residuals:
     def _move_forward(self, gradients: Collection[SSAValue]) -> None:
         """Moves the ops that read no gradient, such as a mask or a size, to the forward block: the cut may keep theirs."""
         ops = ops_of(self.forward)
-        after = {result: index + 1 for index, op in enumerate(ops) for result in op.results}
+        after: dict[SSAValue, int] = {result: index + 1 for index, op in enumerate(ops) for result in op.results}
         for op in list(walk(self.backward)):
             runs_anyway = isinstance(op, TensorOp | ArrayReadOp) and op.parent is self.backward
             movable = isinstance(op, MeasureOp) or (runs_anyway and not any(v in gradients for v in op.results))

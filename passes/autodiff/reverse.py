@@ -209,7 +209,7 @@ class Reversal:
 
     def _record(self, loop: WhileOp, backward: WhileOp) -> None:
         """Gives each trip of `backward` what it reads of the trip of `loop` that it undoes."""
-        b, arguments = self.b, list(loop.body.args)
+        b, arguments = self.b, list[SSAValue](loop.body.args)
         steps = {x: step for i, x in enumerate(arguments) if (step := counter_step(loop, i)) is not None}
         steps |= {x: 0 for i, x in enumerate(arguments) if following(loop, i) is x}
         free = set[SSAValue](steps)
