@@ -10,7 +10,22 @@ from collections.abc import Callable, Sequence
 from pir.dialects.program import Module
 from pir.dialects.verify import verify
 from pir.errors import InputError, suggestion
-from pir.passes import autodiff, canonicalize, cse, dce, expand, fold_norm, fuse, licm, measures, schedule, sink, unpin
+from pir.passes import (
+    autodiff,
+    batch_rows,
+    canonicalize,
+    cse,
+    dce,
+    expand,
+    fold_norm,
+    fuse,
+    licm,
+    measures,
+    schedule,
+    sink,
+    stack_rows,
+    unpin,
+)
 
 Pass = Callable[[Module], None]
 
@@ -25,6 +40,8 @@ PASSES: dict[str, Callable[..., None]] = {
     "licm": licm.licm,
     "fold-norm": fold_norm.fold_norm,
     "sink": sink.sink,
+    "batch-rows": batch_rows.batch_rows,
+    "stack-rows": stack_rows.stack_rows,
     "fuse": fuse.fuse,
     "schedule": schedule.schedule,
     "hoist-measures": measures.hoist_measures,

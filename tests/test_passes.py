@@ -117,6 +117,20 @@ def test_batch_norm_at_inference_folds_into_the_convolution(groups):
     assert_matches(run(module.program(), inputs, 0), run(program, inputs, 0), rtol=1e-5, atol=1e-5)
 
 
+def test_batched_products_and_stacked_rows_are_right_for_any_number_of_trips():
+    b = pir.Builder()
+    xs, n, w = b.input("xs", "float32", [None, 128]), b.input("n", "int64"), RNG.random((128, 128), np.float32)
+    (rows,) = repeat(b, n, lambda i, rows: [b.append(rows, xs[i] @ b.weight("w", w))], b.array("float32"))
+    program = b.build(b.array_stack(rows))
+    names = op_names(after(program, "canonicalize,dce,batch-rows,stack-rows"))
+    assert "if" in names and "array_append" not in names
+    exe, data = checked(program), RNG.random((50, 128), np.float32)
+    for trips in (0, 1, 24, 25, 50):
+        assert_matches(exe.run({"xs": data, "n": trips}), [data[:trips] @ w])
+    with pytest.raises(RunError, match="index 50 is out of range"):
+        exe.run({"xs": data, "n": 51})
+
+
 def test_regions_nested_to_the_limit_survive_every_pass():
     """Every loop's value changes shape, so inferring each inner loop afresh on each round would never end."""
     lines = ["pir.program version 1 (%x: tensor<2xf32>, %c: tensor<i1>) {", "%v0 = pir.neg %x : tensor<?xf32>"]
