@@ -48,7 +48,7 @@ def test_the_program_is_left_as_it_was():
 def test_weights_are_replaced_without_compiling(device):
     trainer = checked(pir.value_and_grad(linear(), ["w", "bias"]), 2, device)
     compiled = trainer._compiled
-    trainer.weights["w"] = trainer.weights["w"] - 0.1 * trainer.run(INPUTS)[1]
+    trainer.weights["w"] = to_host(trainer.weights["w"]) - 0.1 * to_host(trainer.run(INPUTS)[1])
     assert trainer._compiled is compiled
     assert_matches(trainer.run(INPUTS)[0], (X @ (W - 0.1 * X.sum(0)[:, None])).sum())
 
