@@ -14,7 +14,7 @@ import functools
 from typing import Any
 
 from pir.dialects.types import I64, DType
-from pir.executor.cpu.code import PTR, WORD, Function, Int, Unit, Val
+from pir.executor.cpu.code import PTR, WORD, Function, Int, Unit, Val, tree_map
 from pir.executor.cpu.host import host
 from pir.executor.cpu.loops import span
 from pir.executor.cpu.runtime import load_shared
@@ -106,16 +106,17 @@ def _define_tile(f: Function, dtype: DType, rows: int) -> None:
                 new.append([f.intrinsic("fmuladd", x, y, total) for y, total in zip(factors, row, strict=True)])
             return new, line.at(b_step, size)
 
+        zeros = [[f.constant(0, dtype, lanes) for _ in row] for row in places]
+        state = f.loop(0, depth - 1, lambda k, s: term(k + 1, term(k, s)), (zeros, b.at(panel * panel_step, size)), 2)
+        totals = f.branch((depth & 1) != 0, lambda: term(depth - 1, state)[0], lambda: state[0])
+        # Each block is summed on its own and then added, which loses less to rounding than one long sum.
+        s = Lanes(f, lanes)
         totals = f.branch(
             fresh != 0,
-            lambda: [[f.constant(0, dtype, lanes) for _ in row] for row in places],
-            lambda: [[f.load(place, dtype, lanes) for place in row] for row in places],
+            lambda: totals,
+            lambda: tree_map(lambda place, total: s.op("add", f.load(place, dtype, lanes), total), places, totals),
         )
-        state = f.loop(0, depth - 1, lambda k, s: term(k + 1, term(k, s)), (totals, b.at(panel * panel_step, size)), 2)
-        totals = f.branch((depth & 1) != 0, lambda: term(depth - 1, state)[0], lambda: state[0])
-        for row_places, row in zip(places, totals, strict=True):
-            for place, total in zip(row_places, row, strict=True):
-                f.store(place, total)
+        tree_map(f.store, places, totals)
 
     done: Int = 0
     for count in (4, 2, 1):
