@@ -13,13 +13,12 @@ Slices, transposes and broadcasts need no fusing: they are views, and kernels re
 from __future__ import annotations
 
 import heapq
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from xdsl.ir import Block, SSAValue
 
-from pir.dialects.base import Ints, LiteralOp, Op, ViewOp, ops_of
+from pir.dialects.base import Ints, Op, ops_of
 from pir.dialects.constant import ConstantOp, is_literal
 from pir.dialects.control import YieldOp, blocks_under, reads
 from pir.dialects.conv import ConvOp
@@ -30,7 +29,8 @@ from pir.dialects.program import Module
 from pir.dialects.reduce import ReduceOp, reduced_shape
 from pir.dialects.sizes import Size, known
 from pir.dialects.slicing import PadOp
-from pir.dialects.types import TensorType, tensor_type
+from pir.dialects.types import tensor_type
+from pir.passes.cost import SMALL, allocates, estimated_bytes
 from pir.passes.symbolic import Shapes, same_shape, same_size
 
 MOST_OPS, MOST_INPUTS = 96, 24
@@ -80,13 +80,6 @@ class _Group:
         return [op.result for op in self.ops if any(use.operation not in inside for use in op.result.uses)]
 
 
-def _estimated_bytes(value: SSAValue) -> int:
-    type_ = value.type
-    if not (isinstance(type_, TensorType) and type_.ranked):
-        return 0
-    return math.prod(256 if size is None else size for size in type_.shape) * type_.dtype.itemsize
-
-
 def _is_inlined(value: SSAValue) -> bool:
     """Whether a kernel has this operand in its code."""
     return isinstance(value.owner, ConstantOp) and value.owner.type.size == 1
@@ -128,7 +121,7 @@ class _BlockFusion:
                     self.merge(producer, group)
             if isinstance(op, PadOp) or (len(group.ops) == 1 and same_shape(group.domain, [1] * len(group.domain))):
                 group.domain = None  # single numbers are cheaper in registers, or on the host, than in a kernel
-        if not isinstance(op, ElementwiseOp | ViewOp | LiteralOp) and sum(map(_estimated_bytes, op.results)) > 1 << 16:
+        if allocates(op) and not isinstance(op, ElementwiseOp):
             self.last_allocation = self.position[op]
 
     def may_merge(self, producer: _Group, group: _Group, op: Op) -> bool:
@@ -174,8 +167,8 @@ class _BlockFusion:
         for value in producer.inputs():
             local = isinstance(value.owner, Op) and value.owner in self.groups and not is_literal(value)
             if local and all(use.operation in members for use in value.uses):
-                freed += _estimated_bytes(value)
-        return freed > sum(map(_estimated_bytes, producer.outputs())) + (1 << 16)
+                freed += estimated_bytes(value)
+        return freed > sum(map(estimated_bytes, producer.outputs())) + SMALL
 
     def would_cycle(self, producer: _Group, group: _Group) -> bool:
         """Whether a path leads from one of the two to the other through a third group."""

@@ -93,8 +93,9 @@ def level_passes(level: int, fuse: Pass | None) -> list[Pass]:
     if level:
         passes += [functools.partial(canonicalize.canonicalize, fold=True), dce.dce, licm.licm, cse.cse]
         passes += [fold_norm.fold_norm, dce.dce, sink.sink]
-        # Only after fusion is it known which values take memory, so that is when to order them.
-        passes += [*([fuse] if fuse else []), measures.hoist_measures, schedule.schedule]
+        # The order decides what fusion may join without holding more; and only after it is it known what takes memory.
+        order: list[Pass] = [measures.hoist_measures, schedule.schedule]
+        passes += [*order, *([fuse, *order] if fuse else [])]
     return [*passes, measures.hoist_measures, unpin.unpin]
 
 

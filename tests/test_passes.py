@@ -225,3 +225,14 @@ def test_a_pass_gets_its_options_as_lists_of_strings(monkeypatch):
 def test_a_wrong_list_of_passes_is_explained(passes, message):
     with pytest.raises(InputError, match=message):
         after(pir.Builder().build(1), passes)
+
+
+@pytest.mark.parametrize("size", [1 << 16, None], ids=["static", "dynamic"])
+@pytest.mark.parametrize("optimised", [1, 2])
+def test_a_sum_of_large_terms_does_not_fuse_into_holding_them_all(size, optimised):
+    b = pir.Builder()
+    x = b.input("x", "float32", [size])
+    first, *rest = [(x + i).cumsum() for i in range(1, 7)]
+    exe, x = checked(b.build(sum(rest, first)), optimised), np.zeros(1 << 16, "float32")
+    assert_matches(exe.run({"x": x}), [21 * np.arange(1, x.size + 1, dtype="float32")])
+    assert exe.memory_stats().peak_bytes == 3 * x.nbytes
