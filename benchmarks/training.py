@@ -61,7 +61,7 @@ def compare(arguments: argparse.Namespace, name: str, folder: Path) -> bool:
     except meter.MeasureError as error:
         if "cannot be met" not in str(error):
             raise
-        print(f"\n{error}")
+        print(f"\nThe next table has no row with a limit: {str(error).partition(': ')[2]}")
     table: list[list[Cell]] = [
         [label, row["peak"] / MIB, row["peak"] / first["peak"], row["resident"] / MIB, row["seconds"]]
         + [

@@ -15,8 +15,10 @@ from typing import Any
 
 import numpy as np
 
+from pir.dialects.control import ProgramOp
 from pir.dialects.kernel import Array
 from pir.dialects.program import Module, Program
+from pir.dialects.types import TensorType
 from pir.errors import MemoryLimitError
 from pir.executor.compiled import Compiled
 from pir.executor.device import open_device
@@ -63,25 +65,33 @@ class _TriedBefore(Exception):
     """A plan comes to the same program as an earlier one."""
 
     outcome: _Outcome
+    plan: Plan
+
+
+def _is_static(program: ProgramOp) -> bool:
+    return all(isinstance(x.type, TensorType) and x.type.size is not None for x in program.body.args)
 
 
 class _PlannedCompiled(Compiled):
     def __init__(self, module: Module, options: Options, plan: Plan, tried: Collection[_Outcome]) -> None:
-        spacing = plan.spacing if plan.spacing and checkpoint(module, plan.spacing) else None
+        if plan.spacing and not checkpoint(module, plan.spacing):
+            plan = replace(plan, spacing=None)
         if plan.share is not None:
             keep_joins(module)
 
         def fit(module: Module) -> None:
             planner = Planner(module.body, plan.shapes, options.inplace and options.opt_level > 0)
-            sized = bool(plan.shapes) or all(getattr(x.type, "size", None) is not None for x in module.body.args)
+            sized = bool(plan.shapes) or _is_static(module.op)
             budget = None if plan.share is None or not sized else int(plan.share * (options.memory_limit or 0))
             order = planner.ops if budget is None else planner.within(budget)
             numbers = {op: number for number, op in enumerate(planner.ops)}
             self.outcome = _Outcome(
-                spacing, plan.share is None, tuple(map(numbers.__getitem__, order)), planner.peak(order)
+                plan.spacing, plan.share is None, tuple(map(numbers.__getitem__, order)), planner.peak(order)
             )
+            self.plan_met = plan if budget is None or self.outcome.peak <= budget else replace(plan, share=0)
+            """The plan that this comes to: one whose share is too small gets the leanest order."""
             if self.outcome in tried:
-                raise _TriedBefore(self.outcome)
+                raise _TriedBefore(self.outcome, self.plan_met)
             planner.apply(order)
 
         super().__init__(module, open_device(options), fit)
@@ -119,31 +129,34 @@ class FittedExecutable(Executable):
                 return None
 
         shapes = tuple(None if port.is_array else tuple(np.shape((inputs or {})[port.name])) for port in self._ports)
+        shapes = () if _is_static(self._op) else shapes
         plans = [replace(plan, shapes=shapes, spacing=plan.spacing if self._has_tapes else None) for plan in PLANS]
         with self._replanning:
             if self._compiled is not compiled and (outputs := attempt(self)) is not None:
                 return outputs  # another thread has found a plan
-            before, tried = (self._plan, self._compiled), {self._compiled.outcome: self._plan}
+            before, tried = (self._plan, self._compiled), {self._compiled.outcome: self._compiled.plan_met}
             for plan in dict.fromkeys(plans):
+                if plan in tried.values() or (plan.share and replace(plan, share=0) in tried.values()):
+                    continue
                 try:
                     module = Module.of(Program(self._op, self._host_weights()))
                     self._compiled, self._plan = _PlannedCompiled(module, self._options, plan, tried), plan
                 except _TriedBefore as repeat:
                     del tried[repeat.outcome]  # the new key's peak is for these shapes
-                    tried[repeat.outcome] = plan
+                    tried[repeat.outcome] = repeat.plan
                     continue
-                tried[self._compiled.outcome] = plan
+                tried[self._compiled.outcome] = self._compiled.plan_met
                 if (outputs := attempt(self)) is not None:
                     return outputs
             self._plan, self._compiled = before
-        raise self._refusal(shortage, tried, attempt)
+        last_resorts = {outcome: plan for outcome, plan in tried.items() if not plan.share and plan.shapes == shapes}
+        raise self._refusal(shortage, last_resorts, attempt)
 
     def _refusal(
-        self, shortage: MemoryLimitError, tried: Mapping[_Outcome, Plan], attempt: Callable[[Executable], Any]
+        self, shortage: MemoryLimitError, last_resorts: Mapping[_Outcome, Plan], attempt: Callable[[Executable], Any]
     ) -> MemoryLimitError:
         """The error for a limit that no plan meets."""
         limit, program = self._options.memory_limit or 0, Program(self._op, self._host_weights())
-        last_resorts = {outcome: plan for outcome, plan in tried.items() if not plan.share}
         peaks: list[int] = []
         for outcome, plan in last_resorts.items():
             room = min(peaks, default=TRIAL_BYTES)

@@ -8,8 +8,9 @@ at compile time, where each value's next use is known. It runs after fusion and 
 from __future__ import annotations
 
 import bisect
+import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable
 
 from xdsl.ir import Block, SSAValue
 
@@ -26,6 +27,8 @@ from pir.passes.rewrite import forward
 
 MOST_RUNS = 4
 """How many times over the ops may run, on average. An order that needs more is given up."""
+MOST_STEPS = 1000
+"""How much searching an attempt may do for each op, before it is given up. This keeps planning linear."""
 LONGEST_CHAIN = 256
 """A value is not dropped if it would take more ops than this to get back."""
 
@@ -150,7 +153,7 @@ class _Play:
 
     def __init__(self, planner: Planner, budget: int) -> None:
         self.p, self.budget = planner, budget
-        self.now = self.live = 0
+        self.now = self.live = self.steps = 0
         self.present: set[SSAValue] = set()
         self.held: dict[SSAValue, None] = {}
         """The bases that count toward `live`."""
@@ -169,14 +172,17 @@ class _Play:
                     waiting.append(self._locked(max(missing, key=self._depth) if missing[1:] else missing[0]))
                     continue
                 order.append(op := waiting.pop())
-                if len(order) > MOST_RUNS * len(p.ops) or not self._run(op, self.now + (op is goal)):
+                spent = len(order) > MOST_RUNS * len(p.ops) or self.steps > MOST_STEPS * len(p.ops)
+                if spent or not self._run(op, self.now + (op is goal)):
                     return None
         return order
 
     def _depth(self, op: Op) -> int:
         """How many ops must run for `op` to run now."""
         p = self.p
-        return len(reachable(op.results, lambda v: (x for x in p.reads[p.makers[v]] if x not in self.present)))
+        depth = len(reachable(op.results, lambda v: (x for x in p.reads[p.makers[v]] if x not in self.present)))
+        self.steps += depth
+        return depth
 
     def _locked(self, op: Op) -> Op:
         self.locks.update(self.p.base[value] for value in self.p.reads[op])
@@ -214,34 +220,40 @@ class _Play:
             self.present.difference_update(self.p.sharers[base])
 
     def _drop_cheapest(self) -> bool:
-        if best := min(self._candidates(), key=lambda candidate: candidate[0], default=None):
-            self._drop(best[1])
-            self.owed |= best[2]
+        """Drops the value with the least work to get it back for its gain: its bytes, times how long it is not needed."""
+        p, gains = self.p, []
+        for base in self.held:
+            if not self.locks[base] and self._is_droppable(base):
+                needed_at = p.uses[base][bisect.bisect_left(p.uses[base], self.now)]
+                if needed_at < len(p.ops) - 1:
+                    gains.append((p.size[base] * (needed_at - self.now + 1), needed_at, base))
+        best, lowest = None, math.inf
+        for gain, needed_at, base in sorted(gains, key=lambda item: -item[0]):
+            if (chain := self._chain(base, needed_at, lowest * gain)) is not None:
+                ops = chain | self._dependents(p.makers[base])
+                self.steps += len(ops)
+                if (score := sum(p.work[op] for op in ops) / gain) < lowest:
+                    best, lowest = (base, chain), score
+        if best is not None:
+            self._drop(best[0])
+            self.owed |= best[1]
         return best is not None
 
-    def _candidates(self) -> Iterator[tuple[float, SSAValue, set[Op]]]:
-        p = self.p
-        for base in self.held:
-            if self.locks[base] or not self._is_droppable(base):
-                continue
-            needed_at = p.uses[base][bisect.bisect_left(p.uses[base], self.now)]
-            if needed_at < len(p.ops) - 1 and (chain := self._chain(base, needed_at)) is not None:
-                work = sum(map(p.work.__getitem__, chain | self._dependents(p.makers[base])))
-                yield work / (p.size[base] * (needed_at - self.now + 1)), base, chain
-
-    def _chain(self, base: SSAValue, time: int) -> set[Op] | None:
-        """The ops that would have to run at `time` to get `base` back; None if that cannot be done."""
+    def _chain(self, base: SSAValue, time: int, most_work: float) -> set[Op] | None:
+        """The ops that would have to run at `time` to get `base` back; None if that cannot be done in `most_work`."""
         p = self.p
         chain, pending = {p.makers[base]}, [p.makers[base]]
         while pending:
-            for value in p.reads[pending.pop()]:
+            self.steps += 1
+            most_work -= p.work[op := pending.pop()]
+            if most_work < 0 or not _can_repeat(op) or len(chain) > LONGEST_CHAIN:
+                return None
+            for value in p.reads[op]:
                 source, maker = p.base[value], p.makers[value]
-                if p.size[source] <= p.small or (source in self.held and p.uses[source][-1] >= time) or maker in chain:
-                    continue
-                if not _can_repeat(maker) or len(chain) > LONGEST_CHAIN:
-                    return None
-                chain.add(maker)
-                pending.append(maker)
+                at_hand = p.size[source] <= p.small or (source in self.held and p.uses[source][-1] >= time)
+                if not at_hand and maker not in chain:
+                    chain.add(maker)
+                    pending.append(maker)
         return chain
 
     def _dependents(self, op: Op) -> set[Op]:
