@@ -13,7 +13,7 @@ from pir.dialects.kernel import Array, Kernel
 from pir.dialects.types import DType
 from pir.errors import MemoryLimitError
 from pir.executor.leaks import list_buffers
-from pir.executor.memory import Form, Memory
+from pir.executor.memory import HOST, Form, Memory
 from pir.executor.values import Buffer
 from pir.units import format_bytes
 
@@ -55,6 +55,7 @@ class Pool:
         self.kernels = _Kernels(weakref.proxy(self))  # no cycle, so a dropped pool is freed at once
         self.stash: Stash | None = None
         self._memories: set[Memory] = set()
+        self._untrimmed = 0
 
     @staticmethod
     def slack(highest: int) -> int:
@@ -123,6 +124,11 @@ class Pool:
                 keys.remove(key)
             self._forget(buffer)
             amount -= buffer.size
+            self._untrimmed += buffer.size
+        # Freed blocks stay resident as holes in the C heap. Under a limit, that would defeat its purpose.
+        if self.limit is not None and self._untrimmed > max(32 << 20, self.limit >> 4):
+            HOST.trim()
+            self._untrimmed = 0
 
     def _flush_stash(self) -> None:
         for buffer in self.stash.flush() if self.stash else ():
