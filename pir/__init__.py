@@ -1,5 +1,8 @@
 """pir: a compiler and runtime for tensor programs with real control flow."""
 
+import importlib
+from types import ModuleType
+
 from pir import _checkout  # noqa: F401  (it must come before the subpackages)
 from pir.api import compile, load
 from pir.builder import Builder
@@ -22,3 +25,10 @@ __all__ = [
     "load",
     "value_and_grad",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`pir.onnx_backend` needs the optional onnx package, so it loads on first use."""
+    if name != "onnx_backend":
+        raise AttributeError(f"module 'pir' has no attribute {name!r}")
+    return importlib.import_module("pir.onnx_backend")
