@@ -22,7 +22,8 @@ class Compiled:
         """`fit` has the last word on the order of the kernels: it may recompute some to meet a memory limit."""
         options = device.options
         self.module, self.device = module, device
-        optimise(module, options.opt_level, device.fuse)
+        # Scheduling before fusion gives groups that cost more to recompute.
+        optimise(module, options.opt_level, device.fuse, preorder=fit is None)
         if fit:
             fit(module)
         device.prepare(module)

@@ -87,19 +87,19 @@ def run_passes(module: Module, pipeline: str | Sequence[str]) -> None:
         verify(module.op)
 
 
-def level_passes(level: int, fuse: Pass | None) -> list[Pass]:
-    """What `optimise` runs. `fuse` is the device's own fusion pass."""
+def level_passes(level: int, fuse: Pass | None, preorder: bool = True) -> list[Pass]:
+    """What `optimise` runs. `fuse` is the device's own fusion pass, and `preorder` schedules before it too."""
     passes: list[Pass] = [expand.unfuse, expand.expand, expand.guard]
     if level:
         passes += [functools.partial(canonicalize.canonicalize, fold=True), dce.dce, licm.licm, cse.cse]
         passes += [fold_norm.fold_norm, dce.dce, sink.sink]
         # The order decides what fusion may join without holding more; and only after it is it known what takes memory.
         order: list[Pass] = [measures.hoist_measures, schedule.schedule]
-        passes += [*order, *([fuse, *order] if fuse else [])]
+        passes += [*order * preorder, fuse, *order] if fuse else order
     return [*passes, measures.hoist_measures, unpin.unpin]
 
 
-def optimise(module: Module, level: int, fuse: Pass | None) -> None:
+def optimise(module: Module, level: int, fuse: Pass | None, preorder: bool = True) -> None:
     """Readies a module for lowering."""
-    for run in level_passes(level, fuse):
+    for run in level_passes(level, fuse, preorder):
         run(module)
