@@ -64,6 +64,8 @@ def test_dlpack_needs_no_copy(library):
     b = pir.Builder()
     exe = checked(b.build(b.input("x", "float32", [None]).sum()))
     x = asarray(np.ones(100_000, np.float32))
+    if library == "jax.numpy":  # where there is a GPU, JAX starts there
+        x = x.to_device(pytest.importorskip("jax").devices("cpu")[0])
     assert exe.run({"x": x.requires_grad_() if library == "torch" else x}) == [100_000]
     assert exe.memory_stats().peak_bytes < 100_000
 
