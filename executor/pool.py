@@ -59,7 +59,7 @@ class Pool:
 
     @staticmethod
     def slack(highest: int) -> int:
-        return max(32 << 10, highest >> 5)
+        return max(24 << 10, highest >> 5)
 
     def take(self, form: Form, origin: SSAValue | None) -> Buffer:
         """A block with one reference, whose `array` has `form`."""

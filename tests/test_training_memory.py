@@ -128,7 +128,7 @@ def test_a_detector_trains_in_flat_memory(device):
         reserved.append(trainer.memory_stats().reserved_bytes)
         assert trainer.memory_stats().live_bytes == 0
     assert losses[-1] < losses[3] / 3
-    assert max(reserved[20:]) <= max(reserved[:20]) + (32 << 10)  # the pool's slack
+    assert max(reserved[20:]) <= max(reserved[:20]) + (24 << 10)  # the pool's slack
 
 
 # Loops under a limit
