@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -198,3 +199,22 @@ def test_small_stacked_outputs_do_not_take_a_block_each(n):
     exe, x = checked(b.build(b.array_stack(rows))), np.arange(4, dtype="int32")
     assert_matches(exe.run({"x": x, "n": n}), [x + np.arange(n, dtype="int32")[:, None]])
     assert exe.memory_stats().peak_bytes <= 2.25 * 16 * n + 512
+
+
+@pytest.mark.parametrize("in_array", [False, True])
+def test_an_input_that_native_code_frees_is_really_freed(in_array):
+    b = pir.Builder()
+    x, n = b.input("x", "float32", [None, 64]), b.input("n", "int64")
+    order = x.argsort()  # made by the interpreter, and so an input of the native function after it
+    if in_array:
+        items, _ = b.pop(b.append(b.append(b.array("int64"), x[0].argsort()), order.reshape(-1)), 0)
+        order = items[0]
+    exe = pir.compile(b.build((b.arange(n) + order.sum()).cumsum().max()), threads=1)
+    inputs = {"x": np.zeros((MIB // 64, 64), "float32"), "n": 2 * MIB}
+    tracemalloc.start()
+    try:
+        exe.run(inputs)
+        _, outside = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert outside <= exe.memory_stats().peak_bytes + 2 * MIB

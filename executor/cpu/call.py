@@ -97,6 +97,7 @@ def native_step(instruction: NativeInstruction, slots: Slots, program: NativePro
         for array in outgoing.values():
             headers += array.lend(stash)
 
+        stash.dying = dying
         program.call(function, frame, stash, io := words_type(*arguments))
 
         for slot in dying:

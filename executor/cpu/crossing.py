@@ -56,6 +56,7 @@ class OutgoingArray:
         if headers:
             pairs = zip(headers, self.elements, strict=True)
             _entries(self.block)[:] = [(header, HOST.address(x), *x.shape) for header, (x, _) in pairs]
+        self.elements = []
         return headers
 
 

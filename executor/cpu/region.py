@@ -96,15 +96,16 @@ class _Region(OpEmitter):
         self.growing = {item.op for item in instruction.code.walk() if isinstance(item, OpInstruction) and item.grows}
 
         self.context[Context.THREAD_STATE] = f.call("PyEval_SaveThread", PTR)
-        size = Val(f, "<arena>", I64)
-        block = f.branch(size > 0, lambda: self.take(size, None), lambda: self.borrowed)
-        f.lines.append(f"{self.arena.ref} = getelementptr i8, {block.pointer(Header.DATA)}, i64 0")
         dying = set(instruction.releases)
         for index, value in enumerate(instruction.inputs):
             x = self._input(value, self.io.pointer(2 * index), self.io.pointer(2 * index + 1))
             if isinstance(x, Tensor) and in_register(value) and value not in dying:
                 x = f.load(x.data, x.dtype)  # its slot keeps the reference
             self.define(value, x)
+        # The inputs' NumPy arrays have been read by now: Python may drop them when it is first asked for a block.
+        size = Val(f, "<arena>", I64)
+        block = f.branch(size > 0, lambda: self.take(size, None), lambda: self.borrowed)
+        f.lines.append(f"{self.arena.ref} = getelementptr i8, {block.pointer(Header.DATA)}, i64 0")
         self.block(instruction.code)
         self.forget([value for value in instruction.inputs if is_array(value)])  # it was given copies of these
         word = 2 * len(instruction.inputs)

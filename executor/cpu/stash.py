@@ -33,6 +33,8 @@ class Stash:
         self.words[Context.CALLBACK] = id(self)
         self.lent: dict[int, Buffer] = {}
         self.frame: Frame | None = None
+        self.dying: Sequence[int] = ()
+        """The slots of the inputs that the call takes over."""
         self.origins: Sequence[SSAValue | None] = ()
         self._forms: dict[int, Form] = {}
 
@@ -42,7 +44,9 @@ class Stash:
         if not size:
             self.frame.check_time()
             return 1
-        pool, words = self.pool, self.words
+        for slot in self.dying:  # their arrays would keep blocks in memory that the pool has freed
+            self.frame.arrays[slot] = None
+        pool, words, self.dying = self.pool, self.words, ()
         pool.live, pool.peak = words[Context.LIVE], words[Context.PEAK]
         if (form := self._forms.get(size)) is None:
             if len(self._forms) > 256:
