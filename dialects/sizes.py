@@ -7,6 +7,7 @@ A size supports `+ - * // %` and the comparisons; a condition supports `&` and `
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -112,10 +113,7 @@ class Sizes:
         return self.select(a > b, a, b)
 
     def product(self, sizes: Iterable[Size]) -> Size:
-        total: Size = 1
-        for size in sizes:
-            total = total * size
-        return total
+        return math.prod(sizes)
 
     def same(self, a: Size, b: Size, message: str, *details: Any) -> Size:
         """The size that `a` and `b` must both be."""

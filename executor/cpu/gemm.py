@@ -16,7 +16,7 @@ from typing import Any
 from pir.dialects.types import I64, DType
 from pir.executor.cpu.code import PTR, WORD, Function, Int, Unit, Val, tree_map
 from pir.executor.cpu.host import host
-from pir.executor.cpu.loops import span
+from pir.executor.cpu.loops import ceil_div, span
 from pir.executor.cpu.runtime import load_shared
 from pir.executor.cpu.scalar import Lanes
 
@@ -52,10 +52,6 @@ class Product:
 def panel_width(dtype: DType) -> int:
     """The columns of B in one panel: two vectors."""
     return 2 * host().vector_bytes // dtype.itemsize
-
-
-def _ceil(n: Int, step: Int) -> Int:
-    return (n + step - 1) // step
 
 
 def _define_offsets(f: Function) -> None:
@@ -246,7 +242,11 @@ def _define_tasks(f: Function, dtype: DType) -> None:
 
             def packed() -> Int:
                 multiply(
-                    0, _ceil(columns, width), b.at(column * total_depth + k * width, size), width, total_depth * width
+                    0,
+                    ceil_div(columns, width),
+                    b.at(column * total_depth + k * width, size),
+                    width,
+                    total_depth * width,
                 )
                 return columns
 
@@ -270,7 +270,7 @@ def _define_tasks(f: Function, dtype: DType) -> None:
                     stride,
                     columns - done,
                 )
-                multiply(done, _ceil(columns - done, width), packing, width, depth * width)
+                multiply(done, ceil_div(columns - done, width), packing, width, depth * width)
 
         def dots(out: Val, step: Int, x: Val, ys: Val, table: Val, count: Int) -> None:
             f.call(f"pir_dots_{dtype}", None, out, step, x, ys, table, count, total_depth)
@@ -317,15 +317,18 @@ def _define_product(f: Function, dtype: DType) -> None:
         f.leave()
     packs = (product[Product.PACKED] == 0) & (_reads_in_place(product) == 0)
     narrow = BLOCK_PANELS * width
-    wide = f.min(PACKING_ROWS // (2 * TILE_ROWS) * narrow, _ceil(n, narrow * threads) * narrow)
+    wide = f.min(PACKING_ROWS // (2 * TILE_ROWS) * narrow, ceil_div(n, narrow * threads) * narrow)
     columns = f.select((m <= 2 * TILE_ROWS) & (packs == 0) & (_is_dots(product) == 0), wide, narrow)
-    column_blocks = _ceil(n, columns)
-    wanted = f.select(threads > 1, _ceil(4 * threads, batches * column_blocks), 1)
-    row_blocks = f.max(_ceil(m, f.select(packs, PACKING_ROWS, BLOCK_ROWS)), f.min(wanted, _ceil(m, 8 * TILE_ROWS)))
-    product[Product.ROWS] = rows = _ceil(m, row_blocks * TILE_ROWS) * TILE_ROWS
+    column_blocks = ceil_div(n, columns)
+    wanted = f.select(threads > 1, ceil_div(4 * threads, batches * column_blocks), 1)
+    row_blocks = f.max(
+        ceil_div(m, f.select(packs, PACKING_ROWS, BLOCK_ROWS)), f.min(wanted, ceil_div(m, 8 * TILE_ROWS))
+    )
+    product[Product.ROWS] = rows = ceil_div(m, row_blocks * TILE_ROWS) * TILE_ROWS
     product[Product.COLUMNS], product[Product.COLUMN_BLOCKS] = columns, column_blocks
-    product[Product.ROW_BLOCKS] = row_blocks = _ceil(m, rows)
-    cycles = batches * (m + 3) * _ceil(n, width) * (k + 16)  # a tile row takes a cycle; streaming B takes about three
+    product[Product.ROW_BLOCKS] = row_blocks = ceil_div(m, rows)
+    # A tile row takes a cycle; streaming B takes about three.
+    cycles = batches * (m + 3) * ceil_div(n, width) * (k + 16)
     f.call(
         "pir_parallel",
         None,

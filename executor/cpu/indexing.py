@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from pir.dialects.reduce import ArgExtremeOp, CumSumOp
 from pir.dialects.types import I64
 from pir.executor.cpu.code import WORD, Function, Int, Val
 from pir.executor.cpu.emitter import Emitter
-from pir.executor.cpu.loops import Stream, each_index, merge_loops, nested, product, span, vector_lanes, widths
+from pir.executor.cpu.loops import Stream, each_index, merge_loops, nested, span, vector_lanes, widths
 from pir.executor.cpu.nests import stream_of
 from pir.executor.cpu.scalar import Lanes
 from pir.executor.cpu.tensor import Operand, Tensor
@@ -70,8 +71,8 @@ def gather_or_scatter(
     report[1] = -1
     outer = [f.value(size) for size in shape[:split]]
     arguments = table, other, pointers, limits, outer, [f.value(size) for size, _ in inner], lanes, report
-    cycles = product(outer) * (8 + product([size for size, _ in inner]) // 2)
-    tasks = product(outer)
+    cycles = math.prod(outer) * (8 + math.prod([size for size, _ in inner]) // 2)
+    tasks = math.prod(outer)
     e.launch(("indexed", mode), arguments, kernel, tasks, cycles, parallel=not mode)  # updates may collide
     e.fail_if(report[1] >= 0, "index {} is out of range for an axis of size {}", [report[0], report[1]])
 
@@ -107,7 +108,7 @@ def along_axis(e: Emitter, op: ArgExtremeOp | CumSumOp, x: Tensor, out: Tensor) 
         each_index(f, first, end, outer, row)
 
     sizes = [e.f.value(x.shape[axis]) for axis in order]
-    e.launch(op.name, (source, target, sizes), kernel, product(sizes[:-1]), 2 * e.product(x.shape))
+    e.launch(op.name, (source, target, sizes), kernel, math.prod(sizes[:-1]), 2 * e.product(x.shape))
 
 
 def iota(e: Emitter, out: Tensor) -> None:

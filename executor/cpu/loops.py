@@ -94,11 +94,8 @@ def merge_loops(
     return merged
 
 
-def product(sizes: Sequence[Int]) -> Int:
-    total: Int = 1
-    for size in sizes:
-        total = total * size
-    return total
+def ceil_div(n: Int, step: Int) -> Int:
+    return (n + step - 1) // step
 
 
 def unravel(flat: Int, sizes: Sequence[Int]) -> list[Int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from pir.dialects.types import F32, F64, DType, tensor_type
 from pir.executor.codegen.nest import Nest
 from pir.executor.cpu.code import WORD, Function, Int, Val
 from pir.executor.cpu.emitter import Emitter
-from pir.executor.cpu.loops import Stream, each_index, merge_loops, nested, product, span, vector_lanes, widths
+from pir.executor.cpu.loops import Stream, ceil_div, each_index, merge_loops, nested, span, vector_lanes, widths
 from pir.executor.cpu.scalar import Lanes
 from pir.executor.cpu.team import PARALLEL_CYCLES
 from pir.executor.cpu.tensor import Operand, Order, Tensor, row_major
@@ -111,7 +112,7 @@ def run_nest(
     if across and not kept:
         kept, streams = [(1, 0)], [stream._replace(strides=(0,)) for stream in streams]
 
-    length, terms = (kept if across else reduced)[-1][0], product([size for size, _ in reduced])
+    length, terms = (kept if across else reduced)[-1][0], math.prod([size for size, _ in reduced])
     lanes = _lanes(nest, streams, length)
     cycles = e.product(domain) // vector_lanes() * (each := cost(nest, streams)) + each
     direct = all(isinstance(value.owner, ReduceOp) for value in nest.row_outputs)
@@ -135,9 +136,9 @@ def run_nest(
         tuple(sizes[: len(kept)]), tuple(sizes[len(kept) :]), tuple(streams[: len(inputs)]), tuple(streams[len(inputs) :]),
         across, tuple(lanes), long_sums, shared,
     )  # fmt: skip
-    tasks = SHARES if shared else product([size for size, _ in kept[: -1 if across else None]])
+    tasks = SHARES if shared else math.prod([size for size, _ in kept[: -1 if across else None]])
     if across:
-        tasks = tasks * _blocks(length, _block(arguments))
+        tasks = tasks * ceil_div(length, _block(arguments))
     e.launch(nest.signature(), arguments, lambda f, a, *range_: _Kernel(f, nest, a).run(*range_), tasks, cycles)
     for value, (target, parts) in partials.items():
         _combine_shares(f, value.owner, parts, target)
@@ -162,10 +163,6 @@ def _lanes(nest: Nest, streams: Sequence[Stream], length: Int) -> list[int]:
 
 def _block(loops: _Loops) -> int:
     return max(loops.lanes, default=1) if loops.reduced else BLOCK
-
-
-def _blocks(length: Int, block: int) -> Int:
-    return (length + block - 1) // block
 
 
 def _total_dtype(op: Any, long_sums: bool) -> DType:
@@ -201,7 +198,7 @@ class _Kernel:
                 )
 
         whole = known(length) and length <= block
-        each_index(f, first, end, [*loops.kept[:-1], *([] if whole else [_blocks(length, block)])], part)
+        each_index(f, first, end, [*loops.kept[:-1], *([] if whole else [ceil_div(length, block)])], part)
 
     def invariants(self, streams: Sequence[Stream]) -> Known:
         """The inputs that stay the same along the last loop."""
@@ -233,7 +230,7 @@ class _Kernel:
         ranges: list[tuple[Int, Int]] = [(0, size) for size in loops.reduced]
         if loops.shared:
             unit = loops.lanes[0] if len(ranges) == 1 else 1
-            share = _blocks(loops.reduced[0], SHARES * unit) * unit
+            share = ceil_div(loops.reduced[0], SHARES * unit) * unit
             ranges[0] = (f.min(task * share, loops.reduced[0]), f.min((task + 1) * share, loops.reduced[0]))
         row_inputs = dict(zip(nest.inputs, beside, strict=False))
         known: Known = {}

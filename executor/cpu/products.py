@@ -19,7 +19,7 @@ from pir.executor.cpu import gemm
 from pir.executor.cpu.code import PTR, WORD, Function, Int, Val
 from pir.executor.cpu.emitter import Emitter, aligned_empty
 from pir.executor.cpu.layout import Context
-from pir.executor.cpu.loops import Stream, each_index, merge_loops, product, span, unravel, vector_lanes
+from pir.executor.cpu.loops import Stream, each_index, merge_loops, span, unravel, vector_lanes
 from pir.executor.cpu.moves import copied, padded
 from pir.executor.cpu.nests import finish_elements
 from pir.executor.cpu.tensor import Tensor, channels_last, view_at
@@ -96,7 +96,7 @@ def contract(
         lambda *rest: _epilogue(epilogue.nest, a.dtype, *rest),
     )
     words = e.cell("product", gemm.Product.WORDS * WORD)
-    sizes = [product([axis.size for axis in axes]) for axes in (batch, m, [n], k)]
+    sizes = [math.prod([axis.size for axis in axes]) for axes in (batch, m, [n], k)]
     for_k, for_m, for_batch = ([len(axes), *(x for axis in axes for x in axis[:3])] for axes in (k, m, batch))
     starts = [words.at(gemm.Product.AXES + len(for_k) + extra) for extra in (0, len(for_m))]
     for word, value in enumerate([a.data, source, int(packed), n.b, *sizes, f.symbol(name), block, *starts]):

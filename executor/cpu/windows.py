@@ -12,7 +12,7 @@ from pir.dialects.types import tensor_type
 from pir.dialects.window import Window
 from pir.executor.cpu.code import Function, Int, Val
 from pir.executor.cpu.emitter import Emitter
-from pir.executor.cpu.loops import Stream, each_index, nested, product, span, vector_lanes, widths
+from pir.executor.cpu.loops import Stream, each_index, nested, span, vector_lanes, widths
 from pir.executor.cpu.moves import copied
 from pir.executor.cpu.nests import finish_elements
 from pir.executor.cpu.products import Epilogue
@@ -84,4 +84,4 @@ def _slide(
 
     arguments = image, weights, streams, positions, [value(size) for size in x.shape[2:]], value(shape[1]), lanes
     cycles = e.product(shape) // vector_lanes() * (2 * math.prod(window.kernel) + 4)
-    e.launch(("window", window, epilogue.nest.signature()), arguments, kernel, product(positions), cycles)
+    e.launch(("window", window, epilogue.nest.signature()), arguments, kernel, math.prod(positions), cycles)
