@@ -23,10 +23,10 @@ import numpy as np
 import pir
 from pir.api import build
 from pir.errors import InputError, MemoryLimitError, RunError, RunTimeoutError
-from pir.executor.memory import Form
 from pir.executor.options import Options
-from pir.executor.pool import Pool
-from pir.executor.values import Buffer
+from pir.executor.runtime.memory import Form
+from pir.executor.runtime.pool import Pool
+from pir.executor.runtime.values import Buffer
 from pir.units import format_bytes
 
 WIDTH, ROUNDS, WARM_ROUNDS = 16, 10, 2

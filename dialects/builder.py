@@ -212,7 +212,7 @@ class Builder(Graph):
         return self.emit(slicing.IndexOp, x, self.size_value(position), axis=self.axis(axis, x.rank))
 
     def _indices(self, indices: Sequence[Any]) -> list[Value]:
-        return [i.astype(I64) if i.dtype.kind == "u" else i for i in map(self.value, indices)]
+        return [self.signed(i) if i.dtype.kind == "u" else i for i in map(self.value, indices)]
 
     def gather(self, x: Any, indices: Sequence[Any], axis: int = 0) -> Value:
         """`x[:, ..., i, j, ...]`, with one of `indices` for each axis from `axis` on."""

@@ -178,7 +178,9 @@ class FloorDivOp(DivisionOp):
         if y.dtype.kind != "f":
             return s.op("sub", s.op("div", x, y), excess)
         whole = s.op("round", s.op("sub", s.op("div", s.op("sub", x, remainder), y), excess))
-        return s.op("select", s.op("eq", y, s.constant(0, y.dtype)), s.op("div", x, y), whole)
+        zero, quotient = s.constant(0, y.dtype), s.op("div", x, y)
+        whole = s.op("select", s.op("eq", whole, zero), s.op("mul", zero, quotient), whole)  # with the quotient's sign
+        return s.op("select", s.op("eq", y, zero), quotient, whole)
 
 
 class PowOp(BinaryOp):

@@ -193,7 +193,11 @@ class Graph:
             return self.constant(self.integer(size), I64)
         if size.dtype.kind not in "iu":
             raise self.error(f"a size or position must be an integer, found {size.type}")
-        return (size.reshape(()) if size.rank else size).astype(I64)
+        return self.signed(size.reshape(()) if size.rank else size)
+
+    def signed(self, x: Value) -> Value:
+        """Indices or sizes as int64. One that is too large for that becomes the largest, and never a negative one."""
+        return (cast("Builder", self).minimum(x, 2**63 - 1) if x.dtype == np.uint64 else x).astype(I64)
 
     def integer(self, number: Any) -> int:
         try:

@@ -47,6 +47,25 @@ class UnpinOp(Op):
         return False
 
 
+class TransferOp(Op):
+    INTERNAL = True
+
+    def types(self) -> Sequence[Type]:
+        return [tensor_type(self.operands[0])]
+
+
+class ToHostOp(TransferOp):
+    """A copy on the host. It waits for the GPU."""
+
+    name = "pir.to_host"
+
+
+class ToDeviceOp(TransferOp):
+    """A copy on the GPU."""
+
+    name = "pir.to_device"
+
+
 def infer_ops(s: Sizes, ops: Sequence[Op], specs: dict[SSAValue, Any]) -> None:
     """Runs the shape rules of a kernel's `ops`, adding to `specs`, which has the inputs. Errors name their op."""
     for op in ops:

@@ -10,7 +10,7 @@ from pir.dialects.base import Ints, Setting, common_dtype
 from pir.dialects.conv import ConvTransposeOp
 from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
-from pir.dialects.reduce import extreme
+from pir.dialects.reduce import extreme, wide_dtype
 from pir.dialects.shape import count_up
 from pir.dialects.sizes import Sizes, Spec
 from pir.dialects.types import BOOL, I32, DType
@@ -42,9 +42,13 @@ class PoolOp(SlidingOp):
         raise NotImplementedError
 
     def compute(self, k: Kernel, out: Array, x: Array) -> None:
-        out.fill(self.identity(out.dtype))
+        wide = wide_dtype(out.dtype)
+        total = out if wide == out.dtype else k.scratch(out.shape, wide)
+        total.fill(self.identity(wide))
         for _, source, target in self.window(x, self.kernel).taps(x.shape[2:], out.shape[2:]):
-            getattr(k.xp, self.UFUNC)(out[target], x[source], out=out[target])
+            getattr(k.xp, self.UFUNC)(total[target], x[source], out=total[target])
+        if total is not out:
+            k.xp.copyto(out, total, casting="same_kind")
 
 
 class MaxPoolOp(PoolOp):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,45 +11,33 @@ from xdsl.ir import Block, SSAValue
 
 from pir.dialects.base import OPS, ops_of
 from pir.dialects.control import ProgramOp
-from pir.dialects.types import ArrayType, DType, Type, type_of
+from pir.dialects.types import ArrayType, Type, type_of
+from pir.ports import Port
 
 
-@dataclass(frozen=True)
-class Port:
-    """An input or an output.
-
-    A size in `shape` is an int, a name, or None; `shape` is None where the rank is unknown.
-    Where `is_array` is set, the value is a list of tensors, and `shape` is that of each.
-    """
-
-    name: str
-    shape: tuple[int | str | None, ...] | None
-    dtype: DType
-    is_array: bool = False
-
-    @staticmethod
-    def of(name: str, type_: Type, dims: Sequence[str] = ()) -> Port:
-        tensor = type_.element if isinstance(type_, ArrayType) else type_
-        shape = tuple((dims[i] if dims else "") or n for i, n in enumerate(tensor.shape)) if tensor.ranked else None
-        return Port(name, shape, type_.dtype, isinstance(type_, ArrayType))
+def port_of(name: str, type_: Type, dims: Sequence[str] = ()) -> Port:
+    tensor = type_.element if isinstance(type_, ArrayType) else type_
+    shape = tuple((dims[i] if dims else "") or n for i, n in enumerate(tensor.shape)) if tensor.ranked else None
+    return Port(name, shape, type_.dtype, isinstance(type_, ArrayType))
 
 
 class Program:
     """A verified tensor program and its weights. It never changes: compiling and differentiating work on copies."""
 
-    def __init__(self, op: ProgramOp, weights: dict[str, np.ndarray]) -> None:
+    def __init__(self, op: ProgramOp, weights: dict[str, np.ndarray], recipe: Any = None) -> None:
         self._op = op
         self._weights = weights
+        self._recipe = recipe
 
     @property
     def inputs(self) -> list[Port]:
         op = self._op
-        return [Port.of(name, type_of(v), dims) for name, v, dims in zip(op.names, op.body.args, op.dims, strict=True)]
+        return [port_of(name, type_of(v), dims) for name, v, dims in zip(op.names, op.body.args, op.dims, strict=True)]
 
     @property
     def outputs(self) -> list[Port]:
         end = self._op.end
-        return [Port.of(name, type_of(value)) for name, value in zip(end.names, end.operands, strict=True)]
+        return [port_of(name, type_of(value)) for name, value in zip(end.names, end.operands, strict=True)]
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(port.name for port in ports) for ports in (self.inputs, self.outputs))
@@ -67,23 +55,27 @@ class Module:
 
     op: ProgramOp
     weights: dict[str, np.ndarray]
+    recipe: Any = None
+    """How to import the model again, for inputs that this program does not serve."""
+    on_device: set[SSAValue] = field(default_factory=set)
+    """The values that live on the GPU, once they have been placed."""
 
     @staticmethod
     def of(program: Program) -> Module:
         """A copy to work on. The weights' memory is shared, and must not be written."""
-        return Module(program._op.clone(), dict(program._weights))
+        return Module(program._op.clone(), dict(program._weights), program._recipe)
 
     @staticmethod
     def view(program: Program) -> Module:
         """The program itself, to be read only."""
-        return Module(program._op, program._weights)
+        return Module(program._op, program._weights, program._recipe)
 
     @property
     def body(self) -> Block:
         return self.op.body
 
     def program(self) -> Program:
-        return Program(self.op, self.weights)
+        return Program(self.op, self.weights, self.recipe)
 
 
 def _flatten(block: Block, numbers: dict[SSAValue, int]) -> tuple[Any, ...]:

@@ -180,7 +180,11 @@ class CumSumOp(AlongAxisOp):
         return Spec(x.shape, common_dtype("iuf", x))
 
     def compute(self, k: Kernel, out: Array, x: Array) -> None:
-        k.xp.cumsum(x, axis=self.axis, dtype=out.dtype, out=out)
+        if (wide := wide_dtype(x.dtype)) == x.dtype:
+            k.xp.cumsum(x, axis=self.axis, dtype=wide, out=out)
+            return
+        k.xp.cumsum(k.contiguous(x, wide), axis=self.axis, dtype=wide, out=(total := k.scratch(x.shape, wide)))
+        k.xp.copyto(out, total, casting="same_kind")
 
     def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
         backwards = {self.axis: slice(None, None, -1)}

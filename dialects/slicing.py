@@ -211,11 +211,13 @@ class ConcatOp(TensorOp):
 def joined_spec(s: Sizes, parts: Sequence[Spec], axis: int) -> Spec:
     shape = list(parts[0].shape)
     check_axis(axis, len(shape))
-    for part in parts[1:]:
+    for count, part in enumerate(parts[1:], 1):
         problem = ("cannot join shapes {} and {} along axis {}", parts[0].shape, part.shape, axis)
         s.require(part.rank == len(shape), *problem)
         for i, size in enumerate(part.shape):
             shape[i] = shape[i] + size if i == axis else s.same(shape[i], size, *problem)
+        if count % 64 == 0:  # no run has a size past 2^56, so a register holds the sum of 64 more
+            s.require(shape[axis] < 2**60, "joining along axis {} gives a tensor that is too large", axis)
     return Spec(tuple(shape), common_dtype("biuf", *parts))
 
 

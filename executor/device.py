@@ -13,12 +13,13 @@ from pir.dialects.conv import ConvolutionOp
 from pir.dialects.kernel import Array
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.program import Module
-from pir.executor import blas
-from pir.executor.frame import Slots, Step
-from pir.executor.instructions import Instruction, InstructionList, NativeInstruction, Plan
-from pir.executor.memory import HOST, Memory
+from pir.executor.compile.instructions import Instruction, InstructionList, NativeInstruction, Plan
 from pir.executor.options import Options
-from pir.executor.pool import Pool
+from pir.executor.runtime import blas
+from pir.executor.runtime.frame import Slots, Step
+from pir.executor.runtime.memory import HOST, Memory
+from pir.executor.runtime.pool import Pool
+from pir.passes.pipeline import Target
 
 
 class Device:
@@ -33,11 +34,9 @@ class Device:
         self.options = options
         self._limits_blas = False
 
-    def fuse(self, module: Module) -> None:
-        """Groups the ops that this device runs as one kernel."""
-
-    def prepare(self, module: Module) -> None:
-        """Makes the last changes to a module before it is lowered."""
+    def target(self) -> Target:
+        """What the passes need to know of this device."""
+        return Target("cpu", lambda op: False)
 
     def compile(self, module: Module, plan: Plan) -> None:
         """Generates code, and may replace instructions by the ones that run it."""
@@ -100,6 +99,6 @@ def open_device(options: Options) -> Device:
         return CudaDevice(options)
     if options.opt_level == 0:
         return Device(options)
-    from pir.executor.cpu.device import CpuDevice
+    from pir.executor.compile.cpu.device import CpuDevice
 
     return CpuDevice(options)

@@ -14,14 +14,14 @@ from pir.dialects.control import walk
 from pir.dialects.kernel import Array
 from pir.dialects.program import Module, Port, Program
 from pir.errors import InputError
-from pir.executor.boundary import Named, admit, check_names, hand_over
-from pir.executor.compiled import Compiled
+from pir.executor.compile.compiled import Compiled
 from pir.executor.device import open_device
-from pir.executor.frame import Frame
-from pir.executor.leaks import leak_error
-from pir.executor.memory import HOST
 from pir.executor.options import Options
-from pir.executor.pool import Pool
+from pir.executor.runtime.boundary import Named, admit, check_names, hand_over
+from pir.executor.runtime.frame import Frame
+from pir.executor.runtime.leaks import leak_error
+from pir.executor.runtime.memory import HOST
+from pir.executor.runtime.pool import Pool
 from pir.executor.weights import Weights
 
 

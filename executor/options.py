@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pir.executor.frame import Step
-from pir.executor.instructions import Instruction
-from pir.executor.pool import Pool
+from pir.executor.compile.instructions import Instruction
+from pir.executor.runtime.frame import Step
+from pir.executor.runtime.pool import Pool
 
 
 @dataclass(frozen=True)

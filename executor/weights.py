@@ -12,7 +12,7 @@ import numpy as np
 from pir.dialects.kernel import Array
 from pir.dialects.program import Port
 from pir.errors import InputError, PirError, suggestion
-from pir.executor.boundary import as_array, check_shape
+from pir.executor.runtime.boundary import as_array, check_shape
 from pir.storage import read_weights, write_weights
 
 if TYPE_CHECKING:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from pir.dialects.base import CompositeOp, TensorOp
+from collections.abc import Callable
+
+from pir.dialects.base import CompositeOp, Op, TensorOp
 from pir.dialects.builder import Builder
 from pir.dialects.control import walk
 from pir.dialects.internal import FusedOp, UnpinOp
@@ -21,10 +23,13 @@ def unfuse(module: Module) -> None:
             replace(op, op.operands)
 
 
-def expand(module: Module) -> None:
-    """Replaces each composite op, such as softmax, by its definition."""
+def expand(module: Module, keeps: Callable[[Op], bool] = lambda op: False) -> None:
+    """Replaces each composite op, such as softmax, by its definition.
+
+    `keeps` says which of them the device has a kernel for.
+    """
     b = Builder(module, simplify=True)
-    while composites := [op for op in walk(module.body) if isinstance(op, CompositeOp)]:
+    while composites := [op for op in walk(module.body) if isinstance(op, CompositeOp) and not keeps(op)]:
         for op in composites:
             with b.ahead_of(op):
                 built = op.expand(b, *b.wrap(op.operands))

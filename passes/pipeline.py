@@ -6,7 +6,9 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
+from pir.dialects.base import Op
 from pir.dialects.program import Module
 from pir.dialects.verify import verify
 from pir.errors import InputError, suggestion
@@ -21,6 +23,7 @@ from pir.passes import (
     fuse,
     licm,
     measures,
+    placement,
     schedule,
     sink,
     stack_rows,
@@ -87,19 +90,38 @@ def run_passes(module: Module, pipeline: str | Sequence[str]) -> None:
         verify(module.op)
 
 
-def level_passes(level: int, fuse: Pass | None, preorder: bool = True) -> list[Pass]:
-    """What `optimise` runs. `fuse` is the device's own fusion pass, and `preorder` schedules before it too."""
-    passes: list[Pass] = [expand.unfuse, expand.expand, expand.guard]
+@dataclass(frozen=True)
+class Target:
+    """What the passes know of a device."""
+
+    device: str
+    has_kernel: Callable[[Op], bool]
+    """Whether the device's table has a kernel for this op, with these types."""
+
+
+def level_passes(target: Target, level: int, inplace: bool, limited: bool, fit: Pass | None) -> list[Pass]:
+    """The whole pipeline of a device. `fit` has the last word on the order of the kernels, to meet a memory limit."""
+    passes: list[Pass] = [expand.unfuse, functools.partial(expand.expand, keeps=target.has_kernel), expand.guard]
     if level:
         passes += [functools.partial(canonicalize.canonicalize, fold=True), dce.dce, licm.licm, cse.cse]
         passes += [fold_norm.fold_norm, dce.dce, sink.sink]
         # The order decides what fusion may join without holding more; and only after it is it known what takes memory.
         order: list[Pass] = [measures.hoist_measures, schedule.schedule]
-        passes += [*order * preorder, fuse, *order] if fuse else order
-    return [*passes, measures.hoist_measures, unpin.unpin]
+        passes += order * (fit is None)  # scheduling before fusion gives groups that cost more to recompute
+        if target.device == "cuda":
+            passes += [placement.gather_rows, placement.fuse_on_device]
+        else:
+            passes += [batch_rows.batch_rows] * (level == 2 and not limited)  # it trades a little memory for time
+            passes += [stack_rows.stack_rows] * (level == 2 and inplace)
+            passes += [functools.partial(fuse.fuse, supports=target.has_kernel)]
+        passes += order
+    passes += [measures.hoist_measures, unpin.unpin, *([fit] if fit else [])]
+    return passes + [placement.place] * (target.device == "cuda")
 
 
-def optimise(module: Module, level: int, fuse: Pass | None, preorder: bool = True) -> None:
+def optimise(
+    module: Module, target: Target, level: int, inplace: bool = True, limited: bool = False, fit: Pass | None = None
+) -> None:
     """Readies a module for lowering."""
-    for run in level_passes(level, fuse, preorder):
+    for run in level_passes(target, level, inplace, limited, fit):
         run(module)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
-    from pir.dialects.program import Port
+    from pir.ports import Port
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,7 +20,7 @@ from pir.dialects.kernel import Array
 from pir.dialects.program import Module, Program
 from pir.dialects.types import TensorType
 from pir.errors import MemoryLimitError
-from pir.executor.compiled import Compiled
+from pir.executor.compile.compiled import Compiled
 from pir.executor.device import open_device
 from pir.executor.executable import Executable
 from pir.executor.options import Options

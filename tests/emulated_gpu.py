@@ -21,7 +21,7 @@ import numpy as np
 from pir.executor.cuda import device
 from pir.executor.cuda.gpu import Gpu
 from pir.executor.cuda.tape import Launch
-from pir.executor.memory import HOST
+from pir.executor.runtime.memory import HOST
 
 COMPILER = shutil.which("g++")
 MATH = "fabs rint floor ceil sqrt exp log log1p expm1 tanh erf sin cos tan asin acos atan sinh cosh asinh acosh atanh"

@@ -20,8 +20,8 @@ from support import DEVICES, assert_matches, checked, to_host
 import pir
 from pir.dialects.program import Module
 from pir.dialects.verify import verify
-from pir.passes.fuse import fuse
-from pir.passes.pipeline import level_passes
+from pir.executor.compile.cpu.support import has_native_form
+from pir.passes.pipeline import Target, level_passes
 
 FLOATS, INTEGERS = ("float32", "float64"), ("int32", "int64", "uint8")
 LENGTHS = (1, 2, 3, 4, 6, 9, 17, 40)
@@ -558,7 +558,7 @@ def check(case, level, device="cpu"):
 def check_passes(case):
     """Verifies the program after each pass."""
     module = Module.of(case.program())
-    for run in level_passes(2, fuse):
+    for run in level_passes(Target("cpu", has_native_form), 2, True, False, None):
         run(module)
         verify(module.op)
 

@@ -9,7 +9,7 @@ import pytest
 
 from pir.api import build
 from pir.executor.options import Options
-from pir.executor.pool import CheckedPool
+from pir.executor.runtime.pool import CheckedPool
 from pir.formats.load import parse_text
 
 ROOT = Path(__file__).parent.parent

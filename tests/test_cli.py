@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from commands import COLLATZ, ENDLESS, NEWTON, contents, pir_run, start, written
 
-from pir.executor.pool import Pool
+from pir.executor.runtime.pool import Pool
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals, links and terminals")
 

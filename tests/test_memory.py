@@ -13,9 +13,9 @@ from support import assert_matches, checked
 import pir
 from pir.api import build as build_executable
 from pir.errors import MemoryLimitError, RunError
-from pir.executor.memory import Memory, size_class
 from pir.executor.options import Options
-from pir.executor.pool import CheckedPool, Pool
+from pir.executor.runtime.memory import Memory, size_class
+from pir.executor.runtime.pool import CheckedPool, Pool
 
 XY = {"x": X, "y": Y}
 

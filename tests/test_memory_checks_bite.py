@@ -6,8 +6,9 @@ from support import checked, parse
 
 from pir.dialects.control import IfOp, WhileOp, YieldOp
 from pir.errors import LeakError, RunError
-from pir.executor import lower, steps
-from pir.executor.values import BORROWED
+from pir.executor.compile import lower
+from pir.executor.reference import steps
+from pir.executor.runtime.values import BORROWED
 from pir.passes.liveness import Liveness
 
 

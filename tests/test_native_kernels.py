@@ -11,9 +11,9 @@ from threadpoolctl import threadpool_info
 import pir
 from pir.dialects.conv import ConvFiltersOp, ConvTransposeOp
 from pir.dialects.kernel import Kernel
-from pir.executor import blas
-from pir.executor.cpu import large, products
-from pir.executor.instructions import NativeInstruction
+from pir.executor.compile.cpu import large, products
+from pir.executor.compile.instructions import NativeInstruction
+from pir.executor.runtime import blas
 
 RNG = np.random.default_rng(0)
 

@@ -10,9 +10,10 @@ import pytest
 from support import assert_matches, checked, run
 
 import pir
-from pir.executor.codegen.arena import Lifetime, most_live, place
-from pir.executor.cpu import jit
-from pir.executor.instructions import IfInstruction, NativeInstruction, WhileInstruction
+from pir.executor import cache
+from pir.executor.compile.arena import Lifetime, most_live, place
+from pir.executor.compile.cpu import jit
+from pir.executor.compile.instructions import IfInstruction, NativeInstruction, WhileInstruction
 
 MIB = 1 << 20
 
@@ -149,11 +150,11 @@ def test_the_disk_cache_is_used_and_a_damaged_entry_is_rebuilt(tmp_path, monkeyp
 
 def test_the_disk_cache_drops_the_entries_used_longest_ago(tmp_path, monkeypatch):
     for age, digit in enumerate("abc"):
-        (path := tmp_path / f"{digit * 64}.o").write_bytes(bytes(100))
+        (path := tmp_path / f"{digit * 32}.bin").write_bytes(bytes(100))
         os.utime(path, (1000 - age, 1000 - age))
     (tmp_path / "other.o").write_bytes(bytes(1000))
-    monkeypatch.setattr(jit, "CACHE_BYTES", 250)
-    jit._prune(tmp_path)
+    monkeypatch.setattr(cache, "CACHE_BYTES", 250)
+    cache.prune(tmp_path)
     assert sorted(path.name[0] for path in tmp_path.iterdir()) == ["a", "b", "o"]
 
 

@@ -12,8 +12,11 @@ from pir.dialects.control import walk
 from pir.dialects.program import Module
 from pir.dialects.verify import MAX_DEPTH, verify
 from pir.errors import InputError, RunError
+from pir.executor.compile.cpu.support import has_native_form
 from pir.formats.text.printer import print_module
-from pir.passes.pipeline import PASSES, optimise, run_passes
+from pir.passes.pipeline import PASSES, Target, optimise, run_passes
+
+CPU, NO_KERNELS = Target("cpu", has_native_form), Target("cpu", lambda op: False)
 
 RNG = np.random.default_rng(0)
 
@@ -142,7 +145,7 @@ def test_regions_nested_to_the_limit_survive_every_pass():
         lines.append(f"%w{d} = pir.concat %e{d}, {f'%r{d + 1}' if d < MAX_DEPTH else '%v0'}")
         lines.append(f"pir.yield false, %w{d}, %k{d} }}" if d % 4 else f"pir.yield %w{d} }} else {{ pir.yield %e{d} }}")
     program, x = parse("\n".join([*lines, "pir.return %r1", "}"])), np.float32([0, 1])
-    optimise(module := Module.of(program), 2, PASSES["fuse"])
+    optimise(module := Module.of(program), CPU, 1)
     verify(module.op)
     expected = np.concatenate([np.exp(x)] * MAX_DEPTH + [-x])
     assert_matches(run(module.program(), {"x": x, "c": True}, 1), [expected])
@@ -187,7 +190,7 @@ def test_the_passes_do_linear_work(build):
 
         sys.setprofile(note)
         try:
-            optimise(module, 2, None)
+            optimise(module, NO_KERNELS, 1)
         finally:
             sys.setprofile(None)
         return count
@@ -197,9 +200,7 @@ def test_the_passes_do_linear_work(build):
 
 def test_an_optimised_program_reads_back_and_compiles_again():
     b = pir.Builder()
-    optimise(
-        module := Module.of(b.build(row_updates(b, b.input("x", "float32", [64, 64]), None, 30))), 2, PASSES["fuse"]
-    )
+    optimise(module := Module.of(b.build(row_updates(b, b.input("x", "float32", [64, 64]), None, 30))), CPU, 1)
     inputs = {"x": RNG.random((64, 64), np.float32)}
     assert_matches(run(parse(print_module(module)), inputs, 1), run(module.program(), inputs, 0))
 

@@ -14,7 +14,7 @@ from support import ROOT, parse
 import pir
 from pir.cli import summary
 from pir.cli.trace import Timeline, Trace
-from pir.executor.cpu import segments, support
+from pir.executor.compile.cpu import segments, support
 
 HELD = """pir.program version 1 (%x: tensor<1024xf32>, %c: tensor<i1>) {
   %early = pir.exp %x

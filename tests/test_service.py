@@ -17,7 +17,7 @@ from support import ROOT, assert_matches, checked, parse
 import pir
 from pir.api import build
 from pir.errors import MemoryLimitError, RunTimeoutError
-from pir.executor.cpu.jit import Library
+from pir.executor.compile.cpu.jit import Library
 from pir.executor.options import Options
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX signals")

@@ -11,27 +11,28 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from pir.dialects.base import Op, TensorOp, ViewOp
+from pir.dialects.internal import ToHostOp, TransferOp
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.program import Module
 from pir.dialects.sizes import Sizes
 from pir.dialects.slicing import IndexOp
 from pir.dialects.types import DTYPES
 from pir.errors import InputError, MemoryLimitError, PirError, RunError, VerifyError
-from pir.executor.cuda import placement, steps
+from pir.executor.compile.instructions import Instruction, OpInstruction, Plan
+from pir.executor.cuda import steps
 from pir.executor.cuda.gpu import Gpu, GpuKernel, Mailbox
 from pir.executor.cuda.host_loops import compile_host_loops
-from pir.executor.cuda.kernels import recorder
+from pir.executor.cuda.kernels import has_kernel, recorder
 from pir.executor.cuda.recording import Recorders
 from pir.executor.cuda.segments import Context, Segment, form_segments, is_recordable, segment_step
 from pir.executor.cuda.tape import Routines
 from pir.executor.device import Device
-from pir.executor.frame import Slots, Step
-from pir.executor.instructions import Instruction, OpInstruction, Plan
-from pir.executor.memory import HOST, Memory
 from pir.executor.options import Options
-from pir.executor.pool import Pool
-from pir.executor.steps import kernel_step
-from pir.passes.fuse import fuse
+from pir.executor.reference.steps import kernel_step
+from pir.executor.runtime.frame import Slots, Step
+from pir.executor.runtime.memory import HOST, Memory
+from pir.executor.runtime.pool import Pool
+from pir.passes.pipeline import Target
 
 INSTALL = 'pip install ".[cuda12]" or pip install ".[cuda13]", to suit the CUDA version that nvidia-smi shows'
 
@@ -59,15 +60,11 @@ class CudaDevice(Device):
         recorders = Recorders(gpu, Routines(gpu.load), functools.cache(recorder), functools.partial(_site, self._sites))
         self._context = Context(gpu, recorders, self._on_device, functools.partial(_check, gpu, self._sites))
 
-    def fuse(self, module: Module) -> None:
-        placement.gather_rows(module)
-        found = placement.on_device(module)
-        fuse(module, lambda op: op.result in found)
-
-    def prepare(self, module: Module) -> None:
-        self._on_device.update(placement.place(module))
+    def target(self) -> Target:
+        return Target("cuda", has_kernel)
 
     def compile(self, module: Module, plan: Plan) -> None:
+        self._on_device.update(module.on_device)
         returned = zip(plan.outputs, module.op.end.operands, strict=True)
         self._on_device.update([output for output, value in returned if value in self._on_device])
         if self.options.opt_level == 2 and self.options.native_regions:
@@ -85,8 +82,8 @@ class CudaDevice(Device):
             return segment_step(instruction.members, slots, self._context)
         if not isinstance(instruction, OpInstruction):
             return None
-        if isinstance(op, placement.TransferOp):
-            make = steps.to_host if isinstance(op, placement.ToHostOp) else steps.to_device
+        if isinstance(op, TransferOp):
+            make = steps.to_host if isinstance(op, ToHostOp) else steps.to_device
             return make(instruction, slots, self._context)
         if isinstance(op, ViewOp):
             is_row = isinstance(op, IndexOp) and op.result in self._on_device

@@ -16,8 +16,8 @@ from pir.dialects.types import MAX_RANK, DType
 from pir.executor.cuda.layout import ARENA, Layout
 from pir.executor.cuda.moves import copy
 from pir.executor.cuda.tape import Call, Routines, Tape
-from pir.executor.memory import Memory
-from pir.executor.pool import Pool
+from pir.executor.runtime.memory import Memory
+from pir.executor.runtime.pool import Pool
 
 MOST_COPIES = 1024
 """How many recordings of copies are kept."""

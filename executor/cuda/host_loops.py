@@ -7,8 +7,8 @@ from collections.abc import Collection
 from xdsl.ir import SSAValue
 
 from pir.dialects.program import Module
+from pir.executor.compile.instructions import Instruction, InstructionList, NativeInstruction, Plan, WhileInstruction
 from pir.executor.device import Device
-from pir.executor.instructions import Instruction, InstructionList, NativeInstruction, Plan, WhileInstruction
 from pir.executor.options import Options
 
 
@@ -21,7 +21,7 @@ def compile_host_loops(
         alone = InstructionList([], [instruction])
         touched = (value for item in alone.walk() for value in (*item.inputs, *item.outputs))
         if isinstance(instruction, WhileInstruction) and not any(value in on_device for value in touched):
-            from pir.executor.cpu.device import CpuDevice  # llvmlite is slow to import
+            from pir.executor.compile.cpu.device import CpuDevice  # llvmlite is slow to import
 
             (cpu := CpuDevice(options)).compile(module, Plan([], [], alone))
             (region.instructions[index],) = alone.instructions

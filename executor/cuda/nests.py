@@ -13,7 +13,7 @@ from pir.dialects.conv import ConvOp
 from pir.dialects.reduce import ReduceOp
 from pir.dialects.sizes import Sizes
 from pir.dialects.types import tensor_type
-from pir.executor.codegen.nest import Nest
+from pir.executor.compile.nest import Nest
 from pir.executor.cuda.layout import ZERO, Layout
 from pir.executor.cuda.matmul import Epilogue, matmul
 from pir.executor.cuda.moves import padding

@@ -20,14 +20,14 @@ from pir.dialects.sizes import Sizes, Spec
 from pir.dialects.slicing import ConcatOp
 from pir.dialects.types import DTYPES
 from pir.errors import PirError, RunError
+from pir.executor.compile.instructions import OpInstruction
 from pir.executor.cuda.kernels import Recorder
 from pir.executor.cuda.layout import ARENA, Layout
 from pir.executor.cuda.moves import copy
 from pir.executor.cuda.nests import NestKernel
 from pir.executor.cuda.tape import Call, Routines, Tape
-from pir.executor.instructions import OpInstruction
-from pir.executor.memory import Form, Memory, size_class, spare_length
-from pir.executor.values import Buffer
+from pir.executor.runtime.memory import Form, Memory, size_class, spare_length
+from pir.executor.runtime.values import Buffer
 
 _BYTE = DTYPES["ui8"]
 SLACK = 64 << 10

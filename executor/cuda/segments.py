@@ -13,12 +13,12 @@ from pir.dialects.constant import is_literal
 from pir.dialects.slicing import IndexOp, SlicingOp
 from pir.dialects.types import tensor_type
 from pir.errors import MemoryLimitError
+from pir.executor.compile.instructions import Instruction, InstructionList, NativeInstruction, OpInstruction
 from pir.executor.cuda.gpu import Gpu
 from pir.executor.cuda.kernels import has_kernel
 from pir.executor.cuda.layout import ARENA, MAILBOX
 from pir.executor.cuda.recording import Entry, Recorders, Recording, record
-from pir.executor.frame import Frame, Slots, Step
-from pir.executor.instructions import Instruction, InstructionList, NativeInstruction, OpInstruction
+from pir.executor.runtime.frame import Frame, Slots, Step
 
 LONGEST = 64
 """The most instructions in a segment."""

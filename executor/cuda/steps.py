@@ -12,12 +12,12 @@ from pir.dialects.sizes import Sizes
 from pir.dialects.slicing import IndexOp
 from pir.dialects.types import tensor_type
 from pir.errors import RunError
+from pir.executor.compile.instructions import OpInstruction
 from pir.executor.cuda.gpu import Gpu, Mailbox
 from pir.executor.cuda.layout import row_major
 from pir.executor.cuda.segments import Context
-from pir.executor.frame import Frame, Slots, Step
-from pir.executor.instructions import OpInstruction
-from pir.executor.memory import HOST, Form
+from pir.executor.runtime.frame import Frame, Slots, Step
+from pir.executor.runtime.memory import HOST, Form
 
 
 def to_host(instruction: OpInstruction, slots: Slots, context: Context) -> Step:

@@ -8,7 +8,7 @@ from pir.cli.folding import Site
 from pir.cli.markup import Markup, clipped, tag
 from pir.cli.summary import op_name, value_name, where
 from pir.cli.trace import Trace
-from pir.executor.leaks import maker
+from pir.executor.runtime.leaks import maker
 from pir.units import format_bytes
 
 WIDTH, LEFT, RIGHT = 1000, 150, 860

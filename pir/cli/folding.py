@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 from pir.dialects.base import LiteralOp, Op
 from pir.dialects.control import ReturnOp
 from pir.dialects.internal import FusedOp
-from pir.executor.instructions import IfInstruction, Instruction, InstructionList, WhileInstruction
+from pir.executor.compile.instructions import IfInstruction, Instruction, InstructionList, WhileInstruction
 
 
 @dataclass(eq=False)

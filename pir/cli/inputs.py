@@ -14,10 +14,11 @@ from pir.cli.arrays import read_npy, read_npz
 from pir.cli.shell import say
 from pir.dialects.program import Port
 from pir.errors import InputError, LoadError, suggestion
-from pir.executor.boundary import as_array, check_names, show_shape
 from pir.executor.device import Device
 from pir.executor.options import Options
+from pir.executor.runtime.boundary import as_array, check_names
 from pir.formats.text.scanner import Scanner
+from pir.ports import show_shape
 
 Shape = tuple[int, ...]
 

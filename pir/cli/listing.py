@@ -12,8 +12,8 @@ from pir.dialects.base import LiteralOp
 from pir.dialects.control import TerminatorOp, walk
 from pir.dialects.program import Port
 from pir.errors import UnsupportedError
-from pir.executor.boundary import show_shape
 from pir.formats.load import load_module
+from pir.ports import show_shape
 from pir.units import format_bytes
 
 

@@ -16,8 +16,8 @@ from pir.api import DEVICES, build
 from pir.cli.shell import FAILED, PROGRAM_HELP, Parser, guarded, say
 from pir.dialects.program import Module
 from pir.errors import PirError, Place, WriteError
-from pir.executor.instructions import describe
-from pir.executor.lower import lower
+from pir.executor.compile.instructions import describe
+from pir.executor.compile.lower import lower
 from pir.executor.options import Options
 from pir.files import check_writable, text_writer, write_files
 from pir.formats.load import (

@@ -10,8 +10,8 @@ from typing import Any
 
 from pir.errors import LeakError
 from pir.executor.executable import Executable
-from pir.executor.leaks import list_buffers
-from pir.executor.values import Buffer
+from pir.executor.runtime.leaks import list_buffers
+from pir.executor.runtime.values import Buffer
 from pir.units import format_bytes
 
 

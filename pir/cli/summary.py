@@ -14,10 +14,10 @@ from pir.cli.folding import Site, is_return, lay_out, members, next_use
 from pir.cli.trace import Origin, Trace
 from pir.dialects.base import Op
 from pir.errors import Place
+from pir.executor.compile.instructions import NativeInstruction, Plan, YieldInstruction
 from pir.executor.executable import Executable
-from pir.executor.instructions import NativeInstruction, Plan, YieldInstruction
-from pir.executor.leaks import maker
 from pir.executor.options import Options
+from pir.executor.runtime.leaks import maker
 from pir.units import format_bytes
 
 TRACE_SECONDS, TRACE_RUNS = 15.0, 5
@@ -83,7 +83,7 @@ def _split(plan: Plan, options: Options) -> tuple[int, list[tuple[Op, str]]]:
     """The number of native regions; and the instructions outside them, each with the reason."""
     if options.opt_level < 2 or options.device != "cpu":
         return 0, []
-    from pir.executor.cpu.support import has_native_form
+    from pir.executor.compile.cpu.support import has_native_form
 
     regions, rows = 0, []
     for site in lay_out(plan.body):

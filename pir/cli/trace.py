@@ -15,12 +15,12 @@ from xdsl.ir import SSAValue
 
 from pir.cli.folding import Site, lay_out
 from pir.errors import RunTimeoutError
+from pir.executor.compile.instructions import Instruction
 from pir.executor.executable import Executable
-from pir.executor.frame import Frame, Step
-from pir.executor.instructions import Instruction
-from pir.executor.memory import Form
-from pir.executor.pool import Pool
-from pir.executor.values import Buffer, TensorArray
+from pir.executor.runtime.frame import Frame, Step
+from pir.executor.runtime.memory import Form
+from pir.executor.runtime.pool import Pool
+from pir.executor.runtime.values import Buffer, TensorArray
 
 Origin = SSAValue | None
 

@@ -6,7 +6,7 @@ import mmap
 import os
 from pathlib import Path
 
-from pir.dialects.program import Module, Port
+from pir.dialects.program import Module, Port, port_of
 from pir.errors import LoadError, PirError, Place, UnsupportedError
 from pir.files import check_contents, reading
 from pir.formats.onnx import proto, standard, wire
@@ -109,7 +109,7 @@ def _ports(infos: list[proto.ValueInfo]) -> list[Port]:
     ports = []
     for info in infos:
         try:
-            ports.append(Port.of(info.name, *declared_type(info.kind)))
+            ports.append(port_of(info.name, *declared_type(info.kind)))
         except LoadError:
             continue  # a port cannot describe a string or a map
     return ports

@@ -1,1 +1,0 @@
-"""What the code generators of both devices share."""

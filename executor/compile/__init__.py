@@ -1,0 +1,1 @@
+"""From a program to an artifact: lowering, fitting a limit, and generating code."""

@@ -1,0 +1,237 @@
+"""The native code for each instruction that is not control flow."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from functools import singledispatchmethod
+from typing import Any
+
+from xdsl.ir import SSAValue
+
+from pir.dialects import array
+from pir.dialects.base import Op, TensorOp, ViewOp, static_size
+from pir.dialects.conv import ConvFiltersOp, ConvOp, ConvTransposeOp
+from pir.dialects.index import GatherOp, ScatterOp
+from pir.dialects.internal import UnpinOp
+from pir.dialects.linalg import MatMulOp
+from pir.dialects.pool import PoolOp
+from pir.dialects.reduce import ArgExtremeOp, CumSumOp, ReduceOp
+from pir.dialects.shape import DimOp, IotaOp, ReshapeOp
+from pir.dialects.sizes import Spec, dense_strides, is_
+from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
+from pir.dialects.types import tensor_type
+from pir.errors import VerifyError
+from pir.executor.compile.cpu import arrays, indexing, large, moves, products, windows
+from pir.executor.compile.cpu.code import Int, Val
+from pir.executor.compile.cpu.nests import preferred_order, run_nest, stream_of
+from pir.executor.compile.cpu.scalar import Lanes
+from pir.executor.compile.cpu.tensor import Operand, Tensor, channels_last, row_major
+from pir.executor.compile.cpu.values import ValueEmitter, in_register
+from pir.executor.compile.instructions import OpInstruction
+from pir.executor.compile.nest import Nest
+from pir.executor.runtime.cpu.layout import Header
+
+
+class OpEmitter(ValueEmitter):
+    def emit(self, instruction: OpInstruction) -> None:
+        self._taken.clear()
+        try:
+            results = self.results(instruction.op, instruction)
+        except VerifyError as error:  # a check that is sure to fail, but that no run may ever reach
+            self.fail_if(True, "{}", [error.message.removeprefix(f"{self.op.name}: ")])
+            results = [self._unreachable(value) for value in instruction.outputs]
+        for value, x in zip(instruction.outputs, results, strict=True):
+            self.define(value, x)
+        self.forget(instruction.releases)
+
+    def _unreachable(self, value: SSAValue) -> Tensor:
+        type_ = tensor_type(value)
+        shape = self.canonical(value, [0] * len(type_.shape))
+        return Tensor(self.borrowed, shape, dense_strides(shape), type_.dtype)
+
+    @singledispatchmethod
+    def results(self, op: Op, instruction: OpInstruction) -> Sequence[Operand]:
+        """By default, the op is a nest: fused, elementwise, a reduction, a product or a window op."""
+        nest = Nest(op)
+        operands = dict(zip(nest.arguments, instruction.inputs, strict=True))
+        specs: dict[SSAValue, Spec]
+        if nest.anchor is op:
+            assert isinstance(op, TensorOp)
+            specs = {op.result: self.result_spec(op)}
+        else:
+            specs = nest.specs(self, [self.spec(value) for value in instruction.inputs])
+        self.op = op
+        inputs = [self.get(operands[value]) for value in nest.inputs]
+        if not nest.anchor and not nest.pad and all(map(in_register, (*instruction.inputs, *instruction.outputs))):
+            return self._in_registers(nest, inputs)
+        final = [nest.pad.result] if nest.pad else nest.outputs
+        for inner, outer in zip(final, instruction.outputs, strict=True):
+            specs[inner] = Spec(self.canonical(outer, specs[inner].shape), specs[inner].dtype)
+        domain = nest.domain(specs)
+        if nest.anchor is None or isinstance(nest.anchor, MatMulOp | ConvFiltersOp):
+            order = row_major(nest.rank) if nest.anchor else preferred_order(nest, inputs, domain)
+        else:
+            order = channels_last(nest.rank)
+        results = [
+            self.output(instruction, index, specs[value], None if nest.is_row(value) else order)
+            for index, value in enumerate(final)
+        ]
+        if nest.anchor:
+            streams = [
+                stream_of(self, x, domain) for x in (*inputs, *(dataclasses.replace(x, shape=domain) for x in results))
+            ]
+            self._anchored(
+                nest.anchor,
+                [operands.get(value, value) for value in nest.anchor.operands[:2]],
+                domain,
+                products.Epilogue(nest, streams),
+            )
+        elif nest.pad:
+            fill, *widths = (
+                self.get(value) if i == 0 else static_size(value) for i, value in enumerate(nest.pad.operands[1:])
+            )
+            assert isinstance(fill, Val)
+            run_nest(self, nest, domain, inputs, [moves.inside(self, results[0], domain, fill, widths[::2])])
+        else:
+            run_nest(self, nest, domain, inputs, results)
+        return results
+
+    def _in_registers(self, nest: Nest, inputs: Sequence[Any]) -> list[Val]:
+        s, known_ = Lanes(self.f), dict(zip(nest.inputs, inputs, strict=True))
+        for op in nest.ops:
+            known_[op.result] = (
+                known_[op.operands[0]] if isinstance(op, ReduceOp) else nest.scalar(s, op.result, known_)
+            )
+        return [known_[value] for value in nest.outputs]
+
+    def _anchored(
+        self, op: Op, operands: Sequence[SSAValue], shape: Sequence[Int], epilogue: products.Epilogue
+    ) -> None:
+        if isinstance(op, PoolOp):
+            return windows.pool(self, op, self.tensor(operands[0]), shape, epilogue)
+        a, b = self.tensor(operands[0]), self.tensor(operands[1], cell=1)
+        if isinstance(op, MatMulOp):
+            plain = len(epilogue.nest.ops) == 1 and not products.is_worth_packing(self, b)
+            out = Tensor(epilogue.streams[0].data, tuple(shape), dense_strides(shape), a.dtype)
+            done = plain and large.multiplied(self, a, b, out)
+            self.f.branch(done, self.poll, lambda: products.matmul(self, a, b, shape, epilogue))
+        elif isinstance(op, ConvOp):
+            (windows.depthwise if windows.is_depthwise(op) else products.conv)(self, op, a, b, shape, epilogue)
+        elif isinstance(op, ConvTransposeOp):
+            products.conv_transpose(self, op, a, b, shape, epilogue)
+        else:
+            assert isinstance(op, ConvFiltersOp)
+            products.conv_filters(self, op, a, b, shape, epilogue)
+
+    @results.register
+    def _view(self, op: ViewOp, instruction: OpInstruction) -> Sequence[Operand]:
+        spec, source = self.result_spec(op), op.operands[0]
+        sizes = [self.size(value) for value in op.operands[1:]]
+        x = self.reference(source, instruction.releases)
+        if isinstance(x, Val):
+            if in_register(op.result):
+                return [x]
+            x = self.boxed(x, op.result)
+        found = op.restride(self, x.spec, x.strides, spec, *sizes)
+        if isinstance(op, ReshapeOp) and (found is None or x.is_row_major() is True):
+            if x.is_row_major() is False and x.owner is None:
+                x = moves.copied(self, x, op.result)
+            found, x = (0, dense_strides(spec.shape)), moves.row_major(self, x, op.result)
+        assert found is not None
+        return [x.view(found[0], spec.shape, found[1])]
+
+    @results.register
+    def _unpin(self, op: UnpinOp, instruction: OpInstruction) -> Sequence[Operand]:
+        x = self.reference(op.operands[0], instruction.releases)
+        if isinstance(x, Val) or x.owner is None:
+            return [x]
+        nbytes, size = self.product([*x.shape, x.dtype.itemsize]), x.owner[Header.SIZE]
+        return [moves.copy_unless(self, (size < op.FLOOR) | (size // op.RATIO < nbytes), x, op.result)]
+
+    @results.register
+    def _dim(self, op: DimOp, instruction: OpInstruction) -> Sequence[Operand]:
+        return [self.f.value(self.spec(op.operands[0]).shape[op.axis])]
+
+    @results.register
+    def _iota(self, op: IotaOp, instruction: OpInstruction) -> Sequence[Operand]:
+        indexing.iota(self, out := self.output(instruction, 0, self.result_spec(op)))
+        return [out]
+
+    @results.register
+    def _concat(self, op: ConcatOp, instruction: OpInstruction) -> Sequence[Operand]:
+        spec, parts = self.result_spec(op), [self.get(value) for value in op.operands]
+        if instruction.grows:
+            return [moves.grown(self, spec, parts, op.axis, op.result)]
+        order = (
+            parts[0].likely_order()
+            if isinstance(parts[0], Tensor) and not any(is_(n, 1) for n in parts[0].shape[1:])
+            else None
+        )
+        moves.join(self, out := self.output(instruction, 0, spec, order), parts, op.axis)
+        return [out]
+
+    @results.register
+    def _pad(self, op: PadOp, instruction: OpInstruction) -> Sequence[Operand]:
+        x, fill = self.tensor(op.operands[0]), self.get(op.operands[1])
+        assert isinstance(fill, Val)
+        out = self.output(instruction, 0, self.result_spec(op), x.likely_order())
+        moves.padded(self, out, x, fill, [self.size(value) for value in op.operands[2::2]])
+        return [out]
+
+    def _updated(self, op: TensorOp, instruction: OpInstruction) -> Tensor:
+        """The first operand, in memory that may be written."""
+        x = self.get(op.operands[0])
+        return self.output(
+            instruction, 0, self.result_spec(op), x.dense_order() if isinstance(x, Tensor) else None, fill=x
+        )
+
+    @results.register
+    def _set_slice(self, op: SetSliceOp, instruction: OpInstruction) -> Sequence[Operand]:
+        out, bounds = self._updated(op, instruction), [self.size(value) for value in op.operands[2:]]
+        offset, strides = op.part_strides(self, out.spec, out.strides, bounds)
+        moves.copy(self, out.view(offset, op.part(self, out.spec, bounds)[1], strides), self.get(op.operands[1]))
+        return [out]
+
+    @results.register
+    def _gather(self, op: GatherOp, instruction: OpInstruction) -> Sequence[Operand]:
+        out = self.output(instruction, 0, self.result_spec(op))
+        indexing.gather_or_scatter(
+            self, op, self.tensor(op.operands[0]), out, [*map(self.get, op.operands[1:])], out.shape
+        )
+        return [out]
+
+    @results.register
+    def _scatter(self, op: ScatterOp, instruction: OpInstruction) -> Sequence[Operand]:
+        out, (_, updates, *indices) = self._updated(op, instruction), op.operands
+        shape = op.picked_shape(self, out.spec, [*map(self.spec, indices)])
+        indexing.gather_or_scatter(self, op, out, self.get(updates), [*map(self.get, indices)], shape)
+        return [out]
+
+    @results.register
+    def _along_axis(self, op: ArgExtremeOp | CumSumOp, instruction: OpInstruction) -> Sequence[Operand]:
+        out = self.output(instruction, 0, self.result_spec(op))
+        indexing.along_axis(self, op, self.tensor(op.operands[0]), out)
+        return [out]
+
+    @results.register
+    def _array(self, op: array.ArrayOp, instruction: OpInstruction) -> Sequence[Operand]:
+        if isinstance(op, array.ArrayCreateOp):
+            return [arrays.create(self, op.result)]
+        changes = isinstance(op, array.ArrayEditOp)
+        position = self.size(op.operands[-1]) if isinstance(op, array.ArrayReadOp | array.ArrayWriteOp) else None
+        items = self.reference(op.operands[0], instruction.releases) if changes else self.get(op.operands[0])
+        assert isinstance(items, Val)
+        if isinstance(op, array.ArrayLengthOp):
+            return [arrays.length(items)]
+        if isinstance(op, array.ArrayReadOp):
+            return [arrays.read(self, items, position, op.array_type.element)]
+        if isinstance(op, array.ArrayJoinOp):
+            return [arrays.join(self, op, items)]
+        if isinstance(op, array.ArrayPopOp):
+            return arrays.pop(self, items, op.result)
+        source = op.operands[1]
+        x = self.reference(source, instruction.releases)
+        if tensor_type(source).shape:
+            x = moves.row_major(self, self.boxed(x, source), source)
+        return [arrays.write(self, items, x, position, op.result)]

@@ -1,0 +1,281 @@
+"""Matmul and the convolutions, stated as products for `gemm`, with a fused epilogue."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pir.dialects.conv import ConvolutionOp
+from pir.dialects.shape import broadcast_strides
+from pir.dialects.sizes import Spec, dense_strides, is_, known
+from pir.dialects.types import I64
+from pir.dialects.window import Window
+from pir.executor.compile.cpu import gemm
+from pir.executor.compile.cpu.code import PTR, WORD, Function, Int, Val
+from pir.executor.compile.cpu.emitter import Emitter, aligned_empty
+from pir.executor.compile.cpu.loops import Stream, each_index, merge_loops, span, unravel, vector_lanes
+from pir.executor.compile.cpu.moves import copied, padded
+from pir.executor.compile.cpu.nests import finish_elements
+from pir.executor.compile.cpu.tensor import Tensor, channels_last, view_at
+from pir.executor.compile.nest import Nest
+from pir.executor.runtime.cpu.layout import Context
+
+PACKING_BUDGET = 64 << 20
+"""A packed weight is a second copy. Matmuls get this many bytes of them, and read their other weights where they lie."""
+
+
+class Axis(NamedTuple):
+    """One axis of a product: its size, and its stride in A, in B, and in each stream of the epilogue."""
+
+    size: Int
+    a: Int
+    b: Int
+    streams: Sequence[Int]
+
+
+class Epilogue(NamedTuple):
+    """The nest that finishes the sums, and its inputs and then its outputs, with strides for the result's axes."""
+
+    nest: Nest
+    streams: Sequence[Stream]
+
+    def strides(self, axis: int, scale: Int = 1) -> list[Int]:
+        return [stream.strides[axis] * scale for stream in self.streams]
+
+
+def _merged(axes: Sequence[Axis], streams: int) -> list[Axis]:
+    strides = list(zip(*((axis.a, axis.b, *axis.streams) for axis in axes), strict=True))
+    loops = merge_loops([axis.size for axis in axes], strides, range(len(axes)))
+    return [axes[index]._replace(size=size) for size, index in loops] or [Axis(1, 0, 0, [0] * streams)]
+
+
+def contract(
+    e: Emitter,
+    a: Tensor,
+    b: Tensor,
+    batch: Sequence[Axis],
+    m: Sequence[Axis],
+    k: Sequence[Axis],
+    n: Axis,
+    epilogue: Epilogue,
+    b_offset: Int = 0,
+) -> None:
+    f, count = e.f, len(epilogue.streams)
+    batch, m, k = _merged(batch, count), _merged(m, count), _merged(k, 0)
+    spanned = [*(axis for axis in batch if not is_(axis.b, 0)), *k, n]
+    if (
+        b.literal is not None
+        and not is_(n.size, 1)
+        and all(known(axis.b) and known(axis.size) and axis.size for axis in spanned)
+    ):
+        source, batch, packed = *_packed(e, b.literal, b_offset, batch, k, n), True
+    else:
+        source, packed = b.data.at(b_offset, b.dtype.itemsize), False
+    streams = [
+        Stream(stream.data, stream.dtype, tuple(axis.streams[i] for axis in (*batch, *m, n))).general(
+            len(batch) + len(m)
+        )
+        for i, stream in enumerate(epilogue.streams)
+    ]
+    lanes = vector_lanes()
+    whole = known(n.size) and n.size % lanes == 0 and gemm.BLOCK_PANELS * gemm.panel_width(a.dtype) % lanes == 0
+    arguments = (
+        [f.value(axis.size) for axis in batch],
+        [f.value(axis.size) for axis in m],
+        streams,
+        [lanes] if whole else [lanes, 1],
+    )
+    name, block = e.outline(
+        ("epilogue", epilogue.nest.signature()),
+        arguments,
+        [I64] * 5 + [PTR, I64],
+        lambda *rest: _epilogue(epilogue.nest, a.dtype, *rest),
+    )
+    words = e.cell("product", gemm.Product.WORDS * WORD)
+    sizes = [math.prod([axis.size for axis in axes]) for axes in (batch, m, [n], k)]
+    for_k, for_m, for_batch = ([len(axes), *(x for axis in axes for x in axis[:3])] for axes in (k, m, batch))
+    starts = [words.at(gemm.Product.AXES + len(for_k) + extra) for extra in (0, len(for_m))]
+    for word, value in enumerate([a.data, source, int(packed), n.b, *sizes, f.symbol(name), block, *starts]):
+        words[word] = value
+    for word, value in enumerate([*for_k, *for_m, *for_batch], gemm.Product.AXES):
+        words[word] = value
+    e.shared.parallel = True
+    f.call(gemm.routine(a.dtype), None, e.context, words, e.context[Context.THREADS])
+    e.poll()
+
+
+def _epilogue(nest: Nest, dtype: Any, f: Function, arguments: Any, *block: Val) -> None:
+    (batch_sizes, row_sizes, streams, lanes), (batch, row, rows, column, columns, sums, pitch) = arguments, block
+    streams = [stream.moved(unravel(batch, batch_sizes)) for stream in streams]
+
+    def finish(index: list[Int], flat: Int) -> None:
+        line, totals = (
+            [stream.moved(index) for stream in streams],
+            sums.at((flat - row) * pitch - column, dtype.itemsize),
+        )
+        span(
+            f,
+            column,
+            column + columns,
+            lanes,
+            lambda i, width, _: finish_elements(nest, line, i, f.load(totals.at(i, dtype.itemsize), dtype, width)),
+        )
+
+    each_index(f, row, row + rows, row_sizes, finish)
+
+
+def _packed(
+    e: Emitter, array: np.ndarray, offset: int, batch: Sequence[Axis], k: Sequence[Axis], n: Axis
+) -> tuple[Val, list[Axis]]:
+    """A constant B as [batch, panel, k, column], made once; and the batch axes with its strides."""
+    width, own = gemm.panel_width(array.dtype), [axis for axis in batch if not is_(axis.b, 0)]
+    shape, strides = zip(*((axis.size, axis.b * array.itemsize) for axis in (*own, *k, n)), strict=True)
+    lead, depths, panels = shape[: len(own)], shape[len(own) : -1], -(-n.size // width)
+
+    def pack() -> np.ndarray:
+        target = aligned_empty((*lead, panels, *depths, width), array.dtype)
+        source = view_at(array.__array_interface__["data"][0] + offset * array.itemsize, shape, array.dtype, strides)
+        by_row, whole = np.moveaxis(target, len(lead), -2), n.size // width
+        by_row[..., :whole, :] = source[..., : whole * width].reshape(*shape[:-1], whole, width)
+        if whole < panels:
+            by_row[..., whole, :] = 0
+            by_row[..., whole, : n.size % width] = source[..., whole * width :]
+        return target
+
+    steps = iter(dense_strides([*lead, panels * math.prod(depths) * width]))
+    batch = [axis if is_(axis.b, 0) else axis._replace(b=next(steps)) for axis in batch]
+    return e.literal(("packed", id(array), offset, shape, strides), pack).data, batch
+
+
+def is_worth_packing(e: Emitter, b: Tensor) -> bool:
+    if b.literal is None:
+        return False
+    chosen = e.shared.packed_weights
+    if id(b.literal) not in chosen and sum(chosen.values()) + b.literal.nbytes <= PACKING_BUDGET:
+        chosen[id(b.literal)] = b.literal.nbytes
+    return id(b.literal) in chosen
+
+
+def matmul(e: Emitter, a: Tensor, b: Tensor, shape: Sequence[Int], epilogue: Epilogue) -> None:
+    b = b if is_worth_packing(e, b) else b.view(0, b.shape, b.strides)
+    lead = shape[:-2]
+    in_a, in_b = (broadcast_strides(e, x.shape[:-2], x.strides[:-2], lead) for x in (a, b))
+    outer = [Axis(size, in_a[i], in_b[i], epilogue.strides(i)) for i, size in enumerate(lead)]
+    batch, rows = [x for x in outer if not is_(x.b, 0)], [x for x in outer if is_(x.b, 0)]  # one B: more rows
+    rows.append(Axis(shape[-2], a.strides[-2], 0, epilogue.strides(-2)))
+    depth = Axis(b.shape[-2], a.strides[-1], b.strides[-2], ())
+    contract(e, a, b, batch, rows, [depth], Axis(shape[-1], 0, b.strides[-1], epilogue.strides(-1)), epilogue)
+
+
+class _Scratch:
+    """Copies that a convolution reads in place of its operands. They are released when it has run."""
+
+    def __init__(self, e: Emitter) -> None:
+        self.e, self.made = e, list[Tensor]()
+
+    def __enter__(self) -> _Scratch:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for tensor in self.made:
+            self.e.drop(tensor)
+
+    def padded(self, x: Tensor, before: Sequence[Int], after: Sequence[Int]) -> Tensor:
+        if all(is_(width, 0) for width in (*before, *after)):
+            return x
+        order = x.likely_order() if known(x.shape[1]) and x.shape[1] < vector_lanes() else channels_last(len(x.shape))
+        sizes = [low + size + high for low, size, high in zip(before, x.shape[2:], after, strict=True)]
+        self.made.append(target := self.e.allocate(Spec((*x.shape[:2], *sizes), x.dtype), None, order))
+        padded(self.e, target, x, self.e.f.constant(0, x.dtype), [0, 0, *before])
+        return target
+
+    def with_last(self, x: Tensor, axis: int) -> Tensor:
+        """`x` with adjacent elements along `axis`, which becomes the vectors' axis."""
+        if x.literal is not None or is_(x.strides[axis], 1) or is_(x.shape[axis], 1):
+            return x
+        order = (*(i for i in channels_last(len(x.shape)) if i != axis), axis)
+        self.made.append(target := copied(self.e, x, None, order))
+        return target
+
+
+def conv(
+    e: Emitter, op: ConvolutionOp, image: Tensor, filters: Tensor, shape: Sequence[Int], epilogue: Epilogue
+) -> None:
+    window = op.window(image, filters.shape[2:])
+    with _Scratch(e) as scratch:
+        x, w = scratch.padded(image, window.before, window.after), scratch.with_last(filters, 0)
+        channels, width = w.shape[1], w.shape[0] // op.groups
+        groups = Axis(op.groups, channels * x.strides[1], width * w.strides[0], epilogue.strides(1, width))
+        rows, taps = [Axis(shape[0], x.strides[0], 0, epilogue.strides(0))], []
+        for i, (size, stride, dilation) in enumerate(
+            zip(window.kernel, window.strides, window.dilations, strict=True), 2
+        ):
+            rows.append(Axis(shape[i], x.strides[i] * stride, 0, epilogue.strides(i)))
+            taps.append(Axis(size, x.strides[i] * dilation, w.strides[i], ()))
+        depth = Axis(channels, x.strides[1], w.strides[1], ())
+        depths = [*taps, depth] if is_(x.strides[1], 1) else [depth, *taps]
+        contract(e, x, w, [groups], rows, depths, Axis(width, 0, w.strides[0], epilogue.strides(1)), epilogue)
+
+
+def conv_filters(
+    e: Emitter, op: ConvolutionOp, image: Tensor, features: Tensor, shape: Sequence[Int], epilogue: Epilogue
+) -> None:
+    window = op.window(image, shape[2:])
+    with _Scratch(e) as scratch:
+        x, g = scratch.padded(image, window.before, window.after), scratch.with_last(features, 1)
+        channels, width = shape[1], shape[0] // op.groups
+        groups = Axis(op.groups, channels * x.strides[1], width * g.strides[1], epilogue.strides(0, width))
+        rows, depths = [], [Axis(g.shape[0], x.strides[0], g.strides[0], ())]
+        for i, (size, stride, dilation) in enumerate(
+            zip(window.kernel, window.strides, window.dilations, strict=True), 2
+        ):
+            rows.append(Axis(size, x.strides[i] * dilation, 0, epilogue.strides(i)))
+            depths.append(Axis(g.shape[i], x.strides[i] * stride, g.strides[i], ()))
+        rows.append(Axis(channels, x.strides[1], 0, epilogue.strides(1)))
+        contract(e, x, g, [groups], rows, depths, Axis(width, 0, g.strides[1], epilogue.strides(0)), epilogue)
+
+
+def _phase_taps(window: Window, axis: int, phase: int) -> tuple[range, int, int]:
+    """The taps that reach image positions `phase + q * stride`; the feature that the first reads at q = 0; and
+    how far each further tap moves that."""
+    stride, dilation, reach = window.strides[axis], window.dilations[axis], phase + window.before[axis]
+    step = stride // math.gcd(stride, dilation)
+    first = next((tap for tap in range(step) if (reach - tap * dilation) % stride == 0), window.kernel[axis])
+    return range(first, window.kernel[axis], step), (reach - first * dilation) // stride, -step * dilation // stride
+
+
+def conv_transpose(
+    e: Emitter, op: ConvolutionOp, features: Tensor, filters: Tensor, shape: Sequence[Int], epilogue: Epilogue
+) -> None:
+    """Image positions that are a stride apart meet the same taps, so each such phase is a plain convolution."""
+    window = op.window(features, filters.shape[2:])
+    spatial = list(
+        zip(window.kernel, window.strides, window.dilations, window.before, shape[2:], features.shape[2:], strict=True)
+    )
+    before = [max(0, -((pad - (size - 1) * dilation) // stride)) for size, stride, dilation, pad, _, _ in spatial]
+    after = [e.max(0, (length - 1 + pad) // stride + 1 - count) for _, stride, _, pad, length, count in spatial]
+    with _Scratch(e) as scratch:
+        g, w = scratch.padded(features, before, after), scratch.with_last(filters, 1)
+        channels, width = w.shape[1], w.shape[0] // op.groups
+        groups = Axis(op.groups, width * g.strides[1], width * w.strides[0], epilogue.strides(1, channels))
+        for phases in itertools.product(*map(range, window.strides)):
+            rows, depths = [Axis(shape[0], g.strides[0], 0, epilogue.strides(0))], []
+            g_offset = w_offset = 0
+            for axis, (phase, stride) in enumerate(zip(phases, window.strides, strict=True)):
+                (taps, start, move), i = _phase_taps(window, axis, phase), axis + 2
+                rows.append(
+                    Axis((shape[i] - phase + stride - 1) // stride, g.strides[i], 0, epilogue.strides(i, stride))
+                )
+                depths.append(Axis(len(taps), move * g.strides[i], taps.step * w.strides[i], ()))
+                g_offset, w_offset = (
+                    g_offset + (start + before[axis]) * g.strides[i],
+                    w_offset + taps.start * w.strides[i],
+                )
+            depths.append(Axis(width, g.strides[1], w.strides[0], ()))
+            moved = Epilogue(epilogue.nest, [stream.moved([0, 0, *phases]) for stream in epilogue.streams])
+            columns = Axis(channels, 0, w.strides[1], epilogue.strides(1))
+            contract(e, g.view(g_offset, g.shape, g.strides), w, [groups], rows, depths, columns, moved, w_offset)

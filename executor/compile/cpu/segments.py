@@ -1,0 +1,91 @@
+"""Finds the stretches of an instruction list that run as native functions."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from xdsl.ir import SSAValue
+
+from pir.dialects.base import ViewOp
+from pir.dialects.internal import FusedOp
+from pir.executor.compile.cpu.support import PRODUCTS, can_hold, has_native_form
+from pir.executor.compile.cpu.values import in_register, is_array, is_fixed
+from pir.executor.compile.instructions import (
+    Instruction,
+    InstructionList,
+    NativeInstruction,
+    WhileInstruction,
+    YieldInstruction,
+)
+
+MOST_INSTRUCTIONS = 4000
+"""Longer straight-line code is cut into several functions, which bounds their stack frames."""
+
+
+def make_kernels_native(region: InstructionList) -> None:
+    """Wraps each fused op and each product on its own. Leaving products to BLAS would set its threads against ours."""
+    for index, instruction in enumerate(region.instructions):
+        for inner in instruction.regions:
+            make_kernels_native(inner)
+        if isinstance(instruction.op, (FusedOp, *PRODUCTS)) and has_native_form(instruction.op):
+            region.instructions[index] = _wrapped([instruction])
+
+
+def make_regions_native(region: InstructionList, in_loop: bool = False) -> None:
+    """Wraps each longest stretch that has a native form. An op without one leaves only the If and While ops around
+    it to the interpreter."""
+    instructions: list[Instruction] = []
+    for native, group in itertools.groupby(region.instructions, lambda item: _is_native(item, in_loop)):
+        stretch = list(group)
+        if native and _is_worth_a_call(stretch):
+            instructions += [
+                _wrapped(stretch[i : i + MOST_INSTRUCTIONS]) for i in range(0, len(stretch), MOST_INSTRUCTIONS)
+            ]
+            continue
+        for instruction in stretch:
+            for inner in instruction.regions:
+                make_regions_native(inner, in_loop or isinstance(instruction, WhileInstruction))
+        instructions += stretch
+    region.instructions = instructions
+
+
+def _all(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
+    return InstructionList((), list(instructions)).walk()
+
+
+def _is_native(instruction: Instruction, in_loop: bool) -> bool:
+    if isinstance(instruction, YieldInstruction):
+        return False
+    members = list(_all([instruction]))
+    if not all(has_native_form(item.op) and all(map(can_hold, item.outputs)) for item in members):
+        return False
+    # A tensor array is copied as it crosses into native code. Once in every trip, that would be quadratic.
+    return not (in_loop and any(is_array(value) for item in members for value in (*item.inputs, *item.outputs)))
+
+
+def _is_worth_a_call(stretch: Sequence[Instruction]) -> bool:
+    """A native call costs as much as a few interpreted views or scalar ops."""
+    return len(stretch) > 4 or not all(map(_is_trivial, stretch))
+
+
+def _is_trivial(instruction: Instruction) -> bool:
+    if instruction.op.regions:
+        return False
+    return isinstance(instruction.op, ViewOp) or all(map(in_register, (*instruction.inputs, *instruction.outputs)))
+
+
+def _wrapped(stretch: Sequence[Instruction]) -> NativeInstruction:
+    defined: set[SSAValue] = set()
+    released: set[SSAValue] = set()
+    used: dict[SSAValue, None] = {}
+    for item in _all(stretch):
+        defined.update(item.outputs)
+        used.update(dict.fromkeys(item.inputs))
+        released.update(item.releases, *(region.on_entry for region in item.regions))
+        if isinstance(item, WhileInstruction):
+            released.update(item.enter.releases)
+    inputs = [value for value in used if value not in defined and not is_fixed(value)]
+    outputs = [value for item in stretch for value in item.outputs if value not in released]
+    dying = [value for value in inputs if value in released]
+    return NativeInstruction(stretch[0].op, inputs, outputs, dying, code=InstructionList((), list(stretch)))

@@ -1,0 +1,1 @@
+"""Runs single ops on their reference kernels, for the instructions that have no machine code."""

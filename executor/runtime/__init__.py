@@ -1,0 +1,1 @@
+"""Runs an artifact: the pool, the ownership rules, the interpreter and the loader. It needs only NumPy."""

@@ -1,0 +1,52 @@
+"""The state of one run, and the slots in which it keeps its values."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from xdsl.ir import SSAValue
+
+from pir.errors import RunTimeoutError
+from pir.executor.runtime.pool import Pool
+
+
+class Frame:
+    """Slot `i` holds the array `arrays[i]`, and one reference to `owners[i]`. An empty slot holds None."""
+
+    __slots__ = ("arrays", "borrowed", "deadline", "owners", "pool", "timeout")
+
+    def __init__(self, arrays: list[Any], owners: list[Any], pool: Pool, timeout: float | None) -> None:
+        self.arrays, self.owners, self.pool, self.timeout = arrays, owners, pool, timeout
+        self.deadline = None if timeout is None else time.monotonic() + timeout
+        self.borrowed: list[Any] = []
+        """The inputs. Native code knows them only by their addresses, so they must outlast their slots."""
+
+    def release(self, slots: Iterable[int]) -> None:
+        arrays, owners = self.arrays, self.owners
+        for slot in slots:
+            owner = owners[slot]
+            arrays[slot] = owners[slot] = None
+            owner.count -= 1
+            if owner.count <= 0:
+                owner.free(self.pool)
+
+    def check_time(self) -> None:
+        if self.deadline is not None and time.monotonic() > self.deadline:
+            raise RunTimeoutError(f"the run timed out: it was stopped after {self.timeout:g} seconds")
+
+
+Step = Callable[[Frame], None]
+"""An instruction, bound to its slots and its kernel."""
+
+
+class Slots(dict[SSAValue, int]):
+    """Numbers values as they are first asked for."""
+
+    def __missing__(self, value: SSAValue) -> int:
+        slot = self[value] = len(self)
+        return slot
+
+    def of(self, values: Iterable[SSAValue]) -> tuple[int, ...]:
+        return tuple(self[value] for value in values)
