@@ -38,11 +38,24 @@ class ConstantOp(StoredOp):
 
 
 class WeightOp(StoredOp):
-    """A tensor kept outside the program's text, under `key`. A `trainable` one is never folded or repacked."""
+    """A tensor kept outside the program's text, under `key`. A `trainable` one is never folded or repacked.
+
+    An `anonymous` one is only a large constant: users cannot ask for it by its key.
+    """
 
     name = "pir.weight"
     key: Setting[str] = Setting(str)
     trainable: Setting[bool] = Setting(bool, False)
+    anonymous: Setting[bool] = Setting(bool, False)
+
+
+ANONYMOUS_PREFIX = "constant."
+"""Starts the keys that pir makes up for anonymous weights."""
+
+
+def looks_anonymous(key: str) -> bool:
+    """Whether a weight is anonymous, in a stored program that does not say."""
+    return key.startswith(ANONYMOUS_PREFIX)
 
 
 def constant_of(value: SSAValue) -> np.ndarray | None:

@@ -11,9 +11,10 @@ import numpy as np
 from xdsl.ir import Block, SSAValue
 
 from pir.dialects.base import CompositeOp, Ints, Op, TensorOp
-from pir.dialects.constant import ConstantOp, WeightOp, constant_of
+from pir.dialects.constant import ANONYMOUS_PREFIX, ConstantOp, WeightOp, constant_of
 from pir.dialects.control import IfOp, ProgramOp, ReturnOp, WhileOp, YieldOp, is_control
 from pir.dialects.evaluate import evaluate
+from pir.dialects.names import set_name
 from pir.dialects.program import Module
 from pir.dialects.shape import RefineOp
 from pir.dialects.types import I64, TensorType, Type, accepts, as_dtype, join, tensor_type
@@ -144,9 +145,10 @@ class Graph:
         array = self.as_array(value, dtype)
         if array.size > INLINE_ELEMENTS:
             number = len(self.weights)
-            while (key := f"constant.{number}") in self.weights:
+            while (key := f"{ANONYMOUS_PREFIX}{number}") in self.weights:
                 number += 1
-            return self.weight(key, array)
+            self.weights[key] = array
+            return self._weight_op(key, anonymous=True)
         identity = TensorType(array.dtype, array.shape), array.tobytes()
         op = self._constants.get(identity)
         if op is None or op.parent is None:
@@ -160,8 +162,12 @@ class Graph:
         old = self.weights.setdefault(name, array)  # a loop body that is built twice names its weights twice
         if old is not array and not (old.dtype == array.dtype and np.array_equal(old, array, equal_nan=True)):
             raise self.error(f"there is already another weight named {name!r}")
-        op = WeightOp.make([], {"type": TensorType(array.dtype, array.shape), "key": name}, self.place)
-        return self.wrap(self._hoisted(op).results)[0]
+        return self._weight_op(name, anonymous=False)
+
+    def _weight_op(self, key: str, anonymous: bool) -> Value:
+        array = self.weights[key]
+        settings = {"type": TensorType(array.dtype, array.shape), "key": key, "anonymous": anonymous}
+        return self.wrap(self._hoisted(WeightOp.make([], settings, self.place)).results)[0]
 
     def as_array(self, value: Any, dtype: Any) -> np.ndarray:
         try:
@@ -282,7 +288,7 @@ def sweep(block: Block) -> None:
     op = cast(Op, block.last_op).prev_op
     while op is not None:
         previous = op.prev_op
-        named = isinstance(op, WeightOp) and not op.key.startswith("constant.")
+        named = isinstance(op, WeightOp) and not op.anonymous
         if not named and not any(result.uses for result in op.results):
             block.erase_op(op)
         elif is_control(op):
@@ -295,4 +301,4 @@ def set_hint(value: SSAValue, name: str) -> None:
     """Names a value after `name`, as nearly as the text format allows."""
     hint = "".join(c if c.isascii() and c.isalnum() else "_" for c in name[-48:]).strip("_")
     if hint and not hint.isdigit():
-        value._name = hint if hint[0].isalpha() else f"v{hint}"  # the public setter would strip a suffix such as _1
+        set_name(value, hint if hint[0].isalpha() else f"v{hint}")

@@ -5,6 +5,11 @@ from __future__ import annotations
 from xdsl.ir import SSAValue
 
 
+def set_name(value: SSAValue, hint: str | None) -> None:
+    """Sets the hint as it is. xDSL's setter strips one suffix such as `_1`, so it is given one to strip."""
+    value.name_hint = hint and f"{hint}_0"
+
+
 class Names:
     """Names values as they are first asked for: by their hint, or else by number."""
 

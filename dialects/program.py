@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Block, SSAValue
 
-from pir.dialects.base import OPS, ops_of
+from pir.dialects import old_pickles, portable
 from pir.dialects.control import ProgramOp
-from pir.dialects.types import ArrayType, Type, type_of
+from pir.dialects.types import ArrayType, Type, retype, type_of  # noqa: F401
 from pir.ports import Port
 
 
@@ -44,9 +44,8 @@ class Program:
         return f"<pir.Program ({inputs}) -> ({outputs})>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Pickle would follow the linked list of ops by recursion, so hand it flat lists.
-        op = self._op
-        return _restore, (op.settings, op.place, _flatten(op.body, {}), self._weights)
+        recipe = None if self._recipe is None else self._recipe.to_plain()
+        return _unpickle, (portable.dumps(self._op), dict(self._weights), recipe)
 
 
 @dataclass
@@ -78,39 +77,16 @@ class Module:
         return Program(self.op, self.weights, self.recipe)
 
 
-def _flatten(block: Block, numbers: dict[SSAValue, int]) -> tuple[Any, ...]:
-    def define(values: Sequence[SSAValue]) -> list[tuple[Any, str | None]]:
-        numbers.update({value: len(numbers) + i for i, value in enumerate(values)})
-        return [(value.type, value.name_hint) for value in values]
-
-    arguments, ops = define(block.args), []
-    for op in ops_of(block):
-        blocks = [_flatten(inner, numbers) for inner in op.blocks]
-        ops.append((op.name, [numbers[v] for v in op.operands], op.settings, op.place, blocks, define(op.results)))
-    return arguments, ops
+# Pickles name these two functions, so they keep their names and their place.
 
 
-def _unflatten(flat: tuple[Any, ...], values: list[SSAValue]) -> Block:
-    def define(new: Sequence[SSAValue], facts: list[tuple[Any, str | None]]) -> None:
-        for value, (type_, hint) in zip(new, facts, strict=True):
-            retype(value, type_)
-            value._name = hint
-        values.extend(new)
+def _unpickle(data: bytes, weights: dict[str, np.ndarray], recipe: Any) -> Program:
+    if recipe is not None:
+        from pir.variants import Recipe
 
-    arguments, ops = flat
-    block = Block(arg_types=[type_ for type_, _ in arguments])
-    define(block.args, arguments)
-    for name, operands, settings, place, blocks, results in ops:
-        inner = [_unflatten(item, values) for item in blocks]
-        block.add_op(op := OPS[name].make([values[i] for i in operands], settings, place, inner))
-        define(op.results, results)
-    return block
+        recipe = Recipe.from_plain(recipe)
+    return Program(portable.loads(data), weights, recipe)
 
 
 def _restore(settings: dict[str, Any], place: Any, body: tuple[Any, ...], weights: dict[str, np.ndarray]) -> Program:
-    return Program(ProgramOp.make([], settings, place, [_unflatten(body, [])]), weights)
-
-
-def retype(value: SSAValue, type_: Type) -> None:
-    """Changes a value's type where it stands. xDSL's own way makes a new value, which would stale every table."""
-    value._type = type_
+    return Program(old_pickles.unflatten(settings, place, body), weights)

@@ -126,6 +126,11 @@ def tensor_type(value: SSAValue) -> TensorType:
     return value.type
 
 
+def retype(value: SSAValue, type_: Type) -> None:
+    """Changes a value's type where it stands. xDSL's own way makes a new value, which would stale every table."""
+    value._type = type_
+
+
 def join(a: Type, b: Type) -> Type | None:
     """The narrowest type that holds the values of both, or None if their kinds or dtypes differ."""
     if a == b:

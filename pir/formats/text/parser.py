@@ -12,7 +12,7 @@ from xdsl.ir import Block, SSAValue
 
 from pir.dialects.array import ArrayAddOp, ArrayOp
 from pir.dialects.base import OPS, Op, TensorOp
-from pir.dialects.constant import ConstantOp, WeightOp
+from pir.dialects.constant import ConstantOp, WeightOp, looks_anonymous
 from pir.dialects.control import IfOp, ProgramOp, RegionOp, ReturnOp, TerminatorOp, WhileOp
 from pir.dialects.graph import INLINE_ELEMENTS, set_hint
 from pir.dialects.index import IndexedOp, ScatterOp
@@ -288,7 +288,8 @@ class _Parser:
             )
         if cls is ConstantOp:
             return self.add(cls, [], settings | {"data": data}, place)
-        weight = cast(WeightOp, self.add(cls, [], settings, place))
+        implied = {"anonymous": looks_anonymous(str(settings.get("key")))}
+        weight = cast(WeightOp, self.add(cls, [], implied | settings, place))
         same = self.declared.setdefault(weight.key, weight).type == type_
         if same and data is not None:
             same = self.weights.setdefault(weight.key, array_of(data, type_)).tobytes() == data

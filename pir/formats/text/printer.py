@@ -11,7 +11,7 @@ import numpy as np
 from xdsl.ir import Block
 
 from pir.dialects.base import Op, ops_of
-from pir.dialects.constant import ConstantOp, WeightOp
+from pir.dialects.constant import ConstantOp, WeightOp, looks_anonymous
 from pir.dialects.control import IfOp, RegionOp, ReturnOp, WhileOp
 from pir.dialects.names import Names
 from pir.dialects.program import Module
@@ -83,10 +83,13 @@ class _Printer:
         return ", ".join(names)
 
     def settings(self, op: Op) -> str:
+        defaults = {key: setting.default for key, setting in op.SETTINGS.items()}
+        if isinstance(op, WeightOp):
+            defaults["anonymous"] = looks_anonymous(op.key)
         shown = [
             f"{key} = {format_setting(value)}"
             for key, value in op.settings.items()
-            if key not in IMPLIED_SETTINGS and (isinstance(value, np.dtype) or value != op.SETTINGS[key].default)
+            if key not in IMPLIED_SETTINGS and (isinstance(value, np.dtype) or value != defaults[key])
         ]
         return f"{{{', '.join(shown)}}}" if shown else ""
 
