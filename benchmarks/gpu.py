@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import importlib.metadata
 import importlib.util
+import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -25,6 +26,8 @@ from cases import write_case
 from measure import Inputs, check
 from tables import Cell, print_table, ratio
 from workloads import WORKLOADS
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime sends telemetry by default
 
 PEERS = {"torch": ("PyTorch", "torch"), "jax": ("JAX", "jax"), "ort": ("ONNX Runtime", "onnxruntime")}
 

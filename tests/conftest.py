@@ -3,6 +3,8 @@ import os
 import pytest
 from support import DEVICES
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before any test imports ONNX Runtime, or starts a process that does
+
 
 def pytest_configure(config):
     """Keeps the code that tests compile out of the user's own cache."""
