@@ -38,6 +38,42 @@ def test_the_loss_comes_first_and_then_a_gradient_for_each_name(level, device):
     assert_matches(run(step, INPUTS, level, device), expected)
 
 
+def test_outputs_have_distinct_names():
+    b = pir.Builder()
+    x = b.input("x", np.float32, [2])
+    step = pir.value_and_grad(b.build(y=x, loss=x + 1, loss_1=x + 2, grad_x=x + 3), ["x", "x"], other_outputs=True)
+    assert [port.name for port in step.outputs] == "loss grad_x grad_x_1 loss_2 loss_1 grad_x_2".split()
+    assert_matches(run(step, {"x": [0, 0]}, 0), [np.float32(0), *np.float32([[1, 1], [1, 1], [1, 1], [2, 2], [3, 3]])])
+
+
+def _positive(b, x):
+    return b.check(x, x > 0, "not positive")
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda b, x, y: _positive(b, (x + y).sum()),
+        lambda b, x, y: x + _positive(b, y),
+        lambda b, x, y: x + b.floor(_positive(b, y)),
+        lambda b, x, y: b.if_(y != 7, lambda: x + _positive(b, y), lambda: x + _positive(b, -y)),
+        lambda b, x, y: b.while_(
+            lambda i, _: i < 2, lambda i, z: (i + 1, z + _positive(b, y + 1 - i.astype(y.dtype))), (0, x)
+        )[1],
+    ],
+    ids=["loss", "no gradient", "flat", "branch", "loop"],
+)
+@pytest.mark.parametrize("is_array", [False, True], ids=["tensor", "array"])
+def test_a_check_on_the_way_to_the_loss_holds_for_the_gradients_alone(loss, is_array, level):
+    b = pir.Builder()
+    x, y = b.input("x", np.float32, [], is_array=is_array), b.input("y", np.float32)
+    exe = checked(pir.grad(b.build(loss(b, x[0] if is_array else x, y), _positive(b, -y)), ["x"]), level)
+    zero, one = ([np.float32(n)] if is_array else np.float32(n) for n in (0, 1))
+    assert_matches(exe.run({"x": zero, "y": 1}), [one])
+    with pytest.raises(pir.PirError, match=r"test_training.py:\d+:\d+: .*not positive"):
+        exe.run({"x": zero, "y": 0})
+
+
 def test_the_program_is_left_as_it_was():
     program = linear()
     before = print_module(Module.view(program))

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
+from typing import cast
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, SSAValue
 
+from pir.dialects.array import ArrayAppendOp, ArrayCreateOp, ArrayLengthOp, ArrayWriteOp
 from pir.dialects.base import LiteralOp, ViewOp, ops_of
 from pir.dialects.bits import EntropyOp
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import ReturnOp, WhileOp, block_of, walk
 from pir.dialects.graph import set_hint
 from pir.dialects.program import Module
-from pir.dialects.shape import BroadcastOp
+from pir.dialects.shape import BroadcastOp, ReshapeOp, SqueezeOp, UnsqueezeOp
 from pir.dialects.types import ArrayType, Payload, type_of
 from pir.dialects.value import Value
 from pir.dialects.verify import verify
 from pir.errors import InputError, suggestion
 from pir.passes.autodiff.backward import Counting
-from pir.passes.autodiff.flow import prune, reachable, sources
+from pir.passes.autodiff.checks import after_checks, checks_under
+from pir.passes.autodiff.flow import counter_step, following, initial, is_zero, prune, reachable, sources
 from pir.passes.autodiff.reverse import Reversal
 from pir.passes.expand import unfuse
 from pir.passes.rewrite import erase, move_before, replace
@@ -47,6 +51,7 @@ def differentiate(module: Module, wrt: Sequence[str], value: bool = False, other
     _gather_literals(module)
     variables = {name: _variable(module, name) for name in wrt}
     _hoist_views(module)
+    _find_appends(module)
     end = module.op.end
     if not end.operands or type_of(end.operands[0]).dtype.kind != "f":
         found = f"{end.names[0]!r} is a {end.operands[0].type}" if end.operands else "the program has none"
@@ -59,15 +64,30 @@ def differentiate(module: Module, wrt: Sequence[str], value: bool = False, other
     prune(module.body)
     _mark_state(loss, [x for _, x in after])
 
+    checks = set() if value else checks_under(loss)
     gradients = dict(zip(variables, Reversal(module, loss, list(variables.values())).program(), strict=True))
+    if checks:
+        gradients[wrt[0]] = after_checks(b, checks, gradients[wrt[0]])
     for name, gradient in gradients.items():
         if not gradient.name_hint:
             set_hint(gradient, PREFIX + name)
-    _set_outputs(module, [*[("loss", loss)] * value, *((PREFIX + name, gradients[name]) for name in wrt), *after])
+    outputs = [*[("loss", loss)] * value, *((PREFIX + name, gradients[name]) for name in wrt), *after]
+    _set_outputs(module, _distinct(outputs))
     prune(module.body)
     used = {op.key for op in ops_of(module.body) if isinstance(op, WeightOp)}
     module.weights = {key: array for key, array in module.weights.items() if key in used}
     verify(module.op)
+
+
+def _distinct(outputs: Sequence[tuple[str, SSAValue]]) -> list[tuple[str, SSAValue]]:
+    """Where a name comes again, it gets the first of the suffixes _1, _2, ... that gives a new one."""
+    taken, named = {name for name, _ in outputs}, dict[str, SSAValue]()
+    for name, x in outputs:
+        if name in named:
+            name = next(new for n in itertools.count(1) if (new := f"{name}_{n}") not in taken)
+            taken.add(name)
+        named[name] = x
+    return list(named.items())
 
 
 def _set_outputs(module: Module, outputs: Sequence[tuple[str, SSAValue]]) -> None:
@@ -129,3 +149,26 @@ def _hoist_views(module: Module) -> None:
             movable = isinstance(op, ViewOp) and not isinstance(op, BroadcastOp) and not op.BARRIER
             if movable and all(block_of(value) is not loop.body for value in op.operands) and not op.can_fail():
                 move_before(op, loop)
+
+
+def _find_appends(module: Module) -> None:
+    """Makes an append of each write that is always just past the end, so that no run has to ask what it overwrote."""
+    for op in walk(module.body):
+        if isinstance(op, ArrayWriteOp) and _is_past_the_end(op):
+            append = ArrayAppendOp.make(op.operands[:2], at=op.place)
+            cast(Block, op.parent).insert_op_before(append, op)
+            replace(op, append.results)
+
+
+def _is_past_the_end(op: ArrayWriteOp) -> bool:
+    """Whether the position is the array's length, or counts the trips of a loop that adds one element on each."""
+    array, _, position = op.operands
+    while isinstance(position.owner, ReshapeOp | SqueezeOp | UnsqueezeOp):
+        position = position.owner.operands[0]
+    if isinstance(position.owner, ArrayLengthOp):
+        return position.owner.operands[0] is array
+    if not (isinstance(loop := op.parent_op(), WhileOp) and array.owner is position.owner is loop.body):
+        return False
+    items, counter = map(loop.body.args.index, (array, position))
+    from_empty = isinstance(initial(loop, items).owner, ArrayCreateOp) and following(loop, items) is op.result
+    return from_empty and is_zero(initial(loop, counter)) and counter_step(loop, counter) == 1

@@ -45,6 +45,10 @@ class Counting(Builder):
         zero = self.constant(0)
         return self.loop(count > 0, [zero, *initial], trip, [zero.type, *types] if types else ())[1:]
 
+    def filled(self, count: Value, empty: Value, item: Value) -> Value:
+        """An array that holds `item` `count` times."""
+        return self.repeat(count, [empty], lambda _, to: [self.append(to, item)])[0]
+
 
 class Backward(Counting):
     def __init__(self, module: Module) -> None:
@@ -109,8 +113,7 @@ class Backward(Counting):
 
     def zero_gradient(self, x: Value) -> Value:
         if isinstance(x.type, ArrayType):
-            blank = self.blank(x)
-            return self.repeat(self.length(x), [self.no_gradients(x)], lambda _, to: [self.append(to, blank)])[0]
+            return self.filled(self.length(x), self.no_gradients(x), self.blank(x))
         return self.zeros(self.dims(x) if x.ranked else [self.shape(x).prod()], x.dtype)
 
     def add_gradients(self, first: Value, second: Value) -> Value:

@@ -18,7 +18,6 @@ from xdsl.ir import Operation, SSAValue
 
 from pir.dialects.array import ArrayAppendOp, ArrayCreateOp, ArrayPopOp
 from pir.dialects.base import ops_of
-from pir.dialects.constant import constant_of
 from pir.dialects.control import WhileOp, block_of, terminator, walk
 from pir.dialects.logic import GreaterOp
 from pir.dialects.program import Module
@@ -26,7 +25,17 @@ from pir.dialects.types import SIZE, type_of
 from pir.dialects.value import Value
 from pir.passes.autodiff import tapes
 from pir.passes.autodiff.backward import Counting
-from pir.passes.autodiff.flow import advance, carry, counter_step, following, initial, prune, reachable, sources
+from pir.passes.autodiff.flow import (
+    advance,
+    carry,
+    counter_step,
+    following,
+    initial,
+    is_zero,
+    prune,
+    reachable,
+    sources,
+)
 from pir.passes.cost import estimated_bytes
 from pir.passes.rewrite import forward
 
@@ -65,7 +74,7 @@ class _Pair:
     @staticmethod
     def starting_at(loop: WhileOp) -> _Pair | None:
         for count in loop.results:
-            if count.type == SIZE and _is_zero(initial(loop, count.index)) and counter_step(loop, count.index) == 1:
+            if count.type == SIZE and is_zero(initial(loop, count.index)) and counter_step(loop, count.index) == 1:
                 for use in count.uses:
                     if isinstance(undo := use.operation, WhileOp) and _counts_down(undo, use.index - 1):
                         places = {i: _place_of_tape(loop, i, undo) for i in range(len(loop.results))}
@@ -74,14 +83,10 @@ class _Pair:
         return None
 
 
-def _is_zero(value: SSAValue) -> bool:
-    return (number := constant_of(value)) is not None and not number.any()
-
-
 def _counts_down(loop: WhileOp, index: int) -> bool:
     tests = (loop.operands[0], initial(loop, index)), (terminator(loop.body).operands[0], following(loop, index))
     return counter_step(loop, index) == -1 and all(
-        isinstance(op := test.owner, GreaterOp) and op.operands[0] is left and _is_zero(op.operands[1])
+        isinstance(op := test.owner, GreaterOp) and op.operands[0] is left and is_zero(op.operands[1])
         for test, left in tests
     )
 

@@ -95,6 +95,10 @@ def advance(loop: WhileOp, values: Sequence[Value]) -> list[Value]:
     return [Value(x.builder, add_result(loop, type_of(loop.body.args[len(loop.results)]), [x.ssa])) for x in values]
 
 
+def is_zero(value: SSAValue) -> bool:
+    return (number := constant_of(value)) is not None and not number.any()
+
+
 def counter_step(loop: WhileOp, index: int) -> int | None:
     """The constant that each trip adds to an integer loop value, if there is one."""
     argument, op = loop.body.args[index], following(loop, index).owner

@@ -13,21 +13,25 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, cast
 
 from xdsl.ir import Block, SSAValue
 
+from pir.dialects.array import ArrayEditOp, ArrayReadOp
 from pir.dialects.base import LiteralOp, Op, ops_of
-from pir.dialects.constant import is_literal
+from pir.dialects.constant import constant_of, is_literal
 from pir.dialects.control import IfOp, WhileOp, block_of, blocks_under, captures, terminator
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.program import Module
 from pir.dialects.types import SIZE, ArrayType, TensorType, join, type_of
 from pir.dialects.value import Value
 from pir.passes.autodiff import tapes
-from pir.passes.autodiff.activity import active_values
+from pir.passes.autodiff.activity import Certainty, active_values
 from pir.passes.autodiff.backward import Backward
-from pir.passes.autodiff.flow import add_result, advance, carry, counter_step, following, initial
+from pir.passes.autodiff.flow import add_result, advance, carry, counter_step, following, initial, reachable, sources
 from pir.passes.autodiff.gradients import Sums
+from pir.passes.autodiff.reach import Gradient, Tally, always, chosen, cleaned, counted, evidence, shown
 from pir.passes.autodiff.residuals import Residuals
 from pir.passes.cost import SMALL, estimated_bytes
 from pir.passes.rewrite import move_before
@@ -38,6 +42,7 @@ class Reversal:
         self.b = Backward(module)
         self.root, self.loss, self.wrt = module.body, loss, wrt
         self._active = active_values(loss, wrt)
+        self._certainty = Certainty()
         self._forward = set(blocks_under(module.body))
         self._gradients: set[SSAValue] = set()
 
@@ -46,9 +51,9 @@ class Reversal:
         b, sums, end = self.b, self._sums(), terminator(self.root)
 
         def build() -> list[Value]:
-            sums.add(self.loss, b.constant(1, type_of(self.loss).dtype))
+            sums.add(self.loss, Gradient(b.constant(1, type_of(self.loss).dtype), b.constant(True)))
             self._block(self.root, sums)
-            return [b.as_output(sums.take(value), b.of(value)) for value in self.wrt]
+            return [b.as_output(self._take_clean(sums, value).amount, b.of(value)) for value in self.wrt]
 
         backward = b.region([], build)
         given = {*self.root.args, *end.operands}
@@ -77,40 +82,81 @@ class Reversal:
             self._gradients,
         )
 
-    def _pass_on(self, sums: Sums, g: Value, source: SSAValue, target: SSAValue) -> None:
+    def _take_clean(self, sums: Sums, value: SSAValue) -> Gradient[Value]:
+        return cleaned(self.b, sums.take(value), self.b.of(value))
+
+    def _pass_on(self, sums: Sums, g: Gradient[Value], source: SSAValue, target: SSAValue) -> None:
         """Adds the gradient of `source` to that of `target`, which a region or a loop handed to it."""
         if self._is_active(target):
-            sums.add(target, self.b.conformed(g, *self.b.wrap([source, target])))
+            sums.add(target, replace(g, amount=self.b.conformed(g.amount, *self.b.wrap([source, target]))))
+
+    def _captures(self, op: Op) -> list[SSAValue]:
+        return list(filter(self._is_active, dict.fromkeys(value for block in op.blocks for value in captures(block))))
 
     def _block(self, block: Block, sums: Sums) -> None:
         for op in reversed(ops_of(block)):
             if isinstance(op, LiteralOp) or not any(v in sums and self._is_active(v) for v in op.results):
                 continue
             with self.b.located(op.place):
-                if isinstance(op, IfOp):
-                    self._if(op, sums)
-                elif isinstance(op, WhileOp):
-                    self._while(op, sums)
-                else:
-                    self._op(op, sums)
+                taken = [*op.results, *self._captures(op)]
+                if (reached := sums.shared_flag(taken)) is None or always(reached):
+                    self._reverse(op, sums)
+                else:  # so that a loop ahead of a branch tests nothing on each trip
+                    inner, stray = sums.split_off(taken)
+                    scaled = self._reverse(op, inner)
+                    sums.merge(inner, reached, stray or scaled)
 
-    def _op(self, op: Op, sums: Sums) -> None:
+    def _reverse(self, op: Op, sums: Sums) -> bool:
+        """Passes the gradients of the results of `op` on, and tells whether it may multiply them by a slope."""
+        if isinstance(op, IfOp):
+            self._if(op, sums)
+        elif isinstance(op, WhileOp):
+            self._while(op, sums)
+        else:
+            return self._op(op, sums)
+        return True
+
+    def _op(self, op: Op, sums: Sums) -> bool:
         b, operands = self.b, self.b.wrap(op.operands)
-        gradients = op.vjp(b, *map(sums.take, op.results), *b.wrap(op.results), *operands)
-        for x, g in zip(operands, gradients, strict=False):
-            if g is not None and self._is_active(x.ssa):
-                if isinstance(op, ElementwiseOp) and isinstance(g, Value):
-                    g = b.unbroadcast(g, x, b.of(op.result))
-                sums.add(x.ssa, g)
+        seeds, values = [self._take_clean(sums, result) for result in op.results], [*b.wrap(op.results), *operands]
+        certain = self._certainty.operands(op, [i for i, g in enumerate(seeds) if g.is_certain])
+        reached, reads = functools.reduce(sums.either, (g.reached for g in seeds)), None
+        if isinstance(op, ArrayReadOp | ArrayEditOp) and op.operands[0] not in certain:
+            reads = op.vjp(cast(Backward, Tally(b)), *(counted(b, g) for g in seeds), *values)
+        amounts, scaled = op.vjp(b, *(g.amount for g in seeds), *values), False
+        for i, (x, amount) in enumerate(zip(operands, amounts, strict=False)):
+            if amount is None or not self._is_active(x.ssa):
+                continue
+            if isinstance(amount, Value) and not isinstance(op, ArrayEditOp):
+                scaled = scaled or self._is_scaled(op, amount, seeds)
+                amount = b.unbroadcast(amount, x, b.of(op.result)) if isinstance(op, ElementwiseOp) else amount
+            g: Gradient[Any] = Gradient(amount, reached, len(seeds) > 1 and scaled)
+            if reads is not None and x.ssa not in certain:
+                count: Any = reads[i]
+                g = replace(g, reads=count) if isinstance(x.type, ArrayType) else replace(g, reached=count > 0)
+            sums.add(x.ssa, g)
+        return scaled
+
+    def _is_scaled(self, op: Op, amount: Value, seeds: Sequence[Gradient[Value]]) -> bool:
+        """Whether any floating-point value has gone into `amount`, other than `seeds` and the rule's own zeros."""
+        given = {g.amount.ssa for g in seeds}
+
+        def inputs(value: SSAValue) -> list[SSAValue]:
+            if value in given or block_of(value) in self._forward:
+                return []
+            return [source for source in sources(value) if type_of(source).dtype.kind == "f"]
+
+        leaves = [value for value in reachable([amount.ssa], inputs) - given if not inputs(value)]
+        return any((number := constant_of(value)) is None or number.any() or value in op.operands for value in leaves)
 
     # If
 
     def _if(self, op: IfOp, sums: Sums) -> None:
         """The gradients of the captures go in and come out, so that a branch adds to them in place."""
-        b = self.b
+        b, outer = self.b, self._captures(op)
         seeds = {result: sums.take(result) for result in op.results if result in sums}
-        outer = list(filter(self._is_active, dict.fromkeys(v for block in op.blocks for v in captures(block))))
         so_far = {value: sums.whole.pop(value) for value in outer if value in sums.whole}
+        ends: list[list[Gradient[Value]]] = []
 
         def reverse(block: Block) -> list[Value]:
             inner = self._sums()
@@ -118,10 +164,12 @@ class Reversal:
             for result, g in seeds.items():
                 self._pass_on(inner, g, result, terminator(block).operands[result.index])
             self._block(block, inner)
-            return [inner.take(value) for value in outer]
+            ends.append([inner.take(value) for value in outer])
+            return [g.amount for g in ends[-1]]
 
         blocks = [b.region([], functools.partial(reverse, block)) for block in op.blocks]
-        for value, g in zip(outer, b.insert(IfOp.make(op.operands, at=op.place, blocks=blocks)), strict=True):
+        b.insert(choice := IfOp.make(op.operands, at=op.place, blocks=blocks))
+        for value, g in zip(outer, chosen(b, choice, *ends), strict=True):
             sums.add(value, g)
         spare: list[SSAValue] = []
         for side, backward in enumerate(blocks):
@@ -174,27 +222,42 @@ class Reversal:
     def _while(self, op: WhileOp, sums: Sums) -> None:
         b = self.b
         carried = [result.index for result in op.results if self._is_active(result)]
-        outer = list(filter(self._is_active, captures(op.body)))
-        starts = [sums.take(value) for value in (*(op.results[i] for i in carried), *outer)]
+        outer = self._captures(op)
+        starts = [self._take_clean(sums, value) for value in (*(op.results[i] for i in carried), *outer)]
+        certain = self._certainty.carried(op, [i for i, g in zip(carried, starts, strict=False) if g.is_certain])
+        settled = [*(i in certain for i in carried), *(g.is_certain for g in starts[len(carried) :])]
+        unsure = [k for k, sure in enumerate(settled) if not sure]  # the loop carries whether these are reached
+        firsts = [*(g.amount for g in starts), *(evidence(b, starts[k]) for k in unsure)]
         loop = op if op.parent is self.root else self._run_again(op)
         state = [*(loop.body.args[i] for i in carried), *outer]
         with b.ahead_of(terminator(loop.body)):
             (count,) = advance(loop, [trips + 1 for trips in carry(loop, [b.constant(0)])])
+        ends: list[Gradient[Value]] = []
 
-        def trip(left: Value, *gradients: Value) -> list[Value]:
-            left, inner = left - 1, self._sums()
+        def gathered(values: Sequence[Value]) -> list[Gradient[Value]]:
+            signs = dict(zip(unsure, values[len(state) :], strict=True))
+            return [shown(b, amount, signs.get(k)) for k, amount in enumerate(values[: len(state)])]
+
+        def trip(left: Value, *values: Value) -> list[Value]:
+            left, inner, gradients = left - 1, self._sums(), gathered(values)
             for value, g in zip(outer, gradients[len(carried) :], strict=True):
                 inner.add(value, g)
             for i, g in zip(carried, gradients, strict=False):
                 self._pass_on(inner, g, loop.body.args[i], following(loop, i))
             self._block(loop.body, inner)
-            return [left > 0, left, *map(inner.take, state)]
+            more = left > 0
+            ends.extend(self._take_clean(inner, value) for value in state)
+            return [more, left, *(g.amount for g in ends), *(evidence(b, ends[k]) for k in unsure)]
 
         again = count > 0
-        body = b.region([SIZE, *map(b.gradient_type, b.wrap(state))], trip)
-        backward = WhileOp.make([x.ssa for x in (again, count, *starts)], at=op.place, blocks=[body])
-        _, *gradients = b.insert(backward)
+        body = b.region([SIZE, *map(b.gradient_type, b.wrap(state)), *(x.type for x in firsts[len(state) :])], trip)
+        backward = WhileOp.make([x.ssa for x in (again, count, *firsts)], at=op.place, blocks=[body])
+        gradients = gathered(b.insert(backward)[1:])
         self._record(loop, backward)
+        entered = b.of(op.operands[0]).reshape(())
+        for k in unsure:
+            if ends[k].is_certain and starts[k].reads is None:  # any trip reaches it
+                gradients[k] = Gradient(gradients[k].amount, sums.either(starts[k].reached, entered))
         for value, g in zip(outer, gradients[len(carried) :], strict=True):
             sums.add(value, g)
         for i, g in zip(carried, gradients, strict=False):
