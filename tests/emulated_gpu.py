@@ -19,8 +19,8 @@ from pathlib import Path
 import numpy as np
 
 from pir.executor.cuda import device
+from pir.executor.cuda.calls import Launch
 from pir.executor.cuda.gpu import Gpu
-from pir.executor.cuda.tape import Launch
 from pir.executor.runtime.memory import HOST
 
 COMPILER = shutil.which("g++")

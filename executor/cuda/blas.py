@@ -11,7 +11,7 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from pir.dialects.types import F16, F32, F64
 from pir.errors import RunError
-from pir.executor.cuda.tape import Gemm
+from pir.executor.cuda.calls import Gemm
 
 WORKSPACE_BYTES = 32 << 20
 _DATA = {F32: 0, F64: 1, F16: 2}

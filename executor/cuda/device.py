@@ -20,12 +20,12 @@ from pir.dialects.types import DTYPES
 from pir.errors import InputError, MemoryLimitError, PirError, RunError, VerifyError
 from pir.executor.compile.instructions import Instruction, OpInstruction, Plan
 from pir.executor.cuda import steps
+from pir.executor.cuda.calls import Routines
 from pir.executor.cuda.gpu import Gpu, GpuKernel, Mailbox
 from pir.executor.cuda.host_loops import compile_host_loops
 from pir.executor.cuda.kernels import has_kernel, recorder
 from pir.executor.cuda.recording import Recorders
-from pir.executor.cuda.segments import Context, Segment, form_segments, is_recordable, segment_step
-from pir.executor.cuda.tape import Routines
+from pir.executor.cuda.segments import GpuProgram, Segment, form_segments, is_recordable, segment_step
 from pir.executor.device import Device
 from pir.executor.options import Options
 from pir.executor.reference.steps import kernel_step
@@ -58,7 +58,7 @@ class CudaDevice(Device):
         self._host_loops: dict[Instruction, Device] = {}
         self._sites: dict[int, Op] = {}
         recorders = Recorders(gpu, Routines(gpu.load), functools.cache(recorder), functools.partial(_site, self._sites))
-        self._context = Context(gpu, recorders, self._on_device, functools.partial(_check, gpu, self._sites))
+        self._program = GpuProgram(gpu, recorders, self._on_device, functools.partial(_check, gpu, self._sites))
 
     def target(self) -> Target:
         return Target("cuda", has_kernel)
@@ -79,17 +79,17 @@ class CudaDevice(Device):
         if instruction in self._host_loops:
             return self._host_loops[instruction].bind(instruction, slots)
         if isinstance(instruction, Segment):
-            return segment_step(instruction.members, slots, self._context)
+            return segment_step(instruction.members, slots, self._program)
         if not isinstance(instruction, OpInstruction):
             return None
         if isinstance(op, TransferOp):
             make = steps.to_host if isinstance(op, ToHostOp) else steps.to_device
-            return make(instruction, slots, self._context)
+            return make(instruction, slots, self._program)
         if isinstance(op, ViewOp):
             is_row = isinstance(op, IndexOp) and op.result in self._on_device
             return steps.index(instruction, slots, self.gpu) if is_row else None
         if is_recordable(instruction, self._on_device):
-            return segment_step([instruction], slots, self._context)
+            return segment_step([instruction], slots, self._program)
         if isinstance(op, TensorOp) and op.result in self._on_device:
             return kernel_step(instruction, slots, self.gpu, functools.partial(_reference_kernel, self.gpu, op))
         return None
@@ -103,7 +103,7 @@ class CudaDevice(Device):
                 yield
         finally:  # an index out of range came before any error that the host has met since
             if kernel.mailbox:
-                self._context.check(kernel.mailbox)
+                self._program.check(kernel.mailbox)
 
     def place(self, array: np.ndarray, memory: Memory) -> Array:
         if memory is HOST and isinstance(array, np.ndarray):

@@ -23,11 +23,11 @@ from pir.dialects.kernel import Array
 from pir.dialects.types import DType
 from pir.errors import RunError
 from pir.executor.cuda.blas import WORKSPACE_BYTES, Blas
+from pir.executor.cuda.calls import Call, Launch
 from pir.executor.cuda.gpu import Gpu
 from pir.executor.cuda.nvrtc import compile_kernel
 from pir.executor.cuda.prelude import THREADS
 from pir.executor.cuda.source import ENTRY
-from pir.executor.cuda.tape import Call, Launch
 
 KEPT_BYTES = 128 << 20
 """How much freed memory the driver may keep for us, until a shrink. Each run's outputs come out of it."""

@@ -13,9 +13,9 @@ import numpy as np
 from pir.dialects.base import Ints
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.types import MAX_RANK, DType
+from pir.executor.cuda.calls import Call, CallList, Routines
 from pir.executor.cuda.layout import ARENA, Layout
 from pir.executor.cuda.moves import copy
-from pir.executor.cuda.tape import Call, Routines, Tape
 from pir.executor.runtime.memory import Memory
 from pir.executor.runtime.pool import Pool
 
@@ -96,9 +96,9 @@ class Gpu(Memory):
 
     def copying(self, shape: Ints, strides: Ints, from_shape: Ints, from_strides: Ints, dtype: DType) -> list[Call]:
         """The calls of a copy. The bases after `ARENA` are its target and its source."""
-        tape = Tape(self._routines)
-        copy(tape, Layout(ARENA + 1, 0, shape, strides, dtype), Layout(ARENA + 2, 0, from_shape, from_strides, dtype))
-        return tape.calls
+        calls = CallList(self._routines)
+        copy(calls, Layout(ARENA + 1, 0, shape, strides, dtype), Layout(ARENA + 2, 0, from_shape, from_strides, dtype))
+        return calls.made
 
     def copy(self, out: Array, x: Array) -> None:
         """Between two arrays on the GPU, of one dtype, that do not overlap. `x` broadcasts."""

@@ -17,44 +17,50 @@ from pir.dialects.reduce import ArgExtremeOp, CumSumOp, ReduceOp
 from pir.dialects.shape import IotaOp
 from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
 from pir.executor.cuda import moves, scan, windows
+from pir.executor.cuda.calls import CallList
 from pir.executor.cuda.layout import Layout
 from pir.executor.cuda.matmul import Epilogue
 from pir.executor.cuda.nests import NestKernel, record_product
-from pir.executor.cuda.tape import Tape
 
-Recorder = Callable[[Tape, Sequence[Layout], Sequence[Any]], None]
+Recorder = Callable[[CallList, Sequence[Layout], Sequence[Any]], None]
 """Records the calls that fill an op's results from its operands: layouts, and then sizes as ints."""
 
 
-def _product(tape: Tape, op: Op, out: Layout, a: Layout, b: Layout) -> None:
-    record_product(tape, op, Epilogue.storing(out), a, b)
+def _single(record: Callable[..., None]) -> Callable[[Op], Recorder]:
+    """For a function of the call list, the op, its result and its operands."""
+    return lambda op: lambda calls, outs, operands: record(calls, op, *outs, *operands)
 
 
-_RECORDERS: dict[type, Callable[..., None]] = {
-    ArgExtremeOp: moves.arg_extreme,
-    ArgMaxPoolOp: windows.argmax_pool,
-    BitCastOp: moves.bitcast,
-    ConcatOp: moves.concat,
-    ConvFiltersOp: windows.conv_filters,
-    ConvOp: _product,
-    ConvTransposeOp: windows.conv_transpose,
-    CumSumOp: scan.cumsum,
-    GatherOp: moves.gather,
-    IotaOp: moves.iota,
-    MatMulOp: _product,
-    PadOp: moves.pad,
-    PoolOp: windows.pool,
-    ScatterOp: moves.scatter,
-    SetSliceOp: moves.set_slice,
+def _product(calls: CallList, op: Op, out: Layout, a: Layout, b: Layout) -> None:
+    record_product(calls, op, Epilogue.storing(out), a, b)
+
+
+KERNELS: dict[type, Callable[[Op], Recorder]] = {
+    ArgExtremeOp: _single(moves.arg_extreme),
+    ArgMaxPoolOp: _single(windows.argmax_pool),
+    BitCastOp: _single(moves.bitcast),
+    ConcatOp: _single(moves.concat),
+    ConvFiltersOp: _single(windows.conv_filters),
+    ConvOp: _single(_product),
+    ConvTransposeOp: _single(windows.conv_transpose),
+    CumSumOp: _single(scan.cumsum),
+    ElementwiseOp: NestKernel,
+    FusedOp: NestKernel,
+    GatherOp: _single(moves.gather),
+    IotaOp: _single(moves.iota),
+    MatMulOp: _single(_product),
+    PadOp: _single(moves.pad),
+    PoolOp: _single(windows.pool),
+    ReduceOp: NestKernel,
+    ScatterOp: _single(moves.scatter),
+    SetSliceOp: _single(moves.set_slice),
 }
+"""What makes the recorder of an op, by the op's class or the nearest of its bases."""
 
 
 def has_kernel(op: Op) -> bool:
-    return isinstance(op, (FusedOp, ElementwiseOp, ReduceOp, *_RECORDERS))
+    return any(kind in KERNELS for kind in type(op).__mro__)
 
 
 def recorder(op: Op) -> Recorder:
-    record = next((record for kind, record in _RECORDERS.items() if isinstance(op, kind)), None)
-    if record is None:
-        return NestKernel(op)
-    return lambda tape, outs, operands: record(tape, op, *outs, *operands)
+    return next(KERNELS[kind] for kind in type(op).__mro__ if kind in KERNELS)(op)

@@ -11,11 +11,11 @@ from pir.dialects.sizes import Spec
 from pir.dialects.types import DTYPES, I64, DType
 
 ZERO, MAILBOX, ARENA = range(3)
-"""The bases that every tape has: the number 0, the run's mailbox, and one block for temporaries and scratch."""
+"""The bases that every list of calls has: the number 0, the run's mailbox, and one block for temporaries and scratch."""
 
 
 class Layout(NamedTuple):
-    """Element `i` lies at `bases[base] + offset + sum(i * strides)`, in bytes. Each replay of a tape gives the bases."""
+    """Element `i` lies at `bases[base] + offset + sum(i * strides)`, in bytes. Each replay gives the bases."""
 
     base: int
     offset: int

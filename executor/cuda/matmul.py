@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pir.dialects.types import F64
+from pir.executor.cuda.calls import CallList, Gemm
 from pir.executor.cuda.layout import Layout, merged_loops
 from pir.executor.cuda.moves import copy
 from pir.executor.cuda.scalars import Term
 from pir.executor.cuda.source import Code
-from pir.executor.cuda.tape import Gemm, Tape
 
 SMALL_PRODUCT = 1 << 20
 """Up to this many multiplications, a generated kernel takes about as long as its launch."""
@@ -30,10 +30,10 @@ class Epilogue(NamedTuple):
     def each(self, change: Callable[[Layout], Layout]) -> Epilogue:
         return Epilogue(self.write, [change(x) for x in self.operands], self.outputs)
 
-    def finish(self, tape: Tape, product: Layout) -> None:
+    def finish(self, calls: CallList, product: Layout) -> None:
         """Applies it to a product that is in memory."""
         if self.write is not _store or product != self.operands[0]:
-            tape.launch(_write_finish, (self.write,), [*self.operands, product], product.shape)
+            calls.launch(_write_finish, (self.write,), [*self.operands, product], product.shape)
 
 
 def _store(code: Code, product: Term) -> None:
@@ -59,32 +59,32 @@ def write_sum_of_products(code: Code, epilogue: Callable[[Code, Term], None], co
         epilogue(code, code.cast(value, dtype))
 
 
-def matmul(tape: Tape, epilogue: Epilogue, a: Layout, b: Layout) -> None:
+def matmul(calls: CallList, epilogue: Epilogue, a: Layout, b: Layout) -> None:
     out = epilogue.operands[0]
     *batch, rows, columns = out.shape
-    depth, top = a.shape[-1], tape.top
+    depth, top = a.shape[-1], calls.top
     thin = min(rows, columns) == 1 or out.size * depth <= SMALL_PRODUCT
     if a.dtype.kind != "f" or thin or max(out.size // min(rows, columns), depth) >= 1 << 31:
         left, right = a.broadcast((*batch, rows, depth)).strides, b.broadcast((*batch, depth, columns)).strides
         factors = a.stepping((*left[:-1], 0, left[-1])), b.stepping((*right[:-2], 0, right[-1], right[-2]))
-        tape.launch(write_sum_of_products, (epilogue.write, 0), [*epilogue.operands, *factors], out.shape, (depth,))
+        calls.launch(write_sum_of_products, (epilogue.write, 0), [*epilogue.operands, *factors], out.shape, (depth,))
         return
     overwrites = any(x.base == out.base and x.offset == out.offset for x in epilogue.operands[epilogue.outputs :])
-    product = out if out.dtype == a.dtype and out.is_dense and not overwrites else tape.scratch(out.shape, a.dtype)
-    _gemm(tape, product, a, b)
-    epilogue.finish(tape, product)
-    tape.top = top
+    product = out if out.dtype == a.dtype and out.is_dense and not overwrites else calls.scratch(out.shape, a.dtype)
+    _gemm(calls, product, a, b)
+    epilogue.finish(calls, product)
+    calls.top = top
 
 
-def _gemm(tape: Tape, out: Layout, a: Layout, b: Layout) -> None:
+def _gemm(calls: CallList, out: Layout, a: Layout, b: Layout) -> None:
     """`out` is dense. cuBLAS goes by columns, so it is asked for the transpose: b' a'."""
     *batch, rows, columns = out.shape
     depth, count = a.shape[-1], out.size // (rows * columns)
-    (a, a_step), (b, b_step) = _batched(tape, a, batch), _batched(tape, b, batch)
+    (a, a_step), (b, b_step) = _batched(calls, a, batch), _batched(calls, b, batch)
     if not b_step and a_step == rows * a.strides[0] and a.strides[1] == a.dtype.itemsize:
         rows, count = rows * count, 1  # one taller product
     (a_flipped, a_leading), (b_flipped, b_leading), itemsize = _storage(a), _storage(b), a.dtype.itemsize
-    tape.calls.append(
+    calls.made.append(
         Gemm(
             [(x.base, x.offset) for x in (b, a, out)],
             a.dtype,
@@ -97,7 +97,7 @@ def _gemm(tape: Tape, out: Layout, a: Layout, b: Layout) -> None:
     )
 
 
-def _batched(tape: Tape, x: Layout, batch: Sequence[int]) -> tuple[Layout, int]:
+def _batched(calls: CallList, x: Layout, batch: Sequence[int]) -> tuple[Layout, int]:
     """The first matrix, and the bytes from each to the next: of a copy, if cuBLAS cannot take `x` as it lies."""
     shape = (*batch, *x.shape[-2:])
     strides = x.broadcast(shape).strides
@@ -105,9 +105,9 @@ def _batched(tape: Tape, x: Layout, batch: Sequence[int]) -> tuple[Layout, int]:
     first, step = x.seen_as(x.shape[-2:], x.strides[-2:]), loops[0][1][0] if loops else 0
     if len(loops) <= 1 and step >= 0 and _storage(first)[1]:
         return first, step
-    dense = tape.scratch(shape if any(strides[:-2]) else x.shape[-2:], x.dtype)
-    copy(tape, dense, x if any(strides[:-2]) else first)
-    return _batched(tape, dense, batch)
+    dense = calls.scratch(shape if any(strides[:-2]) else x.shape[-2:], x.dtype)
+    copy(calls, dense, x if any(strides[:-2]) else first)
+    return _batched(calls, dense, batch)
 
 
 def _storage(x: Layout) -> tuple[bool, int]:

@@ -12,37 +12,37 @@ from pir.dialects.shape import IotaOp
 from pir.dialects.sizes import Sizes
 from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
 from pir.dialects.types import F32, F64, I32, I64, DType
+from pir.executor.cuda.calls import CallList
 from pir.executor.cuda.layout import MAILBOX, Layout
 from pir.executor.cuda.scalars import Term, apply, c_type, from_stored, stored_type, to_stored
 from pir.executor.cuda.source import Code, Total
-from pir.executor.cuda.tape import Tape
 
 
-def copy(tape: Tape, out: Layout, x: Layout) -> None:
+def copy(calls: CallList, out: Layout, x: Layout) -> None:
     """`x` broadcasts. It may be `out` itself, but must not otherwise overlap it."""
     if (x.base, x.offset, x.shape) != (out.base, out.offset, out.shape):
-        tape.launch(_write_copy, (), [out.bits(), x.broadcast(out.shape).bits()], out.shape)
+        calls.launch(_write_copy, (), [out.bits(), x.broadcast(out.shape).bits()], out.shape)
 
 
 def _write_copy(code: Code) -> None:
     code.store(0, code.load(1))
 
 
-def bitcast(tape: Tape, op: BitCastOp, out: Layout, x: Layout) -> None:
-    copy(tape, out, x)
+def bitcast(calls: CallList, op: BitCastOp, out: Layout, x: Layout) -> None:
+    copy(calls, out, x)
 
 
-def concat(tape: Tape, op: ConcatOp, out: Layout, *parts: Layout) -> None:
+def concat(calls: CallList, op: ConcatOp, out: Layout, *parts: Layout) -> None:
     start = 0
     for part in parts:
-        copy(tape, out.part(op.axis, start, part.shape[op.axis]), part)
+        copy(calls, out.part(op.axis, start, part.shape[op.axis]), part)
         start += part.shape[op.axis]
 
 
-def set_slice(tape: Tape, op: SetSliceOp, out: Layout, x: Layout, update: Layout, *bounds: int) -> None:
-    copy(tape, out, x)
+def set_slice(calls: CallList, op: SetSliceOp, out: Layout, x: Layout, update: Layout, *bounds: int) -> None:
+    copy(calls, out, x)
     offset, strides = op.part_strides(Sizes(), out.spec, out.strides, bounds)
-    copy(tape, out.seen_as(op.part(Sizes(), out.spec, bounds)[1], strides, offset), update)
+    copy(calls, out.seen_as(op.part(Sizes(), out.spec, bounds)[1], strides, offset), update)
 
 
 def padding(shape: Sequence[int], widths: Sequence[int], inputs: Sequence[Layout]) -> tuple[list[Layout], list[int]]:
@@ -57,9 +57,9 @@ def padding(shape: Sequence[int], widths: Sequence[int], inputs: Sequence[Layout
     return operands, limits
 
 
-def pad(tape: Tape, op: PadOp, out: Layout, x: Layout, fill: Layout, *widths: int) -> None:
+def pad(calls: CallList, op: PadOp, out: Layout, x: Layout, fill: Layout, *widths: int) -> None:
     operands, limits = padding(x.shape, widths, [fill.bits(), x.bits()])
-    tape.launch(_write_pad, (), [out.bits(), *operands], out.shape, numbers=limits)
+    calls.launch(_write_pad, (), [out.bits(), *operands], out.shape, numbers=limits)
 
 
 def _write_pad(code: Code) -> None:
@@ -69,17 +69,17 @@ def _write_pad(code: Code) -> None:
         code.store(0, code.load(1))
 
 
-def iota(tape: Tape, op: IotaOp, out: Layout, length: int) -> None:
-    tape.launch(_write_iota, (), [out], out.shape)
+def iota(calls: CallList, op: IotaOp, out: Layout, length: int) -> None:
+    calls.launch(_write_iota, (), [out], out.shape)
 
 
 def _write_iota(code: Code) -> None:
     code.store(0, Term("row", I64))
 
 
-def arg_extreme(tape: Tape, op: ArgExtremeOp, out: Layout, x: Layout) -> None:
+def arg_extreme(calls: CallList, op: ArgExtremeOp, out: Layout, x: Layout) -> None:
     last = x.with_last(op.axis)
-    tape.launch(_write_arg_extreme, (op.BEATS,), [out, last], out.shape, last.shape[-1:])
+    calls.launch(_write_arg_extreme, (op.BEATS,), [out, last], out.shape, last.shape[-1:])
 
 
 def search(code: Code, beats: str, dtype: DType) -> Total:
@@ -100,30 +100,30 @@ def _write_arg_extreme(code: Code, beats: str) -> None:
         code.store(0, Term(f"{best.name}.index", I64))
 
 
-def gather(tape: Tape, op: GatherOp, out: Layout, x: Layout, *indices: Layout) -> None:
-    _indexed(tape, op, "get", x.bits(), out.bits(), indices)
+def gather(calls: CallList, op: GatherOp, out: Layout, x: Layout, *indices: Layout) -> None:
+    _indexed(calls, op, "get", x.bits(), out.bits(), indices)
 
 
-def scatter(tape: Tape, op: ScatterOp, out: Layout, x: Layout, updates: Layout, *indices: Layout) -> None:
-    copy(tape, out, x)
+def scatter(calls: CallList, op: ScatterOp, out: Layout, x: Layout, updates: Layout, *indices: Layout) -> None:
+    copy(calls, out, x)
     updates = updates.broadcast(op.picked_shape(Sizes(), x.spec, [index.spec for index in indices]))
     if op.mode == "set":
         out, updates = out.bits(), updates.bits()
-    _indexed(tape, op, op.mode, out, updates, indices)
+    _indexed(calls, op, op.mode, out, updates, indices)
 
 
-def _indexed(tape: Tape, op: IndexedOp, mode: str, x: Layout, picked: Layout, indices: Sequence[Layout]) -> None:
+def _indexed(calls: CallList, op: IndexedOp, mode: str, x: Layout, picked: Layout, indices: Sequence[Layout]) -> None:
     """Loops over `picked`, which has the shape of `x[:, ..., i, j, ...]`."""
     start, stop = op.axis, op.axis + len(indices)
     picks = picked.shape[start : len(picked.shape) - len(x.shape) + stop]
-    numbers = [tape.site, *x.shape[start:stop], *x.strides[start:stop]]
+    numbers = [calls.site, *x.shape[start:stop], *x.strides[start:stop]]
     mailbox, spread = Layout.dense(MAILBOX, (), I64), [index.broadcast(picks) for index in indices]
     if not picked.size:  # the indices must be in range even so
-        tape.launch(_write_indexed, ("check",), [mailbox, *spread], picks, numbers=numbers)
+        calls.launch(_write_indexed, ("check",), [mailbox, *spread], picks, numbers=numbers)
         return
     rest = x.stepping([*x.strides[:start], *[0] * len(picks), *x.strides[stop:]])
     spread = [index.stepping([*[0] * start, *index.strides]) for index in spread]
-    tape.launch(_write_indexed, (mode,), [mailbox, *spread, rest, picked], picked.shape, numbers=numbers)
+    calls.launch(_write_indexed, (mode,), [mailbox, *spread, rest, picked], picked.shape, numbers=numbers)
 
 
 def _write_indexed(code: Code, mode: str) -> None:

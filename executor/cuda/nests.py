@@ -14,20 +14,20 @@ from pir.dialects.reduce import ReduceOp
 from pir.dialects.sizes import Sizes
 from pir.dialects.types import tensor_type
 from pir.executor.compile.nest import Nest
+from pir.executor.cuda.calls import CallList
 from pir.executor.cuda.layout import ZERO, Layout
 from pir.executor.cuda.matmul import Epilogue, matmul
 from pir.executor.cuda.moves import padding
 from pir.executor.cuda.scalars import Term
 from pir.executor.cuda.source import Code
-from pir.executor.cuda.tape import Tape
 from pir.executor.cuda.windows import conv
 
 
-def record_product(tape: Tape, op: Op, epilogue: Epilogue, a: Layout, b: Layout) -> None:
+def record_product(calls: CallList, op: Op, epilogue: Epilogue, a: Layout, b: Layout) -> None:
     if isinstance(op, ConvOp):
-        conv(tape, op, epilogue, a, b)
+        conv(calls, op, epilogue, a, b)
     else:
-        matmul(tape, epilogue, a, b)
+        matmul(calls, epilogue, a, b)
 
 
 class NestKernel:
@@ -40,19 +40,19 @@ class NestKernel:
         self.reduces = any(nest.reductions)
         self.kept = [axis for axis in range(nest.rank) if axis not in nest.axes]
 
-    def __call__(self, tape: Tape, outs: Sequence[Layout], operands: Sequence[Layout]) -> None:
+    def __call__(self, calls: CallList, outs: Sequence[Layout], operands: Sequence[Layout]) -> None:
         nest, given = self.nest, dict(zip(self.nest.arguments, operands, strict=True))
         inputs = [given[value] for value in self.inputs]
         if nest.anchor:
             domain = outs[0].shape
             epilogue = Epilogue(self.write_epilogue, [*outs, *(x.broadcast(domain) for x in inputs)], len(outs))
             factors = (given[v] if v in given else _spelled_out(v) for v in nest.anchor.operands)
-            record_product(tape, nest.anchor, epilogue, *factors)
+            record_product(calls, nest.anchor, epilogue, *factors)
         elif nest.pad:
             widths = nest.pad.static_operands()[2:]
             borders = zip(outs[0].shape, widths[::2], widths[1::2], strict=True)
             shifted, limits = padding([size - before - after for size, before, after in borders], widths, inputs)
-            tape.launch(self.write_padded, (), [*outs, *shifted], outs[0].shape, numbers=limits)
+            calls.launch(self.write_padded, (), [*outs, *shifted], outs[0].shape, numbers=limits)
         elif self.reduces:
             domain = nest.domain(nest.specs(Sizes(), [x.spec for x in operands]))
             aligned = [
@@ -60,9 +60,9 @@ class NestKernel:
             ]
             order = [*self.kept, *nest.axes]
             walks = [x.stepping([x.strides[a] for a in order]) for x in aligned + [x.broadcast(domain) for x in inputs]]
-            tape.launch(self.write_sweeps, (), walks, [domain[a] for a in self.kept], [domain[a] for a in nest.axes])
+            calls.launch(self.write_sweeps, (), walks, [domain[a] for a in self.kept], [domain[a] for a in nest.axes])
         else:
-            tape.launch(self.write_elements, (), [*outs, *(x.broadcast(outs[0].shape) for x in inputs)], outs[0].shape)
+            calls.launch(self.write_elements, (), [*outs, *(x.broadcast(outs[0].shape) for x in inputs)], outs[0].shape)
 
     def compute(self, code: Code, values: Sequence[SSAValue], known: dict[SSAValue, Any]) -> None:
         for value in self.nest.needs(values, known):

@@ -1,6 +1,6 @@
 """Works out, without running anything, all that a run of instructions does for given shapes and strides.
 
-Views become offsets, results that die on the way get a place in one arena, and kernels become calls on a tape. What is
+Views become offsets, results that die on the way get a place in one arena, and kernels become a list of calls. What is
 left for each trip is to take a few blocks from the pool, and to make the calls.
 """
 
@@ -21,11 +21,11 @@ from pir.dialects.slicing import ConcatOp
 from pir.dialects.types import DTYPES
 from pir.errors import PirError, RunError
 from pir.executor.compile.instructions import OpInstruction
+from pir.executor.cuda.calls import Call, CallList, Routines
 from pir.executor.cuda.kernels import Recorder
 from pir.executor.cuda.layout import ARENA, Layout
 from pir.executor.cuda.moves import copy
 from pir.executor.cuda.nests import NestKernel
-from pir.executor.cuda.tape import Call, Routines, Tape
 from pir.executor.runtime.memory import Form, Memory, size_class, spare_length
 from pir.executor.runtime.values import Buffer
 
@@ -35,7 +35,7 @@ SLACK = 64 << 10
 which it would hold this much more than the same instructions do at their peak when they run one by one."""
 
 
-class Entry(NamedTuple):
+class Operand(NamedTuple):
     """A value that is there before the instructions run."""
 
     array: Any
@@ -83,14 +83,16 @@ class Recorders:
 
 
 @dataclass(eq=False)
-class _Storage:
+class _Block:
     layout: Layout
     room: int
     at_start: bool = True
     holders: int = 0
 
 
-def record(shared: Recorders, instructions: Sequence[OpInstruction], entries: Callable[[SSAValue], Entry]) -> Recording:
+def record(
+    shared: Recorders, instructions: Sequence[OpInstruction], entries: Callable[[SSAValue], Operand]
+) -> Recording:
     """Records the first instruction, and as many more as fit."""
     trial = _Pass(shared, entries, None)
     stop = trial.walk(instructions)
@@ -98,7 +100,7 @@ def record(shared: Recorders, instructions: Sequence[OpInstruction], entries: Ca
     final = _Pass(shared, entries, {number for number, storage in enumerate(trial.new) if storage in outliving})
     final.specs = trial.specs
     final.walk(instructions[:stop])
-    tape, layouts = final.tape, final.layouts
+    calls, layouts = final.calls, final.layouts
     results = [
         Result(v, layouts[v], layouts[v] == final.storages[v].layout and layouts[v].base != ARENA) for v in final.made
     ]
@@ -106,8 +108,8 @@ def record(shared: Recorders, instructions: Sequence[OpInstruction], entries: Ca
     return Recording(
         stop,
         final.sources,
-        Form((tape.arena,), _BYTE, shared.memory) if tape.arena else None,
-        tape.calls,
+        Form((calls.arena,), _BYTE, shared.memory) if calls.arena else None,
+        calls.made,
         any(isinstance(op, IndexedOp) for op in ops),
         results,
         final.released,
@@ -119,16 +121,16 @@ class _Pass:
     """The first pass, without `outliving`, only finds which of the new blocks outlive the instructions."""
 
     def __init__(
-        self, shared: Recorders, entries: Callable[[SSAValue], Entry], outliving: Collection[int] | None
+        self, shared: Recorders, entries: Callable[[SSAValue], Operand], outliving: Collection[int] | None
     ) -> None:
         self.shared, self.entries, self.outliving = shared, entries, outliving
-        self.tape = Tape(shared.routines)
+        self.calls = CallList(shared.routines)
         self.layouts: dict[SSAValue, Layout] = {}
-        self.storages: dict[SSAValue, _Storage] = {}
-        self.blocks: dict[Buffer, _Storage] = {}
+        self.storages: dict[SSAValue, _Block] = {}
+        self.blocks: dict[Buffer, _Block] = {}
         self.specs: dict[Op, list[Spec]] = {}
         self.sources: list[tuple[SSAValue, Form | None]] = []
-        self.new: list[_Storage] = []
+        self.new: list[_Block] = []
         self.made: dict[SSAValue, None] = {}
         self.released: list[SSAValue] = []
         self.held = self.live = self.peak = 0
@@ -149,9 +151,9 @@ class _Pass:
             array, by_value, owner, at_start = self.entries(value)
             strides = (0,) * array.ndim if by_value else array.strides
             layout = Layout(self.base(value, None), 0, array.shape, strides, array.dtype, by_value)
-            storage = _Storage(layout, 0, False, 1)
+            storage = _Block(layout, 0, False, 1)
             if owner:  # other entries may be views of the same block
-                storage = self.blocks.setdefault(owner, _Storage(layout, owner.size, at_start, owner.count))
+                storage = self.blocks.setdefault(owner, _Block(layout, owner.size, at_start, owner.count))
             self.layouts[value], self.storages[value] = layout, storage
         return self.layouts[value]
 
@@ -159,7 +161,7 @@ class _Pass:
         self.sources.append((value, form))
         return ARENA + len(self.sources)
 
-    def hold(self, value: SSAValue, layout: Layout, storage: _Storage) -> None:
+    def hold(self, value: SSAValue, layout: Layout, storage: _Block) -> None:
         self.layouts[value], self.storages[value] = layout, storage
         storage.holders += 1
 
@@ -191,17 +193,17 @@ class _Pass:
         return True
 
     def fill(self, op: TensorOp, outs: list[Layout], tensors: list[Layout], sizes: list[int]) -> None:
-        tape, top = self.tape, self.tape.top
+        calls, top = self.calls, self.calls.top
         if isinstance(op, ViewOp):
-            copy(tape, outs[0].reshaped(tensors[0].shape), tensors[0])
+            copy(calls, outs[0].reshaped(tensors[0].shape), tensors[0])
         else:
-            tape.site = self.shared.site(op) if isinstance(op, IndexedOp) else 0
-            self.shared.kernels(op)(tape, outs, [*tensors, *sizes])
-        tape.top = top
+            calls.site = self.shared.site(op) if isinstance(op, IndexedOp) else 0
+            self.shared.kernels(op)(calls, outs, [*tensors, *sizes])
+        calls.top = top
 
     def claim_results(self, instruction: OpInstruction, specs: Sequence[Spec]) -> bool:
         """Finds memory for them; or does nothing, if that would be too much."""
-        taken: dict[SSAValue, tuple[Layout, _Storage]] = {}
+        taken: dict[SSAValue, tuple[Layout, _Block]] = {}
         wanted: list[tuple[SSAValue, Spec, Form]] = []
         for index, (value, spec) in enumerate(zip(instruction.outputs, specs, strict=True)):
             if found := self.extended(instruction, spec) or self.overwritten(instruction, index, spec, taken):
@@ -217,8 +219,8 @@ class _Pass:
             if self.outliving is None or len(self.new) in self.outliving:
                 block = Layout.dense(self.base(value, form), form.shape, form.dtype)
             else:
-                block = Layout.dense(ARENA, form.shape, form.dtype, self.tape.scratch((form.size,), _BYTE).offset)
-            self.new.append(storage := _Storage(block, form.size))
+                block = Layout.dense(ARENA, form.shape, form.dtype, self.calls.scratch((form.size,), _BYTE).offset)
+            self.new.append(storage := _Block(block, form.size))
             taken[value] = (_start_of(storage, instruction.op, spec) if instruction.grows else block), storage
         for value, (layout, storage) in taken.items():
             self.hold(value, layout, storage)
@@ -260,7 +262,7 @@ def _allocated(instruction: OpInstruction, spec: Spec) -> Sequence[int]:
     return (*spec.shape[: op.axis], spare_length(spec.shape[op.axis]), *spec.shape[op.axis + 1 :])
 
 
-def _start_of(storage: _Storage, op: Op, spec: Spec) -> Layout:
+def _start_of(storage: _Block, op: Op, spec: Spec) -> Layout:
     """A concat's result, as the start along its axis of the longest such tensor that the block can hold."""
     assert isinstance(op, ConcatOp)
     before, after = spec.shape[: op.axis], spec.shape[op.axis + 1 :]

@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 from pir.dialects.reduce import CumSumOp, wide_dtype
+from pir.executor.cuda.calls import CallList
 from pir.executor.cuda.layout import Layout
 from pir.executor.cuda.source import Code
-from pir.executor.cuda.tape import Tape
 
 STRETCH = 32
 
 
-def cumsum(tape: Tape, op: CumSumOp, out: Layout, x: Layout) -> None:
-    _scan(tape, out.with_last(op.axis), x.with_last(op.axis))
+def cumsum(calls: CallList, op: CumSumOp, out: Layout, x: Layout) -> None:
+    _scan(calls, out.with_last(op.axis), x.with_last(op.axis))
 
 
-def _scan(tape: Tape, out: Layout, x: Layout) -> None:
+def _scan(calls: CallList, out: Layout, x: Layout) -> None:
     """Along the last axis. `out` may be `x`."""
     *rows, length = x.shape
     shape, numbers = (*rows, -(-length // STRETCH)), (length, out.strides[-1], x.strides[-1])
     operands = [y.stepping((*y.strides[:-1], STRETCH * y.strides[-1])) for y in (out, x)]
     operands.append(Layout.coordinate(0, [*[0] * len(rows), STRETCH]))
     if shape[-1] > 1:
-        sums = tape.scratch(shape, wide_dtype(x.dtype))
-        tape.launch(_write_scan, (False,), [sums, *operands[1:]], shape, numbers=numbers)
-        _scan(tape, sums, sums)
+        sums = calls.scratch(shape, wide_dtype(x.dtype))
+        calls.launch(_write_scan, (False,), [sums, *operands[1:]], shape, numbers=numbers)
+        _scan(calls, sums, sums)
         operands.append(sums.stepping(sums.strides, -sums.dtype.itemsize))
-    tape.launch(_write_scan, (True,), operands, shape, numbers=numbers)
+    calls.launch(_write_scan, (True,), operands, shape, numbers=numbers)
 
 
 def _write_scan(code: Code, running: bool) -> None:

@@ -17,7 +17,7 @@ from pir.executor.compile.instructions import Instruction, InstructionList, Nati
 from pir.executor.cuda.gpu import Gpu
 from pir.executor.cuda.kernels import has_kernel
 from pir.executor.cuda.layout import ARENA, MAILBOX
-from pir.executor.cuda.recording import Entry, Recorders, Recording, record
+from pir.executor.cuda.recording import Operand, Recorders, Recording, record
 from pir.executor.runtime.frame import Frame, Slots, Step
 
 LONGEST = 64
@@ -99,7 +99,7 @@ def _segment(members: list[Instruction]) -> Segment:
 
 
 @dataclasses.dataclass(eq=False)
-class Context:
+class GpuProgram:
     """What the segments of one program share."""
 
     gpu: Gpu
@@ -109,11 +109,11 @@ class Context:
     """Raises the error that a kernel has left in a mailbox."""
 
 
-def segment_step(members: Sequence[OpInstruction], slots: Slots, context: Context) -> Step:
+def segment_step(members: Sequence[OpInstruction], slots: Slots, program: GpuProgram) -> Step:
     """Runs stage after stage. How far each gets depends on the sizes, so all but the first are made when needed."""
     for member in members:
         slots.of([*member.inputs, *member.outputs, *member.releases])
-    first = _Stage(members, slots, context)
+    first = _Stage(members, slots, program)
     if len(members) == 1:
         return cast(Step, first.run)
     stages, end = {0: first}, len(members)
@@ -122,7 +122,7 @@ def segment_step(members: Sequence[OpInstruction], slots: Slots, context: Contex
         position = first.run(frame)
         while position < end:
             if position not in stages:
-                stages[position] = _Stage(members[position:], slots, context)
+                stages[position] = _Stage(members[position:], slots, program)
             position += stages[position].run(frame)
 
     return step
@@ -131,11 +131,11 @@ def segment_step(members: Sequence[OpInstruction], slots: Slots, context: Contex
 class _Replay:
     """A recording, bound to slots."""
 
-    def __init__(self, recording: Recording, slots: Slots, context: Context) -> None:
+    def __init__(self, recording: Recording, slots: Slots, program: GpuProgram) -> None:
         self.stop, self.calls, self.checks = recording.stop, recording.calls, recording.checks
         self.op = recording.op
         numbered = list(enumerate(recording.sources, ARENA + 1))
-        entries = [(base, slots[value], value in context.on_device) for base, (value, form) in numbered if not form]
+        entries = [(base, slots[value], value in program.on_device) for base, (value, form) in numbered if not form]
         self.pointers = [(base, slot) for base, slot, on_device in entries if on_device]
         self.numbers = [(base, slot) for base, slot, on_device in entries if not on_device]
         self.blocks = [(base, form, value) for base, (value, form) in numbered if form]
@@ -156,14 +156,14 @@ def _is_at_start(array: Any, owner: Any) -> bool:
 class _Stage:
     """The instructions from some point of a segment on, with their recordings by shapes and strides."""
 
-    def __init__(self, members: Sequence[OpInstruction], slots: Slots, context: Context) -> None:
-        self.members, self.slots, self.context, self.gpu = members, slots, context, context.gpu
+    def __init__(self, members: Sequence[OpInstruction], slots: Slots, program: GpuProgram) -> None:
+        self.members, self.slots, self.program, self.gpu = members, slots, program, program.gpu
         entering = [value for value in _entering(members) if not is_literal(value)]
         sizes = {v for m in members if isinstance(m.op, TensorOp) for v in m.inputs[m.op.tensor_count :]}
         dying = {value for member in members for value in member.releases}
-        self.tensors = slots.of(value for value in entering if value in context.on_device)
+        self.tensors = slots.of(value for value in entering if value in program.on_device)
         self.sizes = slots.of(value for value in entering if value in sizes)
-        self.dying = slots.of(value for value in entering if value in dying and value in context.on_device)
+        self.dying = slots.of(value for value in entering if value in dying and value in program.on_device)
         self.growing = self.dying if any(member.grows for member in members) else ()
         self.replays: dict[tuple[Any, ...], _Replay] = {}
         self.sightings: dict[tuple[Any, ...], int] = {}
@@ -172,13 +172,13 @@ class _Stage:
     def record(self, frame: Frame, key: tuple[Any, ...]) -> _Replay:
         dying = [frame.owners[slot] for slot in self.dying]
 
-        def entry(value: SSAValue) -> Entry:
+        def entry(value: SSAValue) -> Operand:
             array, owner = frame.arrays[slot := self.slots[value]], frame.owners[slot]
             if slot not in self.dying or owner.count != dying.count(owner):
-                return Entry(array, value not in self.context.on_device, None, False)
-            return Entry(array, False, owner, slot in self.growing and _is_at_start(array, owner))
+                return Operand(array, value not in self.program.on_device, None, False)
+            return Operand(array, False, owner, slot in self.growing and _is_at_start(array, owner))
 
-        replay = _Replay(record(self.context.recorders, self.members, entry), self.slots, self.context)
+        replay = _Replay(record(self.program.recorders, self.members, entry), self.slots, self.program)
         if len(self.replays) >= MOST_RECORDINGS:
             self.replays = {}
         self.replays[key] = replay
@@ -209,7 +209,7 @@ class _Stage:
             bases[base] = int.from_bytes(arrays[slot].tobytes(), "little", signed=True)
         if replay.checks:
             bases[MAILBOX] = (mailbox := gpu.mailbox(pool)).address
-            self.context.check(mailbox)
+            self.program.check(mailbox)
         try:
             for base, form, value in replay.blocks:
                 buffer = taken[base] = pool.take(form, value)

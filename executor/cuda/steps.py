@@ -15,14 +15,14 @@ from pir.errors import RunError
 from pir.executor.compile.instructions import OpInstruction
 from pir.executor.cuda.gpu import Gpu, Mailbox
 from pir.executor.cuda.layout import row_major
-from pir.executor.cuda.segments import Context
+from pir.executor.cuda.segments import GpuProgram
 from pir.executor.runtime.frame import Frame, Slots, Step
 from pir.executor.runtime.memory import HOST, Form
 
 
-def to_host(instruction: OpInstruction, slots: Slots, context: Context) -> Step:
+def to_host(instruction: OpInstruction, slots: Slots, program: GpuProgram) -> Step:
     """A kernel writes the few bytes into the mailbox, which spares handing the work over to the copy engine."""
-    gpu, check, value = context.gpu, context.check, instruction.outputs[0]
+    gpu, check, value = program.gpu, program.check, instruction.outputs[0]
     source, target, releases = slots[instruction.inputs[0]], slots[value], slots.of(instruction.releases)
     dtype = tensor_type(value).dtype
 
@@ -47,8 +47,8 @@ def to_host(instruction: OpInstruction, slots: Slots, context: Context) -> Step:
     return step
 
 
-def to_device(instruction: OpInstruction, slots: Slots, context: Context) -> Step:
-    gpu, value = context.gpu, instruction.outputs[0]
+def to_device(instruction: OpInstruction, slots: Slots, program: GpuProgram) -> Step:
+    gpu, value = program.gpu, instruction.outputs[0]
     source, target, releases = slots[instruction.inputs[0]], slots[value], slots.of(instruction.releases)
 
     def step(frame: Frame) -> None:

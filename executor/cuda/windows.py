@@ -10,12 +10,12 @@ from pir.dialects.conv import ConvFiltersOp, ConvOp, ConvTransposeOp
 from pir.dialects.pool import ArgMaxPoolOp, PoolOp
 from pir.dialects.types import I64
 from pir.dialects.window import Window
+from pir.executor.cuda.calls import CallList
 from pir.executor.cuda.layout import ZERO, Layout, row_major
 from pir.executor.cuda.matmul import SMALL_PRODUCT, Epilogue, matmul, write_sum_of_products
 from pir.executor.cuda.moves import copy, search
 from pir.executor.cuda.scalars import Term
 from pir.executor.cuda.source import Code
-from pir.executor.cuda.tape import Tape
 
 COLUMN_BYTES = 64 << 20
 """The most scratch for the im2col matrix, unless a single row of features needs more."""
@@ -38,10 +38,10 @@ def _under(window: Window, image: Layout, loops: Sequence[int], outs: int, taps:
     return [image.stepping(strides, shift), *coordinates]
 
 
-def pool(tape: Tape, op: PoolOp, out: Layout, x: Layout) -> None:
+def pool(calls: CallList, op: PoolOp, out: Layout, x: Layout) -> None:
     window, rank = op.window(x, op.kernel), len(op.kernel)
     operands = [out, *_under(window, x, [*x.strides[:2], *[0] * 2 * rank], 2, 2 + rank)]
-    tape.launch(_write_pool, (op.COMBINE, op.identity(x.dtype)), operands, out.shape, window.kernel, x.shape[2:])
+    calls.launch(_write_pool, (op.COMBINE, op.identity(x.dtype)), operands, out.shape, window.kernel, x.shape[2:])
 
 
 def _write_pool(code: Code, combine: str, identity: float) -> None:
@@ -52,12 +52,12 @@ def _write_pool(code: Code, combine: str, identity: float) -> None:
         code.store(0, value)
 
 
-def argmax_pool(tape: Tape, op: ArgMaxPoolOp, out: Layout, x: Layout) -> None:
+def argmax_pool(calls: CallList, op: ArgMaxPoolOp, out: Layout, x: Layout) -> None:
     window, rank = op.window(x, op.kernel), len(op.kernel)
     operands = [out, *_under(window, x, [*x.strides[:2], *[0] * 2 * rank], 2, 2 + rank)]
     positions = Layout(ZERO, 0, x.shape, row_major(x.shape, 1), I64, True)
     operands += _under(window, positions, [0] * (2 + 2 * rank), 2, 2 + rank)[:1]
-    tape.launch(_write_argmax_pool, (), operands, out.shape, window.kernel, x.shape[2:])
+    calls.launch(_write_argmax_pool, (), operands, out.shape, window.kernel, x.shape[2:])
 
 
 def _write_argmax_pool(code: Code) -> None:
@@ -78,13 +78,13 @@ def _pieces(shape: Ints, depth: int, itemsize: int, whole: bool = False) -> Iter
             yield image, min(images, batch - image), row, min(rows, height - row)
 
 
-def _columns(tape: Tape, window: Window, image: Layout, positions: Ints, row: int, groups: int) -> Layout:
+def _columns(calls: CallList, window: Window, image: Layout, positions: Ints, row: int, groups: int) -> Layout:
     """The im2col matrices: [groups, channels * taps, images * positions]."""
     (batch, channels), rank = image.shape[:2], len(positions)
-    columns = tape.scratch((channels, *window.kernel, batch, *positions), image.dtype)
+    columns = calls.scratch((channels, *window.kernel, batch, *positions), image.dtype)
     loops = [image.strides[1], *[0] * rank, image.strides[0], *[0] * rank]
     operands = [columns.bits(), *_under(window, image.bits(), loops, 2 + rank, 1, row)]
-    tape.launch(_write_columns, (), operands, columns.shape, numbers=image.shape[2:])
+    calls.launch(_write_columns, (), operands, columns.shape, numbers=image.shape[2:])
     return columns.reshaped((groups, channels // groups * math.prod(window.kernel), batch * math.prod(positions)))
 
 
@@ -95,11 +95,11 @@ def _write_columns(code: Code) -> None:
         code.store(0, code.constant(0, code.dtype(0)))
 
 
-def _matrices(tape: Tape, x: Layout, groups: int, rows: int) -> Layout:
+def _matrices(calls: CallList, x: Layout, groups: int, rows: int) -> Layout:
     """`x` as [groups, rows, the rest]: a copy, unless it is dense."""
     if not x.is_dense:
-        x, strided = tape.scratch(x.shape, x.dtype), x
-        copy(tape, x, strided)
+        x, strided = calls.scratch(x.shape, x.dtype), x
+        copy(calls, x, strided)
     return x.reshaped((groups, rows, x.size // (groups * rows)))
 
 
@@ -107,26 +107,28 @@ def _channels_first(x: Layout) -> Layout:
     return x.transposed(1, 0, *range(2, len(x.shape)))
 
 
-def conv(tape: Tape, op: ConvOp, epilogue: Epilogue, image: Layout, filters: Layout) -> None:
+def conv(calls: CallList, op: ConvOp, epilogue: Epilogue, image: Layout, filters: Layout) -> None:
     window, shape, groups = op.window(image, filters.shape[2:]), epilogue.operands[0].shape, op.groups
     depth, each = math.prod(filters.shape[1:]), shape[1] // groups
     if image.dtype.kind != "f" or each < 4 or math.prod(shape) * depth <= 4 * SMALL_PRODUCT:
         _direct(
-            tape, window, epilogue.each(lambda x: x.split(1, groups)), image.split(1, groups), filters.split(0, groups)
+            calls, window, epilogue.each(lambda x: x.split(1, groups)), image.split(1, groups), filters.split(0, groups)
         )
         return
-    weights, top = _matrices(tape, filters, groups, each), tape.top
+    weights, top = _matrices(calls, filters, groups, each), calls.top
     for first, count, row, rows in _pieces(shape, groups * depth, image.dtype.itemsize):
         positions = (rows, *shape[3:])
-        columns = _columns(tape, window, image.part(0, first, count), positions, row, groups)
-        product = tape.scratch((groups, each, columns.shape[2]), image.dtype)
-        matmul(tape, Epilogue.storing(product), weights, columns)
+        columns = _columns(calls, window, image.part(0, first, count), positions, row, groups)
+        product = calls.scratch((groups, each, columns.shape[2]), image.dtype)
+        matmul(calls, Epilogue.storing(product), weights, columns)
         parts = [x.part(0, first, count).part(2, row, rows) for x in epilogue.operands]
-        epilogue._replace(operands=parts).finish(tape, _channels_first(product.reshaped((shape[1], count, *positions))))
-        tape.top = top
+        epilogue._replace(operands=parts).finish(
+            calls, _channels_first(product.reshaped((shape[1], count, *positions)))
+        )
+        calls.top = top
 
 
-def _direct(tape: Tape, window: Window, epilogue: Epilogue, image: Layout, filters: Layout) -> None:
+def _direct(calls: CallList, window: Window, epilogue: Epilogue, image: Layout, filters: Layout) -> None:
     """Loops over images, groups, filters and positions, and sums over channels and taps."""
     rank, (by_image, by_group, by_channel) = len(window.kernel), image.strides[:3]
     seen, *coordinates = _under(
@@ -134,21 +136,21 @@ def _direct(tape: Tape, window: Window, epilogue: Epilogue, image: Layout, filte
     )
     weights = filters.stepping([0, *filters.strides[:2], *[0] * rank, *filters.strides[2:]])
     operands, outer = [*epilogue.operands, seen, weights, *coordinates], epilogue.operands[0].shape
-    tape.launch(write_sum_of_products, (epilogue.write, rank), operands, outer, filters.shape[2:], image.shape[3:])
+    calls.launch(write_sum_of_products, (epilogue.write, rank), operands, outer, filters.shape[2:], image.shape[3:])
 
 
-def conv_filters(tape: Tape, op: ConvFiltersOp, out: Layout, image: Layout, features: Layout) -> None:
+def conv_filters(calls: CallList, op: ConvFiltersOp, out: Layout, image: Layout, features: Layout) -> None:
     if not (out.size and features.size):
-        tape.launch(_write_zero, (), [out.bits()], out.shape)
+        calls.launch(_write_zero, (), [out.bits()], out.shape)
         return
     window, groups, each = op.window(image, op.kernel), op.groups, out.shape[0] // op.groups
-    total, top = _matrices(tape, out, groups, each), tape.top
+    total, top = _matrices(calls, out, groups, each), calls.top
     for first, count, row, rows in _pieces(features.shape, groups * total.shape[2], image.dtype.itemsize):
         part = features.part(0, first, count).part(2, row, rows)
-        columns = _columns(tape, window, image.part(0, first, count), part.shape[2:], row, groups)
+        columns = _columns(calls, window, image.part(0, first, count), part.shape[2:], row, groups)
         epilogue = Epilogue(_add_to_total, [total, total]) if first or row else Epilogue.storing(total)
-        matmul(tape, epilogue, _matrices(tape, _channels_first(part), groups, each), columns.transposed(0, 2, 1))
-        tape.top = top
+        matmul(calls, epilogue, _matrices(calls, _channels_first(part), groups, each), columns.transposed(0, 2, 1))
+        calls.top = top
 
 
 def _write_zero(code: Code) -> None:
@@ -159,14 +161,16 @@ def _add_to_total(code: Code, product: Term) -> None:
     code.store(0, code.op("add", code.load(1), product))
 
 
-def conv_transpose(tape: Tape, op: ConvTransposeOp, out: Layout, features: Layout, filters: Layout, *_: int) -> None:
+def conv_transpose(
+    calls: CallList, op: ConvTransposeOp, out: Layout, features: Layout, filters: Layout, *_: int
+) -> None:
     """Makes the columns by a product. Each element of the image then sums the ones that im2col would copy it to."""
     if not (out.size and features.size):
-        tape.launch(_write_zero, (), [out.bits()], out.shape)
+        calls.launch(_write_zero, (), [out.bits()], out.shape)
         return
     window, groups, rank = op.window(out, filters.shape[2:]), op.groups, len(out.shape) - 2
     each = filters.shape[0] // groups
-    weights, top = _matrices(tape, filters, groups, each).transposed(0, 2, 1), tape.top
+    weights, top = _matrices(calls, filters, groups, each).transposed(0, 2, 1), calls.top
     coordinates = []
     for axis in range(rank):
         steps = [0] * (2 + 2 * rank)
@@ -174,13 +178,13 @@ def conv_transpose(tape: Tape, op: ConvTransposeOp, out: Layout, features: Layou
         coordinates.append(Layout.coordinate(window.before[axis], steps))
     limits = [size * stride for size, stride in zip(features.shape[2:], window.strides, strict=True)]
     for first, count, _row, _rows in _pieces(features.shape, groups * weights.shape[1], out.dtype.itemsize, whole=True):
-        part = _matrices(tape, _channels_first(features.part(0, first, count)), groups, each)
-        columns = tape.scratch((out.shape[1], *window.kernel, count, *features.shape[2:]), out.dtype)
-        matmul(tape, Epilogue.storing(columns.reshaped((groups, weights.shape[1], part.shape[2]))), weights, part)
+        part = _matrices(calls, _channels_first(features.part(0, first, count)), groups, each)
+        columns = calls.scratch((out.shape[1], *window.kernel, count, *features.shape[2:]), out.dtype)
+        matmul(calls, Epilogue.storing(columns.reshaped((groups, weights.shape[1], part.shape[2]))), weights, part)
         s, images = columns.strides, out.part(0, first, count)
         operands = [images, columns.stepping([s[1 + rank], s[0], *[0] * rank, *s[1 : 1 + rank]]), *coordinates]
-        tape.launch(_write_uncolumns, window.strides, operands, images.shape, window.kernel, [*limits, *s[2 + rank :]])
-        tape.top = top
+        calls.launch(_write_uncolumns, window.strides, operands, images.shape, window.kernel, [*limits, *s[2 + rank :]])
+        calls.top = top
 
 
 def _write_uncolumns(code: Code, *strides: int) -> None:

@@ -70,10 +70,10 @@ class Routines(dict[Hashable, Routine]):
         return routine
 
 
-class Tape:
+class CallList:
     def __init__(self, routines: Routines) -> None:
         self.routines = routines
-        self.calls: list[Call] = []
+        self.made: list[Call] = []
         self.arena = 0
         """The bytes that the base `ARENA` must have."""
         self.top = 0
@@ -125,7 +125,7 @@ class Tape:
         blocks = min(-(-rows * lanes // THREADS), MOST_BLOCKS)
         for phase in range(routine.phases if split > 1 else 1):
             grid = (blocks, split if phase < routine.sweeps else 1)
-            self.calls.append(Launch(words, routine.function, grid, struct.pack(f"{1 + len(rest)}q", phase, *rest)))
+            self.made.append(Launch(words, routine.function, grid, struct.pack(f"{1 + len(rest)}q", phase, *rest)))
 
 
 def _space(count: int, loops: Sequence[Loop], room: int, operands: int) -> list[int]:
