@@ -269,3 +269,61 @@ def test_damaged_files_give_only_our_errors():
         except pir.PirError as error:
             assert len(str(error)) < 2000
     assert 0 < loaded < rounds
+
+
+SHUFFLED = """g(bool c, float[N] x) => (y) {
+    a = Neg(x)   b = Relu(a)   n = local.Twice(b)
+    r = If(c) <
+        then_branch = t() => (q) {p = Add(n, a)   q = Mul(p, b)},
+        else_branch = e() => (q) {q = If(c) <then_branch = t() => (x) {}, else_branch = e() => (n) {}>}>
+    y = Sub(r, x)
+}
+<domain: "local", opset_import: ["": 21]> Twice (a) => (c) {b = Identity(a)   c = Add(a, b)}"""
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_nodes_in_any_order(seed):
+    proto, rng = model(SHUFFLED), random.Random(seed)
+    for owner in (proto.graph.node[3].attribute[0].g, proto.functions[0], proto.graph):
+        places = {node.output[0]: rng.random() for node in owner.node}
+        owner.node.sort(key=lambda node, places=places: places[node.output[0]])
+    for c, expected in ((True, [14, -3]), (False, [6, -3])):
+        assert_matches(run(imported(proto), {"c": c, "x": [-2, 3]}, 0), [np.float32(expected)])
+
+
+def test_a_long_chain_backwards():
+    nodes = " ".join(f"v{i + 1} = Identity(v{i})" for i in reversed(range(3000)))
+    assert_matches(run(imported(model(f"g(float v0) => (v3000) {{{nodes}}}")), {"v0": 2.0}, 0), [np.float32(2)])
+
+
+@pytest.mark.parametrize(
+    ("body", "cycle"),
+    [
+        ("y = Neg(y)", "'y', which needs 'y'"),
+        ("y = Neg(a)   a = Add(x, b)   b = Neg(a)", "'a', which needs 'b', which needs 'a'"),
+        ("y = If(x) <then_branch = t() => (a) {}, else_branch = e() => (x) {}>   a = Not(y)", "'y', which needs 'a'"),
+    ],
+)
+def test_a_cycle_is_named(body, cycle):
+    with pytest.raises(pir.PirError, match=f"the nodes form a cycle: {cycle}"):
+        imported(model(f"g(bool x) => (y) {{{body}}}"))
+
+
+def test_a_message_may_come_in_two_pieces():
+    """Protobuf merges them, and tools add nodes or weights to a file by appending a second piece."""
+    whole, weight = model("g(float[N] x, float[N] z) => (y) {c = Constant()   y = Sum(x, z, c, w)}"), normal(100)
+    tensor = numpy_helper.from_array(weight)
+    head = onnx.TensorProto(dims=[100], data_type=1).SerializeToString()
+    value = field(1, b"value") + field(5, head) + field(5, field(9, tensor.raw_data))
+    constant = whole.graph.node.pop(0).SerializeToString() + field(5, value)
+    rest = field(1, constant) + field(5, numpy_helper.from_array(np.float32(1), "w").SerializeToString())
+    program = parse_onnx(whole.SerializeToString() + field(7, rest)).program()
+    assert_matches(run(program, {"x": weight, "z": weight}, 0), [3 * weight + 1])
+
+
+@pytest.mark.parametrize("shape", [(300, 2), (300, 0)])
+def test_external_data_of_length_0_is_as_long_as_its_tensor(tmp_path, shape):
+    proto = with_external_data(location="w.bin", length=0)
+    proto.graph.initializer[0].dims[:] = shape
+    saved(tmp_path, normal(*shape).tobytes(), "w.bin")
+    assert_matches(run(pir.load(saved(tmp_path, proto)), {"x": normal(1, 300)}, 0), [normal(1, 300) @ normal(*shape)])

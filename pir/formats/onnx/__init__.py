@@ -3,10 +3,10 @@
 import importlib
 import pkgutil
 
-from pir.formats.onnx.model import load_onnx, parse_onnx
+from pir.formats.onnx.model import load_onnx, parse_onnx, reimport
 
 for _module in pkgutil.iter_modules(__path__):
     if _module.name.startswith("ops_"):
         importlib.import_module(f"{__name__}.{_module.name}")
 
-__all__ = ["load_onnx", "parse_onnx"]
+__all__ = ["load_onnx", "parse_onnx", "reimport"]

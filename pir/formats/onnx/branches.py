@@ -17,30 +17,19 @@ from pir.dialects.control import IfOp, YieldOp, terminator
 from pir.dialects.types import ArrayType, TensorType, Type, join
 from pir.dialects.value import Value
 from pir.errors import LoadError, VerifyError
+from pir.formats.onnx.items import Item, Maybe, flatten, unflatten
 from pir.formats.onnx.limits import check_nesting
-from pir.formats.onnx.rules import Item, Maybe
 
 Build = Callable[[], Sequence[Any]]
 MAX_RANKED_INPUTS = 4
 """How many inputs of one node may be of uncertain rank: it is built for every combination."""
 
 
-def flatten(items: Iterable[Item | None]) -> list[Value]:
-    """The values that carry `items` through a region's boundary."""
-    return [v for x in items if x is not None for v in ((x.present, x.items) if isinstance(x, Maybe) else (x,))]
-
-
-def unflatten(values: Iterable[Value], like: Iterable[Item | None]) -> list[Any]:
-    rest = iter(values)
-    return [
-        Maybe(next(rest), next(rest), x.of_sequence) if isinstance(x, Maybe) else None if x is None else next(rest)
-        for x in like
-    ]
-
-
 class Branches:
     def __init__(self, b: Builder) -> None:
         self.b = b
+        self.lacked_rank = False
+        """Whether some node needed a rank that nothing tells."""
         self._candidates: dict[SSAValue, list[TensorType]] = {}
 
     # Optionals
@@ -65,11 +54,14 @@ class Branches:
 
     def merge(self, x: Value, sources: Iterable[Value]) -> Value:
         """Notes that `x` is one of `sources`, or an element of them, or an array of them."""
+        return self.note(x, (type_ for source in sources for type_ in self.candidates(source)))
+
+    def note(self, x: Value, types: Iterable[TensorType]) -> Value:
+        """Notes that `x`, or each of its elements, is of one of `types`."""
         if not (x.type.element if isinstance(x.type, ArrayType) else x.type).ranked:
             by_rank: dict[int, Any] = {}
-            for source in sources:
-                for type_ in self.candidates(source):
-                    by_rank[len(type_.shape)] = join(type_, by_rank.get(len(type_.shape), type_)) or type_
+            for type_ in types:
+                by_rank[len(type_.shape)] = join(type_, by_rank.get(len(type_.shape), type_)) or type_
             self._candidates[x.ssa] = [by_rank[rank] for rank in sorted(by_rank)]
         return x
 
@@ -83,6 +75,7 @@ class Branches:
             return build(*arguments)
         b, (position, x) = self.b, unranked[0]
         if not self.candidates(x) or len(unranked) > MAX_RANKED_INPUTS:
+            self.lacked_rank = True
             raise VerifyError(f"the rank of input {position + 1} is not known before the run; declare its shape")
 
         def attempt(type_: TensorType, *others: TensorType) -> Sequence[Any]:

@@ -4,16 +4,28 @@ from __future__ import annotations
 
 import mmap
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
+
 from pir.dialects.program import Module, Port, port_of
-from pir.errors import LoadError, PirError, Place, UnsupportedError
+from pir.dialects.shape import ReshapeToOp
+from pir.dialects.types import ArrayType, TensorType, Type, accepts
+from pir.dialects.value import Value
+from pir.errors import NOWHERE, LoadError, PirError, Place, UnsupportedError
 from pir.files import check_contents, reading
 from pir.formats.onnx import proto, standard, wire
+from pir.formats.onnx import recipe as recipes
+from pir.formats.onnx.importer import Frame, Importer
+from pir.formats.onnx.items import Item, Maybe
 from pir.formats.onnx.limits import check_nesting, check_nodes
-from pir.formats.onnx.rules import RULES, Item, Maybe
-from pir.formats.onnx.scope import Frame, Importer, Scope
+from pir.formats.onnx.order import sort_model
+from pir.formats.onnx.rules import RULES
+from pir.formats.onnx.scope import Scope
 from pir.formats.onnx.tensors import declared_type, unwrapped
+from pir.variants import Recipe, Variant
 
 
 def load_onnx(path: str | os.PathLike[str]) -> Module:
@@ -30,16 +42,20 @@ def parse_onnx(data: bytes) -> Module:
     return _load(wire.Source(data), None)
 
 
-def _load(source: wire.Source, path: Path | None) -> Module:
+def reimport(recipe: Recipe, key: Variant, weights: Mapping[str, np.ndarray]) -> Module:
+    """The program for the calls that have `key`. It shares `weights`, which are those of the main program."""
+    source, path = recipes.unpacked(recipe.model)
+    with _importing(path):
+        model, graph = _decoded(source)
+        importer = Importer(model, path, weights)
+        return _finish(importer, graph, _convert(importer, graph, model.opsets, key))
+
+
+@contextmanager
+def _importing(path: Path | None) -> Iterator[None]:
     place = Place(str(path or ""))
     try:
-        check_contents(source.data[:64], place)
-        model = wire.decode(proto.Model, wire.Span(source, 0, len(source.data)))
-        if model.graph is None or not model.opsets:
-            raise wire.damaged("it has no graph" if model.graph is None else "it names no opset")
-        importer = Importer(model, path)
-        with importer.b.located(place):
-            return _convert(importer, model.graph, proto.versions(model.opsets))
+        yield
     except PirError as error:
         raise error.at(place) from None
     except RecursionError:
@@ -48,24 +64,117 @@ def _load(source: wire.Source, path: Path | None) -> Module:
         raise LoadError("there is not enough memory to load the model", place) from None
 
 
-def _convert(importer: Importer, graph: proto.Graph, opsets: dict[str, int]) -> Module:
-    _refuse_missing_ops(importer, graph, opsets)
-    inputs = [_add_input(importer, info) for info in graph.parameters()]
-    outputs = Scope(importer, Frame(opsets)).run(graph, inputs)
-    values = [
-        x.items if isinstance(x, Maybe) and unwrapped(info.kind)[2] else importer.branches.content(x)
-        for info, x in zip(graph.outputs, outputs, strict=True)
-    ]
-    return importer.b.finish([(info.name, x) for info, x in zip(graph.outputs, values, strict=True)])
+def _decoded(source: wire.Source) -> tuple[proto.Model, proto.Graph]:
+    check_contents(source.data[:64], NOWHERE)
+    model = wire.decode(proto.Model, source.whole)
+    if model.graph is None or not model.opsets:
+        raise wire.damaged("it has no graph" if model.graph is None else "it names no opset")
+    sort_model(model)
+    return model, model.graph
 
 
-def _add_input(importer: Importer, info: proto.ValueInfo) -> Item:
+def _load(source: wire.Source, path: Path | None) -> Module:
+    with _importing(path):
+        model, graph = _decoded(source)
+        importer = Importer(model, path)
+        _refuse_missing_ops(importer, graph, proto.versions(model.opsets))
+        required, optional = graph.parameters(), recipes.optional_inputs(graph)
+        for info in required:
+            _input_type(info)
+        unknown, placeholder = recipes.open_inputs(model, required), ""
+        try:
+            outputs = _convert(importer, graph, model.opsets, Variant())
+        except PirError:
+            if not unknown:
+                raise
+            outputs = None
+        if unknown and (outputs is None or importer.branches.lacked_rank):
+            names = ", ".join(repr(name) for name, _, _ in unknown)
+            placeholder = f"its program depends on the shape of {names}, which only a run tells; declare it"
+            importer = Importer(model, path)
+            outputs = _placeholder(importer, model, graph, placeholder)
+        assert outputs is not None
+        if placeholder or optional:
+            recipes.read_the_rest(importer, model, strict=bool(placeholder))
+        module, tied = _finish(importer, graph, outputs), recipes.tied_dimensions(required + optional)
+        if placeholder or optional or tied:
+            module.recipe = Recipe(
+                recipes.packed(importer, model, source.whole, module.weights),
+                tuple(info.name for info in optional),
+                (unknown if placeholder else ()) + recipes.open_inputs(model, optional),
+                tied,
+                placeholder,
+            )
+        return module
+
+
+def _convert(importer: Importer, graph: proto.Graph, opsets: list[proto.Opset], variant: Variant) -> list[Value]:
+    with importer.b.located(Place(importer.file)):
+        parameters = graph.parameters() + [info for info in graph.inputs if info.name in variant.given]
+        inputs = [_add_input(importer, info, variant) for info in parameters]
+        outputs = Scope(importer, Frame(proto.versions(opsets))).run(graph, parameters, inputs)
+        return [
+            x.items if isinstance(x, Maybe) and unwrapped(info.kind)[2] else importer.branches.content(x)
+            for info, x in zip(graph.outputs, outputs, strict=True)
+        ]
+
+
+def _finish(importer: Importer, graph: proto.Graph, outputs: list[Value]) -> Module:
+    with importer.b.located(Place(importer.file)):
+        return importer.b.finish([(info.name, x) for info, x in zip(graph.outputs, outputs, strict=True)])
+
+
+def _input_type(info: proto.ValueInfo) -> tuple[Type, list[str]]:
     try:
-        x = importer.b.add_input(info.name, *declared_type(info.kind))
+        return declared_type(info.kind)
     except LoadError as error:
         raise LoadError(f"input {info.name!r}: {error.message}") from None
-    _, sequence, optional = unwrapped(info.kind)
+
+
+def _add_input(importer: Importer, info: proto.ValueInfo, variant: Variant) -> Item:
+    (type_, dims), (tensor, sequence, optional) = _input_type(info), unwrapped(info.kind)
+    types = []
+    if (patterns := dict(variant.shapes).get(info.name)) is not None:
+        types = [TensorType(type_.dtype, pattern) for pattern in patterns or [(None,)]]
+        if tensor and tensor.shape and not accepts(type_, types[0]):
+            types = []  # the run refuses it by the declaration
+        elif len(types) == 1:
+            type_ = ArrayType(types[0]) if isinstance(type_, ArrayType) else types[0]
+    x = importer.branches.note(importer.b.add_input(info.name, type_, () if variant.untied else dims), types)
     return Maybe(importer.b.length(x) > 0, x, sequence) if optional else x
+
+
+def _placeholder(importer: Importer, model: proto.Model, graph: proto.Graph, reason: str) -> list[Value]:
+    """Outputs of the model's dtypes, which fail the run."""
+    b, outputs = importer.b, []
+    with b.located(Place(importer.file)):
+        for info in graph.parameters():
+            _add_input(importer, info, Variant())
+        for type_ in _output_types(importer, model, graph):
+            x = b.emit(
+                ReshapeToOp,
+                b.check(b.constant(0, type_.dtype), False, reason),
+                b.arange(b.check(b.constant(0), False, reason)),
+            )
+            outputs.append(b.append(b.array(x.dtype), x) if isinstance(type_, ArrayType) else x)
+    return outputs
+
+
+def _output_types(importer: Importer, model: proto.Model, graph: proto.Graph) -> list[Type]:
+    """As they are declared, or else as they come out for some rank of the inputs."""
+    with suppress(LoadError):
+        return [declared_type(info.kind)[0] for info in graph.outputs]
+    problem = None
+    for rank in range(6):
+        shapes = tuple(
+            (name, ((1 if exact else None,) * rank,))
+            for name, _, exact in recipes.open_inputs(model, graph.parameters())
+        )
+        try:
+            return [x.type for x in _convert(Importer(model, importer.path), graph, model.opsets, Variant((), shapes))]
+        except PirError as error:
+            problem = problem or error
+    raise LoadError(f"its outputs need declared types, as its inputs have no declared shapes ({problem})")
 
 
 def _survey(importer: Importer, graph: proto.Graph) -> set[tuple[str, str]]:

@@ -11,10 +11,11 @@ from pir.dialects.value import Value
 from pir.errors import LoadError, VerifyError
 from pir.formats.compose.sizes import flip, require
 from pir.formats.onnx import proto
-from pir.formats.onnx.branches import flatten, unflatten
+from pir.formats.onnx.items import Item, Items, Maybe, flatten, unflatten
 from pir.formats.onnx.limits import check_nesting
+from pir.formats.onnx.node import Node
 from pir.formats.onnx.ops_random import RANDOM_OPS
-from pir.formats.onnx.rules import Ints, Item, Items, Maybe, Node, rule
+from pir.formats.onnx.rules import Ints, rule
 from pir.formats.onnx.tensors import dtype_of, unwrapped
 
 Step = Callable[[Any, list[Any]], tuple[Any, Sequence[Item], Sequence[Item]]]
@@ -22,7 +23,7 @@ Step = Callable[[Any, list[Any]], tuple[Any, Sequence[Item], Sequence[Item]]]
 
 
 def _flag(n: Node, item: Item) -> Value:
-    x = n.scope.branches.content(item)
+    x = n.branches.content(item)
     if x.dtype != BOOL:
         raise LoadError(f"the condition must be a bool, and is a {x.type}")
     return n.scalar(x) if x.ranked else x.reshape(())
@@ -30,8 +31,8 @@ def _flag(n: Node, item: Item) -> Value:
 
 @rule("If")
 def if_(n: Node, condition: Item, *, then_branch: proto.Graph, else_branch: proto.Graph) -> Sequence[Item]:
-    then, otherwise = (lambda: n.scope.subgraph(then_branch, [])), (lambda: n.scope.subgraph(else_branch, []))
-    return n.scope.branches.branch(_flag(n, condition), then, otherwise)
+    then, otherwise = (lambda: n.subgraph(then_branch, [])), (lambda: n.subgraph(else_branch, []))
+    return n.branches.branch(_flag(n, condition), then, otherwise)
 
 
 class _Retry(Exception):
@@ -48,7 +49,7 @@ def _repeat(
     counted: bool = True,
 ) -> tuple[list[Any], list[Value]]:
     """A While of at most `limit` trips. Gives the last state, and an array for each of `collected`."""
-    b, branches = n.b, n.scope.branches
+    b, branches = n.b, n.branches
     check_nesting(len(b.scopes))
     counter = [b.constant(0)] if counted or limit is not None else []
     carried = len(counter) + len(flatten(state))
@@ -60,11 +61,11 @@ def _repeat(
         for argument, seen in zip(arguments, sources, strict=True):
             branches.merge(argument, seen)
         trip = arguments[0] if counter else b.constant(0)
-        n.scope.importer.trips.append(trip)
+        n.importer.trips.append(trip)
         try:
             again, updated, elements = step(trip, unflatten(arguments[len(counter) : carried], state))
         finally:
-            n.scope.importer.trips.pop()
+            n.importer.trips.pop()
         updated = [
             branches.optional(new) if isinstance(old, Maybe) else branches.content(new)
             for old, new in zip(state, updated, strict=True)
@@ -84,7 +85,7 @@ def _repeat(
         initial = [*counter, *flatten(state), *(b.array(dtype) for dtype in dtypes)]
         sources[:] = [[x] for x in initial]
         key = (n.source, *(x.type for x in initial))
-        settled = n.scope.frame.loop_types.get(key, [])
+        settled = n.frame.loop_types.get(key, [])
         try:
             results = b.loop(
                 going, initial, body, [join(x.type, t) or x.type for x, t in zip(initial, settled, strict=False)]
@@ -92,7 +93,7 @@ def _repeat(
         except _Retry:
             continue
         if all(x.ranked for x in results[:carried] if not isinstance(x.type, ArrayType)):
-            n.scope.frame.loop_types[key] = [x.type for x in results]  # which ranks occur must be found anew
+            n.frame.loop_types[key] = [x.type for x in results]  # which ranks occur must be found anew
         results = [branches.merge(x, seen) for x, seen in zip(results, sources, strict=True)]
         return unflatten(results[len(counter) : carried], state), results[carried:]
     raise VerifyError("the dtypes of its scan outputs change from trip to trip")
@@ -108,7 +109,7 @@ def _needs_trip(n: Node, body: proto.Graph) -> bool:
     name, nodes = body.inputs[0].name, list(proto.walk(body.nodes))
     graphs = [body, *(inner for node in nodes for inner in proto.subgraphs(node))]
     return any(info.name == name for graph in graphs for info in graph.outputs) or any(
-        name in node.inputs or node.op_type in RANDOM_OPS or n.scope.importer.local_function(node) for node in nodes
+        name in node.inputs or node.op_type in RANDOM_OPS or n.importer.local_function(node) for node in nodes
     )
 
 
@@ -122,7 +123,7 @@ def loop(n: Node, trips: Value | None, condition: Value | None, *state: Item, bo
     true = b.full([1] * (0 if condition is None else condition.rank), True)
 
     def step(trip: Value, values: list[Any]) -> tuple[Any, Sequence[Item], Sequence[Item]]:
-        outputs = n.scope.subgraph(body, [trip, true, *values])
+        outputs = n.subgraph(body, [trip, true, *values])
         return _flag(n, outputs[0]), outputs[1:count], outputs[count:]
 
     going = True if condition is None else _flag(n, condition)
@@ -162,7 +163,7 @@ def scan(
             scanned.append((flip(b, x, axis) if back else x, axis))
 
         def step(trip: Value, state: list[Any]) -> tuple[Any, Sequence[Item], Sequence[Item]]:
-            outputs = n.scope.subgraph(body, [*state, *(b.index(x, trip, axis) for x, axis in scanned)])
+            outputs = n.subgraph(body, [*state, *(b.index(x, trip, axis) for x, axis in scanned)])
             return True, outputs[:count], outputs[count:]
 
         results, arrays = _repeat(n, length, True, values[:count], body.outputs[count:], step)
@@ -187,7 +188,7 @@ def _with_length(n: Node, x: Value, axis: int, length: Any) -> Value:
 
 @rule("SequenceMap")
 def sequence_map(n: Node, items: Items, *others: Item, body: proto.Graph) -> list[Value]:
-    b, branches = n.b, n.scope.branches
+    b, branches = n.b, n.branches
     inputs, length = [items, *map(branches.content, others)], b.length(items)
     for x in inputs[1:]:
         if isinstance(x.type, ArrayType):
@@ -195,6 +196,6 @@ def sequence_map(n: Node, items: Items, *others: Item, body: proto.Graph) -> lis
 
     def step(trip: Value, _: list[Any]) -> tuple[Any, Sequence[Item], Sequence[Item]]:
         arguments = [branches.merge(x[trip], [x]) if isinstance(x.type, ArrayType) else x for x in inputs]
-        return True, [], n.scope.subgraph(body, arguments)
+        return True, [], n.subgraph(body, arguments)
 
     return _repeat(n, length, True, [], body.outputs, step)[1]

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from pir.dialects.types import F64, I64, MAX_RANK
 from pir.dialects.value import Value
-from pir.errors import LoadError
+from pir.errors import LoadError, VerifyError
 from pir.formats.compose import indexing, selection
 from pir.formats.compose.sizes import positions
-from pir.formats.onnx.rules import Node, choice, rule
+from pir.formats.onnx.node import Node
+from pir.formats.onnx.rules import choice, rule
 
 
 @rule("Gather")
@@ -24,24 +25,32 @@ def gather_elements(n: Node, x: Value, indices: Value, *, axis: int = 0) -> Valu
     return indexing.take_along(n.b, x, indices, axis)
 
 
-def _coordinates(n: Node, indices: Value) -> list[Value]:
-    if (depth := indices.shape[-1]) is None:
-        raise LoadError("the last size of the indices must be known before the run")
+def _coordinates(n: Node, indices: Value, depth: int) -> list[Value]:
     if depth > MAX_RANK:
-        raise LoadError(f"the indices have {depth} coordinates each")
+        raise VerifyError(f"the indices have {depth} coordinates each")
+    indices = n.b.refine(indices, [*indices.shape[:-1], depth])
     return [n.b.index(indices, i, -1) for i in range(depth)]
 
 
 @rule("GatherND")
-def gather_nd(n: Node, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    b, dims = n.b, n.b.dims(indices)[:-1]
+def gather_nd(n: Node, x: Value, indices: Value, *, batch_dims: int = 0) -> Sequence[Value]:
+    b, (*dims, depth) = n.b, n.b.dims(indices)
     if not 0 <= batch_dims <= len(dims):
-        raise LoadError(f"batch_dims is {batch_dims}, and the indices have rank {indices.rank}")
+        raise VerifyError(f"batch_dims is {batch_dims}, and the indices have rank {indices.rank}")
     batch = [positions(b, dims[axis], axis, len(dims)) for axis in range(batch_dims)]
-    if coordinates := _coordinates(n, indices):
-        return b.gather(x, [*batch, *coordinates])
-    rest = b.dims(x)[batch_dims:]
-    return b.broadcast_to(b.unsqueeze(x, range(batch_dims, len(dims))), [*dims, *rest])
+
+    def gather(count: int) -> list[Value]:
+        if coordinates := _coordinates(n, indices, count):
+            return [b.gather(x, [*batch, *coordinates])]
+        rest = b.dims(x)[batch_dims:]
+        return [b.broadcast_to(b.unsqueeze(x, range(batch_dims, len(dims))), [*dims, *rest])]
+
+    def at_most(count: int) -> Sequence[Value]:
+        if count <= 1:
+            return gather(count)
+        return n.branches.branch(depth == count, lambda: gather(count), lambda: at_most(count - 1))
+
+    return gather(depth) if isinstance(depth, int) else at_most(x.rank - batch_dims)
 
 
 def _scatter(n: Node, x: Value, updates: Value, reduction: str, put: Callable[[Value, Value, str], Value]) -> Value:
@@ -57,8 +66,8 @@ def _scatter(n: Node, x: Value, updates: Value, reduction: str, put: Callable[[V
 def scatter_nd(n: Node, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     b, depth = n.b, x.rank + indices.rank - 1 - updates.rank
     if not 0 <= depth <= x.rank:
-        raise LoadError(f"updates of rank {updates.rank} do not suit a {x.type} and indices of rank {indices.rank}")
-    coordinates = _coordinates(n, b.refine(indices, [*indices.shape[:-1], depth]))
+        raise VerifyError(f"updates of rank {updates.rank} do not suit a {x.type} and indices of rank {indices.rank}")
+    coordinates = _coordinates(n, indices, depth)
     if not coordinates:  # each update covers the whole of `x`
         return scatter_nd(n, x[None], b.zeros([*b.dims(indices)[:-1], 1], I64), updates, reduction=reduction)[0]
     return _scatter(n, x, updates, reduction, lambda into, new, mode: b.scatter(into, coordinates, new, 0, mode))

@@ -12,7 +12,8 @@ from pir.dialects.value import Value
 from pir.errors import LoadError, VerifyError
 from pir.formats.compose import linalg, norms, windows
 from pir.formats.compose.sizes import per_channel, positions
-from pir.formats.onnx.rules import Ints, Node, choice, rule
+from pir.formats.onnx.node import Node
+from pir.formats.onnx.rules import Ints, choice, rule
 from pir.formats.onnx.tensors import dtype_of
 
 

@@ -13,7 +13,9 @@ from pir.dialects.bits import BitCastOp
 from pir.dialects.types import F64
 from pir.dialects.value import Value
 from pir.formats.compose import activations
-from pir.formats.onnx.rules import Item, Node, choice, rule
+from pir.formats.onnx.items import Item
+from pir.formats.onnx.node import Node
+from pir.formats.onnx.rules import choice, rule
 from pir.formats.onnx.tensors import dtype_of
 
 _SAME_NAME = (

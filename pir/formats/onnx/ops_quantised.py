@@ -13,8 +13,9 @@ from pir.dialects.value import Value
 from pir.errors import LoadError
 from pir.formats.compose import windows
 from pir.formats.compose.sizes import along, per_channel
+from pir.formats.onnx.node import Node
 from pir.formats.onnx.ops_layers import filters_of, window_of
-from pir.formats.onnx.rules import Ints, Node, rule
+from pir.formats.onnx.rules import Ints, rule
 from pir.formats.onnx.tensors import dtype_of
 
 

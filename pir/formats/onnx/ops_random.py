@@ -12,12 +12,13 @@ from pir.dialects.types import F64, DType
 from pir.dialects.value import Value
 from pir.errors import LoadError
 from pir.formats.compose import random
-from pir.formats.onnx.rules import RULES, Ints, Node, rule
+from pir.formats.onnx.node import Node
+from pir.formats.onnx.rules import RULES, Ints, rule
 from pir.formats.onnx.tensors import dtype_of
 
 
 def _key(n: Node, seed: float | None) -> Value:
-    importer = n.scope.importer
+    importer = n.importer
     if seed is None:
         return random.derive(n.b, importer.entropy(), importer.converted, *importer.trips)
     return random.derive(n.b, n.b.constant(np.float64(seed).view(np.int64)), 0, *importer.trips)
@@ -94,7 +95,7 @@ def dropout(
     def keep() -> list[Value]:
         return [x, b.full(b.dims(x), True)]
 
-    return keep() if training is None else n.scope.branches.branch(n.scalar(training), drop, keep)
+    return keep() if training is None else n.branches.branch(n.scalar(training), drop, keep)
 
 
 RANDOM_OPS = {name for name, entry in RULES.items() if entry.convert.__module__ == __name__}

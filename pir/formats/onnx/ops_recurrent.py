@@ -11,7 +11,8 @@ from pir.dialects.value import Value
 from pir.errors import LoadError
 from pir.formats.compose import activations as functions
 from pir.formats.compose import recurrent
-from pir.formats.onnx.rules import Floats, Node, Texts, choice, rule
+from pir.formats.onnx.node import Node
+from pir.formats.onnx.rules import Floats, Texts, choice, rule
 
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "relu": (Builder.relu, ()),

@@ -11,7 +11,8 @@ from pir.dialects.value import Value
 from pir.formats.compose import indexing, reductions
 from pir.formats.compose.sizes import all_static, flip, positions
 from pir.formats.onnx.axes import dropped, marks, switch
-from pir.formats.onnx.rules import Ints, Node, rule
+from pir.formats.onnx.node import Node
+from pir.formats.onnx.rules import Ints, rule
 
 Fold = Callable[[Value, str], Value]
 """Reduces a tensor by "sum", "prod", "max", "min" or "mean"."""

@@ -7,7 +7,9 @@ from pir.dialects.value import Value
 from pir.errors import LoadError
 from pir.formats.compose.sizes import for_range, require
 from pir.formats.onnx import proto
-from pir.formats.onnx.rules import AnyRank, Item, Items, Maybe, Node, rule
+from pir.formats.onnx.items import AnyRank, Item, Items, Maybe
+from pir.formats.onnx.node import Node
+from pir.formats.onnx.rules import rule
 from pir.formats.onnx.tensors import declared_type, dtype_of, unwrapped
 
 
@@ -21,24 +23,24 @@ def sequence_construct(n: Node, first: AnyRank, *rest: AnyRank) -> Value:
     items = n.b.array(first.dtype)
     for x in (first, *rest):
         items = n.b.append(items, x)
-    return n.scope.branches.merge(items, [first, *rest])
+    return n.branches.merge(items, [first, *rest])
 
 
 @rule("SequenceInsert")
 def sequence_insert(n: Node, items: Items, x: AnyRank, position: Value | None = None) -> Value:
     b = n.b
     longer = b.append(items, x) if position is None else b.emit(ArrayInsertOp, items, x, n.size(position))
-    return n.scope.branches.merge(longer, [items, x])
+    return n.branches.merge(longer, [items, x])
 
 
 @rule("SequenceAt")
 def sequence_at(n: Node, items: Items, position: Value) -> Value:
-    return n.scope.branches.merge(items[n.size(position)], [items])
+    return n.branches.merge(items[n.size(position)], [items])
 
 
 @rule("SequenceErase")
 def sequence_erase(n: Node, items: Items, position: Value | None = None) -> Value:
-    return n.scope.branches.merge(n.b.pop(items, None if position is None else n.size(position))[0], [items])
+    return n.branches.merge(n.b.pop(items, None if position is None else n.size(position))[0], [items])
 
 
 @rule("SequenceLength")
@@ -83,7 +85,7 @@ def split_to_sequence(n: Node, x: Value, split: Value | None = None, *, axis: in
 @rule("Optional")
 def optional(n: Node, x: Item | None = None, *, type: proto.Kind | None = None) -> Maybe:
     if x is not None:
-        return n.scope.branches.optional(x)
+        return n.branches.optional(x)
     if type is None:
         raise LoadError("it needs an input or a type")
     return Maybe(n.b.constant(False), n.b.array(declared_type(type)[0].dtype), unwrapped(type)[1])
@@ -96,4 +98,4 @@ def optional_has_element(n: Node, x: Item | None = None) -> Value:
 
 @rule("OptionalGetElement")
 def optional_get_element(n: Node, x: Item) -> Value:
-    return n.scope.branches.content(x)
+    return n.branches.content(x)

@@ -17,7 +17,9 @@ from pir.formats.compose import layout
 from pir.formats.compose.sizes import all_static, at_least, is_dim, pick, require
 from pir.formats.onnx import proto
 from pir.formats.onnx.axes import dropped, marks, per_axis, spread
-from pir.formats.onnx.rules import AnyRank, Floats, Ints, Node, Texts, choice, rule
+from pir.formats.onnx.items import AnyRank
+from pir.formats.onnx.node import Node
+from pir.formats.onnx.rules import Floats, Ints, Texts, choice, rule
 from pir.formats.onnx.tensors import dtype_of, read_tensor
 
 
@@ -35,7 +37,7 @@ def constant(
     value_strings: Texts | None = None,
 ) -> Value:
     if stored := value or sparse_value:
-        return n.scope.importer.stored(stored, n.source.outputs[0], False)
+        return n.importer.stored(stored, n.source.outputs[0], False)
     for numbers, dtype in ((value_float, F32), (value_floats, F32), (value_int, I64), (value_ints, I64)):
         if numbers is not None:
             return n.b.constant(numbers, dtype)
@@ -44,7 +46,7 @@ def constant(
 
 @rule("ConstantOfShape")
 def constant_of_shape(n: Node, shape: Value, *, value: proto.Tensor | None = None) -> Value:
-    fill = np.float32(0) if value is None else read_tensor(value, n.scope.importer.path).reshape(())
+    fill = np.float32(0) if value is None else read_tensor(value, n.importer.path).reshape(())
     return n.b.broadcast_to(n.b.constant(fill), n.sizes(shape))
 
 
@@ -134,7 +136,7 @@ def _squeeze_all(n: Node, x: Value, rank: int) -> Sequence[Value]:
         raise LoadError("it needs axes, as its input has many sizes that are known only in the run")
     axis = dynamic[-1]
     x = n.b.squeeze(x, [i for i in range(axis + 1, rank) if x.shape[i] == 1])
-    return n.scope.branches.branch(
+    return n.branches.branch(
         n.b.dim(x, axis) == 1, lambda: _squeeze_all(n, n.b.squeeze(x, axis), axis), lambda: _squeeze_all(n, x, axis)
     )
 

@@ -11,7 +11,8 @@ from pir.dialects.types import F64, I64
 from pir.dialects.value import Value
 from pir.formats.compose.sizes import at_least, at_most, move_axis, pick, require
 from pir.formats.onnx.axes import switch
-from pir.formats.onnx.rules import Node, rule
+from pir.formats.onnx.node import Node
+from pir.formats.onnx.rules import rule
 from pir.formats.onnx.tensors import dtype_of
 
 

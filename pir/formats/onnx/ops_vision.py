@@ -14,7 +14,8 @@ from pir.errors import LoadError
 from pir.formats.compose import resize as resizing
 from pir.formats.compose import sampling, selection, windows
 from pir.formats.compose.sizes import for_range, is_dim, move_axis, per_channel, positions, require
-from pir.formats.onnx.rules import Floats, Ints, Node, choice, rule
+from pir.formats.onnx.node import Node
+from pir.formats.onnx.rules import Floats, Ints, choice, rule
 
 
 def _reals(n: Node, vector: Value, count: int) -> list[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pir.formats.onnx.wire import Span, many, one
 
@@ -27,6 +27,7 @@ class Tensor:
     uint64_data: list[Span] = many(11, Span)
     external_data: list[Entry] = many(13, lambda: Entry)
     data_location: int = one(14, int, 0)
+    spans: list[Span] = field(default_factory=list)
 
 
 @dataclass(eq=False, slots=True)
@@ -34,10 +35,14 @@ class SparseTensor:
     values: Tensor | None = one(1, lambda: Tensor)
     indices: Tensor | None = one(2, lambda: Tensor)
     dims: list[Span] = many(3, Span)
+    spans: list[Span] = field(default_factory=list)
 
     @property
     def name(self) -> str:
         return self.values.name if self.values else ""
+
+
+Stored = Tensor | SparseTensor
 
 
 @dataclass(eq=False, slots=True)
@@ -92,7 +97,7 @@ class Attribute:
     type: int = one(20, int, 0)
     reference: str = one(21, str, "")
     sparse: SparseTensor | None = one(22, lambda: SparseTensor)
-    span: Span | None = None
+    spans: list[Span] = field(default_factory=list)
 
 
 @dataclass(eq=False, slots=True)
@@ -105,6 +110,10 @@ class Node:
     domain: str = one(7, str, "")
     overload: str = one(8, str, "")
 
+    @property
+    def label(self) -> str:
+        return self.name or next(filter(None, self.outputs), self.op_type)
+
 
 @dataclass(eq=False, slots=True)
 class Graph:
@@ -115,7 +124,7 @@ class Graph:
     value_info: list[ValueInfo] = many(13, lambda: ValueInfo)
     sparse_initializers: list[SparseTensor] = many(15, lambda: SparseTensor)
 
-    def stored(self) -> dict[str, Tensor | SparseTensor]:
+    def stored(self) -> dict[str, Stored]:
         return {t.name: t for t in self.initializers} | {t.name: t for t in self.sparse_initializers}
 
     def parameters(self) -> list[ValueInfo]:
@@ -168,3 +177,8 @@ def walk(nodes: list[Node]) -> Iterator[Node]:
         yield (node := pending.pop())
         for graph in subgraphs(node):
             pending += graph.nodes[::-1]
+
+
+def all_nodes(model: Model) -> Iterator[Node]:
+    for owner in filter(None, (model.graph, *model.functions)):
+        yield from walk(owner.nodes)

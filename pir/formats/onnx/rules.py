@@ -13,31 +13,11 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from pir.dialects.builder import Builder
-from pir.dialects.types import MAX_RANK
-from pir.dialects.value import Value
-from pir.errors import LoadError, VerifyError, suggestion
+from pir.errors import LoadError, suggestion
 from pir.formats.onnx import proto, wire
 
-if TYPE_CHECKING:
-    from pir.formats.onnx.scope import Scope
-
-
-@dataclass
-class Maybe:
-    """An optional value. `items` is its sequence, or else an array of its one tensor; it is empty if not `present`."""
-
-    present: Value
-    items: Value
-    of_sequence: bool
-
-
-AnyRank = Value
-Items = Value
-Item = Value | Maybe
 Ints = Sequence[int]
 Floats = Sequence[float]
 Texts = Sequence[str]
@@ -115,41 +95,6 @@ def rule(*names: str) -> Callable[[F], F]:
         return convert
 
     return register
-
-
-class Node:
-    """What a rule knows of the node that it converts, apart from its inputs and attributes."""
-
-    def __init__(self, scope: Scope, source: proto.Node) -> None:
-        self.scope, self.source = scope, source
-        self.b: Builder = scope.b
-        self.op = source.op_type
-        self.opset = scope.frame.opsets.get("", 0)
-        self.outputs = len(source.outputs)
-
-    def wants(self, output: int) -> bool:
-        return output < self.outputs and bool(self.source.outputs[output])
-
-    def sizes(self, x: Value | None, otherwise: Sequence[Any] | None = None) -> list[Any]:
-        """The elements of an integer input, each an int or an int64 value; `otherwise` if it is left out."""
-        if x is None:
-            return list(otherwise or ())
-        if x.dtype.kind not in "iu":
-            raise VerifyError(f"expected integers, found a {x.type}")
-        if x.size is None:
-            raise LoadError(f"the length of a {x.type} that holds sizes or axes must be known before the run")
-        if x.size > max(2 * MAX_RANK, self.outputs):
-            raise VerifyError(f"a {x.type} is too long to hold sizes or axes")
-        return [self.b.size_value(item) if isinstance(item, Value) else item for item in self.b.elements(x)]
-
-    def size(self, x: Value) -> Any:
-        """The one element of an integer input, as an int or an int64 value."""
-        (size,) = self.sizes(self.scalar(x))
-        return size
-
-    def scalar(self, x: Value) -> Value:
-        """An input of one element, at rank 0."""
-        return x[0] if x.shape == (1,) else x.reshape(()) if x.rank else x
 
 
 def choice(value: str, what: str, *allowed: str) -> str:

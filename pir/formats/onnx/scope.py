@@ -3,73 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from pir.dialects.base import Op
-from pir.dialects.bits import EntropyOp
-from pir.dialects.builder import Builder
-from pir.dialects.graph import INLINE_ELEMENTS, set_hint
-from pir.dialects.types import ArrayType, Type
+from pir.dialects.graph import set_hint
+from pir.dialects.types import ArrayType
 from pir.dialects.value import Value
 from pir.errors import LoadError, PirError, Place, VerifyError, suggestion
 from pir.formats.onnx import proto, standard
-from pir.formats.onnx.branches import Branches
+from pir.formats.onnx.importer import Frame, Importer
+from pir.formats.onnx.items import Item, Maybe
 from pir.formats.onnx.limits import check_nesting, check_nodes
-from pir.formats.onnx.rules import RULES, Item, Maybe, Node, Parameter, Rule
-from pir.formats.onnx.tensors import read_tensor, unwrapped
-
-Stored = proto.Tensor | proto.SparseTensor
-
-
-class Importer:
-    """What all scopes of one model share."""
-
-    def __init__(self, model: proto.Model, path: Path | None) -> None:
-        self.b = Builder(simplify=True)
-        self.path, self.file = path, str(path or "")
-        self.functions = {(proto.domain_of(f), f.name, f.overload): f for f in model.functions}
-        self.branches = Branches(self.b)
-        self.converted = 0
-        self.trips: list[Value] = []
-        """The trip number of each loop around the node that is being converted, for its random numbers."""
-        self._stored: dict[Stored, Value] = {}
-        self._entropy: Value | None = None
-
-    def entropy(self) -> Value:
-        """The one random number of a run, from which all others follow."""
-        if self._entropy is None:
-            with self.b.inside(self.b.root, cast(Op | None, self.b.root.first_op)):
-                self._entropy = self.b.emit(EntropyOp)
-        return self._entropy
-
-    def local_function(self, node: proto.Node) -> proto.Function | None:
-        return self.functions.get((proto.domain_of(node), node.op_type, node.overload))
-
-    def stored(self, tensor: Stored, name: str, is_initializer: bool) -> Value:
-        """A stored tensor, which is read on its first use. Floats that someone may want to train keep their name."""
-        if tensor not in self._stored:
-            array = read_tensor(tensor, self.path)
-            if array.size > INLINE_ELEMENTS or (is_initializer and array.dtype.kind == "f"):
-                key, number = name, 1
-                while key in self.b.weights:  # sibling subgraphs may use one name
-                    key = f"{name}.{(number := number + 1)}"
-                self._stored[tensor] = self.b.weight(key, array)
-            else:
-                self._stored[tensor] = self.b.constant(array)
-        return self._stored[tensor]
-
-
-@dataclass
-class Frame:
-    """What the model, or one call of a function, gives to all graphs within it."""
-
-    opsets: dict[str, int]
-    attributes: dict[str, proto.Attribute] = field(default_factory=dict)
-    caller: str = ""
-    loop_types: dict[Any, list[Type]] = field(default_factory=dict)
-    """The types that each loop settled on, so that a nest of loops is not built an exponential number of times."""
+from pir.formats.onnx.node import Node
+from pir.formats.onnx.rules import RULES, Parameter, Rule
+from pir.formats.onnx.tensors import unwrapped
 
 
 class Scope:
@@ -77,17 +23,17 @@ class Scope:
         check_nesting(depth)
         self.importer, self.frame, self.parent, self.depth = importer, frame, parent, depth
         self.b, self.branches = importer.b, importer.branches
-        self.names: dict[str, Item | Stored | None] = {}
+        self.names: dict[str, Item | proto.Stored | None] = {}
         self.declared: dict[str, proto.Kind | None] = {}
 
     def subgraph(self, graph: proto.Graph, arguments: Sequence[Item]) -> list[Item]:
         """Converts a graph that can see this scope's names, and gives its outputs."""
-        return Scope(self.importer, self.frame, self, self.depth + 1).run(graph, arguments)
-
-    def run(self, graph: proto.Graph, arguments: Sequence[Item]) -> list[Item]:
         parameters = graph.inputs if len(graph.inputs) == len(arguments) else graph.parameters()
         if len(parameters) != len(arguments):
             raise LoadError(f"its subgraph takes {len(parameters)} inputs, but is given {len(arguments)}")
+        return Scope(self.importer, self.frame, self, self.depth + 1).run(graph, parameters, arguments)
+
+    def run(self, graph: proto.Graph, parameters: list[proto.ValueInfo], arguments: Sequence[Item]) -> list[Item]:
         self.declared = {info.name: info.kind for info in (*graph.inputs, *graph.value_info, *graph.outputs)}
         self.names |= graph.stored()
         for info, argument in zip(parameters, arguments, strict=True):
@@ -109,7 +55,7 @@ class Scope:
         if scope is None and name:
             raise LoadError(f"{name!r} is used, but nothing before gives it{suggestion(name, self.names)}")
         item = scope.names[name] if scope and name else None
-        return self.importer.stored(item, name, True) if isinstance(item, Stored) else item
+        return self.importer.stored(item, name, True) if isinstance(item, proto.Stored) else item
 
     def define(self, name: str, item: Item) -> None:
         if isinstance(item, Value):
@@ -122,8 +68,7 @@ class Scope:
         self.names[name] = item
 
     def convert(self, node: proto.Node) -> None:
-        name = node.name or next(filter(None, node.outputs), node.op_type)
-        name = f"{self.frame.caller}/{name}"[-200:] if self.frame.caller else name
+        name = f"{self.frame.caller}/{node.label}"[-200:] if self.frame.caller else node.label
         place = Place(self.importer.file, node=name)
         self.importer.converted += 1
         check_nodes(self.importer.converted)
@@ -153,7 +98,8 @@ class Scope:
         if function := self.importer.local_function(node):
             return self._call(function, name, inputs, attributes)
         if not proto.domain_of(node) and node.op_type in RULES:
-            return self._apply(RULES[node.op_type], Node(self, node), inputs, attributes)
+            context = Node(node, self.importer, self.frame, self.subgraph)
+            return self._apply(RULES[node.op_type], context, inputs, attributes)
 
         def expand(*ranked: Any) -> Sequence[Any]:
             return self._call(

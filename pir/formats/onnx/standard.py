@@ -36,7 +36,7 @@ def schema_with_body(domain: str, op: str, opsets: dict[str, int]) -> Any:
 
 
 def _decode(cls: Any, data: bytes) -> Any:
-    return wire.decode(cls, wire.Span(wire.Source(data), 0, len(data)))
+    return wire.decode(cls, wire.Source(data).whole)
 
 
 def _type_bytes(onnx: Any, x: Any) -> bytes:
@@ -65,8 +65,7 @@ def function_body(
         names = [f"x{i}" if x is not None else "" for i, x in enumerate(inputs)]
         message = onnx.NodeProto(op_type=node.op_type, domain=domain, input=names, output=node.outputs)
         for name, attribute in attributes.items():
-            assert attribute.span is not None
-            message.attribute.add().ParseFromString(attribute.span.read())
+            message.attribute.add().ParseFromString(attribute.spans[0].read())
             message.attribute[-1].name = name
             if message.attribute[-1].type != int(schema.attributes[name].type):
                 raise ValueError(f"the attribute {name!r} is of the wrong type")

@@ -27,6 +27,8 @@ MAX_SPARSE_BYTES = 1 << 30
 """A sparse tensor is made dense, so a few bytes of a file could otherwise ask for any amount of memory."""
 _PLACEHOLDERS = ("?", "*", "-1", "None")
 """Exporters give these names to dimensions that have nothing to do with each other."""
+_HELD = "pir.weight"
+"""The key of the external data entry that names a weight of the program, in the model that a recipe keeps."""
 
 
 def dtype_of(code: int) -> DType:
@@ -71,7 +73,7 @@ def _shape(dims: list[wire.Span]) -> list[int]:
     return shape
 
 
-def read_tensor(tensor: proto.Tensor | proto.SparseTensor, model: Path | None) -> np.ndarray:
+def read_tensor(tensor: proto.Stored, model: Path | None) -> np.ndarray:
     """The elements of a stored tensor. External data lies beside the file `model`."""
     try:
         return _read_dense(tensor, model) if isinstance(tensor, proto.Tensor) else _read_sparse(tensor, model)
@@ -79,10 +81,44 @@ def read_tensor(tensor: proto.Tensor | proto.SparseTensor, model: Path | None) -
         raise LoadError(f"tensor {tensor.name!r}: {error.message}" if tensor.name else error.message) from None
 
 
+def is_external(tensor: proto.Stored | None) -> bool:
+    if isinstance(tensor, proto.SparseTensor):
+        return is_external(tensor.values) or is_external(tensor.indices)
+    return tensor is not None and tensor.data_location == 1
+
+
+def held_as(tensor: proto.Stored) -> str | None:
+    """The name of the weight that a tensor from `reference_message` stands for."""
+    dense = tensor.values if isinstance(tensor, proto.SparseTensor) else tensor
+    return next((entry.value for entry in dense.external_data if entry.key == _HELD), None) if dense else None
+
+
+def reference_message(tensor: proto.Stored, key: str) -> bytes:
+    """What can take the place of `tensor` in its model, and names a weight."""
+    entry = wire.encoded(1, _HELD.encode()) + wire.encoded(2, key.encode())
+    message = wire.encoded(8, tensor.name.encode()) + wire.encoded(13, entry)
+    return message if isinstance(tensor, proto.Tensor) else wire.encoded(1, message)
+
+
+def raw_message(tensor: proto.Stored, array: np.ndarray) -> bytes:
+    """What can take the place of `tensor` in its model, and holds `array` itself."""
+
+    def dims(number: int, shape: tuple[int, ...]) -> bytes:
+        return b"".join(wire.encoded(number, size) for size in shape)
+
+    def dense(x: np.ndarray) -> bytes:
+        data = wire.encoded(9, x.astype(x.dtype.newbyteorder("<")).tobytes())
+        return dims(1, x.shape) + wire.encoded(2, CODES[x.dtype]) + wire.encoded(8, tensor.name.encode()) + data
+
+    if isinstance(tensor, proto.Tensor):
+        return dense(array)
+    return wire.encoded(1, dense(array.ravel())) + wire.encoded(2, dense(np.arange(array.size))) + dims(3, array.shape)
+
+
 def _read_dense(tensor: proto.Tensor, model: Path | None) -> np.ndarray:
     dtype, shape = dtype_of(tensor.data_type), _shape(tensor.dims)
     count, stored = math.prod(shape), np.dtype(np.uint8 if dtype.kind == "b" else dtype).newbyteorder("<")
-    if tensor.data_location == 1:
+    if is_external(tensor):
         array = _read_external({entry.key: entry.value for entry in tensor.external_data}, model, stored, count)
     elif tensor.raw_data is not None:
         array = wire.fixed([tensor.raw_data], stored)
@@ -135,7 +171,7 @@ def _read_external(entries: dict[str, str], model: Path | None, dtype: DType, co
     location, size = entries.get("location", ""), count * dtype.itemsize
     path = _external_path(location, model)
     try:
-        offset, length = int(entries.get("offset") or 0), int(entries.get("length") or size)
+        offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0) or size
     except ValueError:
         raise LoadError("the offset or length of its external data is not a number") from None
     if length != size or offset < 0:

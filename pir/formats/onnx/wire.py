@@ -28,6 +28,10 @@ class Source(NamedTuple):
     data: bytes | mmap.mmap
     file: BinaryIO | None = None
 
+    @property
+    def whole(self) -> Span:
+        return Span(self, 0, len(self.data))
+
 
 class Span(NamedTuple):
     """A stretch of a source that has not been read."""
@@ -85,10 +89,13 @@ def _varint(data: bytes | mmap.mmap, at: int, stop: int) -> tuple[int, int]:
     raise damaged(f"the number that ends at byte {at} is incomplete")
 
 
-def decode(cls: Callable[[], T], span: Span, depth: int = 0) -> T:
-    """The message in `span`. Fields that `cls` does not declare are skipped."""
+def decode(cls: Callable[[], T], span: Span, depth: int = 0, message: Any = None) -> T:
+    """The message in `span`, which adds to `message` if that is its first piece.
+
+    Fields that `cls` does not declare are skipped. A field `spans` gets the pieces themselves.
+    """
     check_nesting(depth // 3 - 2)  # a subgraph is three messages deep: a node, its attribute, and the graph
-    (source, at, stop), message, layout = span, cls(), _layout(cls)
+    (source, at, stop), message, layout = span, message or cls(), _layout(cls)
     data = source.data
     while at < stop:
         tag, start = (data[at], at + 1) if data[at] < 128 else _varint(data, at, stop)
@@ -117,14 +124,49 @@ def decode(cls: Callable[[], T], span: Span, depth: int = 0) -> T:
         elif kind is str:
             value = data[start:at].decode(errors="replace")
         elif kind is not int:
-            value = decode(kind(), Span(source, start, at), depth + 1)
+            value = decode(kind(), Span(source, start, at), depth + 1, None if repeated else getattr(message, name))
         if repeated:
             getattr(message, name).append(value)
         else:
             setattr(message, name, value)
-    if hasattr(message, "span"):
-        message.span = span
+    if hasattr(message, "spans"):
+        message.spans.append(span)
     return message
+
+
+def encoded(number: int, value: int | bytes) -> bytes:
+    """One field."""
+    if isinstance(value, int):
+        return _varint_bytes(number << 3 | VARINT) + _varint_bytes(value)
+    return _varint_bytes(number << 3 | BYTES) + _varint_bytes(len(value)) + value
+
+
+def _varint_bytes(number: int) -> bytes:
+    digits = [number >> shift & 127 for shift in range(0, number.bit_length() or 1, 7)]
+    return bytes([*(digit | 128 for digit in digits[:-1]), digits[-1]])
+
+
+def replaced(span: Span, changes: dict[tuple[int, int], bytes]) -> bytes:
+    """A message that has been decoded, with other bytes for the messages within it that start and stop as given."""
+    data, pending = span.source.data, sorted(changes, reverse=True)
+
+    def rewritten(at: int, stop: int) -> bytes:
+        if pending and pending[-1] == (at, stop):
+            return changes[pending.pop()]
+        parts, copied = [], at
+        while pending and pending[-1][1] <= stop:
+            field, (tag, start) = at, _varint(data, at, stop)
+            if tag & 7 in (FIXED32, FIXED64):
+                at = start + (4 if tag & 7 == FIXED32 else 8)
+                continue
+            size, start = _varint(data, start, stop)
+            at = start + size if tag & 7 == BYTES else start
+            if pending[-1][1] <= at:
+                parts += [data[copied:field], encoded(tag >> 3, rewritten(start, at))]
+                copied = at
+        return b"".join([*parts, data[copied:stop]])
+
+    return rewritten(span.start, span.stop)
 
 
 def integers(spans: list[Span]) -> list[int]:

@@ -1,0 +1,81 @@
+"""What the graphs and functions of one model share while it is converted."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from pir.dialects.base import Op
+from pir.dialects.bits import EntropyOp
+from pir.dialects.builder import Builder
+from pir.dialects.graph import INLINE_ELEMENTS
+from pir.dialects.types import Type
+from pir.dialects.value import Value
+from pir.errors import LoadError
+from pir.formats.onnx import proto
+from pir.formats.onnx.branches import Branches
+from pir.formats.onnx.tensors import held_as, read_tensor
+
+
+class Importer:
+    """`held` has the weights that the model refers to, if it comes from a recipe. `path` is then only for messages."""
+
+    def __init__(self, model: proto.Model, path: Path | None, held: Mapping[str, np.ndarray] | None = None) -> None:
+        self.b = Builder(simplify=True)
+        self.path, self.file = path if held is None else None, str(path or "")
+        self.functions = {(proto.domain_of(f), f.name, f.overload): f for f in model.functions}
+        self.branches = Branches(self.b)
+        self.converted = 0
+        self.trips: list[Value] = []
+        """The trip number of each loop around the node that is being converted, for its random numbers."""
+        self.keys: dict[proto.Stored, str] = {}
+        """The name of each stored tensor that has become a weight."""
+        self._held = held or {}
+        self._stored: dict[proto.Stored, Value] = {}
+        self._entropy: Value | None = None
+
+    def entropy(self) -> Value:
+        """The one random number of a run, from which all others follow."""
+        if self._entropy is None:
+            with self.b.inside(self.b.root, cast(Op | None, self.b.root.first_op)):
+                self._entropy = self.b.emit(EntropyOp)
+        return self._entropy
+
+    def local_function(self, node: proto.Node) -> proto.Function | None:
+        return self.functions.get((proto.domain_of(node), node.op_type, node.overload)) if self.functions else None
+
+    def stored(self, tensor: proto.Stored, name: str, is_initializer: bool) -> Value:
+        """A stored tensor, which is read on its first use. Floats that someone may want to train keep their name."""
+        if tensor not in self._stored:
+            self._stored[tensor] = self._read(tensor, name, is_initializer)
+        return self._stored[tensor]
+
+    def _read(self, tensor: proto.Stored, name: str, is_initializer: bool) -> Value:
+        if (key := held_as(tensor)) is not None:
+            if key not in self._held:
+                raise LoadError(f"the weight {key!r} is missing")
+            array = self._held[key]
+        else:
+            array = read_tensor(tensor, self.path)
+            if array.size <= INLINE_ELEMENTS and not (is_initializer and array.dtype.kind == "f"):
+                return self.b.constant(array)
+            key, number = name, 1
+            while key in self.b.weights or key in self._held:  # sibling subgraphs may use one name
+                key = f"{name}.{(number := number + 1)}"
+        self.keys[tensor] = key
+        return self.b.weight(key, array)
+
+
+@dataclass
+class Frame:
+    """What the model, or one call of a function, gives to all graphs within it."""
+
+    opsets: dict[str, int]
+    attributes: dict[str, proto.Attribute] = field(default_factory=dict)
+    caller: str = ""
+    loop_types: dict[Any, list[Type]] = field(default_factory=dict)
+    """The types that each loop settled on, so that a nest of loops is not built an exponential number of times."""
