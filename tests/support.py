@@ -47,8 +47,18 @@ def run(program, inputs=None, level=2, device="cpu", **options):
     return to_host(checked(program, level, device, **options).run(inputs))
 
 
-def assert_matches(actual, expected, rtol=1e-3, atol=1e-4):
-    """Shapes, dtypes, integers and bools must match exactly, and floats within the tolerance."""
+TOLERANCES = {"float16": (4e-3, 4e-3), "float32": (1e-3, 1e-4), "float64": (1e-10, 1e-12)}
+"""The relative and the absolute tolerance of each dtype. That of float32 is the one that pir promises."""
+
+
+def tolerance(dtype, spread=1):
+    """The arguments of `assert_matches` for arithmetic in `dtype`, on terms that reach `spread` and may cancel."""
+    rtol, atol = TOLERANCES[np.dtype(dtype).name]
+    return {"rtol": rtol, "atol": atol * spread}
+
+
+def assert_matches(actual, expected, rtol=None, atol=None):
+    """Shapes, dtypes, integers and bools must match exactly, and floats within the tolerance, by default their own."""
     if isinstance(expected, list | tuple):
         assert len(actual) == len(expected)
         for a, e in zip(actual, expected, strict=True):
@@ -57,7 +67,8 @@ def assert_matches(actual, expected, rtol=1e-3, atol=1e-4):
     actual, expected = to_host(actual), np.asarray(expected)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     if expected.dtype.kind == "f":
-        np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol)
+        given = {key: limit for key, limit in (("rtol", rtol), ("atol", atol)) if limit is not None}
+        np.testing.assert_allclose(actual, expected, **tolerance(expected.dtype) | given)
     else:
         np.testing.assert_array_equal(actual, expected)
 

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from support import assert_matches, checked, run
+from support import assert_matches, checked, run, tolerance
 from threadpoolctl import threadpool_info
 
 import pir
@@ -33,7 +33,8 @@ def agrees(function, *arrays, dynamic=False, threads=3):
     built = program(function, inputs, dynamic)
     exe = checked(built, 2, threads=threads)
     assert any(isinstance(item, NativeInstruction) for item in exe._compiled.plan.body.instructions)
-    assert_matches(exe.run(inputs), run(built, inputs, 0), atol=1e-3)
+    for actual, expected in zip(exe.run(inputs), run(built, inputs, 0), strict=True):
+        assert_matches(actual, expected, **tolerance(expected.dtype, 10) if expected.dtype.kind == "f" else {})
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -59,7 +60,7 @@ def test_inline_functions_treat_special_values_as_numpy_does(dtype):
         x = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, -1, 1, 1e30, -1e30, 88.8, -100, 710, -740, 1e-42] * 2, dtype)
     built = program(lambda b, v: [b.exp(v), b.log(v), b.tanh(v), b.erf(v)], {"x": x})
     for actual, expected in zip(run(built, {"x": x}), run(built, {"x": x}, 0), strict=True):
-        np.testing.assert_allclose(actual, expected, rtol=2e-3, atol=np.finfo(dtype).smallest_subnormal)
+        np.testing.assert_allclose(actual, expected, rtol=tolerance(dtype)["rtol"] / 2, atol=np.finfo(dtype).smallest_subnormal)
         assert (np.signbit(actual) == np.signbit(expected))[expected == 0].all()
 
 
@@ -76,7 +77,7 @@ def test_one_matmul_kernel_serves_every_shape_and_layout(dtype):
     ]:
         x, y, bias = normal(m, k, dtype=dtype), normal(k, n, dtype=dtype), normal(n, dtype=dtype)
         outputs = exe.run({"x": x, "y": y, "bias": bias, "xt": x.T, "yt": y.T})
-        assert_matches(outputs, [np.maximum(x @ y + bias, 0), x @ y], atol=1e-3)
+        assert_matches(outputs, [np.maximum(x @ y + bias, 0), x @ y], **tolerance(dtype, 10))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -117,7 +118,7 @@ def test_packed_copies_of_matmul_weights_stay_within_their_budget(monkeypatch):
     monkeypatch.setattr(products, "PACKING_BUDGET", 100_000)
     weights, x = [normal(128, 128) for _ in range(3)], normal(20, 128)
     exe = checked(program(lambda b, x: [x @ w for w in weights], {"x": x}))
-    assert_matches(exe.run({"x": x}), [x @ w for w in weights], atol=1e-3)
+    assert_matches(exe.run({"x": x}), [x @ w for w in weights], **tolerance(x.dtype, 10))
     shapes = [array.shape for array in exe._compiled.device._program.literals if array.size]
     assert len(shapes) == 3 and shapes.count((128, 128)) == 2
 

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from op_samples import SAMPLES, SMALL
-from support import assert_matches, checked, parse, run
+from support import assert_matches, checked, parse, run, tolerance
 
 import pir
 from pir.dialects.base import OPS
@@ -38,8 +38,7 @@ def test_reference_kernel_and_inferred_types(sample, device):
             expected = [
                 x if port.is_array else x.astype(port.dtype) for x, port in zip(expected, program.outputs, strict=True)
             ]
-        tolerance = {"rtol": 2e-2, "atol": 2e-2} if dtype is np.float16 else {}
-        assert_matches(run(program, data, 0, device), expected, **tolerance)
+        assert_matches(run(program, data, 0, device), expected, **tolerance(dtype))
         for port, output in zip(program.outputs, expected, strict=True):
             for array in output if port.is_array else [output]:
                 assert array.dtype == port.dtype
@@ -62,7 +61,7 @@ def test_compiled(group, dynamic, level, device):
     results = iter(exe.run({name: x for arrays in data for name, x in arrays.items()}))
     for sample, values, arrays in zip(group, outputs, data, strict=True):
         try:
-            assert_matches([next(results) for _ in values], sample.expected(arrays))
+            assert_matches([next(results) for _ in values], sample.expected(arrays), **tolerance(np.float32))
         except AssertionError as error:
             error.add_note(f"in sample {sample.name}")
             raise
