@@ -1,14 +1,16 @@
 """Checks gradients against central differences, in float64.
 
-`python tests/differences.py FIRST LAST [LEVEL]` checks the random programs with those seeds.
+`python tests/differences.py FIRST LAST [LEVEL]` checks the random programs with those seeds, and shrinks those that fail.
 """
 
+import itertools
+import re
 import sys
 from dataclasses import replace
 
 import numpy as np
 import random_programs
-from support import checked, to_host
+from support import checked, to_host, tolerance
 
 import pir
 from pir.training import grad, value_and_grad
@@ -53,7 +55,7 @@ def assert_gradients(program, feeds, level=0, device="cpu", **options):
         for name, gradient in zip(wrt, gradients, strict=True):
             assert _each(np.shape, gradient) == _each(np.shape, inputs[name])
             direction = _each(lambda x: rng.standard_normal(np.shape(x)), inputs[name])
-            np.testing.assert_allclose(value, loss(name, direction, 0), rtol=1e-8, atol=1e-9)
+            np.testing.assert_allclose(value, loss(name, direction, 0), **tolerance(np.float64, 1000))
             slope = (loss(name, direction, STEP) - loss(name, direction, -STEP)) / (2 * STEP)
             found = np.sum(_each(np.vdot, gradient, direction))
             np.testing.assert_allclose(found, slope, rtol=2e-5, atol=2e-6 * (1 + abs(value)), err_msg=name)
@@ -64,10 +66,17 @@ def assert_second_gradients(program, feeds, **options):
     assert_gradients(grad(program, [first]), feeds, **options)
 
 
+def widened(text):
+    return re.sub("float(16|32)", "float64", text)
+
+
 def random_case(seed):
+    return differentiable(random_programs.generate(seed))
+
+
+def differentiable(case):
     """A random program in float64 whose first input is floating-point and scales all its weights, and inputs for it."""
-    case = random_programs.generate(seed)
-    arguments = [replace(x, dtype=x.dtype.replace("float32", "float64")) for x in case.main.arguments]
+    arguments = [replace(x, dtype=widened(x.dtype)) for x in case.main.arguments]
     b = pir.Builder()
     gain = b.input("gain", np.float64)
 
@@ -79,7 +88,7 @@ def random_case(seed):
             return b.weight(name, value) * gain if value.dtype.kind == "f" else b.weight(name, value)
 
     scope = {**random_programs.HELPERS, "draw": random_programs._draw, "b": Scaling()}
-    exec(case.text().replace("float32", "float64"), scope)
+    exec(widened(case.text()), scope)
     inputs = [b.input(x.name, x.dtype, x.shape) for x in arguments]
     outputs = scope["main"](*(x * gain if x.dtype.kind == "f" else x for x in inputs))
     feeds = [
@@ -90,17 +99,12 @@ def random_case(seed):
 
 
 def main(first, last, level=0):
-    failures = 0
-    for seed in range(int(first), int(last) + 1):
-        for check in (assert_gradients, assert_second_gradients):
-            for limit in (None, 1 << 30):
-                try:
-                    check(*random_case(seed), level=int(level), memory_limit=limit)
-                except Exception as error:
-                    failures += 1
-                    print(f"seed {seed}, {check.__name__}, limit {limit}: {error!r}"[:400], flush=True)
-    print(f"{failures} failures")
-    return bool(failures)
+    def attempt(check, limit):
+        return lambda case: check(*differentiable(case), level=int(level), memory_limit=limit)
+
+    ways = itertools.product((assert_gradients, assert_second_gradients), (None, 1 << 30))
+    attempts = {f"{check.__name__}, limit {limit}": attempt(check, limit) for check, limit in ways}
+    return random_programs.search(range(int(first), int(last) + 1), attempts)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import warnings
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from support import DEVICES, assert_matches, checked, to_host
+from support import DEVICES, assert_matches, checked, to_host, tolerance
 
 import pir
 from pir.dialects.program import Module
@@ -23,7 +23,8 @@ from pir.dialects.verify import verify
 from pir.executor.compile.cpu.support import has_native_form
 from pir.passes.pipeline import Target, level_passes
 
-FLOATS, INTEGERS = ("float32", "float64"), ("int32", "int64", "uint8")
+FLOATS = ("float16", "float32", "float64")
+INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 LENGTHS = (1, 2, 3, 4, 6, 9, 17, 40)
 LONG_LENGTHS = (16, 24, 33, 40)
 """Every third program has these, so that its tensors are large enough for the memory passes to act."""
@@ -139,6 +140,11 @@ class Case:
             x.name: _draw(rng.getrandbits(32), x.dtype, [sizes.get(n, n) for n in x.shape]) for x in self.main.arguments
         }
 
+    def tolerance(self):
+        """That of the narrowest floating-point dtype, since a cast hands its rounding on."""
+        names = self.text() + str(self.main.arguments)
+        return tolerance(next((dtype for dtype in FLOATS if dtype in names), "float64"))
+
     def expected(self, inputs):
         with np.errstate(all="ignore"):
             return self._function("numpy")(**inputs)
@@ -150,8 +156,11 @@ class _Generator:
         self.lengths = self.rng.sample(LENGTHS if seed % 3 else LONG_LENGTHS, 3) + list(
             NAMED[: self.rng.choice([0, 0, 1, 2])]
         )
-        self.dtypes = [self.rng.choice(FLOATS)] * 3 + [self.rng.choice(INTEGERS), self.rng.choice(FLOATS + INTEGERS)]
+        self.floats = FLOATS[self.rng.choice([0, 1, 1, 1, 2]) :]  # so that most programs have a tight tolerance
+        self.dtypes = [self.floats[0]] * 3 + [self.rng.choice(INTEGERS), self.rng.choice(self.floats + INTEGERS)]
         self.scope, self.block, self.depth = [], None, 0
+        self.subject = None
+        """The tensor that the next statement should work on."""
 
     # Values
 
@@ -177,7 +186,10 @@ class _Generator:
         return self.rng.choice(found[-3:] if self.chance(0.6) else found) if found else None
 
     def tensor(self, test=lambda x: True):
-        found = self.find(lambda x: not x.is_array and x.dtype != "bool" and x.shape and test(x))
+        def fits(x):
+            return not x.is_array and x.dtype != "bool" and x.shape and test(x)
+
+        found = self.subject if self.subject and fits(self.subject) else self.find(fits)
         return found or self.make(self.rng.choice(self.dtypes), self.some_shape())
 
     def sized(self):
@@ -262,7 +274,7 @@ class _Generator:
 
     def cast(self):
         x = self.tensor()
-        dtype = self.rng.choice(FLOATS if x.is_float else INTEGERS + FLOATS)
+        dtype = self.rng.choice(self.floats if x.is_float else INTEGERS + self.floats)
         source = f"({x} % 3)" if dtype in FLOATS and not x.is_float else x
         self.let(dtype, x.shape, f"{source}.astype('{dtype}')")
 
@@ -299,8 +311,7 @@ class _Generator:
             if length:
                 self.let(x.dtype, [*shape[:axis], length, *shape[axis + 1 :]], f"{x}[{lead}{part}]")
         elif choice == 3:
-            shape[axis] = self.fresh("?")
-            self.let(x.dtype, shape, f"{x}[{lead}:{self.number()} % 4]")
+            self.moving_slice(x)
         elif choice == 4 and x.is_sized:
             ours, theirs = self.position(size)
             self.let(x.dtype, shape[:axis] + shape[axis + 1 :], f"{x}[{lead}{ours}]", f"{x}[{lead}{theirs}]")
@@ -315,6 +326,14 @@ class _Generator:
             self.let(x.dtype, shape[:axis] + shape[axis + 1 :], f"b.squeeze({x}, {axis})")
         elif len(shape) < 3:
             self.let(x.dtype, [*shape[:axis], 1, *shape[axis:]], f"{x}[{lead}None]")
+
+    def moving_slice(self, x=None):
+        """A slice whose bounds only the run knows."""
+        x = x or self.tensor()
+        shape, axis = list(x.shape), self.rng.choice([0, self.rng.randrange(len(x.shape))])
+        shape[axis] = self.fresh("?")
+        bounds = self.rng.choice([":{} % 4", ":{} % 7 + 3", "{} % 4:", "{0} % 3:{0} % 3 + 5", "::{} % 2 + 1"])
+        self.let(x.dtype, shape, f"{x}[{':, ' * axis}{bounds.format(self.number())}]")
 
     def update(self, x=None):
         x, rng = x or self.sized(), self.rng
@@ -385,11 +404,30 @@ class _Generator:
             self.like(x, f"b.softmax({x})", f"softmax({x})")
 
     def matmul(self):
-        x = self.tensor(lambda x: x.is_float)
-        if x.is_float:
-            w = self.of(x.dtype, [x.shape[-1], self.rng.choice(self.lengths)])
-            y = self.let(x.dtype, x.shape[:-1] + w.shape[1:], f"{x} @ {w}")
-            self.tamed(self.like(y, f"{y} * 0.125 + {self.of(y.dtype, w.shape[1:])}"))
+        x = self.tensor()
+        batch = x.shape[:1] if len(x.shape) == 3 and self.chance(0.3) else ()
+        shape = [x.shape[-1], columns := self.rng.choice(self.lengths)]
+        w = f"{self.of(x.dtype, [*batch, *shape[::-1]])}.mT" if self.chance(0.3) else self.of(x.dtype, [*batch, *shape])
+        if x.is_float and self.chance(0.5):  # small enough to stay bounded with nothing after it
+            w = f"({w} * 0.015625)"
+            return self.let(x.dtype, [*x.shape[:-1], columns], f"{x} @ {w}")
+        y = self.let(x.dtype, [*x.shape[:-1], columns], f"{x} @ {w}")
+        if y.is_float:
+            self.tamed(self.like(y, f"{y} * 0.125 + {self.of(y.dtype, [columns])}"))
+
+    def chain(self):
+        """A temporary, views of it, a change and a reader. Only the next reads each, so the change can be in place."""
+        views = [self.view, self.moving_slice, self.moving_slice]
+        makers = [self.matmul, self.matmul, self.binary, self.concat, self.reduce, self.gather]
+        changes = [self.unary, self.unary, self.binary, self.update]
+        start = len(self.scope)
+        for steps in (makers, *[views] * self.rng.choice([1, 1, 2]), changes, makers):
+            size = len(self.scope)
+            self.rng.choice(steps)()
+            if len(self.scope) > size:
+                self.subject = self.scope[-1]
+        self.subject = None
+        del self.scope[start:-1]
 
     # Tensor arrays
 
@@ -519,7 +557,7 @@ class _Generator:
     def statements(self, count):
         weights = {self.unary: 4, self.binary: 6, self.view: 6, self.update: 3, self.array: 4, self.reduce: 2}
         weights |= dict.fromkeys([self.select, self.cast, self.repeat, self.gather, self.concat, self.pad], 1)
-        weights |= {self.softmax: 0.5, self.along_axis: 1, self.matmul: 1.5, self.scalar: 2}
+        weights |= {self.softmax: 0.5, self.along_axis: 1, self.matmul: 1.5, self.scalar: 2, self.chain: 4}
         weights |= dict.fromkeys([self.if_, self.while_], 4 if self.depth < 3 else 0)
         for _ in range(count):
             if self.budget > 0:
@@ -551,7 +589,7 @@ def check(case, level, device="cpu"):
         assert_matches(list(inputs.values()), list(case.inputs(variant).values()), rtol=0, atol=0)
         assert exe.memory_stats().live_bytes == 0
     for outputs, expected in kept:  # only now, since a later run must not touch them
-        assert_matches(to_host(outputs), expected)
+        assert_matches(to_host(outputs), expected, **case.tolerance())
     assert_matches(list(Module.view(program).weights.values()), list(weights.values()), rtol=0, atol=0)
 
 
@@ -605,12 +643,10 @@ def shrink(case, attempt):
     return case
 
 
-def main(first, last, levels="012"):
+def search(seeds, attempts):
+    """Prints each program that fails one of the named `attempts`, shrunk, and tells whether there was any."""
     failures = 0
-    attempts = {"passes": check_passes}
-    for device in DEVICES:
-        attempts |= {f"{device} -O{n}": lambda case, n=n, device=device: check(case, int(n), device) for n in levels}
-    for seed in range(int(first), int(last) + 1):
+    for seed in seeds:
         for name, attempt in attempts.items():
             if _failure(generate(seed), attempt):
                 failures += 1
@@ -624,6 +660,13 @@ def main(first, last, levels="012"):
                 break
     print(f"{failures} failures")
     return bool(failures)
+
+
+def main(first, last, levels="012"):
+    attempts = {"passes": check_passes}
+    for device in DEVICES:
+        attempts |= {f"{device} -O{n}": lambda case, n=n, device=device: check(case, int(n), device) for n in levels}
+    return search(range(int(first), int(last) + 1), attempts)
 
 
 if __name__ == "__main__":
