@@ -1,8 +1,26 @@
-"""The IR: types, ops, and the builder that makes them."""
+"""The `pir` dialect: its types and ops, and the builder that makes them."""
 
-import importlib
-import pkgutil
+from xdsl.ir import Dialect
 
-# Importing a module enters its ops in `base.OPS`, so a new family of ops needs no line here.
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+from pir.dialects import (  # noqa: F401  (importing a module enters its ops in `OPS`)
+    array,
+    bits,
+    constant,
+    control,
+    conv,
+    elementwise,
+    index,
+    internal,
+    linalg,
+    logic,
+    math,
+    nn,
+    pool,
+    reduce,
+    shape,
+    slicing,
+)
+from pir.dialects.base import OPS
+from pir.dialects.types import ArrayType
+
+Pir = Dialect("pir", [*OPS.values()], [ArrayType])

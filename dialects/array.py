@@ -7,14 +7,39 @@ The gradient of an array is an array of the same length, whose elements go in an
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_operand_def,
+    result_def,
+    traits_def,
+)
+from xdsl.traits import (
+    NoMemoryEffect,
+    Pure,
+)
 
 from pir.dialects.base import Op, Setting, check_axis, static_size
 from pir.dialects.gradient import Gradients, Part
+from pir.dialects.settings import ResultType
 from pir.dialects.shape import MeasureOp
 from pir.dialects.sizes import UNKNOWN, Sizes, Spec
 from pir.dialects.slicing import joined_spec
-from pir.dialects.types import I64, SIZE, ArrayType, TensorType, Type, join, tensor_type
+from pir.dialects.traits import Simplifies
+from pir.dialects.types import (
+    I64,
+    SIZE,
+    AnyArray,
+    AnyTensor,
+    ArrayType,
+    SizeTensor,
+    TensorType,
+    Type,
+    join,
+    tensor_type,
+)
 from pir.errors import RunError, VerifyError
 
 if TYPE_CHECKING:
@@ -24,6 +49,8 @@ if TYPE_CHECKING:
 
 
 class ArrayOp(Op):
+    traits = traits_def(NoMemoryEffect())
+
     @property
     def array_type(self) -> ArrayType:
         if not isinstance(type_ := self.operands[0].type, ArrayType):
@@ -31,41 +58,44 @@ class ArrayOp(Op):
         return type_
 
 
+@irdl_op_definition
 class ArrayCreateOp(ArrayOp):
     """An empty array of `type`."""
 
     name = "pir.array_create"
-    OPERANDS = (0, 0)
-    type: Setting[ArrayType] = Setting(ArrayType)
+    res = result_def(AnyArray)
+    traits = traits_def(Pure())
+    type: Setting[ArrayType] = ResultType(ArrayType)
 
     def types(self) -> Sequence[Type]:
         return [self.type]
 
-    def can_fail(self) -> bool:
-        return False
 
-
+@irdl_op_definition
 class ArrayLengthOp(ArrayOp, MeasureOp):
     """The number of elements."""
 
     name = "pir.array_length"
+    array = operand_def(AnyArray)
+    res = result_def(SizeTensor)
+    traits = traits_def(Pure(), Simplifies())
 
     def types(self) -> Sequence[Type]:
         _ = self.array_type
         return [SIZE]
 
-    def can_fail(self) -> bool:
-        return False
-
     def simplify(self, b: Builder, array: Value) -> Value | None:
         return b.constant(0) if isinstance(array.op, ArrayCreateOp) else None
 
 
+@irdl_op_definition
 class ArrayReadOp(ArrayOp):
     """The element at a position. A negative position counts from the end."""
 
     name = "pir.array_read"
-    OPERANDS = (2, 2)
+    array = operand_def(AnyArray)
+    position = operand_def(SizeTensor)
+    res = result_def(AnyTensor)
 
     def types(self) -> Sequence[Type]:
         static_size(self.operands[1])
@@ -84,6 +114,8 @@ class ArrayEditOp(ArrayOp):
 
 
 class ArrayAddOp(ArrayEditOp):
+    res = result_def(AnyArray)
+
     def types(self) -> Sequence[Type]:
         for position in self.operands[2:]:
             static_size(position)
@@ -92,14 +124,14 @@ class ArrayAddOp(ArrayEditOp):
         return [wider]
 
 
+@irdl_op_definition
 class ArrayAppendOp(ArrayAddOp):
     """The array with one more element at its end."""
 
     name = "pir.array_append"
-    OPERANDS = (2, 2)
-
-    def can_fail(self) -> bool:
-        return False
+    array = operand_def(AnyArray)
+    item = operand_def(AnyTensor)
+    traits = traits_def(Pure())
 
     def edit(self, items: list[Any], item: Any) -> None:
         items.append(item)
@@ -113,11 +145,14 @@ def array_position(s: Sizes, index: Any, length: Any) -> Any:
     return s.position(index, length, "an array of length")
 
 
+@irdl_op_definition
 class ArrayWriteOp(ArrayAddOp):
     """The array with the element at a position replaced. The position just past the end appends."""
 
     name = "pir.array_write"
-    OPERANDS = (3, 3)
+    array = operand_def(AnyArray)
+    item = operand_def(AnyTensor)
+    position = operand_def(SizeTensor)
 
     def edit(self, items: list[Any], item: Any, index: int) -> Any:
         if index == len(items):
@@ -132,11 +167,14 @@ class ArrayWriteOp(ArrayAddOp):
         return [rest, part]
 
 
+@irdl_op_definition
 class ArrayInsertOp(ArrayAddOp):
     """The array with an element put in before a position, which may be the length."""
 
     name = "pir.array_insert"
-    OPERANDS = (3, 3)
+    array = operand_def(AnyArray)
+    item = operand_def(AnyTensor)
+    position = operand_def(SizeTensor)
 
     def edit(self, items: list[Any], item: Any, index: int) -> None:
         items.insert(index if index == len(items) else array_position(Sizes(), index, len(items)), item)
@@ -146,11 +184,15 @@ class ArrayInsertOp(ArrayAddOp):
         return [rest, b.fetched(item, out, x)]
 
 
+@irdl_op_definition
 class ArrayPopOp(ArrayEditOp):
     """The array without the element at a position, by default its last; and that element."""
 
     name = "pir.array_pop"
-    OPERANDS = (1, 2)
+    array = operand_def(AnyArray)
+    position = opt_operand_def(SizeTensor)
+    rest = result_def(AnyArray)
+    item = result_def(AnyTensor)
 
     def types(self) -> Sequence[Type]:
         for position in self.operands[1:]:
@@ -170,7 +212,9 @@ class ArrayPopOp(ArrayEditOp):
 class ArrayJoinOp(ArrayOp):
     """Makes one tensor of all elements. An empty array takes the sizes from its type, and 0 for dynamic ones."""
 
-    STACKS: bool
+    array = operand_def(AnyArray)
+    res = result_def(AnyTensor)
+    STACKS: ClassVar[bool]
     axis: Setting[int] = Setting(int, 0)
 
     def part(self, shape: Sequence[Any]) -> tuple[Any, ...]:
@@ -207,6 +251,7 @@ class ArrayJoinOp(ArrayOp):
         raise NotImplementedError
 
 
+@irdl_op_definition
 class ArrayStackOp(ArrayJoinOp):
     """The elements, all of one shape, stacked along a new `axis`."""
 
@@ -217,6 +262,7 @@ class ArrayStackOp(ArrayJoinOp):
         return lambda i: b.index(g, i, self.axis)
 
 
+@irdl_op_definition
 class ArrayConcatOp(ArrayJoinOp):
     """The elements joined along `axis`."""
 

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+from abc import ABCMeta
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 
-from xdsl.ir import Block, Operation, OpResult, OpTraits, Region, SSAValue, SSAValues
+from xdsl.ir import Block, OpResult, Region, SSAValue, SSAValues
+from xdsl.irdl import IRDLOperation, OperandDef, OptionalDef, VariadicDef, result_def, traits_def
+from xdsl.traits import NoMemoryEffect, Pure
+from xdsl.utils.exceptions import VerifyException
 
 from pir.dialects.kernel import Array, Kernel
+from pir.dialects.locations import location_of, place_of
+from pir.dialects.settings import REQUIRED, ResultType
+from pir.dialects.settings import Ints as Ints
+from pir.dialects.settings import Setting as Setting
 from pir.dialects.sizes import UNKNOWN, Size, Sizes, Spec
-from pir.dialects.types import SIZE, DType, Payload, Type, tensor_type
+from pir.dialects.traits import Simplifies, SpeculatableUnlessItCanFail
+from pir.dialects.types import F32, SIZE, AnyTensor, DType, TensorType, Type, accepts, tensor_type, type_of
 from pir.errors import NOWHERE, Place, VerifyError, suggestion
 
 if TYPE_CHECKING:
@@ -18,53 +28,42 @@ if TYPE_CHECKING:
     from pir.dialects.value import Value
     from pir.passes.autodiff.backward import Backward
 
-T = TypeVar("T")
-Ints = tuple[int, ...]
-REQUIRED: Any = object()
-
 OPS: dict[str, type[Op]] = {}
 """Every op by name. Declaring a class with a `name` enters it."""
 
 
-class Setting(Generic[T]):
-    """Declares a compile-time attribute of an op: an int, bool, float, str, dtype or tuple of ints."""
+class Arity(NamedTuple):
+    """How many operands an op takes."""
 
-    def __init__(self, kind: type[T] | Any, default: T = REQUIRED) -> None:
-        self.kind, self.default = kind, default
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    @overload
-    def __get__(self, op: None, owner: type) -> Self: ...
-    @overload
-    def __get__(self, op: Op, owner: type) -> T: ...
-    def __get__(self, op: Op | None, owner: type) -> Any:
-        if op is None:
-            return self
-        # Later reads find the value on the instance, and skip this call.
-        value = op.__dict__[self.name] = cast(Payload[T], op.properties[self.name]).data
-        return value
-
-    def check(self, value: Any) -> Any:
-        if self.kind is Ints:
-            if isinstance(value, tuple | list) and all(type(n) is int for n in value):
-                return tuple(value)
-        elif self.kind is float and type(value) is int:
-            return float(value)
-        elif isinstance(value, self.kind) and (self.kind is not int or type(value) is int):
-            return value
-        wanted = "a list of integers" if self.kind is Ints else f"of kind {getattr(self.kind, '__name__', self.kind)}"
-        raise VerifyError(f"attribute {self.name!r} must be {wanted}, not {value!r}")
+    fewest: int
+    most: int | None
+    before_sizes: int | None
+    """How many come before the first size or position, if the op takes any."""
 
 
-class Op(Operation):
-    """Any op of the dialect."""
+@functools.cache
+def arity(cls: type[Op]) -> Arity:
+    definitions = [definition for _, definition in cls.get_irdl_definition().operands]
+    variadic = [d for d in definitions if isinstance(d, VariadicDef)]
+    most = len(definitions) if all(isinstance(d, OptionalDef) for d in variadic) else None
+    sizes = [i for i, d in enumerate(definitions) if _accepts(d, SIZE) and not _accepts(d, TensorType(F32, ()))]
+    return Arity(len(definitions) - len(variadic), most, min(sizes, default=None))
 
-    traits = OpTraits(lambda: ())
+
+def _accepts(operand: OperandDef, type_: Type) -> bool:
+    return operand.constr.verifies([type_.attribute])
+
+
+class _OpClass(ABCMeta):
+    __instancecheck__ = type.__instancecheck__  # passes ask this all the time, and ABCMeta's is five times slower
+
+
+class Op(IRDLOperation, metaclass=_OpClass):
+    """Any op of the dialect. Operands, results, regions and traits are declared in IRDL, and properties by `Setting`."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__  # by identity, as xDSL has it, with no call into Python
+
     SETTINGS: ClassVar[dict[str, Setting[Any]]] = {}
-    OPERANDS: ClassVar[tuple[int, int | None]] = (1, 1)
-    """The fewest and the most operands."""
     INTERNAL: ClassVar[bool] = False
     """Made by the compiler for itself: it is no part of the stable text format."""
     BARRIER: ClassVar[bool] = False
@@ -75,6 +74,8 @@ class Op(Operation):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         cls.SETTINGS = cls.SETTINGS | {key: value for key, value in vars(cls).items() if isinstance(value, Setting)}
+        for key in filter(str.isupper, [*vars(cls)]):  # IRDL wants a constant annotated again wherever it is overridden
+            cls.__annotations__.setdefault(key, "ClassVar")
         if "name" in vars(cls):
             OPS[cls.name] = cls
 
@@ -85,31 +86,41 @@ class Op(Operation):
         settings: Mapping[str, Any] | None = None,
         at: Place = NOWHERE,
         blocks: Sequence[Block] = (),
+        types: Sequence[Type] | None = None,
     ) -> Self:
-        """Creates the op, checks it, and infers its result types."""
+        """Creates the op, checks it, and infers its result types. With `types`, checking is left to the caller."""
         settings = settings or {}
+        properties, declared = {}, []
         try:
             for key in settings.keys() - cls.SETTINGS.keys():
                 raise VerifyError(f"there is no attribute {key!r}{suggestion(key, cls.SETTINGS)}")
-            properties = {}
             for key, setting in cls.SETTINGS.items():
                 if (value := settings.get(key, setting.default)) is REQUIRED:
                     raise VerifyError(f"attribute {key!r} is missing")
-                properties[key] = Payload(setting.check(value))
+                if isinstance(setting, ResultType):
+                    declared.append(setting.check(value))
+                else:
+                    properties[setting.name] = setting.encode(setting.check(value), settings)
         except VerifyError as error:
             raise VerifyError(f"{cls.name}: {error.message}", at) from None
-        location = cast(Any, Payload(at))
-        op = cls.create(operands=operands, properties=properties, location=location, regions=[*map(Region, blocks)])
-        try:
-            op.results = SSAValues(OpResult(type_, op, i) for i, type_ in enumerate(op.inferred_types()))
-        except VerifyError:
-            op.drop_all_references()
-            raise
+        op = cls.create(
+            operands=operands,
+            result_types=[type_.attribute for type_ in types or declared],
+            properties=properties,
+            location=location_of(at),
+            regions=[*map(Region, blocks)],
+        )
+        if types is None:
+            try:
+                op.results = SSAValues([OpResult(t.attribute, op, i) for i, t in enumerate(op.inferred_types())])
+            except VerifyError:
+                op.drop_all_references()
+                raise
         return op
 
     @property
     def place(self) -> Place:
-        return cast(Payload[Place], self.location).data
+        return place_of(self.location)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -125,7 +136,7 @@ class Op(Operation):
 
     def inferred_types(self) -> Sequence[Type]:
         """Checks the op against its operands' types, and gives the narrowest types of its results."""
-        fewest, most = self.OPERANDS
+        fewest, most, _ = arity(type(self))
         count = len(self.operands)
         try:
             if count < fewest or (most is not None and count > most):
@@ -140,9 +151,23 @@ class Op(Operation):
     def types(self) -> Sequence[Type]:
         raise NotImplementedError
 
+    def check(self) -> None:
+        """Raises a `VerifyError` unless the op's rules hold, and its results' types cover what it gives."""
+        found, stated = self.inferred_types(), [*map(type_of, self.results)]
+        if found != stated and (len(found) != len(stated) or not all(map(accepts, stated, found))):
+            gives, said = (", ".join(map(str, types)) for types in (found, stated))
+            raise VerifyError(f"{self.name}: gives ({gives}), not ({said})", self.place)
+
+    def verify_(self) -> None:
+        try:
+            _ = self.settings
+            self.check()
+        except VerifyError as error:
+            raise VerifyException(str(error)) from None
+
     def can_fail(self) -> bool:
         """Whether some run could stop here, other than for want of memory."""
-        return True
+        return not self.has_trait(Pure)
 
     def simplify(self, b: Builder, *operands: Any, **_: Any) -> Value | None:
         """A simpler value that equals the result, built with `b`; or None. It gets each operand as a `Value`."""
@@ -162,8 +187,9 @@ class TensorOp(Op):
     A size operand is a `tensor<i64>`. `infer` and `compute` receive it as a number.
     """
 
-    TENSORS: ClassVar[int | None] = None
-    """How many operands are tensors, if some are sizes."""
+    res = result_def(AnyTensor)
+    traits = traits_def(NoMemoryEffect(), SpeculatableUnlessItCanFail(), Simplifies())
+
     CHECKS_DATA: ClassVar[bool] = False
     """Whether the kernel can fail on the values of its operands, as an index out of range does."""
     SIZED_BY_DATA: ClassVar[bool] = False
@@ -173,7 +199,8 @@ class TensorOp(Op):
 
     @property
     def tensor_count(self) -> int:
-        return len(self.operands) if self.TENSORS is None else self.TENSORS
+        count = arity(type(self)).before_sizes
+        return len(self.operands) if count is None else count
 
     def infer(self, s: Sizes, *operands: Any, **_: Any) -> Spec | list[Spec]:
         """The shape and dtype of each result, given a `Spec` for each tensor operand and a number for each size."""
@@ -194,8 +221,8 @@ class TensorOp(Op):
 
     def static_operands(self) -> list[Any]:
         """What `infer` can be told of the operands before a run."""
-        tensors, sizes = self.operands[: self.tensor_count], self.operands[self.tensor_count :]
-        return [*(Spec.of(tensor_type(value)) for value in tensors), *map(static_size, sizes)]
+        count = self.tensor_count
+        return [Spec.of(tensor_type(v)) if i < count else static_size(v) for i, v in enumerate(self.operands)]
 
     def types(self) -> Sequence[Type]:
         return [spec.type() for spec in self.specs(Sizes(), self.static_operands())]
@@ -219,7 +246,6 @@ class TensorOp(Op):
 class ViewOp(TensorOp):
     """An op whose result shares the storage of its first operand."""
 
-    TENSORS = 1
     NARROWS: ClassVar[bool] = False
     """Whether the result may cover only a part of the operand."""
 
@@ -244,10 +270,8 @@ class CompositeOp(TensorOp):
 class LiteralOp(Op):
     """An op with no operands, whose result is there before a run starts."""
 
-    OPERANDS = (0, 0)
-
-    def can_fail(self) -> bool:
-        return False
+    res = result_def(AnyTensor)
+    traits = traits_def(Pure())
 
     def number(self) -> Size:
         """The value as a size, or `UNKNOWN`."""
@@ -255,7 +279,7 @@ class LiteralOp(Op):
 
 
 def static_size(value: SSAValue) -> Size:
-    if value.type != SIZE:
+    if type_of(value) != SIZE:
         raise VerifyError(f"a size or position must be a {SIZE}, found {value.type}")
     return value.owner.number() if isinstance(value.owner, LiteralOp) else UNKNOWN
 

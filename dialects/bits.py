@@ -5,18 +5,24 @@ from __future__ import annotations
 import os
 
 import numpy as np
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+)
 
 from pir.dialects.base import Setting, TensorOp
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.sizes import Sizes, Spec
-from pir.dialects.types import I64, DType, as_dtype
+from pir.dialects.types import I64, AnyTensor, DType, as_dtype
 from pir.errors import VerifyError
 
 
+@irdl_op_definition
 class BitCastOp(TensorOp):
     """The same bits, read as the dtype `to`, which is as wide as the operand's. Neither may be bool."""
 
     name = "pir.bitcast"
+    x = operand_def(AnyTensor)
     to: Setting[DType] = Setting(np.dtype)
 
     def infer(self, s: Sizes, x: Spec) -> Spec:
@@ -28,6 +34,7 @@ class BitCastOp(TensorOp):
         k.xp.copyto(out.view(x.dtype), x)
 
 
+@irdl_op_definition
 class EntropyOp(TensorOp):
     """A random `tensor<i64>` from the operating system, new in each run.
 
@@ -36,7 +43,6 @@ class EntropyOp(TensorOp):
     """
 
     name = "pir.entropy"
-    OPERANDS = (0, 0)
 
     def infer(self, s: Sizes) -> Spec:
         return Spec((), I64)

@@ -2,20 +2,94 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cached_property
+import math
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, cast
 
 import numpy as np
-from xdsl.ir import SSAValue
+from xdsl.dialects import builtin
+from xdsl.dialects.builtin import BytesAttr, DenseIntOrFPElementsAttr, StringAttr
+from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.irdl import (
+    base,
+    irdl_op_definition,
+    opt_prop_def,
+    prop_def,
+    traits_def,
+)
+from xdsl.traits import (
+    ConstantLike,
+)
 
-from pir.dialects.base import LiteralOp, Setting
+from pir.dialects.base import Ints, LiteralOp, Setting
+from pir.dialects.plain import with_plain
+from pir.dialects.settings import ResultType
 from pir.dialects.sizes import Size
-from pir.dialects.types import TensorType, Type
+from pir.dialects.types import DType, TensorType, Type, tensor_type
 from pir.errors import VerifyError
+
+MOST_LISTED_BOOLS = 100
+"""xDSL prints more in hexadecimal, a byte for each, where MLIR reads a bit for each."""
+
+AnyElements = base(DenseIntOrFPElementsAttr) | base(StringAttr)
+"""`dense<...>`; or a string of `0x` and the little-endian bytes, which is exact for every number."""
+
+
+def elements_attribute(data: bytes, type_: TensorType) -> Attribute:
+    tensor = type_.attribute
+    if isinstance(tensor, builtin.TensorType) and _prints_exactly(np.frombuffer(data, type_.dtype)):
+        return with_plain(DenseIntOrFPElementsAttr(tensor, BytesAttr(data)), data)
+    return with_plain(StringAttr(f"0x{data.hex().upper()}"), data)
+
+
+def _prints_exactly(array: np.ndarray) -> bool:
+    """xDSL prints infinities, NaNs and long whole floats as bits that it reads as integers, and takes -0.0 for 0.0."""
+    if array.dtype.kind != "f":
+        return array.dtype != bool or array.size <= MOST_LISTED_BOOLS
+    signed_zero = array.size > 1 and bool(np.signbit(array[array == 0]).any())
+    return not signed_zero and all(abs(x) < 1e6 or _is_short(x, array.dtype) for x in array.tolist())
+
+
+def _is_short(x: float, dtype: DType) -> bool:
+    with np.errstate(over="ignore"):
+        return math.isfinite(x) and float(dtype.type(f"{x:.5e}")) == x
+
+
+def elements_bytes(attribute: Attribute, type_: TensorType) -> bytes:
+    if isinstance(attribute, DenseIntOrFPElementsAttr):
+        if attribute.type != type_.attribute:
+            raise VerifyError(f"its value is a {attribute.type}, not a {type_}")
+        data = attribute.data.data
+    else:
+        try:
+            data = bytes.fromhex(cast(StringAttr, attribute).data.removeprefix("0x"))
+        except ValueError:
+            raise VerifyError('its value must be dense<...>, or bytes such as "0x0000803F"') from None
+    if len(data) != type_.nbytes:
+        raise VerifyError(f"its value has {len(data)} bytes, but a {type_} has {type_.nbytes}")
+    return (np.frombuffer(data, np.uint8) != 0).tobytes() if type_.dtype == bool else data  # xDSL's true is 0xFF
+
+
+_small_elements = lru_cache(1024)(elements_attribute)
+
+
+class Elements(Setting[bytes]):
+    """The bytes of the op's result, in the property `value`."""
+
+    def definition(self) -> Any:
+        self.name = "value"
+        return prop_def(AnyElements, prop_name=self.name)
+
+    def encode(self, value: Any, settings: Mapping[str, Any]) -> Attribute:
+        return (_small_elements if len(value) <= 64 else elements_attribute)(value, settings["type"])
+
+    def decode(self, attribute: Attribute, op: Operation) -> bytes:
+        return elements_bytes(attribute, tensor_type(op.results[0]))
 
 
 class StoredOp(LiteralOp):
-    type: Setting[TensorType] = Setting(TensorType)
+    type: Setting[TensorType] = ResultType(TensorType)
 
     def types(self) -> Sequence[Type]:
         if self.type.size is None:
@@ -23,20 +97,30 @@ class StoredOp(LiteralOp):
         return [self.type]
 
 
+@irdl_op_definition
 class ConstantOp(StoredOp):
     """A tensor written out in the program."""
 
     name = "pir.constant"
-    data: Setting[bytes] = Setting(bytes)
+    traits = traits_def(ConstantLike())
+    data: Setting[bytes] = Elements(bytes)
 
-    @cached_property
+    def types(self) -> Sequence[Type]:
+        types = super().types()
+        if len(self.data) != self.type.nbytes:
+            raise VerifyError(f"its value has {len(self.data)} bytes, but a {self.type} has {self.type.nbytes}")
+        return types
+
+    @property
     def array(self) -> np.ndarray:
-        return np.frombuffer(self.data, self.type.dtype).reshape([n or 0 for n in self.type.shape])
+        dtype, shape = self.type.data
+        return np.ndarray(cast(Ints, shape), dtype, self.data)
 
     def number(self) -> Size:
         return int(self.array)
 
 
+@irdl_op_definition
 class WeightOp(StoredOp):
     """A tensor kept outside the program's text, under `key`. A `trainable` one is never folded or repacked.
 
@@ -47,6 +131,8 @@ class WeightOp(StoredOp):
     key: Setting[str] = Setting(str)
     trainable: Setting[bool] = Setting(bool, False)
     anonymous: Setting[bool] = Setting(bool, False)
+    value = opt_prop_def(AnyElements)
+    """The elements, in a file in the generic form. In memory they are in the module's `weights`."""
 
 
 ANONYMOUS_PREFIX = "constant."

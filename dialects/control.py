@@ -3,37 +3,65 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
-from xdsl.ir import Block, OpTraits, SSAValue
-from xdsl.traits import IsTerminator
+from xdsl.ir import Block, SSAValue
+from xdsl.irdl import (
+    irdl_op_definition,
+    lazy_traits_def,
+    operand_def,
+    region_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.traits import (
+    HasParent,
+    IsolatedFromAbove,
+    IsTerminator,
+    Pure,
+    RecursivelySpeculatable,
+    RecursiveMemoryEffect,
+    ReturnLike,
+)
 
-from pir.dialects.base import Op, Setting, ops_of
-from pir.dialects.types import BOOL, TensorType, Type, accepts, join, type_of
+from pir.dialects.base import OPS, Op, Setting, ops_of
+from pir.dialects.settings import Strings
+from pir.dialects.traits import DefinedBeforeUse
+from pir.dialects.types import BOOL, AnyTensor, AnyValue, TensorType, Type, accepts, join, type_of
 from pir.errors import VerifyError
 
 
 class TerminatorOp(Op):
-    traits = OpTraits(lambda: (IsTerminator(),))
-    OPERANDS = (0, None)
+    values = var_operand_def(AnyValue)
+    traits = traits_def(IsTerminator(), ReturnLike(), Pure())
 
     def types(self) -> Sequence[Type]:
         return []
 
-    def can_fail(self) -> bool:
-        return False
 
-
+@irdl_op_definition
 class YieldOp(TerminatorOp):
     """Ends a region, and hands its operands to the op that owns the region."""
 
     name = "pir.yield"
+    traits = lazy_traits_def(
+        lambda: (HasParent(*(cls for cls in OPS.values() if getattr(cls, "ENDS_IN", None) is YieldOp)),)
+    )
 
 
+@irdl_op_definition
 class ReturnOp(TerminatorOp):
     """Ends the program. Its operands are the outputs, and `names` names them."""
 
     name = "pir.return"
-    names: Setting[tuple[str, ...]] = Setting(tuple)
+    traits = lazy_traits_def(lambda: (HasParent(ProgramOp),))
+    names: Setting[Strings] = Setting(Strings)
+
+    def types(self) -> Sequence[Type]:
+        if len(self.names) != len(self.operands):
+            raise VerifyError(f"has {len(self.operands)} outputs, but {len(self.names)} names")
+        return []
 
 
 def terminator(block: Block) -> TerminatorOp:
@@ -44,7 +72,7 @@ def terminator(block: Block) -> TerminatorOp:
 class RegionOp(Op):
     """An op with regions, each of one block that ends in a terminator."""
 
-    ENDS_IN: type[TerminatorOp] = YieldOp
+    ENDS_IN: ClassVar[type[TerminatorOp]] = YieldOp
 
     def ending(self, block: Block, what: str) -> TerminatorOp:
         if not isinstance(block.last_op, self.ENDS_IN):
@@ -53,18 +81,26 @@ class RegionOp(Op):
 
 
 def check_condition(value: SSAValue, at: Op) -> None:
-    type_ = value.type
+    type_ = type_of(value)
     if not (isinstance(type_, TensorType) and type_.dtype == BOOL and type_.size == 1):
         raise VerifyError(f"the condition must be one bool, such as a tensor<i1>, found {type_}", at.place)
 
 
+@irdl_op_definition
 class IfOp(RegionOp):
     """Runs one of two regions. Each result's type is wide enough for what either region yields."""
 
     name = "pir.if"
+    condition = operand_def(AnyTensor)
+    res = var_result_def(AnyValue)
+    then_region = region_def("single_block")
+    else_region = region_def("single_block")
+    traits = traits_def(RecursiveMemoryEffect(), RecursivelySpeculatable())
 
     def types(self) -> Sequence[Type]:
         check_condition(self.operands[0], self)
+        if any(block.args for block in self.blocks):
+            raise VerifyError("its regions take no arguments")
         first, second = self.ending(self.blocks[0], "the then region"), self.ending(self.blocks[1], "the else region")
         if len(first.operands) != len(second.operands):
             counts = f"{len(first.operands)} and {len(second.operands)}"
@@ -80,6 +116,7 @@ class IfOp(RegionOp):
         return any(op.can_fail() for block in self.blocks for op in ops_of(block))
 
 
+@irdl_op_definition
 class WhileOp(RegionOp):
     """Runs its body while the condition holds.
 
@@ -88,7 +125,11 @@ class WhileOp(RegionOp):
     """
 
     name = "pir.while"
-    OPERANDS = (1, None)
+    condition = operand_def(AnyTensor)
+    initial = var_operand_def(AnyValue)
+    res = var_result_def(AnyValue)
+    region = region_def("single_block")
+    traits = traits_def(RecursiveMemoryEffect())
 
     @property
     def body(self) -> Block:
@@ -114,6 +155,7 @@ class WhileOp(RegionOp):
         return [type_of(argument) for argument in arguments]
 
 
+@irdl_op_definition
 class ProgramOp(RegionOp):
     """The whole program. Its block's arguments are the inputs.
 
@@ -121,10 +163,11 @@ class ProgramOp(RegionOp):
     """
 
     name = "pir.program"
-    OPERANDS = (0, 0)
+    region = region_def("single_block")
+    traits = traits_def(IsolatedFromAbove(), DefinedBeforeUse())
     ENDS_IN = ReturnOp
-    names: Setting[tuple[str, ...]] = Setting(tuple)
-    dims: Setting[tuple[tuple[str, ...], ...]] = Setting(tuple)
+    names: Setting[Strings] = Setting(Strings)
+    dims: Setting[tuple[Strings, ...]] = Setting(tuple[Strings, ...])
 
     @property
     def body(self) -> Block:
@@ -137,6 +180,14 @@ class ProgramOp(RegionOp):
 
     def types(self) -> Sequence[Type]:
         self.ending(self.body, "the program")
+        inputs = [*map(type_of, self.body.args)]
+        if not len(inputs) == len(self.names) == len(self.dims):
+            raise VerifyError(
+                f"has {len(inputs)} inputs, but {len(self.names)} names and {len(self.dims)} lists of dims"
+            )
+        for type_, dims in zip(inputs, self.dims, strict=True):
+            if dims:
+                check_dims(type_, dims)
         seen: set[str] = set()
         for name in self.names:
             if name in seen:
@@ -145,8 +196,14 @@ class ProgramOp(RegionOp):
         return []
 
 
+def check_dims(type_: Type, dims: Strings) -> None:
+    shape = type_.shape if isinstance(type_, TensorType) and type_.ranked else ()
+    if len(dims) != len(shape) or any(dim and size is not None for dim, size in zip(dims, shape, strict=True)):
+        raise VerifyError('dims needs one name for each axis of a tensor, with "" for each static one')
+
+
 def is_control(op: object) -> bool:
-    return isinstance(op, IfOp | WhileOp)
+    return isinstance(op, (IfOp, WhileOp))
 
 
 def walk(block: Block) -> Iterator[Op]:

@@ -6,11 +6,18 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    var_operand_def,
+)
+
 from pir.dialects.base import Ints, Setting, common_dtype
 from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.sizes import Size, Sizes, Spec
+from pir.dialects.types import AnyTensor, SizeTensor
 from pir.dialects.window import Key, Window, WindowOp
 from pir.errors import VerifyError
 
@@ -103,11 +110,13 @@ class _Columns:
         return x.reshape(len(x), self.groups, -1, math.prod(x.shape[-spatial_rank:]))
 
 
+@irdl_op_definition
 class ConvOp(ConvolutionOp):
     """Cross-correlates an image with filters, as convolution layers do."""
 
     name = "pir.conv"
-    OPERANDS = (2, 2)
+    image = operand_def(AnyTensor)
+    filters = operand_def(AnyTensor)
 
     def infer(self, s: Sizes, image: Spec, filters: Spec) -> Spec:
         return self.features_spec(s, image, filters)
@@ -130,11 +139,14 @@ class ConvOp(ConvolutionOp):
         return [self.to_image(b, g, filters, image), of_filters]
 
 
+@irdl_op_definition
 class ConvTransposeOp(ConvolutionOp):
     """From features and filters to an image whose spatial sizes are given: the adjoint of `pir.conv` in its image."""
 
     name = "pir.conv_transpose"
-    OPERANDS, TENSORS = (3, None), 2
+    features = operand_def(AnyTensor)
+    filters = operand_def(AnyTensor)
+    sizes = var_operand_def(SizeTensor)
 
     def infer(self, s: Sizes, features: Spec, filters: Spec, *sizes: Size) -> Spec:
         if not features.rank == filters.rank == 2 + len(sizes):
@@ -162,11 +174,13 @@ class ConvTransposeOp(ConvolutionOp):
         return [self.to_features(b, g, filters), of_filters]
 
 
+@irdl_op_definition
 class ConvFiltersOp(ConvolutionOp):
     """From an image and features to filters of window size `kernel`: the adjoint of `pir.conv` in its filters."""
 
     name = "pir.conv_filters"
-    OPERANDS = (2, 2)
+    image = operand_def(AnyTensor)
+    features = operand_def(AnyTensor)
     kernel: Setting[Ints] = Setting(Ints)
 
     def infer(self, s: Sizes, image: Spec, features: Spec) -> Spec:

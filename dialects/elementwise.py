@@ -5,13 +5,22 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    traits_def,
+)
+from xdsl.traits import (
+    Commutative,
+    Pure,
+)
 
 from pir.dialects.base import Setting, TensorOp, common_dtype
 from pir.dialects.constant import constant_of
 from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel, Scalar
 from pir.dialects.sizes import Sizes, Spec
-from pir.dialects.types import DType, as_dtype, tensor_type
+from pir.dialects.types import AnyTensor, DType, as_dtype, tensor_type
 
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
@@ -42,8 +51,18 @@ class ElementwiseOp(TensorOp):
         return s.op(self.name.removeprefix("pir."), *operands)
 
 
+class UnaryOp(ElementwiseOp):
+    """An elementwise op of one operand."""
+
+    x = operand_def(AnyTensor)
+    traits = traits_def(Pure())
+
+
 class BinaryOp(ElementwiseOp):
-    OPERANDS = (2, 2)
+    """An elementwise op of two operands."""
+
+    x = operand_def(AnyTensor)
+    y = operand_def(AnyTensor)
 
 
 def _is_all(x: Value, number: float) -> bool:
@@ -55,10 +74,12 @@ def _unless_neutral(x: Value, other: Value, neutral: float) -> Value | None:
     return x if _is_all(other, neutral) and other.rank <= x.rank else None
 
 
+@irdl_op_definition
 class AddOp(BinaryOp):
     """`x + y`. Integers wrap around."""
 
     name = "pir.add"
+    traits = traits_def(Commutative())
     UFUNC = "add"
 
     def simplify(self, b: Builder, x: Value, y: Value) -> Value | None:
@@ -70,6 +91,7 @@ class AddOp(BinaryOp):
         return [g, g]
 
 
+@irdl_op_definition
 class SubOp(BinaryOp):
     """`x - y`."""
 
@@ -83,10 +105,12 @@ class SubOp(BinaryOp):
         return [g, -g]
 
 
+@irdl_op_definition
 class MulOp(BinaryOp):
     """`x * y`."""
 
     name = "pir.mul"
+    traits = traits_def(Commutative())
     UFUNC = "multiply"
 
     def simplify(self, b: Builder, x: Value, y: Value) -> Value | None:
@@ -110,6 +134,7 @@ class DivisionOp(BinaryOp):
         return None if y.dtype.kind == "f" else (1, y != 0, "integer division by zero")
 
 
+@irdl_op_definition
 class DivOp(DivisionOp):
     """`x / y`. An integer quotient is truncated toward zero."""
 
@@ -131,6 +156,7 @@ class DivOp(DivisionOp):
         return [g / y, -(g * out) / y]
 
 
+@irdl_op_definition
 class RemOp(DivisionOp):
     """The remainder with the sign of `x`, as C's `%` and `fmod`."""
 
@@ -146,6 +172,7 @@ def _truncation_rounded_up(s: Scalar[Any], remainder: Any, y: Any) -> Any:
     return s.op("and", s.op("ne", remainder, zero), s.op("xor", s.op("lt", remainder, zero), s.op("lt", y, zero)))
 
 
+@irdl_op_definition
 class ModOp(DivisionOp):
     """The remainder with the sign of `y`, as Python's `%`."""
 
@@ -165,6 +192,7 @@ class ModOp(DivisionOp):
         return [g, -g * (x // y)]
 
 
+@irdl_op_definition
 class FloorDivOp(DivisionOp):
     """The quotient rounded down, as Python's `//`."""
 
@@ -183,6 +211,7 @@ class FloorDivOp(DivisionOp):
         return s.op("select", s.op("eq", y, zero), quotient, whole)
 
 
+@irdl_op_definition
 class PowOp(BinaryOp):
     """`x` to the power `y`."""
 
@@ -215,6 +244,7 @@ def _to_winner(b: Backward, g: Value, wins: Value, ties: Value) -> Gradients:
     return [b.where(ties, g * 0.5, b.where(wins, g, 0)), b.where(ties, g * 0.5, b.where(wins, 0, g))]
 
 
+@irdl_op_definition
 class MaxOp(BinaryOp):
     """The larger of `x` and `y`; NaN if either is."""
 
@@ -225,6 +255,7 @@ class MaxOp(BinaryOp):
         return _to_winner(b, g, x > y, x == y)
 
 
+@irdl_op_definition
 class MinOp(BinaryOp):
     """The smaller of `x` and `y`; NaN if either is."""
 
@@ -235,7 +266,8 @@ class MinOp(BinaryOp):
         return _to_winner(b, g, x < y, x == y)
 
 
-class NegOp(ElementwiseOp):
+@irdl_op_definition
+class NegOp(UnaryOp):
     """`-x`."""
 
     name = "pir.neg"
@@ -248,7 +280,8 @@ class NegOp(ElementwiseOp):
         return [-g]
 
 
-class AbsOp(ElementwiseOp):
+@irdl_op_definition
+class AbsOp(UnaryOp):
     """The absolute value."""
 
     name = "pir.abs"
@@ -258,7 +291,8 @@ class AbsOp(ElementwiseOp):
         return [g * b.sign(x)]
 
 
-class SignOp(ElementwiseOp):
+@irdl_op_definition
+class SignOp(UnaryOp):
     """-1, 0 or 1; NaN for NaN."""
 
     name = "pir.sign"
@@ -271,7 +305,8 @@ class SignOp(ElementwiseOp):
         return s.op("select", s.op("ne", x, x), x, sign)
 
 
-class ReluOp(ElementwiseOp):
+@irdl_op_definition
+class ReluOp(UnaryOp):
     """`max(x, 0)`."""
 
     name = "pir.relu"
@@ -287,7 +322,8 @@ class ReluOp(ElementwiseOp):
         return [b.where(out > 0, g, 0)]
 
 
-class CastOp(ElementwiseOp):
+@irdl_op_definition
+class CastOp(UnaryOp):
     """Converts to the dtype `to`. A float is truncated toward zero; one that does not fit gives any integer."""
 
     name = "pir.cast"

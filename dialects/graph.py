@@ -17,7 +17,7 @@ from pir.dialects.evaluate import evaluate
 from pir.dialects.names import set_name
 from pir.dialects.program import Module
 from pir.dialects.shape import RefineOp
-from pir.dialects.types import I64, TensorType, Type, accepts, as_dtype, join, tensor_type
+from pir.dialects.types import I64, TensorType, Type, accepts, as_dtype, join, tensor_type, type_of
 from pir.dialects.value import Axes, Value
 from pir.dialects.verify import check_count, check_depth, verify
 from pir.errors import NOWHERE, PirError, Place, VerifyError
@@ -115,7 +115,7 @@ class Graph:
         if (folded := self.folded(op, [constant_of(v) for v in op.operands], INLINE_ELEMENTS)) is not None:
             return [self.constant(array) for array in folded]
         simpler = op.simplify(cast("Builder", self), *self.wrap(op.operands))
-        return None if simpler is None else [self.narrowed(simpler, op.result.type)]
+        return None if simpler is None else [self.narrowed(simpler, type_of(op.result))]
 
     def folded(self, op: Op, operands: Sequence[np.ndarray | None], limit: int) -> list[np.ndarray] | None:
         """The results of `op`, if all operands are known and each result has at most `limit` elements."""
@@ -131,7 +131,7 @@ class Graph:
         except PirError:
             return None  # the op may sit in a branch that never runs
 
-    def narrowed(self, x: Value, type_: Any) -> Value:
+    def narrowed(self, x: Value, type_: Type) -> Value:
         """`x` as a value of `type_`, checked in the run if its own type does not prove that."""
         return x if accepts(type_, x.type) else self.emit(RefineOp, x, type=type_)
 
@@ -181,7 +181,7 @@ class Graph:
 
     def known(self, x: Value) -> np.ndarray | None:
         """The elements of a constant, or of a weight that is not trainable."""
-        return self.weights[x.op.key] if isinstance(x.op, WeightOp) and not x.op.trainable else x.const
+        return self.weights.get(x.op.key) if isinstance(x.op, WeightOp) and not x.op.trainable else x.const
 
     def _hoisted(self, op: Any) -> Any:
         """Puts `op` first in the program, where every region can see it."""
@@ -226,7 +226,7 @@ class Graph:
 
     def region(self, types: Sequence[Type], build: Callable[..., Sequence[Any]]) -> Block:
         """A block with arguments of `types`, that yields what `build` gives for them."""
-        block = Block(arg_types=types)
+        block = Block(arg_types=[type_.attribute for type_ in types])
         try:
             with self.inside(block):
                 self.emit_all(YieldOp, *build(*self.wrap(block.args)))
@@ -268,7 +268,7 @@ class Graph:
         if any(name == other for other, _ in self._inputs):
             raise self.error(f"there is already an input named {name!r}")
         self._inputs.append((name, tuple(dims) if any(dims) else ()))
-        argument = self.root.insert_arg(type_, len(self.root.args))
+        argument = self.root.insert_arg(type_.attribute, len(self.root.args))
         set_hint(argument, name)
         return self.wrap([argument])[0]
 

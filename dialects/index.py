@@ -7,13 +7,18 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    var_operand_def,
+)
 
 from pir.dialects.base import Setting, TensorOp, check_axis, common_dtype
 from pir.dialects.gradient import Gradients, Part
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.sizes import Size, Sizes, Spec
 from pir.dialects.slicing import SHAPE_VECTOR
-from pir.dialects.types import BOOL, I64
+from pir.dialects.types import BOOL, I64, AnyTensor, SizeTensor
 from pir.errors import RunError, VerifyError
 
 if TYPE_CHECKING:
@@ -64,11 +69,13 @@ class IndexedOp(TensorOp):
         )
 
 
+@irdl_op_definition
 class GatherOp(IndexedOp):
     """`x[:, ..., i, j, ...]`, with one index tensor for each axis from `axis` on."""
 
     name = "pir.gather"
-    OPERANDS = (2, None)
+    x = operand_def(AnyTensor)
+    indices = var_operand_def(AnyTensor)
 
     def infer(self, s: Sizes, x: Spec, *indices: Spec) -> Spec:
         return Spec(self.picked_shape(s, x, indices), x.dtype)
@@ -92,6 +99,7 @@ class GatherOp(IndexedOp):
         return [Part(lambda whole: b.scatter(whole, indices, g, self.axis, "add"))]
 
 
+@irdl_op_definition
 class ScatterOp(IndexedOp):
     """`x` with `x[:, ..., i, j, ...]` updated from the second operand, which broadcasts.
 
@@ -99,7 +107,9 @@ class ScatterOp(IndexedOp):
     """
 
     name = "pir.scatter"
-    OPERANDS = (3, None)
+    x = operand_def(AnyTensor)
+    updates = operand_def(AnyTensor)
+    indices = var_operand_def(AnyTensor)
     REUSES = slice(1)
     UFUNCS = {"set": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
     mode: Setting[str] = Setting(str, "set")
@@ -141,11 +151,13 @@ class ScatterOp(IndexedOp):
         return [rest, b.unbroadcast(part, updates)]
 
 
+@irdl_op_definition
 class NonZeroOp(TensorOp):
     """The row-major positions of the true elements of a bool tensor. The size says how many there are."""
 
     name = "pir.nonzero"
-    OPERANDS, TENSORS = (2, 2), 1
+    mask = operand_def(AnyTensor)
+    count = operand_def(SizeTensor)
     CHECKS_DATA = True
 
     def infer(self, s: Sizes, mask: Spec, count: Size) -> Spec:

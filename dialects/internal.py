@@ -6,18 +6,33 @@ from collections.abc import Sequence
 from typing import Any
 
 from xdsl.ir import Block, SSAValue
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    region_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.traits import (
+    IsolatedFromAbove,
+    NoMemoryEffect,
+    Pure,
+)
 
 from pir.dialects.base import Op, TensorOp, ops_of
 from pir.dialects.constant import ConstantOp
 from pir.dialects.control import RegionOp, terminator
-from pir.dialects.elementwise import ElementwiseOp
+from pir.dialects.elementwise import UnaryOp
 from pir.dialects.kernel import Array, Kernel, Scalar
 from pir.dialects.sizes import Sizes, Spec
-from pir.dialects.types import Type, tensor_type, type_of
+from pir.dialects.types import AnyTensor, Type, tensor_type, type_of
 from pir.errors import PirError, VerifyError
 
 
-class CopyOp(ElementwiseOp):
+@irdl_op_definition
+class CopyOp(UnaryOp):
     """The operand, in storage of its own."""
 
     name = "pir.copy"
@@ -32,10 +47,14 @@ class CopyOp(ElementwiseOp):
         return x
 
 
+@irdl_op_definition
 class UnpinOp(Op):
     """The operand; or a copy, if it is a small view that would keep a large buffer alive."""
 
     name = "pir.unpin"
+    x = operand_def(AnyTensor)
+    res = result_def(AnyTensor)
+    traits = traits_def(Pure())
     INTERNAL = True
     RATIO, FLOOR = 8, 1024
     """A view is small if its buffer is `RATIO` times its size, and at least `FLOOR` bytes."""
@@ -43,23 +62,25 @@ class UnpinOp(Op):
     def types(self) -> Sequence[Type]:
         return [tensor_type(self.operands[0])]
 
-    def can_fail(self) -> bool:
-        return False
-
 
 class TransferOp(Op):
+    x = operand_def(AnyTensor)
+    res = result_def(AnyTensor)
+    traits = traits_def(NoMemoryEffect())
     INTERNAL = True
 
     def types(self) -> Sequence[Type]:
         return [tensor_type(self.operands[0])]
 
 
+@irdl_op_definition
 class ToHostOp(TransferOp):
     """A copy on the host. It waits for the GPU."""
 
     name = "pir.to_host"
 
 
+@irdl_op_definition
 class ToDeviceOp(TransferOp):
     """A copy on the GPU."""
 
@@ -82,12 +103,16 @@ def infer_ops(s: Sizes, ops: Sequence[Op], specs: dict[SSAValue, Any]) -> None:
             raise VerifyError(f"{op.name}: {error.message}", op.place) from None
 
 
+@irdl_op_definition
 class FusedOp(RegionOp, TensorOp):
     """Ops that run as one kernel. The region takes the operands as its arguments, and uses nothing else from outside."""
 
     name = "pir.fused"
+    inputs = var_operand_def(AnyTensor)
+    res = var_result_def(AnyTensor)
+    region = region_def("single_block")
+    traits = traits_def(IsolatedFromAbove())
     INTERNAL = True
-    OPERANDS = (0, None)
 
     @property
     def body(self) -> Block:

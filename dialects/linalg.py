@@ -4,11 +4,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+)
+
 from pir.dialects.base import TensorOp, common_dtype
 from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.sizes import Sizes, Spec
+from pir.dialects.types import AnyTensor
 from pir.errors import VerifyError
 
 if TYPE_CHECKING:
@@ -16,11 +22,13 @@ if TYPE_CHECKING:
     from pir.passes.autodiff.backward import Backward
 
 
+@irdl_op_definition
 class MatMulOp(TensorOp):
     """The product of the last two axes of each operand. The axes before them broadcast."""
 
     name = "pir.matmul"
-    OPERANDS = (2, 2)
+    a = operand_def(AnyTensor)
+    b = operand_def(AnyTensor)
 
     def infer(self, s: Sizes, a: Spec, b: Spec) -> Spec:
         if a.rank < 2 or b.rank < 2:

@@ -4,12 +4,21 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    traits_def,
+)
+from xdsl.traits import (
+    Commutative,
+)
+
 from pir.dialects.base import common_dtype
-from pir.dialects.elementwise import BinaryOp, ElementwiseOp
+from pir.dialects.elementwise import BinaryOp, ElementwiseOp, UnaryOp
 from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.sizes import Spec
-from pir.dialects.types import BOOL, DType
+from pir.dialects.types import BOOL, AnyTensor, DType
 from pir.errors import VerifyError
 
 if TYPE_CHECKING:
@@ -24,20 +33,25 @@ class CompareOp(BinaryOp):
         return BOOL
 
 
+@irdl_op_definition
 class EqualOp(CompareOp):
     """`x == y`."""
 
     name = "pir.eq"
+    traits = traits_def(Commutative())
     UFUNC = "equal"
 
 
+@irdl_op_definition
 class NotEqualOp(CompareOp):
     """`x != y`."""
 
     name = "pir.ne"
+    traits = traits_def(Commutative())
     UFUNC = "not_equal"
 
 
+@irdl_op_definition
 class LessOp(CompareOp):
     """`x < y`."""
 
@@ -45,6 +59,7 @@ class LessOp(CompareOp):
     UFUNC = "less"
 
 
+@irdl_op_definition
 class LessEqualOp(CompareOp):
     """`x <= y`."""
 
@@ -52,6 +67,7 @@ class LessEqualOp(CompareOp):
     UFUNC = "less_equal"
 
 
+@irdl_op_definition
 class GreaterOp(CompareOp):
     """`x > y`."""
 
@@ -59,6 +75,7 @@ class GreaterOp(CompareOp):
     UFUNC = "greater"
 
 
+@irdl_op_definition
 class GreaterEqualOp(CompareOp):
     """`x >= y`."""
 
@@ -78,34 +95,41 @@ def _unless_always(flag: bool, x: Value, y: Value) -> Value | None:
     return None
 
 
+@irdl_op_definition
 class AndOp(BitOp):
     """`x & y`."""
 
     name = "pir.and"
+    traits = traits_def(Commutative())
     UFUNC = "bitwise_and"
 
     def simplify(self, b: Builder, x: Value, y: Value) -> Value | None:
         return _unless_always(True, x, y)
 
 
+@irdl_op_definition
 class OrOp(BitOp):
     """`x | y`."""
 
     name = "pir.or"
+    traits = traits_def(Commutative())
     UFUNC = "bitwise_or"
 
     def simplify(self, b: Builder, x: Value, y: Value) -> Value | None:
         return _unless_always(False, x, y)
 
 
+@irdl_op_definition
 class XorOp(BitOp):
     """`x ^ y`."""
 
     name = "pir.xor"
+    traits = traits_def(Commutative())
     UFUNC = "bitwise_xor"
 
 
-class NotOp(ElementwiseOp):
+@irdl_op_definition
+class NotOp(UnaryOp):
     """`~x`."""
 
     name = "pir.not"
@@ -116,6 +140,7 @@ class NotOp(ElementwiseOp):
         return x.source(0) if isinstance(x.op, NotOp) else None
 
 
+@irdl_op_definition
 class ShiftLeftOp(BinaryOp):
     """`x << y`."""
 
@@ -124,6 +149,7 @@ class ShiftLeftOp(BinaryOp):
     KINDS = "iu"
 
 
+@irdl_op_definition
 class ShiftRightOp(BinaryOp):
     """`x >> y`. A signed `x` keeps its sign."""
 
@@ -132,11 +158,14 @@ class ShiftRightOp(BinaryOp):
     KINDS = "iu"
 
 
+@irdl_op_definition
 class SelectOp(ElementwiseOp):
     """`x` where `condition` holds, and `y` elsewhere."""
 
     name = "pir.select"
-    OPERANDS = (3, 3)
+    condition = operand_def(AnyTensor)
+    x = operand_def(AnyTensor)
+    y = operand_def(AnyTensor)
     REUSES = slice(1, 3)
 
     def result_dtype(self, condition: Spec, x: Spec, y: Spec) -> DType:

@@ -5,7 +5,11 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from pir.dialects.elementwise import ElementwiseOp
+from xdsl.irdl import (
+    irdl_op_definition,
+)
+
+from pir.dialects.elementwise import UnaryOp
 from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
 
@@ -14,10 +18,11 @@ if TYPE_CHECKING:
     from pir.passes.autodiff.backward import Backward
 
 
-class FloatOp(ElementwiseOp):
+class FloatOp(UnaryOp):
     KINDS = "f"
 
 
+@irdl_op_definition
 class SigmoidOp(FloatOp):
     """`1 / (1 + exp(-x))`."""
 
@@ -33,6 +38,7 @@ class SigmoidOp(FloatOp):
         return [g * (out * (1 - out))]
 
 
+@irdl_op_definition
 class ErfOp(FloatOp):
     """The error function."""
 
@@ -45,6 +51,7 @@ class ErfOp(FloatOp):
         return [g * (b.exp(-(x * x)) * (2 / math.sqrt(math.pi)))]
 
 
+@irdl_op_definition
 class FloorOp(FloatOp):
     """Rounds down."""
 
@@ -53,6 +60,7 @@ class FloorOp(FloatOp):
     FLAT = True
 
 
+@irdl_op_definition
 class CeilOp(FloatOp):
     """Rounds up."""
 
@@ -61,6 +69,7 @@ class CeilOp(FloatOp):
     FLAT = True
 
 
+@irdl_op_definition
 class RoundOp(FloatOp):
     """Rounds to the nearest integer, and a half to the even one."""
 
@@ -69,6 +78,7 @@ class RoundOp(FloatOp):
     FLAT = True
 
 
+@irdl_op_definition
 class SqrtOp(FloatOp):
     """The square root."""
 
@@ -79,6 +89,7 @@ class SqrtOp(FloatOp):
         return [g / (out + out)]
 
 
+@irdl_op_definition
 class ExpOp(FloatOp):
     """`e` to the power `x`."""
 
@@ -89,6 +100,7 @@ class ExpOp(FloatOp):
         return [g * out]
 
 
+@irdl_op_definition
 class LogOp(FloatOp):
     """The natural logarithm."""
 
@@ -99,6 +111,7 @@ class LogOp(FloatOp):
         return [g / x]
 
 
+@irdl_op_definition
 class Log1pOp(FloatOp):
     """`log(1 + x)`, exact near 0."""
 
@@ -109,6 +122,7 @@ class Log1pOp(FloatOp):
         return [g / (1 + x)]
 
 
+@irdl_op_definition
 class Expm1Op(FloatOp):
     """`exp(x) - 1`, exact near 0."""
 
@@ -119,6 +133,7 @@ class Expm1Op(FloatOp):
         return [g * (out + 1)]
 
 
+@irdl_op_definition
 class TanhOp(FloatOp):
     """The hyperbolic tangent."""
 
@@ -129,6 +144,7 @@ class TanhOp(FloatOp):
         return [g * (1 - out * out)]
 
 
+@irdl_op_definition
 class SinOp(FloatOp):
     """The sine."""
 
@@ -139,6 +155,7 @@ class SinOp(FloatOp):
         return [g * b.cos(x)]
 
 
+@irdl_op_definition
 class CosOp(FloatOp):
     """The cosine."""
 
@@ -149,6 +166,7 @@ class CosOp(FloatOp):
         return [-g * b.sin(x)]
 
 
+@irdl_op_definition
 class TanOp(FloatOp):
     """The tangent."""
 
@@ -159,6 +177,7 @@ class TanOp(FloatOp):
         return [g * (1 + out * out)]
 
 
+@irdl_op_definition
 class AsinOp(FloatOp):
     """The inverse sine."""
 
@@ -169,6 +188,7 @@ class AsinOp(FloatOp):
         return [g / b.sqrt(1 - x * x)]
 
 
+@irdl_op_definition
 class AcosOp(FloatOp):
     """The inverse cosine."""
 
@@ -179,6 +199,7 @@ class AcosOp(FloatOp):
         return [-g / b.sqrt(1 - x * x)]
 
 
+@irdl_op_definition
 class AtanOp(FloatOp):
     """The inverse tangent."""
 
@@ -189,6 +210,7 @@ class AtanOp(FloatOp):
         return [g / (1 + x * x)]
 
 
+@irdl_op_definition
 class SinhOp(FloatOp):
     """The hyperbolic sine."""
 
@@ -199,6 +221,7 @@ class SinhOp(FloatOp):
         return [g * b.emit(CoshOp, x)]
 
 
+@irdl_op_definition
 class CoshOp(FloatOp):
     """The hyperbolic cosine."""
 
@@ -209,6 +232,7 @@ class CoshOp(FloatOp):
         return [g * b.emit(SinhOp, x)]
 
 
+@irdl_op_definition
 class AsinhOp(FloatOp):
     """The inverse hyperbolic sine."""
 
@@ -219,6 +243,7 @@ class AsinhOp(FloatOp):
         return [g / b.sqrt(x * x + 1)]
 
 
+@irdl_op_definition
 class AcoshOp(FloatOp):
     """The inverse hyperbolic cosine."""
 
@@ -229,6 +254,7 @@ class AcoshOp(FloatOp):
         return [g / b.sqrt(x * x - 1)]
 
 
+@irdl_op_definition
 class AtanhOp(FloatOp):
     """The inverse hyperbolic tangent."""
 

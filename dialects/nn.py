@@ -4,10 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+)
+
 from pir.dialects.base import CompositeOp, Ints, Setting, check_axes, common_dtype
 from pir.dialects.gradient import Gradients
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.sizes import Sizes, Spec
+from pir.dialects.types import AnyTensor
 
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
@@ -18,6 +24,7 @@ if TYPE_CHECKING:
 class RescalingOp(CompositeOp):
     """Rescales the elements along `axes`, each group by its own statistics."""
 
+    x = operand_def(AnyTensor)
     axes: Setting[Ints] = Setting(Ints)
 
     def infer(self, s: Sizes, x: Spec) -> Spec:
@@ -38,6 +45,7 @@ class RescalingOp(CompositeOp):
         raise NotImplementedError
 
 
+@irdl_op_definition
 class SoftmaxOp(RescalingOp):
     """`exp(x)` over its sum along `axes`."""
 
@@ -51,6 +59,7 @@ class SoftmaxOp(RescalingOp):
         return out * (g - (g * out).sum(self.axes, keepdims=True))
 
 
+@irdl_op_definition
 class LogSoftmaxOp(RescalingOp):
     """The logarithm of the softmax along `axes`."""
 
@@ -67,6 +76,7 @@ class LogSoftmaxOp(RescalingOp):
         return g - b.exp(out) * g.sum(self.axes, keepdims=True)
 
 
+@irdl_op_definition
 class NormalizeOp(RescalingOp):
     """`(x - mean) / sqrt(variance + epsilon)` along `axes`: the core of layer, batch, instance and group norm."""
 

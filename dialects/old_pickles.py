@@ -11,7 +11,6 @@ from pir.dialects.base import OPS
 from pir.dialects.constant import WeightOp, looks_anonymous
 from pir.dialects.control import ProgramOp
 from pir.dialects.names import set_name
-from pir.dialects.types import retype
 from pir.errors import Place
 
 
@@ -21,18 +20,17 @@ def unflatten(settings: dict[str, Any], place: Place, body: tuple[Any, ...]) -> 
 
 def _block(flat: tuple[Any, ...], values: list[SSAValue]) -> Block:
     def define(new: Sequence[SSAValue], facts: list[tuple[Any, str | None]]) -> None:
-        for value, (type_, hint) in zip(new, facts, strict=True):
-            retype(value, type_)
+        for value, (_, hint) in zip(new, facts, strict=True):
             set_name(value, hint)
         values.extend(new)
 
     arguments, ops = flat
-    block = Block(arg_types=[type_ for type_, _ in arguments])
+    block = Block(arg_types=[type_.attribute for type_, _ in arguments])
     define(block.args, arguments)
     for name, operands, settings, place, blocks, results in ops:
         if name == WeightOp.name:
             settings = settings | {"anonymous": looks_anonymous(settings["key"])}
-        inner = [_block(item, values) for item in blocks]
-        block.add_op(op := OPS[name].make([values[i] for i in operands], settings, place, inner))
+        inner, types = [_block(item, values) for item in blocks], [type_ for type_, _ in results]
+        block.add_op(op := OPS[name].make([values[i] for i in operands], settings, place, inner, types))
         define(op.results, results)
     return block

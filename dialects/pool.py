@@ -6,6 +6,11 @@ import itertools
 import math
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+)
+
 from pir.dialects.base import Ints, Setting, common_dtype
 from pir.dialects.conv import ConvTransposeOp
 from pir.dialects.gradient import Gradients
@@ -13,7 +18,7 @@ from pir.dialects.kernel import Array, Kernel
 from pir.dialects.reduce import extreme, wide_dtype
 from pir.dialects.shape import count_up
 from pir.dialects.sizes import Sizes, Spec
-from pir.dialects.types import BOOL, I32, DType
+from pir.dialects.types import BOOL, I32, AnyTensor, DType
 from pir.dialects.window import WindowOp
 
 if TYPE_CHECKING:
@@ -24,6 +29,7 @@ if TYPE_CHECKING:
 class SlidingOp(WindowOp):
     """Gives one element for each window of size `kernel`. With `ceil`, a last one that runs past the padding counts too."""
 
+    x = operand_def(AnyTensor)
     kernel: Setting[Ints] = Setting(Ints)
     ceil: Setting[bool] = Setting(bool, False)
 
@@ -51,6 +57,7 @@ class PoolOp(SlidingOp):
             k.xp.copyto(out, total, casting="same_kind")
 
 
+@irdl_op_definition
 class MaxPoolOp(PoolOp):
     """The maximum under each window."""
 
@@ -78,6 +85,7 @@ class MaxPoolOp(PoolOp):
         return max(window.dilations) > 1 or any(max(before, after) >= taps for taps, before, after in pads)
 
 
+@irdl_op_definition
 class SumPoolOp(PoolOp):
     """The sum under each window."""
 
@@ -100,6 +108,7 @@ class SumPoolOp(PoolOp):
         return [spread.reshape(batch, channels, *padded)[..., *inner]]
 
 
+@irdl_op_definition
 class ArgMaxPoolOp(SlidingOp):
     """Where each window's first maximum or NaN is, counted row-major over the spatial axes; -1 if it meets no element."""
 

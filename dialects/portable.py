@@ -30,7 +30,7 @@ from xdsl.ir import Block, SSAValue
 from pir.dialects.base import OPS, Op, ops_of
 from pir.dialects.control import ProgramOp
 from pir.dialects.names import set_name
-from pir.dialects.types import DTYPE_NAMES, DTYPES, ArrayType, TensorType, Type, retype, type_of
+from pir.dialects.types import DTYPE_NAMES, DTYPES, ArrayType, TensorType, Type, type_of
 from pir.dialects.verify import verify
 from pir.errors import LoadError, Place
 
@@ -57,11 +57,11 @@ def loads(data: bytes) -> ProgramOp:
         if (version := document["version"]) > VERSION:
             raise LoadError(f"the stored program has version {version}, but this pir reads up to {VERSION}: upgrade it")
         op = _Reader(document).op(document["program"])
+        if not isinstance(op, ProgramOp):
+            raise ValueError(op.name)
+        verify(op)
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise LoadError(f"the stored program is damaged ({error!r})") from None
-    if not isinstance(op, ProgramOp):
-        raise LoadError(f"the stored program is damaged: it is a {op.name}")
-    verify(op)
     return op
 
 
@@ -129,15 +129,14 @@ class _Reader:
         for key in settings.keys() - cls.SETTINGS.keys():
             raise LoadError(f"the stored program gives {name} the attribute {key!r}, which this pir lacks: upgrade it")
         settings = {key: self.setting(cls.SETTINGS[key].kind, value) for key, value in settings.items()}
-        op = cls.make([self.values[i] for i in operands], settings, self.places[place], [*map(self.block, blocks)])
-        for result, (type_, _) in zip(op.results, results, strict=True):
-            retype(result, self.types[type_])
+        operands, types = [self.values[i] for i in operands], [self.types[type_] for type_, _ in results]
+        op = cls.make(operands, settings, self.places[place], [*map(self.block, blocks)], types)
         self.define(op.results, results)
         return op
 
     def block(self, row: list[Any]) -> Block:
         arguments, ops = row
-        block = Block(arg_types=[self.types[type_] for type_, _ in arguments])
+        block = Block(arg_types=[self.types[type_].attribute for type_, _ in arguments])
         self.define(block.args, arguments)
         block.add_ops(map(self.op, ops))
         return block

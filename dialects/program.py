@@ -11,7 +11,7 @@ from xdsl.ir import Block, SSAValue
 
 from pir.dialects import old_pickles, portable
 from pir.dialects.control import ProgramOp
-from pir.dialects.types import ArrayType, Type, retype, type_of  # noqa: F401
+from pir.dialects.types import ArrayType, Type, type_of
 from pir.ports import Port
 
 

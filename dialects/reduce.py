@@ -6,12 +6,16 @@ import math
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+)
 
 from pir.dialects.base import Ints, Setting, TensorOp, check_axes, check_axis, common_dtype
 from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.sizes import Sizes, Spec
-from pir.dialects.types import F16, F32, I64, DType
+from pir.dialects.types import F16, F32, I64, AnyTensor, DType
 
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
@@ -40,6 +44,7 @@ def wide_dtype(dtype: DType) -> DType:
 class ReduceOp(TensorOp):
     """Combines the elements along `axes` with the scalar primitive `COMBINE`. No elements give its identity."""
 
+    x = operand_def(AnyTensor)
     COMBINE: ClassVar[str]
     KINDS: ClassVar[str] = "iuf"
     axes: Setting[Ints] = Setting(Ints)
@@ -75,6 +80,7 @@ class ReduceOp(TensorOp):
         return reduced if self.keepdims else b.unsqueeze(reduced, self.axes)
 
 
+@irdl_op_definition
 class ReduceSumOp(ReduceOp):
     """The sum along `axes`, in the operand's dtype."""
 
@@ -88,6 +94,7 @@ class ReduceSumOp(ReduceOp):
         return [b.broadcast_to(self.aligned(b, g), b.dims(x))]
 
 
+@irdl_op_definition
 class ReduceProdOp(ReduceOp):
     """The product along `axes`."""
 
@@ -113,6 +120,7 @@ class ReduceExtremeOp(ReduceOp):
         return [b.where(chosen, (self.aligned(b, g) / ties).astype(x.dtype), 0)]
 
 
+@irdl_op_definition
 class ReduceMaxOp(ReduceExtremeOp):
     """The maximum along `axes`; for bools, "any". No elements give the dtype's lowest value."""
 
@@ -123,6 +131,7 @@ class ReduceMaxOp(ReduceExtremeOp):
         return extreme(dtype, False)
 
 
+@irdl_op_definition
 class ReduceMinOp(ReduceExtremeOp):
     """The minimum along `axes`; for bools, "all". No elements give the dtype's highest value."""
 
@@ -134,6 +143,7 @@ class ReduceMinOp(ReduceExtremeOp):
 
 
 class AlongAxisOp(TensorOp):
+    x = operand_def(AnyTensor)
     axis: Setting[int] = Setting(int)
 
     def rows(self, k: Kernel, x: Array) -> Array:
@@ -156,6 +166,7 @@ class ArgExtremeOp(AlongAxisOp):
         getattr(k.xp, self.name.removeprefix("pir."))(rows, axis=-1, out=out)
 
 
+@irdl_op_definition
 class ArgMaxOp(ArgExtremeOp):
     """The position of the first maximum, or of the first NaN, along `axis`."""
 
@@ -163,6 +174,7 @@ class ArgMaxOp(ArgExtremeOp):
     BEATS = "gt"
 
 
+@irdl_op_definition
 class ArgMinOp(ArgExtremeOp):
     """The position of the first minimum, or of the first NaN, along `axis`."""
 
@@ -170,6 +182,7 @@ class ArgMinOp(ArgExtremeOp):
     BEATS = "lt"
 
 
+@irdl_op_definition
 class CumSumOp(AlongAxisOp):
     """The running sum along `axis`, each element included."""
 
@@ -191,6 +204,7 @@ class CumSumOp(AlongAxisOp):
         return [b.slice(b.slice(g, backwards).cumsum(self.axis), backwards)]
 
 
+@irdl_op_definition
 class ArgSortOp(AlongAxisOp):
     """The positions that sort `axis`. Equal elements keep their order, and NaN counts as the largest."""
 

@@ -5,11 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    traits_def,
+    var_operand_def,
+)
+
 from pir.dialects.base import Ints, Setting, TensorOp, ViewOp, check_axes, check_axis, static_size
 from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.sizes import UNKNOWN, Size, Sizes, Spec, is_, known
-from pir.dialects.types import I64, TensorType, Type, accepts, tensor_type
+from pir.dialects.traits import FreshResult
+from pir.dialects.types import I64, AnyTensor, SizeTensor, TensorType, Type, accepts, tensor_type
 from pir.errors import RunError, VerifyError
 
 if TYPE_CHECKING:
@@ -24,10 +32,12 @@ class MeasureOp:
     """Marks an op that needs its operand's shape or length, but not its data."""
 
 
+@irdl_op_definition
 class DimOp(TensorOp, MeasureOp):
     """The size of `axis`."""
 
     name = "pir.dim"
+    x = operand_def(AnyTensor)
     axis: Setting[int] = Setting(int)
 
     def infer(self, s: Sizes, x: Spec) -> Spec:
@@ -41,10 +51,12 @@ class DimOp(TensorOp, MeasureOp):
         return None if x.shape[self.axis] is None else b.constant(x.shape[self.axis], I64)
 
 
+@irdl_op_definition
 class ShapeOp(TensorOp, MeasureOp):
     """All sizes, as a vector. The operand's rank may be unknown."""
 
     name = "pir.shape"
+    x = operand_def(AnyTensor)
 
     def types(self) -> Sequence[Type]:
         return super().types() if tensor_type(self.operands[0]).ranked else [TensorType(I64, [None])]
@@ -60,11 +72,12 @@ class ShapeOp(TensorOp, MeasureOp):
         return b.vector(b.dims(x)) if x.ranked else None
 
 
+@irdl_op_definition
 class IotaOp(TensorOp):
     """The vector 0, 1, ... of `n` elements."""
 
     name = "pir.iota"
-    TENSORS = 0
+    n = operand_def(SizeTensor)
 
     def infer(self, s: Sizes, n: Size) -> Spec:
         s.require(n >= 0, "the length {} is negative", n)
@@ -124,6 +137,7 @@ def reshaped_strides(old: Sequence[Size], strides: Strides, new: Sequence[Size])
     return None if runs else result[::-1]
 
 
+@irdl_op_definition
 class ReshapeOp(ViewOp):
     """The elements, in row-major order, in the shape that the sizes give. One size may be -1, for "the rest".
 
@@ -131,7 +145,8 @@ class ReshapeOp(ViewOp):
     """
 
     name = "pir.reshape"
-    OPERANDS = (1, None)
+    x = operand_def(AnyTensor)
+    sizes = var_operand_def(SizeTensor)
 
     def static_operands(self) -> list[Any]:
         x = tensor_type(self.operands[0])
@@ -149,7 +164,7 @@ class ReshapeOp(ViewOp):
         return None if found is None else (0, found)
 
     def simplify(self, b: Builder, x: Value, *sizes: Value) -> Value | None:
-        if x.size is not None and x.type == self.result.type:
+        if x.size is not None and x.type == tensor_type(self.result):
             return x
         if isinstance(x.op, ReshapeOp | SqueezeOp | UnsqueezeOp):
             shape = tensor_type(self.result).shape
@@ -160,11 +175,13 @@ class ReshapeOp(ViewOp):
         return [b.shaped_like(g, x)]
 
 
+@irdl_op_definition
 class ReshapeToOp(TensorOp):
     """A copy in the shape that a vector gives. The rank of the result is unknown until the run."""
 
     name = "pir.reshape_to"
-    OPERANDS = (2, 2)
+    x = operand_def(AnyTensor)
+    sizes = operand_def(AnyTensor)
     CHECKS_DATA = SIZED_BY_DATA = True
 
     def types(self) -> Sequence[Type]:
@@ -186,10 +203,12 @@ class ReshapeToOp(TensorOp):
         return [b.shaped_like(g, x)]
 
 
+@irdl_op_definition
 class SqueezeOp(ViewOp):
     """Drops `axes`, each of size 1."""
 
     name = "pir.squeeze"
+    x = operand_def(AnyTensor)
     axes: Setting[Ints] = Setting(Ints)
 
     def kept(self, items: Sequence[Size]) -> tuple[Size, ...]:
@@ -217,10 +236,12 @@ class SqueezeOp(ViewOp):
         return [b.unsqueeze(g, self.axes)]
 
 
+@irdl_op_definition
 class UnsqueezeOp(ViewOp):
     """Adds axes of size 1, at the positions `axes` of the result."""
 
     name = "pir.unsqueeze"
+    x = operand_def(AnyTensor)
     axes: Setting[Ints] = Setting(Ints)
 
     def spread(self, items: Sequence[Size], filler: int) -> tuple[Size, ...]:
@@ -244,10 +265,12 @@ class UnsqueezeOp(ViewOp):
         return [b.squeeze(g, self.axes)]
 
 
+@irdl_op_definition
 class TransposeOp(ViewOp):
     """Axis `i` of the result is axis `perm[i]` of the operand."""
 
     name = "pir.transpose"
+    x = operand_def(AnyTensor)
     perm: Setting[Ints] = Setting(Ints)
 
     def infer(self, s: Sizes, x: Spec) -> Spec:
@@ -277,11 +300,13 @@ def broadcast_strides(s: Sizes, shape: Sequence[Size], strides: Strides, target:
     return [0] * lead + [stride if n is m and not known(n) else s.select(n == 1, 0, stride) for n, stride, m in kept]
 
 
+@irdl_op_definition
 class BroadcastOp(ViewOp):
     """Repeats the operand, without copying it, to the shape that the sizes give."""
 
     name = "pir.broadcast"
-    OPERANDS = (1, None)
+    x = operand_def(AnyTensor)
+    sizes = var_operand_def(SizeTensor)
 
     def infer(self, s: Sizes, x: Spec, *sizes: Size) -> Spec:
         for size in sizes:
@@ -302,16 +327,18 @@ class BroadcastOp(ViewOp):
         return 0, broadcast_strides(s, x.shape, strides, out.shape)
 
     def simplify(self, b: Builder, x: Value, *sizes: Value) -> Value | None:
-        return x if x.size is not None and x.type == self.result.type else None
+        return x if x.size is not None and x.type == tensor_type(self.result) else None
 
     def vjp(self, b: Backward, g: Value, out: Value, x: Value, *sizes: Value) -> Gradients:
         return [b.unbroadcast(g, x, out)]
 
 
+@irdl_op_definition
 class RefineOp(ViewOp):
     """The operand as the narrower `type`, which is checked in the run. The operand's rank may be unknown."""
 
     name = "pir.refine"
+    x = operand_def(AnyTensor)
     type: Setting[TensorType] = Setting(TensorType)
 
     def static_operands(self) -> list[Any]:
@@ -337,11 +364,13 @@ class RefineOp(ViewOp):
         return [b.conformed(g, out, x)]
 
 
+@irdl_op_definition
 class CheckOp(ViewOp):
     """The first operand, if the second, a `tensor<i64>`, is not 0. Otherwise the run fails with `message`."""
 
     name = "pir.check"
-    OPERANDS = (2, 2)
+    x = operand_def(AnyTensor)
+    holds = operand_def(SizeTensor)
     message: Setting[str] = Setting(str)
 
     def static_operands(self) -> list[Any]:
@@ -365,10 +394,13 @@ class CheckOp(ViewOp):
         return [g]
 
 
+@irdl_op_definition
 class BarrierOp(ViewOp):
     """The operand. No pass looks through it, so what is computed from it is computed anew, and not kept from before."""
 
     name = "pir.barrier"
+    x = operand_def(AnyTensor)
+    traits = traits_def(FreshResult())
     BARRIER = True
 
     def infer(self, s: Sizes, x: Spec) -> Spec:

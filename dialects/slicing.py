@@ -6,12 +6,19 @@ import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    var_operand_def,
+)
+
 from pir.dialects.base import Ints, Setting, TensorOp, ViewOp, check_axes, check_axis, common_dtype
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.gradient import Gradients, Part, Tile
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.shape import BroadcastOp, ReshapeOp, Strides, UnsqueezeOp
 from pir.dialects.sizes import Size, Sizes, Spec, is_, known
+from pir.dialects.types import AnyTensor, SizeTensor
 from pir.errors import VerifyError
 
 if TYPE_CHECKING:
@@ -70,11 +77,13 @@ class SlicingOp(TensorOp):
         return {axis: slice(*bounds[3 * i : 3 * i + 3]) for i, axis in enumerate(self.axes)}
 
 
+@irdl_op_definition
 class SliceOp(SlicingOp, ViewOp):
     """`x[start:stop:step]` on each of `axes`, with Python's rules for bounds that are negative or too large."""
 
     name = "pir.slice"
-    OPERANDS = (1, None)
+    x = operand_def(AnyTensor)
+    bounds = var_operand_def(SizeTensor)
     NARROWS = True
 
     def infer(self, s: Sizes, x: Spec, *bounds: Size) -> Spec:
@@ -104,11 +113,13 @@ class SliceOp(SlicingOp, ViewOp):
         return [Part(lambda whole: b.set_slice(whole, slices, b.slice(whole, slices) + g), tile)]
 
 
+@irdl_op_definition
 class IndexOp(ViewOp):
     """The elements at one position of `axis`, which is dropped. A negative position counts from the end."""
 
     name = "pir.index"
-    OPERANDS = (2, 2)
+    x = operand_def(AnyTensor)
+    position = operand_def(SizeTensor)
     NARROWS = True
     axis: Setting[int] = Setting(int, 0)
 
@@ -162,11 +173,14 @@ def _is_short_chain(x: Value, budget: int = 24) -> bool:
     return not pending
 
 
+@irdl_op_definition
 class SetSliceOp(SlicingOp):
     """`x` with `x[start:stop:step]` on each of `axes` replaced by the second operand, which broadcasts."""
 
     name = "pir.set_slice"
-    OPERANDS, TENSORS = (2, None), 2
+    x = operand_def(AnyTensor)
+    update = operand_def(AnyTensor)
+    bounds = var_operand_def(SizeTensor)
     REUSES = slice(1)
 
     def infer(self, s: Sizes, x: Spec, update: Spec, *bounds: Size) -> Spec:
@@ -184,11 +198,12 @@ class SetSliceOp(SlicingOp):
         return [b.set_slice(g, slices, b.constant(0, g.dtype)), part]
 
 
+@irdl_op_definition
 class ConcatOp(TensorOp):
     """Joins the operands along `axis`."""
 
     name = "pir.concat"
-    OPERANDS = (1, None)
+    parts = var_operand_def(AnyTensor)
     axis: Setting[int] = Setting(int, 0)
 
     def infer(self, s: Sizes, *parts: Spec) -> Spec:
@@ -229,11 +244,14 @@ def join_into(k: Kernel, out: Array, parts: Sequence[Array], axis: int, start: i
         start = stop
 
 
+@irdl_op_definition
 class PadOp(TensorOp):
     """`x` with a border of the scalar `fill`. The sizes are the widths before and after, for each axis in turn."""
 
     name = "pir.pad"
-    OPERANDS, TENSORS = (2, None), 2
+    x = operand_def(AnyTensor)
+    fill = operand_def(AnyTensor)
+    widths = var_operand_def(SizeTensor)
 
     def infer(self, s: Sizes, x: Spec, fill: Spec, *widths: Size) -> Spec:
         if fill.rank or len(widths) != 2 * x.rank:

@@ -1,16 +1,28 @@
-"""The types of values: tensors, and arrays of tensors."""
+"""The types of values: MLIR's builtin tensors, and `!pir.array`, a list of them.
+
+Rules read a builtin tensor type through `TensorType`, which gives it in NumPy's terms: `type_of(value)`.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from functools import cached_property
-from typing import Any, TypeVar
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from xdsl.ir import Data, SSAValue, TypeAttribute
+from xdsl.dialects import builtin
+from xdsl.ir import Attribute, Data, SSAValue, TypeAttribute
+from xdsl.irdl import base, eq, irdl_attr_definition
+from xdsl.rewriter import Rewriter
 
+from pir.dialects.names import set_name
+from pir.dialects.plain import PLAIN, with_plain
 from pir.errors import VerifyError
+
+if TYPE_CHECKING:
+    from xdsl.parser import AttrParser
+    from xdsl.printer import Printer
 
 DType = np.dtype[Any]
 Shape = tuple[int | None, ...]
@@ -25,8 +37,17 @@ DTYPES: dict[str, DType] = {
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 BOOL, I32, I64, F16, F32, F64 = (DTYPES[name] for name in ("i1", "i32", "i64", "f16", "f32", "f64"))
 MAX_RANK = 32
+MAX_ELEMENTS = 1 << 48
+"""The most elements that the static sizes of a type in a file may multiply to."""
 
-T = TypeVar("T")
+_SIGNS = {"b": builtin.Signedness.SIGNLESS, "i": builtin.Signedness.SIGNLESS, "u": builtin.Signedness.UNSIGNED}
+ELEMENT_TYPES: dict[DType, Any] = {
+    dtype: getattr(builtin, name)
+    if dtype.kind == "f"
+    else builtin.IntegerType(int(name.lstrip("ui")), _SIGNS[dtype.kind])
+    for name, dtype in DTYPES.items()
+}
+_ELEMENT_DTYPES = {element: dtype for dtype, element in ELEMENT_TYPES.items()}
 
 
 def as_dtype(dtype: Any) -> DType:
@@ -37,26 +58,34 @@ def as_dtype(dtype: Any) -> DType:
         raise VerifyError(f"unsupported dtype {dtype}; pir has {', '.join(map(str, DTYPE_NAMES))}") from None
 
 
-class Payload(Data[T]):
-    """An attribute that wraps a Python value. The text format reads and writes these itself."""
-
-    name = "pir.payload"
-
-    @classmethod
-    def parse_parameter(cls, parser: Any) -> T:
-        raise NotImplementedError("pir's attributes are read by pir.formats.text")
-
-    def print_parameter(self, printer: Any) -> None:
-        printer.print_string(f"<{self.data!r}>")
+def dtype_of(element: Attribute) -> DType:
+    if element not in _ELEMENT_DTYPES:
+        raise VerifyError(f"unknown element type {element}; there are {', '.join(DTYPES)}")
+    return _ELEMENT_DTYPES[element]
 
 
-class TensorType(Payload[tuple[DType, Shape | None]], TypeAttribute):
+class _NoAttribute(type):
+    def __instancecheck__(cls, item: object) -> bool:
+        assert not hasattr(item, "print_builtin"), "ssa.type is MLIR's builtin type: write type_of(ssa)"
+        return type(item) is cls
+
+
+class TensorType(metaclass=_NoAttribute):
     """A dtype and a shape. Without a shape the rank is unknown, and few ops accept the value."""
 
-    name = "pir.tensor"
-
     def __init__(self, dtype: DType, shape: Iterable[int | None] | None) -> None:
-        super().__init__((dtype, None if shape is None else tuple(shape)))
+        self.data: tuple[DType, Shape | None] = dtype, None if shape is None else tuple(shape)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TensorType) and self.data == other.data
+
+    def __hash__(self) -> int:
+        return hash(self.data)
+
+    @property
+    def attribute(self) -> builtin.TensorType[Any] | builtin.UnrankedTensorType[Any]:
+        """The builtin type, which is what an SSA value holds."""
+        return _builtin_tensor(*self.data)
 
     @property
     def dtype(self) -> DType:
@@ -86,8 +115,19 @@ class TensorType(Payload[tuple[DType, Shape | None]], TypeAttribute):
         sizes = ["?" if n is None else str(n) for n in self.shape] if self.ranked else ["*"]
         return f"tensor<{'x'.join([*sizes, DTYPE_NAMES[self.dtype]])}>"
 
+    __repr__ = __str__
 
-class ArrayType(Payload[tuple[DType, TensorType | None]], TypeAttribute):
+
+@lru_cache(4096)
+def _builtin_tensor(dtype: DType, shape: Shape | None) -> builtin.TensorType[Any] | builtin.UnrankedTensorType[Any]:
+    if shape is None:
+        return with_plain(builtin.UnrankedTensorType(ELEMENT_TYPES[dtype]), TensorType(dtype, None))
+    sizes = [builtin.DYNAMIC_INDEX if n is None else int(n) for n in shape]
+    return with_plain(builtin.TensorType(ELEMENT_TYPES[dtype], sizes), TensorType(dtype, (n and int(n) for n in shape)))
+
+
+@irdl_attr_definition
+class ArrayType(Data[tuple[DType, TensorType | None]], TypeAttribute):
     """A list of tensors. With a dtype alone it is the type of an empty list, which fits any array of that dtype."""
 
     name = "pir.array"
@@ -110,25 +150,74 @@ class ArrayType(Payload[tuple[DType, TensorType | None]], TypeAttribute):
     def __str__(self) -> str:
         return f"array<{DTYPE_NAMES[self.dtype] if self.empty else self.element}>"
 
+    @property
+    def attribute(self) -> ArrayType:
+        return self
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> tuple[DType, TensorType | None]:
+        with parser.in_angle_brackets():
+            start, element = parser.pos, parser.parse_type()
+            try:
+                return cls(_plain_tensor(element) if AnyTensor.verifies(element) else dtype_of(element)).data
+            except VerifyError as error:
+                parser.raise_error(error.message, start, parser.pos)
+
+    def print_parameter(self, printer: Printer) -> None:
+        with printer.in_angle_brackets():
+            printer.print_attribute(ELEMENT_TYPES[self.dtype] if self.empty else self.element.attribute)
+
 
 Type = TensorType | ArrayType
 SIZE = TensorType(I64, ())
 
+# Constraints for IRDL. The dtypes and shapes that an op accepts are checked by its shape rule.
+AnyTensor = base(builtin.TensorType) | base(builtin.UnrankedTensorType)
+AnyArray = base(ArrayType)
+AnyValue = AnyTensor | AnyArray
+SizeTensor = eq(SIZE.attribute)
+
 
 def type_of(value: SSAValue) -> Type:
-    assert isinstance(value.type, TensorType | ArrayType)
-    return value.type
+    try:
+        return value.type.__dict__[PLAIN]
+    except KeyError:
+        return plain_type(value.type)
 
 
 def tensor_type(value: SSAValue) -> TensorType:
-    if not isinstance(value.type, TensorType):
-        raise VerifyError(f"expected a tensor, found {value.type}")
-    return value.type
+    if not isinstance(type_ := type_of(value), TensorType):
+        raise VerifyError(f"expected a tensor, found {type_}")
+    return type_
 
 
-def retype(value: SSAValue, type_: Type) -> None:
-    """Changes a value's type where it stands. xDSL's own way makes a new value, which would stale every table."""
-    value._type = type_
+def retype(value: SSAValue, type_: Type) -> SSAValue:
+    """Puts a new value of `type_` in the place of `value`, under its name, and gives it."""
+    if type_of(value) == type_:
+        return value
+    hint, new = value.name_hint, Rewriter.replace_value_with_new_type(value, type_.attribute)
+    set_name(new, hint)
+    return new
+
+
+def plain_type(attribute: Attribute) -> Type:
+    if isinstance(attribute, ArrayType):
+        return attribute
+    with_plain(attribute, type_ := _plain_tensor(attribute))
+    return type_
+
+
+def _plain_tensor(attribute: Attribute) -> TensorType:
+    if isinstance(attribute, builtin.UnrankedTensorType):
+        return TensorType(dtype_of(attribute.element_type), None)
+    if not isinstance(attribute, builtin.TensorType) or attribute.encoding != builtin.NoneAttr():
+        raise VerifyError(f"a value must be a plain tensor or a !pir.array, such as tensor<f32>, not {attribute}")
+    shape = [None if n == builtin.DYNAMIC_INDEX else n for n in attribute.get_shape()]
+    if len(shape) > MAX_RANK or min(filter(None, shape), default=0) < 0:
+        raise VerifyError(f"a shape is at most {MAX_RANK} sizes, none of them negative")
+    if math.prod(filter(None, shape)) > MAX_ELEMENTS:
+        raise VerifyError(f"a tensor may have at most {MAX_ELEMENTS:,} elements, which is the limit")
+    return TensorType(dtype_of(attribute.element_type), shape)
 
 
 def join(a: Type, b: Type) -> Type | None:

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from xdsl.ir import Block, SSAValue
+import dataclasses
+
+from xdsl.ir import Block
+from xdsl.irdl import traits_def
+from xdsl.utils.exceptions import VerifyException
 
 from pir.dialects.base import Op, ops_of
-from pir.dialects.control import ProgramOp, RegionOp, TerminatorOp, block_of, is_control
-from pir.dialects.types import accepts, type_of
+from pir.dialects.control import ProgramOp, RegionOp, TerminatorOp, captures, is_control
+from pir.dialects.locations import place_of
+from pir.dialects.traits import undefined_use
+from pir.dialects.types import type_of
 from pir.errors import Place, VerifyError
 
 MAX_DEPTH = 64
@@ -31,30 +37,39 @@ def misplaced(op: Op, parent: type[RegionOp]) -> VerifyError:
 
 
 def verify(program: ProgramOp) -> None:
+    """For a program whose ops come from `Op.make`, which has seen to their form."""
+    if found := undefined_use(program):
+        raise VerifyError(f"{found[0].name}: {found[1]}", place_of(found[0].location))
     program.inferred_types()
-    _verify_block(program.body, program, set(), 0)
+    _verify_block(program.body, program, 0)
 
 
-def _verify_block(block: Block, parent: RegionOp, visible: set[SSAValue], depth: int) -> None:
+def _verify_block(block: Block, parent: RegionOp, depth: int) -> None:
     check_depth(depth, parent.place)
-    defined: list[SSAValue] = list(block.args)
-    visible.update(defined)
     for op in ops_of(block):
         if isinstance(op, TerminatorOp) and (op is not block.last_op or not isinstance(op, parent.ENDS_IN)):
             raise misplaced(op, type(parent))
-        for index, value in enumerate(op.operands):
-            if value not in visible:
-                home = block_of(value)
-                early = home is not None and home.is_ancestor(op)
-                problem = "before its definition" if early else "outside the region that defines it"
-                raise VerifyError(f"{op.name}: operand {index} is used {problem}", op.place)
         if isinstance(op, RegionOp):
             for inner in op.blocks:
-                _verify_block(inner, op, visible if is_control(op) else set(), depth + is_control(op))
-        types = op.inferred_types()
-        if len(types) != len(op.results) or not all(map(accepts, map(type_of, op.results), types)):
-            stated, found = (", ".join(map(str, items)) for items in (op.result_types, types))
-            raise VerifyError(f"{op.name}: gives ({found}), not ({stated})", op.place)
-        defined += op.results
-        visible.update(op.results)
-    visible.difference_update(defined)
+                _verify_block(inner, op, depth + is_control(op))
+            if not is_control(op) and captures(op.blocks[0]):
+                raise VerifyError(f"{op.name}: its region uses a value from outside", op.place)
+        op.check()
+
+
+def verify_foreign(program: ProgramOp) -> None:
+    """For a program that xDSL has read or rewritten: also checks that each op is ours, and is as IRDL declares it."""
+    for count, op in enumerate(program.walk(region_first=True)):
+        place = place_of(op.location)
+        check_count(count, place)
+        if not isinstance(op, Op) or (isinstance(op, ProgramOp) and op is not program):
+            raise VerifyError(f"{op.name} cannot stand in a {ProgramOp.name}", place)
+        try:
+            for value in (*op.results, *(value for region in op.regions for b in region.blocks for value in b.args)):
+                type_of(value)
+            definition = op.get_irdl_definition()
+            dataclasses.replace(definition, traits=traits_def()).verify(op)  # `verify` says more of what traits check
+            _ = op.settings
+        except (VerifyException, VerifyError) as error:
+            raise VerifyError(f"{op.name}: {' '.join(str(error).split())}", place) from None
+    verify(program)

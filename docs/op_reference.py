@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from pir.dialects.base import OPS, REQUIRED, Op, ViewOp
+from xdsl.irdl import OptionalDef, VariadicDef
+
+from pir.dialects.base import OPS, Op, ViewOp
 from pir.dialects.control import ProgramOp
 from pir.dialects.elementwise import ElementwiseOp
+from pir.dialects.settings import REQUIRED
 from pir.formats.text import IMPLIED_SETTINGS
 from pir.formats.text.printer import format_setting
 
@@ -19,16 +21,10 @@ KINDS = {"b": "bool", "i": "signed", "u": "unsigned", "f": "float"}
 
 
 def operands(cls: type[Op]) -> str:
-    """The names that the op's own rules give its operands; or their number."""
-    fewest, most = cls.OPERANDS
-    for rule in ("infer", "result_dtype"):
-        parameters = inspect.signature(getattr(cls, rule)).parameters.values() if hasattr(cls, rule) else ()
-        names = [p.name + "..." * (p.kind is p.VAR_POSITIONAL) for p in parameters if p.name not in ("self", "s", "_")]
-        if names and "operands..." not in names:
-            return ", ".join(names)
-    if issubclass(cls, ElementwiseOp) and most in (1, 2):
-        return ", ".join("xy"[:most])
-    return f"{fewest} or more" if most is None else f"{fewest} to {most}" if fewest < most else str(most or "")
+    return ", ".join(
+        f"[{name}]" if isinstance(definition, OptionalDef) else name + "..." * isinstance(definition, VariadicDef)
+        for name, definition in cls.get_irdl_definition().operands
+    )
 
 
 def attributes(cls: type[Op]) -> str:

@@ -73,10 +73,12 @@ def _batch(b: Builder, loop: WhileOp, op: MatMulOp, row: IndexOp, trips: int) ->
     """`row` stays, unused, so that a position out of range fails as it did."""
     product, left, end = tensor_type(op.result), tensor_type(op.operands[0]), terminator(loop.body)
     type_ = TensorType(product.dtype, [None, *product.shape])
-    old, source, i, matrix = b.wrap([loop.body.insert_arg(type_, len(loop.body.args)), *row.operands, op.operands[1]])
+    old, source, i, matrix = b.wrap(
+        [loop.body.insert_arg(type_.attribute, len(loop.body.args)), *row.operands, op.operands[1]]
+    )
     with b.ahead_of(loop):
         loop.operands = [*loop.operands, b.zeros([0, *product.shape], product.dtype).ssa]
-    loop.results = SSAValues((*loop.results, OpResult(type_, loop, len(loop.results))))
+    loop.results = SSAValues((*loop.results, OpResult(type_.attribute, loop, len(loop.results))))
     with b.ahead_of(op):
         position = (i - _first_count(i.ssa, loop)) % trips
         (batch,) = b.branch(

@@ -13,7 +13,7 @@ from pir.dialects.constant import constant_of, is_literal
 from pir.dialects.control import IfOp, TerminatorOp, WhileOp, terminator
 from pir.dialects.program import Module
 from pir.dialects.shape import ReshapeToOp
-from pir.dialects.types import I64, TensorType, tensor_type
+from pir.dialects.types import I64, TensorType, tensor_type, type_of
 from pir.dialects.value import Value
 from pir.errors import VerifyError
 from pir.passes.fold import Folder
@@ -50,7 +50,7 @@ def _same(a: SSAValue, b: SSAValue) -> bool:
 
 def _can_stand_for(new: SSAValue, old: SSAValue) -> bool:
     """An array must keep its type, which says what shape joining it gives while it is empty."""
-    return isinstance(old.type, TensorType) or new.type == old.type or isinstance(new.owner, ArrayCreateOp)
+    return isinstance(type_of(old), TensorType) or new.type == old.type or isinstance(new.owner, ArrayCreateOp)
 
 
 class _Sweep:
@@ -101,7 +101,7 @@ class _Sweep:
         return b.broadcast_to(element, [size if n is None else n for n in type_.shape])
 
     def forward(self, op: Op, old: SSAValue, new: SSAValue) -> None:
-        if not isinstance(old.type, TensorType) and new.type != old.type:
+        if not isinstance(type_of(old), TensorType) and new.type != old.type:
             with self.b.ahead_of(op):
                 new = self.b.emit(ArrayCreateOp, type=old.type).ssa
         forward(old, new)

@@ -12,7 +12,7 @@ from pir.dialects.conv import ConvolutionOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.sizes import known
 from pir.dialects.slicing import IndexOp, SliceOp
-from pir.dialects.types import TensorType
+from pir.dialects.types import TensorType, type_of
 
 SMALL = 1024
 """A value of at most this many bytes may be kept for any length of time."""
@@ -22,7 +22,7 @@ DYNAMIC_SIZE = 1024
 
 def estimated_bytes(value: SSAValue) -> int:
     """The size of a tensor. One with a dynamic shape, and a tensor array, always count as more than `SMALL`."""
-    type_ = value.type
+    type_ = type_of(value)
     if not (isinstance(type_, TensorType) and type_.ranked):
         return DYNAMIC_SIZE**2
     if type_.size is not None:

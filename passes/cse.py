@@ -66,7 +66,7 @@ class _Merging:
     def key(self, op: Op) -> Hashable:
         # 0.0 equals -0.0, so floats go by their text.
         settings = [repr(value) if isinstance(value, float) else value for value in op.settings.values()]
-        return type(op), *settings, *map(self.first, op.operands), *(type_of(result).data for result in op.results)
+        return type(op), *settings, *map(self.first, op.operands), *(type_of(result) for result in op.results)
 
     def literal(self, op: Op) -> None:
         """Literals cost nothing to keep, so one copy of each serves the whole program."""

@@ -10,6 +10,7 @@ from pir.dialects.control import walk
 from pir.dialects.internal import FusedOp, UnpinOp
 from pir.dialects.program import Module
 from pir.dialects.shape import CheckOp
+from pir.dialects.types import type_of
 from pir.dialects.value import Value
 from pir.passes.rewrite import inline, replace
 
@@ -34,7 +35,7 @@ def expand(module: Module, keeps: Callable[[Op], bool] = lambda op: False) -> No
             with b.ahead_of(op):
                 built = op.expand(b, *b.wrap(op.operands))
                 values = [built] if isinstance(built, Value) else built
-                replace(op, [b.narrowed(x, result.type).ssa for x, result in zip(values, op.results, strict=True)])
+                replace(op, [b.narrowed(x, type_of(result)).ssa for x, result in zip(values, op.results, strict=True)])
 
 
 def guard(module: Module) -> None:

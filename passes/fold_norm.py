@@ -11,7 +11,7 @@ from pir.dialects.conv import ConvOp
 from pir.dialects.elementwise import AddOp, DivOp, MulOp, SubOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.program import Module
-from pir.dialects.types import F32, F64
+from pir.dialects.types import F32, F64, type_of
 from pir.dialects.value import Value
 from pir.passes.rewrite import forward
 
@@ -56,7 +56,7 @@ def _fold_into(b: Builder, layer: ConvOp | MatMulOp) -> None:
 
 def _step(b: Builder, op: Op, x: Value, axis: int) -> tuple[np.ndarray | int, np.ndarray | int] | None:
     """The scale and the shift that `op` applies to each channel of `x`, or None if it does something else."""
-    if not isinstance(op, AddOp | SubOp | MulOp | DivOp) or op.result.type != x.type:
+    if not isinstance(op, AddOp | SubOp | MulOp | DivOp) or type_of(op.result) != x.type:
         return None
     first = op.operands[0] is x.ssa
     other = b.known(b.wrap(op.operands)[first])

@@ -25,11 +25,11 @@ from pir.dialects.conv import ConvOp
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.linalg import MatMulOp
+from pir.dialects.names import set_name
 from pir.dialects.program import Module
 from pir.dialects.reduce import ReduceOp, reduced_shape
 from pir.dialects.sizes import Size, known
 from pir.dialects.slicing import PadOp
-from pir.dialects.types import tensor_type
 from pir.passes.cost import SMALL, allocates, estimated_bytes
 from pir.passes.symbolic import Shapes, same_shape, same_size
 
@@ -216,7 +216,7 @@ def _fused(group: _Group) -> Op:
     members, inputs = set(group.ops), group.inputs()
     outputs = group.outputs() or [group.ops[-1].result]
     operands = [value for value in inputs if not _is_inlined(value)]
-    body = Block(arg_types=[tensor_type(value) for value in operands])
+    body = Block(arg_types=[value.type for value in operands])
     inner: dict[SSAValue, SSAValue] = dict(zip(operands, body.args, strict=True))
     for value in filter(_is_inlined, inputs):
         assert isinstance(value.owner, Op)
@@ -229,5 +229,5 @@ def _fused(group: _Group) -> Op:
     fused = FusedOp.make(operands, at=group.ops[-1].place, blocks=[body])
     for old, new in zip(outputs, fused.results, strict=True):
         old.replace_uses_with_if(new, lambda use: use.operation not in members and use.operation is not end)
-        new._name = old.name_hint
+        set_name(new, old.name_hint)
     return fused

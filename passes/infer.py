@@ -12,8 +12,7 @@ from xdsl.ir import Block, SSAValue
 from pir.dialects.base import Op, ops_of
 from pir.dialects.constant import ConstantOp
 from pir.dialects.control import IfOp, WhileOp, terminator
-from pir.dialects.program import retype
-from pir.dialects.types import SIZE, TensorType, Type, accepts, join, type_of
+from pir.dialects.types import SIZE, TensorType, Type, accepts, join, retype, type_of
 from pir.errors import VerifyError
 
 MOST_ROUNDS = 8
@@ -40,8 +39,8 @@ class Narrower:
 
 def _facts(value: SSAValue) -> Hashable:
     """All that a shape rule can learn of an operand: its type, and its number if it is a constant size."""
-    data, owner = type_of(value).data, value.owner
-    return type(value.type), data, owner.data if isinstance(owner, ConstantOp) and data == SIZE.data else None
+    type_, owner = type_of(value), value.owner
+    return type_, owner.data if isinstance(owner, ConstantOp) and type_ == SIZE else None
 
 
 def narrow_loop(op: WhileOp) -> None:
@@ -53,7 +52,7 @@ def narrow_loop(op: WhileOp) -> None:
 
 
 def _is_open(value: SSAValue) -> bool:
-    return isinstance(value.type, TensorType) and value.type.size is None
+    return isinstance(type_ := type_of(value), TensorType) and type_.size is None
 
 
 class _Widening:
@@ -68,20 +67,22 @@ class _Widening:
     def assign(self, value: SSAValue, type_: Type | None) -> None:
         """Sets a type. None, or one that the declared type does not cover, stands for the declared type."""
         if value in self.declared or _is_open(value):
-            declared = self.declared.setdefault(value, type_of(value))
-            retype(value, type_ if type_ is not None and accepts(declared, type_) else declared)
+            declared = self.declared.pop(value, type_of(value))
+            self.declared[retype(value, type_ if type_ is not None and accepts(declared, type_) else declared)] = (
+                declared
+            )
 
-    def widen(self, arguments: Sequence[SSAValue], sources: Sequence[SSAValue]) -> bool:
-        before = [value.type for value in arguments]
-        for value, type_ in zip(arguments, list(map(type_of, sources)), strict=True):
+    def widen(self, body: Block, sources: Sequence[SSAValue]) -> bool:
+        before = body.arg_types
+        for value, type_ in zip(body.args, list(map(type_of, sources)), strict=True):
             self.assign(value, join(type_of(value), type_) if value in self.declared else type_)
-        return before != [value.type for value in arguments]
+        return before != body.arg_types
 
     def loop(self, op: WhileOp) -> None:
-        self.widen(op.body.args, op.operands[1:])
+        self.widen(op.body, op.operands[1:])
         for _ in range(MOST_ROUNDS):
             self.block(op.body)
-            if not self.widen(op.body.args, terminator(op.body).operands[1:]):
+            if not self.widen(op.body, terminator(op.body).operands[1:]):
                 return
         for argument in op.body.args:
             self.assign(argument, None)

@@ -8,7 +8,7 @@ from pir.dialects.base import Op, ops_of
 from pir.dialects.control import is_control, walk
 from pir.dialects.program import Module
 from pir.dialects.shape import DimOp, MeasureOp
-from pir.dialects.types import TensorType
+from pir.dialects.types import TensorType, type_of
 from pir.passes.rewrite import move_before, replace
 from pir.passes.symbolic import Shapes, Symbol
 
@@ -36,7 +36,7 @@ def _forward_dims(block: Block, shapes: Shapes, holders: dict[int, tuple[SSAValu
     outer = len(holders)
 
     def define(value: SSAValue) -> None:
-        if isinstance(value.type, TensorType) and value.type.ranked and value.type.size is None:
+        if isinstance(type_ := type_of(value), TensorType) and type_.ranked and type_.size is None:
             for axis, size in enumerate(shapes[value]):
                 if isinstance(size, Symbol):
                     holders.setdefault(id(size), (value, axis))

@@ -23,6 +23,7 @@ from pir.dialects.control import IfOp, ReturnOp, TerminatorOp, WhileOp, block_of
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.index import GatherOp, ScatterOp
 from pir.dialects.internal import FusedOp, ToDeviceOp, ToHostOp
+from pir.dialects.names import set_name
 from pir.dialects.program import Module
 from pir.dialects.shape import MeasureOp, ReshapeToOp
 from pir.dialects.slicing import SHAPE_VECTOR, ConcatOp, IndexOp, PadOp, SetSliceOp
@@ -42,7 +43,7 @@ def _suits_host(type_: Type) -> bool:
 
 
 def _is_single(value: SSAValue) -> bool:
-    return isinstance(value.type, TensorType) and value.type.size == 1
+    return isinstance(type_ := type_of(value), TensorType) and type_.size == 1
 
 
 def _receiver(op: Op, index: int) -> SSAValue | None:
@@ -127,7 +128,7 @@ def gather_rows(module: Module) -> None:
         if position in found and nbytes is not None and nbytes <= SMALL_ROW:
             assert op.parent is not None
             op.parent.insert_op_before(gather := GatherOp.make(op.operands, {"axis": op.axis}, op.place), op)
-            gather.result._name = op.result.name_hint
+            set_name(gather.result, op.result.name_hint)
             found.add(gather.result)
             op.result.replace_all_uses_with(gather.result)
             op.parent.erase_op(op)

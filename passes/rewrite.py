@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeVar, cast
+from typing import cast
 
-from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue, SSAValues
+from xdsl.ir import Block, Operation, SSAValue, SSAValues
 
 from pir.dialects.base import Op, ViewOp, ops_of
 from pir.dialects.constant import is_literal
 from pir.dialects.control import IfOp, WhileOp, terminator
-from pir.dialects.types import TensorType
-
-Numbered = TypeVar("Numbered", OpResult, BlockArgument)
+from pir.dialects.names import set_name
+from pir.dialects.types import TensorType, type_of
 
 
 def erase(op: Op) -> None:
@@ -26,9 +25,8 @@ def forward(old: SSAValue, new: SSAValue) -> None:
     if old is new:
         return
     hint = new.name_hint or (None if is_literal(new) else old.name_hint)
-    old._name = None  # xDSL would pass the name on through a setter that strips suffixes
     old.replace_all_uses_with(new)
-    new._name = hint
+    set_name(new, hint)
 
 
 def replace(op: Op, values: Sequence[SSAValue]) -> None:
@@ -63,14 +61,11 @@ def keep_results(op: IfOp | WhileOp, kept: Sequence[int]) -> None:
         narrow(terminator(block), lead=isinstance(op, WhileOp))
     if isinstance(op, WhileOp):
         narrow(op, lead=1)
-        op.body._args = _renumbered(op.body.args, kept)  # `erase_arg` would renumber once for each
-    op.results = SSAValues(_renumbered(op.results, kept))
-
-
-def _renumbered(values: Sequence[Numbered], kept: Sequence[int]) -> tuple[Numbered, ...]:
-    for new, old in enumerate(kept):
-        values[old].index = new
-    return tuple(values[index] for index in kept)
+        for index in sorted(set(range(len(op.results))).difference(kept), reverse=True):
+            op.body.erase_arg(op.body.args[index], safe_erase=False)
+    op.results = SSAValues([op.results[index] for index in kept])
+    for index, result in enumerate(op.results):
+        result.index = index
 
 
 def ancestor_in(block: Block, op: Operation) -> Op:
@@ -83,7 +78,7 @@ def ancestor_in(block: Block, op: Operation) -> Op:
 def is_movable(op: Op) -> bool:
     """Whether `op` may be merged with its twin, or leave a loop: it has no regions, and gives only tensors."""
     plain = bool(op.results) and not op.regions and not op.BARRIER
-    return plain and all(isinstance(result.type, TensorType) for result in op.results)
+    return plain and all(isinstance(type_of(result), TensorType) for result in op.results)
 
 
 def base_of(value: SSAValue) -> SSAValue:

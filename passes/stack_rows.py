@@ -13,9 +13,9 @@ from __future__ import annotations
 from pir.dialects.array import ArrayAppendOp, ArrayCreateOp, ArrayStackOp
 from pir.dialects.builder import Builder
 from pir.dialects.control import WhileOp, terminator, walk
-from pir.dialects.program import Module, retype
+from pir.dialects.program import Module
 from pir.dialects.slicing import ConcatOp
-from pir.dialects.types import TensorType, tensor_type
+from pir.dialects.types import TensorType, retype, tensor_type
 from pir.passes.rewrite import replace
 
 MOST_BYTES = 4096
@@ -42,11 +42,11 @@ def _rewrite(b: Builder, loop: WhileOp, index: int) -> None:
         return
     if not 0 < (element.nbytes or 0) <= MOST_BYTES or tensor_type(append.operands[1]) != element:
         return
-    for value in (argument, result):
-        retype(value, TensorType(element.dtype, [None, *element.shape]))
+    stacked = TensorType(element.dtype, [None, *element.shape])
+    retype(argument, stacked)
     with b.ahead_of(loop):
         loop.operands[1 + index] = b.zeros([0, *element.shape], element.dtype).ssa
     with b.ahead_of(append):
         rows, row = b.wrap(append.operands)
         replace(append, [b.emit(ConcatOp, rows, b.unsqueeze(row, 0)).ssa])
-    replace(stack, [result])
+    replace(stack, [retype(result, stacked)])

@@ -15,7 +15,7 @@ from pir.dialects.base import Op, TensorOp, ops_of, static_size
 from pir.dialects.control import IfOp, ProgramOp, is_control, terminator
 from pir.dialects.shape import DimOp
 from pir.dialects.sizes import UNKNOWN, Size, Sizes, Spec, Unknown, known
-from pir.dialects.types import SIZE, TensorType
+from pir.dialects.types import SIZE, TensorType, type_of
 from pir.errors import PirError
 
 
@@ -72,9 +72,9 @@ class Shapes(Sizes):
         return self._symbols.setdefault(parts, Symbol(parts))
 
     def _define(self, value: SSAValue, found: Sequence[Size] = ()) -> None:
-        if isinstance(value.type, TensorType) and value.type.ranked:
+        if isinstance(type_ := type_of(value), TensorType) and type_.ranked:
             shape = []
-            for axis, static in enumerate(value.type.shape):
+            for axis, static in enumerate(type_.shape):
                 size = static if static is not None else found[axis] if found else UNKNOWN
                 shape.append(size if known(size) or isinstance(size, Symbol) else self._symbol([(value, axis)]))
             self._shapes[value] = tuple(shape)
@@ -99,8 +99,8 @@ class Shapes(Sizes):
         if not isinstance(op, TensorOp) or op.SIZED_BY_DATA or not all(v in self._shapes for v in op.operands):
             return []
         tensors, sizes = op.operands[: op.tensor_count], op.operands[op.tensor_count :]
-        operands: list[Any] = [Spec(self._shapes[v], v.type.dtype) for v in tensors if isinstance(v.type, TensorType)]
-        operands += [self._numbers[v] if v in self._numbers else static_size(v) for v in sizes if v.type == SIZE]
+        operands: list[Any] = [Spec(self._shapes[v], type_of(v).dtype) for v in tensors]
+        operands += [self._numbers[v] if v in self._numbers else static_size(v) for v in sizes if type_of(v) == SIZE]
         try:
             return [spec.shape for spec in op.specs(self, operands)]
         except PirError:

@@ -18,7 +18,7 @@ import numpy as np
 from pir.dialects.control import ProgramOp
 from pir.dialects.kernel import Array
 from pir.dialects.program import Module, Program
-from pir.dialects.types import TensorType
+from pir.dialects.types import TensorType, type_of
 from pir.errors import MemoryLimitError
 from pir.executor.compile.compiled import Compiled
 from pir.executor.device import open_device
@@ -69,7 +69,7 @@ class _TriedBefore(Exception):
 
 
 def _is_static(program: ProgramOp) -> bool:
-    return all(isinstance(x.type, TensorType) and x.type.size is not None for x in program.body.args)
+    return all(isinstance(t := type_of(x), TensorType) and t.size is not None for x in program.body.args)
 
 
 class _PlannedCompiled(Compiled):

@@ -16,7 +16,7 @@ from pir.dialects.control import ReturnOp, WhileOp, block_of, walk
 from pir.dialects.graph import set_hint
 from pir.dialects.program import Module
 from pir.dialects.shape import BroadcastOp, ReshapeOp, SqueezeOp, UnsqueezeOp
-from pir.dialects.types import ArrayType, Payload, type_of
+from pir.dialects.types import ArrayType, type_of
 from pir.dialects.value import Value
 from pir.dialects.verify import verify
 from pir.errors import InputError, suggestion
@@ -130,8 +130,7 @@ def _variable(module: Module, name: str) -> SSAValue:
 
 
 def _trainable(op: WeightOp) -> SSAValue:
-    op.properties["trainable"] = Payload(True)
-    op.__dict__.pop("trainable", None)  # where `Setting` keeps what it has read
+    op.trainable = True
     return op.result
 
 

@@ -74,7 +74,7 @@ class _Pair:
     @staticmethod
     def starting_at(loop: WhileOp) -> _Pair | None:
         for count in loop.results:
-            if count.type == SIZE and is_zero(initial(loop, count.index)) and counter_step(loop, count.index) == 1:
+            if type_of(count) == SIZE and is_zero(initial(loop, count.index)) and counter_step(loop, count.index) == 1:
                 for use in count.uses:
                     if isinstance(undo := use.operation, WhileOp) and _counts_down(undo, use.index - 1):
                         places = {i: _place_of_tape(loop, i, undo) for i in range(len(loop.results))}

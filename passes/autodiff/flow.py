@@ -80,14 +80,14 @@ def add_result(op: Op, type_: Type, yielded: Sequence[SSAValue]) -> OpResult:
     for block, value in zip(op.blocks, yielded, strict=True):
         end = terminator(block)
         end.operands = [*end.operands, value]
-    op.results = SSAValues([*op.results, result := OpResult(type_, op, len(op.results))])
+    op.results = SSAValues([*op.results, result := OpResult(type_.attribute, op, len(op.results))])
     return result
 
 
 def carry(loop: WhileOp, starts: Sequence[Value]) -> list[Value]:
     """Gives a While more loop values, and returns them as its body sees them. `advance` must follow."""
     loop.operands = [*loop.operands, *(x.ssa for x in starts)]
-    return [Value(x.builder, loop.body.insert_arg(x.type, len(loop.body.args))) for x in starts]
+    return [Value(x.builder, loop.body.insert_arg(x.ssa.type, len(loop.body.args))) for x in starts]
 
 
 def advance(loop: WhileOp, values: Sequence[Value]) -> list[Value]:

@@ -24,7 +24,7 @@ from pir.dialects.index import GatherOp
 from pir.dialects.internal import UnpinOp
 from pir.dialects.shape import BarrierOp, IotaOp, MeasureOp
 from pir.dialects.slicing import PadOp
-from pir.dialects.types import ArrayType, TensorType, tensor_type
+from pir.dialects.types import ArrayType, TensorType, tensor_type, type_of
 from pir.passes.autodiff.flow import prune, reachable, substitute
 from pir.passes.cost import SMALL, estimated_bytes
 from pir.passes.rewrite import move_before
@@ -115,7 +115,7 @@ class Residuals:
 
     def _shield(self, op: Op) -> bool:
         """Puts a barrier before the largest operand, unless it would do no harm to keep the result after all."""
-        tensors = [v for v in op.operands if isinstance(v.type, TensorType) and not isinstance(v.owner, ConstantOp)]
+        tensors = [v for v in op.operands if isinstance(type_of(v), TensorType) and not isinstance(v.owner, ConstantOp)]
         if isinstance(op, ViewOp | ArrayReadOp) or estimated_bytes(op.result) <= SMALL or not tensors:
             return False
         if not tensor_type(largest := max(tensors, key=estimated_bytes)).ranked:

@@ -176,7 +176,7 @@ class Reversal:
             residuals = self._residuals(op.blocks[side], backward, self._outside_loop(op))
             results = {value: self._hand_out(op, side, value, spare) for value in residuals.choose()}
             with b.ahead_of(ops_of(backward)[0]):
-                loaded = {value: b.narrowed(b.of(result), value.type).ssa for value, result in results.items()}
+                loaded = {value: b.narrowed(b.of(result), type_of(value)).ssa for value, result in results.items()}
             residuals.connect(loaded)
 
     def _outside_loop(self, op: Op) -> Callable[[SSAValue], bool]:
@@ -192,7 +192,7 @@ class Reversal:
         """A result of `op` that is `value` when branch `side` is taken. `spare` has those that only the first branch fills."""
         end = terminator(op.blocks[side])
         for result, yielded in zip(op.results, end.operands, strict=True):
-            if yielded is value and (result.type == value.type or isinstance(value.type, TensorType)):
+            if yielded is value and (result.type == value.type or isinstance(type_of(value), TensorType)):
                 if self.b.of(result).ranked == self.b.of(value).ranked:
                     return result
         for result in op.results if side else ():

@@ -10,7 +10,7 @@ from pir.dialects.base import TensorOp, ViewOp
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import walk
 from pir.dialects.program import Module
-from pir.dialects.types import TensorType
+from pir.dialects.types import TensorType, type_of
 from pir.executor.compile.cpu import runtime, segments
 from pir.executor.compile.cpu.code import Unit
 from pir.executor.compile.cpu.emitter import Shared
@@ -73,4 +73,4 @@ def _dense_values(module: Module, plan: Plan) -> dict[Any, Any]:
             and not (isinstance(item.op, ViewOp) or item.grows)
         ):
             values += item.outputs
-    return {v: row_major(len(v.type.shape)) for v in values if isinstance(v.type, TensorType) and v.type.ranked}
+    return {v: row_major(len(t.shape)) for v in values if isinstance(t := type_of(v), TensorType) and t.ranked}

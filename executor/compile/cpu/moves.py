@@ -22,7 +22,7 @@ from pir.executor.runtime.cpu.layout import Header
 
 @functools.cache
 def _copy_nest(dtype: DType, rank: int) -> Nest:
-    return Nest(CopyOp.make(Block(arg_types=[TensorType(dtype, [None] * rank)]).args))
+    return Nest(CopyOp.make(Block(arg_types=[TensorType(dtype, [None] * rank).attribute]).args))
 
 
 def copy(e: Emitter, target: Tensor, source: Operand) -> None:

@@ -5,8 +5,6 @@ FORMAT_VERSION = 1
 IMPLIED_SETTINGS = ("type", "data", "names")
 """The attributes that have a syntax of their own, and never stand in braces."""
 
-MAX_ELEMENTS = 1 << 48
-"""The most elements that the static sizes of a type may multiply to."""
 MAX_CONSTANT_BYTES = 16 << 30
 MAX_LISTED = 1 << 20
 """The most numbers that one literal may list. More belong in the weights file."""

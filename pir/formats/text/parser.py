@@ -11,16 +11,16 @@ import numpy as np
 from xdsl.ir import Block, SSAValue
 
 from pir.dialects.array import ArrayAddOp, ArrayOp
-from pir.dialects.base import OPS, Op, TensorOp
+from pir.dialects.base import OPS, Op, TensorOp, arity
 from pir.dialects.constant import ConstantOp, WeightOp, looks_anonymous
-from pir.dialects.control import IfOp, ProgramOp, RegionOp, ReturnOp, TerminatorOp, WhileOp
+from pir.dialects.control import IfOp, ProgramOp, RegionOp, ReturnOp, TerminatorOp, WhileOp, check_dims
 from pir.dialects.graph import INLINE_ELEMENTS, set_hint
 from pir.dialects.index import IndexedOp, ScatterOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.logic import SelectOp
-from pir.dialects.program import Module, retype
+from pir.dialects.program import Module
 from pir.dialects.shape import BroadcastOp, RefineOp
-from pir.dialects.types import BOOL, F32, I64, ArrayType, DType, TensorType, Type, accepts, type_of
+from pir.dialects.types import BOOL, F32, I64, ArrayType, DType, TensorType, Type, accepts, retype, type_of
 from pir.dialects.verify import MAX_OPS, check_count, check_depth, misplaced
 from pir.errors import LoadError, PirError, Place, VerifyError, suggestion
 from pir.formats.text import FORMAT_VERSION, IMPLIED_SETTINGS, MAX_CONSTANT_BYTES
@@ -84,15 +84,16 @@ class _Parser:
         place, name = s.place(), s.value_name()
         s.expect(":")
         type_ = s.type()
-        self.define(name, self.block.insert_arg(type_, len(self.block.args)), place)
+        self.define(name, self.block.insert_arg(type_.attribute, len(self.block.args)), place)
         name = s.string() if s.accept("as") else name
         if not s.accept("dims"):
             return name, ()
         s.expect("[")
         dims = tuple(s.items("]", s.string))
-        shape = type_.shape if isinstance(type_, TensorType) and type_.ranked else ()
-        if len(dims) != len(shape) or any(dim and size is not None for dim, size in zip(dims, shape, strict=True)):
-            raise LoadError('dims needs one name for each axis of a tensor, with "" for each static one', place)
+        try:
+            check_dims(type_, dims)
+        except VerifyError as error:
+            raise LoadError(error.message, place) from None
         return name, dims
 
     # Names
@@ -203,7 +204,7 @@ class _Parser:
             raise VerifyError(f"{op.name} has {len(results)} results, but {len(stated)} types are given")
         for i, type_ in enumerate(stated):
             if accepts(type_, type_of(results[i])):
-                retype(results[i], type_)
+                results[i] = retype(results[i], type_)
                 continue
             mismatch = VerifyError(f"{op.name} gives {results[i].type}, not {type_}")
             try:
@@ -222,7 +223,7 @@ class _Parser:
         else:
             bindings = s.items(")", self.binding) if s.accept("(") else []
             operands += [value for _, value, _ in bindings]
-            types = [type_ if cls is WhileOp else value.type for _, value, type_ in bindings]
+            types = [type_.attribute if cls is WhileOp else value.type for _, value, type_ in bindings]
             blocks = [self.region(Block(arg_types=types), cls, [name for name, _, _ in bindings])]
         stated, place = self.ending(place)
         return self.add(cls, operands, {}, place, *blocks), stated
@@ -322,8 +323,8 @@ def _literal_dtypes(cls: type[Op], operands: Sequence[Any]) -> list[DType | None
         count = 1 + issubclass(cls, ArrayAddOp)
     elif not issubclass(cls, TensorOp):
         return [None] * count
-    elif cls.TENSORS is not None:
-        count = cls.TENSORS
+    elif (before_sizes := arity(cls).before_sizes) is not None:
+        count = before_sizes
     first = int(cls is SelectOp)
     shared = next((type_of(x).dtype for x in operands[first:count] if isinstance(x, SSAValue)), None)
     return [BOOL if i < first else shared if i < count else I64 for i in range(len(operands))]

@@ -9,9 +9,9 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from pir.dialects.types import DTYPES, MAX_RANK, ArrayType, DType, TensorType, Type
+from pir.dialects.types import DTYPES, MAX_ELEMENTS, MAX_RANK, ArrayType, DType, TensorType, Type
 from pir.errors import LoadError, Place, suggestion
-from pir.formats.text import MAX_ELEMENTS, MAX_LISTED
+from pir.formats.text import MAX_LISTED
 
 T = TypeVar("T")
 
