@@ -18,6 +18,7 @@ import paddle.nn.functional as F
 from paddle import _C_ops as C
 from paddle import nn
 from paddle.vision import models
+from paddle.vision import ops as V
 
 
 def normal(rng, shape):
@@ -50,6 +51,13 @@ INPUTS = {
     "last": (normal, [2, "h", "w", 4]),
     "volume": (normal, ["n", 4, 5, 6, 7]),
     "grid": (normal, [2, 3, 5, 2]),
+    "halves": (lambda rng, shape: rng.integers(-3, 4, shape).astype(np.float32) / 2, ["n", 4, 6]),
+    "bits": (between(0, 2), ["n", 2, "w"]),
+    "head": (normal, ["n", 16, "h", "w"]),
+    "sizes": (between(90, 500, np.int32), ["n", 2]),
+    "shifts": (normal, [2, 36, "h", "w"]),
+    "emissions": (normal, ["n", "h", 6]),
+    "matrices": (normal, ["n", 2, "w", "w"]),
     "photo": (normal, ["n", 3, 64, 64]),
     "source": (normal, ["n", "h", 32]),
     "target": (normal, ["n", "w", 32]),
@@ -227,6 +235,61 @@ def detections(u, *settings):
     return C.multiclass_nms3(boxes_from(u), scores, None, *settings)
 
 
+def lowered(u, *settings, dtype="float32"):
+    """One box comes twice, and one is inside out."""
+    boxes = boxes_from(u)
+    boxes = P.concat([boxes[:, :10], boxes[:, :1], boxes[:, 1:2].flip(2)], 1)
+    scores = P.sin(u.reshape([0, 2, 12]) * 50).tile([1, 2, 1]) * P.linspace(1, 0.7, 4)[:, None]
+    return V.matrix_nms(boxes.astype(dtype), scores.astype(dtype), *settings, return_index=True)
+
+
+def deformed(image, shifts):
+    filters = P.sin(P.arange(216.0)).reshape([6, 4, 3, 3])
+    return [
+        V.deform_conv2d(image, shifts[:, :18] * 3, filters, padding=1),
+        V.deform_conv2d(image, shifts, filters[:, :2], filters[:, 0, 0, 0], 1, 2, 2, 2, 2, F.sigmoid(shifts[:, 18:])),
+        V.deform_conv2d(image, shifts[:, :6, ::2], filters[..., :1], None, [2, 1], [1, 0], mask=shifts[:, :3, ::2]),
+    ]
+
+
+def losses(x, j, u):
+    return [
+        *F.softmax_with_cross_entropy(x, j[..., :1], return_softmax=True),
+        F.softmax_with_cross_entropy(x * 60, j[:, :1], ignore_index=2, axis=1),
+        F.softmax_with_cross_entropy(x, u, True, axis=0),
+        *(F.cross_entropy(x, j[..., 0], None, 1, how) for how in ("mean", "sum", "none")),
+        F.cross_entropy(x, j[..., 0].astype("int32")),
+        F.cross_entropy(x, j[..., 0], u[0, 0], 3),
+        F.cross_entropy(x, u, soft_label=True, axis=1),
+        F.cross_entropy(x, u, u[0, 0], soft_label=True),
+        F.cross_entropy(x, j[..., 0], label_smoothing=0.1),
+        F.cross_entropy(u, j[..., 0], use_softmax=False),
+    ]
+
+
+def draws(x, k):
+    """Facts about random numbers that hold whichever are drawn."""
+    weights = (P.arange(6) % 2).astype("float32") * (x[:, 0].abs() + 1)
+    even, normal = P.uniform([k, 20000], "float64", 2, 5), P.normal(3.0, 2.0, [k, 20000])
+    facts = [
+        even.min().floor(),
+        even.max().ceil(),
+        (even.mean() * 2).round(),
+        normal.mean().round(),
+        normal.std().round(),
+    ]
+    facts += [P.multinomial(weights, 3).sort(), P.multinomial(weights[0], 50, True) % 2, P.multinomial(weights) % 2]
+    facts += [P.randperm(7).sort(), P.randint(-2, 3, [k, 999]).unique(), P.bernoulli((x > 0).astype("float32"))]
+    return [*facts, P.rand(P.shape(x)).floor(), P.randn(P.shape(x)) * 0, P.rand_like(x).floor(), P.randn_like(x) * 0]
+
+
+def draws_in_a_loop(k):
+    drawn = P.zeros([4], "float64")
+    for step in range(k):
+        drawn[step] = P.rand([], "float64") + 1
+    return P.count_nonzero(P.unique(drawn))
+
+
 def resized(mode, **options):
     return lambda image: [
         F.interpolate(image, mode=mode, **sizes, **options)
@@ -310,14 +373,34 @@ OPS = {
     "unique": lambda i, ids: [*P.unique(i, True, True, True), P.unique(ids[:, None], axis=0)],
     "matrices": lambda x, a: [P.linalg.det(x[:, :, :4]), P.baddbmm(x, x[:, :, :4], x, 0.5, 2.0), F.bilinear(a, a, P.stack([a.T @ a] * 2))],
     "affine_grid": lambda x: [F.affine_grid(x[:2, :2, :3], [2, 1, 4, 5], corners) for corners in (False, True)],
-    "roi_align": lambda image, u: [P.vision.ops.roi_align(image, u[0, :3, :4].cumsum(1) * 3, P.to_tensor([1, 2], "int32"), 2, 0.9, samples, aligned) for samples in (-1, 2) for aligned in (False, True)],
+    "roi_align": lambda image, u: [V.roi_align(image, u[0, :3, :4].cumsum(1) * 3, P.to_tensor([1, 2], "int32"), 2, 0.9, samples, aligned) for samples in (-1, 2) for aligned in (False, True)],
     "swiglu": lambda x, y: [P.incubate.nn.functional.swiglu(x, y), P.incubate.nn.functional.swiglu(x)],
     "direct_layers": lambda image, a, v: [C.affine_channel(image, a[:, 0], a[:, 1], "NCHW"), C.linear_v2(a, a.T, v[:4], False), *C.norm(a, 1, 1e-6, False)],
     "direct_reductions": lambda x: [C.mean_all(x), C.squared_l2_norm(x), C.nansum(x.log(), [1], x.dtype, False), P.is_empty(x), C.rint(x * 3)],
     "direct_shapes": lambda x, a: [C.reverse(x, [1]), C.view_shape(a, [3, 8]), C.shape(x), C.fill(a * 1, 2.0), P.shape(P.empty_like(x) + P.empty([6]))],
     "pool3d_positions": lambda volume: F.max_pool3d(volume, 2, return_mask=True),
-    "nms": lambda u: P.vision.ops.nms(boxes_from(u)[0], 0.6),
+    "nms": lambda u: V.nms(boxes_from(u)[0], 0.6),
     "multiclass_nms": lambda u: [*detections(u, 0.1, 5, 7, 0.6, True, 1.0, 1), *detections(u, 0.0, -1, -1, 0.5, False, 1.0, -1)],
+    "matrix_nms": lambda u: [*lowered(u, 0.1, 0.05, 8, 9), *lowered(u, 0.0, 0.2, -1, -1, True, 1.5, -1, False), *lowered(u, -2.0, 0.01, -1, 30, False, 2.0, 2, False, dtype="float64")],
+    "yolo_box": lambda head, sizes: [*V.yolo_box(head, sizes, [10, 13, 60, 30], 3, 0.4, 32), *V.yolo_box(head, sizes, [10, 13, 60, 30], 2, 0.5, 8, False, None, 1.2, True, 0.3), *V.yolo_box(head.astype("float64"), sizes, [90, 70], 11, 0.0, 16)],
+    "prior_box": lambda image, photo: [*V.prior_box(image, photo, [8.0]), *V.prior_box(image, photo, [8.0, 20.0], [16.0, 40.0], [2.0, 0.5, 1.0, 3.0], flip=True, clip=True), *V.prior_box(photo.astype("float64")[..., :3, :2], image.astype("float64"), [4.0], [9.0], [2.0, 0.5], [0.1, 0.2, 0.3, 0.4], steps=[3.0, 5.0], offset=0.2, min_max_aspect_ratios_order=True), *V.prior_box(image, photo, [8.0], steps=[3.0, 0.0])],
+    "box_coder": lambda u, x, a: [V.box_coder(boxes_from(u)[0, :4], spread, target, how, normalized, axis) for spread in (a[:, :4], [0.1, 0.2, 0.3, 0.4]) for target, how, normalized, axis in ((boxes_from(u)[1], "encode_center_size", False, 0), (x[..., :4], "decode_center_size", True, 0), (x[..., :4].transpose([1, 0, 2]), "decode_center_size", False, 1))],
+    "nll_loss": lambda x, j, u: [F.nll_loss(x[..., None], j[:, 0, :, None]), F.nll_loss(x[0], j[0, :, 0], u[0, 0], 2), F.nll_loss(x[..., None], j[:, 0, :, None], u[0, :, 0], 1, "none"), F.nll_loss(x[0], j[0, :, 0] * 0, None, 0), F.nll_loss(x[0], j[0, :, 0], reduction="sum")],
+    "deformable_conv": deformed,
+    "unique_consecutive": lambda bits, halves: [P.unique_consecutive(P.concat([halves[0, 0], halves.sqrt().flatten()])), *P.unique_consecutive(bits, True, True), *P.unique_consecutive(bits, True, True, -1, "int32"), *P.unique_consecutive(bits[..., :1], False, True, 0), *P.unique_consecutive(bits[..., :1].astype("float64"), True, False, 1)],
+    "viterbi": lambda emissions, a, lengths: [P.text.viterbi_decode(emissions.astype(dtype), P.concat([a, a[:2] ** 2]).astype(dtype), ends, tagged) for dtype, ends, tagged in (("float32", lengths, True), ("float32", lengths * 2 + 1, False), ("float64", lengths * P.arange(P.shape(lengths)[0]) + lengths // 4, True))],
+    "cross_entropy": losses,
+    "inverse": lambda matrices, a: [P.inverse(matrices.astype("float64")), P.linalg.inv(a[:, :4]), P.inverse(a[:1, :1]), P.inverse(P.eye(4).flip(0) * a[:, :1])],
+    "median": lambda x, i, s, image: [P.median(x), P.median(x, keepdim=True), P.median(image, 2), *P.median(image, -1, True, "min"), P.median(i, 1), P.median(i, mode="min"), P.median((x + 1.5).log(), 1), *P.median((x + 1.5).log(), 2, mode="min"), P.median(s), P.median(x.astype("float64"), 0, True)],
+    "nanmedian": lambda x, i: [P.nanmedian(x.log()), P.nanmedian(x.log(), [0, -1], True), *P.nanmedian(x.log(), 0, mode="min"), P.nanmedian(i, 1), *C.nanmedian(x.log(), [1], True, "avg")],
+    "cummax": lambda x, i32, halves, s: [*P.cummax(x), *P.cummax(i32, 0, "int32"), *P.cummax(halves, -1), *P.cummin(halves, 1), *P.cummin((x + 1).log(), 2), *P.cummax(s, 0)],
+    "draws": draws,
+    "draws_in_a_loop": draws_in_a_loop,
+    "thresholds": lambda halves: [f(y, 0.5) for f in (F.hardshrink, F.softshrink, F.thresholded_relu) for y in (halves, halves.sqrt(), halves.astype("float64"))],
+    "cropping_pads": lambda image, k: [F.pad(image, widths, mode, 0.5) for mode in ("constant", "reflect", "replicate", "circular") for widths in ([-5, 4, 3, -7], P.stack([-k, k + 3, k, -k]).astype("int32"))],
+    "integer_powers": lambda i, j: [P.pow(i, 2.7), P.pow(i, 0.5), P.pow(i, -j), P.pow(i.astype("int32"), 3.2), P.round(i * 7, -1)],
+    "integer_means": lambda i, j: [*(P.put_along_axis(i, j, i.flip(2), 1, "mean", own) for own in (True, False)), i.mean(1)],
+    "unread_terms": lambda a, x: [P.addmm(a[:, :4].log(), a, a.T, 0.0, 2.0), P.addmm(a[:1, :4], a.log(), a.T, 2.0, 0.0), P.baddbmm(x.log(), x[:, :, :4], x, 0.0, 1.0)],
     "in_place": in_place,
     "counter_changes_rank": counter_changes_rank,
     "adaptive_pool": lambda image: [F.adaptive_avg_pool2d(image, 1), F.adaptive_avg_pool2d(image, [4, 5]), F.adaptive_max_pool2d(image, [3, 2])],

@@ -1,8 +1,10 @@
 """An export's files as people hand them over: found by any name, and explained when they are wrong."""
 
+import gc
 import json
 import random
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from support import assert_matches, corpus_cases, run
 
 import pir
 from pir.errors import LoadError, UnsupportedError
+from pir.formats.paddle import load_paddle
 
 X = np.float32([[1, 2]])
 W = np.float32([[1, 2, 3], [4, 5, 6]])
@@ -146,6 +149,19 @@ def test_weights_are_held_once(tmp_path):
     finally:
         tracemalloc.stop()
     assert weight.nbytes < peak < 1.1 * weight.nbytes
+
+
+def test_each_weight_can_be_freed_alone(tmp_path):
+    """Nothing of the import holds one, even before a collection of cycles."""
+    path = linear().save(tmp_path)
+    gc.disable()
+    try:
+        weights = load_paddle(path).weights
+        assert all(array.flags.owndata for array in weights.values())
+        dropped = weakref.ref(weights.pop("linear_2.w_0"))
+        assert dropped() is None and list(weights) == ["linear_10.b_0"]
+    finally:
+        gc.enable()
 
 
 def containers(item):

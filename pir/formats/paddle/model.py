@@ -12,19 +12,24 @@ from pir.errors import LoadError, Place, UnsupportedError
 from pir.formats.paddle import (  # noqa: F401  (each enters its rules)
     ops_activation,
     ops_array,
+    ops_boxes,
     ops_create,
     ops_detection,
     ops_index,
+    ops_labels,
     ops_layers,
     ops_linalg,
     ops_math,
+    ops_order,
     ops_program,
+    ops_random,
     ops_reduce,
     ops_resize,
     ops_shape,
     ops_window,
 )
 from pir.formats.paddle.document import Document, read_document, walk
+from pir.formats.paddle.draft import Draft
 from pir.formats.paddle.importer import CONTROL, Importer
 from pir.formats.paddle.parameters import read_parameters, stored_types
 from pir.formats.paddle.paths import program_path, weights_path
@@ -41,13 +46,13 @@ def load_paddle(path: str | os.PathLike[str]) -> Module:
     program = program_path(Path(path))
     document, place = read_document(program), Place(str(program))
     _refuse_missing_ops(document, place)
-    importer = Importer(document, read_parameters(weights_path(program), stored_types(document)))
-    with importer.b.located(place):
-        importer.convert(document.body.ops)
-        if not importer.outputs:
+    draft = Draft(document, read_parameters(weights_path(program), stored_types(document)))
+    with draft.b.located(place):
+        Importer(draft).convert(document.body.ops)
+        if not draft.outputs:
             raise LoadError("the program has no outputs: it has no fetch op")
-        outputs = [(name, importer.read(number)) for _, name, number in sorted(importer.outputs)]
-        return importer.b.finish(outputs)
+        outputs = [(name, draft.variables.read(number)) for _, name, number in sorted(draft.outputs)]
+        return draft.b.finish(outputs)
 
 
 def _refuse_missing_ops(document: Document, place: Place) -> None:

@@ -24,12 +24,12 @@ _PLAIN: dict[str, Callable[[Builder, Value], Value]] = {
 }
 
 
-@rule(*_PLAIN)
+@rule(*_PLAIN, wide=True)
 def plain(n: Node, x: Value) -> Value:
     return _PLAIN[n.name](n.b, x)
 
 
-@rule("gelu")
+@rule("gelu", wide=True)
 def gelu(n: Node, x: Value, *, approximate: bool = False) -> Value:
     return activations.gelu(n.b, x, approximate)
 
@@ -55,12 +55,12 @@ def prelu(n: Node, x: Value, alpha: Value, *, data_format: str = "NCHW", mode: s
     return activations.leaky_relu(n.b, x, alpha.reshape(()) if mode == "all" else alpha)
 
 
-@rule("elu", "celu")
+@rule("elu", "celu", wide=True)
 def elu(n: Node, x: Value, *, alpha: float = 1.0) -> Value:
     return (activations.elu if n.name == "elu" else activations.celu)(n.b, x, alpha)
 
 
-@rule("selu")
+@rule("selu", wide=True)
 def selu(n: Node, x: Value, *, scale: float = activations.SELU_SCALE, alpha: float = activations.SELU_ALPHA) -> Value:
     return activations.selu(n.b, x, alpha, scale)
 
@@ -75,27 +75,32 @@ def hardtanh(n: Node, x: Value, *, t_min: float = 0.0, t_max: float = 24.0) -> V
     return n.b.clip(x, t_min, t_max)
 
 
-@rule("hardshrink", "softshrink")
-def shrink(n: Node, x: Value, *, threshold: float = 0.5) -> Value:
-    return activations.shrink(n.b, x, threshold, threshold if n.name == "softshrink" else 0.0)
+@rule("hardshrink")
+def hardshrink(n: Node, x: Value, *, threshold: float = 0.5) -> Value:
+    return n.b.where(abs(x) < threshold, 0, x)
 
 
-@rule("softplus")
+@rule("softshrink")
+def softshrink(n: Node, x: Value, *, threshold: float = 0.5) -> Value:
+    return n.b.where(abs(x) <= threshold, 0, n.b.where(x < 0, x + threshold, x - threshold))
+
+
+@rule("softplus", wide=True)
 def softplus(n: Node, x: Value, *, beta: float = 1.0, threshold: float = 20.0) -> Value:
     return n.b.where(x * beta > threshold, x, activations.softplus(n.b, x * beta) / beta)
 
 
 @rule("thresholded_relu")
 def thresholded_relu(n: Node, x: Value, *, threshold: float = 1.0, value: float = 0.0) -> Value:
-    return activations.thresholded_relu(n.b, x, threshold, value)
+    return n.b.where(x <= threshold, value, x)
 
 
-@rule("stanh")
+@rule("stanh", wide=True)
 def stanh(n: Node, x: Value, *, scale_a: float = 0.67, scale_b: float = 1.7159) -> Value:
     return scale_b * n.b.tanh(scale_a * x)
 
 
-@rule("swiglu")
+@rule("swiglu", wide=True)
 def swiglu(n: Node, x: Value, y: Value | None) -> Value:
     if y is None:
         half = n.b.dims(x)[-1] // 2

@@ -2,12 +2,28 @@
 
 from __future__ import annotations
 
+from pir.dialects.builder import Builder
 from pir.dialects.types import I32, I64
 from pir.dialects.value import Value
 from pir.errors import LoadError
 from pir.formats.compose.selection import suppress
-from pir.formats.compose.sizes import for_range
-from pir.formats.paddle.rules import Node, Unused, rule
+from pir.formats.compose.sizes import at_least, for_range
+from pir.formats.paddle.rules import Node, Size, Unused, rule
+
+
+def _best(b: Builder, scores: Value, threshold: float, limit: int, wanted: Value | bool = True) -> Value:
+    """The positions of the scores above `threshold`, best first. A negative `limit` is none."""
+    (passed,) = b.nonzero((scores > threshold) & wanted)
+    return passed[scores[passed].argsort(descending=True)][: limit if limit >= 0 else None]
+
+
+def _detections(b: Builder, boxes: Value, classes: Size, found: Value, scores: Value) -> tuple[Value, Value]:
+    """Rows of (class, score, box) and their boxes' numbers, from positions in [images, classes, boxes]."""
+    count = b.dims(boxes)[1]
+    row, box = divmod(found, at_least(b, count, 1))
+    image, label = divmod(row, at_least(b, classes, 1))
+    columns = [label.astype(scores.dtype)[:, None], scores[:, None], boxes[image, box]]
+    return b.concat(columns, 1), (image * count + box).astype(I32)[:, None]
 
 
 @rule("nms")
@@ -36,9 +52,7 @@ def multiclass_nms(
     b, (images, classes, count) = n.b, n.b.dims(scores)
 
     def keep_in_class(image: Value, label: Value) -> Value:
-        row = scores[image, label]
-        (passed,) = b.nonzero((row > score_threshold) & (label != background_label))
-        best = passed[row[passed].argsort(descending=True)][: nms_top_k if nms_top_k >= 0 else None]
+        best = _best(b, scores[image, label], score_threshold, nms_top_k, label != background_label)
         corners = boxes[image][best]
         high = corners[:, 2:] + int(not normalized)  # a box of pixels includes its last row and column
         return label * count + best[suppress(b, corners[:, :2], high, nms_threshold, count)]
@@ -50,8 +64,65 @@ def multiclass_nms(
             kept = kept[top[top.argsort()]]
         return [b.concat([found, image * classes * count + kept]), b.update(counts, image, b.dim(kept, 0))]
 
-    # Each detection is its position among all the scores.
     found, counts = for_range(b, images, [b.zeros([0], I64), b.zeros([images], I32)], add_image)
-    image, label, box = found // (classes * count), found // count % classes, found % count
-    columns = [label.astype(scores.dtype)[:, None], scores.reshape(-1)[found][:, None], boxes[image, box]]
-    return b.concat(columns, 1), (image * count + box).astype(I32)[:, None], counts
+    return *_detections(b, boxes, classes, found, scores.reshape(-1)[found]), counts
+
+
+def _overlaps(b: Builder, boxes: Value, normalized: bool) -> Value:
+    """The IoU of each pair. A box of pixels includes its last row and column, and one that is inside out has no area."""
+    (left, top, right, bottom), extra = (boxes[:, i] for i in range(4)), int(not normalized)
+    area = b.where((right < left) | (bottom < top), 0, (right - left + extra) * (bottom - top + extra))
+
+    def shared(low: Value, high: Value) -> Value:
+        apart = (low[:, None] > high) | (low > high[:, None])
+        return b.where(apart, 0, b.minimum(high[:, None], high) - b.maximum(low[:, None], low) + extra)
+
+    both = shared(left, right) * shared(top, bottom)
+    return b.where(both == 0, 0, both / (area[:, None] + area - both))
+
+
+@rule("matrix_nms", wide=True)
+def matrix_nms(
+    n: Node,
+    boxes: Value,
+    scores: Value,
+    *,
+    score_threshold: float,
+    nms_top_k: int,
+    keep_top_k: int,
+    post_threshold: float = 0.0,
+    use_gaussian: bool = False,
+    gaussian_sigma: float = 2.0,
+    background_label: int = 0,
+    normalized: bool = True,
+) -> tuple[Value, Value, Value]:
+    """Lowers each score by the box's overlap with better ones, so far as those are not overlapped themselves.
+
+    The results are those of `multiclass_nms3`, but an image's rows go by falling score alone.
+    """
+    if scores.rank != 3 or boxes.rank != 3:
+        raise LoadError("the boxes must be [images, boxes, 4], and the scores [images, classes, boxes]")
+    b, (images, classes, count) = n.b, n.b.dims(scores)
+    nothing = [b.zeros([0], I64), b.zeros([0], scores.dtype)]
+
+    def decays(corners: Value) -> Value:
+        each = b.arange(b.dim(corners, 0))
+        is_better = each < each[:, None]
+        overlap = b.where(is_better, _overlaps(b, corners, normalized), 0)
+        own = overlap.max(1)
+        factor = b.exp((own * own - overlap * overlap) * gaussian_sigma) if use_gaussian else (1 - overlap) / (1 - own)
+        return b.where(is_better & (factor < 1), factor, 1).min(1)  # equal boxes give 0 / 0, which does not count
+
+    def add_image(image: Value, found: Value, values: Value, counts: Value) -> list[Value]:
+        def add_class(label: Value, found: Value, values: Value) -> list[Value]:
+            best = _best(b, row := scores[image, label], score_threshold, nms_top_k, label != background_label)
+            first = (image * classes + label) * count
+            return [b.concat([found, first + best]), b.concat([values, row[best] * decays(boxes[image][best])])]
+
+        candidates, lowered = for_range(b, classes, nothing, add_class)
+        top = _best(b, lowered, post_threshold, keep_top_k)
+        counts = b.update(counts, image, b.dim(top, 0))
+        return [b.concat([found, candidates[top]]), b.concat([values, lowered[top]]), counts]
+
+    found, values, counts = for_range(b, images, [*nothing, b.zeros([images], I32)], add_image)
+    return *_detections(b, boxes, classes, found, values), counts

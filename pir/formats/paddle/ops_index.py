@@ -112,7 +112,7 @@ def take_along_axis(n: Node, x: Value, indices: Value, *, axis: int = 1) -> Valu
     return indexing.take_along(n.b, x, indices, axis)
 
 
-@rule("put_along_axis")
+@rule("put_along_axis", wide=True)
 def put_along_axis(
     n: Node, x: Value, indices: Value, values: Value, *, axis: int, reduce: str = "assign", include_self: bool = True
 ) -> Value:
@@ -136,7 +136,8 @@ def put_along_axis(
     if reduce != "mean":
         return result
     counts = indexing.put_along(b, b.full(b.dims(x), int(include_self), I64), indices, b.constant(1), axis, "add")
-    return (result / b.maximum(counts, 1)).astype(x.dtype)
+    counts = b.maximum(counts, 1)
+    return (result / counts if x.dtype.kind == "f" else result // counts).astype(x.dtype)
 
 
 @rule("scatter")

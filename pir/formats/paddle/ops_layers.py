@@ -13,7 +13,7 @@ from pir.formats.paddle.rules import Node, Scalar, Unused, Vector, one_of, rule
 _TRAINING = "it drops values at random, as in training: call the model's eval() before exporting it"
 
 
-@rule("batch_norm", "sync_batch_norm_")
+@rule("batch_norm", "sync_batch_norm_", wide=True)
 def batch_norm(
     n: Node,
     x: Value,
@@ -33,7 +33,7 @@ def batch_norm(
     return channels_back(n, norms.scale_channels(b, b.normalize(x, [0, *range(2, x.rank)], epsilon), scale, bias))
 
 
-@rule("layer_norm")
+@rule("layer_norm", wide=True)
 def layer_norm(
     n: Node, x: Value, scale: Value | None, bias: Value | None, *, epsilon: float = 1e-5, begin_norm_axis: int = 1
 ) -> tuple[Value, ...]:
@@ -45,14 +45,14 @@ def layer_norm(
     return norms.layer_norm(b, x, axes, scale, bias, epsilon), *(b.squeeze(moment, axes) for moment in moments)
 
 
-@rule("group_norm")
+@rule("group_norm", wide=True)
 def group_norm(
     n: Node, x: Value, scale: Value | None, bias: Value | None, *, groups: int, epsilon: float = 1e-5
 ) -> Value:
     return channels_back(n, norms.group_norm(n.b, channels_first(n, x), groups, scale, bias, epsilon))
 
 
-@rule("instance_norm")
+@rule("instance_norm", wide=True)
 def instance_norm(n: Node, x: Value, scale: Value | None, bias: Value | None, *, epsilon: float = 1e-5) -> Value:
     return norms.instance_norm(n.b, x, scale, bias, epsilon)
 
@@ -71,7 +71,7 @@ def dropout(
     return x if mode == "upscale_in_train" else x * (1 - p).astype(x.dtype)
 
 
-@rule("flash_attn")
+@rule("flash_attn", wide=True)
 def flash_attn(
     n: Node,
     q: Value,

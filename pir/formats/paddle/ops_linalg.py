@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pir.dialects.value import Value
 from pir.formats.compose import layout, linalg
+from pir.formats.compose.inversion import invert
 from pir.formats.compose.sizes import at_least, at_most
 from pir.formats.paddle.rules import Node, Vector, rule
 
@@ -18,23 +19,25 @@ def linear(n: Node, x: Value, weight: Value, bias: Value, *, transpose_weight: b
     return matmul(n, x, weight, transpose_y=transpose_weight) + bias
 
 
-@rule("addmm", "baddbmm")
+@rule("addmm", "baddbmm", wide=True)
 def addmm(n: Node, offset: Value, x: Value, y: Value, *, beta: float = 1.0, alpha: float = 1.0) -> Value:
-    return (x @ y) * n.like(alpha, x.dtype) + offset * n.like(beta, x.dtype)
+    """As in BLAS, a term whose factor is 0 is not read, so a NaN in it does not reach the result."""
+    product = (x @ y) * n.like(alpha, x.dtype) if alpha else n.b.zeros_like(x @ y)
+    return product + offset * n.like(beta, x.dtype) if beta else product
 
 
-@rule("bilinear")
+@rule("bilinear", wide=True)
 def bilinear(n: Node, x: Value, y: Value, weight: Value, bias: Value | None) -> Value:
     result = linalg.einsum(n.b, "bi,oij,bj->bo", [x, weight, y])
     return result if bias is None else result + bias
 
 
-@rule("dot")
+@rule("dot", wide=True)
 def dot(n: Node, x: Value, y: Value) -> Value:
     return (x * y).sum(-1)
 
 
-@rule("einsum")
+@rule("einsum", wide=True)
 def einsum(n: Node, operands: Vector, *, equation: str) -> Value:
     return linalg.einsum(n.b, equation, operands)
 
@@ -44,12 +47,17 @@ def det(n: Node, x: Value) -> Value:
     return linalg.determinant(n.b, x)
 
 
+@rule("inverse")
+def inverse(n: Node, x: Value) -> Value:
+    return invert(n.b, x)
+
+
 @rule("tril", "triu")
 def triangle(n: Node, x: Value, *, diagonal: int = 0) -> Value:
     return layout.triangle(n.b, x, diagonal, upper=n.name == "triu")
 
 
-@rule("diagonal", "trace")
+@rule("diagonal", "trace", wide=True)
 def diagonal(n: Node, x: Value, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
     b, pair = n.b, [n.b.axis(axis, x.rank) for axis in (axis1, axis2)]
     x = x.transpose([*(axis for axis in range(x.rank) if axis not in pair), *pair])

@@ -27,7 +27,7 @@ _FLOAT_FUNCTIONS: dict[str, Callable[[Builder, Value], Value]] = {
 }
 
 
-@rule(*_CORE_FLOAT_OPS.split(), *_FLOAT_FUNCTIONS)
+@rule(*_CORE_FLOAT_OPS.split(), *_FLOAT_FUNCTIONS, wide=True)
 def float_function(n: Node, x: Value) -> Value:
     x = x if x.dtype.kind == "f" else x.astype(n.declared.dtype)
     return _FLOAT_FUNCTIONS[n.name](n.b, x) if n.name in _FLOAT_FUNCTIONS else n.b.emit(OPS[f"pir.{n.name}"], x)
@@ -46,12 +46,12 @@ def rounding(n: Node, x: Value) -> Value:
     return _ROUNDINGS[n.name](n.b, x) if x.dtype.kind == "f" else x.astype(n.declared.dtype)
 
 
-@rule("round")
+@rule("round", wide=True)
 def round_(n: Node, x: Value, *, decimals: int = 0) -> Value:
-    if x.dtype.kind != "f" and decimals >= 0:
+    if x.dtype.kind != "f":
         return x
     power = 10.0 ** abs(decimals)
-    return (n.b.round(x * power) / power if decimals >= 0 else n.b.round(x / power) * power).astype(x.dtype)
+    return n.b.round(x * power) / power if decimals >= 0 else n.b.round(x / power) * power
 
 
 _UNARY: dict[str, Callable[[Builder, Value], Value]] = {
@@ -80,7 +80,6 @@ def _common(b: Builder, x: Value, y: Value) -> list[Value]:
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "floor_divide": operator.floordiv,
     "remainder": operator.mod,
-    "elementwise_pow": operator.pow,
     "equal": operator.eq,
     "not_equal": operator.ne,
     "less_than": operator.lt,
@@ -138,6 +137,13 @@ def _atan2(b: Builder, y: Value, x: Value) -> Value:
     return b.where(_is_negative(y), -angle, angle)
 
 
+def _power(b: Builder, x: Value, y: Value) -> Value:
+    """An integer to a negative power is truncated, which leaves 0 unless the base is 1 or -1."""
+    if x.dtype.kind != "i" or (y.const is not None and (y.const >= 0).all()):
+        return x**y
+    return b.where((y >= 0) | (abs(x) == 1), x ** b.where(y < 0, y & 1, y), 0)
+
+
 _BINARY: dict[str, Callable[[Builder, Value, Value], Value]] = {
     "maximum": Builder.maximum,
     "minimum": Builder.minimum,
@@ -146,6 +152,7 @@ _BINARY: dict[str, Callable[[Builder, Value, Value], Value]] = {
     "copysign": lambda b, x, y: b.where(_is_negative(y), -abs(x), abs(x)),
     "heaviside": lambda b, x, y: b.where(x == 0, y, (x > 0).astype(x.dtype)),
     "atan2": _atan2,
+    "elementwise_pow": _power,
 }
 
 
@@ -154,7 +161,7 @@ def binary(n: Node, x: Value, y: Value) -> Value:
     return _BINARY[n.name](n.b, *_common(n.b, x, y))
 
 
-@rule("scale")
+@rule("scale", wide=True)
 def scale(n: Node, x: Value, scale: Scalar, *, bias: float = 0.0, bias_after_scale: bool = True) -> Value:
     """Both numbers take the dtype of `x` first, so an integer times 0.5 is 0."""
     dtype = I32 if x.dtype.kind == "b" else x.dtype
@@ -171,11 +178,10 @@ def increment(n: Node, x: Value, *, value: float = 1.0) -> Value:
     return x + n.like(value, x.dtype)
 
 
-@rule("pow")
+@rule("pow", wide=True)
 def pow_(n: Node, x: Value, *, y: float = 1.0) -> Value:
-    if y == 2:
-        return x * x
-    return x ** n.like(y, x.dtype) if x.dtype.kind == "f" or y == int(y) else (x**y).astype(x.dtype)
+    """The exponent takes the dtype of `x` first, so an integer to the power 2.7 is its square."""
+    return _power(n.b, x, n.like(y, x.dtype))
 
 
 @rule("clip")
@@ -198,23 +204,23 @@ def masked_fill(n: Node, x: Value, mask: Value, value: Value) -> Value:
     return n.b.where(mask.astype(bool), value.astype(x.dtype), x)
 
 
-@rule("lerp")
+@rule("lerp", wide=True)
 def lerp(n: Node, x: Value, y: Value, weight: Value) -> Value:
     return x + weight * (y - x)
 
 
-@rule("add_n")
+@rule("add_n", wide=True)
 def add_n(n: Node, parts: Vector) -> Value:
     return functools.reduce(operator.add, parts[1:], parts[0])
 
 
-@rule("logit")
+@rule("logit", wide=True)
 def logit(n: Node, x: Value, *, eps: float = 1e-6) -> Value:
     x = n.b.clip(x, eps, 1 - eps) if eps else x
     return n.b.log(x / (1 - x))
 
 
-@rule("isclose", "allclose")
+@rule("isclose", "allclose", wide=True)
 def isclose(n: Node, x: Value, y: Value, rtol: Scalar, atol: Scalar, *, equal_nan: bool = False) -> Value:
     gap = abs(x.floating() - y.floating())
     close = (x == y) | ((gap <= atol + rtol * abs(y.floating())) & (gap < math.inf))

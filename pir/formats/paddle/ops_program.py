@@ -6,7 +6,8 @@ from pir.dialects.types import ArrayType, TensorType
 from pir.dialects.value import Value
 from pir.errors import LoadError
 from pir.formats.paddle.document import PARAMETER
-from pir.formats.paddle.rules import Item, Node, Unused, Vector, rule
+from pir.formats.paddle.rules import Node, Unused, Vector, rule
+from pir.formats.paddle.variables import Item
 
 
 def _require_top_level(n: Node) -> None:
@@ -26,13 +27,13 @@ def fetch(n: Node, x: Item, *, name: str, col: int = 0) -> Item:
     _require_top_level(n)
     if isinstance(x, list):
         raise LoadError("a vector cannot be an output")
-    n.importer.outputs.append((col, name, n.op.operands[0]))
+    n.draft.outputs.append((col, name, n.op.operands[0]))
     return x
 
 
 @rule(PARAMETER)
 def parameter(n: Node, *, parameter_name: str) -> Value | None:
-    array = n.importer.weights.get(parameter_name)
+    array = n.draft.weights.get(parameter_name)
     return None if array is None else n.b.weight(parameter_name, array)
 
 

@@ -8,8 +8,9 @@ from pir.dialects.types import I32, I64, ArrayType
 from pir.dialects.value import Value
 from pir.errors import LoadError
 from pir.formats.compose import layout
-from pir.formats.compose.sizes import along, at_least, flip, is_number, pick, require
-from pir.formats.paddle.rules import Ints, Item, Node, Number, Numbers, Scalar, Size, Sizes, Vector, one_of, rule
+from pir.formats.compose.sizes import along, at_least, at_most, flip, is_number, pick, require
+from pir.formats.paddle.rules import Ints, Node, Number, Numbers, Scalar, Size, Sizes, Vector, one_of, rule
+from pir.formats.paddle.variables import Item
 
 _MOST_PARTS = 65536
 
@@ -188,7 +189,7 @@ def split_with_num(n: Node, x: Value, axis: Number, *, num: int) -> Vector:
 @rule("unbind", "unstack")
 def unbind(n: Node, x: Value, *, axis: int = 0, num: int = 0) -> Vector:
     axis = n.b.axis(axis, x.rank)
-    count = _part_count(x.shape[axis] or num or n.importer.vector_lengths.get(n.op.results[0]))
+    count = _part_count(x.shape[axis] or num or n.draft.document.vector_lengths.get(n.op.results[0]))
     x = n.b.refine(x, [count if i == axis else None for i in range(x.rank)])
     return [n.b.index(x, i, axis) for i in range(count)]
 
@@ -203,8 +204,9 @@ def pad(n: Node, x: Value, pad_value: Scalar, *, paddings: Ints) -> Value:
 def pad3d(
     n: Node, x: Value, paddings: Sizes, *, mode: str = "constant", pad_value: float = 0.0, data_format: str = "NCDHW"
 ) -> Value:
-    """The paddings run from the last spatial axis to the first."""
+    """The paddings run from the last spatial axis to the first. A negative one crops the padded tensor."""
     mode = one_of({"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}, mode, "mode")
     widths: list[tuple[Size, Size]] = [(0, 0), *reversed(list(zip(paddings[::2], paddings[1::2], strict=True)))]
     widths.insert(4 if data_format.endswith("C") else 1, (0, 0))
-    return layout.pad(n.b, x, widths, mode, n.like(pad_value, x.dtype))
+    borders, crops = ([(f(n.b, before, 0), f(n.b, after, 0)) for before, after in widths] for f in (at_least, at_most))
+    return layout.pad(n.b, layout.pad(n.b, x, borders, mode, n.like(pad_value, x.dtype)), crops)

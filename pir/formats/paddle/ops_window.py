@@ -11,7 +11,8 @@ from pir.dialects.types import I32
 from pir.dialects.value import Value
 from pir.errors import LoadError
 from pir.formats.compose import windows
-from pir.formats.compose.sizes import along
+from pir.formats.compose.deformation import deformed_conv
+from pir.formats.compose.sizes import along, require
 from pir.formats.compose.windows import Window
 from pir.formats.paddle.channels import channels_back, channels_first
 from pir.formats.paddle.rules import Ints, Node, Numbers, Sizes, one_of, rule
@@ -39,6 +40,18 @@ def _explicit(n: Node, x: Value, window: Window) -> Window:
 def conv(n: Node, x: Value, filters: Value, *, groups: int = 1) -> Value:
     x = channels_first(n, x)
     return channels_back(n, windows.conv(n.b, x, filters, _window(n, x, filters.shape[2:]), groups))
+
+
+@rule("deformable_conv")
+def deformable_conv(
+    n: Node, x: Value, offset: Value, filters: Value, mask: Value | None, *, deformable_groups: int = 1, groups: int = 1
+) -> Value:
+    b, window = n.b, _window(n, x, filters.shape[2:])
+    spans = zip(b.dims(x)[2:], window.widths(b, b.dims(x)[2:]), window.extents, window.strides, strict=True)
+    for (size, widths, extent, stride), given in zip(spans, b.dims(offset)[2:], strict=True):
+        fits = (size + sum(widths) - extent) // stride + 1 == given
+        offset = require(b, offset, fits, "the offsets must have the height and the width of the result")
+    return deformed_conv(b, x, filters, offset, mask, window, groups, deformable_groups)
 
 
 @rule("conv2d_transpose", "conv3d_transpose", "depthwise_conv2d_transpose")

@@ -14,22 +14,20 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
 from pir.dialects.builder import Builder
-from pir.dialects.types import ArrayType, DType
+from pir.dialects.types import F16, F32, ArrayType, DType
 from pir.dialects.value import Value
 from pir.errors import LoadError
 from pir.formats.paddle.document import Declared, Op, dtype_named
+from pir.formats.paddle.draft import Draft
+from pir.formats.paddle.variables import Item
 
-if TYPE_CHECKING:
-    from pir.formats.paddle.importer import Importer
-
-# Operands. One that is annotated `Value` is a tensor of known rank.
-Item = Any
-"""A tensor of any rank, a tensor array or a vector, as it is."""
+# Operands. One that is annotated `Value` is a tensor of known rank, and an `Item` is taken as it is.
 Unused = Any
 Items = Value
 """A tensor array."""
@@ -73,21 +71,28 @@ _ATTRIBUTES: dict[str, tuple[str, Callable[[Any], bool]]] = {
 class Node:
     """What a rule knows of the op that it converts, apart from its operands and attributes."""
 
-    def __init__(self, importer: Importer, op: Op) -> None:
-        self.importer, self.op = importer, op
-        self.b: Builder = importer.b
+    def __init__(self, draft: Draft, op: Op) -> None:
+        self.draft, self.op = draft, op
+        self.b: Builder = draft.b
         self.name = op.name.removesuffix("_")
 
     @property
     def declared(self) -> Declared:
         """The declared type of the first result."""
-        if not self.op.results or self.op.results[0] not in self.importer.types:
+        if not self.op.results or self.op.results[0] not in self.draft.document.types:
             raise LoadError("its result must be a dense tensor")
-        return self.importer.types[self.op.results[0]]
+        return self.draft.document.types[self.op.results[0]]
 
     def wants(self, index: int) -> bool:
         """Whether anything reads a result."""
-        return index < len(self.op.results) and self.op.results[index] in self.importer.used
+        return index < len(self.op.results) and self.op.results[index] in self.draft.variables.used
+
+    def rounded(self, number: int, result: Item) -> Item:
+        """A result in float16, if its id is declared so."""
+        declared = self.draft.document.types.get(number)
+        return (
+            result.astype(F16) if isinstance(result, Value) and declared and declared.element == "float16" else result
+        )
 
     def literal(self, numbers: Any, dtype: DType) -> Value:
         """A constant. Paddle writes integers as floats, so the ends of an integer type arrive rounded past them."""
@@ -115,7 +120,7 @@ class Node:
     def operand(self, index: int, name: str, kind: str) -> Any:
         number = self.op.operands[index] if index < len(self.op.operands) else 0
         if number:
-            x = self.importer.read(number) if kind == "Item" else self.importer.ranked(number)
+            x = self.draft.variables.read(number) if kind == "Item" else self.draft.variables.ranked(number)
         elif kind in ("Scalar", "Size", "Sizes", "Number", "Numbers") and name in self.op.attributes:
             x = self.b.constant(self.attribute(name, "Floats" if kind.endswith("s") else "float"))
         else:
@@ -145,9 +150,13 @@ class Node:
         return value
 
 
+@dataclass(frozen=True)
 class Rule:
-    def __init__(self, convert: Callable[..., Any]) -> None:
-        self.convert = convert
+    convert: Callable[..., Any]
+    wide: bool
+    """The op computes float16 in float32, and rounds only its results, as Paddle's kernels do."""
+    draws: bool
+    """The op draws random numbers."""
 
     @functools.cached_property
     def parameters(self) -> list[inspect.Parameter]:
@@ -162,12 +171,20 @@ class Rule:
             operands *= count
         if count > len(operands):
             raise LoadError(f"it has {count} operands, but takes {len(operands)}")
+        given = [_argument(each, "operand", functools.partial(n.operand, i)) for i, each in enumerate(operands)]
         results = self.convert(
             n,
-            *(_argument(parameter, "operand", functools.partial(n.operand, i)) for i, parameter in enumerate(operands)),
+            *(map(_widened, given) if self.wide else given),
             **{parameter.name: _argument(parameter, "attribute", n.attribute) for parameter in attributes},
         )
-        return results if isinstance(results, tuple) else (results,)
+        results = results if isinstance(results, tuple) else (results,)
+        return tuple(map(n.rounded, n.op.results, results)) if self.wide else results
+
+
+def _widened(x: Item) -> Item:
+    if isinstance(x, list):
+        return [_widened(part) for part in x]
+    return x.astype(F32) if isinstance(x, Value) and x.dtype == F16 else x
 
 
 def _argument(parameter: inspect.Parameter, what: str, read: Callable[[str, str], Any]) -> Any:
@@ -184,9 +201,9 @@ def _argument(parameter: inspect.Parameter, what: str, read: Callable[[str, str]
 RULES: dict[str, Rule] = {}
 
 
-def rule(*names: str) -> Callable[[F], F]:
+def rule(*names: str, wide: bool = False, draws: bool = False) -> Callable[[F], F]:
     def register(convert: F) -> F:
-        RULES.update(dict.fromkeys(names, Rule(convert)))
+        RULES.update(dict.fromkeys(names, Rule(convert, wide, draws)))
         return convert
 
     return register

@@ -1,0 +1,25 @@
+"""Finding values in sorted rows."""
+
+from __future__ import annotations
+
+from pir.dialects.builder import Builder
+from pir.dialects.types import I64
+from pir.dialects.value import Value
+from pir.formats.compose.sizes import along, for_range
+
+
+def search_sorted(b: Builder, table: Value, x: Value, right: bool = False) -> Value:
+    """How many entries on the last axis of `table` are below each element of `x`, or with `right` not above it.
+
+    It is a binary search of all of `x` at once, in steps that halve.
+    """
+    length = b.dim(table, -1)
+    rows = [along(b, b.arange(size), axis, x.rank) for axis, size in enumerate(b.dims(table)[:-1])]
+    bits = ((length >> b.arange(63)) > 0).sum()
+
+    def step(i: Value, passed: Value) -> list[Value]:
+        further = passed + (1 << (bits - 1 - i))
+        entry = b.gather(table, [*rows, b.minimum(further, length) - 1])
+        return [b.where((further <= length) & ~(entry > x if right else entry >= x), further, passed)]
+
+    return for_range(b, bits, [b.zeros(b.dims(x), I64)], step)[0]
