@@ -67,9 +67,9 @@ static void start() {
   if (!_setjmp(scheduler)) setcontext(&context);
 }
 static void resume() { if (!_setjmp(scheduler)) _longjmp(fibres[threadIdx.x], 1); }
-extern "C" int launch(const Params* p, unsigned long size, unsigned x, unsigned y) {
+extern "C" int argument_bytes() { return sizeof(Params); }
+extern "C" int launch(const Params* p, unsigned x, unsigned y) {
   static bool started;
-  if (size != sizeof *p) return 1;
   given = p, gridDim = {x, y};
   for (blockIdx.y = y; blockIdx.y--;) for (blockIdx.x = x; blockIdx.x--;) {  // no kernel may count on their order
     if (p->lanes == 1) { for (threadIdx.x = THREADS; threadIdx.x--;) run(*p); continue; }
@@ -111,7 +111,7 @@ def compiled(source):
         done = subprocess.run(command, input=HEAD + source + TAIL, text=True, capture_output=True)
         assert done.returncode == 0, done.stderr + source
         os.replace(f"{path}.{os.getpid()}", path)
-    return ctypes.CDLL(str(path)).launch
+    return ctypes.CDLL(str(path))
 
 
 def at(address, shape, strides, dtype):
@@ -235,7 +235,8 @@ class EmulatedGpu(Gpu):
         self.launches += 1
         assert 0 < call.grid[0] < 1 << 31 and 0 < call.grid[1] < 1 << 16
         argument = struct.pack(f"{len(words)}q", *words) + call.rest
-        assert call.function(argument, ctypes.c_ulong(len(argument)), *call.grid) == 0
+        assert len(argument) == call.function.argument_bytes()
+        assert call.function.launch(argument, *call.grid) == 0
 
     def gemm(self, call, words):
         self.gemms += 1

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -18,8 +19,9 @@ import pir
 from pir.dialects.base import OPS
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.math import FloatOp
-from pir.errors import MemoryLimitError, RunError
-from pir.executor.cuda import device, windows
+from pir.errors import MemoryLimitError, RunError, RunTimeoutError
+from pir.executor.cuda import device, segments, windows
+from pir.executor.cuda import gpu as gpus
 
 F32, I64 = np.float32, np.int64
 real = pytest.mark.skipif(not has_gpu(), reason="needs CuPy and a GPU")
@@ -250,6 +252,76 @@ def test_an_index_out_of_range_stops_an_endless_loop_at_its_place(gpu):
         assert_matches(exe.run(good), [good["x"][::-1]])
 
 
+HUGE = {
+    "concat": (lambda b, n: b.concat([b.ones([n])] * 4 + [b.ones([3])], 0), 2**62),
+    "concat of views that fit": (lambda b, n: b.concat([b.ones([n], "int8")] * 300, 0), 2**56),
+    "pad": (lambda b, n: b.pad(b.ones([n], "int8"), [(1, 1)]), 2**63 - 1),
+    "sum": (lambda b, n: b.ones([n, n]).sum(), 2**32),
+    "sum of a fused broadcast": (lambda b, n: (b.ones([n, 1]) + b.ones([n])).sum(), 2**32),
+    "empty": (lambda b, n: b.ones([n - n]).reshape(n, n, 0) + 1, 2**40),
+    "empty view": (lambda b, n: b.ones([n, 0, n]).T, 2**40),
+    "product": (lambda b, n: b.ones([2, n]) @ b.ones([n, 2]), 2**62),
+    "running sum": (lambda b, n: b.ones([n]).cumsum(0), 2**53),
+    "filters' gradient": (
+        lambda b, n: b.emit(OPS["pir.conv_filters"], b.ones([n, 2, 8, 8]), b.ones([n, 2, 6, 6]), kernel=(3, 3)),
+        2**40,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HUGE)
+def test_sizes_that_would_wrap_are_refused(gpu, level, name):
+    function, n = HUGE[name]
+    exe = checked(program_of(function, {"n": I64(0)}), level, "cuda")
+    with pytest.raises(pir.PirError, match="out of memory|too large"):
+        exe.run({"n": n})
+    assert exe.memory_stats().live_bytes == 0
+
+
+def test_positions_past_32_bits(gpu):
+    def far(b, x, n):
+        wide = b.broadcast_to(x, [n, 20])
+        return wide[b.arange(20) + (n - 20)], wide.T[:, :: n // 4].sum(0), b.pad(x, [(0, 1)])[:: 2**62]
+
+    x = np.arange(20, dtype=F32)
+    inputs = {"x": x, "n": I64(2**40)}
+    assert_matches(run(program_of(far, inputs), inputs, 2, "cuda"), [np.tile(x, (20, 1)), 4 * x, x[:1]])
+
+
+def test_float16_accumulates_in_float32(gpu, monkeypatch):
+    monkeypatch.setattr(windows, "COLUMN_BYTES", 1)
+    x = np.ones((1, 1, 64, 64), np.float16)
+    features = np.concatenate([np.float16([2048]), np.ones(8, np.float16)]).reshape(9, 1, 1)
+
+    def sums(b, x, features):
+        filters = b.emit(OPS["pir.conv_filters"], b.ones([9, 1, 1], "float16"), features, kernel=(1,))
+        return x.sum(), b.sum_pool(x, [64, 64]), x.reshape(-1).cumsum(0), filters
+
+    inputs = {"x": x, "features": features}
+    expected = [np.float16(4096), np.float16([[[[4096]]]]), np.arange(1, 4097).astype("f2"), np.float16([[[2056]]])]
+    assert_matches(run(program_of(sums, inputs), inputs, 2, "cuda"), expected, rtol=0, atol=0)
+
+
+def test_a_timeout_is_noticed_between_kernels(emulated, level, monkeypatch):
+    """The clock moves only in a wait, by a second for each kernel that was queued."""
+    for module in (gpus, segments):
+        monkeypatch.setattr(module, "MOST_QUEUED", 100)
+    clock = {"now": 0}
+    monkeypatch.setattr(time, "monotonic", lambda: clock["now"])
+    monkeypatch.setattr(emulated, "wait", lambda: clock.update(now=emulated.launches))
+
+    def chain(b, x):
+        for _ in range(30):
+            x = x.cumsum(1)
+        return x
+
+    inputs = {"x": normal(60, 2)}
+    exe = checked(program_of(chain, inputs), level, "cuda")
+    with pytest.raises(RunTimeoutError):
+        exe.run(inputs, timeout=4.5)
+    assert emulated.launches == 5 and exe.memory_stats().live_bytes == 0
+
+
 def test_without_cupy_or_a_gpu_it_says_what_to_install():
     hidden = "import sys; sys.modules['cupy'] = None; "
     command = "from pir.cli.run import main; import sys; sys.exit(main())"
@@ -309,7 +381,7 @@ def test_shrinking_gives_memory_back_to_the_device():
     from cupy.cuda import runtime
 
     def reserved():
-        return runtime.memPoolGetAttribute(device.open_gpu()._pool, runtime.cudaMemPoolAttrReservedMemCurrent)
+        return runtime.memPoolGetAttribute(device.open_gpu()._allocator.pool, runtime.cudaMemPoolAttrReservedMemCurrent)
 
     x = normal(8192, 1)
     exe = pir.compile(program_of(lambda b, x: (x + x.T).sum(), {"x": x}), "cuda", opt_level=0)
@@ -346,7 +418,7 @@ def test_nvrtc_compiles_every_kernel(emulated):
         pytest.skip("needs the NVRTC library")
     run(relaxation(True), {"x": normal(40), "table": normal(40, 40), "limit": 2}, 2, "cuda")
     for source in SOURCES | emulated.sources:
-        assert b".entry run" in nvrtc.compile_kernel(source, 1000)  # no such GPU, so this stops at PTX
-    assert nvrtc.compile_kernel(max(SOURCES | emulated.sources, key=len), 90).startswith(b"\x7fELF")
+        assert b".entry run" in nvrtc.compile_kernel(source, nvrtc.target(1000))  # no such GPU, so this stops at PTX
+    assert nvrtc.compile_kernel(max(SOURCES | emulated.sources, key=len), "sm_90").startswith(b"\x7fELF")
     with pytest.raises(RunError, match="NVRTC"):
-        nvrtc.compile_kernel("not C++", 90)
+        nvrtc.compile_kernel("not C++", "sm_90")

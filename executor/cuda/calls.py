@@ -13,6 +13,7 @@ from pir.errors import RunError
 from pir.executor.cuda.layout import ARENA, ZERO, Layout, Loop, merged_loops
 from pir.executor.cuda.prelude import PARTIAL_BYTES, THREADS
 from pir.executor.cuda.source import Code, Signature
+from pir.executor.runtime.memory import check_size
 
 Words = Sequence[tuple[int, int]]
 """Addresses, each as a base and an offset."""
@@ -21,6 +22,7 @@ BUSY_THREADS = 1 << 17
 """About as many threads as a large GPU needs to hide the latency of its memory."""
 MOST_BLOCKS = 1 << 13
 ALIGNMENT = 256
+_TOO_FAR = "a stride, a dilation or a padding is too large"
 
 
 class Launch(NamedTuple):
@@ -30,6 +32,8 @@ class Launch(NamedTuple):
     function: Any
     grid: tuple[int, int]
     rest: bytes
+    work: int = 0
+    """About how many elements it visits."""
 
 
 class Gemm(NamedTuple):
@@ -43,6 +47,11 @@ class Gemm(NamedTuple):
     leading: Ints
     strides: Ints
     batch: int
+
+    @property
+    def work(self) -> int:
+        """A multiplication takes far less time than a visit to an element in memory."""
+        return self.batch * math.prod(self.sizes) // 32
 
 
 Call = Launch | Gemm
@@ -82,6 +91,7 @@ class CallList:
         """The number under which the op being recorded reports an index out of range."""
 
     def scratch(self, shape: Sequence[int], dtype: DType) -> Layout:
+        check_size(shape, dtype.itemsize)
         alignment = ALIGNMENT if math.prod(shape) * dtype.itemsize > ALIGNMENT else PARTIAL_BYTES
         layout = Layout.dense(ARENA, shape, dtype, -(-self.top // alignment) * alignment)
         self.top = layout.offset + layout.size * dtype.itemsize
@@ -101,8 +111,7 @@ class CallList:
         rows, length = math.prod(outer), math.prod(inner)
         if not rows:
             return
-        if rows * length >= 1 << 62:
-            raise RunError(f"shape {[*outer, *inner]} is too large")
+        check_size([*outer, *inner], 1)
         kinds = tuple([(x.dtype, x.by_value) for x in operands])
         signature = Signature(kinds, len(numbers), -(-len(outer) // 4) * 4 or 4, -(-len(inner) // 2) * 2 or 2)
         routine = self.routines[write, settings, signature]
@@ -122,16 +131,22 @@ class CallList:
         rest = [split, lanes, step, *numbers, 0]
         rest += _space(rows, outer_loops, signature.outer, len(operands))
         rest += _space(length, inner_loops, signature.inner, len(operands))
+        # A window's strides and pads may be huge where its tensors are small.
+        if max(map(abs, [*numbers, *(x.offset for x in operands if not x.is_number)]), default=0) >> 62:
+            raise RunError(_TOO_FAR)
         blocks = min(-(-rows * lanes // THREADS), MOST_BLOCKS)
         for phase in range(routine.phases if split > 1 else 1):
             grid = (blocks, split if phase < routine.sweeps else 1)
-            self.made.append(Launch(words, routine.function, grid, struct.pack(f"{1 + len(rest)}q", phase, *rest)))
+            packed = struct.pack(f"{1 + len(rest)}q", phase, *rest)
+            self.made.append(Launch(words, routine.function, grid, packed, rows * (length or 1)))
 
 
 def _space(count: int, loops: Sequence[Loop], room: int, operands: int) -> list[int]:
     """The fields of the prelude's `Space`."""
     fields = [count, len(loops)]
     for size, strides in loops:
+        if size * max(map(abs, strides)) >> 62:
+            raise RunError(_TOO_FAR)
         inverse = -(-(1 << 64) // size)
         fields += (size, inverse - (inverse >> 63 << 64), *strides)
     return fields + [0] * ((room - len(loops)) * (2 + operands))

@@ -10,25 +10,24 @@ from typing import Any
 import numpy as np
 from xdsl.ir import SSAValue
 
-from pir.dialects.base import Op, TensorOp, ViewOp
+from pir.dialects.base import TensorOp, ViewOp
+from pir.dialects.control import walk
 from pir.dialects.internal import ToHostOp, TransferOp
-from pir.dialects.kernel import Array, Kernel
+from pir.dialects.kernel import Array
 from pir.dialects.program import Module
-from pir.dialects.sizes import Sizes
 from pir.dialects.slicing import IndexOp
-from pir.dialects.types import DTYPES
-from pir.errors import InputError, MemoryLimitError, PirError, RunError, VerifyError
+from pir.errors import InputError, MemoryLimitError
 from pir.executor.compile.instructions import Instruction, OpInstruction, Plan
 from pir.executor.cuda import steps
 from pir.executor.cuda.calls import Routines
-from pir.executor.cuda.gpu import Gpu, GpuKernel, Mailbox
+from pir.executor.cuda.gpu import Gpu, GpuKernel
 from pir.executor.cuda.host_loops import compile_host_loops
 from pir.executor.cuda.kernels import has_kernel, recorder
 from pir.executor.cuda.recording import Recorders
 from pir.executor.cuda.segments import GpuProgram, Segment, form_segments, is_recordable, segment_step
+from pir.executor.cuda.sites import Sites
 from pir.executor.device import Device
 from pir.executor.options import Options
-from pir.executor.reference.steps import kernel_step
 from pir.executor.runtime.frame import Slots, Step
 from pir.executor.runtime.memory import HOST, Memory
 from pir.executor.runtime.pool import Pool
@@ -53,17 +52,17 @@ def open_gpu() -> Gpu:
 class CudaDevice(Device):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        gpu = self.memory = self.gpu = open_gpu()
+        self.memory = self.gpu = open_gpu()
         self._on_device: set[SSAValue] = set()
         self._host_loops: dict[Instruction, Device] = {}
-        self._sites: dict[int, Op] = {}
-        recorders = Recorders(gpu, Routines(gpu.load), functools.cache(recorder), functools.partial(_site, self._sites))
-        self._program = GpuProgram(gpu, recorders, self._on_device, functools.partial(_check, gpu, self._sites))
 
     def target(self) -> Target:
         return Target("cuda", has_kernel)
 
     def compile(self, module: Module, plan: Plan) -> None:
+        gpu, sites = self.gpu, Sites(walk(module.body))
+        recorders = Recorders(gpu, Routines(gpu.load), functools.cache(recorder), sites.numbers)
+        self._program = GpuProgram(gpu, recorders, self._on_device, functools.partial(sites.check, gpu))
         self._on_device.update(module.on_device)
         returned = zip(plan.outputs, module.op.end.operands, strict=True)
         self._on_device.update([output for output, value in returned if value in self._on_device])
@@ -91,7 +90,7 @@ class CudaDevice(Device):
         if is_recordable(instruction, self._on_device):
             return segment_step([instruction], slots, self._program)
         if isinstance(op, TensorOp) and op.result in self._on_device:
-            return kernel_step(instruction, slots, self.gpu, functools.partial(_reference_kernel, self.gpu, op))
+            return steps.reference(instruction, slots, self.gpu)
         return None
 
     @contextmanager
@@ -142,38 +141,3 @@ class CudaDevice(Device):
             else:
                 gpu.copy(dense := gpu.xp.empty(array.shape, array.dtype), array)
                 gpu.download(out, dense)
-
-
-def _site(sites: dict[int, Op], op: Op) -> int:
-    """The number under which the kernel of `op` reports."""
-    sites[id(op)] = op
-    return id(op)
-
-
-def _check(gpu: Gpu, sites: dict[int, Op], mailbox: Mailbox) -> None:
-    if not mailbox.words[0]:
-        return
-    with gpu.current():
-        gpu.wait()
-    site, index, size = mailbox.take()
-    try:
-        Sizes().position(index, size, "an axis of size")
-    except VerifyError as error:
-        raise RunError(f"{sites[site].name}: {error.message}", sites[site].place) from None
-
-
-def _reference_kernel(gpu: Gpu, op: TensorOp, k: Kernel, *arrays: Any) -> None:
-    """Runs on CuPy, whose own temporaries become scratch."""
-    refusals: list[PirError] = []
-
-    def allocate(size: int) -> Array:
-        try:
-            return k.scratch((size,), DTYPES["ui8"])
-        except MemoryLimitError as error:  # CuPy may be calling from C++, which an exception must not cross
-            refusals.append(error)
-            return gpu.allocate(size)
-
-    with gpu.drawing_on(allocate):
-        op.compute(k, *arrays)
-    if refusals:
-        raise refusals[0]

@@ -8,8 +8,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -22,17 +20,21 @@ from pir.dialects.base import Ints
 from pir.dialects.kernel import Array
 from pir.dialects.types import DType
 from pir.errors import RunError
+from pir.executor.cuda.allocator import Allocator, Visit
 from pir.executor.cuda.blas import WORKSPACE_BYTES, Blas
 from pir.executor.cuda.calls import Call, Launch
+from pir.executor.cuda.contexts import driver_library, selected
 from pir.executor.cuda.gpu import Gpu
-from pir.executor.cuda.nvrtc import compile_kernel
+from pir.executor.cuda.nvrtc import compile_kernel, target
 from pir.executor.cuda.prelude import THREADS
 from pir.executor.cuda.source import ENTRY
+from pir.executor.runtime.foreign import exportable
 
-KEPT_BYTES = 128 << 20
-"""How much freed memory the driver may keep for us, until a shrink. Each run's outputs come out of it."""
 MOST_KERNELS = 2048
 """How many compiled kernels are kept for programs that are yet to be compiled."""
+SMALL_UPLOAD, MOST_UPLOADS = 16 << 10, 64
+"""An upload of up to this many bytes does not wait for the GPU, unless that many are in the queue."""
+_FAILURES = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 _CONFIG = "7I4xQQI12x"  # a CUlaunchConfig, padded to 64 bytes
 _ARGUMENT_BYTES = 32764
 _OUT_OF_MEMORY = 2
@@ -48,20 +50,6 @@ def current_gpu() -> CupyGpu:
 def _gpu(number: int) -> CupyGpu:
     cupy.cuda.nvrtc.getVersion()
     return CupyGpu(number)
-
-
-class _Allocation:
-    """Memory from a stream-ordered pool: neither taking it nor freeing it waits for the GPU."""
-
-    __slots__ = ("address",)
-
-    def __init__(self, size: int, pool: int) -> None:
-        self.address = 0
-        self.address = runtime.mallocFromPoolAsync(size, pool, 0)
-
-    def __del__(self, free: Any = runtime.freeAsync, exiting: Any = sys.is_finalizing) -> None:
-        if self.address and not exiting():
-            free(self.address, 0)
 
 
 class _Function:
@@ -82,14 +70,11 @@ class CupyGpu(Gpu):
     def __init__(self, number: int) -> None:
         self.load = functools.lru_cache(MOST_KERNELS)(self._compile)  # type: ignore[method-assign]
         super().__init__(cupy)
-        self._number, self._architecture = number, int(cupy.cuda.Device(number).compute_capability)
-        self._inside = threading.local()
-        self._pool = None
-        if runtime.deviceGetAttribute(runtime.cudaDevAttrMemoryPoolsSupported, number):
-            kind, place = runtime.cudaMemAllocationTypePinned, runtime.cudaMemLocationTypeDevice
-            self._pool = runtime.memPoolCreate(runtime.MemPoolProps(kind, runtime.cudaMemHandleTypeNone, place, number))
-            runtime.memPoolSetAttribute(self._pool, runtime.cudaMemPoolAttrReleaseThreshold, KEPT_BYTES)
-        self._driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        self._number, self._target = number, target(int(cupy.cuda.Device(number).compute_capability))
+        self._visit = Visit()
+        has_pools = runtime.deviceGetAttribute(runtime.cudaDevAttrMemoryPoolsSupported, number)
+        self._allocator = Allocator(number, self._visit) if has_pools else None
+        self._driver = driver_library()
         self._buffer = (ctypes.c_char * (64 + _ARGUMENT_BYTES))()
         self._arguments = (ctypes.c_void_p * 1)(ctypes.addressof(self._buffer) + 64)
         self._recorder = cupy.cuda.Stream(non_blocking=True)
@@ -98,14 +83,8 @@ class CupyGpu(Gpu):
         self._workspace: Any = None
 
     def allocate(self, size: int) -> Array:
-        if size >= 1 << 62:
-            raise MemoryError
         try:
-            if self._pool is None:
-                memory = cupy.cuda.Memory(max(size, 1))
-            else:
-                owner = _Allocation(max(size, 1), self._pool)
-                memory = cupy.cuda.UnownedMemory(owner.address, size, owner, self._number)
+            memory = self._allocator.take(size) if self._allocator else cupy.cuda.Memory(max(size, 1))
         except runtime.CUDARuntimeError as error:
             if error.status == _OUT_OF_MEMORY:
                 raise MemoryError from None
@@ -119,33 +98,30 @@ class CupyGpu(Gpu):
         return cupy.ndarray(shape, array.dtype, array.data + offset if offset else array.data, strides)
 
     def trim(self) -> None:
-        if self._pool is not None:
+        if self._allocator:
             with self.current():
+                self._allocator.flush()
                 self.wait()
-                runtime.memPoolTrimTo(self._pool, 0)
+                runtime.memPoolTrimTo(self._allocator.pool, 0)
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        if getattr(self._inside, "now", False):
+        if self._visit.token is not None:
             yield
             return
-        before = runtime.getDevice()
         try:
-            self._inside.now = True
-            runtime.setDevice(self._number)  # this also gives a new thread its context
-            if (stream := cupy.cuda.get_current_stream()).ptr:
-                stream.synchronize()  # the caller's arrays may still be being written there
-            with cupy.cuda.Stream.null:
-                try:
-                    yield
-                finally:
-                    self.wait()
-        except (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:
+            with selected(self._number):
+                if (stream := cupy.cuda.get_current_stream()).ptr:
+                    stream.synchronize()  # the caller's arrays may still be being written there
+                with cupy.cuda.Stream.null:
+                    try:
+                        self._visit.token = object()
+                        yield
+                    finally:
+                        self._visit.token = None
+                        self.wait()
+        except _FAILURES as error:
             raise RunError(f"CUDA failed: {error}") from None
-        finally:
-            self._inside.now = False
-            if before != self._number:
-                runtime.setDevice(before)
 
     def owns(self, value: Any) -> bool:
         return isinstance(value, cupy.ndarray) and (value.data.device_id == self._number or not value.size)
@@ -153,7 +129,7 @@ class CupyGpu(Gpu):
     def adopt(self, value: Any) -> Array | None:
         if not isinstance(value, cupy.ndarray):
             if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_CUDA:
-                value = cupy.from_dlpack(value.detach() if hasattr(value, "detach") else value)
+                value = cupy.from_dlpack(exportable(value))
             elif hasattr(value, "__cuda_array_interface__"):
                 value = cupy.asarray(value)
             else:
@@ -164,16 +140,24 @@ class CupyGpu(Gpu):
         return np.frombuffer(cupy.cuda.alloc_pinned_memory(8 * words), np.int64, words)
 
     def upload(self, out: Array, array: np.ndarray) -> None:
-        runtime.memcpyAsync(out.data.ptr, array.ctypes.data, array.nbytes, runtime.memcpyHostToDevice, 0)
+        """An asynchronous copy may read its source at any time up to the next wait, so it gets one of its own."""
+        if array.nbytes > SMALL_UPLOAD:
+            runtime.memcpy(out.data.ptr, array.ctypes.data, array.nbytes, runtime.memcpyHostToDevice)
+            return
+        if len(self._visit.uploads) >= MOST_UPLOADS:
+            self.wait()
+        self._visit.uploads.append(source := array.copy())
+        runtime.memcpyAsync(out.data.ptr, source.ctypes.data, source.nbytes, runtime.memcpyHostToDevice, 0)
 
     def download(self, out: np.ndarray, array: Array) -> None:
         runtime.memcpy(out.ctypes.data, array.data.ptr, out.nbytes, runtime.memcpyDeviceToHost)
 
     def wait(self) -> None:
         runtime.streamSynchronize(0)
+        self._visit.uploads.clear()
 
     def _compile(self, source: str) -> _Function:
-        return _Function(compile_kernel(source, self._architecture))
+        return _Function(compile_kernel(source, self._target))
 
     def issue(self, calls: Sequence[Call], bases: Sequence[int]) -> None:
         with self.lock:  # threads share the argument buffer and the cuBLAS handle
@@ -184,7 +168,7 @@ class CupyGpu(Gpu):
         for call in calls:
             words = [bases[base] + offset for base, offset in call.words]
             if isinstance(call, Launch):
-                _, function, (x, y), rest = call
+                _, function, (x, y), rest, _ = call
                 _packer(len(words), len(rest))(buffer, 0, x, y, 1, THREADS, 1, 1, 0, stream, 0, 0, *words, rest)
                 if status := launch(buffer, function.handle, arguments, None):
                     raise cupy.cuda.driver.CUDADriverError(status)
@@ -202,11 +186,14 @@ class CupyGpu(Gpu):
         with self.lock:
             if not all(isinstance(call, Launch) for call in calls):
                 self._blas_on(stream.ptr)
-            stream.begin_capture(runtime.streamCaptureModeRelaxed)
             try:
-                self._issue(calls, bases, stream.ptr)
-            finally:
-                graph = stream.end_capture()
+                stream.begin_capture(runtime.streamCaptureModeRelaxed)
+                try:
+                    self._issue(calls, bases, stream.ptr)
+                finally:
+                    graph = stream.end_capture()
+            except (*_FAILURES, RunError):  # a wait in another thread spoils a capture; any other fault will recur
+                return functools.partial(self.issue, calls, tuple(bases))
 
         def launch() -> None:
             with self.lock:

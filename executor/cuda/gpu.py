@@ -16,11 +16,14 @@ from pir.dialects.types import MAX_RANK, DType
 from pir.executor.cuda.calls import Call, CallList, Routines
 from pir.executor.cuda.layout import ARENA, Layout
 from pir.executor.cuda.moves import copy
-from pir.executor.runtime.memory import Memory
+from pir.executor.runtime.frame import Frame
+from pir.executor.runtime.memory import Form, Memory
 from pir.executor.runtime.pool import Pool
 
 MOST_COPIES = 1024
 """How many recordings of copies are kept."""
+MOST_QUEUED = 1 << 28
+"""In a run with a timeout, the kernels in the queue visit at most this many elements, unless there is only one."""
 
 
 class Mailbox:
@@ -50,6 +53,8 @@ class GpuKernel(Kernel):
 
     chunk_bytes = 64 << 20
     mailbox: Mailbox | None = None
+    queued = 0
+    """The work that `pace` has let through since it last waited."""
 
     def charge(self, nbytes: int) -> None:
         """Nothing to do: CuPy takes its temporaries from the pool."""
@@ -65,7 +70,7 @@ class _Library:
         return getattr(self._module, name)
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Array:
-        return self._gpu.view(self._gpu.allocate(Layout.dense(0, shape, dtype).size * dtype.itemsize), shape, dtype)
+        return self._gpu.view(self._gpu.allocate(Form(shape, dtype, self._gpu).nbytes), shape, dtype)
 
     def copyto(self, out: Array, x: Array, **options: Any) -> None:
         if "where" not in options and self._gpu.owns(x) and x.dtype == out.dtype:
@@ -93,6 +98,16 @@ class Gpu(Memory):
         if kernel.mailbox is None:
             kernel.mailbox = Mailbox(self.pinned(Mailbox.WORDS))
         return kernel.mailbox
+
+    def pace(self, frame: Frame, work: int) -> None:
+        """Comes before each launch of a run with a timeout, or the host would queue all of it well within the time."""
+        kernel = frame.pool.kernels[self]
+        assert isinstance(kernel, GpuKernel)
+        kernel.queued += work
+        if kernel.queued > MOST_QUEUED:
+            kernel.queued = work
+            self.wait()
+            frame.check_time()
 
     def copying(self, shape: Ints, strides: Ints, from_shape: Ints, from_strides: Ints, dtype: DType) -> list[Call]:
         """The calls of a copy. The bases after `ARENA` are its target and its source."""
@@ -146,7 +161,7 @@ class Gpu(Memory):
         raise NotImplementedError
 
     def capture(self, calls: Sequence[Call], bases: Sequence[int]) -> Callable[[], None]:
-        """A function that does what `issue` would, with one launch."""
+        """A function that does what `issue` would: with one launch, unless the capture has failed."""
         raise NotImplementedError
 
     def drawing_on(self, allocate: Callable[[int], Array]) -> AbstractContextManager[Any]:

@@ -39,6 +39,11 @@ class Layout(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def is_number(self) -> bool:
+        """Whether it comes by value and is no coordinate, so that `offset` may hold any bits."""
+        return self.by_value and not any(self.strides)
+
+    @property
     def spec(self) -> Spec:
         return Spec(self.shape, self.dtype)
 

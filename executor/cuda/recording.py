@@ -7,7 +7,7 @@ left for each trip is to take a few blocks from the pool, and to make the calls.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,14 +19,14 @@ from pir.dialects.internal import FusedOp
 from pir.dialects.sizes import Sizes, Spec
 from pir.dialects.slicing import ConcatOp
 from pir.dialects.types import DTYPES
-from pir.errors import PirError, RunError
+from pir.errors import MemoryLimitError, PirError, RunError
 from pir.executor.compile.instructions import OpInstruction
 from pir.executor.cuda.calls import Call, CallList, Routines
 from pir.executor.cuda.kernels import Recorder
 from pir.executor.cuda.layout import ARENA, Layout
 from pir.executor.cuda.moves import copy
 from pir.executor.cuda.nests import NestKernel
-from pir.executor.runtime.memory import Form, Memory, size_class, spare_length
+from pir.executor.runtime.memory import Form, Memory, check_size, size_class, spare_length
 from pir.executor.runtime.values import Buffer
 
 _BYTE = DTYPES["ui8"]
@@ -79,7 +79,7 @@ class Recorders:
     memory: Memory
     routines: Routines
     kernels: Callable[[Op], Recorder]
-    site: Callable[[Op], int]
+    sites: Mapping[Op, int]
 
 
 @dataclass(eq=False)
@@ -143,7 +143,8 @@ class _Pass:
                     return count
             except PirError as error:
                 message = error.message if error.place else f"{instruction.op.name}: {error.message}"
-                raise RunError(message, error.place or instruction.op.place) from None
+                kind = MemoryLimitError if isinstance(error, MemoryLimitError) else RunError
+                raise kind(message, error.place or instruction.op.place) from None
         return len(instructions)
 
     def operand(self, value: SSAValue) -> Layout:
@@ -173,7 +174,7 @@ class _Pass:
         if op not in self.specs:
             self.specs[op] = op.specs(Sizes(), [x.spec for x in tensors] + sizes)
         specs = self.specs[op]
-        if isinstance(op, ViewOp) and (view := _view(op, tensors[0], specs[0], sizes)):
+        if isinstance(op, ViewOp) and (view := viewed(op, tensors[0], specs[0], sizes)):
             self.hold(op.result, view, self.storages[inputs[0]])
         else:
             if not self.claim_results(instruction, specs):
@@ -197,7 +198,7 @@ class _Pass:
         if isinstance(op, ViewOp):
             copy(calls, outs[0].reshaped(tensors[0].shape), tensors[0])
         else:
-            calls.site = self.shared.site(op) if isinstance(op, IndexedOp) else 0
+            calls.site = self.shared.sites[op]
             self.shared.kernels(op)(calls, outs, [*tensors, *sizes])
         calls.top = top
 
@@ -271,19 +272,16 @@ def _start_of(storage: _Block, op: Op, spec: Spec) -> Layout:
     return block.part(op.axis, 0, spec.shape[op.axis])
 
 
-def _view(op: ViewOp, x: Layout, out: Spec, sizes: Sequence[int]) -> Layout | None:
+def viewed(op: ViewOp, x: Layout, out: Spec, sizes: Sequence[int]) -> Layout | None:
     """None where the result has to be a copy."""
+    check_size(out.shape, out.dtype.itemsize)
     if not x.size or 0 in out.shape:
         return x.seen_as(out.shape, (0,) * out.rank)
     found = op.restride(Sizes(), x.spec, x.strides, out, *sizes)
     if found is None:
         return x.reshaped(out.shape) if x.is_dense else None
-    view = x.seen_as(
-        out.shape, [0 if n == 1 else stride for n, stride in zip(out.shape, found[1], strict=True)], found[0]
-    )
-    if view.size * view.dtype.itemsize >= 1 << 63:
-        raise RunError(f"shape {list(out.shape)} is too large")
-    return view
+    strides = [0 if n == 1 else stride for n, stride in zip(out.shape, found[1], strict=True)]
+    return x.seen_as(out.shape, strides, found[0])
 
 
 def _is_row(kernels: Callable[[Op], Recorder], op: Op, index: int) -> bool:

@@ -14,7 +14,7 @@ from pir.dialects.slicing import IndexOp, SlicingOp
 from pir.dialects.types import tensor_type
 from pir.errors import MemoryLimitError
 from pir.executor.compile.instructions import Instruction, InstructionList, NativeInstruction, OpInstruction
-from pir.executor.cuda.gpu import Gpu
+from pir.executor.cuda.gpu import MOST_QUEUED, Gpu
 from pir.executor.cuda.kernels import has_kernel
 from pir.executor.cuda.layout import ARENA, MAILBOX
 from pir.executor.cuda.recording import Operand, Recorders, Recording, record
@@ -133,7 +133,7 @@ class _Replay:
 
     def __init__(self, recording: Recording, slots: Slots, program: GpuProgram) -> None:
         self.stop, self.calls, self.checks = recording.stop, recording.calls, recording.checks
-        self.op = recording.op
+        self.op, self.work = recording.op, sum(call.work for call in recording.calls)
         numbered = list(enumerate(recording.sources, ARENA + 1))
         entries = [(base, slots[value], value in program.on_device) for base, (value, form) in numbered if not form]
         self.pointers = [(base, slot) for base, slot, on_device in entries if on_device]
@@ -217,12 +217,15 @@ class _Stage:
         except MemoryLimitError as error:
             raise MemoryLimitError(f"{replay.op.name}: {error.message}", replay.op.place) from None
 
-        if len(replay.calls) < GRAPH_CALLS:
-            gpu.issue(replay.calls, bases)
-        elif graph := self.graphs.get(key := (replay, *bases)) or self.graph(key, replay, bases):
-            graph()
+        if frame.deadline is None:
+            self.issue(replay, bases)
+        elif replay.work <= MOST_QUEUED:
+            gpu.pace(frame, replay.work)
+            self.issue(replay, bases)
         else:
-            gpu.issue(replay.calls, bases)
+            for call in replay.calls:
+                gpu.pace(frame, call.work)
+                gpu.issue([call], bases)
 
         for target, source, base, layout in replay.results:
             owner = owners[target] = taken[base] if source is None else owners[source]
@@ -233,6 +236,14 @@ class _Stage:
             buffer.release(pool)
         frame.release(replay.releases)
         return replay.stop
+
+    def issue(self, replay: _Replay, bases: list[int]) -> None:
+        if len(replay.calls) < GRAPH_CALLS:
+            self.gpu.issue(replay.calls, bases)
+        elif graph := self.graphs.get(key := (replay, *bases)) or self.graph(key, replay, bases):
+            graph()
+        else:
+            self.gpu.issue(replay.calls, bases)
 
     def graph(self, key: tuple[Any, ...], replay: _Replay, bases: list[int]) -> Callable[[], None] | None:
         seen = self.sightings[key] = self.sightings.get(key, 0) + 1

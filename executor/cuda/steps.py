@@ -1,4 +1,4 @@
-"""The steps that come between segments: transfers, and taking a row at a position that the host knows."""
+"""The steps that come between segments: transfers, a row at a position that the host knows, and reference kernels."""
 
 from __future__ import annotations
 
@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from pir.dialects.base import Ints
+from pir.dialects.base import Ints, TensorOp
+from pir.dialects.kernel import Array, Kernel
 from pir.dialects.sizes import Sizes
 from pir.dialects.slicing import IndexOp
-from pir.dialects.types import tensor_type
-from pir.errors import RunError
+from pir.dialects.types import DTYPES, tensor_type
+from pir.errors import MemoryLimitError, PirError, RunError
 from pir.executor.compile.instructions import OpInstruction
-from pir.executor.cuda.gpu import Gpu, Mailbox
+from pir.executor.cuda.gpu import MOST_QUEUED, Gpu, Mailbox
 from pir.executor.cuda.layout import row_major
 from pir.executor.cuda.segments import GpuProgram
+from pir.executor.reference.steps import kernel_step
 from pir.executor.runtime.frame import Frame, Slots, Step
 from pir.executor.runtime.memory import HOST, Form
 
@@ -79,3 +81,33 @@ def index(instruction: OpInstruction, slots: Slots, gpu: Gpu) -> Step:
         frame.release(releases)
 
     return step
+
+
+def reference(instruction: OpInstruction, slots: Slots, gpu: Gpu) -> Step:
+    op = instruction.op
+    assert isinstance(op, TensorOp)
+    compute = kernel_step(instruction, slots, gpu, functools.partial(_reference_kernel, gpu, op))
+
+    def step(frame: Frame) -> None:
+        if frame.deadline is not None:
+            gpu.pace(frame, MOST_QUEUED)  # nothing says how long CuPy's kernels take
+        compute(frame)
+
+    return step
+
+
+def _reference_kernel(gpu: Gpu, op: TensorOp, k: Kernel, *arrays: Any) -> None:
+    """Runs on CuPy, whose own temporaries become scratch."""
+    refusals: list[PirError] = []
+
+    def allocate(size: int) -> Array:
+        try:
+            return k.scratch((size,), DTYPES["ui8"])
+        except MemoryLimitError as error:  # CuPy may be calling from C++, which an exception must not cross
+            refusals.append(error)
+            return gpu.allocate(size)
+
+    with gpu.drawing_on(allocate):
+        op.compute(k, *arrays)
+    if refusals:
+        raise refusals[0]

@@ -8,17 +8,21 @@ from collections.abc import Iterator, Sequence
 from pir.dialects.base import Ints
 from pir.dialects.conv import ConvFiltersOp, ConvOp, ConvTransposeOp
 from pir.dialects.pool import ArgMaxPoolOp, PoolOp
+from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import I64
 from pir.dialects.window import Window
+from pir.errors import MemoryLimitError
 from pir.executor.cuda.calls import CallList
 from pir.executor.cuda.layout import ZERO, Layout, row_major
 from pir.executor.cuda.matmul import SMALL_PRODUCT, Epilogue, matmul, write_sum_of_products
 from pir.executor.cuda.moves import copy, search
 from pir.executor.cuda.scalars import Term
 from pir.executor.cuda.source import Code
+from pir.executor.runtime.memory import TOO_LARGE
 
 COLUMN_BYTES = 64 << 20
 """The most scratch for the im2col matrix, unless a single row of features needs more."""
+MOST_PIECES = 1 << 16
 
 
 def _under(window: Window, image: Layout, loops: Sequence[int], outs: int, taps: int, row: int = 0) -> list[Layout]:
@@ -73,6 +77,8 @@ def _pieces(shape: Ints, depth: int, itemsize: int, whole: bool = False) -> Iter
     batch, filters, height, *rest = shape
     rows = max(1, COLUMN_BYTES // (math.prod(rest) * (depth + filters) * itemsize), height * whole)
     images = max(1, rows // height)
+    if -(-batch // images) * -(-height // rows) > MOST_PIECES:  # only a broadcast can be so large
+        raise MemoryLimitError(TOO_LARGE.format(list(shape)))
     for image in range(0, batch, images):
         for row in range(0, height, rows):
             yield image, min(images, batch - image), row, min(rows, height - row)
@@ -144,13 +150,18 @@ def conv_filters(calls: CallList, op: ConvFiltersOp, out: Layout, image: Layout,
         calls.launch(_write_zero, (), [out.bits()], out.shape)
         return
     window, groups, each = op.window(image, op.kernel), op.groups, out.shape[0] // op.groups
-    total, top = _matrices(calls, out, groups, each), calls.top
-    for first, count, row, rows in _pieces(features.shape, groups * total.shape[2], image.dtype.itemsize):
+    result = total = _matrices(calls, out, groups, each)
+    pieces = list(_pieces(features.shape, groups * total.shape[2], image.dtype.itemsize))
+    if len(pieces) > 1 and wide_dtype(out.dtype) != out.dtype:
+        total = calls.scratch(result.shape, wide_dtype(out.dtype))
+    top = calls.top
+    for first, count, row, rows in pieces:
         part = features.part(0, first, count).part(2, row, rows)
         columns = _columns(calls, window, image.part(0, first, count), part.shape[2:], row, groups)
         epilogue = Epilogue(_add_to_total, [total, total]) if first or row else Epilogue.storing(total)
         matmul(calls, epilogue, _matrices(calls, _channels_first(part), groups, each), columns.transposed(0, 2, 1))
         calls.top = top
+    Epilogue.storing(result).finish(calls, total)
 
 
 def _write_zero(code: Code) -> None:
@@ -158,7 +169,7 @@ def _write_zero(code: Code) -> None:
 
 
 def _add_to_total(code: Code, product: Term) -> None:
-    code.store(0, code.op("add", code.load(1), product))
+    code.store(0, code.op("add", code.load(1), code.cast(product, code.dtype(1))))
 
 
 def conv_transpose(
