@@ -281,7 +281,7 @@ def test_sizes_that_would_wrap_are_refused(gpu, level, name):
 def test_positions_past_32_bits(gpu):
     def far(b, x, n):
         wide = b.broadcast_to(x, [n, 20])
-        return wide[b.arange(20) + (n - 20)], wide.T[:, :: n // 4].sum(0), b.pad(x, [(0, 1)])[:: 2**62]
+        return wide[b.arange(20) + (n - 20)], wide.T[:, :: n // 4].sum(1), b.pad(x, [(0, 1)])[:: 2**62]
 
     x = np.arange(20, dtype=F32)
     inputs = {"x": x, "n": I64(2**40)}

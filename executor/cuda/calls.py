@@ -11,7 +11,7 @@ from pir.dialects.base import Ints
 from pir.dialects.types import I64, DType
 from pir.errors import RunError
 from pir.executor.cuda.layout import ARENA, ZERO, Layout, Loop, merged_loops
-from pir.executor.cuda.prelude import PARTIAL_BYTES, THREADS
+from pir.executor.cuda.prelude import PARTIAL_BYTES, PRELUDE, THREADS
 from pir.executor.cuda.source import Code, Signature
 from pir.executor.runtime.memory import check_size
 
@@ -75,7 +75,7 @@ class Routines(dict[Hashable, Routine]):
         write, settings, signature = key
         write(code := Code(signature), *settings)
         phases = code.sweeps + (not code.ends_in_sweep)
-        routine = self[key] = Routine(self._load(code.text()), code.sweeps, code.totals, phases)
+        routine = self[key] = Routine(self._load(PRELUDE + code.text()), code.sweeps, code.totals, phases)
         return routine
 
 
@@ -115,11 +115,10 @@ class CallList:
         kinds = tuple([(x.dtype, x.by_value) for x in operands])
         signature = Signature(kinds, len(numbers), -(-len(outer) // 4) * 4 or 4, -(-len(inner) // 2) * 2 or 2)
         routine = self.routines[write, settings, signature]
-        rank = len(outer) + len(inner)
-        by_axis = list(zip(*[x.strides + (0,) * (rank - len(x.strides)) for x in operands], strict=True))
-        outer_loops = merged_loops(outer, by_axis[: len(outer)])
-        inner_loops = merged_loops(inner, by_axis[len(outer) :]) if length else []
-        lanes, step, split = _sharing(rows, length, outer_loops, inner_loops) if routine.sweeps else (1, 1, 1)
+        outer_loops, inner_loops = loops_of(operands, outer, inner)
+        lanes, step, split = (
+            sharing(rows, length, outer_loops, inner_loops, BUSY_THREADS) if routine.sweeps else (1, 1, 1)
+        )
 
         words, top = [(x.base, x.offset) for x in operands], self.top
         if split > 1:
@@ -141,22 +140,33 @@ class CallList:
             self.made.append(Launch(words, routine.function, grid, packed, rows * (length or 1)))
 
 
+def loops_of(operands: Sequence[Layout], outer: Sequence[int], inner: Sequence[int]) -> tuple[list[Loop], list[Loop]]:
+    rank = len(outer) + len(inner)
+    by_axis = list(zip(*[x.strides + (0,) * (rank - len(x.strides)) for x in operands], strict=True))
+    return merged_loops(outer, by_axis[: len(outer)]), merged_loops(inner, by_axis[len(outer) :]) if all(inner) else []
+
+
+def inverse(size: int) -> int:
+    """The factor with which a kernel divides by `size`."""
+    return -(-(1 << 64) // size)
+
+
 def _space(count: int, loops: Sequence[Loop], room: int, operands: int) -> list[int]:
     """The fields of the prelude's `Space`."""
     fields = [count, len(loops)]
     for size, strides in loops:
         if size * max(map(abs, strides)) >> 62:
             raise RunError(_TOO_FAR)
-        inverse = -(-(1 << 64) // size)
-        fields += (size, inverse - (inverse >> 63 << 64), *strides)
+        factor = inverse(size)
+        fields += (size, factor - (factor >> 63 << 64), *strides)
     return fields + [0] * ((room - len(loops)) * (2 + operands))
 
 
-def _sharing(rows: int, length: int, outer: Sequence[Loop], inner: Sequence[Loop]) -> tuple[int, int, int]:
-    """How many threads of a block share a row, how far apart they are, and how many blocks share it."""
+def sharing(rows: int, length: int, outer: Sequence[Loop], inner: Sequence[Loop], busy: int) -> tuple[int, int, int]:
+    """How many threads of a block share a row, how far apart they are, and how many blocks, to use `busy` threads."""
     if not inner:
         return 1, 1, 1
-    lanes = min(length, BUSY_THREADS // rows)
+    lanes = min(length, busy // rows)
     if outer and _spread(outer[0]) < _spread(inner[0]):  # neighbouring threads should take neighbouring rows
         lanes = min(_power_of_two(lanes), THREADS // min(_power_of_two(rows), 8))
         step = THREADS // lanes
@@ -164,7 +174,7 @@ def _sharing(rows: int, length: int, outer: Sequence[Loop], inner: Sequence[Loop
         lanes, step = min(_power_of_two(max(lanes, length // 16, min(length // 8, 32))), THREADS), 1
     if length <= 32 * lanes:
         return lanes, step, 1
-    return lanes, step, max(1, min(2 * BUSY_THREADS // (rows * lanes), length // (2 * lanes), 32 * lanes))
+    return lanes, step, max(1, min(2 * busy // (rows * lanes), length // (2 * lanes), 32 * lanes))
 
 
 def _spread(loop: Loop) -> int:

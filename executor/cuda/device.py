@@ -17,18 +17,20 @@ from pir.dialects.kernel import Array
 from pir.dialects.program import Module
 from pir.dialects.slicing import IndexOp
 from pir.errors import InputError, MemoryLimitError
-from pir.executor.compile.instructions import Instruction, OpInstruction, Plan
-from pir.executor.cuda import steps
+from pir.executor.compile.instructions import Instruction, InstructionList, OpInstruction, Plan
+from pir.executor.cuda import loops, steps
 from pir.executor.cuda.calls import Routines
 from pir.executor.cuda.gpu import Gpu, GpuKernel
 from pir.executor.cuda.host_loops import compile_host_loops
 from pir.executor.cuda.kernels import has_kernel, recorder
+from pir.executor.cuda.loop_form import LoopForm
 from pir.executor.cuda.recording import Recorders
 from pir.executor.cuda.segments import GpuProgram, Segment, form_segments, is_recordable, segment_step
 from pir.executor.cuda.sites import Sites
 from pir.executor.device import Device
 from pir.executor.options import Options
 from pir.executor.runtime.frame import Slots, Step
+from pir.executor.runtime.interpreter import Interpreter
 from pir.executor.runtime.memory import HOST, Memory
 from pir.executor.runtime.pool import Pool
 from pir.passes.pipeline import Target
@@ -55,6 +57,7 @@ class CudaDevice(Device):
         self.memory = self.gpu = open_gpu()
         self._on_device: set[SSAValue] = set()
         self._host_loops: dict[Instruction, Device] = {}
+        self._loop_forms: dict[Instruction, LoopForm] = {}
 
     def target(self) -> Target:
         return Target("cuda", has_kernel)
@@ -67,6 +70,7 @@ class CudaDevice(Device):
         returned = zip(plan.outputs, module.op.end.operands, strict=True)
         self._on_device.update([output for output, value in returned if value in self._on_device])
         if self.options.opt_level == 2 and self.options.native_regions:
+            self._loop_forms = loops.loop_forms(plan.body, self._on_device)
             self._host_loops = compile_host_loops(module, plan.body, self._on_device, self.options)
             form_segments(plan.body, self._on_device)
 
@@ -77,6 +81,9 @@ class CudaDevice(Device):
         op = instruction.op
         if instruction in self._host_loops:
             return self._host_loops[instruction].bind(instruction, slots)
+        if form := self._loop_forms.pop(instruction, None):  # so that the next line gives the interpreter's own step
+            interpreted = Interpreter(self, slots).block(InstructionList([], [instruction]))
+            return loops.LoopStep(form, slots, self._program, self.options.inplace, interpreted)
         if isinstance(instruction, Segment):
             return segment_step(instruction.members, slots, self._program)
         if not isinstance(instruction, OpInstruction):

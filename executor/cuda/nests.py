@@ -38,6 +38,7 @@ class NestKernel:
         self.inputs = [value for value in nest.inputs if value in nest.arguments]
         self.position = {value: len(nest.outputs) + i for i, value in enumerate(self.inputs)}
         self.reduces = any(nest.reductions)
+        self.is_elementwise = not (self.reduces or nest.anchor or nest.pad)
         self.kept = [axis for axis in range(nest.rank) if axis not in nest.axes]
 
     def __call__(self, calls: CallList, outs: Sequence[Layout], operands: Sequence[Layout]) -> None:
@@ -46,7 +47,7 @@ class NestKernel:
         if nest.anchor:
             domain = outs[0].shape
             epilogue = Epilogue(self.write_epilogue, [*outs, *(x.broadcast(domain) for x in inputs)], len(outs))
-            factors = (given[v] if v in given else _spelled_out(v) for v in nest.anchor.operands)
+            factors = (given[v] if v in given else spelled_out(v) for v in nest.anchor.operands)
             record_product(calls, nest.anchor, epilogue, *factors)
         elif nest.pad:
             widths = nest.pad.static_operands()[2:]
@@ -113,8 +114,8 @@ def _total(code: Code, op: ReduceOp) -> Any:
     return code.running(op.COMBINE, op.identity(dtype), dtype)
 
 
-def _spelled_out(value: SSAValue) -> Layout:
-    """A constant of one element that fusion has moved into the group."""
+def spelled_out(value: SSAValue) -> Layout:
+    """A constant of one element, as a number in the text of the kernel or in its arguments."""
     assert isinstance(value.owner, ConstantOp)
     array = value.owner.array
     bits = int.from_bytes(array.tobytes(), "little", signed=True)

@@ -230,7 +230,7 @@ class _Pass:
     def overwritten(self, instruction: OpInstruction, index: int, spec: Spec, taken: dict[SSAValue, Any]) -> Any:
         """The layout and storage of a dying operand that can be the result, or None."""
         size = size_class(math.prod(spec.shape) * spec.dtype.itemsize)
-        for source in () if _is_row(self.shared.kernels, instruction.op, index) else instruction.reuses[index]:
+        for source in () if is_row(self.shared.kernels, instruction.op, index) else instruction.reuses[index]:
             found = layout, storage = self.layouts[source], self.storages[source]
             fits = 0 < storage.room <= 2 * size and layout.shape == spec.shape and layout.is_dense
             if fits and storage.holders == 1 and found not in taken.values():
@@ -284,7 +284,7 @@ def viewed(op: ViewOp, x: Layout, out: Spec, sizes: Sequence[int]) -> Layout | N
     return x.seen_as(out.shape, strides, found[0])
 
 
-def _is_row(kernels: Callable[[Op], Recorder], op: Op, index: int) -> bool:
+def is_row(kernels: Callable[[Op], Recorder], op: Op, index: int) -> bool:
     """Whether a result is stored by one thread while others may still be reading, so that it needs memory of its own."""
     kernel = kernels(op) if isinstance(op, FusedOp) else None
     return isinstance(kernel, NestKernel) and kernel.nest.outputs[index] in kernel.nest.row_outputs

@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import I64, DType
-from pir.executor.cuda.prelude import PRELUDE
 from pir.executor.cuda.scalars import Term, apply, c_type, convert, from_stored, literal, stored_type, to_stored
 
 ENTRY = "run"
+HEAD = f'extern "C" __global__ void __launch_bounds__(THREADS) {ENTRY}(const Params p) {{'
 
 
 class Signature(NamedTuple):
@@ -44,9 +44,13 @@ class Total(NamedTuple):
 class Code:
     """Implements `Scalar`. Operands go by their position in the launch."""
 
+    UNROLL = 1
+    """A factor on how far a sweep is unrolled, if it is at all."""
+
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
         self.sweeps = self.totals = 0
+        self.total_types: set[str] = set()
         self.ends_in_sweep = False
         self._lines: list[str] = []
         self._place = "at"
@@ -136,8 +140,9 @@ class Code:
             for i, total in enumerate(totals)
         ]
         self.totals += len(totals)
+        self.total_types.update(total.type for total in totals)
         with self.block(f"if (p.split == 1 || p.phase == {phase})"):
-            self.line(f"#pragma unroll {unroll}")
+            self.line(f"#pragma unroll {unroll * self.UNROLL if unroll > 1 else 1}")
             with self.block("for (i64 j = blockIdx.y * lanes + lane; j < length; j += lanes * gridDim.y)"):
                 self.line(f"i64 in[{len(self.signature.operands)}]; p.inner.locate(at, j, in);")
                 self._place = "in"
@@ -164,21 +169,20 @@ class Code:
             yield
         self.ends_in_sweep = stores
 
-    def text(self) -> str:
+    def parameters(self) -> str:
         operands, numbers, outer, inner = self.signature
         fields = f"i64 word[{len(operands)}], partials, phase, split, lanes, step, number[{numbers + 1}];"
-        spaces = f"Space<{outer}, {len(operands)}> outer; Space<{inner}, {len(operands)}> inner;"
-        return "\n".join(
-            [
-                PRELUDE,
-                f"struct Params {{ {fields} {spaces} }};",
-                f'extern "C" __global__ void __launch_bounds__(THREADS) {ENTRY}(const Params p) {{',
-                _SHARED_ROWS.replace("TOTALS", str(self.totals)) if self.sweeps else _OWN_ROWS,
-                f"i64 at[{len(operands)}]; p.outer.locate(p.word, row, at);",
-                *self._lines,
-                "}}\n",
-            ]
-        )
+        return f"struct Params {{ {fields} Space<{outer}, {len(operands)}> outer; Space<{inner}, {len(operands)}> inner; }};"
+
+    def body(self, rows: str | None = None) -> str:
+        """`rows` opens the loop over the rows, if it is not the usual one."""
+        rows = rows or (_SHARED_ROWS.replace("TOTALS", str(self.totals)) if self.sweeps else _OWN_ROWS)
+        start = f"i64 at[{len(self.signature.operands)}]; p.outer.locate(p.word, row, at);"
+        return "\n".join([rows, start, *self._lines, "}"])
+
+    def text(self) -> str:
+        """What follows the prelude."""
+        return f"{self.parameters()}\n{HEAD}\n{self.body()}}}\n"
 
 
 _OWN_ROWS = """\
