@@ -237,10 +237,11 @@ def detections(u, *settings):
 
 def lowered(u, *settings, dtype="float32"):
     """One box comes twice, and one is inside out."""
-    boxes = boxes_from(u)
+    u = u.astype(dtype)
+    boxes = P.concat([u[..., :2], u[..., :2] + u[..., 2:4]], 2).tile([1, 3, 1]) * 4 + u[..., 3:].reshape([0, 12, 1])
     boxes = P.concat([boxes[:, :10], boxes[:, :1], boxes[:, 1:2].flip(2)], 1)
-    scores = P.sin(u.reshape([0, 2, 12]) * 50).tile([1, 2, 1]) * P.linspace(1, 0.7, 4)[:, None]
-    return V.matrix_nms(boxes.astype(dtype), scores.astype(dtype), *settings, return_index=True)
+    scores = P.sin(u.reshape([0, 2, 12]) * 50).tile([1, 2, 1]) * (1 - P.arange(4).astype(dtype) / 8)[:, None]
+    return V.matrix_nms(boxes.astype(dtype), scores, *settings, return_index=True)
 
 
 def deformed(image, shifts):
@@ -380,7 +381,7 @@ OPS = {
     "direct_shapes": lambda x, a: [C.reverse(x, [1]), C.view_shape(a, [3, 8]), C.shape(x), C.fill(a * 1, 2.0), P.shape(P.empty_like(x) + P.empty([6]))],
     "pool3d_positions": lambda volume: F.max_pool3d(volume, 2, return_mask=True),
     "nms": lambda u: V.nms(boxes_from(u)[0], 0.6),
-    "multiclass_nms": lambda u: [*detections(u, 0.1, 5, 7, 0.6, True, 1.0, 1), *detections(u, 0.0, -1, -1, 0.5, False, 1.0, -1)],
+    "multiclass_nms": lambda u: [*detections(u, 0.1, 5, 7, 0.6, True, 1.0, 1), *detections(u, 0.0, -1, -1, 0.5, False, 1.0, -1), *detections(u, 0.0, -1, -1, 0.9, True, 0.9, -1)],
     "matrix_nms": lambda u: [*lowered(u, 0.1, 0.05, 8, 9), *lowered(u, 0.0, 0.2, -1, -1, True, 1.5, -1, False), *lowered(u, -2.0, 0.01, -1, 30, False, 2.0, 2, False, dtype="float64")],
     "yolo_box": lambda head, sizes: [*V.yolo_box(head, sizes, [10, 13, 60, 30], 3, 0.4, 32), *V.yolo_box(head, sizes, [10, 13, 60, 30], 2, 0.5, 8, False, None, 1.2, True, 0.3), *V.yolo_box(head.astype("float64"), sizes, [90, 70], 11, 0.0, 16)],
     "prior_box": lambda image, photo: [*V.prior_box(image, photo, [8.0]), *V.prior_box(image, photo, [8.0, 20.0], [16.0, 40.0], [2.0, 0.5, 1.0, 3.0], flip=True, clip=True), *V.prior_box(photo.astype("float64")[..., :3, :2], image.astype("float64"), [4.0], [9.0], [2.0, 0.5], [0.1, 0.2, 0.3, 0.4], steps=[3.0, 5.0], offset=0.2, min_max_aspect_ratios_order=True), *V.prior_box(image, photo, [8.0], steps=[3.0, 0.0])],
@@ -395,6 +396,7 @@ OPS = {
     "nanmedian": lambda x, i: [P.nanmedian(x.log()), P.nanmedian(x.log(), [0, -1], True), *P.nanmedian(x.log(), 0, mode="min"), P.nanmedian(i, 1), *C.nanmedian(x.log(), [1], True, "avg")],
     "cummax": lambda x, i32, halves, s: [*P.cummax(x), *P.cummax(i32, 0, "int32"), *P.cummax(halves, -1), *P.cummin(halves, 1), *P.cummin((x + 1).log(), 2), *P.cummax(s, 0)],
     "draws": draws,
+    "distributions": lambda x: [P.distribution.Categorical(x[0].abs()).sample([3]) // 6, P.distribution.Normal(x, x.abs()).sample([2]) * 0, (P.distribution.Uniform(x, x + 0.5).sample([2]) - x + 0.25).floor()],
     "draws_in_a_loop": draws_in_a_loop,
     "thresholds": lambda halves: [f(y, 0.5) for f in (F.hardshrink, F.softshrink, F.thresholded_relu) for y in (halves, halves.sqrt(), halves.astype("float64"))],
     "cropping_pads": lambda image, k: [F.pad(image, widths, mode, 0.5) for mode in ("constant", "reflect", "replicate", "circular") for widths in ([-5, 4, 3, -7], P.stack([-k, k + 3, k, -k]).astype("int32"))],

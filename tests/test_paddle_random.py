@@ -37,6 +37,12 @@ def test_uniform_and_gaussian(e, runner, dtype):
     np.testing.assert_allclose(np.quantile(np.float64(normal), [0.1587, 0.5, 0.8413]), [1, 3, 5], atol=0.11)
 
 
+def test_uniform_takes_a_size_from_a_tensor(e, runner):
+    settings = {"shape": [50, -1], "input_dim_idx": 0, "output_dim_idx": 1, "min": 4.0, "max": 5.0}
+    (x,) = runner(e.op("uniform_random_batch_size_like", e.input("x", [1, 2, 3], [-1]), **settings))()
+    np.testing.assert_array_equal(np.floor(x), np.full((50, 3), 4, np.float32), strict=True)
+
+
 def test_each_op_trip_and_run_draws_anew_unless_it_has_a_seed(e, runner):
     fresh, seeded = (e.op("create_array", gives=array([], "float64")) for _ in range(2))
 

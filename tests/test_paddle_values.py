@@ -206,6 +206,15 @@ def test_box_coder_decodes_what_it_encodes(op):
     assert_matches(decoded, boxes[[0, 0]][None])
 
 
+def test_multiclass_nms_of_pixels_and_with_a_falling_threshold(op):
+    def kept(boxes, **settings):
+        settings |= {"score_threshold": 0.0, "nms_top_k": -1, "keep_top_k": -1, "background_label": -1}
+        return op("multiclass_nms3", F32([boxes]), F32([[[3, 2, 1]]]), results=3, **settings)[1].ravel().tolist()
+
+    assert kept([[0, 0, 1, 1], [1.2, 0, 2, 1], [-1, 0, 0, 1]], nms_threshold=0.1, normalized=False) == [0, 1]
+    assert kept([[0, 0, 1, 10], [0, 0, 1, 7], [0, 3, 1, 10]], nms_threshold=0.9, nms_eta=0.8) == [0, 1]
+
+
 def test_matrix_nms(op):
     """The second box has half of the first, and the third is the first again. The second image has no detection."""
     boxes = F32([[[0, 0, 2, 2], [0, 0, 2, 1], [0, 0, 2, 2], [5, 5, 6, 6]]] * 3)

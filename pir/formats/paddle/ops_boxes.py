@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
+from pir.dialects.types import F32
 from pir.dialects.value import Value
 from pir.errors import LoadError
 from pir.formats.compose.sizes import require
@@ -60,17 +59,17 @@ def yolo_box(
 
 
 def _prior_sizes(min_sizes: Floats, max_sizes: Floats, ratios: Floats, flip: bool, squares_first: bool) -> np.ndarray:
-    """The (width, height) of each box of one cell."""
+    """The (width, height) of each box of one cell. Paddle computes them in float32 for any dtype."""
     if not min_sizes or len(max_sizes) not in (0, len(min_sizes)) or min(1, *min_sizes, *max_sizes, *ratios) <= 0:
         raise LoadError("sizes and ratios must be positive, with a maximum size for each minimum size or for none")
     distinct = [1.0]
     for ratio in ratios:
         if all(abs(ratio - other) >= _SAME_RATIO for other in distinct):
             distinct += [ratio, 1 / ratio] if flip else [ratio]
-    sizes = []
-    for i, small in enumerate(min_sizes):
-        oblongs = [(small * math.sqrt(ratio), small / math.sqrt(ratio)) for ratio in distinct[1:]]
-        large = [(math.sqrt(small * max_sizes[i]),) * 2] if max_sizes else []
+    sizes, roots = [], np.sqrt(np.array(distinct[1:], F32))
+    for i, small in enumerate(np.array(min_sizes, F32)):
+        oblongs = [(small * root, small / root) for root in roots]
+        large = [(np.sqrt(small * max_sizes[i]),) * 2] if max_sizes else []
         sizes += [(small, small), *large, *oblongs] if squares_first else [(small, small), *oblongs, *large]
     return np.array(sizes)
 

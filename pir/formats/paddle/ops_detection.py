@@ -26,12 +26,43 @@ def _detections(b: Builder, boxes: Value, classes: Size, found: Value, scores: V
     return b.concat(columns, 1), (image * count + box).astype(I32)[:, None]
 
 
+def _overlap(b: Builder, x: Value, y: Value, normalized: bool) -> Value:
+    """The IoU of boxes that broadcast. A box of pixels includes its last row and column, but only with one that it meets."""
+    extra = int(not normalized)
+
+    def area(box: Value) -> Value:
+        width, height = (box[..., i + 2] - box[..., i] for i in range(2))
+        return b.where((width < 0) | (height < 0), 0, (width + extra) * (height + extra))
+
+    def shared(i: int) -> Value:
+        return b.minimum(x[..., i + 2], y[..., i + 2]) - b.maximum(x[..., i], y[..., i]) + extra
+
+    apart = [(x[..., i] > y[..., i + 2]) | (y[..., i] > x[..., i + 2]) for i in range(2)]
+    both = shared(0) * shared(1)
+    return b.where(apart[0] | apart[1], 0, both / (area(x) + area(y) - both))
+
+
+def _survivors(b: Builder, boxes: Value, threshold: float, eta: float, normalized: bool) -> Value:
+    """Greedy suppression of boxes that come best first. Each that is kept scales a threshold above 0.5 by `eta`."""
+    count = b.dim(boxes, 0)
+    each = b.arange(count)
+
+    def keep(best: Value, limit: Value, worst: Value, kept: Value) -> list[Value]:
+        worst = b.maximum(worst, _overlap(b, boxes, boxes[best], normalized))
+        limit = b.where(limit > 0.5, limit * eta, limit) if eta < 1 else limit
+        following = b.where((each > best) & (worst <= limit), each, count).min()
+        return [following < count, following, limit, worst, b.update(kept, best, True)]
+
+    state = [b.constant(0), b.constant(threshold, boxes.dtype), b.zeros([count], boxes.dtype), b.zeros([count], bool)]
+    return b.nonzero(b.loop(count > 0, state, keep)[-1])[0]
+
+
 @rule("nms")
 def nms(n: Node, boxes: Value, *, threshold: float = 1.0) -> Value:
     return suppress(n.b, boxes[:, :2], boxes[:, 2:], threshold, n.b.dim(boxes, 0))
 
 
-@rule("multiclass_nms3")
+@rule("multiclass_nms3", wide=True)
 def multiclass_nms(
     n: Node,
     boxes: Value,
@@ -47,15 +78,13 @@ def multiclass_nms(
     background_label: int = 0,
 ) -> tuple[Value, Value, Value]:
     """Rows of (class, score, box), by image, class and falling score; their boxes' numbers; and each image's count."""
-    if scores.rank != 3 or nms_eta < 1:
-        raise LoadError("only scores of [images, classes, boxes], with nms_eta 1, are supported")
+    if scores.rank != 3:
+        raise LoadError("only scores of [images, classes, boxes] are supported")
     b, (images, classes, count) = n.b, n.b.dims(scores)
 
     def keep_in_class(image: Value, label: Value) -> Value:
         best = _best(b, scores[image, label], score_threshold, nms_top_k, label != background_label)
-        corners = boxes[image][best]
-        high = corners[:, 2:] + int(not normalized)  # a box of pixels includes its last row and column
-        return label * count + best[suppress(b, corners[:, :2], high, nms_threshold, count)]
+        return label * count + best[_survivors(b, boxes[image][best], nms_threshold, nms_eta, normalized)]
 
     def add_image(image: Value, found: Value, counts: Value) -> list[Value]:
         (kept,) = for_range(b, classes, [b.zeros([0], I64)], lambda i, old: [b.concat([old, keep_in_class(image, i)])])
@@ -66,19 +95,6 @@ def multiclass_nms(
 
     found, counts = for_range(b, images, [b.zeros([0], I64), b.zeros([images], I32)], add_image)
     return *_detections(b, boxes, classes, found, scores.reshape(-1)[found]), counts
-
-
-def _overlaps(b: Builder, boxes: Value, normalized: bool) -> Value:
-    """The IoU of each pair. A box of pixels includes its last row and column, and one that is inside out has no area."""
-    (left, top, right, bottom), extra = (boxes[:, i] for i in range(4)), int(not normalized)
-    area = b.where((right < left) | (bottom < top), 0, (right - left + extra) * (bottom - top + extra))
-
-    def shared(low: Value, high: Value) -> Value:
-        apart = (low[:, None] > high) | (low > high[:, None])
-        return b.where(apart, 0, b.minimum(high[:, None], high) - b.maximum(low[:, None], low) + extra)
-
-    both = shared(left, right) * shared(top, bottom)
-    return b.where(both == 0, 0, both / (area[:, None] + area - both))
 
 
 @rule("matrix_nms", wide=True)
@@ -107,9 +123,8 @@ def matrix_nms(
 
     def decays(corners: Value) -> Value:
         each = b.arange(b.dim(corners, 0))
-        is_better = each < each[:, None]
-        overlap = b.where(is_better, _overlaps(b, corners, normalized), 0)
-        own = overlap.max(1)
+        is_better, overlap = each < each[:, None], _overlap(b, corners[:, None], corners, normalized)
+        own = b.where(is_better & (overlap > 0), overlap, 0).max(1)
         factor = b.exp((own * own - overlap * overlap) * gaussian_sigma) if use_gaussian else (1 - overlap) / (1 - own)
         return b.where(is_better & (factor < 1), factor, 1).min(1)  # equal boxes give 0 / 0, which does not count
 

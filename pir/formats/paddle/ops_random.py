@@ -29,19 +29,26 @@ def uniform(n: Node, shape: Sizes, min_: Scalar, max_: Scalar, *, dtype: DType =
     return n.b.where(x == high.astype(dtype), low.astype(dtype), x)  # rounding can reach the open end
 
 
-@rule("uniform_inplace", draws=True)
-def uniform_like(n: Node, x: Value, min_: Scalar, max_: Scalar, *, seed: int = 0) -> Value:
-    return uniform(n, n.b.dims(x), min_, max_, dtype=x.dtype, seed=seed)
+@rule("uniform_random_batch_size_like", draws=True)
+def uniform_batch_size_like(
+    n: Node,
+    x: Value,
+    shape: Sizes,
+    min_: Scalar,
+    max_: Scalar,
+    *,
+    input_dim_idx: int = 0,
+    output_dim_idx: int = 0,
+    dtype: DType = F32,
+    seed: int = 0,
+) -> Value:
+    shape[output_dim_idx] = n.b.dims(x)[input_dim_idx]
+    return uniform(n, shape, min_, max_, dtype=dtype, seed=seed)
 
 
 @rule("gaussian", draws=True)
 def gaussian(n: Node, shape: Sizes, *, mean: float = 0.0, std: float = 1.0, seed: int = 0, dtype: DType = F32) -> Value:
     return (mean + std * random.normal(n.b, _key(n, seed), shape, _wide(dtype))).astype(dtype)
-
-
-@rule("gaussian_inplace", draws=True)
-def gaussian_like(n: Node, x: Value, *, mean: float = 0.0, std: float = 1.0, seed: int = 0) -> Value:
-    return gaussian(n, n.b.dims(x), mean=mean, std=std, seed=seed, dtype=x.dtype)
 
 
 @rule("randint", draws=True)
