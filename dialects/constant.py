@@ -29,8 +29,8 @@ from pir.dialects.sizes import Size
 from pir.dialects.types import DType, TensorType, Type, tensor_type
 from pir.errors import VerifyError
 
-MOST_LISTED_BOOLS = 100
-"""xDSL prints more in hexadecimal, a byte for each, where MLIR reads a bit for each."""
+MOST_DENSE = 100
+"""xDSL prints more elements in hexadecimal anyway, but slowly, and with a byte for each bool where MLIR reads a bit."""
 
 AnyElements = base(DenseIntOrFPElementsAttr) | base(StringAttr)
 """`dense<...>`; or a string of `0x` and the little-endian bytes, which is exact for every number."""
@@ -45,8 +45,8 @@ def elements_attribute(data: bytes, type_: TensorType) -> Attribute:
 
 def _prints_exactly(array: np.ndarray) -> bool:
     """xDSL prints infinities, NaNs and long whole floats as bits that it reads as integers, and takes -0.0 for 0.0."""
-    if array.dtype.kind != "f":
-        return array.dtype != bool or array.size <= MOST_LISTED_BOOLS
+    if array.dtype.kind != "f" or array.size > MOST_DENSE:
+        return array.size <= MOST_DENSE
     signed_zero = array.size > 1 and bool(np.signbit(array[array == 0]).any())
     return not signed_zero and all(abs(x) < 1e6 or _is_short(x, array.dtype) for x in array.tolist())
 
@@ -69,6 +69,10 @@ def elements_bytes(attribute: Attribute, type_: TensorType) -> bytes:
     if len(data) != type_.nbytes:
         raise VerifyError(f"its value has {len(data)} bytes, but a {type_} has {type_.nbytes}")
     return (np.frombuffer(data, np.uint8) != 0).tobytes() if type_.dtype == bool else data  # xDSL's true is 0xFF
+
+
+def _array(data: bytes, type_: TensorType) -> np.ndarray:
+    return np.ndarray(cast(Ints, type_.shape), type_.dtype, data)
 
 
 _small_elements = lru_cache(1024)(elements_attribute)
@@ -113,8 +117,7 @@ class ConstantOp(StoredOp):
 
     @property
     def array(self) -> np.ndarray:
-        dtype, shape = self.type.data
-        return np.ndarray(cast(Ints, shape), dtype, self.data)
+        return _array(self.data, self.type)
 
     def number(self) -> Size:
         return int(self.array)
@@ -133,6 +136,20 @@ class WeightOp(StoredOp):
     anonymous: Setting[bool] = Setting(bool, False)
     value = opt_prop_def(AnyElements)
     """The elements, in a file in the generic form. In memory they are in the module's `weights`."""
+
+    @property
+    def elements(self) -> np.ndarray | None:
+        """`value`, as an array."""
+        return None if self.value is None else _array(elements_bytes(self.value, self.type), self.type)
+
+    @elements.setter
+    def elements(self, array: np.ndarray | None) -> None:
+        self.value = None if array is None else elements_attribute(array.tobytes(), self.type)
+
+    def types(self) -> Sequence[Type]:
+        types = super().types()
+        _ = self.elements
+        return types
 
 
 ANONYMOUS_PREFIX = "constant."

@@ -41,6 +41,7 @@ class Graph:
         self._place = NOWHERE
         self._inputs: list[tuple[str, tuple[str, ...]]] = []
         self._constants: dict[tuple[TensorType, bytes], ConstantOp] = {}
+        self._anonymous: dict[str, WeightOp] = {}
         self._count = 0
         self.scopes = [self.root]
         """The blocks that are being built, from the outermost in."""
@@ -144,11 +145,7 @@ class Graph:
         """A constant tensor. Python's numbers become int64, float64 and bool unless `dtype` says otherwise."""
         array = self.as_array(value, dtype)
         if array.size > INLINE_ELEMENTS:
-            number = len(self.weights)
-            while (key := f"{ANONYMOUS_PREFIX}{number}") in self.weights:
-                number += 1
-            self.weights[key] = array
-            return self._weight_op(key, anonymous=True)
+            return self._anonymous_weight(array)
         identity = TensorType(array.dtype, array.shape), array.tobytes()
         op = self._constants.get(identity)
         if op is None or op.parent is None:
@@ -159,10 +156,25 @@ class Graph:
     def weight(self, name: str, value: Any) -> Value:
         """A named tensor, stored beside the program. The array is kept, not copied."""
         array = self.as_array(value, None)
+        if (holder := self._anonymous.pop(name, None)) is not None and name in self.weights:  # it gives up its key
+            holder.key = self._free_key()
+            self._anonymous[holder.key], self.weights[holder.key] = holder, self.weights.pop(name)
         old = self.weights.setdefault(name, array)  # a loop body that is built twice names its weights twice
         if old is not array and not (old.dtype == array.dtype and np.array_equal(old, array, equal_nan=True)):
             raise self.error(f"there is already another weight named {name!r}")
         return self._weight_op(name, anonymous=False)
+
+    def _anonymous_weight(self, array: np.ndarray) -> Value:
+        self.weights[key := self._free_key()] = array
+        x = self._weight_op(key, anonymous=True)
+        self._anonymous[key] = cast(WeightOp, x.op)
+        return x
+
+    def _free_key(self) -> str:
+        number = len(self.weights)
+        while (key := f"{ANONYMOUS_PREFIX}{number}") in self.weights:
+            number += 1
+        return key
 
     def _weight_op(self, key: str, anonymous: bool) -> Value:
         array = self.weights[key]

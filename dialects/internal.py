@@ -27,7 +27,7 @@ from pir.dialects.control import RegionOp, terminator
 from pir.dialects.elementwise import UnaryOp
 from pir.dialects.kernel import Array, Kernel, Scalar
 from pir.dialects.sizes import Sizes, Spec
-from pir.dialects.types import AnyTensor, Type, tensor_type, type_of
+from pir.dialects.types import AnyTensor, Type, accepts, tensor_type, type_of
 from pir.errors import PirError, VerifyError
 
 
@@ -127,6 +127,9 @@ class FusedOp(RegionOp, TensorOp):
         return terminator(self.body).operands
 
     def types(self) -> Sequence[Type]:
+        inner, outer = [*map(type_of, self.body.args)], [*map(type_of, self.operands)]
+        if len(inner) != len(outer) or not all(map(accepts, inner, outer)):
+            raise VerifyError("its region must take the operands as its arguments")
         return [type_of(value) for value in self.ending(self.body, "the region").operands]
 
     def infer(self, s: Sizes, *operands: Spec) -> list[Spec]:

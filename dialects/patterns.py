@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from xdsl.ir import Operation
-from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
+from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
 
 from pir.dialects.base import LiteralOp, Op
 from pir.dialects.builder import Builder
 from pir.dialects.constant import is_literal
-from pir.dialects.control import ProgramOp
+from pir.dialects.control import ProgramOp, walk
 from pir.dialects.internal import FusedOp
 from pir.dialects.names import set_name
 from pir.dialects.program import Module
@@ -51,6 +51,11 @@ class BuilderPattern(RewritePattern):
     def rewrite(self, b: Builder, op: Any) -> Sequence[Value] | None:
         """A value for each result of `op`, or None to leave it."""
         raise NotImplementedError
+
+    def apply(self, program: ProgramOp) -> bool:
+        """Tries the pattern once on each op, in order, and says whether anything changed."""
+        matched = any(map(self.matches, walk(program.body)))  # most programs are spared the walker's bookkeeping
+        return matched and PatternRewriteWalker(self, apply_recursively=False).rewrite_region(program.region)
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
         if not isinstance(op, Op) or not self.matches(op) or isinstance(op.parent_op(), FusedOp):

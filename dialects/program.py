@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Region, SSAValue
 
 from pir.dialects import old_pickles, portable
-from pir.dialects.control import ProgramOp
+from pir.dialects.base import ops_of
+from pir.dialects.constant import WeightOp
+from pir.dialects.control import ProgramOp, walk
+from pir.dialects.names import set_name
 from pir.dialects.types import ArrayType, Type, type_of
+from pir.errors import InputError
 from pir.ports import Port
 
 
@@ -39,6 +45,26 @@ class Program:
         end = self._op.end
         return [port_of(name, type_of(value)) for name, value in zip(end.names, end.operands, strict=True)]
 
+    @property
+    def weights(self) -> Mapping[str, np.ndarray]:
+        """The named weights. Neither the mapping nor its arrays can be changed."""
+        ops = [op for op in walk(self._op.body) if isinstance(op, WeightOp) and not op.anonymous]
+        return _ReadOnly(self._weights, {op.key for op in ops})
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes text IR, and the large weights to the `.safetensors` file of the same name."""
+        from pir.dialects.saving import save
+
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fsdecode(path):
+            raise InputError(f"save takes the path of a file, not {path!r}")
+        save(Module.view(self), Path(os.path.expanduser(os.fsdecode(path))))
+
+    def __str__(self) -> str:
+        """Text IR, without the elements of the large weights."""
+        from pir.dialects.printer import print_module
+
+        return print_module(Module.view(self))
+
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(port.name for port in ports) for ports in (self.inputs, self.outputs))
         return f"<pir.Program ({inputs}) -> ({outputs})>"
@@ -46,6 +72,30 @@ class Program:
     def __reduce__(self) -> tuple[Any, ...]:
         recipe = None if self._recipe is None else self._recipe.to_plain()
         return _unpickle, (portable.dumps(self._op), dict(self._weights), recipe)
+
+
+class _ReadOnly(Mapping[str, np.ndarray]):
+    def __init__(self, arrays: Mapping[str, np.ndarray], keys: set[str]) -> None:
+        self._arrays, self._keys = arrays, dict.fromkeys(key for key in arrays if key in keys)
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        if key not in self._keys:
+            raise KeyError(key)
+        array = self._arrays[key].view()
+        array.flags.writeable = False
+        return array
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __repr__(self) -> str:
+        return f"<weights {list(self._keys)}>"
 
 
 @dataclass
@@ -62,7 +112,7 @@ class Module:
     @staticmethod
     def of(program: Program) -> Module:
         """A copy to work on. The weights' memory is shared, and must not be written."""
-        return Module(program._op.clone(), dict(program._weights), program._recipe)
+        return Module(copied(program._op), dict(program._weights), program._recipe)
 
     @staticmethod
     def view(program: Program) -> Module:
@@ -75,6 +125,37 @@ class Module:
 
     def program(self) -> Program:
         return Program(self.op, self.weights, self.recipe)
+
+
+def copied(program: ProgramOp) -> ProgramOp:
+    """As xDSL's `clone`, but it keeps names whole, and takes half the time since each value comes before its uses."""
+    twins: dict[SSAValue, SSAValue] = {}
+
+    def define(olds: Sequence[SSAValue], news: Sequence[SSAValue]) -> None:
+        for old, new in zip(olds, news, strict=True):
+            twins[old] = new
+            if hint := old.name_hint:
+                set_name(new, hint)
+
+    def copy_region(region: Region) -> Region:
+        block = Block(arg_types=region.block.arg_types)
+        define(region.block.args, block.args)
+        block.add_ops(map(copy, ops_of(region.block)))
+        return Region(block)
+
+    def copy(op: Any) -> Any:
+        new = op.create(
+            operands=[twins[value] for value in op.operands],
+            result_types=[value.type for value in op.results],
+            properties=op.properties,
+            attributes=op.attributes,
+            location=op.location,
+            regions=[*map(copy_region, op.regions)],
+        )
+        define(op.results, new.results)
+        return new
+
+    return copy(program)
 
 
 # Pickles name these two functions, so they keep their names and their place.

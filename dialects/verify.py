@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 from xdsl.irdl import traits_def
 from xdsl.utils.exceptions import VerifyException
 
 from pir.dialects.base import Op, ops_of
+from pir.dialects.constant import WeightOp
 from pir.dialects.control import ProgramOp, RegionOp, TerminatorOp, captures, is_control
 from pir.dialects.locations import place_of
 from pir.dialects.traits import undefined_use
@@ -73,3 +76,33 @@ def verify_foreign(program: ProgramOp) -> None:
         except (VerifyException, VerifyError) as error:
             raise VerifyError(f"{op.name}: {' '.join(str(error).split())}", place) from None
     verify(program)
+
+
+def only_program(module: ModuleOp) -> ProgramOp:
+    """Takes the program out of a `builtin.module`, which must hold nothing else."""
+    ops = list(module.ops)
+    for index, op in enumerate(ops):
+        if index or not isinstance(op, ProgramOp):
+            raise VerifyError(
+                f"a module must hold one {ProgramOp.name} and nothing else, but has this {op.name}",
+                place_of(op.location),
+            )
+    if not ops or not isinstance(program := ops[0], ProgramOp):
+        raise VerifyError(f"the module holds no {ProgramOp.name}", place_of(module.location))
+    program.detach()
+    return program
+
+
+def take_weights(program: ProgramOp) -> tuple[dict[str, np.ndarray], dict[str, WeightOp]]:
+    """Takes the elements that are spelt out off their ops. Gives them, and an op for each key that has none."""
+    spelt: dict[str, np.ndarray] = {}
+    first: dict[str, WeightOp] = {}
+    for op in program.walk():
+        if isinstance(op, WeightOp):
+            same = first.setdefault(op.key, op).type == op.type
+            if (array := op.elements) is not None:
+                same = same and spelt.setdefault(op.key, array).tobytes() == array.tobytes()
+                op.elements = None
+            if not same:
+                raise VerifyError(f"two different weights are named {op.key!r}", op.place)
+    return spelt, {key: op for key, op in first.items() if key not in spelt}

@@ -11,9 +11,8 @@ from xdsl.irdl import OptionalDef, VariadicDef
 from pir.dialects.base import OPS, Op, ViewOp
 from pir.dialects.control import ProgramOp
 from pir.dialects.elementwise import ElementwiseOp
+from pir.dialects.printer import IMPLIED_SETTINGS, format_setting
 from pir.dialects.settings import REQUIRED
-from pir.formats.text import IMPLIED_SETTINGS
-from pir.formats.text.printer import format_setting
 
 PAGE = Path(__file__).with_name("ir.md")
 MARK = "<!-- docs/op_reference.py writes the rest of this page. -->\n"

@@ -24,6 +24,7 @@ from pir.dialects.shape import UnsqueezeOp
 from pir.dialects.sizes import is_, known
 from pir.dialects.slicing import IndexOp
 from pir.dialects.types import TensorType, tensor_type
+from pir.passes.base import ProgramPass
 from pir.passes.rewrite import replace
 
 BATCH_BYTES = 20 << 10
@@ -33,16 +34,22 @@ LEAST_MATRIX_BYTES = 64 << 10
 """A smaller matrix stays in the fastest cache anyway."""
 
 
-def batch_rows(module: Module) -> None:
+class BatchRowsPass(ProgramPass):
     """Multiplies a loop's input rows by a fixed matrix several trips at a time."""
-    b = Builder(module, simplify=True)
-    for loop in walk(module.body):
-        if isinstance(loop, WhileOp):
-            found = [(op, row) for op in ops_of(loop.body) if isinstance(op, MatMulOp) and (row := _row_of(op, loop))]
-            per_trip = sum(tensor_type(op.result).nbytes or 0 for op, _ in found)
-            if per_trip and (trips := min(MOST_TRIPS, BATCH_BYTES // per_trip)) >= LEAST_TRIPS:
-                for op, row in found:
-                    _batch(b, loop, op, row, trips)
+
+    name = "pir-batch-rows"
+
+    def run(self, module: Module) -> None:
+        b = Builder(module, simplify=True)
+        for loop in walk(module.body):
+            if isinstance(loop, WhileOp):
+                found = [
+                    (op, row) for op in ops_of(loop.body) if isinstance(op, MatMulOp) and (row := _row_of(op, loop))
+                ]
+                per_trip = sum(tensor_type(op.result).nbytes or 0 for op, _ in found)
+                if per_trip and (trips := min(MOST_TRIPS, BATCH_BYTES // per_trip)) >= LEAST_TRIPS:
+                    for op, row in found:
+                        _batch(b, loop, op, row, trips)
 
 
 def _row_of(op: MatMulOp, loop: WhileOp) -> IndexOp | None:

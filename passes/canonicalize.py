@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from xdsl.ir import Block, SSAValue
 
@@ -16,7 +17,9 @@ from pir.dialects.shape import ReshapeToOp
 from pir.dialects.types import I64, TensorType, tensor_type, type_of
 from pir.dialects.value import Value
 from pir.errors import VerifyError
+from pir.passes.base import ProgramPass
 from pir.passes.fold import Folder
+from pir.passes.fold_norm import fold_norm
 from pir.passes.infer import Narrower, narrow_loop
 from pir.passes.measures import forward_dims
 from pir.passes.rewrite import erase, forward, keep_results, move_before, replace
@@ -27,18 +30,37 @@ NARROWING_DEPTH = 3
 """Loops nested deeper are narrowed along with the loops around them, and not again on their own."""
 
 
-def canonicalize(module: Module, fold: bool = False) -> None:
+@dataclass(frozen=True)
+class CanonicalizePass(ProgramPass):
     """Narrows types, simplifies ops, and removes control flow that is decided.
 
     With `fold`, the same sweep also does the work of the fold pass, so that each feeds the other.
     """
-    _Sweep(module, simplify=True, fold=fold).block(module.body)
-    forward_dims(module)
+
+    name = "pir-canonicalize"
+    fold: bool = False
+
+    def run(self, module: Module) -> None:
+        _Sweep(module, simplify=True, fold=self.fold).block(module.body)
+        forward_dims(module)
 
 
-def fold(module: Module) -> None:
+class FoldPass(ProgramPass):
     """Computes what depends only on constants, and on weights that are not trainable."""
-    _Sweep(module, simplify=False, fold=True).block(module.body)
+
+    name = "pir-fold"
+
+    def run(self, module: Module) -> None:
+        _Sweep(module, simplify=False, fold=True).block(module.body)
+
+
+class FoldNormPass(ProgramPass):
+    """Folds per-channel scales into the weights of a conv or a matmul, and the shifts into one bias."""
+
+    name = "pir-fold-norm"
+
+    def run(self, module: Module) -> None:
+        fold_norm(module)
 
 
 def _same(a: SSAValue, b: SSAValue) -> bool:

@@ -11,13 +11,18 @@ from pir.dialects.constant import is_literal
 from pir.dialects.control import block_of, is_control
 from pir.dialects.program import Module
 from pir.dialects.types import type_of
+from pir.passes.base import ProgramPass
 from pir.passes.cost import allocates, estimated_bytes, result_bytes, worth_keeping
 from pir.passes.rewrite import ancestor_in, is_movable, move_before, replace
 
 
-def cse(module: Module) -> None:
+class CSEPass(ProgramPass):
     """Merges equal ops, where that does not cost more memory than it is worth."""
-    _Merging(module.body).block(module.body)
+
+    name = "pir-cse"
+
+    def run(self, module: Module) -> None:
+        _Merging(module.body).block(module.body)
 
 
 class _Merging:

@@ -8,15 +8,20 @@ from pir.dialects.base import Op, ops_of
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import IfOp, WhileOp, terminator
 from pir.dialects.program import Module
+from pir.passes.base import ProgramPass
 from pir.passes.rewrite import erase, keep_results
 
 
-def dce(module: Module) -> None:
+class DCEPass(ProgramPass):
     """Removes unused ops, results of an If, loop values and weights."""
-    live, keys = _live_values(module), set[str]()
-    _sweep(module.body, live, keys)
-    for key in module.weights.keys() - keys:
-        del module.weights[key]
+
+    name = "pir-dce"
+
+    def run(self, module: Module) -> None:
+        live, keys = _live_values(module), set[str]()
+        _sweep(module.body, live, keys)
+        for key in module.weights.keys() - keys:
+            del module.weights[key]
 
 
 def _live_values(module: Module) -> set[SSAValue]:

@@ -2,51 +2,82 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from pir.dialects.base import CompositeOp, Op, TensorOp
 from pir.dialects.builder import Builder
 from pir.dialects.control import walk
-from pir.dialects.internal import FusedOp, UnpinOp
+from pir.dialects.internal import FusedOp, TransferOp, UnpinOp
+from pir.dialects.patterns import BuilderPattern
 from pir.dialects.program import Module
 from pir.dialects.shape import CheckOp
-from pir.dialects.types import type_of
 from pir.dialects.value import Value
+from pir.passes.base import DevicePass, ProgramPass
 from pir.passes.rewrite import inline, replace
 
 
+class UnfusePass(ProgramPass):
+    """Undoes the kernels, copies and transfers that an earlier compilation chose, perhaps for another device."""
+
+    name = "pir-unfuse"
+
+    def run(self, module: Module) -> None:
+        unfuse(module)
+
+
 def unfuse(module: Module) -> None:
-    """Undoes the grouping and the copies that an earlier compilation chose, perhaps for another device."""
     for op in walk(module.body):
         if isinstance(op, FusedOp):
             inline(op, op.body, op.operands)
-        elif isinstance(op, UnpinOp):
+        elif isinstance(op, UnpinOp | TransferOp):
             replace(op, op.operands)
 
 
-def expand(module: Module, keeps: Callable[[Op], bool] = lambda op: False) -> None:
-    """Replaces each composite op, such as softmax, by its definition.
+class ExpandComposite(BuilderPattern):
+    def __init__(self, module: Module, keeps: Callable[[Op], bool] | None) -> None:
+        super().__init__(module)
+        self.keeps = keeps
 
-    `keeps` says which of them the device has a kernel for.
-    """
-    b = Builder(module, simplify=True)
-    while composites := [op for op in walk(module.body) if isinstance(op, CompositeOp) and not keeps(op)]:
-        for op in composites:
-            with b.ahead_of(op):
-                built = op.expand(b, *b.wrap(op.operands))
-                values = [built] if isinstance(built, Value) else built
-                replace(op, [b.narrowed(x, type_of(result)).ssa for x, result in zip(values, op.results, strict=True)])
+    def matches(self, op: Op) -> bool:
+        return isinstance(op, CompositeOp) and not (self.keeps and self.keeps(op))
+
+    def rewrite(self, b: Builder, op: CompositeOp) -> Sequence[Value]:
+        built = op.expand(b, *b.wrap(op.operands))
+        return [built] if isinstance(built, Value) else built
 
 
-def guard(module: Module) -> None:
+class ExpandPass(DevicePass):
+    """Replaces each composite op that the device has no kernel for, such as softmax, by its definition."""
+
+    name = "pir-expand"
+
+    def run(self, module: Module) -> None:
+        pattern = ExpandComposite(module, self.has_kernel)
+        while pattern.apply(module.op):  # a definition may use another composite op
+            pass
+
+
+class GuardPrecondition(BuilderPattern):
+    """`div %x, %y` becomes `div %x, (check %y, all(%y != 0))`."""
+
+    def matches(self, op: Op) -> bool:
+        return isinstance(op, TensorOp) and type(op).precondition is not TensorOp.precondition
+
+    def rewrite(self, b: Builder, op: TensorOp) -> Sequence[Value] | None:
+        operands = b.wrap(op.operands)
+        if (needed := op.precondition(b, *operands)) is None:
+            return None
+        index, condition, message = needed
+        if isinstance(checked := operands[index].op, CheckOp) and checked.message == message:
+            return None
+        operands[index] = b.check(operands[index], condition, message)
+        return b.insert(op.make([x.ssa for x in operands], op.settings, op.place))
+
+
+class GuardPass(ProgramPass):
     """Turns preconditions, such as a divisor that is not zero, into checks, so that no fused kernel can fail."""
-    b = Builder(module, simplify=True)
-    for op in walk(module.body):
-        if not isinstance(op, TensorOp) or type(op).precondition is TensorOp.precondition:
-            continue
-        with b.ahead_of(op):
-            if (needed := op.precondition(b, *b.wrap(op.operands))) is not None:
-                index, condition, message = needed
-                (operand,) = b.wrap([op.operands[index]])
-                if not (isinstance(operand.op, CheckOp) and operand.op.message == message):
-                    op.operands[index] = b.check(operand, condition, message).ssa
+
+    name = "pir-guard"
+
+    def run(self, module: Module) -> None:
+        GuardPrecondition(module).apply(module.op)

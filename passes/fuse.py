@@ -30,6 +30,7 @@ from pir.dialects.program import Module
 from pir.dialects.reduce import ReduceOp, reduced_shape
 from pir.dialects.sizes import Size, known
 from pir.dialects.slicing import PadOp
+from pir.passes.base import DevicePass
 from pir.passes.cost import SMALL, allocates, estimated_bytes
 from pir.passes.symbolic import Shapes, same_shape, same_size
 
@@ -40,11 +41,17 @@ SEARCH_LIMIT = 200
 ANCHORS = (MatMulOp, ConvOp)
 
 
-def fuse(module: Module, supports: Callable[[Op], bool] = lambda op: True) -> None:
-    """Groups ops into kernels.
+class FusePass(DevicePass):
+    """Groups ops into kernels."""
 
-    `supports` says which elementwise ops, reductions, pads, matmuls and convolutions the device can fuse.
-    """
+    name = "pir-fuse"
+
+    def run(self, module: Module) -> None:
+        fuse(module, self.has_kernel or (lambda op: True))
+
+
+def fuse(module: Module, supports: Callable[[Op], bool]) -> None:
+    """`supports` says which elementwise ops, reductions, pads, matmuls and convolutions the device can fuse."""
     shapes = Shapes(module.op)
     for block in blocks_under(module.body):
         _BlockFusion(block, shapes, supports).run()

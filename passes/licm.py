@@ -9,14 +9,19 @@ from pir.dialects.constant import constant_of, is_literal
 from pir.dialects.control import WhileOp, block_of, walk
 from pir.dialects.program import Module
 from pir.dialects.types import tensor_type
+from pir.passes.base import ProgramPass
 from pir.passes.cost import estimated_bytes, result_bytes, worth_keeping
 from pir.passes.rewrite import is_movable, move_before
 
 
-def licm(module: Module) -> None:
+class LICMPass(ProgramPass):
     """Moves work that is the same on every trip out of its loop."""
-    for loop in reversed([op for op in walk(module.body) if isinstance(op, WhileOp)]):  # inner loops first
-        _hoist(loop)
+
+    name = "pir-licm"
+
+    def run(self, module: Module) -> None:
+        for loop in reversed([op for op in walk(module.body) if isinstance(op, WhileOp)]):  # inner loops first
+            _hoist(loop)
 
 
 def _invariants(loop: WhileOp) -> list[Op]:

@@ -9,20 +9,25 @@ from pir.dialects.control import is_control, walk
 from pir.dialects.program import Module
 from pir.dialects.shape import DimOp, MeasureOp
 from pir.dialects.types import TensorType, type_of
+from pir.passes.base import ProgramPass
 from pir.passes.rewrite import move_before, replace
 from pir.passes.symbolic import Shapes, Symbol
 
 
-def hoist_measures(module: Module) -> None:
+class HoistMeasuresPass(ProgramPass):
     """Moves each dim, shape and array_length to just after the op that makes its operand, out of any region."""
-    for op in reversed([op for op in walk(module.body) if isinstance(op, MeasureOp)]):
-        producer = op.operands[0].owner
-        if isinstance(producer, MeasureOp):
-            continue  # a few bytes, whose own place is about to change
-        anchor = producer.first_op if isinstance(producer, Block) else producer.next_op
-        assert isinstance(anchor, Op)
-        if anchor is not op:
-            move_before(op, anchor)
+
+    name = "pir-hoist-measures"
+
+    def run(self, module: Module) -> None:
+        for op in reversed([op for op in walk(module.body) if isinstance(op, MeasureOp)]):
+            producer = op.operands[0].owner
+            if isinstance(producer, MeasureOp):
+                continue  # a few bytes, whose own place is about to change
+            anchor = producer.first_op if isinstance(producer, Block) else producer.next_op
+            assert isinstance(anchor, Op)
+            if anchor is not op:
+                move_before(op, anchor)
 
 
 def forward_dims(module: Module) -> None:

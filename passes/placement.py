@@ -28,6 +28,7 @@ from pir.dialects.program import Module
 from pir.dialects.shape import MeasureOp, ReshapeToOp
 from pir.dialects.slicing import SHAPE_VECTOR, ConcatOp, IndexOp, PadOp, SetSliceOp
 from pir.dialects.types import ArrayType, TensorType, Type, tensor_type, type_of
+from pir.passes.base import ProgramPass
 from pir.passes.fuse import fuse
 
 SMALL_ROW = 1 << 20
@@ -116,35 +117,47 @@ def on_device(module: Module) -> set[SSAValue]:
     return found.difference(op.result for op in moved)
 
 
-def gather_rows(module: Module) -> None:
+class GatherRowsPass(ProgramPass):
     """Where the GPU has computed a position, takes the row there with a gather, which needs no wait."""
-    found = on_device(module)
-    for op in walk(module.body):
-        if not (isinstance(op, IndexOp) and op.operands[0] in found):
-            continue
-        position, nbytes = op.operands[1], tensor_type(op.result).nbytes
-        while position not in found and isinstance(position.owner, ElementwiseOp | ViewOp):
-            position = next((v for v in position.owner.operands if v in found), position.owner.operands[0])
-        if position in found and nbytes is not None and nbytes <= SMALL_ROW:
-            assert op.parent is not None
-            op.parent.insert_op_before(gather := GatherOp.make(op.operands, {"axis": op.axis}, op.place), op)
-            set_name(gather.result, op.result.name_hint)
-            found.add(gather.result)
-            op.result.replace_all_uses_with(gather.result)
-            op.parent.erase_op(op)
+
+    name = "pir-gather-rows"
+
+    def run(self, module: Module) -> None:
+        found = on_device(module)
+        for op in walk(module.body):
+            if not (isinstance(op, IndexOp) and op.operands[0] in found):
+                continue
+            position, nbytes = op.operands[1], tensor_type(op.result).nbytes
+            while position not in found and isinstance(position.owner, ElementwiseOp | ViewOp):
+                position = next((v for v in position.owner.operands if v in found), position.owner.operands[0])
+            if position in found and nbytes is not None and nbytes <= SMALL_ROW:
+                assert op.parent is not None
+                op.parent.insert_op_before(gather := GatherOp.make(op.operands, {"axis": op.axis}, op.place), op)
+                set_name(gather.result, op.result.name_hint)
+                found.add(gather.result)
+                op.result.replace_all_uses_with(gather.result)
+                op.parent.erase_op(op)
 
 
-def fuse_on_device(module: Module) -> None:
+class FuseOnDevicePass(ProgramPass):
     """Groups the ops that run on the GPU into kernels."""
-    found = on_device(module)
-    fuse(module, lambda op: op.result in found)
+
+    name = "pir-fuse-on-device"
+
+    def run(self, module: Module) -> None:
+        found = on_device(module)
+        fuse(module, lambda op: op.result in found)
 
 
-def place(module: Module) -> None:
+class PlacePass(ProgramPass):
     """Adds the transfers between the host and the GPU."""
-    placer = _Placer(on_device(module))
-    placer.visit(module.body)
-    module.on_device = placer.found
+
+    name = "pir-place"
+
+    def run(self, module: Module) -> None:
+        placer = _Placer(on_device(module))
+        placer.visit(module.body)
+        module.on_device = placer.found
 
 
 class _Placer:

@@ -20,15 +20,20 @@ from pir.dialects.index import ScatterOp
 from pir.dialects.internal import UnpinOp
 from pir.dialects.program import Module
 from pir.dialects.slicing import SetSliceOp
+from pir.passes.base import ProgramPass
 from pir.passes.cost import SMALL, covered_share, estimated_bytes
 from pir.passes.inplace import grows, reusable
 from pir.passes.liveness import Liveness
 from pir.passes.rewrite import base_of, move_before
 
 
-def schedule(module: Module) -> None:
+class SchedulePass(ProgramPass):
     """Reorders ops to lower the peak, and so that a value is read before it is updated in place."""
-    _schedule(module.body, Liveness(module.body), module.body)
+
+    name = "pir-schedule"
+
+    def run(self, module: Module) -> None:
+        _schedule(module.body, Liveness(module.body), module.body)
 
 
 def _schedule(block: Block, liveness: Liveness, root: Block) -> int:

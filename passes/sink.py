@@ -14,13 +14,18 @@ from pir.dialects.control import IfOp, block_of, is_control, reads
 from pir.dialects.program import Module
 from pir.dialects.shape import MeasureOp
 from pir.dialects.types import ArrayType
+from pir.passes.base import ProgramPass
 from pir.passes.cost import SMALL, allocates, estimated_bytes, result_bytes
 from pir.passes.rewrite import ancestor_in, base_of, move_before
 
 
-def sink(module: Module) -> None:
+class SinkPass(ProgramPass):
     """Moves each op into the only branch that uses it, unless that would hold more memory until then."""
-    _sink(module.body, module.body)
+
+    name = "pir-sink"
+
+    def run(self, module: Module) -> None:
+        _sink(module.body, module.body)
 
 
 def _sink(block: Block, root: Block) -> None:

@@ -17,33 +17,38 @@ from pir.dialects.internal import CopyOp, UnpinOp
 from pir.dialects.program import Module
 from pir.dialects.shape import MeasureOp
 from pir.dialects.types import tensor_type
+from pir.passes.base import ProgramPass
 from pir.passes.cost import allocates, covered_share, estimated_bytes, result_bytes
 from pir.passes.inplace import reusable
 from pir.passes.rewrite import ancestor_in, base_of, forward
 
 
-def unpin(module: Module) -> None:
+class UnpinPass(ProgramPass):
     """Copies each small view that outlives its large base."""
-    bases: dict[SSAValue, SSAValue] = {}
-    narrowed: dict[SSAValue, None] = {}
-    for op in walk(module.body):
-        if isinstance(op, ViewOp):
-            base = bases[op.result] = bases.get(op.operands[0], op.operands[0])
-            if op.NARROWS and not is_literal(base) and base.owner is not module.body:
-                narrowed[base] = None
-    timelines, pending = _Timelines(), list(narrowed)
-    chosen: list[SSAValue] = []
-    while pending:
-        family = _Family(pending.pop(), timelines)
-        chosen += family.pinning()
-        pending += (view for view in family.small if tensor_type(view).size is None)  # it may prove large in a run
-    for view in chosen:
-        op = cast(Op, view.owner)
-        static = None not in (tensor_type(view).size, tensor_type(base_of(view)).size)
-        copy = (CopyOp if static else UnpinOp).make([view], at=op.place)
-        forward(view, copy.result)
-        copy.operands = [view]
-        cast(Block, op.parent).insert_op_after(copy, op)
+
+    name = "pir-unpin"
+
+    def run(self, module: Module) -> None:
+        bases: dict[SSAValue, SSAValue] = {}
+        narrowed: dict[SSAValue, None] = {}
+        for op in walk(module.body):
+            if isinstance(op, ViewOp):
+                base = bases[op.result] = bases.get(op.operands[0], op.operands[0])
+                if op.NARROWS and not is_literal(base) and base.owner is not module.body:
+                    narrowed[base] = None
+        timelines, pending = _Timelines(), list(narrowed)
+        chosen: list[SSAValue] = []
+        while pending:
+            family = _Family(pending.pop(), timelines)
+            chosen += family.pinning()
+            pending += (view for view in family.small if tensor_type(view).size is None)  # it may prove large in a run
+        for view in chosen:
+            op = cast(Op, view.owner)
+            static = None not in (tensor_type(view).size, tensor_type(base_of(view)).size)
+            copy = (CopyOp if static else UnpinOp).make([view], at=op.place)
+            forward(view, copy.result)
+            copy.operands = [view]
+            cast(Block, op.parent).insert_op_after(copy, op)
 
 
 def _is_view(use: Use) -> bool:

@@ -8,7 +8,7 @@ from support import ROOT
 
 from pir.passes.pipeline import PASSES
 
-FILES = sorted((ROOT / "lit").glob("*.pir"))
+FILES = sorted(path for path in (ROOT / "lit").iterdir() if path.suffix in (".pir", ".mlir"))
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)

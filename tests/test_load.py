@@ -10,9 +10,9 @@ from safetensors.numpy import save_file
 from support import run
 
 import pir
+from pir.dialects.printer import print_module
 from pir.dialects.program import Module
 from pir.dialects.types import DTYPES
-from pir.formats.text.printer import print_module
 from pir.storage import read_weights, write_weights
 
 TEXT = """// Größe

@@ -10,8 +10,8 @@ from support import assert_matches, checked, parse, run, tolerance
 import pir
 from pir.dialects.base import OPS
 from pir.dialects.control import ProgramOp, TerminatorOp, walk
+from pir.dialects.printer import print_module
 from pir.dialects.program import Module
-from pir.formats.text.printer import print_module
 
 every_sample = pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES)
 

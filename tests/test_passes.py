@@ -1,20 +1,23 @@
 """What the lit tests cannot show of the passes: what runs, what memory is shared, and how the work scales."""
 
+import dataclasses
 import sys
 
 import numpy as np
 import pytest
 from memory_support import repeat
 from support import assert_matches, checked, parse, run
+from xdsl.passes import ModulePass
 
 import pir
 from pir.dialects.control import walk
+from pir.dialects.printer import print_module
 from pir.dialects.program import Module
 from pir.dialects.verify import MAX_DEPTH, verify
 from pir.errors import InputError, RunError
 from pir.executor.compile.cpu.support import has_native_form
-from pir.formats.text.printer import print_module
-from pir.passes.pipeline import PASSES, Target, optimise, run_passes
+from pir.passes.pipeline import PASSES, Target, optimise
+from pir.passes.running import parse_pipeline, run_passes
 
 CPU, NO_KERNELS = Target("cpu", has_native_form), Target("cpu", lambda op: False)
 
@@ -205,11 +208,23 @@ def test_an_optimised_program_reads_back_and_compiles_again():
     assert_matches(run(parse(print_module(module)), inputs, 1), run(module.program(), inputs, 0))
 
 
-def test_a_pass_gets_its_options_as_lists_of_strings(monkeypatch):
-    seen = []
-    monkeypatch.setitem(PASSES, "spy", lambda module, *, wrt, more=(): seen.append((wrt, more)))
-    after(pir.Builder().build(1), 'spy{wrt=fc.w_0,0}, dce ,spy{more=true wrt="a, b}",/c}')
-    assert seen == [(["fc.w_0", "0"], ()), (["a, b}", "/c"], ["true"])]
+def test_options_take_the_types_of_their_fields():
+    @dataclasses.dataclass(frozen=True)
+    class Spy(ModulePass):
+        name = "spy"
+        wrt: tuple[str, ...]
+        most_trips: int = 1
+        scale: float | None = None
+        deep: bool = False
+
+        def apply(self, ctx, op):
+            pass
+
+    known = PASSES | {"spy": Spy}
+    text = 'spy{wrt=fc.w_0,0}, pir-dce ,spy{deep=true most-trips=-3 scale=2 wrt="a, b}",/c}'
+    assert parse_pipeline(text, known) == [Spy(("fc.w_0", "0")), PASSES["dce"](), Spy(("a, b}", "/c"), -3, 2.0, True)]
+    with pytest.raises(InputError, match="pass 'spy' cannot take these options"):
+        parse_pipeline("spy{wrt=w most_trips=many}", known)
 
 
 @pytest.mark.parametrize(

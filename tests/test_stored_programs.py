@@ -12,9 +12,9 @@ from support import ROOT, assert_matches, parse, run
 import pir
 from pir.dialects import portable
 from pir.dialects.constant import WeightOp
+from pir.dialects.printer import print_module
 from pir.dialects.program import Module
-from pir.formats.text.printer import print_module
-from pir.passes.pipeline import run_passes
+from pir.passes.running import run_passes
 
 DATA = ROOT / "tests" / "data"
 INPUTS = {"x": np.arange(6, dtype=np.float32).reshape(2, 3), "trips": 3}

@@ -10,12 +10,12 @@ from support import ROOT, assert_matches, parse, run
 
 import pir
 from pir.dialects.base import OPS
+from pir.dialects.printer import print_module
 from pir.dialects.program import Module
 from pir.dialects.types import DTYPES
 from pir.dialects.verify import MAX_DEPTH, MAX_OPS, verify
 from pir.formats.load import parse_text
 from pir.formats.text import MAX_LISTED
-from pir.formats.text.printer import print_module
 
 SAMPLE = ROOT / "tests" / "data" / "format_1.pir"
 

@@ -12,8 +12,8 @@ from support import ROOT, assert_matches, checked, parse, run, to_host
 
 import pir
 from pir.dialects.base import OPS
+from pir.dialects.printer import print_module
 from pir.dialects.program import Module
-from pir.formats.text.printer import print_module
 
 rng = np.random.default_rng(0)
 X, W = rng.standard_normal((4, 3), np.float32), rng.standard_normal((3, 2), np.float32)

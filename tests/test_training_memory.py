@@ -11,9 +11,9 @@ from support import assert_matches, checked, parse, to_host
 import pir
 from pir import fitting
 from pir.dialects.control import WhileOp, walk
+from pir.dialects.printer import print_module
 from pir.dialects.program import Module
 from pir.errors import MemoryLimitError
-from pir.formats.text.printer import print_module
 from pir.passes.autodiff.checkpoint import Spacing
 from pir.units import parse_bytes
 

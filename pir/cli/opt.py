@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import inspect
 import io
 import re
@@ -10,32 +11,28 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from pir.api import DEVICES, build
+from pir.cli.plugins import blamed, load_plugins
 from pir.cli.shell import FAILED, PROGRAM_HELP, Parser, guarded, say
+from pir.dialects.printer import large_weights, print_module
 from pir.dialects.program import Module
-from pir.errors import PirError, Place, WriteError
+from pir.dialects.saving import OTHER_SUFFIXES, save
+from pir.errors import InputError, PirError
 from pir.executor.compile.instructions import describe
 from pir.executor.compile.lower import lower
 from pir.executor.options import Options
 from pir.files import check_writable, text_writer, write_files
 from pir.formats.load import (
-    PROGRAM_SUFFIXES,
-    TEXT_SUFFIXES,
-    WEIGHT_SUFFIXES,
     is_text,
     load_module,
     parse_text,
     read_text,
 )
-from pir.formats.text.printer import large_weights, print_module
-from pir.formats.text.weights import table_lines, weights_file
-from pir.passes.pipeline import PASSES, parse_pipeline, run_passes
-from pir.storage import is_foreign, weights_writer
+from pir.passes.running import parse_pipeline, run_passes
 
 SEPARATOR = "// -----"
-Weights = dict[str, np.ndarray]
+CODE_KINDS = {"llvm": "cpu", "asm": "cpu", "cuda": "cuda"}
+"""What `--emit` can show, and the device that it is for."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,9 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _optimise(args: argparse.Namespace) -> int:
     if args.list_passes:
-        width = max(map(len, PASSES))
-        for name, run in PASSES.items():
-            summary = (inspect.getdoc(run) or "").partition("\n")[0]
+        width = max(map(len, args.known))
+        for name, cls in args.known.items():
+            summary = inspect.cleandoc(vars(cls).get("__doc__") or "").partition("\n")[0]
             print(f"{name:{width}}  {summary}")
         return 0
     if args.output:
@@ -55,46 +52,58 @@ def _optimise(args: argparse.Namespace) -> int:
         sys.stdout.reconfigure(encoding="utf-8")
     if args.split_input_file:
         return _split(args)
-    text, weights = _render(load_module(args.program), args)
-    if args.output:
-        _save(args.output, text, weights)
+    module = _transformed(load_module(args.program), args)
+    if not args.output:
+        _show(module, args)
+    elif _is_listing(args):
+        write_files({args.output: text_writer(_text(args, module))})
     else:
-        _show(text, weights)
+        save(module, args.output, functools.partial(_text, args))
     return 0
 
 
-def _render(module: Module, args: argparse.Namespace) -> tuple[str, Weights]:
-    """The text to write, and the weights that it does not spell out."""
-    for pipeline in args.passes:
-        run_passes(module, pipeline)
+def _transformed(module: Module, args: argparse.Namespace) -> Module:
+    def dump(name: str, module: Module) -> None:
+        say(f"// -----// IR Dump After {name} //----- //\n{_ir(args, module)}")
+
+    with blamed(args.plugin):
+        for pipeline in args.passes:
+            run_passes(module, pipeline, args.known, dump if args.print_after_all else None)
+    return module
+
+
+def _is_listing(args: argparse.Namespace) -> bool:
+    return bool(args.plan or args.lower or args.emit)
+
+
+def _text(args: argparse.Namespace, module: Module, whole: bool = False) -> str:
+    """What the options ask for. With `whole`, IR has its large weights in it."""
+    level = 2 if args.level is None else args.level
+    if args.emit:
+        from pir.executor.compile.listing import generated_code
+
+        return generated_code(module.program(), args.emit, level)
     if args.plan:
-        options = Options(args.device or "cpu", opt_level=2 if args.level is None else args.level)
-        return describe(build(module.program(), options)._compiled.plan), {}
+        options = Options(args.device or "cpu", opt_level=level)
+        return describe(build(module.program(), options)._compiled.plan)
     if args.lower:
-        return describe(lower(module, inplace=True)), {}
-    return print_module(module, args.locations), large_weights(module)
+        return describe(lower(module, inplace=True))
+    return _ir(args, module, whole)
 
 
-def _whole(text: str, weights: Weights) -> str:
-    return "".join([text, *(f"{line}\n" for line in table_lines(weights))]) if weights else text
+def _ir(args: argparse.Namespace, module: Module, whole: bool = False) -> str:
+    if not args.generic:
+        return print_module(module, args.locations, whole)
+    from pir.formats.generic.printer import print_generic  # xDSL's printer is slow to import
+
+    return print_generic(module, whole)
 
 
-def _show(text: str, weights: Weights) -> None:
+def _show(module: Module, args: argparse.Namespace) -> None:
     """A pipe gets the weights too, so that what it carries can be run. A person is spared them."""
-    if weights and sys.stdout.isatty():
-        text, weights = f"{text}// The large weights are not shown. -o FILE.pir or a pipe keeps them.\n", {}
-    print(_whole(text, weights), end="", flush=True)
-
-
-def _save(path: Path, text: str, weights: Weights) -> None:
-    if not weights or path.suffix.lower() not in TEXT_SUFFIXES:
-        write_files({path: text_writer(_whole(text, weights))})
-        return
-    beside = weights_file(path)
-    if not path.exists() and is_foreign(beside):
-        problem = "the weights would replace this file, which pir did not write: choose another name for -o"
-        raise WriteError(problem, Place(str(beside)))
-    write_files({beside: weights_writer(weights), path: text_writer(text)})
+    spared = sys.stdout.isatty() and not _is_listing(args) and bool(large_weights(module))
+    note = "// The large weights are not shown. -o FILE.pir or a pipe keeps them.\n" * spared
+    print(_text(args, module, whole=not spared) + note, end="", flush=True)
 
 
 def _split(args: argparse.Namespace) -> int:
@@ -106,56 +115,65 @@ def _split(args: argparse.Namespace) -> int:
             print(SEPARATOR, flush=True)
         try:
             if re.search(r"(?m)^[ \t]*+(?!//)\S", chunk):
-                rendered = _render(parse_text(chunk, path, line), args)
+                module = _transformed(parse_text(chunk, path, line), args)
                 if args.output:
-                    parts.append(_whole(*rendered))
+                    parts.append(_text(args, module, whole=True))
                 else:
-                    _show(*rendered)
+                    _show(module, args)
         except PirError as error:
             say(f"error: {error}")
             status = FAILED
         line += chunk.count("\n")
     if args.output and not status:
-        _save(args.output, f"{SEPARATOR}\n".join(parts), {})
+        write_files({args.output: text_writer(f"{SEPARATOR}\n".join(parts))})
     return status
 
 
 def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    def pipeline(text: str) -> str:
-        try:
-            parse_pipeline(text)
-        except PirError as error:
-            raise argparse.ArgumentTypeError(error.message) from None
-        return text
-
     parser = Parser("pir-opt", "Run passes on a program, and write it as text IR.")
     add = parser.add_argument
     add("program", nargs="?", metavar="PROGRAM", help=PROGRAM_HELP)
+    add("-p", "--passes", action="append", default=[], metavar="PASS,PASS...", help="run these, in order")
     add(
-        "-p", "--passes", type=pipeline, action="append", default=[], metavar="PASS,PASS...", help="run these, in order"
+        "--plugin", type=Path, action="append", default=[], metavar="FILE.py", help="run it, and offer its passes to -p"
     )
+    add("--print-after-all", action="store_true", help="show the IR after each pass of -p, on standard error")
     add("-o", "--output", type=Path, metavar="FILE.pir", help="large weights go to FILE.safetensors")
     add("--split-input-file", action="store_true", help=f"treat the parts between lines of '{SEPARATOR}' apart")
     add("--list-passes", action="store_true", help="name each pass, and exit")
+    add("--locations", action="store_true", help="show the source place of every op")
     form = parser.add_mutually_exclusive_group().add_argument
-    form("--locations", action="store_true", help="show the source place of every op")
+    form("--generic", action="store_true", help="write MLIR's generic form, for xdsl-opt and mlir-opt")
+    form("--emit", choices=CODE_KINDS, help="write the generated code: LLVM IR, assembly or CUDA source")
     form("--lower", action="store_true", help="write the instruction list, with its release points")
     form("--plan", action="store_true", help="write the instruction list that pir-run would run")
-    add("-O", dest="level", type=int, choices=(0, 1, 2), help="the level for --plan; default: -O2")
+    add("-O", dest="level", type=int, choices=(0, 1, 2), help="the level for --plan and --emit; default: -O2")
     add("--device", choices=DEVICES, help="the device for --plan; default: cpu")
 
     args = parser.parse(argv)
     if args.program is None and not args.list_passes:
         parser.error("PROGRAM is missing")
-    if not args.plan and (args.level is not None or args.device):
-        parser.error("-O and --device need --plan; -p runs passes by name")
+    if not (args.plan or args.emit) and (args.level is not None or args.device):
+        parser.error("-O and --device need --plan or --emit; -p runs passes by name")
+    if args.emit and args.device not in (None, CODE_KINDS[args.emit]):
+        parser.error(f"--emit {args.emit} is for --device {CODE_KINDS[args.emit]}")
+    if args.locations and _is_listing(args):
+        parser.error("--locations is for IR, not for --lower, --plan or --emit")
     if args.split_input_file and args.program not in (None, "-") and not is_text(Path(args.program)):
         parser.error("--split-input-file needs text IR")
     if args.output == Path("-"):
         args.output = None
     suffix = args.output.suffix.lower() if args.output else ""
-    if suffix in PROGRAM_SUFFIXES + WEIGHT_SUFFIXES and suffix not in TEXT_SUFFIXES:
+    if suffix in OTHER_SUFFIXES:
         parser.error(f"-o writes text IR, not a {suffix} file: name it FILE.pir")
-    if (args.lower or args.plan) and args.program:
-        parser.check_distinct([args.output], [Path(args.program)])
+    parser.check_distinct(
+        [args.output], [*args.plugin, Path(args.program) if _is_listing(args) and args.program else None]
+    )
+    args.known = load_plugins(args.plugin)
+    for pipeline in args.passes:
+        try:
+            with blamed(args.plugin):
+                parse_pipeline(pipeline, args.known)
+        except InputError as error:
+            parser.error(f"argument -p/--passes: {error.message}")
     return args

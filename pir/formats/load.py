@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from pathlib import Path
 
 from pir.dialects.program import Module
+from pir.dialects.saving import TEXT_SUFFIXES
 from pir.errors import InputError, LoadError, Place
 from pir.files import check_readable, reading
 from pir.formats.text.encoding import decode
 from pir.formats.text.parser import parse
 
-TEXT_SUFFIXES = (".pir", ".mlir")
 PADDLE_SUFFIXES = (".json", ".pdmodel")
 PROGRAM_SUFFIXES = (*TEXT_SUFFIXES, ".onnx", *PADDLE_SUFFIXES)
 WEIGHT_SUFFIXES = (".safetensors", ".pdiparams")
+COMPILED_SUFFIX, COMPILED_MARK = ".pirc", b"\x89PIRC"
+
+_GENERIC = re.compile(r"""(?:[\s\ufeff\u200b]+|//[^\n]*)*+(?:["#!]|%[^=\n]*=\s*"|module\b|(?!pir\.)[a-z]\w*\.[a-z])""")
+"""How a text in MLIR's syntax starts: with an op in quotes, an alias, a module, or an op of another dialect."""
 
 
 def load_module(source: str | os.PathLike[str]) -> Module:
     path = _path(source)
+    if path is not None and os.path.isfile(path):
+        with reading(path), path.open("rb") as file:
+            _refuse_compiled(file.read(len(COMPILED_MARK)), path)
     if path is None or is_text(path):
         return parse_text(read_text(path), path)
     if _is_paddle(path):
@@ -31,6 +39,12 @@ def load_module(source: str | os.PathLike[str]) -> Module:
     from pir.formats.onnx import load_onnx
 
     return load_onnx(path)
+
+
+def _refuse_compiled(head: bytes, path: Path | None) -> None:
+    if head.startswith(COMPILED_MARK) or (path is not None and path.suffix.lower() == COMPILED_SUFFIX):
+        problem = "this is a compiled file, which holds machine code: if you trust it, use pir.load_executable"
+        raise LoadError(f"{problem}, or pir-run FILE{COMPILED_SUFFIX}", Place(str(path or "<stdin>")))
 
 
 def _path(source: str | os.PathLike[str]) -> Path | None:
@@ -75,11 +89,18 @@ def _unknown_kind(path: Path) -> str:
 def read_text(path: Path | None) -> str:
     """The text of a file, or for None, of standard input."""
     if path is None:
-        return decode(sys.stdin.buffer.read() if sys.stdin else b"", "<stdin>")
-    with reading(path):
-        return decode(path.read_bytes(), str(path))
+        data = sys.stdin.buffer.read() if sys.stdin else b""
+    else:
+        with reading(path):
+            data = path.read_bytes()
+    _refuse_compiled(data, path)
+    return decode(data, str(path or "<stdin>"))
 
 
 def parse_text(text: str, path: Path | None, first_line: int = 1) -> Module:
-    """Parses text IR. Weights that are not in the text come from the .safetensors file beside `path`."""
-    return parse(text, path, first_line)
+    """Parses text IR or the generic form. Weights that are not in it come from the .safetensors file beside `path`."""
+    if not _GENERIC.match(text):
+        return parse(text, path, first_line)
+    from pir.formats.generic.parser import parse_generic  # xDSL's parser is slow to import
+
+    return parse_generic(text, path, first_line)

@@ -1,9 +1,4 @@
-"""The text form of the IR, described in docs/ir.md."""
-
-FORMAT_VERSION = 1
-
-IMPLIED_SETTINGS = ("type", "data", "names")
-"""The attributes that have a syntax of their own, and never stand in braces."""
+"""Reads the text form of the IR, described in docs/ir.md. `pir.dialects.printer` writes it."""
 
 MAX_CONSTANT_BYTES = 16 << 30
 MAX_LISTED = 1 << 20

@@ -1,8 +1,7 @@
-"""Tensor elements to and from text, bit for bit."""
+"""Tensor elements from text, bit for bit."""
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 import numpy as np
@@ -12,26 +11,8 @@ from pir.errors import LoadError
 from pir.formats.text.scanner import Bits
 
 
-def quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=not text.isprintable())
-
-
 def array_of(data: bytes, type_: TensorType) -> np.ndarray:
     return np.frombuffer(data, type_.dtype).reshape([n or 0 for n in type_.shape])
-
-
-def format_array(array: np.ndarray) -> str:
-    if not array.size:
-        return "[]"
-    if array.ndim:
-        return f"[{', '.join(format_array(array[i, ...]) for i in range(len(array)))}]"
-    if array.dtype.kind == "b":
-        return "true" if array else "false"
-    if array != array and array.tobytes() != np.array(np.nan, array.dtype).tobytes():
-        return f"0x{int(array.view(f'u{array.itemsize}')):X}"
-    text = str(array[()])
-    # The shortest digits are read as a double first, and rounding twice could land on a neighbour.
-    return text if array.dtype.kind != "f" or np.array(float(text), array.dtype) == array else repr(float(array))
 
 
 def element_bytes(number: Any, dtype: DType) -> bytes:

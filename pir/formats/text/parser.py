@@ -18,12 +18,13 @@ from pir.dialects.graph import INLINE_ELEMENTS, set_hint
 from pir.dialects.index import IndexedOp, ScatterOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.logic import SelectOp
+from pir.dialects.printer import FORMAT_VERSION, IMPLIED_SETTINGS
 from pir.dialects.program import Module
 from pir.dialects.shape import BroadcastOp, RefineOp
 from pir.dialects.types import BOOL, F32, I64, ArrayType, DType, TensorType, Type, accepts, retype, type_of
 from pir.dialects.verify import MAX_OPS, check_count, check_depth, misplaced
 from pir.errors import LoadError, PirError, Place, VerifyError, suggestion
-from pir.formats.text import FORMAT_VERSION, IMPLIED_SETTINGS, MAX_CONSTANT_BYTES
+from pir.formats.text import MAX_CONSTANT_BYTES
 from pir.formats.text.literals import array_of, element_bytes, literal_bytes
 from pir.formats.text.scanner import Scanner
 from pir.formats.text.weights import read_beside, read_table

@@ -3,36 +3,18 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from pir.dialects.constant import WeightOp
-from pir.dialects.graph import INLINE_ELEMENTS
+from pir.dialects.saving import weights_file
 from pir.dialects.types import TensorType
 from pir.errors import LoadError, Place, suggestion
-from pir.formats.text.literals import array_of, quote
+from pir.formats.text.literals import array_of
 from pir.formats.text.scanner import Scanner
 from pir.storage import read_weights
-
-
-def is_inline(weight: np.ndarray) -> bool:
-    """Whether a weight's elements go on its op's line."""
-    return weight.size <= INLINE_ELEMENTS
-
-
-def weights_file(program: Path) -> Path:
-    usual, upper = program.with_suffix(".safetensors"), program.with_suffix(".SAFETENSORS")
-    return upper if upper.exists() and not usual.exists() else usual
-
-
-def table_lines(weights: Mapping[str, np.ndarray]) -> Iterator[str]:
-    """The table that makes a text whole without a file: each weight's bytes, in base64."""
-    yield "weights {"
-    for key, array in weights.items():
-        yield f'  {quote(key)} = "{base64.b64encode(array.tobytes()).decode()}",'
-    yield "}"
 
 
 def read_table(s: Scanner, wanted: Mapping[str, WeightOp]) -> dict[str, np.ndarray]:

@@ -1,7 +1,8 @@
-"""A module to text."""
+"""A module to text IR, which docs/ir.md describes. `pir.formats.text` reads it."""
 
 from __future__ import annotations
 
+import base64
 import json
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -13,23 +14,56 @@ from xdsl.ir import Block
 from pir.dialects.base import Op, ops_of
 from pir.dialects.constant import ConstantOp, WeightOp, looks_anonymous
 from pir.dialects.control import IfOp, RegionOp, ReturnOp, WhileOp
+from pir.dialects.graph import INLINE_ELEMENTS
 from pir.dialects.names import Names
 from pir.dialects.program import Module
-from pir.dialects.types import DTYPE_NAMES
-from pir.formats.text import FORMAT_VERSION, IMPLIED_SETTINGS
-from pir.formats.text.literals import format_array, quote
-from pir.formats.text.weights import is_inline
+from pir.dialects.types import DTYPE_NAMES, type_of
+
+FORMAT_VERSION = 1
+
+IMPLIED_SETTINGS = ("type", "data", "names")
+"""The attributes that have a syntax of their own, and never stand in braces."""
 
 
-def print_module(module: Module, locations: bool = False) -> str:
-    """The text. Ops from a model always show their node; with `locations`, all show their place."""
-    return "".join(f"{line}\n" for line in _Printer(module, locations).program())
+def print_module(module: Module, locations: bool = False, whole: bool = False) -> str:
+    """The text. Ops from a model always show their node; with `locations`, all show their place.
+
+    With `whole`, a table of the large weights follows the program, so that it needs no file beside it.
+    """
+    lines = list(_Printer(module, locations).program())
+    if whole and (weights := large_weights(module)):
+        rows = (f'  {quote(key)} = "{base64.b64encode(array.tobytes()).decode()}",' for key, array in weights.items())
+        lines += ["weights {", *rows, "}"]
+    return "\n".join([*lines, ""])
+
+
+def is_inline(weight: np.ndarray) -> bool:
+    """Whether a weight's elements go on its op's line."""
+    return weight.size <= INLINE_ELEMENTS
 
 
 def large_weights(module: Module) -> dict[str, np.ndarray]:
     """The weights that the text names, and does not spell out."""
     keys = dict.fromkeys(op.key for op in module.op.walk() if isinstance(op, WeightOp))
-    return {key: module.weights[key] for key in keys if not is_inline(module.weights[key])}
+    return {key: array for key in keys if (array := module.weights.get(key)) is not None and not is_inline(array)}
+
+
+def quote(text: str) -> str:
+    return json.dumps(text, ensure_ascii=not text.isprintable())
+
+
+def format_array(array: np.ndarray) -> str:
+    if not array.size:
+        return "[]"
+    if array.ndim:
+        return f"[{', '.join(format_array(array[i, ...]) for i in range(len(array)))}]"
+    if array.dtype.kind == "b":
+        return "true" if array else "false"
+    if array != array and array.tobytes() != np.array(np.nan, array.dtype).tobytes():
+        return f"0x{int(array.view(f'u{array.itemsize}')):X}"
+    text = str(array[()])
+    # The shortest digits are read as a double first, and rounding twice could land on a neighbour.
+    return text if array.dtype.kind != "f" or np.array(float(text), array.dtype) == array else repr(float(array))
 
 
 def format_setting(value: Any) -> str:
@@ -47,7 +81,7 @@ class _Printer:
     def program(self) -> Iterator[str]:
         op, inputs = self.module.op, []
         for value, name, dims in zip(op.body.args, op.names, op.dims, strict=True):
-            text = f"{self.name(value)}: {value.type}"
+            text = f"{self.name(value)}: {type_of(value)}"
             text += f" as {quote(name)}" * (self.name(value) != f"%{name}")
             inputs.append(text + f" dims [{', '.join(map(quote, dims))}]" * bool(dims))
         yield f"pir.program version {FORMAT_VERSION} ({', '.join(inputs)}) {{"
@@ -65,7 +99,7 @@ class _Printer:
                 head += f" {operands.pop(0)}"
             if not isinstance(op, IfOp):
                 pairs = zip(op.blocks[0].args, operands, strict=True)
-                head += f" ({', '.join(f'{self.name(inner)} = {outer} : {inner.type}' for inner, outer in pairs)})"
+                head += f" ({', '.join(f'{self.name(inner)} = {outer} : {type_of(inner)}' for inner, outer in pairs)})"
             for index, inner in enumerate(op.blocks):
                 yield f"{indent}}} else {{" if index else f"{head} {{"
                 yield from self.block(inner, indent + "  ")
@@ -75,8 +109,8 @@ class _Printer:
         if isinstance(op, ConstantOp):
             return format_array(op.array)
         if isinstance(op, WeightOp):
-            weight = self.module.weights[op.key]
-            return format_array(weight) if is_inline(weight) else ""
+            weight = self.module.weights.get(op.key) if (op.type.size or 0) <= INLINE_ELEMENTS else None
+            return "" if weight is None else format_array(weight)
         names = [self.name(value) for value in op.operands]
         if isinstance(op, ReturnOp):
             names = [text + f" as {quote(op.names[i])}" * (op.names[i] != f"out{i}") for i, text in enumerate(names)]
@@ -94,7 +128,7 @@ class _Printer:
         return f"{{{', '.join(shown)}}}" if shown else ""
 
     def ending(self, op: Op) -> str:
-        types = [op.settings["type"]] if "type" in op.SETTINGS else op.result_types
+        types = [op.settings["type"]] if "type" in op.SETTINGS else [*map(type_of, op.results)]
         text, place = f" : {', '.join(map(str, types))}" * bool(types), op.place
         if place.node or (self.locations and place):
             text += f" loc({quote(PurePath(place.file).name)}" + f":{place.line}:{place.column}" * bool(place.line)
