@@ -34,7 +34,7 @@ class SlidingOp(WindowOp):
     ceil: Setting[bool] = Setting(bool, False)
 
     def infer(self, s: Sizes, x: Spec) -> Spec:
-        sizes = self.window(x, self.kernel, self.ceil).output_sizes(s, x.shape[2:])
+        sizes = self.window(x, self.kernel, self.ceil).output_sizes(s, x.shape[2:], overhang=True)
         return Spec(x.shape[:2] + sizes, common_dtype("iuf", x))
 
 

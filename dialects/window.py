@@ -23,12 +23,15 @@ class Window(NamedTuple):
     after: Ints
     ceil: bool = False
 
-    def output_sizes(self, s: Sizes, sizes: Sequence[Size]) -> tuple[Size, ...]:
+    def output_sizes(self, s: Sizes, sizes: Sequence[Size], overhang: bool = False) -> tuple[Size, ...]:
+        """With `overhang`, a first window may run past the end by less than a stride, and by more gives no output."""
         result = []
         for size, taps, stride, dilation, before, after in zip(sizes, *self[:5], strict=True):
             room = size + before + after - (taps - 1) * dilation - 1 + (stride - 1 if self.ceil else 0)
-            s.require(room >= 0, "a window of {} does not fit in sizes {}", self.kernel, tuple(sizes))
-            count = room // stride + 1
+            if overhang and stride > 1 and not self.ceil:
+                room = s.select(room < 0, s.min(room + stride - 1, 0), room)
+            s.require(room >= (-stride if overhang else 0), "a window of {} does not fit in sizes {}", self.kernel, tuple(sizes))
+            count = (room + stride) // stride
             if self.ceil:  # a window must start inside the input or the padding before it
                 count = s.select((count - 1) * stride >= size + before, count - 1, count)
             result.append(count)
