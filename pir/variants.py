@@ -79,7 +79,7 @@ class Recipe:
     @staticmethod
     def from_plain(plain: Mapping[str, Any]) -> Recipe:
         fields = {name: _frozen(value) for name, value in plain.items()}
-        return Recipe(**fields | {"model": base64.b64decode(plain["model"])})
+        return Recipe(base64.b64decode(fields.pop("model")), **fields)
 
 
 def _shape(x: Any) -> tuple[int, ...]:

@@ -19,6 +19,25 @@ def model(text, opset=21, **initializers):
     return result
 
 
+def single(op, inputs, outputs=1, opset=21, **attributes):
+    """A model of one node, and its feed. The first input is fed and has dynamic sizes; the others are constants."""
+    names = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
+    results = [f"y{i}" for i in range(outputs)]
+    helper, first = onnx.helper, inputs[0]
+    graph = helper.make_graph(
+        [helper.make_node(op, names, results, **attributes)],
+        op,
+        [helper.make_tensor_value_info("x0", helper.np_dtype_to_tensor_dtype(first.dtype), [None] * first.ndim)],
+        list(map(helper.make_empty_tensor_value_info, results)),
+        [
+            onnx.numpy_helper.from_array(np.asarray(x), name)
+            for name, x in zip(names[1:], inputs[1:], strict=True)
+            if name
+        ],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10), {"x0": first}
+
+
 def imported(proto):
     return parse_onnx(proto.SerializeToString()).program()
 

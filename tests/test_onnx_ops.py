@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import onnx
 import pytest
-from onnx_support import assert_as_onnxruntime, imported, model, normal
+from onnx_support import assert_as_onnxruntime, imported, model, normal, single
 from support import assert_matches, checked, run, to_host
 
 import pir
@@ -13,25 +13,6 @@ from pir import onnx_backend
 from pir.dialects.control import WhileOp, walk
 from pir.dialects.program import Module
 from pir.formats.onnx.rules import RULES
-
-
-def single(op, inputs, outputs=1, opset=21, **attributes):
-    """A model of one node, and its feed. The first input is fed and has dynamic sizes; the others are constants."""
-    names = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
-    results = [f"y{i}" for i in range(outputs)]
-    helper, first = onnx.helper, inputs[0]
-    graph = helper.make_graph(
-        [helper.make_node(op, names, results, **attributes)],
-        op,
-        [helper.make_tensor_value_info("x0", helper.np_dtype_to_tensor_dtype(first.dtype), [None] * first.ndim)],
-        list(map(helper.make_empty_tensor_value_info, results)),
-        [
-            onnx.numpy_helper.from_array(np.asarray(x), name)
-            for name, x in zip(names[1:], inputs[1:], strict=True)
-            if name
-        ],
-    )
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10), {"x0": first}
 
 
 def ops_in(program):

@@ -17,6 +17,8 @@ from pir.formats.compose.sizes import Size, all_static, along, is_number
 
 MODES = ("nearest", "linear", "cubic")
 ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+CEIL_TO_SHRINK = "ceil_to_shrink"
+"""One more rounding: up on an axis that shrinks, and down on others."""
 COORDINATES = (
     "half_pixel",
     "half_pixel_symmetric",
@@ -59,10 +61,12 @@ def resize(b: Builder, x: Value, targets: Mapping[int, Target], method: Method) 
         source = _sources(b, old, target, method.coordinates)
         if crops:
             outside = outside | along(b, (source < 0) | (source > old - 1), axis, x.rank)
+        scale = _real(b, target.size) / old if target.scale is None else _real(b, target.scale)
+        if method.coordinates == "tf_half_pixel_for_nn":  # the one rule that would move an axis that it does not scale
+            source = b.where(scale == 1, source - 0.5, source)
         if method.mode == "nearest":
-            result = _take(b, result, _nearest(b, source, method.rounding), axis)
+            result = _take(b, result, _nearest(b, source, scale, method.rounding), axis)
         else:
-            scale = _real(b, target.size) / old if target.scale is None else _real(b, target.scale)
             result = _interpolate(b, result, source, scale, axis, method)
     if not exact and x.dtype.kind != "f":
         result = b.clip(b.round(result), *(float(extreme(x.dtype, high)) for high in (False, True)))
@@ -108,7 +112,9 @@ def _sources(b: Builder, old: Value, target: Target, rule: str) -> Value:
     return b.where(new > 1, centred, 0) if rule == "pytorch_half_pixel" else centred
 
 
-def _nearest(b: Builder, source: Value, rounding: str) -> Value:
+def _nearest(b: Builder, source: Value, scale: Value, rounding: str) -> Value:
+    if rounding == CEIL_TO_SHRINK:
+        return b.where(scale < 1, b.ceil(source), b.floor(source))
     if rounding in ("floor", "ceil"):
         return getattr(b, rounding)(source)
     return b.ceil(source - 0.5) if rounding == "round_prefer_floor" else b.floor(source + 0.5)

@@ -87,7 +87,7 @@ def roi_align(
 ) -> Value:
     """Pools each (x1, y1, x2, y2) of `boxes`, in the image that `images` names, to `size` by "mean" or "max".
 
-    Each cell takes `samples` points along each axis, or with 0 about one for each pixel.
+    Each cell takes `samples` points along each axis, or with 0 about one for each pixel: an empty box then gives 0.
     """
     wide = wide_dtype(x.dtype)
     boxes = boxes.astype(wide) * scale - (0.5 if half_pixel else 0)
@@ -100,7 +100,7 @@ def roi_align(
         offsets = (positions(b, count, 2 * axis + 1, 4).astype(wide) + 0.5) / count.astype(wide)
         source = start + (positions(b, size[axis], 2 * axis, 4).astype(wide) + offsets) * cell
         length = b.dim(x, 2 + axis).astype(wide)
-        near = (source >= -1) & (source <= length)
+        near = (source >= -1) & (source <= length) & ((cell > 0) | (samples > 0))
         return [(tap, b.where(near, w, 0)) for tap, w in taps_around(b, b.clip(source, 0, length - 1), "linear")]
 
     def pool(i: Value, results: Value) -> list[Value]:

@@ -155,15 +155,19 @@ def _tap_positions(b: Builder, x: Value, pooled: Value, window: Window) -> list[
 
 
 def average_pool(b: Builder, x: Value, window: Window, count_padding: bool = False) -> Value:
-    """The mean under each window. What `ceil` adds past the padding never counts."""
+    """The mean under each window. What lies past the padding never counts, and the mean of nothing is 0."""
     total = sum_pool(b, x.astype(wide_dtype(x.dtype)), window)
     sizes, widths = b.dims(x)[2:], window.widths(b, b.dims(x)[2:])
-    if not window.ceil and (count_padding or all(is_number(width, 0) for pair in widths for width in pair)):
+    steps = zip(x.shape[2:], window.extents, window.strides, strict=True)
+    inside = not window.ceil and all(stride == 1 or (size or 0) >= extent for size, extent, stride in steps)
+    if inside and (count_padding or all(is_number(width, 0) for pair in widths for width in pair)):
         return (total / math.prod(window.kernel)).astype(x.dtype)
     counts = []
     for axis, taps in enumerate(_tap_positions(b, x, total, window)):
         before, after = widths[axis] if count_padding else (0, 0)
-        counts.append(along(b, ((taps >= -before) & (taps < sizes[axis] + after)).sum(1), axis, len(sizes)))
+        counts.append(
+            along(b, b.maximum(((taps >= -before) & (taps < sizes[axis] + after)).sum(1), 1), axis, len(sizes))
+        )
     return (total / b.value(math.prod(counts)).astype(total.dtype)).astype(x.dtype)
 
 

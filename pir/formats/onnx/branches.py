@@ -13,16 +13,21 @@ from typing import Any
 from xdsl.ir import Block, SSAValue
 
 from pir.dialects.builder import Builder
-from pir.dialects.control import IfOp, YieldOp, terminator
-from pir.dialects.types import ArrayType, TensorType, Type, join
+from pir.dialects.control import IfOp, YieldOp
+from pir.dialects.types import F16, F32, ArrayType, DType, TensorType, Type, join
 from pir.dialects.value import Value
 from pir.errors import LoadError, VerifyError
 from pir.formats.onnx.items import Item, Maybe, flatten, unflatten
 from pir.formats.onnx.limits import check_nesting
+from pir.formats.onnx.precision import Half, converted, like, marked
 
 Build = Callable[[], Sequence[Any]]
 MAX_RANKED_INPUTS = 4
 """How many inputs of one node may be of uncertain rank: it is built for every combination."""
+
+
+def is_unranked(x: Any) -> bool:
+    return isinstance(x, Value) and isinstance(type_ := x.type, TensorType) and not type_.ranked
 
 
 class Branches:
@@ -38,12 +43,29 @@ class Branches:
         if isinstance(item, Maybe):
             return item
         of_sequence = isinstance(item.type, ArrayType)
-        items = item if of_sequence else self.b.append(self.b.array(item.dtype), item)
+        items = item if of_sequence else self.part(self.b.append(self.b.array(item.dtype), item), item)
         return Maybe(self.b.constant(True), items, of_sequence)
 
     def content(self, item: Item) -> Value:
         """What an optional holds; any other value as it is."""
-        return item if isinstance(item, Value) else item.items if item.of_sequence else item.items[0]
+        if isinstance(item, Value):
+            return item
+        return item.items if item.of_sequence else self.part(item.items[0], item.items)
+
+    # Float16
+
+    def widened(self, x: Value) -> Value:
+        """`x`, or for a float16 value a `Half`."""
+        return marked(self._converted(x, F32), True) if x.dtype == F16 else x
+
+    def declared(self, x: Value) -> Value:
+        """`x` in the dtype that the model declares for it."""
+        return self._converted(x, F16) if isinstance(x, Half) else x
+
+    def _converted(self, x: Value, dtype: DType) -> Value:
+        if isinstance(x.type, TensorType) and self.candidates(x):
+            return self.for_each_rank([marked(x, False)], [0], lambda ranked: [ranked.astype(dtype)])[0]
+        return self.note(converted(x, dtype), [TensorType(dtype, type_.shape) for type_ in self.candidates(x)])
 
     # Ranks
 
@@ -56,6 +78,31 @@ class Branches:
         """Notes that `x` is one of `sources`, or an element of them, or an array of them."""
         return self.note(x, (type_ for source in sources for type_ in self.candidates(source)))
 
+    def part(self, x: Value, source: Value) -> Value:
+        """`x`, an element of `source` or an array of it, with all that is noted of that."""
+        return like(self.merge(x, [source]), source)
+
+    def stacked(self, items: Value, axis: int = 0, new_axis: bool = True) -> Value:
+        """The elements of an array as one tensor."""
+        b, types = self.b, self.candidates(items)
+        join_items = b.array_stack if new_axis else b.array_concat
+        if isinstance(items.type, ArrayType) and items.type.element.ranked or not types:
+            self.lacked_rank |= not types
+            return like(join_items(items, axis), items)
+
+        def joined(rank: int) -> list[Value]:
+            return [b.refine(join_items(items, b.axis(axis, rank)), [None] * rank)]
+
+        def attempt(rank: int, *others: int) -> Sequence[Value]:
+            if not others:
+                return joined(rank)
+            found = b.dim(b.shape(items[0]), 0) + int(new_axis) == rank
+            return self.branch(found, lambda: joined(rank), lambda: attempt(*others))
+
+        ranks = [len(type_.shape) + new_axis for type_ in types]
+        none = [b.zeros([0] * ranks[-1], items.dtype)]
+        return like(self.branch(b.length(items) > 0, lambda: attempt(*ranks), lambda: none)[0], items)
+
     def note(self, x: Value, types: Iterable[TensorType]) -> Value:
         """Notes that `x`, or each of its elements, is of one of `types`."""
         if not (x.type.element if isinstance(x.type, ArrayType) else x.type).ranked:
@@ -66,22 +113,28 @@ class Branches:
         return x
 
     def for_each_rank(
-        self, arguments: Sequence[Any], positions: Iterable[int], build: Callable[..., Sequence[Any]]
+        self,
+        arguments: Sequence[Any],
+        positions: Iterable[int],
+        build: Callable[..., Sequence[Any]],
+        alike: bool = False,
     ) -> Sequence[Any]:
-        """`build(*arguments)`, with a static rank for the tensors at `positions`."""
-        tensors = [(i, x) for i in positions if isinstance(x := arguments[i], Value) and isinstance(x.type, TensorType)]
-        unranked = [(i, x) for i, x in tensors if not x.ranked]
+        """`build(*arguments)`, with a static rank for the tensors at `positions`. With `alike`, they all have one."""
+        unranked = [(i, x) for i in positions if is_unranked(x := arguments[i])]
         if not unranked:
             return build(*arguments)
         b, (position, x) = self.b, unranked[0]
-        if not self.candidates(x) or len(unranked) > MAX_RANKED_INPUTS:
+        if not self.candidates(x) or (len({y.ssa for _, y in unranked}) > MAX_RANKED_INPUTS and not alike):
             self.lacked_rank = True
             raise VerifyError(f"the rank of input {position + 1} is not known before the run; declare its shape")
 
         def attempt(type_: TensorType, *others: TensorType) -> Sequence[Any]:
             def refined() -> Sequence[Any]:
                 ranked = b.narrowed(x, type_)
-                narrower = [ranked if isinstance(y, Value) and y.ssa is x.ssa else y for y in arguments]
+                narrower = [like(ranked, y) if isinstance(y, Value) and y.ssa is x.ssa else y for y in arguments]
+                for i, y in unranked if alike else ():
+                    if is_unranked(narrower[i]):
+                        narrower[i] = like(b.refine(y, [None] * ranked.rank), y)
                 return self.for_each_rank(narrower, [i for i, _ in unranked], build)
 
             if not others:
@@ -108,13 +161,17 @@ class Branches:
             except VerifyError as error:
                 block.drop_all_references()
                 errors[taken] = error
+            except LoadError:  # the node may be tried again
+                for built in (block, *(other for other, _ in sides)):
+                    built.drop_all_references()
+                raise
         if not sides:
             raise errors[True]
         for taken, problem in errors.items():
             message = f"node {problem.place.node!r}: {problem.message}" if problem.place.node else problem.message
             condition = b.check(condition, ~condition if taken else condition, message)
             with b.inside(block := Block()):
-                stand_ins = [self._stand_in(x.type) for x in flatten(sides[0][1])]
+                stand_ins = [like(self._stand_in(x.type), x) for x in flatten(sides[0][1])]
             sides.insert(not taken, (block, unflatten(stand_ins, sides[0][1])))
         return self._joined(condition, sides)
 
@@ -128,12 +185,16 @@ class Branches:
         if len(first) != len(second):
             raise LoadError(f"its branches give {len(first)} and {len(second)} outputs")
         optional = [isinstance(x, Maybe) or isinstance(y, Maybe) for x, y in zip(first, second, strict=True)]
+        yielded = []
         for block, items in sides:
             with b.inside(block):
                 items = [self.optional(x) if wrap else x for x, wrap in zip(items, optional, strict=True)]
-                b.emit_all(YieldOp, *flatten(items))
-        blocks = [block for block, _ in sides]
-        results = b.insert(IfOp.make([condition.ssa], at=b.place, blocks=blocks))
-        for index, result in enumerate(results):
-            self.merge(result, b.wrap([terminator(block).operands[index] for block in blocks]))
-        return unflatten(results, items)
+                yielded.append(flatten(items))
+        wide = [isinstance(x, Half) or isinstance(y, Half) for x, y in zip(*yielded, strict=True)]
+        for (block, _), values in zip(sides, yielded, strict=True):
+            with b.inside(block):
+                values[:] = [self.widened(x) if half else x for x, half in zip(values, wide, strict=True)]
+                b.emit_all(YieldOp, *values)
+        results = b.insert(IfOp.make([condition.ssa], at=b.place, blocks=[block for block, _ in sides]))
+        noted = [self.merge(x, sources) for x, *sources in zip(results, *yielded, strict=True)]
+        return unflatten(map(marked, noted, wide), items)

@@ -18,6 +18,8 @@ from pir.dialects.value import Value
 from pir.errors import LoadError
 from pir.formats.onnx import proto
 from pir.formats.onnx.branches import Branches
+from pir.formats.onnx.derived import Derived
+from pir.formats.onnx.empties import Empties
 from pir.formats.onnx.tensors import held_as, read_tensor
 
 
@@ -29,6 +31,8 @@ class Importer:
         self.path, self.file = path if held is None else None, str(path or "")
         self.functions = {(proto.domain_of(f), f.name, f.overload): f for f in model.functions}
         self.branches = Branches(self.b)
+        self.derived = Derived(self.branches)
+        self.empties = Empties(self.b)
         self.converted = 0
         self.trips: list[Value] = []
         """The trip number of each loop around the node that is being converted, for its random numbers."""
@@ -71,7 +75,7 @@ class Importer:
 
 
 @dataclass
-class Frame:
+class Invocation:
     """What the model, or one call of a function, gives to all graphs within it."""
 
     opsets: dict[str, int]

@@ -18,7 +18,7 @@ from pir.errors import NOWHERE, LoadError, PirError, Place, UnsupportedError
 from pir.files import check_contents, reading
 from pir.formats.onnx import proto, standard, wire
 from pir.formats.onnx import recipe as recipes
-from pir.formats.onnx.importer import Frame, Importer
+from pir.formats.onnx.importer import Importer, Invocation
 from pir.formats.onnx.items import Item, Maybe
 from pir.formats.onnx.limits import check_nesting, check_nodes
 from pir.formats.onnx.order import sort_model
@@ -112,11 +112,18 @@ def _convert(importer: Importer, graph: proto.Graph, opsets: list[proto.Opset], 
     with importer.b.located(Place(importer.file)):
         parameters = graph.parameters() + [info for info in graph.inputs if info.name in variant.given]
         inputs = [_add_input(importer, info, variant) for info in parameters]
-        outputs = Scope(importer, Frame(proto.versions(opsets))).run(graph, parameters, inputs)
-        return [
+        tied = {pair for pairs in recipes.tied_dimensions([] if variant.untied else parameters) for pair in pairs}
+        for info, x in zip(parameters, inputs, strict=True):
+            if isinstance(x, Value) and x.ranked:
+                importer.empties.note(
+                    x, (i for i, size in enumerate(x.shape) if not size and (info.name, i) not in tied)
+                )
+        outputs = Scope(importer, Invocation(proto.versions(opsets))).run(graph, parameters, inputs)
+        values = [
             x.items if isinstance(x, Maybe) and unwrapped(info.kind)[2] else importer.branches.content(x)
             for info, x in zip(graph.outputs, outputs, strict=True)
         ]
+        return [importer.branches.declared(x) for x in values]
 
 
 def _finish(importer: Importer, graph: proto.Graph, outputs: list[Value]) -> Module:

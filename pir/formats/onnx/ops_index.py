@@ -15,12 +15,12 @@ from pir.formats.onnx.node import Node
 from pir.formats.onnx.rules import choice, rule
 
 
-@rule("Gather")
+@rule("Gather", float16="exact")
 def gather(n: Node, x: Value, indices: Value, *, axis: int = 0) -> Value:
     return n.b.gather(x, [indices], axis)
 
 
-@rule("GatherElements")
+@rule("GatherElements", float16="exact")
 def gather_elements(n: Node, x: Value, indices: Value, *, axis: int = 0) -> Value:
     return indexing.take_along(n.b, x, indices, axis)
 
@@ -32,7 +32,7 @@ def _coordinates(n: Node, indices: Value, depth: int) -> list[Value]:
     return [n.b.index(indices, i, -1) for i in range(depth)]
 
 
-@rule("GatherND")
+@rule("GatherND", float16="exact")
 def gather_nd(n: Node, x: Value, indices: Value, *, batch_dims: int = 0) -> Sequence[Value]:
     b, (*dims, depth) = n.b, n.b.dims(indices)
     if not 0 <= batch_dims <= len(dims):
@@ -82,7 +82,7 @@ def scatter_elements(
     )
 
 
-@rule("TensorScatter")
+@rule("TensorScatter", float16="exact")
 def tensor_scatter(
     n: Node, cache: Value, update: Value, starts: Value | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Value:
@@ -95,20 +95,21 @@ def tensor_scatter(
     return b.scatter(cache, grid, update)
 
 
-@rule("NonZero")
+@rule("NonZero", float16="exact")
 def non_zero(n: Node, x: Value) -> Value:
-    return n.b.stack(n.b.nonzero(x)) if x.rank else n.b.zeros([0, x.astype(bool).astype(I64)], I64)
+    return n.b.stack(n.b.nonzero(x if x.rank else x[None]))
 
 
-@rule("Compress")
+@rule("Compress", float16="exact")
 def compress(n: Node, x: Value, condition: Value, *, axis: int | None = None) -> Value:
-    (kept,) = n.b.nonzero(condition)
-    return n.b.gather(x.reshape(-1) if axis is None else x, [kept], axis or 0)
+    x = x.reshape(-1) if axis is None else x
+    (kept,) = n.b.nonzero(condition[: n.b.dims(x)[n.b.axis(axis or 0, x.rank)]])
+    return n.b.gather(x, [kept], axis or 0)
 
 
-@rule("OneHot")
+@rule("OneHot", dtypes=(2,))
 def one_hot(n: Node, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
-    b, axis, indices = n.b, n.b.axis(axis, indices.rank + 1), indices.astype(I64)
+    b, axis, indices = n.b, n.b.axis(axis, indices.rank + 1), n.b.signed(indices)
     count = n.size((depth if (fixed := b.known(depth)) is None else b.constant(fixed)).astype(I64))
     hot = b.unsqueeze(b.where(indices < 0, indices + count, indices), axis) == positions(
         b, count, axis, indices.rank + 1
@@ -116,7 +117,7 @@ def one_hot(n: Node, indices: Value, depth: Value, values: Value, *, axis: int =
     return b.where(hot, values[1], values[0])
 
 
-@rule("ReverseSequence")
+@rule("ReverseSequence", float16="exact")
 def reverse_sequence(n: Node, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
     if {batch_axis, time_axis} != {0, 1}:
         raise LoadError("batch_axis and time_axis must be 0 and 1, in either order")

@@ -60,7 +60,7 @@ def window_of(
         raise LoadError("the size of the window must be known before the run")
     same = {"SAME_UPPER": "upper", "SAME_LOWER": "lower"}.get(auto_pad, "")
     explicit = auto_pad in ("", "NOTSET")
-    return windows.Window.of(kernel, strides, dilations, pads if explicit else (), same, bool(ceil) and explicit)
+    return windows.Window.of(kernel, strides, dilations, pads if explicit else (), same, bool(ceil) and not same)
 
 
 def filters_of(n: Node, filters: Value, kernel_shape: Ints) -> Value:
@@ -107,7 +107,14 @@ def conv_transpose(
     filters = filters_of(n, filters, kernel_shape)
     window = window_of(x, filters.shape[2:], strides, dilations, pads, auto_pad)
     sizes = output_shape[-len(window.kernel) :]
-    window = window._replace(same=window.same or "lower") if sizes else window
+    if sizes:
+        window = window._replace(same=window.same or "lower")
+    elif window.same:  # it only crops, so a window that is smaller than its stride gives less than size times stride
+        steps = zip(window.extents, window.strides, output_padding or [0] * len(window.kernel), strict=True)
+        before, after = zip(
+            *(window.halves(max(extent + more - stride, 0)) for extent, stride, more in steps), strict=True
+        )
+        window = window._replace(pads=[*before, *after], same="")
     result = windows.conv_transpose(n.b, x, filters, window, group, output_padding, sizes)
     return result if bias is None else result + per_channel(n.b, bias, x.rank)
 
@@ -151,7 +158,7 @@ def pool(
     window = window_of(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     if n.op == "LpPool":
         return windows.lp_pool(n.b, x, window, p)
-    if count_include_pad and max(window.dilations) > 1:
+    if count_include_pad and window.ceil and max(window.dilations) > 1:
         # The standard's reference counts what `ceil_mode` adds past the padding. PyTorch does not, and its exports
         # rely on that; but it has no dilated average, so here nothing stands against the reference.
         total = windows.sum_pool(n.b, x.astype(wide_dtype(x.dtype)), window)
@@ -185,7 +192,7 @@ def max_unpool(
     return b.scatter(b.zeros([math.prod(dims)], x.dtype), [indices.astype(I64)], x).reshape(dims)
 
 
-@rule("BatchNormalization")
+@rule("BatchNormalization", dtypes=(0, 3, 4))
 def batch_norm(
     n: Node,
     x: Value,
@@ -199,8 +206,10 @@ def batch_norm(
     training_mode: int = 0,
     spatial: int = 1,
 ) -> list[Value]:
-    if not spatial:
-        raise LoadError("spatial=0 is not supported")
+    if not spatial and scale.rank > 1:  # each position has its own statistics
+        rows = x.reshape(n.b.dims(x)[0], n.b.count(scale))
+        scale, bias, mean, variance = (v.reshape(-1) for v in (scale, bias, mean, variance))
+        return [norms.batch_norm(n.b, rows, scale, bias, mean, variance, epsilon).reshape(n.b.dims(x))]
     if not training_mode:
         return [norms.batch_norm(n.b, x, scale, bias, mean, variance, epsilon)]
     axes = [0, *range(2, x.rank)]
@@ -212,7 +221,7 @@ def batch_norm(
     return [norms.scale_channels(n.b, n.b.normalize(x, axes, epsilon), scale, bias), *running]
 
 
-@rule("LayerNormalization")
+@rule("LayerNormalization", dtypes=(0, None, None))
 def layer_norm(
     n: Node,
     x: Value,
@@ -231,7 +240,7 @@ def layer_norm(
     return [result, mean, 1 / b.sqrt(variance + epsilon)]
 
 
-@rule("RMSNormalization")
+@rule("RMSNormalization", dtypes=(1,))
 def rms_norm(n: Node, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
     return norms.rms_norm(n.b, x, range(n.b.axis(axis, x.rank), x.rank), epsilon).astype(scale.dtype) * scale
 
@@ -250,6 +259,12 @@ def group_norm(
         sizes = [num_groups, b.dims(x)[1] // num_groups]
         scale, bias = (b.broadcast_to(v[:, None], sizes).reshape(-1) for v in (scale, bias))
     return norms.group_norm(b, x, num_groups, scale, bias, epsilon)
+
+
+@rule("MeanVarianceNormalization")
+def mean_variance_norm(n: Node, x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    mean, variance = norms.moments(n.b, x, axes or range(x.rank))
+    return (x - mean) / (n.b.sqrt(variance) + epsilon)
 
 
 @rule("LpNormalization")

@@ -10,11 +10,12 @@ from pir.dialects import elementwise as ew
 from pir.dialects import logic, math
 from pir.dialects.base import OPS
 from pir.dialects.bits import BitCastOp
-from pir.dialects.types import F64
+from pir.dialects.types import F16, F64, DType
 from pir.dialects.value import Value
 from pir.formats.compose import activations
 from pir.formats.onnx.items import Item
 from pir.formats.onnx.node import Node
+from pir.formats.onnx.precision import is_half, marked
 from pir.formats.onnx.rules import choice, rule
 from pir.formats.onnx.tensors import dtype_of
 
@@ -39,7 +40,7 @@ _BINARY = {
 _VARIADIC = {"Max": ew.MaxOp, "Min": ew.MinOp, "Sum": ew.AddOp, "Mean": ew.AddOp}
 
 
-@rule("Identity")
+@rule("Identity", float16="own")
 def identity(n: Node, x: Item) -> Item:
     return x
 
@@ -49,7 +50,7 @@ def unary(n: Node, x: Value) -> Value:
     return n.b.emit(_UNARY[n.op], x)
 
 
-@rule("Floor", "Ceil", "Round")
+@rule("Floor", "Ceil", "Round", float16="exact")
 def rounding(n: Node, x: Value) -> Value:
     return n.b.emit(OPS[f"pir.{n.op.lower()}"], x) if x.dtype.kind == "f" else x
 
@@ -69,7 +70,8 @@ def binary(n: Node, x: Value, y: Value) -> Value:
     return n.b.emit(_BINARY[n.op], x, y)
 
 
-@rule(*_VARIADIC)
+@rule("Max", "Min", float16="exact")
+@rule("Sum", "Mean")
 def variadic(n: Node, first: Value, *rest: Value) -> Value:
     total = functools.reduce(lambda x, y: n.b.emit(_VARIADIC[n.op], x, y), rest, first)
     return total / (1 + len(rest)) if n.op == "Mean" else total
@@ -83,7 +85,9 @@ def mod(n: Node, x: Value, y: Value, *, fmod: int = 0) -> Value:
 @rule("Pow")
 def power(n: Node, x: Value, y: Value) -> Value:
     if x.dtype.kind == "f":
-        return x ** y.astype(x.dtype)
+        small = y.const is not None and y.dtype.kind != "f" and (abs(y.const.astype(float)) < 2**24).all()
+        wide = x.dtype if small else np.result_type(x.dtype, y.dtype)  # so that an odd exponent stays odd
+        return (x.astype(wide) ** y.astype(wide)).astype(x.dtype)
     if y.dtype.kind == "f":
         return (x.astype(F64) ** y.astype(F64)).astype(x.dtype)
     exponent = y.astype(x.dtype)
@@ -102,7 +106,7 @@ def where(n: Node, condition: Value, x: Value, y: Value) -> Value:
     return n.b.emit(logic.SelectOp, condition, x, y)
 
 
-@rule("Clip")
+@rule("Clip", float16="exact")
 def clip(
     n: Node,
     x: Value,
@@ -112,6 +116,11 @@ def clip(
     min: float | None = None,
     max: float | None = None,
 ) -> Value:
+    if x.dtype.kind == "f" and (
+        x.dtype != F16 or n.opset >= 12
+    ):  # a bound that is left out is the largest number, and not infinity
+        largest = float(np.finfo(np.float32 if n.opset < 11 and x.dtype == F64 else x.dtype).max)
+        min, max = -largest if min is None else min, largest if max is None else max
     return n.b.clip(x, min if low is None else n.scalar(low), max if high is None else n.scalar(high))
 
 
@@ -120,22 +129,27 @@ def is_nan(n: Node, x: Value) -> Value:
     return x != x
 
 
-@rule("IsInf")
+@rule("IsInf", float16="own")
 def is_inf(n: Node, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    x = n.branches.declared(x)
     if detect_negative and detect_positive:
         return abs(x) == np.inf
     return x == (np.inf if detect_positive else -np.inf if detect_negative else np.nan)
 
 
-@rule("Cast")
+@rule("Cast", float16="own")
 def cast(n: Node, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     """`saturate` and `round_mode` concern only 8-bit floats."""
-    return x.astype(dtype_of(to))
+    return _cast(x, dtype_of(to))
 
 
-@rule("BitCast")
+def _cast(x: Value, dtype: DType) -> Value:
+    return x if dtype == F16 and is_half(x) else marked(x, False).astype(dtype)
+
+
+@rule("BitCast", float16="own")
 def bit_cast(n: Node, x: Value, *, to: int) -> Value:
-    dtype = dtype_of(to)
+    x, dtype = n.branches.declared(x), dtype_of(to)
     bits = n.b.emit(
         BitCastOp,
         x.astype(np.uint8) if x.dtype.kind == "b" else x,
@@ -144,9 +158,9 @@ def bit_cast(n: Node, x: Value, *, to: int) -> Value:
     return bits.astype(dtype)
 
 
-@rule("CastLike")
+@rule("CastLike", float16="own")
 def cast_like(n: Node, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return x.astype(like.dtype)
+    return _cast(x, F16 if is_half(like) else like.dtype)
 
 
 _PLAIN = {"Softplus": activations.softplus, "Softsign": activations.softsign, "Mish": activations.mish}

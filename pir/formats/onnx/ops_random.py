@@ -11,7 +11,7 @@ from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import F64, DType
 from pir.dialects.value import Value
 from pir.errors import LoadError
-from pir.formats.compose import random
+from pir.formats.compose import random, searching
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.rules import RULES, Ints, rule
 from pir.formats.onnx.tensors import dtype_of
@@ -33,7 +33,7 @@ def _form(n: Node, like: Value | None, shape: Ints | None, dtype: int | None) ->
     return (shape or []) if like is None else n.b.dims(like), kind
 
 
-@rule("RandomUniform", "RandomUniformLike")
+@rule("RandomUniform", "RandomUniformLike", float16="exact")
 def uniform(
     n: Node,
     like: Value | None = None,
@@ -47,7 +47,7 @@ def uniform(
     return low + (high - low) * random.uniform(n.b, _key(n, seed), *_form(n, like, shape, dtype))
 
 
-@rule("RandomNormal", "RandomNormalLike")
+@rule("RandomNormal", "RandomNormalLike", float16="exact")
 def normal(
     n: Node,
     like: Value | None = None,
@@ -69,10 +69,10 @@ def bernoulli(n: Node, x: Value, *, dtype: int | None = None, seed: float | None
 
 @rule("Multinomial")
 def multinomial(n: Node, x: Value, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None) -> Value:
-    b, (batch, _) = n.b, n.b.dims(x)
+    b, (batch, classes) = n.b, n.b.dims(x)
     totals = b.softmax(x.astype(F64)).cumsum(1)
     points = random.uniform(b, _key(n, seed), [batch, sample_size], F64) * totals[:, -1:]
-    return (totals[:, None, :-1] <= points[:, :, None]).sum(2).astype(dtype_of(dtype))
+    return b.minimum(searching.search_sorted(b, totals, points, right=True), classes - 1).astype(dtype_of(dtype))
 
 
 @rule("Dropout")

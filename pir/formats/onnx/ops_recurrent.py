@@ -11,6 +11,7 @@ from pir.dialects.value import Value
 from pir.errors import LoadError
 from pir.formats.compose import activations as functions
 from pir.formats.compose import recurrent
+from pir.formats.compose.sizes import pick
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.rules import Floats, Texts, choice, rule
 
@@ -85,6 +86,8 @@ def layer(
         else b.refine(s.transpose(1, 0, 2) if layout else s, [count, x.shape[1], size])
         for s in ((initial_h, initial_c) if n.op == "LSTM" else (initial_h,))
     ]
+    # A sequence of length 0 ends in a state of zeros, and not in its initial one.
+    some = b.dims(x)[0] > 0 if lengths is None else lengths[:, None] > 0
     outputs, states = [], []
     for i in range(count):
         own = applied[i * len(usual) : (i + 1) * len(usual)]
@@ -99,7 +102,7 @@ def layer(
         inputs, reverse = recurrent.project(x, weights[i], *biases), i == 1 or direction == "reverse"
         output, state = recurrent.run(b, cell, inputs, [s[i] for s in initial], lengths, reverse)
         outputs.append(output)
-        states.append(state)
+        states.append(state if initial_h is initial_c is None else [pick(b, some, s, b.zeros_like(s)) for s in state])
     y = b.stack(outputs, 1)
     return [
         y.transpose(2, 0, 1, 3) if layout else y,

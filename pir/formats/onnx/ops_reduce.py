@@ -31,6 +31,13 @@ _REDUCTIONS: dict[str, Callable[[Builder, Value, Fold], Value]] = {
 }
 
 
+def _folded(b: Builder, x: Value, how: str, axes: list[int], keep: bool) -> Value:
+    if how == "mean" and not all(x.shape[axis] for axis in axes):  # the mean of nothing is 0
+        x = x.floating()
+        return x.sum(axes, keep) / b.maximum(b.count(x, axes), 1).astype(x.dtype)
+    return getattr(x, how)(axes, keep)
+
+
 @rule(*_REDUCTIONS)
 def reduce(
     n: Node, x: Value, which: Value | None = None, *, axes: Ints = (), keepdims: int = 1, noop_with_empty_axes: int = 0
@@ -40,12 +47,12 @@ def reduce(
     if all_static(listed):
         listed = sorted(set(b.axes(listed, x.rank)))
         keep = bool(keepdims) or n.op == "ReduceLogSumExp"
-        result = _REDUCTIONS[n.op](b, x, lambda y, how: getattr(y, how)(listed, keep)).astype(x.dtype)
+        result = _REDUCTIONS[n.op](b, x, lambda y, how: _folded(b, y, how, listed, keep)).astype(x.dtype)
         return b.squeeze(result, listed) if keep and not keepdims else result
     marked = marks(b, listed, x.rank)
 
     def fold_axis(y: Value, how: str, axis: int) -> Value:
-        return b.branch(marked[axis], lambda: [getattr(y, how)(axis, True)], lambda: [y])[0]
+        return b.branch(marked[axis], lambda: [_folded(b, y, how, [axis], True)], lambda: [y])[0]
 
     def fold(y: Value, how: str) -> Value:
         y = y.floating() if how == "mean" else y

@@ -18,7 +18,7 @@ def sequence_empty(n: Node, *, dtype: int = 1) -> Value:
     return n.b.array(dtype_of(dtype))
 
 
-@rule("SequenceConstruct")
+@rule("SequenceConstruct", float16="exact")
 def sequence_construct(n: Node, first: AnyRank, *rest: AnyRank) -> Value:
     items = n.b.array(first.dtype)
     for x in (first, *rest):
@@ -26,34 +26,34 @@ def sequence_construct(n: Node, first: AnyRank, *rest: AnyRank) -> Value:
     return n.branches.merge(items, [first, *rest])
 
 
-@rule("SequenceInsert")
+@rule("SequenceInsert", float16="exact")
 def sequence_insert(n: Node, items: Items, x: AnyRank, position: Value | None = None) -> Value:
     b = n.b
     longer = b.append(items, x) if position is None else b.emit(ArrayInsertOp, items, x, n.size(position))
     return n.branches.merge(longer, [items, x])
 
 
-@rule("SequenceAt")
+@rule("SequenceAt", float16="exact")
 def sequence_at(n: Node, items: Items, position: Value) -> Value:
     return n.branches.merge(items[n.size(position)], [items])
 
 
-@rule("SequenceErase")
+@rule("SequenceErase", float16="exact")
 def sequence_erase(n: Node, items: Items, position: Value | None = None) -> Value:
     return n.branches.merge(n.b.pop(items, None if position is None else n.size(position))[0], [items])
 
 
-@rule("SequenceLength")
+@rule("SequenceLength", float16="own")
 def sequence_length(n: Node, items: Items) -> Value:
     return n.b.length(items)
 
 
-@rule("ConcatFromSequence")
+@rule("ConcatFromSequence", float16="exact")
 def concat_from_sequence(n: Node, items: Items, *, axis: int, new_axis: int = 0) -> Value:
-    return n.b.array_stack(items, axis) if new_axis else n.b.array_concat(items, axis)
+    return n.stacked(items, axis, bool(new_axis))
 
 
-@rule("SplitToSequence")
+@rule("SplitToSequence", float16="exact")
 def split_to_sequence(n: Node, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1) -> Value:
     b, axis = n.b, n.b.axis(axis, x.rank)
     length = b.dims(x)[axis]
@@ -82,7 +82,7 @@ def split_to_sequence(n: Node, x: Value, split: Value | None = None, *, axis: in
     return for_range(b, count, [b.array(x.dtype)], lambda i, items: [b.append(items, part(i))])[0]
 
 
-@rule("Optional")
+@rule("Optional", float16="own")
 def optional(n: Node, x: Item | None = None, *, type: proto.Kind | None = None) -> Maybe:
     if x is not None:
         return n.branches.optional(x)
@@ -91,11 +91,11 @@ def optional(n: Node, x: Item | None = None, *, type: proto.Kind | None = None) 
     return Maybe(n.b.constant(False), n.b.array(declared_type(type)[0].dtype), unwrapped(type)[1])
 
 
-@rule("OptionalHasElement")
+@rule("OptionalHasElement", float16="own")
 def optional_has_element(n: Node, x: Item | None = None) -> Value:
     return x.present if isinstance(x, Maybe) else n.b.constant(x is not None)
 
 
-@rule("OptionalGetElement")
+@rule("OptionalGetElement", float16="own")
 def optional_get_element(n: Node, x: Item) -> Value:
     return n.branches.content(x)

@@ -74,17 +74,17 @@ def eye_like(n: Node, x: Value, *, dtype: int | None = None, k: int = 0) -> Valu
     return (rows[:, None] + k == columns).astype(x.dtype if dtype is None else dtype_of(dtype))
 
 
-@rule("Shape")
+@rule("Shape", float16="own")
 def shape_of(n: Node, x: AnyRank, *, start: int = 0, end: int | None = None) -> Value:
     return n.b.vector(n.b.dims(x)[start:end]) if x.ranked else n.b.shape(x)[start:end]
 
 
-@rule("Size")
+@rule("Size", float16="own")
 def size_of(n: Node, x: AnyRank) -> Value:
     return n.b.count(x) if x.ranked else n.b.shape(x).prod()
 
 
-@rule("Reshape")
+@rule("Reshape", float16="exact")
 def reshape(n: Node, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     b = n.b
     if shape.size is None:
@@ -110,20 +110,19 @@ def _with_rest(x: Value, sizes: list[Any]) -> list[Any]:
     return sizes if remainder or not rest else [rest if isinstance(s, int) and s == -1 else s for s in sizes]
 
 
-@rule("Flatten")
+@rule("Flatten", float16="exact")
 def flatten(n: Node, x: Value, *, axis: int = 1) -> Value:
     axis, dims = axis if axis == x.rank else n.b.axis(axis, x.rank), n.b.dims(x)
     return x.reshape(math.prod(dims[:axis]), math.prod(dims[axis:]))
 
 
-@rule("Squeeze")
+@rule("Squeeze", float16="exact")
 def squeeze(n: Node, x: Value, which: Value | None = None, *, axes: Ints | None = None) -> Value | Sequence[Value]:
     b = n.b
-    if which is None and axes is None:
+    if not (listed := n.sizes(which, axes)):
         return _squeeze_all(n, x, x.rank)
-    listed = n.sizes(which, axes)
     if all_static(listed):
-        return b.squeeze(x, listed)
+        return b.squeeze(x, sorted(set(b.axes(listed, x.rank))))
     return b.reshape(x, dropped(b, b.dims(x), marks(b, listed, x.rank), len(listed)))
 
 
@@ -141,7 +140,7 @@ def _squeeze_all(n: Node, x: Value, rank: int) -> Sequence[Value]:
     )
 
 
-@rule("Unsqueeze")
+@rule("Unsqueeze", float16="exact")
 def unsqueeze(n: Node, x: Value, which: Value | None = None, *, axes: Ints | None = None) -> Value:
     if which is None and axes is None:
         raise LoadError("the axes are missing")
@@ -151,12 +150,12 @@ def unsqueeze(n: Node, x: Value, which: Value | None = None, *, axes: Ints | Non
     return b.reshape(x, spread(b, b.dims(x), marks(b, listed, x.rank + len(listed))))
 
 
-@rule("Transpose")
+@rule("Transpose", float16="exact")
 def transpose(n: Node, x: Value, *, perm: Ints | None = None) -> Value:
     return n.b.transpose(x, perm)
 
 
-@rule("Expand")
+@rule("Expand", float16="exact")
 def expand(n: Node, x: Value, shape: Value) -> Value:
     b, sizes = n.b, n.sizes(shape)
     sizes = [1] * (x.rank - len(sizes)) + sizes
@@ -166,19 +165,19 @@ def expand(n: Node, x: Value, shape: Value) -> Value:
     return b.broadcast_to(x, sizes)
 
 
-@rule("Tile")
+@rule("Tile", float16="exact")
 def tile(n: Node, x: Value, repeats: Value) -> Value:
     return layout.tile(n.b, x, n.sizes(repeats if repeats.size is not None else n.b.refine(repeats, [x.rank])))
 
 
-@rule("Concat")
+@rule("Concat", float16="exact", one_rank=True)
 def concat(n: Node, first: Value, *rest: Value, axis: int) -> Value:
     if any(x.dtype != first.dtype for x in rest):
         raise VerifyError(f"its inputs differ in dtype: {', '.join(str(x.dtype) for x in (first, *rest))}")
-    return n.b.concat([first, *rest], axis)
+    return n.importer.empties.concat([first, *rest], axis)
 
 
-@rule("Split")
+@rule("Split", float16="exact")
 def split_(
     n: Node, x: Value, lengths: Value | None = None, *, axis: int = 0, split: Ints = (), num_outputs: int | None = None
 ) -> list[Value]:
@@ -202,7 +201,7 @@ def split_(
     return parts
 
 
-@rule("Slice")
+@rule("Slice", float16="exact")
 def slice_(
     n: Node,
     x: Value,
@@ -222,11 +221,13 @@ def slice_(
     for axis, (start, stop, step) in per_axis(b, listed, bounds, (0, END, 1), x.rank).items():
         if not (isinstance(step, int) and step > 0) and not (isinstance(start, int) and start >= -1):
             start = at_least(b, start, -b.dims(x)[axis])  # backwards from before the start, ONNX takes one element
+        if not (isinstance(step, int) and step > 0):  # the largest integer means the end in either direction
+            stop = pick(b, (step < 0) & ((stop == END) | (stop == 2**31 - 1)), -END, stop)
         slices[axis] = slice(start, stop, step)
     return b.slice(x, slices)
 
 
-@rule("Pad")
+@rule("Pad", float16="exact")
 def pad(
     n: Node,
     x: Value,
@@ -247,22 +248,22 @@ def pad(
     )
 
 
-@rule("Trilu")
+@rule("Trilu", float16="exact")
 def trilu(n: Node, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     return layout.triangle(n.b, x, 0 if k is None else n.size(k), bool(upper))
 
 
-@rule("DepthToSpace")
+@rule("DepthToSpace", float16="exact")
 def depth_to_space(n: Node, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     return layout.depth_to_space(n.b, x, blocksize, choice(mode, "mode", "DCR", "CRD") == "CRD")
 
 
-@rule("SpaceToDepth")
+@rule("SpaceToDepth", float16="exact")
 def space_to_depth(n: Node, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     return layout.space_to_depth(n.b, x, blocksize, choice(mode, "mode", "DCR", "CRD") == "CRD")
 
 
-@rule("CenterCropPad")
+@rule("CenterCropPad", float16="exact")
 def center_crop_pad(n: Node, x: Value, shape: Value, *, axes: Ints = ()) -> Value:
     b, widths = n.b, [(0, 0)] * x.rank
     for axis, size in zip(axes or range(x.rank), n.sizes(shape), strict=True):

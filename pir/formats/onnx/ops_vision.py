@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,9 @@ import numpy as np
 from pir.dialects.types import F64, I64
 from pir.dialects.value import Value
 from pir.errors import LoadError
+from pir.formats.compose import deformation, sampling, selection, windows
 from pir.formats.compose import resize as resizing
-from pir.formats.compose import sampling, selection, windows
-from pir.formats.compose.sizes import for_range, is_dim, move_axis, per_channel, positions, require
+from pir.formats.compose.sizes import for_range, is_dim, is_number, per_channel, pick, positions, require
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.rules import Floats, Ints, choice, rule
 
@@ -36,6 +38,16 @@ def _scaled(n: Node, size: Any, scale: Any, region: tuple[Any, Any] = (0.0, 1.0)
     scale = b.value(scale)
     # In float32, as the scales are: 10 times 0.7 is then 7, and not 6.
     return resizing.Target(_whole(n, b.value(size).astype(scale.dtype) * scale), scale, region)
+
+
+def _scaled_axes(n: Node, old: Sequence[Any], scales: Sequence[Any], regions: Sequence[Any]) -> list[resizing.Target]:
+    """Scales that change no size at all leave the tensor as it is."""
+    targets = [_scaled(n, *entry) for entry in zip(old, scales, regions, strict=True)]
+    changes = [t.size == size for t, size in zip(targets, old, strict=True) if not is_number(t.scale, 1)]
+    if any(isinstance(t.scale, float) and t.scale > 1 for t in targets) or not changes:
+        return targets
+    same = functools.reduce(operator.and_, changes)
+    return [t if is_number(t.scale, 1) else t._replace(scale=pick(n.b, same, 1.0, t.scale)) for t in targets]
 
 
 @rule("Resize")
@@ -83,7 +95,7 @@ def resize(
             new, scaling = [_whole(n, scale * b.value(was).astype(F64) + 0.5) for was in old], [scale] * count
         targets = list(map(resizing.Target, new, scaling, regions))
     elif scales is not None:
-        targets = [_scaled(n, *entry) for entry in zip(old, _reals(n, scales, count), regions, strict=True)]
+        targets = _scaled_axes(n, old, _reals(n, scales, count), regions)
     else:
         raise LoadError("it needs scales or sizes")
     return resizing.resize(b, x, dict(zip(listed, targets, strict=True)), method)
@@ -92,9 +104,12 @@ def resize(
 @rule("Upsample")
 def upsample(n: Node, x: Value, factors: Value | None = None, *, mode: str = "nearest", scales: Floats = ()) -> Value:
     listed = list(np.array(scales, np.float32)) if factors is None else _reals(n, factors, x.rank)
-    targets = {axis: _scaled(n, *entry) for axis, entry in enumerate(zip(n.b.dims(x), listed, strict=True))}
+    targets = dict(enumerate(_scaled_axes(n, n.b.dims(x), listed, [(0.0, 1.0)] * x.rank)))
     return resizing.resize(
-        n.b, x, targets, resizing.Method(choice(mode, "mode", "nearest", "linear"), "asymmetric", "floor")
+        n.b,
+        x,
+        targets,
+        resizing.Method(choice(mode, "mode", "nearest", "linear"), "asymmetric", resizing.CEIL_TO_SHRINK),
     )
 
 
@@ -105,6 +120,21 @@ def grid_sample(
     mode = choice(mode.removeprefix("bi"), "mode", *resizing.MODES)
     padding = choice(padding_mode, "padding_mode", "zeros", "border", "reflection")
     return sampling.grid_sample(n.b, x, grid, mode, padding, bool(align_corners))
+
+
+@rule("AffineGrid")
+def affine_grid(n: Node, theta: Value, size: Value, *, align_corners: int = 0) -> Value:
+    b, known = n.b, theta.shape[1]
+    batch, _, *sizes = n.sizes(size if known is None else b.refine(size, [known + 2]))
+    rank = len(sizes)
+    theta = b.refine(theta, [None, rank, rank + 1])
+    theta = b.unsqueeze(require(b, theta, b.dims(theta)[0] == batch, "the batch sizes differ"), range(1, rank + 1))
+    grid = theta[..., rank]
+    for axis, count in enumerate(sizes):
+        step, length = positions(b, count, axis, rank + 1).astype(theta.dtype), b.value(count).astype(theta.dtype)
+        point = 1 - 2 * (length - 1 - step) / b.maximum(length - 1, 1) if align_corners else (2 * step + 1) / length - 1
+        grid = grid + theta[..., rank - 1 - axis] * point
+    return grid
 
 
 @rule("RoiAlign")
@@ -231,19 +261,5 @@ def deform_conv(
     if not 1 <= rank <= 3:
         raise LoadError(f"a {x.type} is not an image of 1 to 3 axes")
     window = windows.Window.of(kernel_shape or b.dims(filters)[2:], strides, dilations, pads)
-    (batch, channels, *sizes), outputs, count = b.dims(x), b.dims(offsets)[2:], b.dims(filters)[0]
-    grid = [batch, offset_group, *window.kernel, *outputs]
-    offsets = offsets.reshape(*grid[: 2 + rank], rank, *outputs)
-    taps = []
-    for axis in range(rank):
-        start = positions(b, outputs[axis], 2 + rank + axis, len(grid)) * window.strides[axis] - window.pads[axis]
-        usual = start + positions(b, window.kernel[axis], 2 + axis, len(grid)) * window.dilations[axis]
-        taps.append(sampling.taps_around(b, usual.astype(x.dtype) + b.index(offsets, axis, 2 + rank), "linear"))
-    pixels = move_axis(b, x.reshape(batch, offset_group, channels // offset_group, *sizes), 2, -1)
-    terms = sampling.weighted_pixels(b, pixels, [positions(b, grid[i], i, len(grid)) for i in range(2)], taps)
-    columns = sum(terms[1:], terms[0])
-    columns = move_axis(b, columns if mask is None else columns * mask.reshape(*grid, 1), -1, 2)
-    depth = channels // group * math.prod(window.kernel)
-    result = filters.reshape(group, count // group, depth) @ columns.reshape(batch, group, depth, math.prod(outputs))
-    result = result.reshape(batch, count, *outputs)
+    result = deformation.deformed_conv(b, x, filters, offsets, mask, window, group, offset_group)
     return result if bias is None else result + per_channel(b, bias, x.rank)

@@ -125,8 +125,8 @@ def packed(importer: Importer, model: proto.Model, source: wire.Span, weights: M
             message = reference_message(tensor, key) if key in weights else raw_message(tensor, array)
         elif not is_external(tensor) and sum(span.size for span in tensor.spans) <= 64 * INLINE_ELEMENTS:
             continue
-        elif (array := _small(importer, tensor)) is not None:
-            message = raw_message(tensor, array)
+        elif (small := _small(importer, tensor)) is not None:
+            message = raw_message(tensor, small)
         else:  # nothing reads it
             message = reference_message(tensor, "")
         for span in tensor.spans:

@@ -13,7 +13,8 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from pir.errors import LoadError, suggestion
 from pir.formats.onnx import proto, wire
@@ -21,6 +22,8 @@ from pir.formats.onnx import proto, wire
 Ints = Sequence[int]
 Floats = Sequence[float]
 Texts = Sequence[str]
+Float16 = Literal["widened", "exact", "own"]
+"""What a rule gets for float16 inputs: float32; float16 unless one is a `Half`, as it rounds nothing; or all as it is."""
 F = TypeVar("F", bound=Callable[..., Any])
 
 _ATTRIBUTES: dict[str, tuple[int, str, Callable[[proto.Attribute], Any]]] = {
@@ -44,9 +47,14 @@ class Parameter(NamedTuple):
     required: bool
 
 
+@dataclass
 class Rule:
-    def __init__(self, convert: Callable[..., Any]) -> None:
-        self.convert = convert
+    convert: Callable[..., Any]
+    float16: Float16 = "widened"
+    dtypes: tuple[int | None, ...] = ()
+    """For each output, the input whose dtype it has, if any. By default that is the first floating-point one."""
+    one_rank: bool = False
+    """Whether all inputs must have the same rank."""
 
     @functools.cached_property
     def signature(self) -> tuple[list[Parameter], Parameter | None, dict[str, Parameter]]:
@@ -89,9 +97,9 @@ RULES: dict[str, Rule] = {}
 """The ops of the standard domain that have a rule, by name."""
 
 
-def rule(*names: str) -> Callable[[F], F]:
+def rule(*names: str, **traits: Any) -> Callable[[F], F]:
     def register(convert: F) -> F:
-        RULES.update(dict.fromkeys(names, Rule(convert)))
+        RULES.update(dict.fromkeys(names, Rule(convert, **traits)))
         return convert
 
     return register
