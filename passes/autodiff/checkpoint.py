@@ -54,7 +54,7 @@ def checkpoint(module: Module, spacing: Spacing) -> bool:
     changed = False
     for loop in reversed([op for op in walk(module.body) if isinstance(op, WhileOp)]):
         if module.op.is_ancestor(loop) and (pair := _Pair.starting_at(loop)):
-            _Replay(Counting(module), pair).build(spacing)
+            _Checkpointer(Counting(module), pair).build(spacing)
             prune(module.body)
             changed = True
     return changed
@@ -109,7 +109,7 @@ def _place_of_tape(loop: WhileOp, index: int, undo: WhileOp) -> int | None:
     return place if is_stack and not undo.results[place].uses else None
 
 
-class _Replay:
+class _Checkpointer:
     def __init__(self, b: Counting, pair: _Pair) -> None:
         self.b, self.pair = b, pair
         loop = pair.loop

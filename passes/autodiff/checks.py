@@ -26,7 +26,7 @@ def checks_under(loss: SSAValue) -> set[Operation]:
     """The checks on which `loss` depends, and the ops whose regions hold them."""
     found: set[Operation] = set()
     for value in reachable([loss], sources):
-        op = value.owner if isinstance(value.owner, CheckOp) else None
+        op: Operation | None = value.owner if isinstance(value.owner, CheckOp) else None
         while op is not None and op not in found:
             found.add(op)
             op = op.parent_op()
