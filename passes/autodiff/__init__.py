@@ -54,7 +54,7 @@ def differentiate(module: Module, wrt: Sequence[str], value: bool = False, other
     _find_appends(module)
     end = module.op.end
     if not end.operands or type_of(end.operands[0]).dtype.kind != "f":
-        found = f"{end.names[0]!r} is a {end.operands[0].type}" if end.operands else "the program has none"
+        found = f"{end.names[0]!r} is a {type_of(end.operands[0])}" if end.operands else "the program has none"
         raise InputError(f"the loss is the sum of the first output, which must be floating-point, but {found}")
     b = Counting(module)
     with b.ahead_of(end):
@@ -125,7 +125,7 @@ def _variable(module: Module, name: str) -> SSAValue:
         listed = ", ".join([*map(repr, list(known)[:8]), *["..."] * (len(known) > 8)]) or "none"
         raise InputError(f"there is no input or weight {name!r}{suggestion(name, known) or f'; there are: {listed}'}")
     if type_of(value := known[name]).dtype.kind != "f":
-        raise InputError(f"{name!r} is a {value.type}, and only floating-point values have gradients")
+        raise InputError(f"{name!r} is a {type_of(value)}, and only floating-point values have gradients")
     return _trainable(value.owner) if isinstance(value.owner, WeightOp) else value
 
 
