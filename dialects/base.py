@@ -92,7 +92,7 @@ class Op(IRDLOperation, metaclass=_OpClass):
         settings = settings or {}
         properties, declared = {}, []
         try:
-            for key in settings.keys() - cls.SETTINGS.keys():
+            for key in settings.keys() - cls.SETTINGS.keys() if settings else ():
                 raise VerifyError(f"there is no attribute {key!r}{suggestion(key, cls.SETTINGS)}")
             for key, setting in cls.SETTINGS.items():
                 if (value := settings.get(key, setting.default)) is REQUIRED:
@@ -286,7 +286,11 @@ def static_size(value: SSAValue) -> Size:
 
 def ops_of(block: Block) -> list[Op]:
     """A block's ops, in a list that stays as it is while the block changes."""
-    return cast(list[Op], list(block.ops))
+    ops, op = [], block.first_op
+    while op is not None:  # `list(block.ops)` would go through them twice, with two calls for each
+        ops.append(op)
+        op = op.next_op
+    return cast("list[Op]", ops)
 
 
 def check_axis(axis: int, rank: int) -> int:

@@ -212,7 +212,7 @@ def walk(block: Block) -> Iterator[Op]:
     while pending:
         op = pending.pop()
         yield op
-        if is_control(op):
+        if op.regions and is_control(op):
             for inner in reversed(op.blocks):
                 pending += ops_of(inner)[::-1]
 

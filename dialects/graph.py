@@ -14,7 +14,7 @@ from pir.dialects.base import CompositeOp, Ints, Op, TensorOp
 from pir.dialects.constant import ANONYMOUS_PREFIX, ConstantOp, WeightOp, constant_of
 from pir.dialects.control import IfOp, ProgramOp, ReturnOp, WhileOp, YieldOp, is_control
 from pir.dialects.evaluate import evaluate
-from pir.dialects.names import set_name
+from pir.dialects.names import set_hint as set_hint
 from pir.dialects.program import Module
 from pir.dialects.shape import RefineOp
 from pir.dialects.types import I64, TensorType, Type, accepts, as_dtype, join, tensor_type, type_of
@@ -307,10 +307,3 @@ def sweep(block: Block) -> None:
             for region in op.regions:
                 sweep(region.block)
         op = previous
-
-
-def set_hint(value: SSAValue, name: str) -> None:
-    """Names a value after `name`, as nearly as the text format allows."""
-    hint = "".join(c if c.isascii() and c.isalnum() else "_" for c in name[-48:]).strip("_")
-    if hint and not hint.isdigit():
-        set_name(value, hint if hint[0].isalpha() else f"v{hint}")

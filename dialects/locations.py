@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from typing import Any
 
 from xdsl.dialects.builtin import (
     UNKNOWN_LOC,
@@ -21,8 +22,6 @@ from xdsl.ir import Attribute
 from pir.dialects.plain import PLAIN, with_plain
 from pir.errors import NOWHERE, Place
 
-_string, _integer = lru_cache(64)(StringAttr), lru_cache(512)(IntAttr)
-
 
 def location_of(place: Place) -> LocationAttr:
     return _location(place, place.text) if place else UNKNOWN_LOC
@@ -30,8 +29,18 @@ def location_of(place: Place) -> LocationAttr:
 
 @lru_cache(16)  # the ops that one line or one node gives come in a row
 def _location(place: Place, text: str) -> LocationAttr:
-    position = FileLineColLoc(_string(place.file), _integer(place.line), _integer(place.column))
-    return with_plain(NameLoc(StringAttr(place.node), position) if place.node else position, place)
+    line, column = _unchecked(IntAttr, data=place.line), _unchecked(IntAttr, data=place.column)
+    location = _unchecked(FileLineColLoc, filename=_unchecked(StringAttr, data=place.file), line=line, column=column)
+    if place.node:
+        location = _unchecked(NameLoc, desc=_unchecked(StringAttr, data=place.node), location=location)
+    return with_plain(location, place)
+
+
+def _unchecked(cls: type[Attribute], **parameters: Any) -> Any:
+    """An attribute whose parameters are known to be right. Verifying a location would take a tenth of loading."""
+    attribute = object.__new__(cls)
+    attribute.__dict__.update(parameters)
+    return attribute
 
 
 def place_of(location: Attribute) -> Place:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Block, Region, SSAValue
 
-from pir.dialects import old_pickles, portable
+from pir.dialects import portable
 from pir.dialects.base import ops_of
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import ProgramOp, walk
@@ -170,4 +170,6 @@ def _unpickle(data: bytes, weights: dict[str, np.ndarray], recipe: Any) -> Progr
 
 
 def _restore(settings: dict[str, Any], place: Any, body: tuple[Any, ...], weights: dict[str, np.ndarray]) -> Program:
-    return Program(old_pickles.unflatten(settings, place, body), weights)
+    from pir.dialects.old_pickles import unflatten
+
+    return Program(unflatten(settings, place, body), weights)

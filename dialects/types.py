@@ -132,8 +132,11 @@ class ArrayType(Data[tuple[DType, TensorType | None]], TypeAttribute):
 
     name = "pir.array"
 
-    def __init__(self, element: TensorType | DType) -> None:
-        super().__init__((element.dtype, element) if isinstance(element, TensorType) else (element, None))
+    def __init__(self, element: TensorType | DType | tuple[DType, TensorType | None]) -> None:
+        """xDSL's parser passes the pair that `parse_parameter` gives."""
+        if isinstance(element, TensorType):
+            element = element.dtype, element
+        super().__init__(element if isinstance(element, tuple) else (element, None))
 
     @property
     def dtype(self) -> DType:

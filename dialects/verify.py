@@ -79,7 +79,7 @@ def verify_foreign(program: ProgramOp) -> None:
 
 
 def only_program(module: ModuleOp) -> ProgramOp:
-    """Takes the program out of a `builtin.module`, which must hold nothing else."""
+    """The program in a `builtin.module`, which must hold nothing else."""
     ops = list(module.ops)
     for index, op in enumerate(ops):
         if index or not isinstance(op, ProgramOp):
@@ -89,7 +89,6 @@ def only_program(module: ModuleOp) -> ProgramOp:
             )
     if not ops or not isinstance(program := ops[0], ProgramOp):
         raise VerifyError(f"the module holds no {ProgramOp.name}", place_of(module.location))
-    program.detach()
     return program
 
 

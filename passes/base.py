@@ -15,6 +15,7 @@ from xdsl.utils.exceptions import PassFailedException
 from pir.dialects.base import Op
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import ProgramOp
+from pir.dialects.names import name_for_xdsl
 from pir.dialects.program import Module
 from pir.errors import PirError
 
@@ -37,6 +38,7 @@ class ProgramPass(ModulePass):
                 self.run(module := Module(program, dict(known)))
             except PirError as error:
                 raise PassFailedException(f"{self.name}: {error}") from None
+            name_for_xdsl(program)
             for weight in _weights(program):
                 if (array := module.weights[weight.key]) is not None and (
                     weight.value is None or array is not known.get(weight.key)

@@ -90,6 +90,7 @@ def run_passes(
         try:
             if not isinstance(item, ProgramPass):
                 module.op = only_program(holder)
+                module.op.detach()
             if ours:
                 verify(module.op)
             else:

@@ -15,8 +15,9 @@ from xdsl.utils.target import Target
 
 from pir.dialects import Pir
 from pir.dialects.constant import WeightOp
+from pir.dialects.names import name_for_xdsl, name_from_xdsl
 from pir.dialects.printer import print_module
-from pir.dialects.program import Module
+from pir.dialects.program import Module, copied
 from pir.dialects.verify import only_program, take_weights, verify_foreign
 from pir.errors import PirError
 from pir.formats.load import parse_text
@@ -37,6 +38,7 @@ class TextFrontend(Frontend):
         for op in module.op.walk():
             if isinstance(op, WeightOp):
                 op.elements = module.weights[op.key]
+        name_for_xdsl(module.op)
         return ModuleOp([module.op])
 
 
@@ -47,7 +49,8 @@ class TextTarget(Target):
 
     def emit(self, ctx: Context, module: ModuleOp, output: IO[str]) -> None:
         try:
-            verify_foreign(program := only_program(module.clone()))
+            verify_foreign(only_program(module))
+            name_from_xdsl(program := copied(only_program(module)))
             output.write(print_module(Module(program, take_weights(program)[0]), whole=True))
         except PirError as error:
             raise DiagnosticException(str(error)) from None

@@ -69,6 +69,15 @@ def test_files_that_are_not_programs(suffix, tmp_path):
     assert "folder" in message(path)
 
 
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [("m.pirc", b"x"), ("m.PIRC", b""), *((f"m{s}", b"\x89PIRC\r\n") for s in (".pir", ".onnx", ".json", ""))],
+)
+def test_a_compiled_file_is_refused(name, data, tmp_path):
+    (tmp_path / name).write_bytes(data)
+    assert "holds machine code" in message(tmp_path / name) and "pir.load_executable" in message(tmp_path / name)
+
+
 def test_other_kinds(tmp_path):
     for name, words in {"m.txt": "unknown suffix '.txt'", "m": "no suffix", "m.pdiparams": "weights alone"}.items():
         (tmp_path / name).write_bytes(b"x")

@@ -14,8 +14,8 @@ from xdsl.utils.exceptions import ParseError
 from pir.dialects.base import OPS
 from pir.dialects.context import new_context
 from pir.dialects.control import ProgramOp
-from pir.dialects.graph import set_hint
 from pir.dialects.locations import location_of, place_of
+from pir.dialects.names import name_from_xdsl
 from pir.dialects.program import Module
 from pir.dialects.types import MAX_RANK, TensorType, plain_type
 from pir.dialects.verify import MAX_OPS, check_count, check_depth, only_program, take_weights, verify_foreign
@@ -25,7 +25,7 @@ from pir.formats.text.literals import element_bytes, literal_bytes
 from pir.formats.text.scanner import Bits, Scanner
 from pir.formats.text.weights import read_beside
 
-_OP_NAME = re.compile(r'(?:%[^="{}\n]*+=)?\s*+"?([\w.$]+)')
+_OP_NAME = re.compile(r'(?:%[^="{}\n]*+=)?\s*+(?P<quote>"?)(?P<name>[\w.$]+)')
 _OP = re.compile(r'"pir\.\w++"\s*+\(')
 _LOCATION_ALIAS = re.compile(r"(?m)^(#[\w.$]+) = (loc\(.*)$")
 
@@ -39,15 +39,14 @@ def parse_generic(text: str, path: Path | None, first_line: int = 1) -> Module:
         program = only_program(parser.module())
     except PirError as error:
         raise error.at(Place(source.file)) from None
+    program.detach()
     verify_foreign(program)
     weights, wanted = take_weights(program)
     if wanted:
         weights |= read_beside(path, wanted.values())
     for op in program.walk():
         op.location = parser.given.get(op, op.location)
-        for value in (*op.results, *(value for region in op.regions for value in region.block.args)):
-            if value.name_hint:
-                set_hint(value, value.name_hint)
+    name_from_xdsl(program)
     return Module(program, weights)
 
 
@@ -85,14 +84,14 @@ class _Parser(Parser):
 
     def parse_operation(self) -> Operation:
         head = _OP_NAME.match(self.text, self.pos)
-        place = self.source.place(head.start(1) if head else self.pos)
-        if head and (name := head[1]) not in OPS and name not in ("module", ModuleOp.name):
+        place = self.source.place(head.start("quote") if head else self.pos)
+        if head and (name := head["name"]) not in OPS and name not in ("module", ModuleOp.name):
             advice = (
                 suggestion(name, OPS) if name.startswith("pir.") else f"; pir reads one {ProgramOp.name} of its own ops"
             )
             raise LoadError(f"unknown op {name!r}{advice}", place)
-        if head and head[1] in OPS and not head[0].endswith(f'"{head[1]}'):
-            raise LoadError(f'in the generic form an op is written "{head[1]}"(...)', place)
+        if head and name in OPS and not head["quote"]:
+            raise LoadError(f'in the generic form an op is written "{name}"(...)', place)
         check_depth(self.depth - 3, place)  # apart from the module, the program and a fused kernel
         self.depth += 1
         try:

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import io
-import re
-from collections.abc import Iterator
 from pathlib import PurePath
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import BlockArgument, SSAValue
+from xdsl.ir import BlockArgument
 from xdsl.printer import Printer
 
 from pir.dialects.base import Op
 from pir.dialects.constant import WeightOp
 from pir.dialects.locations import location_of
-from pir.dialects.names import Names
+from pir.dialects.names import name_for_xdsl
 from pir.dialects.printer import is_inline
 from pir.dialects.program import Module, copied
 from pir.errors import Place
@@ -22,12 +20,9 @@ from pir.errors import Place
 
 def print_generic(module: Module, whole: bool = False) -> str:
     """The text. Small weights are spelt out, and with `whole` the large ones too."""
-    program, name = copied(module.op), Names()
+    name_for_xdsl(program := copied(module.op))
     for op in program.walk():
         assert isinstance(op, Op)
-        for value in _defined(op):
-            if value.name_hint:  # xDSL reads %x_1 as another %x, but keeps %x.1 apart
-                value.name_hint = re.sub(r"_(\d+)$", r".\1", name(value)[1:])
         if isinstance(op, WeightOp) and (is_inline(array := module.weights[op.key]) or whole):
             op.elements = array
         for key, definition in op.get_irdl_definition().properties.items():
@@ -40,27 +35,17 @@ def print_generic(module: Module, whole: bool = False) -> str:
     return stream.getvalue().removesuffix(" loc(unknown)") + "\n"
 
 
-def _defined(op: Op) -> Iterator[SSAValue]:
-    yield from op.results
-    for block in op.blocks:
-        yield from block.args
-
-
 def _printable(text: str) -> str:
     """xDSL cannot read a location whose string has both an escape and a character outside ASCII."""
     return text if text.isascii() else "".join(c if c.isprintable() and c not in '"\\' else "?" for c in text)
 
 
 class _Printer(Printer):
-    def print_string_literal(self, string: str) -> None:
-        if string.isascii() or _printable(string) != string:
-            super().print_string_literal(string)
-        else:
-            self.print_string(f'"{string}"')
-
     def print_bytes_literal(self, bytestring: bytes) -> None:
-        if bytestring.isalnum():  # a weight's digits, which xDSL would print one by one
-            self.print_string(f'"{bytestring.decode()}"')
+        """Text that needs no escapes is printed as it is. xDSL would escape all but ASCII, and go byte by byte."""
+        text = bytestring.decode(errors="surrogatepass")
+        if text.isprintable() and '"' not in text and "\\" not in text:
+            self.print_string(f'"{text}"')
         else:
             super().print_bytes_literal(bytestring)
 

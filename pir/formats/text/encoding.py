@@ -3,43 +3,24 @@
 from __future__ import annotations
 
 import codecs
+import json
 
 from pir.errors import LoadError, Place
 from pir.files import check_contents
 
-_MARKS = {  # UTF-32's mark starts as UTF-16's does, so it comes first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+
+def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
 
 
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # A program starts with an ASCII character, so the zeros around it give the width and the byte order.
-    zeros = tuple(byte == 0 for byte in data[:4])
-    if zeros == (False, True, True, True):
-        return "utf-32-le"
-    if zeros == (True, True, True, False):
-        return "utf-32-be"
-    return "utf-16-le" if zeros[:2] == (False, True) else "utf-16-be" if zeros[:2] == (True, False) else "utf-8"
+codecs.register_error("pir.cp1252", _as_windows_1252)
 
 
 def decode(data: bytes, file: str) -> str:
-    """The text, with every line ending in a line feed alone."""
-    place, encoding = Place(file), _encoding(data)
-    check_contents(data, place)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        if encoding != "utf-8":
-            problem = f"the file starts as {encoding.upper().removesuffix('-SIG')} but is damaged at byte {error.start}"
-            raise LoadError(f"{problem}: {error.reason}", place) from None
-        text = data.decode("cp1252", errors="replace")
+    """The text, with every line ending in a line feed alone. Like JSON, it starts in ASCII, so JSON's rule fits it."""
+    check_contents(data, Place(file))
+    text = data.decode(json.detect_encoding(data), errors="pir.cp1252")
     text = text.rstrip("\0\x1a")  # padding, and the end mark of DOS
     if "\0" in text:
         place = Place(file, text.count("\n", 0, text.index("\0")) + 1)
