@@ -36,7 +36,7 @@ AnyElements = base(DenseIntOrFPElementsAttr) | base(StringAttr)
 """`dense<...>`; or a string of `0x` and the little-endian bytes, which is exact for every number."""
 
 
-def elements_attribute(data: bytes, type_: TensorType) -> Attribute:
+def elements_attribute(data: bytes, type_: TensorType) -> DenseIntOrFPElementsAttr[Any] | StringAttr:
     tensor = type_.attribute
     if isinstance(tensor, builtin.TensorType) and _prints_exactly(np.frombuffer(data, type_.dtype)):
         return with_plain(DenseIntOrFPElementsAttr(tensor, BytesAttr(data)), data)

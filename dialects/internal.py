@@ -109,7 +109,7 @@ class FusedOp(RegionOp, TensorOp):
 
     name = "pir.fused"
     inputs = var_operand_def(AnyTensor)
-    res = var_result_def(AnyTensor)
+    res = var_result_def(AnyTensor)  # type: ignore[assignment]
     region = region_def("single_block")
     traits = traits_def(IsolatedFromAbove())
     INTERNAL = True

@@ -83,7 +83,8 @@ class Setting(property, Generic[T]):
     """
 
     def __init__(self, kind: type[T] | Any, default: T = REQUIRED) -> None:
-        self.kind, self.default = kind, default
+        self.kind: Any = kind
+        self.default = default
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
