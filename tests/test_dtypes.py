@@ -89,7 +89,7 @@ def test_elementwise_ops_on_every_pair_of_edges(dtype, compiled):
                 second = b.where(y == 0, 3, y)
             elif dtype.kind == "i" and cls is PowOp:
                 second = b.where(y < 0, ~y, y)
-            operands = {1: [x], 2: [x, second], 3: [x < y, x, y]}[cls.OPERANDS[0]]
+            operands = {1: [x], 2: [x, second], 3: [x < y, x, y]}[len(cls.get_irdl_definition().operands)]
             outputs.append((name.removeprefix("pir."), b.emit(cls, *operands)))
     assert_as_reference(compiled, b, outputs, inputs)
 
