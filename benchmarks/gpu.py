@@ -1,7 +1,8 @@
 """Compares pir with PyTorch, JAX and ONNX Runtime on an NVIDIA GPU: the time of a warm run of each workload.
 
 Each runtime gets a process of its own. A run starts with the tensors on the GPU and the scalar inputs wherever the
-runtime likes them, and ends when the result is complete there. ONNX Runtime alone takes and gives host arrays. No
+runtime likes them, and ends when the result is complete there. ONNX Runtime alone takes and gives host arrays. pir runs
+with and without its single-kernel loops; JAX as it comes, without command buffers, and with its loops in them. No
 runtime may use TF32. Results are checked against ONNX Runtime's on the CPU; the exit status is 1 if one is wrong.
 """
 
@@ -30,6 +31,17 @@ from workloads import WORKLOADS
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime sends telemetry by default
 
 PEERS = {"torch": ("PyTorch", "torch"), "jax": ("JAX", "jax"), "ort": ("ONNX Runtime", "onnxruntime")}
+COMMAND_BUFFERS = "--xla_gpu_enable_command_buffer="
+ALL_COMMANDS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"
+WAYS: dict[str, dict[str, dict[str, str]]] = {
+    "pir": {"": {"PIR_CUDA_LOOP_KERNELS": "0"}, ", loop kernels": {"PIR_CUDA_LOOP_KERNELS": "1"}},
+    "jax": {
+        "": {},
+        ", no command buffers": {"XLA_FLAGS": COMMAND_BUFFERS},
+        ", loops in command buffers": {"XLA_FLAGS": COMMAND_BUFFERS + ALL_COMMANDS},
+    },
+}
+"""The runtimes that run in several ways: what each adds to the label, and to the environment."""
 
 Loaded = tuple[Callable[[], Any], Callable[[Any], np.ndarray]]
 """One run, and what brings its result to the host."""
@@ -113,6 +125,19 @@ def measure(runtime: str, root: Path, names: list[str], seconds: float) -> dict[
     return figures
 
 
+def measured(
+    runtime: str, package: str, root: Path, names: list[str], seconds: float, environment: dict[str, str]
+) -> dict[str, float | str] | None:
+    """`measure`, in a process of its own."""
+    if importlib.util.find_spec(package) is None:
+        return None
+    arguments = [*names, "--seconds", seconds, "--measure", runtime, root]
+    try:
+        return meter.fresh_process(__file__, arguments, len(meter.cores()), environment=environment)
+    except meter.MeasureError as error:
+        return dict.fromkeys(names, str(error))
+
+
 def prepare(root: Path, name: str) -> None:
     import onnxruntime
 
@@ -132,26 +157,23 @@ def compare(root: Path, names: list[str], peers: list[str], seconds: float) -> i
     times: dict[str, dict[str, float]] = {}
     notes, failures = [], []
     for runtime in ["pir", *peers]:
-        label, package = PEERS.get(runtime, ("pir", "pir"))
-        arguments = [*names, "--seconds", seconds, "--measure", runtime, root]
-        try:
-            figures = importlib.util.find_spec(package) and meter.fresh_process(__file__, arguments, len(meter.cores()))
-        except meter.MeasureError as error:
-            figures = dict.fromkeys(names, str(error))
-        if figures is None:
-            notes.append(f"{label} is left out: it is not installed, or not with CUDA")
-            continue
-        heading += [f"{label} {version(package)}"] * (runtime in PEERS)
-        times[label] = {name: figure for name, figure in figures.items() if not isinstance(figure, str)}
-        failures += [
-            f"{name} failed on {label}: {figure}" for name, figure in figures.items() if isinstance(figure, str)
-        ]
-    labels = list(times)
-    rows: list[list[Cell]] = [[name, *(times[label].get(name) for label in labels)] for name in names]
-    for name, row in zip(names, rows, strict=True):
-        row += [ratio(times[label].get(name), times["pir"].get(name)) for label in labels[1:]]
+        title, package = PEERS.get(runtime, ("pir", "pir"))
+        for way, environment in WAYS.get(runtime, {"": {}}).items():
+            if (figures := measured(runtime, package, root, names, seconds, environment)) is None:
+                notes.append(f"{title} is left out: it is not installed, or not with CUDA")
+                break
+            label = title + way
+            times[label] = {name: figure for name, figure in figures.items() if not isinstance(figure, str)}
+            failures += [f"{name} failed on {label}: {figures[name]}" for name in names if name not in times[label]]
+        else:
+            heading += [f"{title} {version(package)}"] if runtime in PEERS else []
     print("; ".join(heading))
-    print_table("Time of a warm run on the GPU (ms)", ["case", *labels, *(f"{x} / pir" for x in labels[1:])], rows)
+    rows: list[list[Cell]] = [[name, *(figures.get(name) for figures in times.values())] for name in names]
+    print_table("Time of a warm run on the GPU (ms)", ["case", *times], rows)
+    ours = [f"pir{way}" for way in WAYS["pir"]]
+    for own in ours if (theirs := [label for label in times if label not in ours]) else ():
+        rows = [[name, *(ratio(times[x].get(name), times[own].get(name)) for x in theirs)] for name in names]
+        print_table(f"Each peer's time over that of {own}", ["case", *theirs], rows)
     print("".join(f"\n- {note}" for note in notes + failures))
     return int(bool(failures))
 

@@ -68,15 +68,12 @@ static void start() {
 }
 static void resume() { if (!_setjmp(scheduler)) _longjmp(fibres[threadIdx.x], 1); }
 template <class P> auto has_no_barrier(const P* p, int) -> decltype(p->lanes == 1) { return p->lanes == 1; }
-template <class P> bool has_no_barrier(const P*, long) { return false; }
-extern "C" __attribute__((visibility("hidden"))) char __start_shared[], __stop_shared[];
-static char some_shared __attribute__((section("shared"), used));
+template <class P> bool has_no_barrier(const P*, long) { return false; }  // a whole loop
 extern "C" int argument_bytes() { return sizeof(Params); }
 extern "C" int launch(const Params* p, unsigned x, unsigned y) {
   static bool started;
   given = p, gridDim = {x, y};
   for (blockIdx.y = y; blockIdx.y--;) for (blockIdx.x = x; blockIdx.x--;) {  // no kernel may count on their order
-    for (char* c = __start_shared; c < __stop_shared; ++c) *c = 0xff;  // it does not outlast a block
     if (has_no_barrier(p, 0)) { for (threadIdx.x = THREADS; threadIdx.x--;) run(*p); continue; }
     for (threadIdx.x = 0; !started && threadIdx.x < THREADS; ++threadIdx.x) start();
     started = true;
@@ -99,7 +96,6 @@ def folder():
 
 @functools.cache
 def compiled(source):
-    source = source.replace("__shared__ i64", 'static __attribute__((section("shared"))) i64')  # not in templates
     path = Path(folder().name) / f"{hashlib.sha256((HEAD + source + TAIL).encode()).hexdigest()}.so"
     if not path.exists():
         command = [
@@ -259,7 +255,13 @@ class EmulatedGpu(Gpu):
 
     def capture(self, calls, bases):
         self.captures += 1
-        return functools.partial(self.issue, calls, tuple(bases))
+        bases = tuple(bases)
+
+        def launch():
+            self.issue(calls, bases)
+            self.launches += 1 - sum(isinstance(call, Launch) for call in calls)  # a graph is one launch
+
+        return launch
 
     def drawing_on(self, allocate):
         return contextlib.nullcontext()

@@ -3,6 +3,7 @@
 import gc
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -10,51 +11,29 @@ import time
 
 import numpy as np
 import pytest
-from emulated_gpu import COMPILER, EmulatedGpu
+from cuda_support import F32, I64, check_with_nvrtc, emulated, gpu, normal, nvrtc_module, program_of, real  # noqa: F401
+from emulated_gpu import EmulatedGpu
 from op_samples import SAMPLES
 from random_programs import check, generate
-from support import ROOT, assert_matches, checked, has_gpu, run, to_host
+from support import ROOT, assert_matches, checked, run, to_host
 
 import pir
 from pir.dialects.base import OPS
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.math import FloatOp
 from pir.errors import MemoryLimitError, RunError, RunTimeoutError
-from pir.executor.cuda import device, segments, windows
+from pir.executor.cuda import device, loops, segments, windows
 from pir.executor.cuda import gpu as gpus
+from pir.executor.cuda.listing import cuda_source
+from pir.executor.cuda.prelude import PRELUDE
 
-F32, I64 = np.float32, np.int64
-real = pytest.mark.skipif(not has_gpu(), reason="needs CuPy and a GPU")
-
-
-@pytest.fixture
-def emulated(monkeypatch):
-    if COMPILER is None:
-        pytest.skip("the emulated GPU needs g++")
-    gpu = EmulatedGpu()
-    monkeypatch.setattr(device, "open_gpu", lambda: gpu)
-    yield gpu
-    SOURCES.update(gpu.sources)
+# ruff: noqa: F811
 
 
-SOURCES = set()
-"""The kernels of the tests that have run so far."""
-
-
-@pytest.fixture(params=["emulated", pytest.param("real", marks=real)])
-def gpu(request):
-    return request.getfixturevalue("emulated") if request.param == "emulated" else device.open_gpu()
-
-
-def normal(*shape, dtype=F32):
-    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
-
-
-def program_of(function, inputs, dynamic=False):
-    b = pir.Builder()
-    values = [b.input(name, x.dtype, [None] * x.ndim if dynamic else x.shape) for name, x in inputs.items()]
-    results = function(b, *values)
-    return b.build(*(results if isinstance(results, tuple | list) else [results]))
+@pytest.fixture(autouse=True)
+def plain_loops(monkeypatch):
+    """Some tests count launches and waits. `test_cuda_loops.py` tries loops both ways."""
+    monkeypatch.delenv(loops.SWITCH, raising=False)
 
 
 def agrees(function, inputs, dynamic=False, **tolerance):
@@ -172,8 +151,10 @@ def test_scatter_combines_repeated_positions(gpu, dtype, mode):
     agrees(lambda b, x, u, i: b.emit(OPS["pir.scatter"], x, u, i, mode=mode), inputs)
 
 
+@pytest.mark.parametrize("switch", "01", ids=["plain loops", "loop kernels"])
 @pytest.mark.parametrize("seed", range(4))
-def test_random_programs(gpu, seed):
+def test_random_programs(gpu, seed, switch, monkeypatch):
+    monkeypatch.setenv(loops.SWITCH, switch)
     check(generate(seed), 2, "cuda")
 
 
@@ -286,6 +267,14 @@ def test_positions_past_32_bits(gpu):
     x = np.arange(20, dtype=F32)
     inputs = {"x": x, "n": I64(2**40)}
     assert_matches(run(program_of(far, inputs), inputs, 2, "cuda"), [np.tile(x, (20, 1)), 4 * x, x[:1]])
+
+
+@pytest.mark.parametrize("index", [2**63, 2**64 - 1])
+def test_a_huge_unsigned_index_is_out_of_range(gpu, level, index):
+    inputs = {"x": normal(40), "i": np.full(20, index, np.uint64)}
+    for pick in (lambda b, x, i: x[i]), (lambda b, x, i: x[i[0]]), (lambda b, x, i: b.update(x, i, 0.0)):
+        with pytest.raises(RunError, match="out of range"):
+            run(program_of(pick, inputs), inputs, level, "cuda")
 
 
 def test_float16_accumulates_in_float32(gpu, monkeypatch):
@@ -407,18 +396,38 @@ def test_cupys_own_temporaries_are_counted_and_limited():
         pir.compile(program, "cuda", memory_limit=6 * x.nbytes).run({"x": x})
 
 
-# NVRTC. This comes last, so that it sees the kernels of the tests above.
+# The listing
 
 
-def test_nvrtc_compiles_every_kernel(emulated):
-    nvrtc = pytest.importorskip("pir.executor.cuda.nvrtc", reason="needs CuPy")
-    try:
-        nvrtc.nvrtc.getVersion()
-    except (RuntimeError, OSError):
-        pytest.skip("needs the NVRTC library")
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_listing_has_the_kernels_that_a_run_compiles(emulated, level, dynamic):
+    def results(b, x, w, i):
+        padded = b.pad(x * i.astype(F32), [(1, 0), (0, 2)])
+        return b.softmax(b.relu(x @ w), 1), b.update(x, np.s_[i:], 2.0), x.cumsum(1), padded
+
+    inputs = {"x": normal(64, 64), "w": normal(64, 64), "i": I64(0)}
+    run(program := program_of(results, inputs, dynamic), inputs, level, "cuda")
+    listed = re.sub(r"kernel\d+\(", "run(", cuda_source(program, level))
+    assert len(emulated.sources) == listed.count("__global__") > 4
+    assert all(source.removeprefix(PRELUDE) in listed for source in emulated.sources)
+
+
+@pytest.mark.parametrize("switch", "01")
+def test_the_listing_needs_no_cupy_and_nvrtc_compiles_it(monkeypatch, switch):
+    monkeypatch.setenv(loops.SWITCH, switch)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "cupy", None)
+        source = cuda_source(pir.load(ROOT / "examples" / "newton.pir"), 2)
+    assert "taken as 64" in source and ("// pir.while" in source) == (switch == "1")
+    check_with_nvrtc(source)
+
+
+# NVRTC. The fixture `emulated` has it compile every kernel of the tests above.
+
+
+def test_nvrtc_gives_machine_code_or_an_error(emulated):
+    nvrtc = nvrtc_module()
     run(relaxation(True), {"x": normal(40), "table": normal(40, 40), "limit": 2}, 2, "cuda")
-    for source in SOURCES | emulated.sources:
-        assert b".entry run" in nvrtc.compile_kernel(source, nvrtc.target(1000))  # no such GPU, so this stops at PTX
-    assert nvrtc.compile_kernel(max(SOURCES | emulated.sources, key=len), "sm_90").startswith(b"\x7fELF")
+    assert nvrtc.compile_kernel(max(emulated.sources, key=len), nvrtc.target(90)).startswith(b"\x7fELF")
     with pytest.raises(RunError, match="NVRTC"):
         nvrtc.compile_kernel("not C++", "sm_90")

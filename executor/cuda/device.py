@@ -51,6 +51,10 @@ def open_gpu() -> Gpu:
         raise InputError(message) from None
 
 
+def cuda_target() -> Target:
+    return Target("cuda", has_kernel)
+
+
 class CudaDevice(Device):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
@@ -60,7 +64,7 @@ class CudaDevice(Device):
         self._loop_forms: dict[Instruction, LoopForm] = {}
 
     def target(self) -> Target:
-        return Target("cuda", has_kernel)
+        return cuda_target()
 
     def compile(self, module: Module, plan: Plan) -> None:
         gpu, sites = self.gpu, Sites(walk(module.body))

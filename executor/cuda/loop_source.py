@@ -1,12 +1,13 @@
 """Writes a While, with the branches and loops inside it, as one kernel for one thread block and for given shapes.
 
 A value of one element is a register, of which every thread has the same copy, so all threads take the same path.
-A temporary lies in an arena, in shared memory if that has room. The While's own loop values and captures stay in
-global memory.
+The loop values and the captures lie in blocks of their own. The *state* block has a `box` like the mailbox, which is
+quicker to look into, then the saved registers, and then an arena for the temporaries. That cannot be shared memory:
+addresses are integers here, and NVRTC takes any pointer made from an integer for one to global memory.
 
 A launch has a bounded amount of *fuel*, so that the host hears of a timeout or Ctrl-C. At the top of a trip of loop
-number `n`, a kernel with none left saves its registers and its arena in the *state* block, and leaves. The next
-launch is given `resume = n`, and skips all that lies on the way back there:
+number `n`, a kernel with none left saves its registers, and leaves. The next launch is
+given `resume = n`, and skips all that lies on the way back there:
 
     if (resume <= 1) { ... }                    // what comes before loop 2 in the body of loop 1
     if (resume == 2) resume = 0;
@@ -56,8 +57,8 @@ from pir.executor.cuda.source import HEAD
 MAILBOX_WORD, PARCEL_WORD, STATE_WORD, RESUME_WORD, FUEL_WORD, FIXED_WORDS = range(6)
 """The kernel's first arguments. One follows for each loop value and each capture, and then the extra ones."""
 MOST_WORDS = 512
-SHARED_BYTES, EXCHANGE_BYTES = (48 << 10) - 8 * Mailbox.REPORT_WORDS, 16 * THREADS
-"""The shared memory that any GPU gives a block, less the box; and the most that exchanging one type takes of it."""
+SHARED_BYTES, EXCHANGE_BYTES = 48 << 10, 16 * THREADS
+"""The shared memory that any GPU gives a block, and the most that exchanging one type takes of it."""
 
 
 class LoopSource(NamedTuple):
@@ -188,7 +189,8 @@ class _Writer:
             self.time += 1
             lines: list[str] = []
             with self.into(lines):
-                self.live.update(zip(instruction.outputs, self.results(instruction), strict=True))
+                results = self.results(instruction)
+            self.live.update(zip(instruction.outputs, results, strict=True))
             self.release(instruction.releases)
             pieces.append((lines, self.loops))
         for lines, loops in pieces:
@@ -251,7 +253,7 @@ class _Writer:
         number = self.loops = self.loops + 1
         self.live.update(zip(loop.carried, homes[1:], strict=True))
         needed = {name: None for x, _ in (homes[0], *self.live.values()) for name in self.calls.bases[x.base].registers}
-        saves = [f"state[{self.saved.setdefault(name, len(self.saved))}] = {name};" for name in needed]
+        saves = [f"saved[{self.saved.setdefault(name, len(self.saved))}] = {name};" for name in needed]
         body: list[str] = []
         with self.into(body):
             condition, *yielded = self.block(loop.body)
@@ -264,7 +266,7 @@ class _Writer:
             f"if (threadIdx.x == 0) {{ {' '.join(saves)} }}",
             f"resume = {number}; goto leave;",
             "}",
-            "--fuel;",
+            "if (!resume) --fuel;",
             *body,
             "}",
         ]
@@ -317,7 +319,7 @@ class _Writer:
             self.line("if (box[0]) goto leave; __syncthreads();")
 
     def claim(self, instruction: OpInstruction, specs: Sequence[Spec]) -> list[_Held]:
-        op, outs = instruction.op, []
+        op, outs = instruction.op, list[_Held]()
         kernel = self.shared.kernels(op)
         if isinstance(kernel, NestKernel) and kernel.is_elementwise and math.prod(specs[0].shape) == 1:
             return [self.register(*spec) for spec in specs]
@@ -332,7 +334,6 @@ class _Writer:
         return outs
 
     def row(self, op: IndexOp, source: SSAValue, position: SSAValue) -> _Held:
-        """Its base adds a register with the offset. An address in shared memory might not hold in the next launch."""
         (x, store), axis, index = self.held(source), op.axis, self.number(position)
         size = f"p.word[{self.extra[source]}]" if source in self.form.tables else integer(x.shape[axis])
         self.fail_if(f"{index} < -{size} || {index} >= {size}", op, index, size)
@@ -373,12 +374,15 @@ class _Writer:
             raise DoesNotFit
         self.trips(loop, homes, self.stops)
 
+        if EXCHANGE_BYTES * len(self.calls.exchanged) > SHARED_BYTES:
+            raise DoesNotFit
+        start = 8 * (Mailbox.REPORT_WORDS + len(self.saved))
         scratch = -(-self.calls.arena // 8) * 8
-        size = scratch + arena.place(self.lives)
-        offsets = [f"const i64 offset{index} = {scratch + life.offset};" for index, life in enumerate(self.lives)]
-        text = self.text(words, size, offsets, results)
+        size = start + scratch + arena.place(self.lives)
+        offsets = [f"offset{index} = {scratch + life.offset}" for index, life in enumerate(self.lives)]
+        text = self.text(words, [f"arena = p.word[{STATE_WORD}] + {start}", *offsets], results)
         places = {value: word for word, value in enumerate(reported, 1)}
-        return LoopSource(text, words, 8 * len(self.saved) + size, self.extra, places, self.growth)
+        return LoopSource(text, words, size, self.extra, places, self.growth)
 
     def entering(self, value: SSAValue, array: Any, word: str, on_device: Any) -> _Held:
         shape, dtype, is_carried = array.shape, tensor_type(value).dtype, value in self.form.loop.carried
@@ -390,35 +394,24 @@ class _Writer:
             return _Held(Layout.dense(self.calls.base(word), shape, dtype), _Store(is_carried))
         return _Held(Layout(self.calls.base(word), 0, shape, array.strides, dtype), _Store())
 
-    def text(self, words: int, size: int, offsets: Sequence[str], results: Sequence[str]) -> str:
-        kept = len(self.saved)
-        memory, spill = [f"const i64 arena = (i64)(state + {kept});"], []
-        if 0 < size <= SHARED_BYTES - EXCHANGE_BYTES * len(self.calls.exchanged):
-            each = f"if (resume) for (int i = threadIdx.x; i < {size // 8}; i += THREADS)"
-            memory = [f"__shared__ i64 cells[{size // 8}];", "const i64 arena = (i64)cells;"]
-            memory.append(f"{each} cells[i] = state[{kept} + i];")
-            spill = [f"{each} state[{kept} + i] = cells[i];"]
-        elif EXCHANGE_BYTES * len(self.calls.exchanged) > SHARED_BYTES:
-            raise DoesNotFit
+    def text(self, words: int, constants: Sequence[str], results: Sequence[str]) -> str:
         return "\n".join(
             [
                 "template <class T> INLINE i64 to_word(T x) { i64 y = 0; memcpy(&y, &x, sizeof x); return y; }",
                 *(f"INLINE void {name}{text}" for text, name in self.calls.functions.items()),
                 f"struct Params {{ i64 word[{words}]; }};",
                 HEAD,
-                f"__shared__ i64 box[{Mailbox.REPORT_WORDS}];",
-                f"i64 *const state = (i64*)p.word[{STATE_WORD}], *const parcel = (i64*)p.word[{PARCEL_WORD}];",
+                f"i64 *const box = (i64*)p.word[{STATE_WORD}], *const saved = box + {Mailbox.REPORT_WORDS};",
+                f"i64* const parcel = (i64*)p.word[{PARCEL_WORD}];",
                 f"volatile i64* const mailbox = (i64*)p.word[{MAILBOX_WORD}];",
                 f"int resume = p.word[{RESUME_WORD}], fuel = p.word[{FUEL_WORD}];",
-                *offsets,
+                f"const i64 {', '.join(constants)};",
                 *(f"i64 {name} = {first};" for name, first in self.registers.items()),
-                *(f"if (resume) {name} = state[{word}];" for name, word in self.saved.items()),
-                *memory,
+                *(f"if (resume) {name} = saved[{word}];" for name, word in self.saved.items()),
                 f"if (threadIdx.x < {Mailbox.REPORT_WORDS}) box[threadIdx.x] = 0;",
                 "__syncthreads();",
                 *self.calls.lines,
                 "leave: __syncthreads();",
-                *spill,
                 "if (threadIdx.x == 0) {",
                 *(f"parcel[{word}] = {result};" for word, result in enumerate(results)),
                 f"if (box[0] && !mailbox[0]) for (int i = 0; i < {Mailbox.REPORT_WORDS}; ++i) mailbox[i] = box[i];",
