@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from commands import NEWTON, pir_opt, pir_run, written
 from op_samples import SAMPLES
+from random_programs import generate
 from support import ROOT, assert_matches, corpus_cases, corpus_data, parse, run
 from xdsl.xdsl_opt_main import xDSLOptMain
 
@@ -120,6 +121,7 @@ def test_dense_elements_mean_what_they_mean_in_mlir(tmp_path):
         (constant("dense<0.0>", "tensor<?xf32>"), r":2:\d+: dense elements need a static shape"),
         (constant("dense<1>", "tensor<i8>")[:-9], r":4:\d+: "),
         (constant("dense<1>", "tensor<i8>") * 2, r":4:\d+: a module must hold one pir.program and nothing else"),
+        (constant("dense<1>", "tensor<i8>").replace('"]}>', '"]}> {nmaes = 1}'), ":3:7: .*did you mean 'names'"),
         ("module {}", "the module holds no pir.program"),
         ("module {\n  func.func @f() { return }\n}", ":2:3: unknown op 'func.func'; pir reads one pir.program"),
         ("func.func @f() { return }", ":1:1: unknown op 'func.func'"),
@@ -127,7 +129,7 @@ def test_dense_elements_mean_what_they_mean_in_mlir(tmp_path):
         ('"pir.if"() ({\n' * 500, "nested more than 64 deep"),
         ('"pir.yield"()' * 1_000_002, "more than 1,000,000 ops"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_errors_are_located(text, message):
     with pytest.raises(pir.PirError, match=message):
@@ -162,6 +164,13 @@ def test_a_failure_in_a_run_points_at_the_loc_or_else_into_the_file(tmp_path):
 def test_xdsl_opt_reads_and_writes_format_1():
     path = ROOT / "tests" / "data" / "format_1.pir"
     assert xdsl_opt(path, "-t", "pir") == pir_opt(path).out
+
+
+def test_xdsls_own_passes_keep_the_results_of_random_programs(tmp_path):
+    for seed in range(int(os.environ.get("PIR_TEST_SEEDS", 30)) // 3):
+        case = generate(seed)
+        program = parse(xdsl_opt(written(tmp_path / "in.mlir", generic(case.program())), "-p", "canonicalize,cse,dce"))
+        assert_matches(run(program, case.inputs(0), level=0), case.expected(case.inputs(0)), **case.tolerance())
 
 
 @pytest.mark.parametrize("folder", [*corpus_cases("onnx"), *corpus_cases("paddle")])

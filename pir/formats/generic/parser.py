@@ -11,7 +11,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.utils.exceptions import ParseError
 
-from pir.dialects.base import OPS
+from pir.dialects.base import OPS, Op
 from pir.dialects.context import new_context
 from pir.dialects.control import ProgramOp
 from pir.dialects.locations import location_of, place_of
@@ -99,6 +99,9 @@ class _Parser(Parser):
         except PirError as error:
             raise error.at(place) from None
         self.depth -= 1
+        for key in op.attributes:  # a discardable attribute is ignored, unless it looks like a misspelt setting
+            if isinstance(op, Op) and "." not in key and (advice := suggestion(key, op.SETTINGS)):
+                raise LoadError(f"{op.name}: there is no attribute {key!r}{advice}", place)
         if place_of(op.location):
             self.given[op] = op.location
         op.location = location_of(place)
