@@ -1,7 +1,7 @@
 """Tensor arrays: lists of tensors that pass through If, While and Yield like any other value.
 
 An op that changes an array gives a new array. The executor changes the old one in place when nothing else holds it.
-The gradient of an array is an array of the same length, whose elements go in and out through `Backward`.
+The gradient of an array is an array of the same length, whose elements go in and out through the builder.
 """
 
 from __future__ import annotations
@@ -44,8 +44,8 @@ from pir.errors import RunError, VerifyError
 
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
+    from pir.dialects.gradient_builder import GradientBuilder
     from pir.dialects.value import Value
-    from pir.passes.autodiff.backward import Backward
 
 
 class ArrayOp(Op):
@@ -101,7 +101,7 @@ class ArrayReadOp(ArrayOp):
         static_size(self.operands[1])
         return [self.array_type.element]
 
-    def vjp(self, b: Backward, g: Value, out: Value, array: Value, index: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, array: Value, index: Value) -> Gradients:
         return [Part(lambda whole: b.update(whole, index, whole[index] + b.stored(g, array)))]
 
 
@@ -136,7 +136,7 @@ class ArrayAppendOp(ArrayAddOp):
     def edit(self, items: list[Any], item: Any) -> None:
         items.append(item)
 
-    def vjp(self, b: Backward, g: Value, out: Value, array: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, array: Value, x: Value) -> Gradients:
         rest, item = b.pop(g)
         return [rest, b.fetched(item, out, x)]
 
@@ -161,7 +161,7 @@ class ArrayWriteOp(ArrayAddOp):
         old, items[index] = items[index], item
         return old
 
-    def vjp(self, b: Backward, g: Value, out: Value, array: Value, x: Value, index: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, array: Value, x: Value, index: Value) -> Gradients:
         part = b.fetched(g[index], out, x)
         (rest,) = b.branch(index == b.length(array), lambda: b.pop(g)[:1], lambda: [b.update(g, index, b.blank(out))])
         return [rest, part]
@@ -179,7 +179,7 @@ class ArrayInsertOp(ArrayAddOp):
     def edit(self, items: list[Any], item: Any, index: int) -> None:
         items.insert(index if index == len(items) else array_position(Sizes(), index, len(items)), item)
 
-    def vjp(self, b: Backward, g: Value, out: Value, array: Value, x: Value, index: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, array: Value, x: Value, index: Value) -> Gradients:
         rest, item = b.pop(g, b.where(index < 0, index - 1, index))
         return [rest, b.fetched(item, out, x)]
 
@@ -202,7 +202,9 @@ class ArrayPopOp(ArrayEditOp):
     def edit(self, items: list[Any], index: int = -1) -> Any:
         return items.pop(array_position(Sizes(), index, len(items)))
 
-    def vjp(self, b: Backward, g_rest: Value, g: Value, rest: Value, x: Value, array: Value, *at: Value) -> Gradients:
+    def vjp(
+        self, b: GradientBuilder, g_rest: Value, g: Value, rest: Value, x: Value, array: Value, *at: Value
+    ) -> Gradients:
         item = b.stored(g, array)
         if not at:
             return [b.append(g_rest, item)]
@@ -238,7 +240,7 @@ class ArrayJoinOp(ArrayOp):
             raise RunError("the array is empty, and its type does not give the elements' rank")
         return Spec(tuple(n or 0 for n in result.shape), result.dtype)
 
-    def vjp(self, b: Backward, g: Value, out: Value, array: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, array: Value) -> Gradients:
         if not out.ranked:
             raise VerifyError(f"{self.name} has no gradient where the elements' rank is unknown", self.place)
         piece = self.splitter(b, g, array)
@@ -246,7 +248,7 @@ class ArrayJoinOp(ArrayOp):
             b.length(array), [b.no_gradients(array)], lambda i, to: [b.append(to, b.stored(piece(i), array))]
         )
 
-    def splitter(self, b: Backward, g: Value, array: Value) -> Callable[[Value], Value]:
+    def splitter(self, b: GradientBuilder, g: Value, array: Value) -> Callable[[Value], Value]:
         """From the position of an element, to its part of `g`."""
         raise NotImplementedError
 
@@ -258,7 +260,7 @@ class ArrayStackOp(ArrayJoinOp):
     name = "pir.array_stack"
     STACKS = True
 
-    def splitter(self, b: Backward, g: Value, array: Value) -> Callable[[Value], Value]:
+    def splitter(self, b: GradientBuilder, g: Value, array: Value) -> Callable[[Value], Value]:
         return lambda i: b.index(g, i, self.axis)
 
 
@@ -269,7 +271,7 @@ class ArrayConcatOp(ArrayJoinOp):
     name = "pir.array_concat"
     STACKS = False
 
-    def splitter(self, b: Backward, g: Value, array: Value) -> Callable[[Value], Value]:
+    def splitter(self, b: GradientBuilder, g: Value, array: Value) -> Callable[[Value], Value]:
         with b.ahead_of(self):  # so that the sizes are kept, and not the elements
             count = b.length(array)
             (edges,) = b.repeat(

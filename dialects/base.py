@@ -25,8 +25,8 @@ from pir.errors import NOWHERE, Place, VerifyError, suggestion
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
     from pir.dialects.gradient import Gradients
+    from pir.dialects.gradient_builder import GradientBuilder
     from pir.dialects.value import Value
-    from pir.passes.autodiff.backward import Backward
 
 OPS: dict[str, type[Op]] = {}
 """Every op by name. Declaring a class with a `name` enters it."""
@@ -43,7 +43,9 @@ class Arity(NamedTuple):
 
 @functools.cache
 def arity(cls: type[Op]) -> Arity:
-    definitions = [definition for _, definition in cls.get_irdl_definition().operands]
+    declared = cls.get_irdl_definition()
+    assert declared is not None and declared.name == cls.name, f"{cls.__name__} needs @irdl_op_definition"
+    definitions = [definition for _, definition in declared.operands]
     variadic = [d for d in definitions if isinstance(d, VariadicDef)]
     most = len(definitions) if all(isinstance(d, OptionalDef) for d in variadic) else None
     sizes = [i for i, d in enumerate(definitions) if _accepts(d, SIZE) and not _accepts(d, TensorType(F32, ()))]
@@ -55,7 +57,7 @@ def _accepts(operand: OperandDef, type_: Type) -> bool:
 
 
 class _OpClass(ABCMeta):
-    __instancecheck__ = type.__instancecheck__  # passes ask this all the time, and ABCMeta's is five times slower
+    __instancecheck__ = type.__instancecheck__  # passes ask this all the time, and ABCMeta's is much slower
 
 
 class Op(IRDLOperation, metaclass=_OpClass):
@@ -173,7 +175,7 @@ class Op(IRDLOperation, metaclass=_OpClass):
         """A simpler value that equals the result, built with `b`; or None. It gets each operand as a `Value`."""
         return None
 
-    def vjp(self, b: Backward, *values: Any, **_: Any) -> Gradients:
+    def vjp(self, b: GradientBuilder, *values: Any, **_: Any) -> Gradients:
         """The gradients of the operands. It gets the gradients of the results, the results, and the operands.
 
         It may use any of these, and build gradients that nobody wants: only what is read in the end is kept for it.

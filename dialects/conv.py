@@ -22,8 +22,8 @@ from pir.dialects.window import Key, Window, WindowOp
 from pir.errors import VerifyError
 
 if TYPE_CHECKING:
+    from pir.dialects.gradient_builder import GradientBuilder
     from pir.dialects.value import Value
-    from pir.passes.autodiff.backward import Backward
 
 
 class ConvolutionOp(WindowOp):
@@ -54,16 +54,16 @@ class ConvolutionOp(WindowOp):
         for a, b in zip(wanted.shape, features.shape, strict=True):
             s.same(a, b, *problem)
 
-    def to_features(self, b: Backward, image: Value, filters: Value) -> Value:
+    def to_features(self, b: GradientBuilder, image: Value, filters: Value) -> Value:
         return self._related(b, ConvOp, image, filters)
 
-    def to_image(self, b: Backward, features: Value, filters: Value, like: Value) -> Value:
+    def to_image(self, b: GradientBuilder, features: Value, filters: Value, like: Value) -> Value:
         return self._related(b, ConvTransposeOp, features, filters, *b.dims(like)[2:])
 
-    def to_filters(self, b: Backward, image: Value, features: Value, like: Value) -> Value:
+    def to_filters(self, b: GradientBuilder, image: Value, features: Value, like: Value) -> Value:
         return self._related(b, ConvFiltersOp, image, features, kernel=like.shape[2:])
 
-    def _related(self, b: Backward, cls: type[ConvolutionOp], *operands: Any, **settings: Any) -> Value:
+    def _related(self, b: GradientBuilder, cls: type[ConvolutionOp], *operands: Any, **settings: Any) -> Value:
         return b.emit(cls, *operands, **{key: getattr(self, key) for key in ConvolutionOp.SETTINGS}, **settings)
 
 
@@ -132,7 +132,7 @@ class ConvOp(ConvolutionOp):
             k.matmul(weights, c.matrices(columns, rank), c.matrices(staged, rank))
             k.xp.copyto(features, staged, casting="same_kind")
 
-    def vjp(self, b: Backward, g: Value, out: Value, image: Value, filters: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, image: Value, filters: Value) -> Gradients:
         of_filters = self.to_filters(
             b, image, g, filters
         )  # first, so that the image is free before its gradient is made
@@ -169,7 +169,9 @@ class ConvTransposeOp(ConvolutionOp):
             for tap, source, target in taps:
                 k.xp.add(images[source], columns[:, :, tap][target], out=images[source], casting="same_kind")
 
-    def vjp(self, b: Backward, g: Value, out: Value, features: Value, filters: Value, *sizes: Value) -> Gradients:
+    def vjp(
+        self, b: GradientBuilder, g: Value, out: Value, features: Value, filters: Value, *sizes: Value
+    ) -> Gradients:
         of_filters = self.to_filters(b, g, features, filters)
         return [self.to_features(b, g, filters), of_filters]
 
@@ -203,5 +205,5 @@ class ConvFiltersOp(ConvolutionOp):
                 k.matmul(a, b.swapaxes(1, 2), product)
                 k.xp.add(total, product, out=total, casting="same_kind")
 
-    def vjp(self, b: Backward, g: Value, out: Value, image: Value, features: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, image: Value, features: Value) -> Gradients:
         return [self.to_image(b, features, g, image), self.to_features(b, image, g)]

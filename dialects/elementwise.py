@@ -24,8 +24,8 @@ from pir.dialects.types import AnyTensor, DType, as_dtype, tensor_type
 
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
+    from pir.dialects.gradient_builder import GradientBuilder
     from pir.dialects.value import Value
-    from pir.passes.autodiff.backward import Backward
 
 
 class ElementwiseOp(TensorOp):
@@ -87,7 +87,7 @@ class AddOp(BinaryOp):
         kept = _unless_neutral(x, y, -0.0)
         return _unless_neutral(y, x, -0.0) if kept is None else kept
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value, y: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, y: Value) -> Gradients:
         return [g, g]
 
 
@@ -101,7 +101,7 @@ class SubOp(BinaryOp):
     def simplify(self, b: Builder, x: Value, y: Value) -> Value | None:
         return _unless_neutral(x, y, 0)
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value, y: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, y: Value) -> Gradients:
         return [g, -g]
 
 
@@ -117,7 +117,7 @@ class MulOp(BinaryOp):
         kept = _unless_neutral(x, y, 1)
         return _unless_neutral(y, x, 1) if kept is None else kept
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value, y: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, y: Value) -> Gradients:
         return [g * y, g * x]
 
 
@@ -152,7 +152,7 @@ class DivOp(DivisionOp):
     def simplify(self, b: Builder, x: Value, y: Value) -> Value | None:
         return _unless_neutral(x, y, 1)
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value, y: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, y: Value) -> Gradients:
         return [g / y, -(g * out) / y]
 
 
@@ -163,7 +163,7 @@ class RemOp(DivisionOp):
     name = "pir.rem"
     UFUNC = "fmod"
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value, y: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, y: Value) -> Gradients:
         return [g, g * b.round((out - x) / y)]
 
 
@@ -188,7 +188,7 @@ class ModOp(DivisionOp):
         signed_zero = s.op("select", s.op("lt", y, zero), s.constant(-0.0, y.dtype), zero)
         return s.op("select", s.op("eq", remainder, zero), signed_zero, result)
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value, y: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, y: Value) -> Gradients:
         return [g, -g * (x // y)]
 
 
@@ -234,12 +234,12 @@ class PowOp(BinaryOp):
             return x * x * x
         return _unless_neutral(x, y, 1)
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value, y: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, y: Value) -> Gradients:
         # A zero `y` or `x` would give 0 * inf, where the slope is 0.
         return [g * (y * x ** b.where(y == 0, 1, y - 1)), g * (out * b.log(b.where(x == 0, 1, x)))]
 
 
-def _to_winner(b: Backward, g: Value, wins: Value, ties: Value) -> Gradients:
+def _to_winner(b: GradientBuilder, g: Value, wins: Value, ties: Value) -> Gradients:
     """All of `g` goes to the operand that was chosen; at a tie, half goes to each."""
     return [b.where(ties, g * 0.5, b.where(wins, g, 0)), b.where(ties, g * 0.5, b.where(wins, 0, g))]
 
@@ -251,7 +251,7 @@ class MaxOp(BinaryOp):
     name = "pir.max"
     UFUNC, KINDS = "maximum", "biuf"
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value, y: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, y: Value) -> Gradients:
         return _to_winner(b, g, x > y, x == y)
 
 
@@ -262,7 +262,7 @@ class MinOp(BinaryOp):
     name = "pir.min"
     UFUNC, KINDS = "minimum", "biuf"
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value, y: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, y: Value) -> Gradients:
         return _to_winner(b, g, x < y, x == y)
 
 
@@ -276,7 +276,7 @@ class NegOp(UnaryOp):
     def simplify(self, b: Builder, x: Value) -> Value | None:
         return x.source(0) if isinstance(x.op, NegOp) else None
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [-g]
 
 
@@ -287,7 +287,7 @@ class AbsOp(UnaryOp):
     name = "pir.abs"
     UFUNC = "absolute"
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g * b.sign(x)]
 
 
@@ -318,7 +318,7 @@ class ReluOp(UnaryOp):
         zero = s.constant(0, x.dtype)
         return s.op("select", s.op("lt", x, zero), zero, x)
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [b.where(out > 0, g, 0)]
 
 
@@ -345,7 +345,7 @@ class CastOp(UnaryOp):
             return x.source(0).astype(self.to)
         return None
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g.astype(x.dtype)]
 
 

@@ -23,8 +23,8 @@ from pir.errors import RunError, VerifyError
 
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
+    from pir.dialects.gradient_builder import GradientBuilder
     from pir.dialects.value import Value
-    from pir.passes.autodiff.backward import Backward
 
 
 class IndexedOp(TensorOp):
@@ -95,7 +95,7 @@ class GatherOp(IndexedOp):
             return b.stack([x[int(i)] for i in first.const])
         return None
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value, *indices: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, *indices: Value) -> Gradients:
         return [Part(lambda whole: b.scatter(whole, indices, g, self.axis, "add"))]
 
 
@@ -129,7 +129,7 @@ class ScatterOp(IndexedOp):
             updates = k.contiguous(k.xp.broadcast_to(updates, picked)).reshape(shape[0], rows.size, shape[2])
             k.put(out.reshape(shape), rows, updates, self.UFUNCS[self.mode])
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value, updates: Value, *indices: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, updates: Value, *indices: Value) -> Gradients:
         def pick(whole: Value) -> Value:
             return b.gather(whole, indices, self.axis)
 

@@ -18,8 +18,8 @@ from pir.dialects.types import AnyTensor
 from pir.errors import VerifyError
 
 if TYPE_CHECKING:
+    from pir.dialects.gradient_builder import GradientBuilder
     from pir.dialects.value import Value
-    from pir.passes.autodiff.backward import Backward
 
 
 @irdl_op_definition
@@ -44,7 +44,7 @@ class MatMulOp(TensorOp):
         if product is not out:
             k.xp.copyto(out, product, casting="same_kind")
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value, y: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, y: Value) -> Gradients:
         if y.rank == 2 and x.rank > 2:  # one tall product, not a matrix for each of the batch and then their sum
             rows = b.count(g, range(g.rank - 1))
             of_y = x.reshape(rows, b.dim(x, -1)).mT @ g.reshape(rows, b.dim(g, -1))

@@ -23,8 +23,8 @@ from pir.errors import VerifyError
 
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
+    from pir.dialects.gradient_builder import GradientBuilder
     from pir.dialects.value import Value
-    from pir.passes.autodiff.backward import Backward
 
 
 class CompareOp(BinaryOp):
@@ -191,5 +191,5 @@ class SelectOp(ElementwiseOp):
             return x if condition.const else y
         return None
 
-    def vjp(self, b: Backward, g: Value, out: Value, condition: Value, x: Value, y: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, condition: Value, x: Value, y: Value) -> Gradients:
         return [None, b.where(condition, g, 0), b.where(condition, 0, g)]

@@ -14,8 +14,8 @@ from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
 
 if TYPE_CHECKING:
+    from pir.dialects.gradient_builder import GradientBuilder
     from pir.dialects.value import Value
-    from pir.passes.autodiff.backward import Backward
 
 
 class FloatOp(UnaryOp):
@@ -34,7 +34,7 @@ class SigmoidOp(FloatOp):
         k.xp.add(out, 1, out=out)
         k.xp.reciprocal(out, out=out)
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g * (out * (1 - out))]
 
 
@@ -47,7 +47,7 @@ class ErfOp(FloatOp):
     def compute(self, k: Kernel, out: Array, x: Array) -> None:
         k.erf(x, out)
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g * (b.exp(-(x * x)) * (2 / math.sqrt(math.pi)))]
 
 
@@ -85,7 +85,7 @@ class SqrtOp(FloatOp):
     name = "pir.sqrt"
     UFUNC = "sqrt"
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g / (out + out)]
 
 
@@ -96,7 +96,7 @@ class ExpOp(FloatOp):
     name = "pir.exp"
     UFUNC = "exp"
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g * out]
 
 
@@ -107,7 +107,7 @@ class LogOp(FloatOp):
     name = "pir.log"
     UFUNC = "log"
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g / x]
 
 
@@ -118,7 +118,7 @@ class Log1pOp(FloatOp):
     name = "pir.log1p"
     UFUNC = "log1p"
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g / (1 + x)]
 
 
@@ -129,7 +129,7 @@ class Expm1Op(FloatOp):
     name = "pir.expm1"
     UFUNC = "expm1"
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g * (out + 1)]
 
 
@@ -140,7 +140,7 @@ class TanhOp(FloatOp):
     name = "pir.tanh"
     UFUNC = "tanh"
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g * (1 - out * out)]
 
 
@@ -151,7 +151,7 @@ class SinOp(FloatOp):
     name = "pir.sin"
     UFUNC = "sin"
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g * b.cos(x)]
 
 
@@ -162,7 +162,7 @@ class CosOp(FloatOp):
     name = "pir.cos"
     UFUNC = "cos"
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [-g * b.sin(x)]
 
 
@@ -173,7 +173,7 @@ class TanOp(FloatOp):
     name = "pir.tan"
     UFUNC = "tan"
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g * (1 + out * out)]
 
 
@@ -184,7 +184,7 @@ class AsinOp(FloatOp):
     name = "pir.asin"
     UFUNC = "arcsin"
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g / b.sqrt(1 - x * x)]
 
 
@@ -195,7 +195,7 @@ class AcosOp(FloatOp):
     name = "pir.acos"
     UFUNC = "arccos"
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [-g / b.sqrt(1 - x * x)]
 
 
@@ -206,7 +206,7 @@ class AtanOp(FloatOp):
     name = "pir.atan"
     UFUNC = "arctan"
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g / (1 + x * x)]
 
 
@@ -217,7 +217,7 @@ class SinhOp(FloatOp):
     name = "pir.sinh"
     UFUNC = "sinh"
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g * b.emit(CoshOp, x)]
 
 
@@ -228,7 +228,7 @@ class CoshOp(FloatOp):
     name = "pir.cosh"
     UFUNC = "cosh"
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g * b.emit(SinhOp, x)]
 
 
@@ -239,7 +239,7 @@ class AsinhOp(FloatOp):
     name = "pir.asinh"
     UFUNC = "arcsinh"
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g / b.sqrt(x * x + 1)]
 
 
@@ -250,7 +250,7 @@ class AcoshOp(FloatOp):
     name = "pir.acosh"
     UFUNC = "arccosh"
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g / b.sqrt(x * x - 1)]
 
 
@@ -261,5 +261,5 @@ class AtanhOp(FloatOp):
     name = "pir.atanh"
     UFUNC = "arctanh"
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g / (1 - x * x)]

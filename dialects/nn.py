@@ -17,8 +17,8 @@ from pir.dialects.types import AnyTensor
 
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
+    from pir.dialects.gradient_builder import GradientBuilder
     from pir.dialects.value import Value
-    from pir.passes.autodiff.backward import Backward
 
 
 class RescalingOp(CompositeOp):
@@ -37,10 +37,10 @@ class RescalingOp(CompositeOp):
     def rescale(self, b: Builder, x: Value) -> Value:
         raise NotImplementedError
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [self.unscale(b, *(v.astype(wide_dtype(x.dtype)) for v in (g, out, x))).astype(x.dtype)]
 
-    def unscale(self, b: Backward, g: Value, out: Value, x: Value) -> Value:
+    def unscale(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Value:
         """The gradient of `rescale`."""
         raise NotImplementedError
 
@@ -55,7 +55,7 @@ class SoftmaxOp(RescalingOp):
         powers = b.exp(x - x.max(self.axes, keepdims=True))
         return powers * (1 / powers.sum(self.axes, keepdims=True))
 
-    def unscale(self, b: Backward, g: Value, out: Value, x: Value) -> Value:
+    def unscale(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Value:
         return out * (g - (g * out).sum(self.axes, keepdims=True))
 
 
@@ -72,7 +72,7 @@ class LogSoftmaxOp(RescalingOp):
         rest = b.where(top, 0, b.exp(shifted)).sum(self.axes, keepdims=True)
         return shifted - b.log1p(rest + (top.astype(x.dtype).sum(self.axes, keepdims=True) - 1))
 
-    def unscale(self, b: Backward, g: Value, out: Value, x: Value) -> Value:
+    def unscale(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Value:
         return g - b.exp(out) * g.sum(self.axes, keepdims=True)
 
 
@@ -93,6 +93,6 @@ class NormalizeOp(RescalingOp):
         centred, scale = self.centred_and_scale(b, x)
         return centred * scale
 
-    def unscale(self, b: Backward, g: Value, out: Value, x: Value) -> Value:
+    def unscale(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Value:
         _, scale = self.centred_and_scale(b, x)
         return scale * (g - g.mean(self.axes, keepdims=True) - out * (g * out).mean(self.axes, keepdims=True))

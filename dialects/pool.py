@@ -22,8 +22,8 @@ from pir.dialects.types import BOOL, I32, AnyTensor, DType
 from pir.dialects.window import WindowOp
 
 if TYPE_CHECKING:
+    from pir.dialects.gradient_builder import GradientBuilder
     from pir.dialects.value import Value
-    from pir.passes.autodiff.backward import Backward
 
 
 class SlidingOp(WindowOp):
@@ -67,7 +67,7 @@ class MaxPoolOp(PoolOp):
     def identity(self, dtype: DType) -> Any:
         return extreme(dtype, False)
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         """Each window's gradient goes to its first maximum."""
         positions = b.emit(ArgMaxPoolOp, x, **self.settings)
         batch, channels, *_ = sizes = b.dims(x)
@@ -95,7 +95,7 @@ class SumPoolOp(PoolOp):
     def identity(self, dtype: DType) -> Any:
         return 0
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         batch, channels, *sizes = b.dims(x)
         counts, w = b.dims(g)[2:], self.window(x, self.kernel)
         # The image with all the padding that any window meets. With `ceil` that is more than `pads` says.

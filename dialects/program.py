@@ -128,7 +128,7 @@ class Module:
 
 
 def copied(program: ProgramOp) -> ProgramOp:
-    """As xDSL's `clone`, but it keeps names whole, and takes half the time since each value comes before its uses."""
+    """As xDSL's `clone`, but it keeps names whole, and needs only one sweep, since each value comes before its uses."""
     twins: dict[SSAValue, SSAValue] = {}
 
     def define(olds: Sequence[SSAValue], news: Sequence[SSAValue]) -> None:

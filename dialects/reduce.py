@@ -19,8 +19,8 @@ from pir.dialects.types import F16, F32, I64, AnyTensor, DType
 
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
+    from pir.dialects.gradient_builder import GradientBuilder
     from pir.dialects.value import Value
-    from pir.passes.autodiff.backward import Backward
 
 
 def reduced_shape(shape: tuple[Any, ...], axes: Ints, keepdims: bool) -> tuple[Any, ...]:
@@ -90,7 +90,7 @@ class ReduceSumOp(ReduceOp):
     def identity(self, dtype: DType) -> Any:
         return 0
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [b.broadcast_to(self.aligned(b, g), b.dims(x))]
 
 
@@ -104,7 +104,7 @@ class ReduceProdOp(ReduceOp):
     def identity(self, dtype: DType) -> Any:
         return 1
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         """Each element's slope is the product of the others, which `out / x` would miss where `x` is 0."""
         zero = x == 0
         safe, zeros = b.where(zero, 1, x), zero.sum(self.axes, keepdims=True)
@@ -113,7 +113,7 @@ class ReduceProdOp(ReduceOp):
 
 
 class ReduceExtremeOp(ReduceOp):
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         """Elements that tie share the gradient evenly."""
         chosen = x == self.aligned(b, out)
         ties = chosen.astype(wide_dtype(x.dtype)).sum(self.axes, keepdims=True)
@@ -199,7 +199,7 @@ class CumSumOp(AlongAxisOp):
         k.xp.cumsum(k.contiguous(x, wide), axis=self.axis, dtype=wide, out=(total := k.scratch(x.shape, wide)))
         k.xp.copyto(out, total, casting="same_kind")
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         backwards = {self.axis: slice(None, None, -1)}
         return [b.slice(b.slice(g, backwards).cumsum(self.axis), backwards)]
 

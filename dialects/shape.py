@@ -22,8 +22,8 @@ from pir.errors import RunError, VerifyError
 
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
+    from pir.dialects.gradient_builder import GradientBuilder
     from pir.dialects.value import Value
-    from pir.passes.autodiff.backward import Backward
 
 Strides = Sequence[Size]
 
@@ -171,7 +171,7 @@ class ReshapeOp(ViewOp):
             return b.reshape(x.source(0), [size if n is None else n for n, size in zip(shape, sizes, strict=True)])
         return None
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value, *sizes: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, *sizes: Value) -> Gradients:
         return [b.shaped_like(g, x)]
 
 
@@ -199,7 +199,7 @@ class ReshapeToOp(TensorOp):
     def simplify(self, b: Builder, x: Value, shape: Value) -> Value | None:
         return None if shape.size is None else b.reshape(x, b.elements(shape))
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value, shape: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, shape: Value) -> Gradients:
         return [b.shaped_like(g, x)]
 
 
@@ -232,7 +232,7 @@ class SqueezeOp(ViewOp):
             return x[0]
         return None if self.axes else x
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [b.unsqueeze(g, self.axes)]
 
 
@@ -261,7 +261,7 @@ class UnsqueezeOp(ViewOp):
     def simplify(self, b: Builder, x: Value) -> Value | None:
         return None if self.axes else x
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [b.squeeze(g, self.axes)]
 
 
@@ -289,7 +289,7 @@ class TransposeOp(ViewOp):
             return b.transpose(x.source(0), [x.op.perm[axis] for axis in self.perm])
         return x if self.perm == tuple(range(x.rank)) else None
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [b.transpose(g, sorted(range(x.rank), key=self.perm.__getitem__))]
 
 
@@ -329,7 +329,7 @@ class BroadcastOp(ViewOp):
     def simplify(self, b: Builder, x: Value, *sizes: Value) -> Value | None:
         return x if x.size is not None and x.type == tensor_type(self.result) else None
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value, *sizes: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, *sizes: Value) -> Gradients:
         return [b.unbroadcast(g, x, out)]
 
 
@@ -360,7 +360,7 @@ class RefineOp(ViewOp):
     def simplify(self, b: Builder, x: Value) -> Value | None:
         return x if accepts(self.type, x.type) else None
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [b.conformed(g, out, x)]
 
 
@@ -390,7 +390,7 @@ class CheckOp(ViewOp):
     def simplify(self, b: Builder, x: Value, holds: Value) -> Value | None:
         return x if holds.const else None
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value, holds: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, holds: Value) -> Gradients:
         return [g]
 
 
@@ -415,5 +415,5 @@ class BarrierOp(ViewOp):
     def restride(self, s: Sizes, x: Spec, strides: Strides, out: Spec) -> tuple[Size, Strides]:
         return 0, strides
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g]

@@ -23,8 +23,8 @@ from pir.errors import VerifyError
 
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
+    from pir.dialects.gradient_builder import GradientBuilder
     from pir.dialects.value import Value
-    from pir.passes.autodiff.backward import Backward
 
 END = 2**63 - 1
 """A bound past the end of any axis; `-END` lies before the start of any."""
@@ -104,7 +104,7 @@ class SliceOp(SlicingOp, ViewOp):
                 return None
         return x
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value, *bounds: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, *bounds: Value) -> Gradients:
         slices, tile = self.slices(bounds), None
         numbers = self.static_operands()[1:]
         if len(self.axes) == 1 and all(map(known, numbers)) and (length := x.shape[self.axes[0]]) is not None:
@@ -155,7 +155,7 @@ class IndexOp(ViewOp):
                 return b.emit(type(op), *(v[i % len(v)] if v.rank else v for v in sources), **op.settings)
         return None
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value, index: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, index: Value) -> Gradients:
         tile = None
         if index.const is not None and (length := x.shape[self.axis]):
             start = int(index.const) % length
@@ -192,7 +192,7 @@ class SetSliceOp(SlicingOp):
             k.xp.copyto(out, x)
         k.xp.copyto(out[self.key(out.ndim, bounds)], update)
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value, update: Value, *bounds: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, update: Value, *bounds: Value) -> Gradients:
         slices = self.slices(bounds)
         part = b.unbroadcast(b.detached(b.slice(g, slices)), update)
         return [b.set_slice(g, slices, b.constant(0, g.dtype)), part]
@@ -218,7 +218,7 @@ class ConcatOp(TensorOp):
             return kept[0]
         return b.concat(kept, self.axis) if len(kept) < len(parts) else None
 
-    def vjp(self, b: Backward, g: Value, out: Value, *parts: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, *parts: Value) -> Gradients:
         edges = itertools.accumulate((b.dims(part)[self.axis] for part in parts), initial=0)
         return [b.slice(g, {self.axis: slice(*pair)}) for pair in itertools.pairwise(edges)]
 
@@ -272,6 +272,6 @@ class PadOp(TensorOp):
     def simplify(self, b: Builder, x: Value, fill: Value, *widths: Value) -> Value | None:
         return x if all(is_(width, 0) for width in self.static_operands()[2:]) else None
 
-    def vjp(self, b: Backward, g: Value, out: Value, x: Value, fill: Value, *widths: Value) -> Gradients:
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, fill: Value, *widths: Value) -> Gradients:
         inner = {axis: slice(widths[2 * axis], widths[2 * axis] + size) for axis, size in enumerate(b.dims(x))}
         return [b.slice(g, inner), b.set_slice(g, inner, b.constant(0, g.dtype)).sum()]

@@ -30,7 +30,12 @@ class Window(NamedTuple):
             room = size + before + after - (taps - 1) * dilation - 1 + (stride - 1 if self.ceil else 0)
             if overhang and stride > 1 and not self.ceil:
                 room = s.select(room < 0, s.min(room + stride - 1, 0), room)
-            s.require(room >= (-stride if overhang else 0), "a window of {} does not fit in sizes {}", self.kernel, tuple(sizes))
+            s.require(
+                room >= (-stride if overhang else 0),
+                "a window of {} does not fit in sizes {}",
+                self.kernel,
+                tuple(sizes),
+            )
             count = (room + stride) // stride
             if self.ceil:  # a window must start inside the input or the padding before it
                 count = s.select((count - 1) * stride >= size + before, count - 1, count)
