@@ -19,6 +19,15 @@ Pattern = tuple[int | None, ...]
 """A shape, with None for the sizes that may vary."""
 
 
+class Open(NamedTuple):
+    """An input whose declaration says too little."""
+
+    name: str
+    is_array: bool
+    exact: bool
+    """Whether its sizes matter, and not only its rank."""
+
+
 class Variant(NamedTuple):
     given: tuple[str, ...] = ()
     """The inputs with a default that the call gives."""
@@ -34,8 +43,7 @@ class Recipe:
     """The model in the importer's own form. It refers to its weights by their names in the program."""
     optional: tuple[str, ...] = ()
     """The inputs that have a default. They are not among the main program's inputs."""
-    open: tuple[tuple[str, bool, bool], ...] = ()
-    """Each input whose declaration says too little, whether it is a sequence, and whether its sizes matter too."""
+    open: tuple[Open, ...] = ()
     tied: tuple[tuple[tuple[str, int], ...], ...] = ()
     """For each name that several dimensions have: their inputs and axes."""
     placeholder: str = ""
@@ -47,7 +55,7 @@ class Recipe:
         try:
             shapes = tuple(
                 (name, _patterns(inputs[name] if is_array else [inputs[name]], exact))
-                for name, is_array, exact in self.open
+                for name, is_array, exact in (self.open if given or self.placeholder else ())
                 if name in inputs
             )
             untied = self._disagree(inputs)
@@ -79,6 +87,7 @@ class Recipe:
     @staticmethod
     def from_plain(plain: Mapping[str, Any]) -> Recipe:
         fields = {name: _frozen(value) for name, value in plain.items()}
+        fields["open"] = tuple(Open(*entry) for entry in fields["open"])
         return Recipe(base64.b64decode(fields.pop("model")), **fields)
 
 

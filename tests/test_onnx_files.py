@@ -4,7 +4,6 @@ import os
 import random
 import subprocess
 import sys
-import tracemalloc
 
 import numpy as np
 import onnx
@@ -45,23 +44,40 @@ def test_sparse_initializers(indices):
     assert_matches(run(imported(proto), level=0), [np.float32([[0, 7, 0], [0, 0, 8]])])
 
 
+MEASURE = """
+import gc, re, sys
+from pir.formats.onnx import load_onnx
+def kibibytes(field):
+    with open("/proc/self/status") as file:
+        return int(re.search(field + r":\\s*(\\d+)", file.read())[1])
+before, weights = kibibytes("VmRSS"), load_onnx(sys.argv[1]).weights
+peak, loaded = kibibytes("VmHWM"), kibibytes("VmRSS")
+weights.pop("w3"), gc.collect()
+print(peak - before, loaded - kibibytes("VmRSS"))
+"""
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="it reads the resident size from /proc")
 @pytest.mark.parametrize("external", [False, True])
-def test_weights_are_read_once_and_aligned(tmp_path, external):
-    weight = normal(300, 8000)
+def test_weights_are_held_once_and_freed_one_by_one(tmp_path, external):
+    weights = {f"w{i}": np.full(2 << 20, i, np.float32) for i in range(8)}  # 8 MiB each
+    proto = model(f"g(float[N] x, float[N] z) => (y) {{y = Sum(x, z, {', '.join(weights)})}}", **weights)
+    onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=external, location="m.data")
+    output = subprocess.run([sys.executable, "-c", MEASURE, tmp_path / "m.onnx"], capture_output=True, check=True)
+    peak, freed = (int(number) / 1024 for number in output.stdout.split())
+    assert 60 < peak < 96 and freed > 7
+
+
+@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize("columns", [3, 800])
+def test_weights_are_aligned_and_need_no_file(tmp_path, external, columns):
+    weight = normal(300, columns)
     onnx.save(model(PRODUCT, w=weight), tmp_path / "m.onnx", save_as_external_data=external, location="m.data")
-    imported(model(PRODUCT, w=normal(300, 1)))  # so that no import is counted
-    tracemalloc.start()
-    try:
-        program = pir.load(tmp_path / "m.onnx")
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert weight.nbytes < peak < 1.05 * weight.nbytes
+    program = pir.load(tmp_path / "m.onnx")
     for path in tmp_path.iterdir():
-        path.write_bytes(b"")  # a loaded program does not depend on its files
-    executable = pir.compile(program, opt_level=0)
-    assert executable.weights["w"].ctypes.data % 64 == 0
-    assert_matches(executable.run({"x": normal(1, 300)}), [normal(1, 300) @ weight])
+        path.write_bytes(b"")
+    assert program.weights["w"].ctypes.data % 64 == 0
+    assert_matches(run(program, {"x": normal(1, 300)}, 0), [normal(1, 300) @ weight])
 
 
 def with_external_data(**entries):
@@ -227,7 +243,7 @@ def test_functions_that_never_end_are_refused():
 def test_only_function_bodies_need_the_onnx_package(tmp_path):
     plain = saved(tmp_path, model(PRODUCT, w=normal(300, 2)))
     window = saved(tmp_path, model("g(int64 n) => (y) {y = HannWindow(n)}"), "window.onnx")
-    script = "import sys; sys.modules['onnx'] = None; import pir; print(pir.load(sys.argv[1])); pir.load(sys.argv[2])"
+    script = "import sys, pir\nsys.modules['onnx'] = None\nfor path in sys.argv[1:]: print(repr(pir.load(path)))"
     result = subprocess.run([sys.executable, "-c", script, plain, window], capture_output=True, text=True)
     assert result.stdout == "<pir.Program (x) -> (y)>\n"
     assert "not supported: HannWindow" in result.stderr and 'pip install "onnx' in result.stderr

@@ -155,6 +155,27 @@ def test_shape_arithmetic_folds():
     assert [op.name for op in ops_in(program) if op.operands] == ["pir.reshape", "pir.return"]
 
 
+def test_pads_that_pytorch_shuffles_stay_static_where_they_are():
+    text = """g(float[N,3] x) => (y) {
+        n = Shape<end=1>(x)   listed = Concat<axis=0>(two, n, zeros)   pairs = Reshape(listed, square)
+        turned = Slice(pairs, last, before, axis, last)   ends = Transpose(turned)   pads = Reshape(ends, last)
+        y = Pad(x, pads)
+    }"""
+    proto = model(text, two=[1, 2], zeros=[0], square=[-1, 2], last=[-1], before=[-9], axis=[0])
+    assert imported(proto).outputs[0].shape == (None, 6)
+    assert_as_onnxruntime(proto, {"x": normal(2, 3)})
+
+
+def test_a_size_is_measured_once_where_it_can_be_seen():
+    text = """g(bool c, float[N] x) => (inner, a, b) {
+        inner = If(c) <then_branch = t() => (r) {r = Shape(x)}, else_branch = e() => (r) {r = Shape(x)}>
+        a = Shape(x)   b = Shape(x)
+    }"""
+    program = imported(model(text))
+    assert [op.name for op in ops_in(program)].count("pir.dim") == 3
+    assert_matches(run(program, {"c": False, "x": normal(5)}, 0), [np.array([5])] * 3)
+
+
 SQUEEZE = """g(float[A,B,C] x) => (y, rank) {
     s = Shape<start=2>(x)   unit = Equal(s, one)
     z = If(unit) <then_branch = t() => (r) {r = Squeeze(x, two)}, else_branch = e() => (r) {r = Identity(x)}>

@@ -123,6 +123,19 @@ def test_a_placeholder_has_the_ports_and_never_a_result(level):
         run(module.program(), {"x": normal(2), "n": [1]}, level)
 
 
+def test_a_fault_that_no_rank_would_mend_is_reported_at_once():
+    with pytest.raises(pir.PirError, match="'axes' is not supported"):
+        module_of(model("g(float[] x) => (float[] y) {y = Softmax<axes=1>(x)}"))
+
+
+def test_a_default_that_is_given_may_make_a_rank_matter():
+    text = """g(float[] x, bool same) => (float[] y) {
+        y = If(same) <then_branch = t() => (r) {r = Identity(x)}, else_branch = e() => (r) {r = Transpose(x)}>
+    }"""
+    x = {"x": normal(2, 3)}
+    assert assert_served(model(text, same=True), x, x | {"same": np.array(False)}).recipe.key(x) is None
+
+
 def test_one_name_for_two_sizes():
     proto = model("g(float[B,N] a, float[B,N] b, float[M,M] c) => (y, z) {y = Concat<axis=1>(a, b)   z = Neg(c)}")
     agreed = {"a": normal(2, 3), "b": normal(2, 3, seed=1), "c": normal(2, 2)}

@@ -11,7 +11,6 @@ import numpy as np
 
 from pir.dialects.base import Op
 from pir.dialects.bits import EntropyOp
-from pir.dialects.builder import Builder
 from pir.dialects.graph import INLINE_ELEMENTS
 from pir.dialects.types import Type
 from pir.dialects.value import Value
@@ -20,6 +19,7 @@ from pir.formats.onnx import proto
 from pir.formats.onnx.branches import Branches
 from pir.formats.onnx.derived import Derived
 from pir.formats.onnx.empties import Empties
+from pir.formats.onnx.folding import FoldingBuilder
 from pir.formats.onnx.tensors import held_as, read_tensor
 
 
@@ -27,7 +27,7 @@ class Importer:
     """`held` has the weights that the model refers to, if it comes from a recipe. `path` is then only for messages."""
 
     def __init__(self, model: proto.Model, path: Path | None, held: Mapping[str, np.ndarray] | None = None) -> None:
-        self.b = Builder(simplify=True)
+        self.b = FoldingBuilder()
         self.path, self.file = path if held is None else None, str(path or "")
         self.functions = {(proto.domain_of(f), f.name, f.overload): f for f in model.functions}
         self.branches = Branches(self.b)

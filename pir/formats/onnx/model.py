@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import mmap
 import os
 from collections.abc import Iterator, Mapping
@@ -14,10 +15,11 @@ from pir.dialects.program import Module, Port, port_of
 from pir.dialects.shape import ReshapeToOp
 from pir.dialects.types import ArrayType, TensorType, Type, accepts
 from pir.dialects.value import Value
-from pir.errors import NOWHERE, LoadError, PirError, Place, UnsupportedError
+from pir.errors import NOWHERE, LoadError, PirError, Place, UnsupportedError, VerifyError
 from pir.files import check_contents, reading
 from pir.formats.onnx import proto, standard, wire
 from pir.formats.onnx import recipe as recipes
+from pir.formats.onnx.derived import OpenLengthError
 from pir.formats.onnx.importer import Importer, Invocation
 from pir.formats.onnx.items import Item, Maybe
 from pir.formats.onnx.limits import check_nesting, check_nodes
@@ -25,7 +27,7 @@ from pir.formats.onnx.order import sort_model
 from pir.formats.onnx.rules import RULES
 from pir.formats.onnx.scope import Scope
 from pir.formats.onnx.tensors import declared_type, unwrapped
-from pir.variants import Recipe, Variant
+from pir.variants import Open, Recipe, Variant
 
 
 def load_onnx(path: str | os.PathLike[str]) -> Module:
@@ -53,7 +55,8 @@ def reimport(recipe: Recipe, key: Variant, weights: Mapping[str, np.ndarray]) ->
 
 @contextmanager
 def _importing(path: Path | None) -> Iterator[None]:
-    place = Place(str(path or ""))
+    place, collecting = Place(str(path or "")), gc.isenabled()
+    gc.disable()  # nearly all that an import makes stays, so looking for garbage among it is time lost
     try:
         yield
     except PirError as error:
@@ -62,6 +65,9 @@ def _importing(path: Path | None) -> Iterator[None]:
         raise LoadError("subgraphs and function calls are nested too deep to import", place) from None
     except MemoryError:
         raise LoadError("there is not enough memory to load the model", place) from None
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _decoded(source: wire.Source) -> tuple[proto.Model, proto.Graph]:
@@ -82,30 +88,36 @@ def _load(source: wire.Source, path: Path | None) -> Module:
         for info in required:
             _input_type(info)
         unknown, placeholder = recipes.open_inputs(model, required), ""
-        try:
-            outputs = _convert(importer, graph, model.opsets, Variant())
-        except PirError:
-            if not unknown:
-                raise
-            outputs = None
-        if unknown and (outputs is None or importer.branches.lacked_rank):
-            names = ", ".join(repr(name) for name, _, _ in unknown)
+        if (outputs := _convert_if_known(importer, graph, model.opsets, unknown)) is None:
+            names = ", ".join(repr(entry.name) for entry in unknown)
             placeholder = f"its program depends on the shape of {names}, which only a run tells; declare it"
             importer = Importer(model, path)
             outputs = _placeholder(importer, model, graph, placeholder)
-        assert outputs is not None
         if placeholder or optional:
             recipes.read_the_rest(importer, model, strict=bool(placeholder))
         module, tied = _finish(importer, graph, outputs), recipes.tied_dimensions(required + optional)
         if placeholder or optional or tied:
-            module.recipe = Recipe(
-                recipes.packed(importer, model, source.whole, module.weights),
+            names_with_defaults, data = (
                 tuple(info.name for info in optional),
-                (unknown if placeholder else ()) + recipes.open_inputs(model, optional),
-                tied,
-                placeholder,
+                recipes.packed(importer, model, source.whole),
             )
+            unknown += recipes.open_inputs(model, optional)
+            module.recipe = Recipe(data, names_with_defaults, unknown, tied, placeholder)
         return module
+
+
+def _convert_if_known(
+    importer: Importer, graph: proto.Graph, opsets: list[proto.Opset], unknown: tuple[Open, ...]
+) -> list[Value] | None:
+    """The main program's outputs, or None if it needs to know more of the `unknown` inputs."""
+    try:
+        outputs = _convert(importer, graph, opsets, Variant())
+    except PirError as error:
+        of_shapes = isinstance(error, VerifyError | OpenLengthError) or any(entry.exact for entry in unknown)
+        if unknown and (of_shapes or importer.branches.lacked_rank):
+            return None
+        raise
+    return None if unknown and importer.branches.lacked_rank else outputs
 
 
 def _convert(importer: Importer, graph: proto.Graph, opsets: list[proto.Opset], variant: Variant) -> list[Value]:
@@ -157,12 +169,9 @@ def _placeholder(importer: Importer, model: proto.Model, graph: proto.Graph, rea
     with b.located(Place(importer.file)):
         for info in graph.parameters():
             _add_input(importer, info, Variant())
+        no_shape = b.arange(b.check(b.constant(0), False, reason))
         for type_ in _output_types(importer, model, graph):
-            x = b.emit(
-                ReshapeToOp,
-                b.check(b.constant(0, type_.dtype), False, reason),
-                b.arange(b.check(b.constant(0), False, reason)),
-            )
+            x = b.emit(ReshapeToOp, b.constant(0, type_.dtype), no_shape)
             outputs.append(b.append(b.array(x.dtype), x) if isinstance(type_, ArrayType) else x)
     return outputs
 

@@ -99,6 +99,11 @@ class Attribute:
     sparse: SparseTensor | None = one(22, lambda: SparseTensor)
     spans: list[Span] = field(default_factory=list)
 
+    @property
+    def shareable(self) -> bool:
+        """Whether nodes may have this one object for equal attributes. Exporters repeat a few constants very often."""
+        return not (self.graph or self.sparse or (self.tensor and self.tensor.data_location))
+
 
 @dataclass(eq=False, slots=True)
 class Node:

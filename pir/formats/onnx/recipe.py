@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from pir.errors import LoadError
 from pir.formats.onnx import proto, wire
 from pir.formats.onnx.importer import Importer
 from pir.formats.onnx.tensors import declared_type, is_external, raw_message, read_tensor, reference_message, unwrapped
+from pir.variants import Open
 
 _SIZING = {
     **dict.fromkeys(("Reshape", "Expand", "Squeeze", "Unsqueeze", "CenterCropPad", "AffineGrid"), slice(1, 2)),
@@ -61,7 +62,7 @@ def tied_dimensions(inputs: list[proto.ValueInfo]) -> tuple[tuple[tuple[str, int
     return tuple(tuple(dimensions) for name, dimensions in uses.items() if name and len(dimensions) > 1)
 
 
-def open_inputs(model: proto.Model, inputs: list[proto.ValueInfo]) -> tuple[tuple[str, bool, bool], ...]:
+def open_inputs(model: proto.Model, inputs: list[proto.ValueInfo]) -> tuple[Open, ...]:
     """The inputs that have no rank, or that decide a rank or a window by a size that they leave open."""
     sizing, found = _sizing_names(model) if inputs else set(), []
     for info in inputs:
@@ -69,7 +70,7 @@ def open_inputs(model: proto.Model, inputs: list[proto.ValueInfo]) -> tuple[tupl
         assert tensor is not None
         exact = info.name in sizing and not (sequence or optional)
         if tensor.shape is None or (exact and any(dim.value < 0 for dim in tensor.shape.dims)):
-            found.append((info.name, sequence or optional, exact))
+            found.append(Open(info.name, sequence or optional, exact))
     return tuple(found)
 
 
@@ -93,10 +94,14 @@ def _sizing_names(model: proto.Model) -> set[str]:
     return names_in(model.graph.nodes) if model.graph else set()
 
 
+def _graphs(model: proto.Model, nodes: list[proto.Node]) -> Iterator[proto.Graph]:
+    return filter(None, [model.graph, *(graph for node in nodes for graph in proto.subgraphs(node))])
+
+
 def _stored_tensors(model: proto.Model) -> Iterator[tuple[proto.Stored, str, bool]]:
     """Each stored tensor, its name, and whether it is an initializer."""
     nodes = list(proto.all_nodes(model))
-    for graph in filter(None, [model.graph, *(graph for node in nodes for graph in proto.subgraphs(node))]):
+    for graph in _graphs(model, nodes):
         yield from ((tensor, tensor.name, True) for tensor in graph.initializers)
         yield from ((tensor, tensor.name, True) for tensor in graph.sparse_initializers)
     attributes = [(a, node.outputs[0] if node.outputs else "") for node in nodes for a in node.attributes]
@@ -108,21 +113,20 @@ def _stored_tensors(model: proto.Model) -> Iterator[tuple[proto.Stored, str, boo
 def read_the_rest(importer: Importer, model: proto.Model, strict: bool) -> None:
     """Reads the tensors that the main program has not needed, as a variant may take a branch that it folded away."""
     nodes = list(proto.all_nodes(model))
-    graphs = filter(None, [model.graph, *(graph for node in nodes for graph in proto.subgraphs(node))])
-    used = {name for node in nodes for name in node.inputs} | {info.name for g in graphs for info in g.outputs}
+    used = {name for node in nodes for name in node.inputs}
+    used |= {info.name for graph in _graphs(model, nodes) for info in graph.outputs}
     for tensor, name, is_initializer in _stored_tensors(model):
         if name in used or not is_initializer:
             with suppress(*() if strict else (LoadError,)):
                 importer.stored(tensor, name, is_initializer)
 
 
-def packed(importer: Importer, model: proto.Model, source: wire.Span, weights: Mapping[str, np.ndarray]) -> bytes:
+def packed(importer: Importer, model: proto.Model, source: wire.Span) -> bytes:
     """The model with references in place of its weights, and with no need of another file."""
     changes: dict[tuple[int, int], bytes] = {}
     for tensor, _, _ in _stored_tensors(model):
         if (key := importer.keys.get(tensor)) is not None:
-            array = importer.b.weights[key]
-            message = reference_message(tensor, key) if key in weights else raw_message(tensor, array)
+            message = reference_message(tensor, key)
         elif not is_external(tensor) and sum(span.size for span in tensor.spans) <= 64 * INLINE_ELEMENTS:
             continue
         elif (small := _small(importer, tensor)) is not None:

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from pir.dialects.graph import set_hint
-from pir.dialects.types import F16, F32, ArrayType
+from pir.dialects.types import ArrayType
 from pir.dialects.value import Value
-from pir.errors import LoadError, PirError, Place, VerifyError, suggestion
+from pir.errors import LoadError, PirError, Place, suggestion
 from pir.formats.onnx import proto, standard
+from pir.formats.onnx.applying import apply
 from pir.formats.onnx.importer import Importer, Invocation
-from pir.formats.onnx.items import Item, Maybe, flatten
+from pir.formats.onnx.items import Item
 from pir.formats.onnx.limits import check_nesting, check_nodes
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.ops_random import RANDOM_OPS
-from pir.formats.onnx.precision import Half, before_rounding, is_half, like, marked
-from pir.formats.onnx.rules import RULES, Float16, Parameter, Rule
+from pir.formats.onnx.precision import like
+from pir.formats.onnx.rules import RULES
 from pir.formats.onnx.tensors import unwrapped
-
-_DTYPE_ATTRIBUTES = frozenset(("dtype", "output_dtype", "output_datatype"))
-"""With one of these, the dtype of a node's result is not that of an input."""
 
 
 class Scope:
@@ -103,48 +101,23 @@ class Scope:
         }
         if function := self.importer.local_function(node):
             return self._call(function, name, inputs, attributes)
-        rule = None if proto.domain_of(node) else RULES.get(node.op_type)
-
-        def build(items: Sequence[Any]) -> Sequence[Any]:
-            items, halves = self._widened(items, rule.float16 if rule else "own")
-            if rule:
-                results = self._apply(
-                    rule, Node(node, self.importer, self.invocation, self.subgraph), items, attributes
-                )
-            else:
-                results = self.branches.for_each_rank(items, range(len(items)), expand)
-            if not any(halves) or not _DTYPE_ATTRIBUTES.isdisjoint(attributes):
-                return results
-            first = next(i for i, x in enumerate(items) if isinstance(x, Value) and x.dtype.kind == "f")
-            sources = rule.dtypes if rule and rule.dtypes else [first] * len(results)
-            return [
-                x if x is None else marked(x, i is not None and halves[i])
-                for x, i in zip(results, sources, strict=False)
-            ]
-
-        def expand(*ranked: Any) -> Sequence[Any]:
-            return self._call(
-                standard.function_body(node, self.invocation.opsets, ranked, attributes), name, ranked, attributes, self
-            )
-
+        if proto.domain_of(node) or node.op_type not in RULES:
+            build = functools.partial(self._expand, node, name, attributes)
+        else:
+            context = Node(node, self.importer, self.invocation, self.subgraph)
+            build = functools.partial(apply, RULES[node.op_type], context, attributes)
         if node.op_type in RANDOM_OPS or proto.subgraphs(node):
             return build(inputs)
         return self.importer.derived.results(build, inputs)
 
-    def _widened(self, items: Sequence[Any], how: Float16) -> tuple[Sequence[Any], list[bool]]:
-        """The inputs as a rule takes them, and which of them stand for float16 as float32."""
-        if how == "own" or not any(map(is_half, flatten(items))):
-            return items, []
-        values = [x if x is None else self.branches.content(x) for x in items]
-        if how == "exact" and not any(isinstance(x, Half) for x in values):
-            return values, []
-        halves = [is_half(x) for x in values]
-        for index in itertools.compress(range(len(values)), halves):
-            x = cast(Value, values[index])
-            if x.dtype == F16:
-                x = before_rounding(x).astype(F32) if how == "widened" and x.ranked else self.branches.widened(x)
-            values[index] = marked(x, False)
-        return values, halves
+    def _expand(
+        self, node: proto.Node, name: str, attributes: dict[str, proto.Attribute], inputs: Sequence[Item | None]
+    ) -> Sequence[Any]:
+        def call(*ranked: Any) -> Sequence[Any]:
+            body = standard.function_body(node, self.invocation.opsets, ranked, attributes)
+            return self._call(body, name, ranked, attributes, self)
+
+        return self.branches.for_each_rank(inputs, range(len(inputs)), call)
 
     def _call(
         self,
@@ -165,35 +138,3 @@ class Scope:
         for node in function.nodes:
             scope.convert(node)
         return [scope.find(output) for output in function.outputs]
-
-    def _apply(
-        self, rule: Rule, node: Node, inputs: Sequence[Item | None], attributes: dict[str, proto.Attribute]
-    ) -> Sequence[Any]:
-        parameters, settings = rule.parameters(len(inputs)), rule.settings(attributes)
-        inputs = [*inputs, *[None] * (len(parameters) - len(inputs))]
-        arguments = [self._argument(*pair, i) for i, pair in enumerate(zip(parameters, inputs, strict=True), 1)]
-
-        def apply(*ranked: Any) -> Sequence[Any]:
-            try:
-                results = rule.convert(node, *ranked, **settings)
-            except (ValueError, IndexError, TypeError, ArithmeticError) as error:
-                # Rules index and unpack lists whose lengths come from the file.
-                found = ", ".join(str(x.type) if isinstance(x, Value) else "none" for x in ranked)
-                raise VerifyError(f"its attributes and inputs ({found}) do not fit together: {error}") from None
-            return [results] if isinstance(results, Value | Maybe) else results
-
-        tensors = [i for i, parameter in enumerate(parameters) if parameter.kind == "Value"]
-        return self.branches.for_each_rank(arguments, tensors, apply, rule.one_rank)
-
-    def _argument(self, parameter: Parameter, item: Item | None, number: int) -> Item | None:
-        if item is None:
-            if parameter.required:
-                raise LoadError(f"input {number} is missing")
-            return None
-        if parameter.kind == "Item":
-            return item
-        value = self.branches.content(item)
-        if isinstance(value.type, ArrayType) != (parameter.kind == "Items"):
-            wanted = "a sequence" if parameter.kind == "Items" else "a tensor"
-            raise LoadError(f"input {number} must be {wanted}, and is a {value.type}")
-        return value

@@ -20,6 +20,7 @@ from pir.formats.onnx.limits import check_nesting
 
 T = TypeVar("T")
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
+OWN_PAGES = 128 << 10
 
 
 class Source(NamedTuple):
@@ -74,7 +75,7 @@ def many(number: int, kind: Any) -> Any:
 @functools.cache
 def _layout(cls: Any) -> dict[int, tuple[str, Any, bool]]:
     entries: list[Any] = [(field.name, *field.metadata["wire"]) for field in dataclasses.fields(cls) if field.metadata]
-    return {number: (name, kind, repeated) for name, number, kind, repeated in entries}
+    return {number: (name, kind if isinstance(kind, type) else kind(), many) for name, number, kind, many in entries}
 
 
 def _varint(data: bytes | mmap.mmap, at: int, stop: int) -> tuple[int, int]:
@@ -89,49 +90,63 @@ def _varint(data: bytes | mmap.mmap, at: int, stop: int) -> tuple[int, int]:
     raise damaged(f"the number that ends at byte {at} is incomplete")
 
 
-def decode(cls: Callable[[], T], span: Span, depth: int = 0, message: Any = None) -> T:
-    """The message in `span`, which adds to `message` if that is its first piece.
+def decode(cls: Callable[[], T], span: Span) -> T:
+    """The message in `span`. Fields that `cls` does not declare are skipped, and a field `spans` gets its bytes.
 
-    Fields that `cls` does not declare are skipped. A field `spans` gets the pieces themselves.
+    Short messages with the same bytes are one object, if their class says that they are `shareable`.
     """
-    check_nesting(depth // 3 - 2)  # a subgraph is three messages deep: a node, its attribute, and the graph
-    (source, at, stop), message, layout = span, message or cls(), _layout(cls)
-    data = source.data
-    while at < stop:
-        tag, start = (data[at], at + 1) if data[at] < 128 else _varint(data, at, stop)
-        form = tag & 7
-        value: Any = None
-        if tag < 8 or form not in (VARINT, FIXED64, BYTES, FIXED32):
-            raise damaged(f"byte {at} does not start a field")
-        if form == VARINT:
-            value, at = _varint(data, start, stop)
-        elif form == BYTES:
-            size, start = _varint(data, start, stop)
-            at = start + size
-        else:
-            at = start + (4 if form == FIXED32 else 8)
-        if not start <= at <= stop:
-            raise damaged(f"the field at byte {start} needs {at - start:,} bytes, and {stop - start:,} are left")
-        if tag >> 3 not in layout:
-            continue
-        name, kind, repeated = layout[tag >> 3]
-        if kind is Span and (repeated or form == BYTES):
-            value = Span(source, start, at)
-        elif form != (VARINT if kind is int else FIXED32 if kind is float else BYTES):
-            raise damaged(f"the field at byte {start} is of the wrong kind")
-        elif kind is float:
-            (value,) = struct.unpack("<f", data[start:at])
-        elif kind is str:
-            value = data[start:at].decode(errors="replace")
-        elif kind is not int:
-            value = decode(kind(), Span(source, start, at), depth + 1, None if repeated else getattr(message, name))
-        if repeated:
-            getattr(message, name).append(value)
-        else:
-            setattr(message, name, value)
-    if hasattr(message, "spans"):
-        message.spans.append(span)
-    return message
+    source, data = span.source, span.source.data
+    shared: dict[tuple[type, bytes], Any] = {}
+
+    def read(message: Any, at: int, stop: int, depth: int) -> Any:
+        """Adds to `message`, which may have had a first piece."""
+        check_nesting(depth // 3 - 2)  # a subgraph is three messages deep: a node, its attribute, and the graph
+        layout = _layout(message.__class__)
+        if hasattr(message, "spans"):
+            message.spans.append(Span(source, at, stop))
+        while at < stop:
+            tag, start = (data[at], at + 1) if data[at] < 128 else _varint(data, at, stop)
+            form = tag & 7
+            if tag < 8 or form not in (VARINT, FIXED64, BYTES, FIXED32):
+                raise damaged(f"byte {at} does not start a field")
+            if form in (FIXED32, FIXED64):
+                at = start + (4 if form == FIXED32 else 8)
+            else:
+                value, at = (
+                    (data[start], start + 1) if start < stop and data[start] < 128 else _varint(data, start, stop)
+                )
+                if form == BYTES:
+                    start, at = at, at + value
+            if not start <= at <= stop:
+                raise damaged(f"the field at byte {start} needs {at - start:,} bytes, and {stop - start:,} are left")
+            if (field := layout.get(tag >> 3)) is None:
+                continue
+            name, kind, repeated = field
+            item: Any
+            if kind is Span and (repeated or form == BYTES):
+                item = Span(source, start, at)
+            elif form != (VARINT if kind is int else FIXED32 if kind is float else BYTES):
+                raise damaged(f"the field at byte {start} is of the wrong kind")
+            elif kind is str:
+                item = data[start:at].decode(errors="replace")
+            elif kind is int:
+                item = value
+            elif kind is float:
+                (item,) = struct.unpack("<f", data[start:at])
+            elif not repeated:
+                item = read(getattr(message, name) or kind(), start, at, depth + 1)
+            elif at - start > 64 or not hasattr(kind, "shareable"):
+                item = read(kind(), start, at, depth + 1)
+            elif (item := shared.get(key := (kind, data[start:at]))) is None:
+                if (item := read(kind(), start, at, depth + 1)).shareable:
+                    shared[key] = item
+            if repeated:
+                getattr(message, name).append(item)
+            else:
+                setattr(message, name, item)
+        return message
+
+    return read(cls(), span.start, span.stop, 0)
 
 
 def encoded(number: int, value: int | bytes) -> bytes:
@@ -206,8 +221,18 @@ def fixed(spans: list[Span], dtype: Any) -> np.ndarray:
         raise damaged(f"{size} bytes are not a whole number of {dtype} elements")
     if len(spans) > 1:
         return np.frombuffer(b"".join(span.read() for span in spans), dtype)
-    storage = np.empty(size + 64, np.uint8)
-    first = -storage.ctypes.data % 64  # a cache line, so that vector loads never straddle two
+    storage = _allocated(size)
     for span in spans:
-        span.read_into(storage[first : first + size])
-    return storage[first : first + size].view(dtype)
+        span.read_into(storage)
+    return storage.view(dtype)
+
+
+def _allocated(size: int) -> np.ndarray:
+    """Bytes that start on a cache line. Many get pages of their own, which go back to the system when they are freed."""
+    if size < OWN_PAGES:
+        storage = np.empty(size + 64, np.uint8)
+        return storage[-storage.ctypes.data % 64 :][:size]
+    try:  # to fault all pages in at once takes two thirds of the time
+        return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)), np.uint8)
+    except OSError:
+        raise MemoryError from None
