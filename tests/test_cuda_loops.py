@@ -7,12 +7,17 @@ import numpy as np
 import pytest
 import random_loops
 from cuda_support import F32, I64, emulated, gpu, normal, program_of  # noqa: F401
+from op_samples import SAMPLES
 from random_programs import check
 from support import ROOT, assert_matches, checked, run
 
 import pir
+from pir.dialects.base import OPS
+from pir.dialects.shape import IotaOp
 from pir.errors import MemoryLimitError, RunError, RunTimeoutError
 from pir.executor.cuda import loops
+from pir.executor.cuda.kernels import KERNELS
+from pir.executor.cuda.nests import NestKernel
 
 # ruff: noqa: F811
 
@@ -119,6 +124,27 @@ def test_results(gpu, entered, monkeypatch, function, fuel):
     assert_matches(run(program, inputs, 2, "cuda"), run(program, inputs, 0), rtol=1e-4, atol=1e-5)
     assert_matches(before, list(inputs.values()), rtol=0, atol=0)
     assert len(entered) == bool(fuel)
+
+
+def in_a_loop(b, sample, data):
+    """Each trip reads the sample's inputs from tables, so that nothing can be hoisted."""
+    tables = [b.input(name, x.dtype, [2, *x.shape]) for name, x in data.items()]
+
+    def trip(i, *_):
+        results = sample.build(b, *(table[i] for table in tables))
+        return results if isinstance(results, tuple | list) else [results]
+
+    return count_to(b, 2, trip, *(b.constant(np.zeros_like(x)) for x in sample.expected(data)))
+
+
+def test_every_op_with_a_kernel_of_its_own(gpu, entered):
+    kinds = tuple(kind for kind, make in KERNELS.items() if make is not NestKernel and kind is not IotaOp)
+    samples = {sample.op: sample for sample in reversed(SAMPLES.values()) if issubclass(OPS[sample.op], kinds)}
+    for sample in samples.values():
+        b, data = pir.Builder(), sample.data(5)
+        outputs = run(b.build(*in_a_loop(b, sample, data)), {k: np.stack([x, x]) for k, x in data.items()}, 2, "cuda")
+        assert_matches(outputs, sample.expected(data))
+    assert len(entered) == len(samples) > 10
 
 
 def test_random_loops(gpu, entered, monkeypatch):
