@@ -158,10 +158,14 @@ def average_pool(b: Builder, x: Value, window: Window, count_padding: bool = Fal
     """The mean under each window. What lies past the padding never counts, and the mean of nothing is 0."""
     total = sum_pool(b, x.astype(wide_dtype(x.dtype)), window)
     sizes, widths = b.dims(x)[2:], window.widths(b, b.dims(x)[2:])
-    steps = zip(x.shape[2:], window.extents, window.strides, strict=True)
-    inside = not window.ceil and all(stride == 1 or (size or 0) >= extent for size, extent, stride in steps)
-    if inside and (count_padding or all(is_number(width, 0) for pair in widths for width in pair)):
-        return (total / math.prod(window.kernel)).astype(x.dtype)
+    if not window.ceil and (count_padding or all(is_number(width, 0) for pair in widths for width in pair)):
+        # All windows count as many. That is fewer than their size only for one that is larger than the input.
+        axes = zip(sizes, widths, *window[:3], strict=True)
+        count = math.prod(
+            taps if stride == 1 else at_most(b, (size + (before + after + step - 1)) // step, taps)
+            for size, (before, after), taps, stride, step in axes
+        )
+        return (total / b.value(at_least(b, count, 1)).astype(total.dtype)).astype(x.dtype)
     counts = []
     for axis, taps in enumerate(_tap_positions(b, x, total, window)):
         before, after = widths[axis] if count_padding else (0, 0)
