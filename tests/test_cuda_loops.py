@@ -95,6 +95,14 @@ def rows_appended(b, n, x):
     return count_to(b, n, trip, x[None], x)
 
 
+def rows_stacked(b, n, x):
+    def trip(i, rows, sums, x):
+        return b.append(rows, x), b.append(sums, x.sum()), b.cos(x[::-1])
+
+    rows, sums, _ = count_to(b, n, trip, b.array(F32, [None]), b.array(F32, []), x)
+    return b.array_stack(rows), b.array_stack(sums)
+
+
 def shaped_by_an_input(b, n, k, x):
     def trip(i, x):
         y = x.reshape(k + 1, -1).T
@@ -111,6 +119,7 @@ CASES = {
     swaps: {"n": I64(5), "x": normal(5, 5), "y": -normal(5, 5), "sizes": I64([1, 2, 3]), "scale": np.float16(2)},
     rows_written: {"n": I64(7), "table": normal(40, 40), "h": normal(40)},
     rows_appended: {"n": I64(20), "x": normal(300)},
+    rows_stacked: {"n": I64(30), "x": normal(300)},
     shaped_by_an_input: {"n": I64(3), "k": I64(3), "x": normal(24)},
 }
 
@@ -183,6 +192,15 @@ def test_a_recurrent_layer_of_any_length_is_one_kernel(gpu, entered):
         given = {"xs": normal(length, 1, 16)}
         assert_matches(exe.run(given), run(program, given, 0))
     assert len(entered) == 1 + loops.MOST_KERNELS and len(set(entered)) == 1
+
+
+def test_a_stacked_array_is_right_however_its_loop_runs(gpu, entered):
+    program = program_of(rows_stacked, CASES[rows_stacked], dynamic=True)
+    exe = checked(program, 2, "cuda")
+    for trips, length in (3, 20), (3, 5000), (2, 0), (1, 20):
+        inputs = {"n": trips, "x": normal(length)}
+        assert_matches(exe.run(inputs), run(program, inputs, 0), atol=1e-3)
+    assert len(entered) == 2
 
 
 def test_large_shapes_and_too_many_are_left_to_the_interpreter(gpu, entered, monkeypatch):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from xdsl.ir import SSAValue
 
-from pir.dialects.base import TensorOp, ViewOp
+from pir.dialects.base import Op, TensorOp, ViewOp
 from pir.dialects.control import walk
 from pir.dialects.internal import ToHostOp, TransferOp
 from pir.dialects.kernel import Array
@@ -62,6 +62,7 @@ class CudaDevice(Device):
         self._on_device: set[SSAValue] = set()
         self._host_loops: dict[Instruction, Device] = {}
         self._loop_forms: dict[Instruction, LoopForm] = {}
+        self._stacks: set[Op] = set()
 
     def target(self) -> Target:
         return cuda_target()
@@ -85,9 +86,13 @@ class CudaDevice(Device):
         op = instruction.op
         if instruction in self._host_loops:
             return self._host_loops[instruction].bind(instruction, slots)
-        if form := self._loop_forms.pop(instruction, None):  # so that the next line gives the interpreter's own step
-            interpreted = Interpreter(self, slots).block(InstructionList([], [instruction]))
+        if form := self._loop_forms.pop(instruction, None):
+            self._stacks.update(form.stacks.values())
+            interpreted = self._interpreted(instruction, slots)
             return loops.LoopStep(form, slots, self._program, self.options.inplace, interpreted)
+        if op in self._stacks:
+            self._stacks.remove(op)
+            return loops.stack_step(instruction, slots, self._interpreted(instruction, slots))
         if isinstance(instruction, Segment):
             return segment_step(instruction.members, slots, self._program)
         if not isinstance(instruction, OpInstruction):
@@ -103,6 +108,10 @@ class CudaDevice(Device):
         if isinstance(op, TensorOp) and op.result in self._on_device:
             return steps.reference(instruction, slots, self.gpu)
         return None
+
+    def _interpreted(self, instruction: Instruction, slots: Slots) -> Step:
+        """This asks `bind` again, which must by then have forgotten its own step for the instruction."""
+        return Interpreter(self, slots).block(InstructionList([], [instruction]))
 
     @contextmanager
     def running(self, pool: Pool) -> Iterator[None]:

@@ -62,7 +62,7 @@ def cuda_source(program: Program, opt_level: int) -> str:
                     label = name if size == SIZE else f"{name}, with unknown sizes taken as {size}"
                     users.setdefault(call.function.removeprefix(PRELUDE), {})[label] = None
     for form in loop_forms(plan.body, module.on_device).values() if opt_level == 2 else ():
-        arrays = {value: _example(value) for value in (*form.loop.carried, *form.captures)}
+        arrays = {v: None if v in form.stacks else _example(v) for v in (*form.loop.carried, *form.captures)}
         with contextlib.suppress(DoesNotFit, PirError):
             users[write_loop(form, arrays, module.on_device, shared).text] = {"pir.while, as one kernel": None}
     kernels = [_section(f"kernel{number}", *item) for number, item in enumerate(users.items())]

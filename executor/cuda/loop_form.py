@@ -9,7 +9,8 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
-from pir.dialects.base import TensorOp, ViewOp
+from pir.dialects.array import ArrayAppendOp, ArrayCreateOp, ArrayStackOp
+from pir.dialects.base import Op, TensorOp, ViewOp
 from pir.dialects.constant import ConstantOp
 from pir.dialects.internal import TransferOp, UnpinOp
 from pir.dialects.shape import CheckOp, DimOp
@@ -42,7 +43,9 @@ class LoopForm:
     tables: set[SSAValue]
     """The captures of which it only takes rows, so that their number need not be in the kernel's text."""
     appends: dict[SSAValue, Instruction]
-    """The loop values that it never reads, but only extends by rows, each with its concat."""
+    """The loop values that it never reads, but only extends by rows, each with its concat or its append."""
+    stacks: dict[SSAValue, Op]
+    """Those of them that are tensor arrays, each with the op that stacks it afterwards. The kernel writes the stack."""
 
 
 def loop_form(loop: WhileInstruction, on_device: Collection[SSAValue]) -> LoopForm | None:
@@ -51,8 +54,6 @@ def loop_form(loop: WhileInstruction, on_device: Collection[SSAValue]) -> LoopFo
     members = [loop, *loop.body.walk()]
     values = [value for member in members for value in (*member.inputs, *member.outputs)]
     if len(members) > MOST_INSTRUCTIONS or not any(value in on_device for value in values):
-        return None
-    if not (all(map(_is_ranked, values)) and all(map(_is_supported, members))):
         return None
     makers = {value: member for member in members for value in member.outputs}
     users: defaultdict[SSAValue, list[Instruction]] = defaultdict(list)
@@ -66,7 +67,17 @@ def loop_form(loop: WhileInstruction, on_device: Collection[SSAValue]) -> LoopFo
         for value, yielded in zip(loop.carried, loop.body.instructions[-1].inputs[1:], strict=True)
         if _only_appends(loop, value, yielded, users)
     }
-    if any(isinstance(item, OpInstruction) and item.grows and item not in appends.values() for item in members):
+    stacks = {
+        value: stack
+        for value, first, last in zip(loop.carried, loop.inputs[1:], loop.outputs, strict=True)
+        if value in appends and value in on_device and (stack := _stack_of(first, last))
+    }
+    arrays = {*stacks, *(appends[value].outputs[0] for value in stacks)}
+    if not all(value in arrays or _is_ranked(value) for member in members[1:] for value in member.inputs):
+        return None
+    if not all(value in stacks or _is_ranked(value) for value in loop.carried):
+        return None
+    if not all(member in appends.values() or _is_supported(member) for member in members):
         return None
 
     sizing: set[SSAValue] = set()
@@ -79,7 +90,7 @@ def loop_form(loop: WhileInstruction, on_device: Collection[SSAValue]) -> LoopFo
                     return None
                 pending += maker.inputs
     tables = {value for value in captures if value in on_device and all(map(_takes_row, users[value]))}
-    return LoopForm(loop, captures, sizing, tables, appends)
+    return LoopForm(loop, captures, sizing, tables, appends, stacks)
 
 
 def _copied(item: Any) -> Any:
@@ -98,7 +109,7 @@ def _is_supported(instruction: Instruction) -> bool:
     op = instruction.op
     if not isinstance(instruction, OpInstruction):
         return True
-    return has_kernel(op) or isinstance(op, ViewOp | DimOp | TransferOp | UnpinOp)
+    return not instruction.grows and (has_kernel(op) or isinstance(op, ViewOp | DimOp | TransferOp | UnpinOp))
 
 
 def _shaping(instruction: Instruction) -> list[SSAValue]:
@@ -117,6 +128,14 @@ def _only_appends(
 ) -> bool:
     if len(users[value]) != 1 or len(users[yielded]) != 1:
         return False
-    (concat,) = users[value]
-    grows = isinstance(concat, OpInstruction) and concat.grows and concat.op.settings["axis"] == 0
-    return grows and concat in loop.body.instructions and (concat.inputs[0], *concat.outputs) == (value, yielded)
+    (user,) = users[value]
+    grows = isinstance(user, OpInstruction) and user.grows and user.op.settings["axis"] == 0
+    in_each_trip = user in loop.body.instructions and (user.inputs[0], *user.outputs) == (value, yielded)
+    return in_each_trip and (grows or isinstance(user.op, ArrayAppendOp))
+
+
+def _stack_of(first: SSAValue, last: SSAValue) -> Op | None:
+    """For a tensor array that starts empty, and of which only the stack is wanted."""
+    user = last.get_user_of_unique_use()
+    is_empty = isinstance(first.owner, ArrayCreateOp)
+    return user if is_empty and isinstance(user, ArrayStackOp) and user.axis == 0 else None

@@ -34,7 +34,7 @@ from pir.dialects.index import IndexedOp
 from pir.dialects.internal import TransferOp
 from pir.dialects.shape import CheckOp, DimOp
 from pir.dialects.sizes import Sizes, Spec
-from pir.dialects.slicing import IndexOp
+from pir.dialects.slicing import ConcatOp, IndexOp
 from pir.dialects.types import BOOL, I64, DType, tensor_type
 from pir.executor.compile import arena
 from pir.executor.compile.instructions import (
@@ -69,8 +69,8 @@ class LoopSource(NamedTuple):
     """The word with the number of a table's rows, or with the end of the room of a value that grows."""
     reported: dict[SSAValue, int]
     """The word of the parcel with the bits of a loop value, or with the end of one that grows. The first has `resume`."""
-    growth: dict[SSAValue, int]
-    """The rows that a trip appends."""
+    growth: dict[SSAValue, Spec]
+    """What a trip appends."""
 
 
 def is_number(value: SSAValue, on_device: Any) -> bool:
@@ -107,7 +107,7 @@ class _Writer:
         self.saved: dict[str, int] = {}
         """The word of the state that keeps a register between launches."""
         self.extra: dict[SSAValue, int] = {}
-        self.growth: dict[SSAValue, int] = {}
+        self.growth: dict[SSAValue, Spec] = {}
         self.stops = ["fuel <= 0"]
         """When the outermost loop must leave."""
         self.time = self.loops = 0
@@ -282,6 +282,8 @@ class _Writer:
 
     def op(self, instruction: OpInstruction) -> Sequence[_Held]:
         op, inputs = instruction.op, instruction.inputs
+        if instruction in self.form.appends.values():
+            return [self.append(instruction)]
         if isinstance(op, IndexOp):
             return [self.row(op, *inputs)]
         if isinstance(op, CheckOp):
@@ -303,8 +305,6 @@ class _Writer:
             out = self.memory(*specs[0])
             copy(self.calls, out.layout.reshaped(tensors[0].shape), tensors[0])
             return [out]
-        if instruction.grows:
-            return [self.append(instruction, specs[0], tensors)]
         outs = self.claim(instruction, specs)
         self.record(op, [out.layout for out in outs], [*tensors, *sizes])
         return outs
@@ -344,16 +344,22 @@ class _Writer:
         self.line(f"{name} = ({index} < 0 ? {index} + {size} : {index}) * {integer(x.strides[axis])};")
         return _Held(row._replace(base=self.calls.base(f"({base.text} + {name})", name, *base.registers)), store)
 
-    def append(self, concat: OpInstruction, spec: Spec, parts: Sequence[Layout]) -> _Held:
+    def append(self, instruction: OpInstruction) -> _Held:
         """The kernel sees a value that grows as an empty one at its end, and leaves when the room runs out."""
-        value, new = concat.inputs[0], Layout.dense(parts[0].base, *spec)
-        self.record(concat.op, [new], parts)
+        op, value = instruction.op, instruction.inputs[0]
+        parts = [self.held(part).layout for part in instruction.inputs]
+        if isinstance(op, ConcatOp):
+            (spec,) = op.specs(Sizes(), [part.spec for part in parts])
+            self.record(op, [new := Layout.dense(parts[0].base, *spec)], parts)
+        else:
+            spec = Spec((1, *parts[1].shape), parts[1].dtype)
+            copy(self.calls, new := Layout.dense(parts[0].base, *spec), parts[1])
         end, nbytes = self.calls.word(new), new.size * new.dtype.itemsize
         self.line(f"{end} += {nbytes};")
         self.stops.append(f"{end} + {nbytes} > p.word[{self.extra[value]}]")
         if spec.shape[0] and not nbytes:  # its end would not show its length
             raise DoesNotFit
-        self.growth[value] = spec.shape[0]
+        self.growth[value] = spec
         return self.live[value]
 
     # The kernel
@@ -385,6 +391,8 @@ class _Writer:
         return LoopSource(text, words, size, self.extra, places, self.growth)
 
     def entering(self, value: SSAValue, array: Any, word: str, on_device: Any) -> _Held:
+        if value in self.form.stacks:  # the shape of its rows is not known yet
+            return _Held(Layout.dense(self.calls.base(self.name(word)), (0,), BOOL), _Store())
         shape, dtype, is_carried = array.shape, tensor_type(value).dtype, value in self.form.loop.carried
         if is_number(value, on_device):
             return self.register(shape, dtype, word)

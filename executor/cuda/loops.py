@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from xdsl.ir import SSAValue
 
-from pir.dialects.types import DTYPES, tensor_type
+from pir.dialects.types import DTYPES
 from pir.errors import MemoryLimitError, PirError
 from pir.executor.compile.instructions import Instruction, InstructionList, WhileInstruction
 from pir.executor.cuda import loop_source
@@ -44,6 +44,22 @@ def loop_forms(region: InstructionList, on_device: Collection[SSAValue]) -> dict
     return {loop: form for loop in loops if (form := loop_form(loop, on_device))}
 
 
+def stack_step(instruction: Instruction, slots: Slots, interpreted: Step) -> Step:
+    """After a loop that has run as one kernel, the tensor array's slot holds the stack itself."""
+    source, target = slots[instruction.inputs[0]], slots[instruction.outputs[0]]
+    releases = slots.of(instruction.releases)
+
+    def step(frame: Frame) -> None:
+        if isinstance(owner := frame.owners[source], Buffer):
+            frame.arrays[target], frame.owners[target] = frame.arrays[source], owner
+            owner.count += 1
+            frame.release(releases)
+        else:
+            interpreted(frame)
+
+    return step
+
+
 class LoopStep:
     def __init__(self, form: LoopForm, slots: Slots, program: GpuProgram, inplace: bool, interpreted: Step) -> None:
         self.form, self.program, self.gpu, self.interpreted = form, program, program.gpu, interpreted
@@ -61,7 +77,12 @@ class LoopStep:
     def __call__(self, frame: Frame) -> None:
         arrays = {value: frame.arrays[slot] for value, slot in self.slots.items()}
         kernel = self.kernel(arrays) if frame.arrays[self.condition].item() else None
-        blocks = self.take_blocks(frame, kernel[0], arrays) if kernel else None
+        blocks = None
+        if kernel:
+            for value in self.form.stacks:
+                shape, dtype = kernel[0].growth[value]
+                arrays[value] = np.empty((0, *shape[1:]), dtype)
+            blocks = self.take_blocks(frame, kernel[0], arrays)
         if kernel is None or blocks is None:
             arrays.clear()
             self.interpreted(frame)
@@ -71,7 +92,8 @@ class LoopStep:
     def kernel(self, arrays: dict[SSAValue, Any]) -> tuple[LoopSource, Launch] | None:
         form, program, facts = self.form, self.program, list[Any]()
         for value, array in arrays.items():
-            facts.append(array.shape[value in form.tables or value in form.appends :])
+            if value not in form.stacks:
+                facts.append(array.shape[value in form.tables or value in form.appends :])
             if value not in self.loop.carried:
                 facts.append(array.strides if value in program.on_device else value in form.sizing and array.tobytes())
         key = tuple(facts)
@@ -98,9 +120,9 @@ class LoopStep:
                 is_carried, slot = value in self.loop.carried, self.slots[value]
                 if value in self.numbers or (value in self.program.on_device and not is_carried):
                     continue
-                form = Form(array.shape, tensor_type(value).dtype, self.gpu)
+                form = Form(array.shape, array.dtype, self.gpu)
                 if value in source.growth:
-                    form = self.roomy(form, source.growth[value])
+                    form = self.roomy(form, source.growth[value].shape[0])
                 elif value in self.program.on_device and slot in self.reusable:
                     if may_overwrite(array, frame.owners[slot], form):
                         continue
@@ -175,10 +197,10 @@ class LoopStep:
                 continue
             if value in blocks:
                 home = self.start_of(blocks[value], array.shape[0]) if value in source.growth else blocks[value].array
-                if value in self.program.on_device:
-                    self.gpu.copy(home, array)
-                else:
+                if value not in self.program.on_device:
                     self.gpu.upload(home, np.require(array, requirements="C"))
+                elif array.size:
+                    self.gpu.copy(home, array)
                 array = arrays[value] = home
             elif value in self.loop.carried:
                 blocks[value] = frame.owners[self.slots[value]]
@@ -198,7 +220,7 @@ class LoopStep:
         words: list[int],
     ) -> None:
         """For one more trip at least, in each value that grows."""
-        for value, rows in source.growth.items():
+        for value, ((rows, *_), _) in source.growth.items():
             array, block = arrays[value], blocks[value]
             if array.shape[0] + rows > block.form.shape[0]:
                 form = self.roomy(Form(array.shape, array.dtype, self.gpu), rows)
