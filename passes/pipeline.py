@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from pir.dialects.base import Op
@@ -91,3 +93,28 @@ def optimise(
     """Readies a module for lowering."""
     for run in level_passes(target, level, inplace, limited, fit):
         run(module)
+        announce(run, module)
+
+
+_watcher: ContextVar[Callable[[str, Module], None] | None] = ContextVar("watcher", default=None)
+
+
+@contextmanager
+def watching(watcher: Callable[[str, Module], None] | None) -> Iterator[None]:
+    """Calls `watcher` with the name of each pass that this thread runs inside, and the module that it leaves."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+def announce(done: object, module: Module) -> None:
+    if watcher := _watcher.get():
+        watcher(name_of(done), module)
+
+
+def name_of(item: object) -> str:
+    """As `-p` has it. The one step of a pipeline that has no name fits a memory limit."""
+    name: str = getattr(item, "name", "fit")
+    return name.removeprefix(PREFIX) if type(item) in PASSES.values() else name

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
@@ -17,7 +17,7 @@ from pir.dialects.program import Module
 from pir.dialects.verify import only_program, take_weights, verify, verify_foreign
 from pir.errors import InputError, PirError, VerifyError, suggestion
 from pir.passes.base import ProgramPass
-from pir.passes.pipeline import PASSES, PREFIX
+from pir.passes.pipeline import PASSES, PREFIX, announce, name_of
 
 Passes = Mapping[str, type[ModulePass]]
 
@@ -76,13 +76,9 @@ def _value(word: str, types: set[Any]) -> Any:
     return word
 
 
-def run_passes(
-    module: Module, pipeline: str, known: Passes = PASSES, after: Callable[[str, Module], None] | None = None
-) -> None:
-    """Runs the passes that `parse_pipeline` reads. After each it verifies, and then calls `after` with the pass's name."""
+def run_passes(module: Module, pipeline: str, known: Passes = PASSES) -> None:
+    """Runs the passes that `parse_pipeline` reads, and verifies after each."""
     for item in parse_pipeline(pipeline, known):
-        ours = type(item) in PASSES.values()
-        name = item.name.removeprefix(PREFIX) if ours else item.name
         if isinstance(item, ProgramPass):
             item.run(module)
         else:
@@ -91,15 +87,14 @@ def run_passes(
             if not isinstance(item, ProgramPass):
                 module.op = only_program(holder)
                 module.op.detach()
-            if ours:
+            if type(item) in PASSES.values():
                 verify(module.op)
             else:
                 verify_foreign(module.op)
                 _check_weights(module)
         except PirError as error:
-            raise VerifyError(f"after pass {name!r}: {error.message}", error.place) from None
-        if after:
-            after(name, module)
+            raise VerifyError(f"after pass {name_of(item)!r}: {error.message}", error.place) from None
+        announce(item, module)
 
 
 def _check_weights(module: Module) -> None:

@@ -97,3 +97,8 @@ def test_print_after_all_shows_each_step_on_standard_error(form):
         pir_opt(NEWTON, "-p", "cse", *form).out.strip(),
         result.out.strip(),
     ]
+
+
+def test_print_after_all_follows_a_whole_compilation():
+    names = re.findall(r"IR Dump After (\S+)", pir_opt(NEWTON, "--plan", "-O0", "--print-after-all").err)
+    assert names == ["unfuse", "expand", "guard", "hoist-measures", "unpin"]

@@ -28,6 +28,7 @@ from pir.formats.load import (
     parse_text,
     read_text,
 )
+from pir.passes.pipeline import watching
 from pir.passes.running import parse_pipeline, run_passes
 
 SEPARATOR = "// -----"
@@ -36,7 +37,15 @@ CODE_KINDS = {"llvm": "cpu", "asm": "cpu", "cuda": "cuda"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return guarded(lambda: _optimise(_arguments(argv)))
+    return guarded(lambda: _watched(_arguments(argv)))
+
+
+def _watched(args: argparse.Namespace) -> int:
+    def dump(name: str, module: Module) -> None:
+        say(f"// -----// IR Dump After {name} //----- //\n{_ir(args, module)}")
+
+    with watching(dump if args.print_after_all else None):
+        return _optimise(args)
 
 
 def _optimise(args: argparse.Namespace) -> int:
@@ -63,12 +72,9 @@ def _optimise(args: argparse.Namespace) -> int:
 
 
 def _transformed(module: Module, args: argparse.Namespace) -> Module:
-    def dump(name: str, module: Module) -> None:
-        say(f"// -----// IR Dump After {name} //----- //\n{_ir(args, module)}")
-
     with blamed(args.plugin):
         for pipeline in args.passes:
-            run_passes(module, pipeline, args.known, dump if args.print_after_all else None)
+            run_passes(module, pipeline, args.known)
     return module
 
 
@@ -137,7 +143,7 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add(
         "--plugin", type=Path, action="append", default=[], metavar="FILE.py", help="run it, and offer its passes to -p"
     )
-    add("--print-after-all", action="store_true", help="show the IR after each pass of -p, on standard error")
+    add("--print-after-all", action="store_true", help="show the IR after each pass, on standard error")
     add("-o", "--output", type=Path, metavar="FILE.pir", help="large weights go to FILE.safetensors")
     add("--split-input-file", action="store_true", help=f"treat the parts between lines of '{SEPARATOR}' apart")
     add("--list-passes", action="store_true", help="name each pass, and exit")
