@@ -56,8 +56,6 @@ class UnpinOp(Op):
     res = result_def(AnyTensor)
     traits = traits_def(Pure())
     INTERNAL = True
-    RATIO, FLOOR = 8, 1024
-    """A view is small if its buffer is `RATIO` times its size, and at least `FLOOR` bytes."""
 
     def types(self) -> Sequence[Type]:
         return [tensor_type(self.operands[0])]

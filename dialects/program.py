@@ -19,6 +19,7 @@ from pir.dialects.names import set_name
 from pir.dialects.types import ArrayType, Type, type_of
 from pir.errors import InputError
 from pir.ports import Port
+from pir.weights import WeightTable
 
 
 def port_of(name: str, type_: Type, dims: Sequence[str] = ()) -> Port:
@@ -30,9 +31,10 @@ def port_of(name: str, type_: Type, dims: Sequence[str] = ()) -> Port:
 class Program:
     """A verified tensor program and its weights. It never changes: compiling and differentiating work on copies."""
 
-    def __init__(self, op: ProgramOp, weights: dict[str, np.ndarray], recipe: Any = None) -> None:
+    def __init__(self, op: ProgramOp, weights: Mapping[str, np.ndarray], recipe: Any = None) -> None:
         self._op = op
-        self._weights = weights
+        self._weights = WeightTable.of(weights)
+        """Compiling may change their layout, so that no original is left beside a packed copy."""
         self._recipe = recipe
 
     @property
@@ -71,7 +73,7 @@ class Program:
 
     def __reduce__(self) -> tuple[Any, ...]:
         recipe = None if self._recipe is None else self._recipe.to_plain()
-        return _unpickle, (portable.dumps(self._op), dict(self._weights), recipe)
+        return _unpickle, (portable.dumps(self._op), self._weights.arrays(), recipe)
 
 
 class _ReadOnly(Mapping[str, np.ndarray]):
@@ -112,12 +114,12 @@ class Module:
     @staticmethod
     def of(program: Program) -> Module:
         """A copy to work on. The weights' memory is shared, and must not be written."""
-        return Module(copied(program._op), dict(program._weights), program._recipe)
+        return Module(copied(program._op), program._weights.arrays(), program._recipe)
 
     @staticmethod
     def view(program: Program) -> Module:
         """The program itself, to be read only."""
-        return Module(program._op, program._weights, program._recipe)
+        return Module(program._op, program._weights.arrays(), program._recipe)
 
     @property
     def body(self) -> Block:

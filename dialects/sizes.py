@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from pir.dialects.types import MAX_RANK, DType, TensorType
-from pir.errors import VerifyError
+from pir.errors import VerifyError, describe
 
 Size = Any
 """An int, or what a `Sizes` uses for a number that it does not know."""
@@ -66,17 +66,6 @@ class Spec(NamedTuple):
         if self.rank > MAX_RANK:
             raise VerifyError(f"rank {self.rank} is past the limit of {MAX_RANK}")
         return TensorType(self.dtype, (n if known(n) else None for n in self.shape))
-
-
-def describe(message: str, details: Iterable[Any]) -> str:
-    """Fills a check's message with its sizes and shapes."""
-
-    def show(detail: Any) -> str:
-        if isinstance(detail, tuple | list):
-            return f"[{', '.join(map(show, detail))}]"
-        return str(detail) if isinstance(detail, int | str) else "?"
-
-    return message.format(*map(show, details))
 
 
 class Sizes:

@@ -19,6 +19,7 @@ from xdsl.rewriter import Rewriter
 from pir.dialects.names import set_name
 from pir.dialects.plain import PLAIN, with_plain
 from pir.errors import VerifyError
+from pir.ports import MAX_RANK as MAX_RANK
 
 if TYPE_CHECKING:
     from xdsl.parser import AttrParser
@@ -36,7 +37,6 @@ DTYPES: dict[str, DType] = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 BOOL, I32, I64, F16, F32, F64 = (DTYPES[name] for name in ("i1", "i32", "i64", "f16", "f32", "f64"))
-MAX_RANK = 32
 MAX_ELEMENTS = 1 << 48
 """The most elements that the static sizes of a type in a file may multiply to."""
 

@@ -1,33 +1,44 @@
-"""A compiled program: it checks the inputs, runs, and hands the outputs over."""
+"""The public face of a compiled program."""
 
 from __future__ import annotations
 
+import functools
+import os
+import threading
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pir.dialects.constant import WeightOp
-from pir.dialects.control import walk
-from pir.dialects.kernel import Array
-from pir.dialects.program import Module, Port, Program
-from pir.errors import InputError
-from pir.executor.compile.compiled import Compiled
-from pir.executor.device import open_device
+from pir import forks
+from pir.errors import InputError, MemoryLimitError, RunError
+from pir.executor.compiled import Compiled, build, weight_bytes
 from pir.executor.options import Options
-from pir.executor.runtime.boundary import Named, admit, check_names, hand_over
-from pir.executor.runtime.frame import Frame
-from pir.executor.runtime.leaks import leak_error
+from pir.executor.runtime.boundary import Named, as_array, check_names, check_shape
 from pir.executor.runtime.memory import HOST
 from pir.executor.runtime.pool import Pool
+from pir.executor.runtime.pools import Pools
+from pir.executor.source import Source
 from pir.executor.weights import Weights
+from pir.kernel import Array
+from pir.ports import Port
+from pir.variants import Recipe, Variant
+from pir.weights import WeightTable
+
+if TYPE_CHECKING:
+    from pir.dialects.program import Program
+
+MOST_VARIANTS = 8
+"""How many further compilations of a model are kept. Past that, the oldest goes."""
 
 
 @dataclass(frozen=True)
 class MemoryStats:
-    """Bytes of tensors and scratch. Weights, compiled code and the BLAS library's workspace are left out."""
+    """The first three are bytes of tensors and scratch, without weights, code and the BLAS library's workspace."""
 
     live_bytes: int
     """Held now: 0 between runs."""
@@ -35,121 +46,177 @@ class MemoryStats:
     """The most that the last run held at once, whole arenas and the outputs included."""
     reserved_bytes: int
     """Taken from the system or the device, and not yet given back."""
+    weight_bytes: int = 0
+    """The weights and constants, in every layout and memory in which they are held."""
+    mapped_weight_bytes: int = 0
+    """The part of those that is mapped from a compiled file, and that processes therefore share."""
 
 
 class Executable:
-    """Made by `pir.compile`. Threads may run it at once: each run has a pool to itself, and `memory_limit` holds for each."""
+    """Made by `pir.compile` and `pir.load_executable`.
 
-    def __init__(self, program: Program, options: Options) -> None:
-        source = Module.view(program)
-        self._op, self._weights, self._options = source.op, dict(source.weights), options
-        self._trainable = {op.key for op in walk(source.body) if isinstance(op, WeightOp) and op.trainable}
-        self._ports, self._outputs = program.inputs, program.outputs
-        self._names = {port.name for port in self._ports}
-        self._compiled = self._compile(self._weights)
-        # Lists and their pop and append need no lock, so a fork cannot catch one held.
-        self._pools: list[Pool] = []
-        self._idle_pools: list[Pool] = []
-        self._peak = 0
+    Threads may run it at once: each run has a pool to itself, and `memory_limit` holds for each.
+    """
 
-    def _compile(self, weights: dict[str, Array]) -> Compiled:
-        return Compiled(Module.of(Program(self._op, weights)), open_device(self._options))
+    def __init__(self, program: Program | Compiled, options: Options) -> None:
+        if not isinstance(program, Compiled):
+            with forks.GATE:
+                program = build(Source.of(program), options, op=program._op)
+        self._compiled = program
+        self._variants: dict[Variant, Compiled] = {}
+        self._pools = Pools(functools.partial(options.pool, options.memory_limit))
+        self._weight_bytes: tuple[int, int] | None = None
+        self._renewal = _Renewal()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (Program(self._op, self._host_weights()), self._options)
+        source = self._compiled.source
+        fields = source.text, source.weights.arrays(), sorted(source.trainable), sorted(source.anonymous)
+        return _unpickle, (*fields, source.recipe and source.recipe.to_plain(), self._compiled.options.public())
 
     @property
     def inputs(self) -> list[Port]:
-        return list(self._ports)
+        return list(self._compiled.ports)
 
     @property
     def outputs(self) -> list[Port]:
-        return list(self._outputs)
+        return [port for port, _, _ in self._compiled.artifact.outputs]
 
     def run(self, inputs: Mapping[str, Any] | None = None, timeout: float | None = None) -> list[Any]:
         """Runs the program on inputs by name, and gives its outputs in order. `timeout` is in seconds."""
-        inputs = {} if inputs is None else inputs
-        if type(inputs) is not dict or inputs.keys() != self._names:
-            check_names(inputs, self._ports)
+        inputs, compiled = {} if inputs is None else inputs, self._compiled
         if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
             raise InputError(f"timeout must be a number of seconds, not {timeout!r}")
-        compiled, pool = self._compiled, self._claim_pool()
-        device = compiled.device
-        frame = Frame(compiled.arrays.copy(), compiled.owners.copy(), pool, timeout)
+        if compiled.recipe and isinstance(inputs, Mapping) and (key := compiled.recipe.key(inputs)) is not None:
+            return self._run_variant(key, inputs, timeout)
+        if compiled.artifact.fitted is None:
+            return self._run(compiled, inputs, timeout)
+        started = time.monotonic()
         try:
-            pool.start()
-            with device.running(pool):
-                named: Named = {}
-                for port, (value, slot) in zip(self._ports, compiled.inputs, strict=True):
-                    frame.arrays[slot], frame.owners[slot] = admit(inputs[port.name], port, value, named, device, frame)
-                compiled.body(frame)
-                outputs = hand_over(frame, compiled.outputs, device)
-            if pool.live and self._options.check_leaks:
-                raise leak_error(pool.held())
-            return outputs
-        except BaseException:
-            frame.arrays.clear()  # the traceback keeps the frame, but must not keep its memory
-            frame.owners.clear()
-            pool.reclaim()
-            raise
-        finally:
-            self._peak = pool.peak
-            self._idle_pools.append(pool)
+            return self._run(compiled, inputs, timeout)
+        except MemoryLimitError as error:
+            shortage = error.with_traceback(None)
+        return self._refit(compiled, inputs, None if timeout is None else started + timeout, shortage)
 
-    def _claim_pool(self) -> Pool:
+    def _run(self, compiled: Compiled, inputs: Mapping[str, Any], timeout: float | None) -> list[Any]:
+        if type(inputs) is not dict or inputs.keys() != compiled.names:
+            check_names(inputs, compiled.ports)
+        pool = self._pools.claim()
         try:
-            return self._idle_pools.pop()
-        except IndexError:
-            self._pools.append(pool := self._options.pool(self._options.memory_limit))
-            return pool
+            return compiled.runner.run(inputs, timeout, pool, compiled.options.check_leaks)
+        finally:
+            self._pools.put_back(pool)
+
+    def _refit(
+        self, failed: Compiled, inputs: Mapping[str, Any], deadline: float | None, shortage: MemoryLimitError
+    ) -> list[Any]:
+        with forks.GATE:
+            from pir.executor.fitting import refit
+
+        def attempt(compiled: Compiled, pool: Pool | None) -> list[Any] | None:
+            left = None if deadline is None else max(0, deadline - time.monotonic())
+            try:
+                return compiled.runner.run(inputs, left, pool, False) if pool else self._run(compiled, inputs, left)
+            except MemoryLimitError:
+                return None
+
+        with self._renewal.lock:
+            if self._compiled is not failed and (outputs := attempt(self._compiled, None)) is not None:
+                return outputs  # another thread has found a fit
+            self._compiled, outputs = refit(self._compiled, inputs, attempt, shortage)
+            self._weight_bytes = None
+            return outputs
+
+    def _run_variant(self, key: Variant, inputs: Mapping[str, Any], timeout: float | None) -> list[Any]:
+        try:
+            return self._run(self._variants.get(key) or self._add_variant(key), inputs, timeout)
+        except RunError as error:
+            if not key.untied or type(error) is not RunError:
+                raise
+            failure = error
+        named: Named = {}
+        try:
+            for port in (port for port in self._compiled.ports if not port.is_array):
+                check_shape(as_array(inputs[port.name], port, self._compiled.device).shape, port, named)
+        except InputError as mismatch:
+            raise InputError(f"{mismatch.message}, and the model does not run on these sizes:\n{failure}") from None
+        raise failure
+
+    def _add_variant(self, key: Variant) -> Compiled:
+        with self._renewal.lock, forks.GATE:
+            if key not in self._variants:
+                program = self._compiled.source.variant(key)
+                variant = build(Source.of(program), self._compiled.options, op=program._op)
+                self._variants = dict([*self._variants.items(), (key, variant)][-MOST_VARIANTS:])
+                self._weight_bytes = None
+            return self._variants[key]
 
     def memory_stats(self) -> MemoryStats:
-        pools = self._pools.copy()
-        return MemoryStats(sum(pool.live for pool in pools), self._peak, sum(pool.reserved for pool in pools))
+        pools = self._pools.all.copy()
+        if (weights := self._weight_bytes) is None:
+            weights = self._weight_bytes = weight_bytes([self._compiled, *self._variants.values()])
+        reserved = sum(pool.reserved + pool.records for pool in pools)
+        return MemoryStats(sum(pool.live for pool in pools), self._pools.peak, reserved, *weights)
 
     def try_shrink_memory(self) -> int:
         """Gives all memory that no run is using back to the system or the device, and returns the number of bytes."""
-        pools = []
-        try:
-            while True:
-                pools.append(self._idle_pools.pop())
-        except IndexError:
-            return sum(pool.shrink() for pool in pools)
-        finally:
-            self._idle_pools += pools
+        return self._pools.shrink()
 
     @property
     def weights(self) -> Weights:
-        return Weights(self)
-
-    def _weight(self, key: str) -> Array:
-        compiled = self._compiled
-        if key in compiled.trainable:
-            return compiled.arrays[compiled.trainable[key][0][1]]
-        return compiled.device.place(self._weights[key], compiled.device.memory)
-
-    def _host_weights(self) -> dict[str, np.ndarray]:
-        return {
-            key: array if isinstance(array, np.ndarray) else self._copy(array, HOST)
-            for key, array in self._weights.items()
-        }
-
-    def _copy(self, array: Array, memory: Any) -> Array:
-        copy = memory.xp.empty(array.shape, array.dtype.newbyteorder("="))
-        self._compiled.device.transfer(copy, array)
-        return copy
+        return Weights(lambda: self._compiled, self._replace_weights)
 
     def _replace_weights(self, arrays: dict[str, Array]) -> None:
-        """Runs that have started keep the old arrays: nothing is written in place."""
-        compiled = self._compiled
-        if not self._trainable.issuperset(arrays):
-            weights = self._host_weights() | {key: self._copy(array, HOST) for key, array in arrays.items()}
-            self._compiled, self._weights = self._compile(weights), weights
-            return
-        frame = compiled.arrays.copy()
-        for key, array in arrays.items():
-            places = compiled.trainable.get(key, [])
-            for op, slot in places:
-                frame[slot] = self._copy(array, compiled.device.memory_of(op.result))
-            self._weights[key] = frame[places[0][1]] if places else self._copy(array, HOST)
-        compiled.arrays = frame
+        with self._renewal.lock:
+            old = self._compiled
+            if old.trainable.issuperset(arrays):
+                old.train(arrays)
+            else:
+                source = old.source.with_weights({name: old.copy(array, HOST) for name, array in arrays.items()})
+                self._compiled = build(source, old.options, old.fit)
+            self._variants, self._weight_bytes = {}, None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a compiled file, which `pir.load_executable` opens, whole or not at all."""
+        from pir.executor import pirc
+
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"save takes the path of a file, not a {type(path).__name__}")
+        with self._renewal.lock:
+            pirc.save(self._compiled, Path(path).expanduser())
+
+
+class _Renewal:
+    """Whoever replaces the compilation or its weights holds `lock`, so that no change is lost."""
+
+    def __init__(self) -> None:
+        self.after_fork()
+        forks.watch(self)
+
+    def after_fork(self) -> None:
+        self.lock = threading.Lock()
+
+
+def parts_of(executable: Executable) -> tuple[Compiled, Pools]:
+    """For pir's own tools."""
+    return executable._compiled, executable._pools
+
+
+def serving(executable: Executable, inputs: Mapping[str, Any]) -> Compiled:
+    """For pir's own tools: the compilation that runs on these inputs."""
+    main = executable._compiled
+    key = main.recipe.key(inputs) if main.recipe else None
+    return main if key is None else executable._add_variant(key)
+
+
+def _unpickle(
+    text: bytes,
+    weights: dict[str, np.ndarray],
+    trainable: list[str],
+    anonymous: list[str],
+    recipe: Mapping[str, Any] | None,
+    settings: dict[str, Any],
+) -> Executable:
+    """Pickles name this function, so it keeps its name, its place and its parameters."""
+    plan = Recipe.from_plain(recipe) if recipe else None
+    source = Source(text, WeightTable({}), frozenset(trainable), frozenset(anonymous), plan).with_weights(weights)
+    return Executable(build(source, options := Options(**settings)), options)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from pir.executor.compile.instructions import Instruction
-from pir.executor.runtime.frame import Step
+from pir.executor.runtime.interpreter import Observer
 from pir.executor.runtime.pool import Pool
 
 
@@ -24,5 +24,20 @@ class Options:
     """False keeps the passes of level 2, but interprets the instructions one by one."""
     pool: Callable[[int | None], Pool] = Pool
     """Makes a pool with a limit. `CheckedPool` also makes native code poison what it frees."""
-    observer: Callable[[Instruction, Step], Step] | None = None
-    """Wraps each step as it is bound."""
+    observer: Observer | None = None
+
+    def public(self) -> dict[str, Any]:
+        """What a pickle or a compiled file keeps."""
+        names = "device", "threads", "opt_level", "memory_limit", "inplace", "check_leaks"
+        return {name: getattr(self, name) for name in names}
+
+    @property
+    def for_the_compiler(self) -> tuple[Any, ...]:
+        """The others concern only the run."""
+        return self.device, self.opt_level, self.memory_limit, bool(self.inplace)
+
+    @property
+    def is_cached(self) -> bool:
+        """CUDA records its kernels as it runs, and level 0 has nothing worth keeping."""
+        ordinary = self.native_regions and self.pool is Pool and self.observer is None
+        return ordinary and self.device == "cpu" and self.opt_level > 0

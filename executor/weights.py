@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from pir.dialects.kernel import Array
-from pir.dialects.program import Port
 from pir.errors import InputError, PirError, suggestion
+from pir.executor.compiled import Compiled
 from pir.executor.runtime.boundary import as_array, check_shape
+from pir.kernel import Array
+from pir.ports import Port
 from pir.storage import read_weights, write_weights
-
-if TYPE_CHECKING:
-    from pir.executor.executable import Executable
+from pir.weights import Entry
 
 
 class UnknownWeightError(InputError, KeyError):
@@ -30,19 +29,27 @@ class Weights(Mapping[str, Array]):
     program, so replacing it compiles again.
     """
 
-    def __init__(self, executable: Executable) -> None:
-        self._executable = executable
+    def __init__(self, current: Callable[[], Compiled], replace: Callable[[dict[str, Array]], None]) -> None:
+        self._current, self._replace = current, replace
 
     def __iter__(self) -> Iterator[str]:
-        return (key for key in self._executable._weights if not key.startswith("constant."))
+        compiled = self._current()
+        return (name for name in compiled.weight_table if name not in compiled.anonymous)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
-    def __getitem__(self, name: str) -> Array:
-        if name not in self._executable._weights:
+    def __contains__(self, name: object) -> bool:
+        return name in self._current().weight_table
+
+    def _entry(self, name: str) -> Entry:
+        if name not in self:
             raise UnknownWeightError(f"there is no weight {name!r}{suggestion(str(name), self)}")
-        array = self._executable._weight(name)
+        return self._current().weight_table.entries[name]
+
+    def __getitem__(self, name: str) -> Array:
+        self._entry(name)
+        array = self._current().weight(name)
         if isinstance(array, np.ndarray):
             array = array.view()
             array.flags.writeable = False
@@ -55,15 +62,15 @@ class Weights(Mapping[str, Array]):
         """Replaces several weights: all of them, or none if one does not fit."""
         arrays = {}
         for name, value in weights.items():
-            old = self[name]
-            port = Port(name, old.shape, old.dtype)
-            arrays[name] = as_array(value, port, self._executable._compiled.device, "weight")
+            old, transposed = self._entry(name)
+            port = Port(name, old.shape[:: -1 if transposed else 1], old.dtype)
+            arrays[name] = as_array(value, port, self._current().device, "weight")
             check_shape(arrays[name].shape, port, {}, "weight")
-        self._executable._replace_weights(arrays)
+        self._replace(arrays)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes all weights to a safetensors file."""
-        write_weights(Path(path), self._executable._host_weights())
+        write_weights(Path(path), self._current().source.weights.arrays())
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Replaces the weights that a safetensors file names."""

@@ -9,11 +9,12 @@ from pir.dialects.builder import Builder
 from pir.dialects.constant import WeightOp
 from pir.dialects.graph import INLINE_ELEMENTS
 from pir.dialects.shape import BroadcastOp
+from pir.dialects.types import type_of
 from pir.dialects.value import Value
 from pir.passes.rewrite import erase
 
-FREE_ELEMENTS = 4096
-"""A result may have this many elements, or as many as its operands together: folding never builds a huge tensor."""
+FREE_BYTES = 32 << 10
+"""A result may have this many bytes, or as many as its operands together: folding never widens a weight."""
 
 
 class Folder:
@@ -24,8 +25,9 @@ class Folder:
     def fold(self, op: Op) -> list[Value] | None:
         """Literals that equal the results of `op`, or None. A view of a weight shares the weight's memory."""
         arrays = [self.b.known(x) for x in self.b.wrap(op.operands)]
-        elements = sum(array.size for array in arrays if array is not None)
-        limit = INLINE_ELEMENTS if isinstance(op, BroadcastOp) else max(FREE_ELEMENTS, elements)
+        nbytes = max(FREE_BYTES, sum(array.nbytes for array in arrays if array is not None))
+        itemsize = max((type_of(result).dtype.itemsize for result in op.results), default=1)
+        limit = INLINE_ELEMENTS if isinstance(op, BroadcastOp) else nbytes // itemsize
         if (folded := self.b.folded(op, arrays, limit)) is None:
             return None
         values = [self.b.constant(array) for array in folded]

@@ -17,6 +17,8 @@ from pir.passes.rewrite import forward
 
 LARGEST_SHIFT, LARGEST_SCALE = 256, 1 << 16
 """Past these, the rounding or the overflow of a step could show in the result, so the step stays as it is."""
+COPIED_BYTES = 4096
+"""Scaled weights are a second copy. A layer with more than this keeps its own, and its kernel scales the sums."""
 
 
 def fold_norm(module: Module) -> None:
@@ -47,6 +49,11 @@ def _fold_into(b: Builder, layer: ConvOp | MatMulOp) -> None:
     if (scale == scale[0]).all():
         return  # one factor costs nothing in the fused kernel, and would cost a copy of the weights
     spread = (-1,) + (1,) * (last.rank - 1 - axis)
+    if weights.nbytes > COPIED_BYTES:
+        with b.ahead_of(layer):
+            y = b.emit(type(layer), x, filters, **layer.settings) * scale.astype(last.dtype).reshape(spread)
+            forward(last.ssa, (y + shift.astype(last.dtype).reshape(spread) if shift.any() else y).ssa)
+        return
     scaled = weights * scale.astype(last.dtype).reshape((*spread, 1) if isinstance(layer, ConvOp) else spread)
     if np.isfinite(scaled).all():
         with b.ahead_of(layer):

@@ -72,7 +72,7 @@ def level_passes(target: Target, level: int, inplace: bool, limited: bool, fit: 
     passes: list[Pass] = [UnfusePass(), ExpandPass().asking(target.has_kernel), GuardPass()]
     if level:
         passes += [CanonicalizePass(fold=True), DCEPass(), LICMPass(), CSEPass()]
-        passes += [FoldNormPass(), DCEPass(), SinkPass()]
+        passes += [FoldNormPass(), DCEPass(), SinkPass(outermost=fit is None)]
         # The order decides what fusion may join without holding more; and only after it is it known what takes memory.
         order: list[Pass] = [HoistMeasuresPass(), SchedulePass()]
         passes += order * (fit is None)  # scheduling before fusion gives groups that cost more to recompute

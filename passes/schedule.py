@@ -17,9 +17,9 @@ from pir.dialects.base import Op, ViewOp, ops_of
 from pir.dialects.constant import is_literal
 from pir.dialects.control import IfOp, WhileOp, is_control
 from pir.dialects.index import ScatterOp
-from pir.dialects.internal import UnpinOp
 from pir.dialects.program import Module
 from pir.dialects.slicing import SetSliceOp
+from pir.ownership import PIN_RATIO
 from pir.passes.base import ProgramPass
 from pir.passes.cost import SMALL, covered_share, estimated_bytes
 from pir.passes.inplace import grows, reusable
@@ -140,7 +140,7 @@ class _Model:
             if (base := self.storages.get(op.operands[0])) is None:
                 return
             size = min(estimated_bytes(op.result), int(base.size * (covered_share(op) or 1)))
-            if not op.NARROWS or size * UnpinOp.RATIO > base.size:
+            if not op.NARROWS or size * PIN_RATIO > base.size:
                 self.storages[op.result] = base
                 return
             self.define(op.result, size)  # `unpin` copies it if it outlives its base

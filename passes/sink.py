@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import cast
 
 from xdsl.ir import Block, SSAValue
@@ -19,13 +20,20 @@ from pir.passes.cost import SMALL, allocates, estimated_bytes, result_bytes
 from pir.passes.rewrite import ancestor_in, base_of, move_before
 
 
+@dataclass(frozen=True)
 class SinkPass(ProgramPass):
-    """Moves each op into the only branch that uses it, unless that would hold more memory until then."""
+    """Moves each op into the only branch that uses it, unless that would hold more memory until then.
+
+    Without `outermost`, the ops of the program's own block stay, since only there can they be planned for a memory limit.
+    """
 
     name = "pir-sink"
+    outermost: bool = True
 
     def run(self, module: Module) -> None:
-        _sink(module.body, module.body)
+        regions = [block for op in ops_of(module.body) if is_control(op) for block in op.blocks]
+        for block in [module.body] if self.outermost else regions:
+            _sink(block, module.body)
 
 
 def _sink(block: Block, root: Block) -> None:

@@ -17,6 +17,7 @@ from pir.dialects.internal import CopyOp, UnpinOp
 from pir.dialects.program import Module
 from pir.dialects.shape import MeasureOp
 from pir.dialects.types import tensor_type
+from pir.ownership import PIN_FLOOR, PIN_RATIO
 from pir.passes.base import ProgramPass
 from pir.passes.cost import allocates, covered_share, estimated_bytes, result_bytes
 from pir.passes.inplace import reusable
@@ -82,7 +83,7 @@ class _Family:
         self.small: list[SSAValue] = []
         self.ends: dict[Block, int] = {}
         """In each block, the position of the last op that needs all of the base."""
-        pending = [(base, 1.0)] if self.nbytes is None or self.nbytes >= UnpinOp.FLOOR else []
+        pending = [(base, 1.0)] if self.nbytes is None or self.nbytes >= PIN_FLOOR else []
         while pending:
             value, share = pending.pop()
             self.large.add(value)
@@ -97,10 +98,10 @@ class _Family:
 
     def may_be_small(self, view: SSAValue, share: float) -> bool:
         nbytes = tensor_type(view).nbytes
-        return share * UnpinOp.RATIO <= 1 if None in (nbytes, self.nbytes) else self.fits(nbytes or 0)
+        return share * PIN_RATIO <= 1 if None in (nbytes, self.nbytes) else self.fits(nbytes or 0)
 
     def fits(self, nbytes: int) -> bool:
-        return self.nbytes is None or nbytes * UnpinOp.RATIO <= self.nbytes
+        return self.nbytes is None or nbytes * PIN_RATIO <= self.nbytes
 
     def note(self, user: Op) -> None:
         while True:

@@ -1,16 +1,19 @@
 """pir: a compiler and runtime for tensor programs with real control flow."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-from pir import _checkout  # noqa: F401  (it must come before the subpackages)
-from pir.api import compile, load
-from pir.builder import Builder
-from pir.dialects.program import Port, Program
-from pir.dialects.value import Value
+from pir import _checkout, forks  # noqa: F401  (`_checkout` must come before the subpackages)
 from pir.errors import PirError
-from pir.executor.executable import Executable, MemoryStats
-from pir.training import grad, value_and_grad
+from pir.ports import Port
+
+if TYPE_CHECKING:
+    from pir.api import compile, load, load_executable
+    from pir.builder import Builder
+    from pir.dialects.program import Program
+    from pir.dialects.value import Value
+    from pir.executor.executable import Executable, MemoryStats
+    from pir.training import grad, value_and_grad
 
 __all__ = [
     "Builder",
@@ -23,12 +26,29 @@ __all__ = [
     "compile",
     "grad",
     "load",
+    "load_executable",
     "value_and_grad",
 ]
 
+_HOMES = {
+    "pir.api": ("compile", "load", "load_executable"),
+    "pir.builder": ("Builder",),
+    "pir.dialects.program": ("Program",),
+    "pir.dialects.value": ("Value",),
+    "pir.executor.executable": ("Executable", "MemoryStats"),
+    "pir.training": ("grad", "value_and_grad"),
+}
 
-def __getattr__(name: str) -> ModuleType:
-    """`pir.onnx_backend` needs the optional onnx package, so it loads on first use."""
-    if name != "onnx_backend":
+
+def __getattr__(name: str) -> Any:
+    """Each name loads on first use: running a compiled file needs no compiler, and `onnx_backend` needs onnx."""
+    home = next((module for module, names in _HOMES.items() if name in names), None)
+    if home is None and name != "onnx_backend":
         raise AttributeError(f"module 'pir' has no attribute {name!r}")
-    return importlib.import_module("pir.onnx_backend")
+    with forks.GATE:
+        module = importlib.import_module(home or "pir.onnx_backend")
+    return globals().setdefault(name, getattr(module, name) if home else module)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -5,10 +5,9 @@ from __future__ import annotations
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
-if TYPE_CHECKING:
-    from pir.ports import Port
+from pir.ports import Port
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +108,10 @@ class LeakError(PirError):
     """A buffer outlived its run."""
 
 
+class CompileWarning(UserWarning):
+    """The program will run, but starts or runs more slowly than it could."""
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Text to append to a message about a name that is not among `known`: the nearest one, if any is near."""
     import difflib
@@ -118,3 +121,14 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     nearest = [other for other in names if other != name and sorted(other.lower()) == letters]
     nearest = difflib.get_close_matches(name[:200], nearest or names, n=1) or nearest
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def describe(message: str, details: Iterable[object]) -> str:
+    """Fills a check's message with its sizes and shapes."""
+
+    def show(detail: object) -> str:
+        if isinstance(detail, tuple | list):
+            return f"[{', '.join(map(show, detail))}]"
+        return str(detail) if isinstance(detail, int | str) else "?"
+
+    return message.format(*map(show, details))

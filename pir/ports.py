@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+MAX_RANK = 32
+
 
 @dataclass(frozen=True)
 class Port:

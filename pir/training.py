@@ -29,5 +29,7 @@ def _differentiated(program: Program, wrt: str | Iterable[str], value: bool, oth
     if not names or not all(isinstance(name, str) for name in names):
         raise InputError(f"wrt must name one or more inputs or weights, as in ['w', 'b'], not {wrt!r}")
     module = Module.of(program)
+    if module.recipe:
+        module.recipe.require_program("differentiate")
     differentiate(module, names, value, others)
-    return module.program()
+    return Program(module.op, module.weights)

@@ -186,7 +186,7 @@ def test_a_buffer_that_outlives_the_run_is_status_3(monkeypatch, tmp_path):
 
     def take_and_keep(pool, form, origin):
         buffer = take(pool, form, origin)
-        buffer.count += origin is not None and origin.name_hint == "first"
+        buffer.count += origin is not None and origin.name == "first"
         return buffer
 
     monkeypatch.setattr(Pool, "take", take_and_keep)

@@ -7,10 +7,13 @@ import pytest
 from support import assert_matches, checked, run
 
 import pir
-from pir import fitting
 from pir.dialects.base import OPS
 from pir.dialects.control import IfOp, walk
 from pir.dialects.program import Module
+from pir.executor.artifact import Fit
+from pir.executor.compiled import build
+from pir.executor.options import Options
+from pir.executor.source import Source
 from pir.passes.autodiff.checkpoint import Spacing
 
 INF, NAN = np.inf, np.nan
@@ -221,8 +224,8 @@ def assert_as_its_paths(seed, level=0, device="cpu", spacing=None):
     step = pir.grad(traced(seed), ["x"])
     exe = checked(step, level, device)
     if spacing:
-        options = fitting.Options(device, opt_level=level, memory_limit=1 << 30, check_leaks=True)
-        exe = fitting.FittedExecutable(step, options, fitting.Plan(spacing, None))
+        options = Options(device, opt_level=level, memory_limit=1 << 30, check_leaks=True)
+        exe = pir.Executable(build(Source.of(step), options, Fit(spacing.name.lower(), None)), options)
     for n in (0, 7, 11, 29):
         inputs = {"x": np.linspace(-1, 1, LANES), "n": n}
         assert_matches(exe.run(inputs), run(pir.grad(traced(seed, n), ["x"]), inputs, 0))

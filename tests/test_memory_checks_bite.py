@@ -82,8 +82,8 @@ def test_the_random_programs_notice_an_early_release(monkeypatch):
 def test_the_random_programs_notice_a_view_that_does_not_hold_its_base(monkeypatch):
     view_step = steps.view_step
 
-    def borrowing_view_step(instruction, slots, memory):
-        step, target = view_step(instruction, slots, memory), slots[instruction.outputs[0]]
+    def borrowing_view_step(record, op, memory):
+        step, target = view_step(record, op, memory), record.outputs[0]
 
         def run(frame):
             step(frame)

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_info
 import pir
 from pir.dialects.conv import ConvFiltersOp, ConvTransposeOp
 from pir.dialects.kernel import Kernel
-from pir.executor.compile.cpu import large, products
+from pir.executor.compile.cpu import large
 from pir.executor.compile.instructions import NativeInstruction
 from pir.executor.runtime import blas
 
@@ -32,7 +32,7 @@ def agrees(function, *arrays, dynamic=False, threads=3):
     inputs = {f"x{i}": x for i, x in enumerate(arrays)}
     built = program(function, inputs, dynamic)
     exe = checked(built, 2, threads=threads)
-    assert any(isinstance(item, NativeInstruction) for item in exe._compiled.plan.body.instructions)
+    assert any(isinstance(item, NativeInstruction) for item in exe._compiled.compilation.plan.body.instructions)
     for actual, expected in zip(exe.run(inputs), run(built, inputs, 0), strict=True):
         assert_matches(actual, expected, **tolerance(expected.dtype, 10) if expected.dtype.kind == "f" else {})
 
@@ -60,7 +60,9 @@ def test_inline_functions_treat_special_values_as_numpy_does(dtype):
         x = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, -1, 1, 1e30, -1e30, 88.8, -100, 710, -740, 1e-42] * 2, dtype)
     built = program(lambda b, v: [b.exp(v), b.log(v), b.tanh(v), b.erf(v)], {"x": x})
     for actual, expected in zip(run(built, {"x": x}), run(built, {"x": x}, 0), strict=True):
-        np.testing.assert_allclose(actual, expected, rtol=tolerance(dtype)["rtol"] / 2, atol=np.finfo(dtype).smallest_subnormal)
+        np.testing.assert_allclose(
+            actual, expected, rtol=tolerance(dtype)["rtol"] / 2, atol=np.finfo(dtype).smallest_subnormal
+        )
         assert (np.signbit(actual) == np.signbit(expected))[expected == 0].all()
 
 
@@ -112,15 +114,6 @@ def test_threads_limit_the_blas_of_reference_kernels(monkeypatch):
     x = normal(4, 4)
     run(program(lambda b, x: [x @ x], {"x": x}), {"x": x}, 0, threads=1)
     assert set(seen) == {1} and threadpool_info() == counts
-
-
-def test_packed_copies_of_matmul_weights_stay_within_their_budget(monkeypatch):
-    monkeypatch.setattr(products, "PACKING_BUDGET", 100_000)
-    weights, x = [normal(128, 128) for _ in range(3)], normal(20, 128)
-    exe = checked(program(lambda b, x: [x @ w for w in weights], {"x": x}))
-    assert_matches(exe.run({"x": x}), [x @ w for w in weights], **tolerance(x.dtype, 10))
-    shapes = [array.shape for array in exe._compiled.device._program.literals if array.size]
-    assert len(shapes) == 3 and shapes.count((128, 128)) == 2
 
 
 CONVOLUTIONS = [

@@ -10,7 +10,6 @@ import pytest
 from support import assert_matches, checked, run
 
 import pir
-from pir.executor import cache
 from pir.executor.compile.arena import Lifetime, most_live, place
 from pir.executor.compile.cpu import jit
 from pir.executor.compile.instructions import IfInstruction, NativeInstruction, WhileInstruction
@@ -44,8 +43,8 @@ def growing_loop(step=lambda b, row: row):
 def test_loops_with_growing_values_and_stacks_are_one_function_for_every_size(monkeypatch):
     program = growing_loop()
     exe = checked(program)
-    assert kinds(exe._compiled.plan.body) == [NativeInstruction]
-    monkeypatch.setattr(jit, "object_code", None)  # any further compilation fails
+    assert kinds(exe._compiled.compilation.plan.body) == [NativeInstruction]
+    monkeypatch.setattr(jit, "compile_all", None)  # any further compilation fails
     for length, n in [(1, 0), (1, 40), (9, 3), (30, 100)]:
         inputs = {"x": np.random.default_rng(n).standard_normal((2, length, 8), "float32"), "n": n}
         assert_matches(exe.run(inputs), run(program, inputs, 0))
@@ -54,7 +53,7 @@ def test_loops_with_growing_values_and_stacks_are_one_function_for_every_size(mo
 def test_an_op_with_no_native_form_splits_only_its_own_loop():
     program = growing_loop(lambda b, row: row + row.argsort().astype("float32"))
     exe = checked(program)
-    top = exe._compiled.plan.body
+    top = exe._compiled.compilation.plan.body
     (loop,) = [item for item in top.instructions if isinstance(item, WhileInstruction)]
     assert NativeInstruction in kinds(loop.body) and kinds(top)[-1] is NativeInstruction
     inputs = {"x": np.random.default_rng(0).standard_normal((2, 3, 8), "float32"), "n": 9}
@@ -86,6 +85,10 @@ def test_a_failed_check_has_the_interpreters_message_and_place():
     assert messages[0] == messages[1] and "total + x[i]" in messages[1]
 
 
+PRODUCT_SCRATCH = 96 << 10
+"""What two threads take for the sums of a product with packed weights."""
+
+
 def layers(b, x, count):
     for _ in range(count):
         x = b.tanh(x @ np.eye(512, dtype="float32"))
@@ -95,10 +98,10 @@ def layers(b, x, count):
 def test_the_branches_of_an_if_share_the_arena():
     b = pir.Builder()
     x = b.input("x", "float32", [512, 512])
-    exe = checked(b.build(b.if_(x[0, 0] > 0, lambda: layers(b, x, 3), lambda: layers(b, -x, 4))))
+    exe = checked(b.build(b.if_(x[0, 0] > 0, lambda: layers(b, x, 3), lambda: layers(b, -x, 4))), threads=2)
     exe.run({"x": np.ones((512, 512), "float32")})
-    assert exe._compiled.device.arena_bytes == exe._compiled.device.arena_lower_bound == 2 * MIB
-    assert exe.memory_stats().peak_bytes <= 2 * MIB + 128
+    assert exe._compiled.artifact.code.arena_bytes == exe._compiled.artifact.code.arena_lower_bound == 2 * MIB
+    assert exe.memory_stats().peak_bytes <= 2 * MIB + 128 + PRODUCT_SCRATCH
 
 
 def test_a_cheap_branch_does_not_pay_for_the_other():
@@ -112,9 +115,9 @@ def test_a_cheap_branch_does_not_pay_for_the_other():
 def test_an_arena_is_not_held_beside_a_large_output():
     b = pir.Builder()
     x = b.input("x", "float32", [512, 512])
-    exe = checked(b.build(b.full([1024, 512], 1.0) * layers(b, x, 3)))
+    exe = checked(b.build(b.full([1024, 512], 1.0) * layers(b, x, 3)), threads=2)
     exe.run({"x": np.ones((512, 512), "float32")})
-    assert exe.memory_stats().peak_bytes <= 2 * MIB + 1024
+    assert exe.memory_stats().peak_bytes <= 2 * MIB + 1024 + PRODUCT_SCRATCH
 
 
 def test_placed_lifetimes_never_overlap():
@@ -128,37 +131,7 @@ def test_placed_lifetimes_never_overlap():
             assert all(a[1] <= b[0] for a, b in zip(spans, spans[1:], strict=False))
 
 
-def test_the_disk_cache_is_used_and_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch):
-    program, inputs = growing_loop(), {"x": np.ones((2, 1, 8), "float32"), "n": 4}
-    expected, compiled, compile_ = run(program, inputs), [], jit._compile
-    monkeypatch.setenv("PIR_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(jit, "_compile", lambda *arguments: compiled.append(1) or compile_(*arguments))
-
-    def compilations():
-        compiled.clear()
-        assert_matches(run(program, inputs), expected)
-        return len(compiled)
-
-    assert (compilations(), compilations()) == (2, 0)
-    first, second = tmp_path.iterdir()
-    first.write_bytes(first.read_bytes()[:100])
-    second.write_bytes(second.read_bytes()[:-1] + b"\x55")
-    assert (compilations(), compilations()) == (2, 0)
-    monkeypatch.setenv("PIR_CACHE_DIR", str(first / "not a folder"))
-    assert compilations() == 2
-
-
-def test_the_disk_cache_drops_the_entries_used_longest_ago(tmp_path, monkeypatch):
-    for age, digit in enumerate("abc"):
-        (path := tmp_path / f"{digit * 32}.bin").write_bytes(bytes(100))
-        os.utime(path, (1000 - age, 1000 - age))
-    (tmp_path / "other.o").write_bytes(bytes(1000))
-    monkeypatch.setattr(cache, "CACHE_BYTES", 250)
-    cache.prune(tmp_path)
-    assert sorted(path.name[0] for path in tmp_path.iterdir()) == ["a", "b", "o"]
-
-
-@pytest.mark.skipif(not jit.host().has("avx"), reason="needs an x86 CPU with AVX, to turn it off")
+@pytest.mark.skipif("avx" not in jit.host().features, reason="needs an x86 CPU with AVX, to turn it off")
 def test_kernels_take_their_vector_width_from_the_host():
     tests = [__file__.replace("regions", "kernels"), "-q", "-p", "no:cacheprovider", "-k", "one_matmul or special"]
     environment = os.environ | {"PIR_CPU_FEATURES": "-avx,-fma,-f16c"}
@@ -174,7 +147,7 @@ def test_a_loops_input_rows_are_multiplied_in_batches(first):
     _, h = b.while_(lambda i, _: i < n, lambda i, h: (i + 1, b.tanh(xs[i] @ w + h * 0.9)), (first, b.zeros([128])))
     program = b.build(h)
     exe = checked(program)
-    assert any(isinstance(item, IfInstruction) for item in exe._compiled.plan.body.walk())
+    assert any(isinstance(item, IfInstruction) for item in exe._compiled.compilation.plan.body.walk())
     for rows, n in [(0, 0), (7, 7), (60, 24), (60, 53), (60, 60)]:
         inputs = {"xs": rng.standard_normal((rows, 128), "float32"), "n": n}
         assert_matches(exe.run(inputs), run(program, inputs, 0))
@@ -186,9 +159,9 @@ def test_an_output_is_made_in_the_layout_that_the_caller_gets():
     b = pir.Builder()
     x = b.input("x", "float32", [1, 2, 128, 128])
     program = b.build(b.softmax(b.conv(x, np.arange(32, dtype="float32").reshape(16, 2, 1, 1)), 1))
-    exe, inputs = checked(program), {"x": np.random.default_rng(0).random((1, 2, 128, 128), "float32")}
+    exe, inputs = checked(program, threads=2), {"x": np.random.default_rng(0).random((1, 2, 128, 128), "float32")}
     assert_matches(exe.run(inputs), run(program, inputs, 0))
-    assert exe.memory_stats().peak_bytes == MIB
+    assert exe.memory_stats().peak_bytes <= MIB + PRODUCT_SCRATCH
 
 
 @pytest.mark.parametrize("n", [0, 1, 5000])

@@ -15,6 +15,7 @@ import pir
 from pir.cli import summary
 from pir.cli.trace import Timeline, Trace
 from pir.executor.compile.cpu import segments, support
+from pir.executor.executable import parts_of
 
 HELD = """pir.program version 1 (%x: tensor<1024xf32>, %c: tensor<i1>) {
   %early = pir.exp %x
@@ -52,24 +53,24 @@ def test_the_peak_is_explained(tmp_path):
 
 def test_the_trace_agrees_with_the_executable():
     program, inputs, trace = parse(HELD), {"x": np.ones(1024, np.float32), "c": True}, Trace()
-    trace.run(pir.compile(program, opt_level=0), inputs, 60)
+    trace.run(parts_of(pir.compile(program, opt_level=0))[0], inputs, 60)
     exe = pir.compile(program, opt_level=0)
     exe.run(inputs)
     assert trace.peak.nbytes == exe.memory_stats().peak_bytes == max(live for live, _ in trace.timeline.points)
 
     def lines(position):
-        return trace.sites[position].instruction.op.place.line
+        return trace.spots[position].instruction.op.place.line
 
     lives = {
         value.name_hint: (lines(life.first), lines(life.last), life.count) for value, life in trace.lifetimes.items()
     }
     assert [lives[name] for name in ("early", "wide", "scaled")] == [(2, 5, 1), (9, 10, 3), (6, 20, 3)]
-    assert [site.trips for site in trace.sites if site.is_loop] == [3]
+    assert [spot.trips for spot in trace.spots if spot.is_loop] == [3]
 
 
 def test_the_trace_sees_what_native_kernels_free():
     inputs = {"prompt": np.ones((32, 256), np.float32), "mix": np.ones((256, 256), np.float32), "steps": 170}
-    (trace := Trace()).run(pir.compile(pir.load(ROOT / "examples" / "attention.pir")), inputs, 600)
+    (trace := Trace()).run(parts_of(pir.compile(pir.load(ROOT / "examples" / "attention.pir")))[0], inputs, 600)
     assert sum(nbytes for nbytes, _ in trace.peak.alive.values()) <= trace.peak.nbytes
     assert max(life.count for value, life in trace.lifetimes.items() if value and value.name_hint == "scaled") == 170
 

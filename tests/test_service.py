@@ -7,6 +7,7 @@ import pickle
 import runpy
 import signal
 import threading
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
@@ -17,8 +18,10 @@ from support import ROOT, assert_matches, checked, parse
 import pir
 from pir.api import build
 from pir.errors import MemoryLimitError, RunTimeoutError
-from pir.executor.compile.cpu.jit import Library
+from pir.executor.compile.cpu import jit
+from pir.executor.executable import parts_of
 from pir.executor.options import Options
+from pir.executor.runtime.frame import Frame
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX signals")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -134,13 +137,8 @@ def test_ctrl_c_stops_an_endless_loop(level, device):
 
 
 def test_no_name_reaches_generated_code(monkeypatch):
-    seen, load = [], Library.__init__
-
-    def spy(library, units, *rest):
-        seen.append(repr(units))
-        load(library, units, *rest)
-
-    monkeypatch.setattr(Library, "__init__", spy)
+    seen, compile_all = [], jit.compile_all
+    monkeypatch.setattr(jit, "compile_all", lambda texts: seen.append(repr(texts)) or compile_all(texts))
     b = pir.Builder()
     x = b.input("marker_input", "float32", ["marker_dim"]) * b.weight("marker_weight", np.ones(100, np.float32))
     y = b.while_(lambda v: v.sum() < 200, lambda v: b.check(v, v > 0, "marker_message") * 2, x)
@@ -167,3 +165,99 @@ def test_a_short_soak(level):
     outcomes = {soak["request"](exe, rng) for _ in range(300)}
     assert {"right", "refused: allocation", "refused: index", "refused: input"} <= outcomes
     assert not [outcome for outcome in outcomes if "WRONG" in outcome] and exe.memory_stats().live_bytes == 0
+
+
+def in_child(action):
+    """Whether `action` succeeds in a forked child, without hanging."""
+    child = multiprocessing.get_context("fork").Process(target=action)
+    child.start()
+    child.join(60)
+    child.kill()
+    return child.exitcode == 0
+
+
+@posix
+def test_a_child_forked_during_a_run_holds_none_of_its_memory(level):
+    exe = checked(parse(ENDLESS), level, threads=1)
+
+    def is_idle():
+        assert exe.memory_stats().reserved_bytes == 0 and not block[8192:-8192].any()  # its pages are gone
+        assert_counts(exe)
+        assert exe.memory_stats().live_bytes == 0
+
+    with ThreadPoolExecutor(1) as workers:
+        running = workers.submit(exe.run, counting(1 << 18, -1), 2)
+        while exe.memory_stats().reserved_bytes < 1 << 20:
+            time.sleep(0.01)
+        pool = parts_of(exe)[1].all[0]
+        block = max(pool.buffers.copy(), key=lambda buffer: buffer.size).raw
+        assert in_child(is_idle) and isinstance(running.exception(), RunTimeoutError)
+
+
+@posix
+def test_a_child_forked_during_a_compilation_can_compile_and_replace_weights(monkeypatch):
+    def make():
+        b = pir.Builder()
+        return pir.compile(
+            b.build(b.tanh(b.input("x", "float32", [1, 64]) @ b.weight("w", np.eye(64, dtype="float32"))))
+        )
+
+    def replace():
+        exe.weights["w"] = np.zeros((64, 64), "float32")
+        assert not exe.run({"x": np.ones((1, 64), "float32")})[0].any()
+
+    def slowly(job):
+        compiling.set()
+        time.sleep(0.05)
+        return translate(job)
+
+    monkeypatch.setenv("PIR_CACHE_DIR", "")
+    exe, compiling, translate = make(), threading.Event(), jit.translate
+    monkeypatch.setattr(jit, "translate", slowly)
+    with ThreadPoolExecutor(1) as workers:
+        replacing = workers.submit(replace)
+        assert compiling.wait(60) and in_child(lambda: (make(), replace()))
+        replacing.result()
+
+
+@posix
+def test_products_run_on_a_small_stack_and_count_their_scratch():
+    b = pir.Builder()
+    x, image = b.input("x", "float32", [None, None]), b.input("image", "float64", [1, 32, 40, 40])
+    exe = checked(b.build(x @ x, b.conv(image, b.input("filters", "float64", [64, 32, 3, 3])).sum()), threads=2)
+    inputs = {"x": np.ones((300, 300), "float32"), "image": np.ones(image.shape), "filters": np.ones((64, 32, 3, 3))}
+
+    def on_small_stack():
+        threading.stack_size(64 << 10)
+        with ThreadPoolExecutor(1) as workers:
+            assert_matches(workers.submit(exe.run, inputs).result(), [300 * inputs["x"], 64.0 * 38 * 38 * 288])
+
+    assert in_child(on_small_stack)
+    b = pir.Builder()
+    x = b.input("x", "float32", [300, 300])
+    (alone := checked(b.build(x @ x), threads=1)).run({"x": inputs["x"]})
+    assert alone.memory_stats().peak_bytes > 1.1 * inputs["x"].nbytes
+
+
+@pytest.mark.parametrize("rows", [1000, None])
+def test_a_timeout_is_noticed_between_the_kernels_of_straight_code(rows):
+    b = pir.Builder()
+    x = b.input("x", "float32", [rows, rows])
+    for _ in range(100):
+        x = b.sin(x).cumsum(0)
+    exe, inputs = checked(b.build(x)), {"x": np.ones((1000, 1000), "float32")}
+    exe.run(inputs)  # the pool is now warm, so the run asks Python for nothing
+    with pytest.raises(RunTimeoutError, match="pir.(sin|cumsum)"):
+        exe.run(inputs, timeout=0.02)
+
+
+def test_a_loop_of_slow_elements_looks_at_the_clock_every_few_trips():
+    b = pir.Builder()
+    x, y, n = b.input("x", "float64", [1000]), b.input("y", "float64"), b.input("n", "int64")
+    exe = checked(b.build(b.while_(lambda i, v: i < n, lambda i, v: (i + 1, (v + 1e300) % y), (0, x))[1]), threads=1)
+    inputs, looks = {"x": np.ones(1000), "y": 3.0, "n": 600}, []
+    exe.run(inputs | {"n": 2})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Frame, "check_time", lambda frame: looks.append(1))
+        exe.run(inputs)
+    assert len(looks) >= 2

@@ -9,11 +9,15 @@ import pytest
 from support import assert_matches, checked, parse, to_host
 
 import pir
-from pir import fitting
 from pir.dialects.control import WhileOp, walk
 from pir.dialects.printer import print_module
 from pir.dialects.program import Module
 from pir.errors import MemoryLimitError
+from pir.executor import fitting
+from pir.executor.artifact import Fit
+from pir.executor.compiled import build
+from pir.executor.options import Options
+from pir.executor.source import Source
 from pir.passes.autodiff.checkpoint import Spacing
 from pir.units import parse_bytes
 
@@ -76,7 +80,7 @@ def test_cheap_results_are_computed_again_and_products_are_not():
         x = b.relu(b.normalize(x @ b.weight(f"w{n}", normal(32, 32)), 0) * b.weight(f"gain{n}", normal(32)))
     exe = checked(pir.grad(b.build(x * x), [f"{name}{n}" for name in ("w", "gain") for n in range(layers)]))
     assert peak(exe, {"x": normal(1024, 32)}) < (layers + 5) * 1024 * 32 * 4  # keeping all would take two a layer
-    assert Counter(op.name for op in exe._compiled.module.op.walk())["pir.matmul"] == 3 * layers - 1
+    assert Counter(op.name for op in exe._compiled.compilation.module.op.walk())["pir.matmul"] == 3 * layers - 1
 
 
 @pytest.mark.parametrize("level", [1, 2])
@@ -97,7 +101,7 @@ def test_the_gradient_of_a_part_is_added_in_place(read, level):
     table = b.input("xs", "f", xs.shape)
     (total,) = counted(b, 20, lambda i, total: [total + b.sin(read(b, table, i)).sum()], np.float32(0))
     exe, wholes = checked(pir.grad(b.build(total), ["xs"]), level), 1
-    if "transpose" in print_module(exe._compiled.module):
+    if "transpose" in print_module(exe._compiled.compilation.module):
         wholes += 1  # the output is made row-major, once
     assert peak(exe, {"xs": xs}) < (wholes + 0.2) * xs.nbytes
 
@@ -150,14 +154,14 @@ def test_a_long_loop_fits_in_a_tenth(device):
     limit = plain.memory_stats().peak_bytes // 10
     lean = pir.compile(step, device, memory_limit=limit)
     assert_matches(lean.run(inputs), expected)
-    assert lean.memory_stats().peak_bytes <= limit and lean._plan.spacing is Spacing.GROWING
+    assert lean.memory_stats().peak_bytes <= limit and lean._compiled.fit.spacing == "growing"
 
 
 def test_memory_grows_as_the_root_and_then_as_the_logarithm():
     exe = pir.compile(recurrent(), memory_limit=120 * ROW)
     fixed = peak(exe, loop_inputs(1))
-    assert peak(exe, loop_inputs(900)) - fixed < 3 * 30 * ROW and exe._plan.spacing is Spacing.GROWING
-    assert peak(exe, loop_inputs(4096)) - fixed < 2 * 12 * ROW and exe._plan.spacing is Spacing.HALVING
+    assert peak(exe, loop_inputs(900)) - fixed < 3 * 30 * ROW and exe._compiled.fit.spacing == "growing"
+    assert peak(exe, loop_inputs(4096)) - fixed < 2 * 12 * ROW and exe._compiled.fit.spacing == "halving"
 
 
 @pytest.mark.parametrize("spacing", Spacing)
@@ -174,9 +178,9 @@ def test_checkpoints_leave_the_gradients_the_same(spacing):
     h, history, _ = counted(b, b.input("n", np.int64), body, x, x, b.append(b.array(np.float64), x))
     step = pir.value_and_grad(b.build(h.sum() + (history**2).sum()), ["x"])
     plain = checked(step, 0)
-    options = fitting.Options(opt_level=0, memory_limit=1 << 30, check_leaks=True)
-    lean = fitting.FittedExecutable(step, options, fitting.Plan(spacing, None))
-    assert lean._compiled.outcome.spacing is spacing
+    options = Options(opt_level=0, memory_limit=1 << 30, check_leaks=True)
+    lean = pir.Executable(build(Source.of(step), options, Fit(spacing.name.lower(), None)), options)
+    assert lean._compiled.artifact.fitted.spacing == spacing.name.lower()
     for trips in range(12):
         inputs = {"x": np.array([-0.7, 0.4, 1.1]), "n": trips}
         assert_matches(lean.run(inputs), plain.run(inputs), rtol=1e-12, atol=0)
@@ -208,6 +212,19 @@ def test_a_deep_net_fits_in_half(batch, level, device):
     lean = checked(step, level, device, memory_limit=plain.memory_stats().peak_bytes // 2)
     assert_matches(lean.run(inputs), expected)
     assert lean.memory_stats().peak_bytes <= plain.memory_stats().peak_bytes // 2
+
+
+@pytest.mark.parametrize("batch", [256, None])
+def test_a_deep_net_ahead_of_a_branch_fits_in_half_too(batch):
+    """All of its backward pass serves one branch of an If, where nothing could be dropped and computed again."""
+    b = pir.Builder()
+    x, w = b.input("x", "f", [batch, 64]), b.weight("w", normal(64, 64, scale=0.1))
+    for _ in range(12):
+        x = x + b.tanh(x @ w) @ w.T
+    step = pir.grad(b.build(b.if_(b.input("any", bool), (x * x).sum, lambda: np.float32(0))), ["w"])
+    plain, inputs = checked(step), {"x": normal(256, 64), "any": True}
+    lean = checked(step, memory_limit=peak(plain, inputs) // 2)
+    assert_matches(lean.run(inputs), plain.run(inputs))
 
 
 def test_a_new_plan_keeps_the_trained_weights():

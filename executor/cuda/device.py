@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from xdsl.ir import SSAValue
 
 from pir.dialects.base import Op, TensorOp, ViewOp
 from pir.dialects.control import walk
@@ -17,20 +16,22 @@ from pir.dialects.kernel import Array
 from pir.dialects.program import Module
 from pir.dialects.slicing import IndexOp
 from pir.errors import InputError, MemoryLimitError
-from pir.executor.compile.instructions import Instruction, InstructionList, OpInstruction, Plan
+from pir.executor.compile.backend import Backend
+from pir.executor.compile.instructions import Instruction, OpInstruction, Plan
+from pir.executor.compile.slots import Slots
 from pir.executor.cuda import loops, steps
 from pir.executor.cuda.calls import Routines
 from pir.executor.cuda.gpu import Gpu, GpuKernel
-from pir.executor.cuda.host_loops import compile_host_loops
+from pir.executor.cuda.host_loops import make_host_loops_native
 from pir.executor.cuda.kernels import has_kernel, recorder
 from pir.executor.cuda.loop_form import LoopForm
 from pir.executor.cuda.recording import Recorders
 from pir.executor.cuda.segments import GpuProgram, Segment, form_segments, is_recordable, segment_step
 from pir.executor.cuda.sites import Sites
-from pir.executor.device import Device
 from pir.executor.options import Options
-from pir.executor.runtime.frame import Slots, Step
-from pir.executor.runtime.interpreter import Interpreter
+from pir.executor.reference.binding import step_for
+from pir.executor.runtime.device import Device
+from pir.executor.runtime.frame import Frame, Step
 from pir.executor.runtime.memory import HOST, Memory
 from pir.executor.runtime.pool import Pool
 from pir.passes.pipeline import Target
@@ -55,63 +56,56 @@ def cuda_target() -> Target:
     return Target("cuda", has_kernel)
 
 
-class CudaDevice(Device):
+class CudaDevice(Device, Backend):
+    """It records its kernels for the shapes of each run, so it is both the compiler's backend and the run's device."""
+
     def __init__(self, options: Options) -> None:
-        super().__init__(options)
+        Device.__init__(self, options.threads)
+        Backend.__init__(self, options)
         self.memory = self.gpu = open_gpu()
-        self._on_device: set[SSAValue] = set()
-        self._host_loops: dict[Instruction, Device] = {}
         self._loop_forms: dict[Instruction, LoopForm] = {}
         self._stacks: set[Op] = set()
 
     def target(self) -> Target:
         return cuda_target()
 
-    def compile(self, module: Module, plan: Plan) -> None:
+    def group(self, module: Module, plan: Plan) -> None:
         gpu, sites = self.gpu, Sites(walk(module.body))
         recorders = Recorders(gpu, Routines(gpu.load), functools.cache(recorder), sites.numbers)
-        self._program = GpuProgram(gpu, recorders, self._on_device, functools.partial(sites.check, gpu))
-        self._on_device.update(module.on_device)
+        self._program = GpuProgram(gpu, recorders, self.on_device, functools.partial(sites.check, gpu))
+        self.on_device.update(module.on_device)
         returned = zip(plan.outputs, module.op.end.operands, strict=True)
-        self._on_device.update([output for output, value in returned if value in self._on_device])
+        self.on_device.update([output for output, value in returned if value in self.on_device])
         if self.options.opt_level == 2 and self.options.native_regions:
-            self._loop_forms = loops.loop_forms(plan.body, self._on_device)
-            self._host_loops = compile_host_loops(module, plan.body, self._on_device, self.options)
-            form_segments(plan.body, self._on_device)
+            self._loop_forms = loops.loop_forms(plan.body, self.on_device)
+            self._stacks = {op for form in self._loop_forms.values() for op in form.stacks.values()}
+            make_host_loops_native(plan.body, self.on_device)
+            form_segments(plan.body, self.on_device)
 
-    def memory_of(self, value: SSAValue) -> Memory:
-        return self.gpu if value in self._on_device else HOST
+    def shortcut(self, loop: Instruction, slots: Slots) -> Callable[[Frame], bool] | None:
+        form = self._loop_forms.get(loop)
+        return loops.LoopStep(form, slots, self._program, self.options.inplace) if form else None
 
     def bind(self, instruction: Instruction, slots: Slots) -> Step | None:
         op = instruction.op
-        if instruction in self._host_loops:
-            return self._host_loops[instruction].bind(instruction, slots)
-        if form := self._loop_forms.pop(instruction, None):
-            self._stacks.update(form.stacks.values())
-            interpreted = self._interpreted(instruction, slots)
-            return loops.LoopStep(form, slots, self._program, self.options.inplace, interpreted)
-        if op in self._stacks:
-            self._stacks.remove(op)
-            return loops.stack_step(instruction, slots, self._interpreted(instruction, slots))
         if isinstance(instruction, Segment):
             return segment_step(instruction.members, slots, self._program)
         if not isinstance(instruction, OpInstruction):
             return None
+        if op in self._stacks:
+            memory = self.gpu if op.result in self.on_device else HOST
+            return loops.stack_step(instruction, slots, step_for(slots.reference(instruction), op, memory))
         if isinstance(op, TransferOp):
             make = steps.to_host if isinstance(op, ToHostOp) else steps.to_device
             return make(instruction, slots, self._program)
         if isinstance(op, ViewOp):
-            is_row = isinstance(op, IndexOp) and op.result in self._on_device
+            is_row = isinstance(op, IndexOp) and op.result in self.on_device
             return steps.index(instruction, slots, self.gpu) if is_row else None
-        if is_recordable(instruction, self._on_device):
+        if is_recordable(instruction, self.on_device):
             return segment_step([instruction], slots, self._program)
-        if isinstance(op, TensorOp) and op.result in self._on_device:
+        if isinstance(op, TensorOp) and op.result in self.on_device:
             return steps.reference(instruction, slots, self.gpu)
         return None
-
-    def _interpreted(self, instruction: Instruction, slots: Slots) -> Step:
-        """This asks `bind` again, which must by then have forgotten its own step for the instruction."""
-        return Interpreter(self, slots).block(InstructionList([], [instruction]))
 
     @contextmanager
     def running(self, pool: Pool) -> Iterator[None]:

@@ -13,6 +13,7 @@ from xdsl.ir import SSAValue
 from pir.dialects.types import DTYPES
 from pir.errors import MemoryLimitError, PirError
 from pir.executor.compile.instructions import Instruction, InstructionList, WhileInstruction
+from pir.executor.compile.slots import Slots
 from pir.executor.cuda import loop_source
 from pir.executor.cuda.calls import Launch
 from pir.executor.cuda.inline import DoesNotFit
@@ -21,9 +22,10 @@ from pir.executor.cuda.loop_source import FIXED_WORDS, LoopSource, is_number, wr
 from pir.executor.cuda.prelude import PRELUDE
 from pir.executor.cuda.segments import GpuProgram
 from pir.executor.reference.steps import may_overwrite
-from pir.executor.runtime.frame import Frame, Slots, Step
-from pir.executor.runtime.memory import HOST, Form, spare_length
+from pir.executor.runtime.frame import Frame, Step
+from pir.executor.runtime.memory import HOST, Form
 from pir.executor.runtime.values import Buffer
+from pir.ownership import spare_length
 
 SWITCH = "PIR_CUDA_LOOP_KERNELS"
 FUEL = 1 << 16
@@ -61,20 +63,22 @@ def stack_step(instruction: Instruction, slots: Slots, interpreted: Step) -> Ste
 
 
 class LoopStep:
-    def __init__(self, form: LoopForm, slots: Slots, program: GpuProgram, inplace: bool, interpreted: Step) -> None:
-        self.form, self.program, self.gpu, self.interpreted = form, program, program.gpu, interpreted
+    def __init__(self, form: LoopForm, slots: Slots, program: GpuProgram, inplace: bool) -> None:
+        self.form, self.program, self.gpu = form, program, program.gpu
         loop = self.loop = form.loop
         self.condition, *firsts = slots.of(loop.inputs)
         self.slots = dict(zip([*loop.carried, *form.captures], [*firsts, *slots.of(form.captures)], strict=True))
         """Where each loop value and capture is, before the loop."""
-        self.outputs = list(zip(loop.carried, loop.outputs, slots.of(loop.outputs), strict=True))
+        self.outputs = list(zip(loop.carried, slots.of(loop.outputs), strict=True))
+        self.origins = dict(zip(self.slots, map(slots.origin, [*loop.outputs, *form.captures]), strict=True))
         self.moved, self.releases = slots.of(loop.enter.releases), slots.of(loop.releases)
         self.reusable = {slot for slot in self.moved if inplace and firsts.count(slot) == 1}
         self.numbers = {value for value in self.slots if is_number(value, program.on_device)}
         self.kernels: dict[tuple[Any, ...], tuple[LoopSource, Launch]] = {}
         self.refused: set[tuple[Any, ...]] = set()
 
-    def __call__(self, frame: Frame) -> None:
+    def __call__(self, frame: Frame) -> bool:
+        """Gives whether it has run the loop."""
         arrays = {value: frame.arrays[slot] for value, slot in self.slots.items()}
         kernel = self.kernel(arrays) if frame.arrays[self.condition].item() else None
         blocks = None
@@ -84,10 +88,9 @@ class LoopStep:
                 arrays[value] = np.empty((0, *shape[1:]), dtype)
             blocks = self.take_blocks(frame, kernel[0], arrays)
         if kernel is None or blocks is None:
-            arrays.clear()
-            self.interpreted(frame)
-        else:
-            self.run(frame, *kernel, arrays, blocks)
+            return False
+        self.run(frame, *kernel, arrays, blocks)
+        return True
 
     def kernel(self, arrays: dict[SSAValue, Any]) -> tuple[LoopSource, Launch] | None:
         form, program, facts = self.form, self.program, list[Any]()
@@ -126,15 +129,12 @@ class LoopStep:
                 elif value in self.program.on_device and slot in self.reusable:
                     if may_overwrite(array, frame.owners[slot], form):
                         continue
-                blocks[value] = frame.pool.take(form, self.origin(value))
+                blocks[value] = frame.pool.take(form, self.origins[value])
         except MemoryLimitError:
             for block in blocks.values():
                 block.release(frame.pool)
             return None
         return blocks
-
-    def origin(self, value: SSAValue) -> SSAValue:
-        return next((output for carried, output, _ in self.outputs if carried is value), value)
 
     def roomy(self, form: Form, rows: int) -> Form:
         length, *rest = form.shape
@@ -166,12 +166,12 @@ class LoopStep:
             words[loop_source.RESUME_WORD] = resume
             self.make_room(frame, source, arrays, blocks, words)
 
-        for value, output, slot in self.outputs:
+        for value, slot in self.outputs:
             array = arrays[value]
             if value in self.program.on_device:
                 block = blocks.pop(value)
             else:
-                block = pool.take(Form(array.shape, array.dtype, HOST), output)
+                block = pool.take(Form(array.shape, array.dtype, HOST), self.origins[value])
                 if value in self.numbers:
                     block.raw[: array.nbytes] = mailbox.parcel[8 * source.reported[value] :][: array.nbytes]
                 else:
@@ -224,7 +224,7 @@ class LoopStep:
             array, block = arrays[value], blocks[value]
             if array.shape[0] + rows > block.form.shape[0]:
                 form = self.roomy(Form(array.shape, array.dtype, self.gpu), rows)
-                larger = blocks[value] = frame.pool.take(form, self.origin(value))
+                larger = blocks[value] = frame.pool.take(form, self.origins[value])
                 arrays[value] = self.start_of(larger, array.shape[0])
                 self.gpu.copy(arrays[value], array)
                 block.release(frame.pool)

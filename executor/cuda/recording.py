@@ -26,8 +26,9 @@ from pir.executor.cuda.kernels import Recorder
 from pir.executor.cuda.layout import ARENA, Layout
 from pir.executor.cuda.moves import copy
 from pir.executor.cuda.nests import NestKernel
-from pir.executor.runtime.memory import Form, Memory, check_size, size_class, spare_length
+from pir.executor.runtime.memory import Form, Memory, check_size
 from pir.executor.runtime.values import Buffer
+from pir.ownership import may_grow_into, may_take_over, spare_length
 
 _BYTE = DTYPES["ui8"]
 SLACK = 64 << 10
@@ -229,10 +230,12 @@ class _Pass:
 
     def overwritten(self, instruction: OpInstruction, index: int, spec: Spec, taken: dict[SSAValue, Any]) -> Any:
         """The layout and storage of a dying operand that can be the result, or None."""
-        size = size_class(math.prod(spec.shape) * spec.dtype.itemsize)
+        nbytes = math.prod(spec.shape) * spec.dtype.itemsize
         for source in () if is_row(self.shared.kernels, instruction.op, index) else instruction.reuses[index]:
             found = layout, storage = self.layouts[source], self.storages[source]
-            fits = 0 < storage.room <= 2 * size and layout.shape == spec.shape and layout.is_dense
+            fits = (
+                storage.room and may_take_over(storage.room, nbytes) and layout.shape == spec.shape and layout.is_dense
+            )
             if fits and storage.holders == 1 and found not in taken.values():
                 return found
         return None
@@ -243,12 +246,7 @@ class _Pass:
             return None
         first, storage = self.layouts[instruction.inputs[0]], self.storages[instruction.inputs[0]]
         nbytes = math.prod(spec.shape) * spec.dtype.itemsize
-        if not (
-            storage.holders == 1
-            and storage.at_start
-            and first.size
-            and nbytes <= storage.room <= size_class(2 * nbytes)
-        ):
+        if not (storage.holders == 1 and storage.at_start and first.size and may_grow_into(storage.room, nbytes)):
             return None
         longer = _start_of(storage, instruction.op, spec)
         steps = zip(first.shape, first.strides, longer.strides, strict=True)

@@ -14,11 +14,12 @@ from pir.dialects.slicing import IndexOp, SlicingOp
 from pir.dialects.types import tensor_type
 from pir.errors import MemoryLimitError
 from pir.executor.compile.instructions import Instruction, InstructionList, NativeInstruction, OpInstruction
+from pir.executor.compile.slots import Slots
 from pir.executor.cuda.gpu import MOST_QUEUED, Gpu
 from pir.executor.cuda.kernels import has_kernel
 from pir.executor.cuda.layout import ARENA, MAILBOX
 from pir.executor.cuda.recording import Operand, Recorders, Recording, record
-from pir.executor.runtime.frame import Frame, Slots, Step
+from pir.executor.runtime.frame import Frame, Step
 
 LONGEST = 64
 """The most instructions in a segment."""
@@ -138,8 +139,8 @@ class _Replay:
         entries = [(base, slots[value], value in program.on_device) for base, (value, form) in numbered if not form]
         self.pointers = [(base, slot) for base, slot, on_device in entries if on_device]
         self.numbers = [(base, slot) for base, slot, on_device in entries if not on_device]
-        self.blocks = [(base, form, value) for base, (value, form) in numbered if form]
-        self.blocks += [(ARENA, recording.arena, recording.op.result)] if recording.arena else []
+        self.blocks = [(base, form, slots.origin(value)) for base, (value, form) in numbered if form]
+        self.blocks += [(ARENA, recording.arena, slots.origin(recording.op.result))] if recording.arena else []
         self.blank = [0] * (ARENA + 1 + len(numbered))
         sources = {base: slot for base, slot, _ in entries}
         self.results = [

@@ -14,11 +14,12 @@ from pir.dialects.slicing import IndexOp
 from pir.dialects.types import DTYPES, tensor_type
 from pir.errors import MemoryLimitError, PirError, RunError
 from pir.executor.compile.instructions import OpInstruction
+from pir.executor.compile.slots import Slots
 from pir.executor.cuda.gpu import MOST_QUEUED, Gpu, Mailbox
 from pir.executor.cuda.layout import row_major
 from pir.executor.cuda.segments import GpuProgram
 from pir.executor.reference.steps import kernel_step
-from pir.executor.runtime.frame import Frame, Slots, Step
+from pir.executor.runtime.frame import Frame, Step
 from pir.executor.runtime.memory import HOST, Form
 
 
@@ -26,7 +27,7 @@ def to_host(instruction: OpInstruction, slots: Slots, program: GpuProgram) -> St
     """A kernel writes the few bytes into the mailbox, which spares handing the work over to the copy engine."""
     gpu, check, value = program.gpu, program.check, instruction.outputs[0]
     source, target, releases = slots[instruction.inputs[0]], slots[value], slots.of(instruction.releases)
-    dtype = tensor_type(value).dtype
+    dtype, origin = tensor_type(value).dtype, slots.origin(value)
 
     @functools.lru_cache(4)
     def prepared(shape: Ints, strides: Ints) -> tuple[Form, Any]:
@@ -38,7 +39,7 @@ def to_host(instruction: OpInstruction, slots: Slots, program: GpuProgram) -> St
     def step(frame: Frame) -> None:
         array, pool = frame.arrays[source], frame.pool
         form, calls = prepared(array.shape, array.strides)
-        mailbox, buffer = gpu.mailbox(pool), pool.take(form, value)
+        mailbox, buffer = gpu.mailbox(pool), pool.take(form, origin)
         frame.arrays[target], frame.owners[target] = buffer.array, buffer
         gpu.issue(calls, (0, 0, 0, mailbox.parcel_address, array.data.ptr))
         frame.release(releases)
@@ -51,11 +52,12 @@ def to_host(instruction: OpInstruction, slots: Slots, program: GpuProgram) -> St
 
 def to_device(instruction: OpInstruction, slots: Slots, program: GpuProgram) -> Step:
     gpu, value = program.gpu, instruction.outputs[0]
+    origin = slots.origin(value)
     source, target, releases = slots[instruction.inputs[0]], slots[value], slots.of(instruction.releases)
 
     def step(frame: Frame) -> None:
         array = frame.arrays[source]
-        buffer = frame.pool.take(Form(array.shape, array.dtype, gpu), value)
+        buffer = frame.pool.take(Form(array.shape, array.dtype, gpu), origin)
         frame.arrays[target], frame.owners[target] = buffer.array, buffer
         gpu.upload(buffer.array, np.require(array, requirements="C"))
         frame.release(releases)
@@ -86,7 +88,7 @@ def index(instruction: OpInstruction, slots: Slots, gpu: Gpu) -> Step:
 def reference(instruction: OpInstruction, slots: Slots, gpu: Gpu) -> Step:
     op = instruction.op
     assert isinstance(op, TensorOp)
-    compute = kernel_step(instruction, slots, gpu, functools.partial(_reference_kernel, gpu, op))
+    compute = kernel_step(slots.reference(instruction), op, gpu, functools.partial(_reference_kernel, gpu, op))
 
     def step(frame: Frame) -> None:
         if frame.deadline is not None:

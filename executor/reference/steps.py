@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from operator import itemgetter
 from typing import Any
 
@@ -13,10 +14,12 @@ from pir.dialects.internal import UnpinOp
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.slicing import ConcatOp, join_into
 from pir.dialects.types import tensor_type
-from pir.executor.compile.instructions import OpInstruction
-from pir.executor.runtime.frame import Frame, Slots, Step
-from pir.executor.runtime.memory import Form, Memory, shared_form, size_class, spare_length
+from pir.errors import MemoryLimitError
+from pir.executor.artifact import Reference
+from pir.executor.runtime.frame import Frame, Step
+from pir.executor.runtime.memory import Form, Memory, shared_form
 from pir.executor.runtime.values import Buffer
+from pir.ownership import may_grow_into, may_take_over, pins, spare_length
 
 Compute = Callable[..., None]
 """A kernel, called as `TensorOp.compute` is."""
@@ -40,7 +43,8 @@ class _Forms:
         self.static = None
         """The forms, if no run can change them or fail their checks."""
         if all(type_.size is not None for type_ in types) and not op.can_fail():
-            self.static = [shared_form(type_.shape, type_.dtype, memory) for type_ in types]
+            with suppress(MemoryLimitError):  # a shape that is too large fails only a run that gets here
+                self.static = [shared_form(type_.shape, type_.dtype, memory) for type_ in types]
 
     def __call__(self, k: Kernel, arguments: Sequence[Any]) -> list[Form]:
         if self.count == len(arguments):
@@ -56,23 +60,15 @@ class _Forms:
 
 def may_overwrite(array: Array, owner: Any, form: Form) -> bool:
     """Whether a dying operand can be the result: nothing else holds its buffer, and its layout is the result's."""
-    fits = owner.count == 1 and array.shape == form.shape and owner.size <= 2 * form.size
-    return fits and array.flags.c_contiguous and form.nbytes > 0
+    fits = owner.count == 1 and not owner.lent and array.shape == form.shape and may_take_over(owner.size, form.nbytes)
+    return bool(fits and array.flags.c_contiguous and form.nbytes > 0)
 
 
-def kernel_step(instruction: OpInstruction, slots: Slots, memory: Memory, compute: Compute | None = None) -> Step:
+def kernel_step(record: Reference, op: TensorOp, memory: Memory, compute: Compute | None = None) -> Step:
     """Runs `compute`, by default the op's reference kernel, into results that are new or taken over from operands."""
-    op = instruction.op
-    assert isinstance(op, TensorOp)
-    read, forms_for, releases = (
-        _reader(op, slots.of(instruction.inputs)),
-        _Forms(op, memory),
-        slots.of(instruction.releases),
-    )
+    read, forms_for, releases = _reader(op, record.inputs), _Forms(op, memory), record.releases
     kernel, static = compute or op.compute, forms_for.static
-    results = list(
-        zip(instruction.outputs, slots.of(instruction.outputs), map(slots.of, instruction.reuses), strict=True)
-    )
+    results = list(zip(record.origins, record.outputs, record.reuses, strict=True))
     (origin, target, reuses), *others = results
 
     def claim(frame: Frame, form: Form, value: Any, slot: int, candidates: Sequence[int]) -> Array:
@@ -108,13 +104,11 @@ def kernel_step(instruction: OpInstruction, slots: Slots, memory: Memory, comput
     return step
 
 
-def ufunc_step(instruction: OpInstruction, slots: Slots, memory: Memory) -> Step:
+def ufunc_step(record: Reference, op: ElementwiseOp, memory: Memory) -> Step:
     """`kernel_step` for an op that is one ufunc. Most instructions are, so this is written for speed."""
-    op = instruction.op
-    assert isinstance(op, ElementwiseOp)
-    ufunc, forms_for, origin = getattr(memory.xp, op.UFUNC), _Forms(op, memory), op.result
-    first, second, target = slots[instruction.inputs[0]], slots[instruction.inputs[-1]], slots[origin]
-    reuses, releases, binary = slots.of(instruction.reuses[0]), slots.of(instruction.releases), len(op.operands) == 2
+    ufunc, forms_for, origin = getattr(memory.xp, op.UFUNC), _Forms(op, memory), record.origins[0]
+    first, second, target = record.inputs[0], record.inputs[-1], record.outputs[0]
+    reuses, releases, binary = record.reuses[0], record.releases, len(record.inputs) == 2
     static = forms_for.static[0] if forms_for.static else None
     last: tuple[Any, Any, Any] = (None, None, None)
 
@@ -129,7 +123,8 @@ def ufunc_step(instruction: OpInstruction, slots: Slots, memory: Memory) -> Step
                 last = x.shape, y.shape, form
         for source in reuses:
             out, buffer = arrays[source], owners[source]
-            if (buffer.count == 1 and out is buffer.array and buffer.form is form) or may_overwrite(out, buffer, form):
+            whole = buffer.count == 1 and out is buffer.array and buffer.form is form and not buffer.lent
+            if whole or may_overwrite(out, buffer, form):
                 buffer.count, buffer.origin = 2, origin
                 break
         else:
@@ -150,18 +145,16 @@ def ufunc_step(instruction: OpInstruction, slots: Slots, memory: Memory) -> Step
     return step
 
 
-def view_step(instruction: OpInstruction, slots: Slots, memory: Memory) -> Step:
-    op = instruction.op
-    assert isinstance(op, ViewOp)
-    inputs, releases = slots.of(instruction.inputs), slots.of(instruction.releases)
-    read, forms_for, target = _reader(op, inputs), _Forms(op, memory), slots[op.result]
+def view_step(record: Reference, op: ViewOp, memory: Memory) -> Step:
+    inputs, releases = record.inputs, record.releases
+    read, forms_for, target = _reader(op, inputs), _Forms(op, memory), record.outputs[0]
 
     def step(frame: Frame) -> None:
         k, arguments = frame.pool.kernels[memory], read(frame.arrays)
         (form,) = forms_for.static or forms_for(k, arguments)
         view = op.view(k, form.shape, *arguments)
         if view is None:
-            _copy(frame, form, arguments[0], instruction, target)
+            _copy(frame, form, arguments[0], record)
         else:
             owner = frame.owners[target] = frame.owners[inputs[0]]
             owner.count += 1
@@ -171,23 +164,19 @@ def view_step(instruction: OpInstruction, slots: Slots, memory: Memory) -> Step:
     return step
 
 
-def _copy(frame: Frame, form: Form, array: Array, instruction: OpInstruction, target: int) -> None:
-    buffer = frame.owners[target] = frame.pool.take(form, instruction.outputs[0])
-    frame.arrays[target] = buffer.array
+def _copy(frame: Frame, form: Form, array: Array, record: Reference) -> None:
+    buffer = frame.owners[record.outputs[0]] = frame.pool.take(form, record.origins[0])
+    frame.arrays[record.outputs[0]] = buffer.array
     form.memory.xp.copyto(buffer.array.reshape(array.shape), array)
 
 
-def unpin_step(instruction: OpInstruction, slots: Slots, memory: Memory) -> Step:
-    source, target, releases = (
-        slots[instruction.inputs[0]],
-        slots[instruction.outputs[0]],
-        slots.of(instruction.releases),
-    )
+def unpin_step(record: Reference, op: UnpinOp, memory: Memory) -> Step:
+    source, target, releases = record.inputs[0], record.outputs[0], record.releases
 
     def step(frame: Frame) -> None:
         array, owner = frame.arrays[source], frame.owners[source]
-        if isinstance(owner, Buffer) and owner.size >= max(UnpinOp.FLOOR, UnpinOp.RATIO * array.nbytes):
-            _copy(frame, Form(array.shape, array.dtype, memory), array, instruction, target)
+        if isinstance(owner, Buffer) and pins(owner.size, array.nbytes):
+            _copy(frame, Form(array.shape, array.dtype, memory), array, record)
         else:
             owner.count += 1
             frame.arrays[target], frame.owners[target] = array, owner
@@ -196,15 +185,13 @@ def unpin_step(instruction: OpInstruction, slots: Slots, memory: Memory) -> Step
     return step
 
 
-def growing_step(instruction: OpInstruction, slots: Slots, memory: Memory) -> Step:
+def growing_step(record: Reference, op: ConcatOp, memory: Memory) -> Step:
     """A concat that appends in amortised O(1).
 
     The result is the start, along the axis, of the longest tensor that its buffer can hold. The next trip sees from
     the address and the strides that its first operand is such a start, and writes only the new parts.
     """
-    op = instruction.op
-    assert isinstance(op, ConcatOp)
-    inputs, releases, target = slots.of(instruction.inputs), slots.of(instruction.releases), slots[op.result]
+    inputs, releases, target, origin = record.inputs, record.releases, record.outputs[0], record.origins[0]
     read, forms_for, axis = _reader(op, inputs), _Forms(op, memory), op.axis
 
     def start(buffer: Buffer, form: Form, row: int, length: int) -> Array:
@@ -216,13 +203,13 @@ def growing_step(instruction: OpInstruction, slots: Slots, memory: Memory) -> St
         (form,) = forms_for(k, parts)
         first, buffer, length = parts[0], frame.owners[inputs[0]], form.shape[axis]
         row = max(1, math.prod(form.shape[:axis] + form.shape[axis + 1 :]) * form.dtype.itemsize)
-        roomy = buffer.count == 1 and length * row <= buffer.size <= size_class(2 * length * row)
+        roomy = buffer.count == 1 and not buffer.lent and may_grow_into(buffer.size, length * row)
         if roomy and _same_layout(memory, first, start(buffer, form, row, first.shape[axis])):
-            buffer.count, buffer.origin = 2, op.result
+            buffer.count, buffer.origin = 2, origin
             join_into(k, out := start(buffer, form, row, length), parts[1:], axis, first.shape[axis])
         else:
             shape = (*form.shape[:axis], spare_length(length), *form.shape[axis + 1 :])
-            buffer = frame.pool.take(Form(shape, form.dtype, memory), op.result)
+            buffer = frame.pool.take(Form(shape, form.dtype, memory), origin)
             join_into(k, out := start(buffer, form, row, length) if form.nbytes else buffer.array, parts, axis)
         frame.arrays[target], frame.owners[target] = out, buffer
         frame.release(releases)

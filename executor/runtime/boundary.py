@@ -6,15 +6,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from xdsl.ir import SSAValue
 
-from pir.dialects.kernel import Array
 from pir.errors import InputError, suggestion
-from pir.executor.device import Device
+from pir.executor.artifact import Origin
+from pir.executor.runtime.arrays import TensorArray, new_array
+from pir.executor.runtime.device import Device
 from pir.executor.runtime.frame import Frame
-from pir.executor.runtime.memory import Form, Memory
+from pir.executor.runtime.memory import HOST, Form, Memory
 from pir.executor.runtime.pool import Pool
-from pir.executor.runtime.values import BORROWED, Buffer, Owner, TensorArray
+from pir.executor.runtime.values import BORROWED, Buffer, Owner
+from pir.kernel import Array
+from pir.ownership import size_class
 from pir.ports import Port, show_shape
 
 Named = dict[str, tuple[int, str]]
@@ -83,29 +85,33 @@ def check_shape(shape: tuple[int, ...], port: Port, named: Named, what: str = "i
         )
 
 
-def admit(value: Any, port: Port, argument: SSAValue, named: Named, device: Device, frame: Frame) -> tuple[Any, Owner]:
+def admit(
+    value: Any, port: Port, origin: Origin, memory: Memory, named: Named, device: Device, frame: Frame
+) -> tuple[Any, Owner]:
     """Checks an input, and gives its handle. It is borrowed where its layout allows, and else copied into the pool."""
+
+    def tensor(value: Any) -> tuple[Array, Owner]:
+        array = as_array(value, port, device)
+        check_shape(array.shape, port, named)
+        if device.is_usable(array, memory):
+            frame.borrowed.append(array)
+            BORROWED.count += 1
+            return array, BORROWED
+        buffer = _copied(array, Form(array.shape, port.dtype, memory), origin, device, frame.pool)
+        return buffer.array, buffer
+
     if not port.is_array:
-        return _admit_tensor(value, port, argument, named, device, frame)
+        return tensor(value)
     if not isinstance(value, list | tuple):
         raise InputError(f"input {port.name!r} is a sequence: give a list of arrays, not a {type(value).__name__}")
-    items = TensorArray([_admit_tensor(item, port, argument, named, device, frame) for item in value])
+    items = new_array(frame.pool, port.dtype, memory, origin)
+    for item in map(tensor, value):
+        items.append(item)
+        item[1].release(frame.pool)
     return items, items
 
 
-def _admit_tensor(
-    value: Any, port: Port, argument: SSAValue, named: Named, device: Device, frame: Frame
-) -> tuple[Array, Owner]:
-    array, memory = as_array(value, port, device), device.memory_of(argument)
-    check_shape(array.shape, port, named)
-    if device.is_usable(array, memory):
-        frame.borrowed.append(array)
-        return array, BORROWED
-    buffer = _copied(array, Form(array.shape, port.dtype, memory), argument, device, frame.pool)
-    return buffer.array, buffer
-
-
-def _copied(array: Array, form: Form, origin: SSAValue, device: Device, pool: Pool) -> Buffer:
+def _copied(array: Array, form: Form, origin: Origin, device: Device, pool: Pool) -> Buffer:
     buffer = pool.take(form, origin)
     device.transfer(buffer.array, array)
     return buffer
@@ -115,16 +121,18 @@ SMALL_OUTPUT = 4096
 """Copying this many bytes out costs less than allocating the block again in the next run."""
 
 
-def hand_over(frame: Frame, outputs: Sequence[tuple[SSAValue, int]], device: Device) -> list[Any]:
+def hand_over(frame: Frame, outputs: Sequence[tuple[int, Origin, Memory]], device: Device) -> list[Any]:
     """Empties the output slots into arrays that are the caller's for good.
 
     A block that an output alone owns, and about fills, leaves the pool with it. Anything else is copied.
     """
     pool, leaving = frame.pool, []
 
-    def own(array: Array, owner: Owner, value: SSAValue, memory: Memory) -> Array:
+    def own(array: Array, owner: Owner, value: Origin, memory: Memory) -> Array:
         """Takes over one reference to `owner`."""
-        buffer = owner if isinstance(owner, Buffer) and owner.count == 1 and memory is device.memory else None
+        pool.stash.settle(owner)
+        alone = owner.count == 1 and not owner.lent and memory is device.memory
+        buffer = owner if alone and isinstance(owner, Buffer) else None
         if buffer is None or not array.flags.c_contiguous or not _about_fills(array, buffer):
             buffer = _copied(array, Form(array.shape, array.dtype, device.memory), value, device, pool)
             owner.release(pool)
@@ -132,16 +140,32 @@ def hand_over(frame: Frame, outputs: Sequence[tuple[SSAValue, int]], device: Dev
         leaving.append(buffer)
         return array.copy() if _is_small(array, buffer) or not _is_writable(array) else array
 
+    def own_all(items: TensorArray, value: Origin, memory: Memory) -> list[Array]:
+        """Takes over one reference to `items`. Small elements need no block on their way out, but count as if they did."""
+        alone = items.copy()
+        items.release(pool)
+        tensors = []
+        while len(alone):
+            array, owner = alone.pop(len(alone) - 1)
+            if device.memory is HOST and array.nbytes <= SMALL_OUTPUT:
+                pool.charge(size_class(array.nbytes))
+                tensors.append(array.copy())
+                owner.release(pool)
+            else:
+                tensors.append(own(array, owner, value, memory))
+        alone.release(pool)
+        return tensors[::-1]
+
     results = []
-    for value, slot in outputs:
-        array, owner, memory = frame.arrays[slot], frame.owners[slot], device.memory_of(value)
+    for slot, value, memory in outputs:
+        array, owner = frame.arrays[slot], frame.owners[slot]
         frame.arrays[slot] = frame.owners[slot] = None
         if isinstance(array, TensorArray):
-            items = array.copy().items
-            array.release(pool)
-            results.append([own(*item, value, memory) for item in items])
+            results.append(own_all(array, value, memory))
         else:
             results.append(own(array, owner, value, memory))
+    if pool.scratch:
+        pool.drop_scratch()
     for buffer in leaving:  # only now, so that all outputs count toward the peak and the limit
         if _is_small(buffer.raw, buffer):
             buffer.release(pool)

@@ -1,12 +1,10 @@
-"""The state of one run, and the slots in which it keeps its values."""
+"""The state of one run."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
-
-from xdsl.ir import SSAValue
 
 from pir.errors import RunTimeoutError
 from pir.executor.runtime.pool import Pool
@@ -39,14 +37,3 @@ class Frame:
 
 Step = Callable[[Frame], None]
 """An instruction, bound to its slots and its kernel."""
-
-
-class Slots(dict[SSAValue, int]):
-    """Numbers values as they are first asked for."""
-
-    def __missing__(self, value: SSAValue) -> int:
-        slot = self[value] = len(self)
-        return slot
-
-    def of(self, values: Iterable[SSAValue]) -> tuple[int, ...]:
-        return tuple(self[value] for value in values)

@@ -2,32 +2,25 @@
 
 from __future__ import annotations
 
-from pir.dialects.array import ArrayOp
-from pir.dialects.base import ViewOp
-from pir.dialects.elementwise import ElementwiseOp
-from pir.dialects.internal import UnpinOp
+from collections.abc import Callable
+
 from pir.errors import MemoryLimitError, PirError, RunError, VerifyError
-from pir.executor.compile.instructions import (
-    IfInstruction,
-    Instruction,
-    InstructionList,
-    OpInstruction,
-    WhileInstruction,
-    YieldInstruction,
-)
-from pir.executor.device import Device
-from pir.executor.reference import array_steps, steps
-from pir.executor.runtime.frame import Frame, Slots, Step
+from pir.executor.artifact import Block, Branch, Loop, Move, Record
+from pir.executor.runtime.frame import Frame, Step
+
+Observer = Callable[[Record, Step], Step]
+"""Wraps each step as it is bound."""
 
 
 class Interpreter:
-    def __init__(self, device: Device, slots: Slots) -> None:
-        self.device, self.slots = device, slots
+    """It knows control flow. `kernel` gives the step of any other instruction."""
 
-    def block(self, region: InstructionList) -> Step:
-        on_entry = self.slots.of(region.on_entry)
-        bound = [self.bind(instruction) for instruction in region.instructions]
-        ops = {step: instruction.op for step, instruction in zip(bound, region.instructions, strict=True)}
+    def __init__(self, kernel: Callable[[Record], Step], observer: Observer | None) -> None:
+        self.kernel, self.observer = kernel, observer
+
+    def block(self, region: Block) -> Step:
+        on_entry, bound = region.on_entry, [self.bind(record) for record in region.instructions]
+        labels = {step: record.label for step, record in zip(bound, region.instructions, strict=True)}
 
         def run(frame: Frame) -> None:
             if on_entry:
@@ -43,42 +36,27 @@ class Interpreter:
             except PirError as error:
                 if error.place:
                     raise
-                op = ops[step]
+                op, place = labels[step]
                 kind = RunError if isinstance(error, VerifyError) else type(error)
-                raise kind(f"{op.name}: {error.message}", op.place) from None
+                raise kind(f"{op}: {error.message}", place) from None
             except MemoryError:
-                raise MemoryLimitError(f"{ops[step].name}: out of memory", ops[step].place) from None
+                raise MemoryLimitError(f"{labels[step].op}: out of memory", labels[step].place) from None
 
         return run
 
-    def bind(self, instruction: Instruction) -> Step:
-        step = self.device.bind(instruction, self.slots) or self._own_step(instruction)
-        observer = self.device.options.observer
-        return observer(instruction, step) if observer else step
-
-    def _own_step(self, instruction: Instruction) -> Step:
-        if isinstance(instruction, YieldInstruction):
-            return self._yield(instruction)
-        if isinstance(instruction, IfInstruction):
-            return self._if(instruction)
-        if isinstance(instruction, WhileInstruction):
-            return self._while(instruction)
-        assert isinstance(instruction, OpInstruction)
-        op = instruction.op
-        if isinstance(op, ArrayOp):
-            bind = array_steps.array_step
-        elif isinstance(op, UnpinOp):
-            bind = steps.unpin_step
-        elif isinstance(op, ViewOp):
-            bind = steps.view_step
-        elif isinstance(op, ElementwiseOp) and type(op).compute is ElementwiseOp.compute:
-            bind = steps.ufunc_step
+    def bind(self, record: Record) -> Step:
+        if isinstance(record, Move):
+            step = self._move(record)
+        elif isinstance(record, Branch):
+            step = self._branch(record)
+        elif isinstance(record, Loop):
+            step = self._loop(record)
         else:
-            bind = steps.growing_step if instruction.grows else steps.kernel_step
-        return bind(instruction, self.slots, self.device.memory_of(instruction.outputs[0]))
+            step = self.kernel(record)
+        return self.observer(record, step) if self.observer else step
 
-    def _yield(self, instruction: YieldInstruction) -> Step:
-        sources, targets, releases = map(self.slots.of, (instruction.inputs, instruction.outputs, instruction.releases))
+    def _move(self, move: Move) -> Step:
+        sources, targets, releases = move.inputs, move.outputs, move.releases
 
         def step(frame: Frame) -> None:
             arrays, owners = frame.arrays, frame.owners
@@ -91,9 +69,9 @@ class Interpreter:
 
         return step
 
-    def _if(self, instruction: IfInstruction) -> Step:
-        condition, releases = self.slots[instruction.inputs[0]], self.slots.of(instruction.releases)
-        then, otherwise = map(self.block, instruction.branches)
+    def _branch(self, branch: Branch) -> Step:
+        condition, releases = branch.inputs[0], branch.releases
+        then, otherwise = self.block(branch.then), self.block(branch.otherwise)
 
         def step(frame: Frame) -> None:
             (then if frame.arrays[condition].item() else otherwise)(frame)
@@ -101,13 +79,14 @@ class Interpreter:
 
         return step
 
-    def _while(self, instruction: WhileInstruction) -> Step:
-        slots = self.slots
-        enter, body = self._yield(instruction.enter), self.block(instruction.body)
-        condition, releases = slots[instruction.condition], slots.of(instruction.releases)
-        moves = list(zip(slots.of(instruction.carried), slots.of(instruction.outputs), strict=True))
+    def _loop(self, loop: Loop) -> Step:
+        enter, body, releases = self._move(loop.enter), self.block(loop.body), loop.releases
+        condition, *carried = loop.enter.outputs
+        moves = list(zip(carried, loop.outputs, strict=True))
 
         def step(frame: Frame) -> None:
+            if loop.shortcut and loop.shortcut(frame):
+                return
             arrays, owners = frame.arrays, frame.owners
             enter(frame)
             while True:

@@ -5,18 +5,16 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import mmap
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from pir.dialects.kernel import Array, Kernel
-from pir.dialects.types import DType
 from pir.errors import MemoryLimitError
-
-ALIGNMENT = 64
-MOST_BYTES = 1 << 56
-TOO_LARGE = "out of memory: shape {} is too large"
+from pir.kernel import Array, DType, Kernel
+from pir.ownership import ALIGNMENT, MOST_BYTES, TOO_LARGE, size_class
 
 
 class Memory:
@@ -42,6 +40,15 @@ class Memory:
     def address(self, array: Array) -> int:
         return int(array.__array_interface__["data"][0])
 
+    def discard(self, raw: Array) -> None:
+        """Gives the pages of a block back to the system, though something that will never read it refers to it."""
+        if isinstance(raw, np.ndarray) and sys.platform == "linux":
+            start = -self.address(raw) % mmap.PAGESIZE
+            length = max(0, len(raw) - start) // mmap.PAGESIZE * mmap.PAGESIZE
+            ctypes.CDLL(None).madvise(
+                ctypes.c_void_p(self.address(raw) + start), ctypes.c_size_t(length), mmap.MADV_DONTNEED
+            )
+
     def trim(self) -> None:
         """Asks the allocator to give its free pages back to the system. Only glibc needs to be asked."""
         try:
@@ -51,18 +58,6 @@ class Memory:
 
 
 HOST = Memory()
-
-
-def size_class(nbytes: int) -> int:
-    """The size of the block for `nbytes`: a multiple of 64, with 32 steps to each doubling, so at most 3% over."""
-    step = max(ALIGNMENT, 1 << max((nbytes - 1).bit_length() - 6, 0))
-    return max(ALIGNMENT, -(-nbytes // step) * step)
-
-
-def spare_length(length: int) -> int:
-    """The length to make room for when a value grows: 4 steps to each doubling, so at most 25% over."""
-    step = 1 << max((length - 1).bit_length() - 3, 0)
-    return -(-length // step) * step
 
 
 def check_size(shape: Sequence[int], itemsize: int) -> None:

@@ -5,30 +5,21 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
-from xdsl.ir import SSAValue
-
-from pir.dialects.kernel import Array, Kernel
-from pir.dialects.types import DType
 from pir.errors import MemoryLimitError
+from pir.executor.artifact import Origin
+from pir.executor.runtime.layout import Header
 from pir.executor.runtime.leaks import list_buffers
 from pir.executor.runtime.memory import HOST, Form, Memory
+from pir.executor.runtime.stash import Stash
 from pir.executor.runtime.values import Buffer
+from pir.kernel import Array, DType, Kernel
+from pir.ownership import BLOCK_RECORD_BYTES
 from pir.units import format_bytes
 
-
-class Stash(Protocol):
-    """Blocks of a pool that native code has, live or free."""
-
-    frame: Any
-    """The run whose native call is under way, or None."""
-
-    def flush(self) -> list[Buffer]: ...
-
-    def update_counts(self) -> None: ...
-
-    def reset(self) -> None: ...
+FREE_RECORDS = 1024
+"""The Python objects of this many blocks are not counted."""
 
 
 class Pool:
@@ -37,6 +28,8 @@ class Pool:
     Idle blocks never add much to the footprint: before the pool grows past the most that was ever live, plus
     `slack`, it frees idle blocks. So the cache stays bounded however shapes change.
     """
+
+    poisons = False
 
     def __init__(self, limit: int | None = None) -> None:
         self.limit = limit
@@ -48,12 +41,17 @@ class Pool:
         """The most that was live since the last shrink."""
         self.buffers: set[Buffer] = set()
         self.idle: defaultdict[int, list[Buffer]] = defaultdict(list)
-        self.scratch: list[Buffer | int] = []
-        """What the running kernel has taken, or been charged."""
-        self.origin: SSAValue | None = None
+        self.scratch: list[Buffer | None] = []
+        """What the running kernel has taken. None stands for the bytes that it has been `charged`."""
+        self.charged = 0
+        self.origin: Origin | None = None
         """The value for which scratch is taken."""
         self.kernels = _Kernels(weakref.proxy(self))  # no cycle, so a dropped pool is freed at once
-        self.stash: Stash | None = None
+        self.stash = Stash(self)
+        self.thread: int | None = None
+        self.slots: Sequence[list[Any]] = ()
+        """The thread of the run that is under way, and its frame's lists, which must not keep memory if it fails."""
+        self._entries = 0
         self._memories: set[Memory] = set()
         self._untrimmed = 0
 
@@ -61,7 +59,7 @@ class Pool:
     def slack(highest: int) -> int:
         return max(24 << 10, highest >> 5)
 
-    def take(self, form: Form, origin: SSAValue | None) -> Buffer:
+    def take(self, form: Form, origin: Origin | None) -> Buffer:
         """A block with one reference, whose `array` has `form`."""
         bucket = self.idle[form.key]
         buffer = bucket.pop() if bucket else self._allocate(form)
@@ -74,25 +72,41 @@ class Pool:
         return buffer
 
     def give(self, buffer: Buffer) -> None:
+        """Takes back a block that no slot holds any more."""
+        if buffer.lent:
+            return self.stash.release(self.stash.lend(buffer))
         self.live -= buffer.size
         self.idle[buffer.key].append(buffer)
+
+    @property
+    def records(self) -> int:
+        """The bytes of the Python objects that keep track of many blocks, as a long tensor array needs."""
+        return max(0, max(len(self.buffers), self._entries) - FREE_RECORDS) * BLOCK_RECORD_BYTES
+
+    def count_entries(self, change: int) -> None:
+        """Notes a change in the number of elements that tensor arrays keep in Python lists."""
+        self._entries += change
+        if change > 0 and self._entries > FREE_RECORDS:
+            self._make_room(0)
 
     def bound(self, size: int) -> int:
         """The most that may be reserved once `size` more bytes are live."""
         highest = max(self.highest, self.peak, self.live + size)
         bound = highest + self.slack(highest)
-        return bound if self.limit is None else min(bound, self.limit)
+        return bound if self.limit is None else min(bound, self.limit - self.records)
 
     def _make_room(self, size: int) -> None:
-        if self.limit is not None and self.live + size > self.limit:
-            raise self._shortage(size, f"the memory limit of {format_bytes(self.limit)}")
-        charged = sum(item for item in self.scratch if isinstance(item, int))
-        if (excess := self.reserved + charged + size - self.bound(size)) > 0:
+        if self.limit is not None and self.live + self.records + size > self.limit:
+            if self.records:
+                self._evict(self.reserved)
+            if self.live + self.records + size > self.limit:
+                raise self._shortage(size, f"the memory limit of {format_bytes(self.limit)}")
+        if (excess := self.reserved + self.charged + size - self.bound(size)) > 0:
             self._evict(excess)
 
     def _allocate(self, form: Form) -> Buffer:
         # Native code has looked in its stash before it asks; the interpreter has not.
-        if self.stash and (self.stash.frame is None or self.reserved + form.size > self.bound(form.size)):
+        if self.stash.lent and (self.stash.on_ask is None or self.reserved + form.size > self.bound(form.size)):
             self._flush_stash()
             if bucket := self.idle[form.key]:
                 return bucket.pop()
@@ -131,7 +145,7 @@ class Pool:
             self._untrimmed = 0
 
     def _flush_stash(self) -> None:
-        for buffer in self.stash.flush() if self.stash else ():
+        for buffer in self.stash.flush() if self.stash.lent else ():
             self.idle[buffer.key].append(buffer)
 
     def _forget(self, buffer: Buffer) -> None:
@@ -140,15 +154,17 @@ class Pool:
         buffer.raw = buffer.array = buffer.header = None
 
     def _shortage(self, size: int, what: str) -> MemoryLimitError:
-        message = f"out of memory: {format_bytes(size)} more, with {format_bytes(self.live)} live, is past {what}"
+        live = format_bytes(self.live + self.records)
+        message = f"out of memory: {format_bytes(size)} more, with {live} live, is past {what}"
         if held := self.held():
             message += f". The largest live values:\n{list_buffers(held)}"
         return MemoryLimitError(message)
 
     def held(self) -> list[Buffer]:
-        if self.stash:
-            self.stash.update_counts()
-        return [buffer for buffer in self.buffers if buffer.count > 0]
+        held = [buffer for buffer in self.buffers if buffer.count > 0 or (buffer.lent and buffer.header[Header.COUNT])]
+        for buffer in held:
+            buffer.origin = self.stash.origin_of(buffer)
+        return held
 
     def detach(self, buffer: Buffer) -> None:
         """Lets a block with one reference leave the pool, as an output."""
@@ -161,38 +177,47 @@ class Pool:
 
     def reclaim(self) -> None:
         """Takes every block back. After an error, counts may be halfway through a change, so none is trusted."""
-        if self.stash:
-            self.stash.reset()
+        for items in self.slots:
+            items.clear()
+        self.stash.reset()
         self.scratch.clear()
         self.idle.clear()
         for buffer in self.buffers:
-            buffer.count = 0
+            buffer.count, buffer.lent = 0, False
             self.idle[buffer.key].append(buffer)
-        self.live, self.reserved = 0, sum(buffer.size for buffer in self.buffers)
+        self.live = self.charged = self._entries = 0
+        self.reserved = sum(buffer.size for buffer in self.buffers)
+
+    def abandon(self) -> None:
+        """Frees everything, in a forked child. The stack of the run's thread is still there, with arrays on it."""
+        self.buffers = {buffer for buffer in self.buffers if buffer.raw is not None}
+        for buffer in self.buffers:
+            buffer.form.memory.discard(buffer.raw)
+        self.reclaim()
+        self.shrink()
 
     def shrink(self) -> int:
         """Gives every idle block back to the system, and returns their size."""
-        before = self.reserved
+        before = self.reserved + self.records
         self._evict(before)
         self.highest = self.peak = self.live
         for memory in self._memories:
             memory.trim()
-        return before - self.reserved
+        return before - self.reserved - self.records
 
     # Kernels' scratch
 
     def charge(self, nbytes: int) -> None:
         self._make_room(nbytes)
-        self.scratch.append(nbytes)
+        self.scratch += [None] * (not self.charged)
+        self.charged += nbytes
         self.live += nbytes
         self.peak = max(self.peak, self.live)
 
     def drop_scratch(self) -> None:
-        for item in self.scratch:
-            if isinstance(item, int):
-                self.live -= item
-            else:
-                item.release(self)
+        for buffer in filter(None, self.scratch):
+            buffer.release(self)
+        self.live, self.charged = self.live - self.charged, 0
         self.scratch.clear()
 
 
@@ -228,8 +253,11 @@ class CheckedPool(Pool):
 
     POISON = 0xFF
     """As a float it is NaN, and as an integer -1."""
+    poisons = True
 
     def give(self, buffer: Buffer) -> None:
+        if buffer.lent:
+            return super().give(buffer)
         if buffer.count != 0 or buffer in self.idle[buffer.key]:
             raise AssertionError(f"a buffer was released twice:\n{list_buffers([buffer])}")
         buffer.raw.fill(self.POISON)

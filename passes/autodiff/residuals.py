@@ -21,10 +21,10 @@ from pir.dialects.constant import ConstantOp
 from pir.dialects.control import block_of, captures, reads, walk
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.index import GatherOp
-from pir.dialects.internal import UnpinOp
 from pir.dialects.shape import BarrierOp, IotaOp, MeasureOp
 from pir.dialects.slicing import PadOp
 from pir.dialects.types import ArrayType, TensorType, tensor_type, type_of
+from pir.ownership import PIN_RATIO
 from pir.passes.autodiff.flow import prune, reachable, substitute
 from pir.passes.cost import SMALL, estimated_bytes
 from pir.passes.rewrite import move_before
@@ -131,7 +131,7 @@ def _cost(value: SSAValue) -> int:
     size, op = estimated_bytes(value), value.owner
     if isinstance(op, ViewOp) and not op.BARRIER:
         whole = estimated_bytes(op.operands[0])
-        if not op.NARROWS or size * UnpinOp.RATIO > whole:  # it holds all of its operand
+        if not op.NARROWS or size * PIN_RATIO > whole:  # it holds all of its operand
             size = max(size, whole) + HANDLE
     return size + HANDLE
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from pir.cli.folding import Site
+from pir.cli.folding import Spot
 from pir.cli.markup import Markup, clipped, tag
 from pir.cli.summary import op_name, value_name, where
 from pir.cli.trace import Trace
-from pir.executor.runtime.leaks import maker
+from pir.executor.compile.slots import maker
 from pir.units import format_bytes
 
 WIDTH, LEFT, RIGHT = 1000, 150, 860
@@ -56,21 +56,21 @@ def timeline_chart(trace: Trace) -> Markup:
 
 
 def lifetime_chart(trace: Trace) -> Markup:
-    sites, peak = trace.sites, trace.peak
+    spots, peak = trace.spots, trace.peak
 
     def x(position: float) -> float:
-        return LEFT + (RIGHT - LEFT) * position / len(sites)
+        return LEFT + (RIGHT - LEFT) * position / len(spots)
 
     ranked = sorted(trace.lifetimes.items(), key=lambda item: -max(item[1].largest, peak.alive.get(item[0], (0,))[0]))
     rows = sorted(ranked[:MOST_ROWS], key=lambda item: item[1].first)
-    loops = sorted((site for site in sites if site.is_loop and site.calls), key=lambda site: -site.trips)[:MOST_LOOPS]
+    loops = sorted((spot for spot in spots if spot.is_loop and spot.calls), key=lambda spot: -spot.trips)[:MOST_LOOPS]
     top = 8 + 16 * max(map(_loop_depth, loops), default=0)
     first_row, most = top + 64, max(peak.nbytes, 64)
     bottom = first_row + ROW * len(rows)
 
-    stride = -(-len(sites) // (RIGHT - LEFT))
-    live = [max(site.live for site in sites[i : i + stride]) for i in range(0, len(sites), stride)]
-    parts = [*(_loop(site, x, bottom) for site in loops), *_scale(top, 50, most, 1), _area("live", live, top, 50, most)]
+    stride = -(-len(spots) // (RIGHT - LEFT))
+    live = [max(spot.live for spot in spots[i : i + stride]) for i in range(0, len(spots), stride)]
+    parts = [*(_loop(spot, x, bottom) for spot in loops), *_scale(top, 50, most, 1), _area("live", live, top, 50, most)]
     parts.append(tag("text", "most live here", x=RIGHT + 14, y=top + 30))
     for row, (origin, life) in enumerate(rows):
         y, name = first_row + ROW * row, clipped(value_name(origin), 60)
@@ -83,8 +83,8 @@ def lifetime_chart(trace: Trace) -> Markup:
             tag("text", size, x=RIGHT + 14, y=y + 13),
         )
         parts.append(tag("g.buffer", tag("title", f"{name}: {source}; {size}"), bar, labels))
-    if peak.site:
-        middle = x(peak.site.position + 0.5)
+    if peak.spot:
+        middle = x(peak.spot.position + 0.5)
         parts.append(tag("line.peak", x1=middle, x2=middle, y1=top, y2=bottom))
         parts.append(tag("text.middle", "peak", x=middle, y=bottom + 14))
     if len(ranked) > len(rows):
@@ -92,13 +92,13 @@ def lifetime_chart(trace: Trace) -> Markup:
     return _svg("The lifetime of each buffer", bottom + 20, parts)
 
 
-def _loop_depth(site: Site) -> int:
-    return sum(outer.is_loop for outer in site.outward())
+def _loop_depth(spot: Spot) -> int:
+    return sum(outer.is_loop for outer in spot.outward())
 
 
-def _loop(site: Site, x: Callable[[float], float], bottom: float) -> Markup:
-    op, y = site.instruction.op, 16 * _loop_depth(site) - 16
-    left, width = x(site.position), x(site.end + 1) - x(site.position)
-    label = f"{site.trips:,} trips of {op_name(op)} at {clipped(where(op), 200)}"
+def _loop(spot: Spot, x: Callable[[float], float], bottom: float) -> Markup:
+    op, y = spot.instruction.op, 16 * _loop_depth(spot) - 16
+    left, width = x(spot.position), x(spot.end + 1) - x(spot.position)
+    label = f"{spot.trips:,} trips of {op_name(op)} at {clipped(where(op), 200)}"
     band = tag("rect.loop", tag("title", label), x=left, y=y, width=width, height=bottom - y)
     return tag("g", band, tag("text", clipped(label, max(int(width / 7), 1)), x=left + 4, y=y + 12))

@@ -14,12 +14,12 @@ from pir.executor.compile.instructions import IfInstruction, Instruction, Instru
 
 
 @dataclass(eq=False)
-class Site:
+class Spot:
     """An instruction's place on the axis, and what a trace saw there."""
 
     instruction: Instruction
     position: int
-    parent: Site | None
+    parent: Spot | None
     region: InstructionList
     end: int = 0
     """The last position under it."""
@@ -38,11 +38,11 @@ class Site:
     def is_control(self) -> bool:
         return isinstance(self.instruction, IfInstruction | WhileInstruction)
 
-    def outward(self) -> Iterator[Site]:
-        site: Site | None = self
-        while site:
-            yield site
-            site = site.parent
+    def outward(self) -> Iterator[Spot]:
+        spot: Spot | None = self
+        while spot:
+            yield spot
+            spot = spot.parent
 
 
 def members(op: Op) -> list[Op]:
@@ -50,44 +50,44 @@ def members(op: Op) -> list[Op]:
     return [member for member in op.members if not isinstance(member, LiteralOp)] if isinstance(op, FusedOp) else [op]
 
 
-def lay_out(body: InstructionList) -> list[Site]:
-    sites: list[Site] = []
+def lay_out(body: InstructionList) -> list[Spot]:
+    spots: list[Spot] = []
 
-    def visit(region: InstructionList, parent: Site | None) -> None:
+    def visit(region: InstructionList, parent: Spot | None) -> None:
         for instruction in region.instructions:
-            sites.append(site := Site(instruction, len(sites), parent, region))
-            if site.is_control:
+            spots.append(spot := Spot(instruction, len(spots), parent, region))
+            if spot.is_control:
                 for inner in instruction.regions:
-                    visit(inner, site)
-            site.end = len(sites) - 1
+                    visit(inner, spot)
+            spot.end = len(spots) - 1
 
     visit(body, None)
-    return sites
+    return spots
 
 
-def next_use(sites: list[Site], now: Site, value: SSAValue) -> tuple[Site, bool] | None:
+def next_use(spots: list[Spot], now: Spot, value: SSAValue) -> tuple[Spot, bool] | None:
     """The first instruction from `now` on that reads `value`, and whether that is only in a loop's next trip."""
 
-    def first_reader(start: int, stop: int) -> Site | None:
-        return next((site for site in sites[start : stop + 1] if value in site.instruction.inputs), None)
+    def first_reader(start: int, stop: int) -> Spot | None:
+        return next((spot for spot in spots[start : stop + 1] if value in spot.instruction.inputs), None)
 
-    def last_in_region(site: Site) -> int:
-        last = site.parent.end if site.parent else len(sites) - 1
-        return next(other.end for other in reversed(sites[: last + 1]) if other.region is site.region)
+    def last_in_region(spot: Spot) -> int:
+        last = spot.parent.end if spot.parent else len(spots) - 1
+        return next(other.end for other in reversed(spots[: last + 1]) if other.region is spot.region)
 
-    for site in now.outward():
-        if reader := first_reader(site.position + 1 if site is now else site.end + 1, last_in_region(site)):
+    for spot in now.outward():
+        if reader := first_reader(spot.position + 1 if spot is now else spot.end + 1, last_in_region(spot)):
             return reader, False
-        loop = site.parent
+        loop = spot.parent
         if loop and loop.is_loop and not _is_made_in(loop, value):
             if reader := first_reader(loop.position + 1, loop.end):
                 return reader, True
     return None
 
 
-def _is_made_in(loop: Site, value: SSAValue) -> bool:
+def _is_made_in(loop: Spot, value: SSAValue) -> bool:
     return loop.instruction.op.is_ancestor(value.owner)
 
 
-def is_return(site: Site) -> bool:
-    return isinstance(site.instruction.op, ReturnOp)
+def is_return(spot: Spot) -> bool:
+    return isinstance(spot.instruction.op, ReturnOp)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +12,22 @@ import numpy as np
 
 from pir.cli.arrays import read_npy, read_npz
 from pir.cli.shell import say
-from pir.dialects.program import Port
 from pir.errors import InputError, LoadError, suggestion
-from pir.executor.device import Device
-from pir.executor.options import Options
 from pir.executor.runtime.boundary import as_array, check_names
+from pir.executor.runtime.device import Device
+from pir.executor.source import Source
 from pir.formats.text.scanner import Scanner
-from pir.ports import show_shape
+from pir.ports import Port, show_shape
+from pir.variants import Variant
 
 Shape = tuple[int, ...]
 
 
-def gather_inputs(args: argparse.Namespace, ports: Sequence[Port]) -> dict[str, Any]:
+def gather_inputs(args: argparse.Namespace, ports: Sequence[Port], source: Callable[[], Source]) -> dict[str, Any]:
     """--input overrides --inputs, and --random-inputs fills in what neither gives."""
     inputs = read_npz(args.inputs, ports) if args.inputs else {}
+    if strangers := {*inputs, *(text.rpartition("=")[0] for text in args.input)} - {port.name for port in ports}:
+        ports = [*ports, *_with_defaults(source(), strangers)]
     for port, text in _by_port(args.input, ports).items():
         is_file = text.lower().endswith((".npy", ".npz")) or text.startswith("/dev/")
         inputs[port.name] = read_npy(Path(text).expanduser()) if is_file else _typed(text, port)
@@ -42,6 +44,12 @@ def gather_inputs(args: argparse.Namespace, ports: Sequence[Port]) -> dict[str, 
         advice = "\nGive inputs with --input NAME=VALUE or --inputs FILE.npz, or try --random-inputs."
         raise InputError(error.message + advice * missing) from None
     return inputs
+
+
+def _with_defaults(source: Source, names: set[str]) -> list[Port]:
+    """Those of `names` that are inputs which may be left out."""
+    given = tuple(name for name in source.recipe.optional if name in names) if source.recipe else ()
+    return source.variant(Variant(given)).inputs[-len(given) :] if given else []
 
 
 def _by_port(assignments: Sequence[str], ports: Sequence[Port]) -> dict[Port, str]:
@@ -75,7 +83,7 @@ def _typed(text: str, port: Port) -> Any:
 
 
 def _tensor(literal: Any, port: Port) -> np.ndarray:
-    array = as_array(literal, port, Device(Options()))
+    array = as_array(literal, port, Device())
     if not array.ndim and port.shape and not any(isinstance(size, int) and size != 1 for size in port.shape):
         return array.reshape([1] * len(port.shape))
     return array

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pir.api import DEVICES, build
+from pir.api import DEVICES
 from pir.cli.plugins import blamed, load_plugins
 from pir.cli.shell import FAILED, PROGRAM_HELP, Parser, guarded, say
 from pir.dialects.printer import large_weights, print_module
@@ -20,6 +20,7 @@ from pir.dialects.saving import OTHER_SUFFIXES, save
 from pir.errors import InputError, PirError
 from pir.executor.compile.instructions import describe
 from pir.executor.compile.lower import lower
+from pir.executor.compiled import plan_for
 from pir.executor.options import Options
 from pir.files import check_writable, text_writer, write_files
 from pir.formats.load import (
@@ -85,13 +86,17 @@ def _is_listing(args: argparse.Namespace) -> bool:
 def _text(args: argparse.Namespace, module: Module, whole: bool = False) -> str:
     """What the options ask for. With `whole`, IR has its large weights in it."""
     level = 2 if args.level is None else args.level
-    if args.emit:
-        from pir.executor.compile.listing import generated_code
+    if args.emit == "cuda":
+        from pir.executor.cuda.listing import cuda_source
 
-        return generated_code(module.program(), args.emit, level)
+        return cuda_source(module.program(), level)
+    if args.emit:
+        from pir.executor.compile.listing import native_listing
+
+        return native_listing(module.program(), level, assembly=args.emit == "asm")
     if args.plan:
         options = Options(args.device or "cpu", opt_level=level)
-        return describe(build(module.program(), options)._compiled.plan)
+        return describe(plan_for(module.program(), options))
     if args.lower:
         return describe(lower(module, inplace=True))
     return _ir(args, module, whole)

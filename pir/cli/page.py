@@ -52,6 +52,8 @@ def _cards(summary: Summary) -> Iterator[Markup]:
         "peak": format_bytes(stats["peak_bytes"]),
         "reserved afterwards": format_bytes(stats["reserved_bytes"]),
         "live afterwards": format_bytes(stats["live_bytes"]),
+        "weights": format_bytes(stats["weight_bytes"]),
+        "of them mapped": format_bytes(stats["mapped_weight_bytes"]),
         "run" if repeats == 1 else f"run, median of {repeats:,}": format_seconds(summary.run_seconds),
         "compilation": format_seconds(stats["compile_seconds"]),
     }
@@ -89,7 +91,7 @@ def _source(op: Op | None) -> Content:
 
 def _at_peak(summary: Summary) -> Markup:
     peak = summary.trace.peak
-    if peak.site is None:
+    if peak.spot is None:
         return _section("Alive at the peak", "The program took no memory.")
     rows = [
         [
@@ -104,7 +106,7 @@ def _at_peak(summary: Summary) -> Markup:
         ]
         for row in summary.alive[:MOST_ROWS]
     ]
-    op = peak.site.instruction.op
+    op = peak.spot.instruction.op
     note = f"{format_bytes(peak.nbytes)}, while {op_name(op)} at {clipped(where(op), 200)} ran."
     return _section("Alive at the peak", note, _table(["size", "value", "made at", "why"], rows, len(summary.alive)))
 
@@ -113,16 +115,16 @@ def _times(summary: Summary) -> Markup:
     total, slowest = summary.traced_seconds, summary.slowest
     rows = [
         [
-            _meter(format_seconds(site.seconds), site.seconds / total, "live"),
-            tag("span.figure", f"{site.calls:,}"),
-            op_name(site.instruction.op),
-            _source(site.instruction.op),
+            _meter(format_seconds(spot.seconds), spot.seconds / total, "live"),
+            tag("span.figure", f"{spot.calls:,}"),
+            op_name(spot.instruction.op),
+            _source(spot.instruction.op),
         ]
-        for site in slowest[:MOST_ROWS]
+        for spot in slowest[:MOST_ROWS]
     ]
     kinds: Counter[str] = Counter()
-    for site in slowest:
-        kinds[op_name(site.instruction.op)] += round(site.seconds * 1e9)
+    for spot in slowest:
+        kinds[op_name(spot.instruction.op)] += round(spot.seconds * 1e9)
     shares = "; ".join(f"{name} {nanoseconds / 1e9 / total:.0%}" for name, nanoseconds in kinds.most_common(4))
     note = f"{format_seconds(total)} in all. By kind: {shares}."
     return _section("Time per op", note, _table(["time", "calls", "op", "source"], rows, len(slowest)))

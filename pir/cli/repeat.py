@@ -9,26 +9,28 @@ from contextlib import contextmanager
 from typing import Any
 
 from pir.errors import LeakError
-from pir.executor.executable import Executable
+from pir.executor.executable import Executable, parts_of
 from pir.executor.runtime.leaks import list_buffers
+from pir.executor.runtime.pool import Pool
 from pir.executor.runtime.values import Buffer
 from pir.units import format_bytes
 
 
 def run_repeats(
-    exe: Executable, inputs: Mapping[str, Any], count: int, timeout: float | None, check_growth: bool
+    exe: Executable, inputs: Mapping[str, Any], count: int, timeout: float | None
 ) -> tuple[list[Any], list[float]]:
     """The outputs of the last run, and the seconds that each took."""
     outputs: list[Any] = []
     seconds: list[float] = []
-    watch = _Growth(exe)
+    compiled, pools = parts_of(exe)
+    watch = _Growth(pools.all)
     with _progress(count) as repeats:
         for done in repeats:
             outputs.clear()
             start = time.perf_counter()
             outputs = exe.run(inputs, timeout)
             seconds.append(time.perf_counter() - start)
-            if check_growth:
+            if compiled.options.check_leaks:
                 watch.after(done)
     return outputs, seconds
 
@@ -48,8 +50,8 @@ def _progress(count: int) -> Iterator[Iterable[int]]:
 class _Growth:
     """A pool may keep idle blocks up to its bound, and may take a few runs to settle. Growth past that is a leak."""
 
-    def __init__(self, exe: Executable) -> None:
-        self.pools = exe._pools
+    def __init__(self, pools: list[Pool]) -> None:
+        self.pools = pools
         self.settled = 0
         self.known: set[int] = set()
 

@@ -5,21 +5,22 @@ from __future__ import annotations
 import argparse
 import json
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from pir.api import DEVICES, build, load
+from pir.api import build, load
 from pir.cli.arrays import npz_writer, on_host
+from pir.cli.compiling import add_options, checked, count, given_options
 from pir.cli.inputs import gather_inputs
-from pir.cli.listing import info_lines, output_lines
+from pir.cli.listing import output_lines
 from pir.cli.repeat import run_repeats
 from pir.cli.shell import PROGRAM_HELP, Parser, guarded, printable
-from pir.errors import InputError
+from pir.executor import pirc
+from pir.executor.executable import Executable, parts_of
 from pir.executor.options import Options
+from pir.executor.source import Source
 from pir.files import Writer, check_writable, text_writer, write_files
-from pir.units import parse_bytes
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,24 +29,29 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace) -> int:
     if args.info:
+        from pir.cli.info import info_lines
+
         _print(info_lines(args.program))
         return 0
     for path in filter(None, (args.output, args.stats, args.report)):
         check_writable(path)
-    start = time.perf_counter()
-    program = load(args.program)
-    load_seconds = time.perf_counter() - start
-    inputs = gather_inputs(args, program.inputs)
-
-    options = Options(args.device, args.threads, args.level, args.memory_limit, args.inplace, args.check_leaks)
-    start = time.perf_counter()
-    exe = build(program, options)
-    compile_seconds = time.perf_counter() - start
-    outputs, run_seconds = run_repeats(exe, inputs, args.repeat, args.timeout, args.check_leaks)
-    outputs, device = on_host(outputs), exe._compiled.device
+    start, compile_seconds = time.perf_counter(), 0.0
+    if pirc.is_compiled_file(args.program):
+        compiled = pirc.load(Path(args.program).expanduser(), **given_options(args))
+        exe, load_seconds = Executable(compiled, compiled.options), time.perf_counter() - start
+        inputs = gather_inputs(args, exe.inputs, lambda: compiled.source)
+    else:
+        program = load(args.program)
+        load_seconds = time.perf_counter() - start
+        inputs = gather_inputs(args, program.inputs, lambda: Source.of(program))
+        start = time.perf_counter()
+        exe = build(program, Options(**given_options(args)))
+        compile_seconds = time.perf_counter() - start
+    outputs, run_seconds = run_repeats(exe, inputs, args.repeat, args.timeout)
+    outputs, code = on_host(outputs), parts_of(exe)[0].artifact.code
     stats = asdict(exe.memory_stats()) | {
-        "arena_bytes": device.arena_bytes,
-        "arena_lower_bound_bytes": device.arena_lower_bound,
+        "arena_bytes": code.arena_bytes if code else 0,
+        "arena_lower_bound_bytes": code.arena_lower_bound if code else 0,
         "load_seconds": load_seconds,
         "compile_seconds": compile_seconds,
         "run_seconds": run_seconds,
@@ -54,9 +60,9 @@ def _run(args: argparse.Namespace) -> int:
     files: dict[Path, Writer] = {}
     lines: list[str] = []
     if args.output:
-        files[args.output] = npz_writer(outputs, program.outputs)
+        files[args.output] = npz_writer(outputs, exe.outputs)
     else:
-        lines += output_lines(outputs, program.outputs)
+        lines += output_lines(outputs, exe.outputs)
     if args.stats:
         files[args.stats] = text_writer(json.dumps(stats, indent=2) + "\n")
     if args.report or args.profile:
@@ -78,27 +84,13 @@ def _print(lines: Iterable[str]) -> None:
         print(printable(line))
 
 
-def _checked(convert: Callable[[str], Any], holds: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
-        try:
-            if holds(value := convert(text)):
-                return value
-        except (ValueError, InputError):
-            pass
-        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
-
-    return parse
-
-
 def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    count = _checked(int, lambda n: n >= 1, "a positive integer")
-    seconds = _checked(float, lambda s: s > 0, "a positive number of seconds")
-    size = _checked(parse_bytes, lambda _: True, "a size such as 4096 or 512MiB")
-    pair = _checked(str, lambda text: "=" in text, "of the form NAME=VALUE")
+    seconds = checked(float, lambda s: s > 0, "a positive number of seconds")
+    pair = checked(str, lambda text: "=" in text, "of the form NAME=VALUE")
 
     parser = Parser("pir-run", "Compile a program and run it.")
     parser.epilog = "Exit status: 0 success; 1 the program, the inputs or the run failed; 2 wrong usage; 3 a leak."
-    parser.add_argument("program", metavar="PROGRAM", help=PROGRAM_HELP)
+    parser.add_argument("program", metavar="PROGRAM", help=f"{PROGRAM_HELP}; or a compiled file (.pirc)")
 
     add = parser.add_argument_group("inputs and outputs").add_argument
     add("--inputs", type=Path, metavar="FILE.npz", help="inputs by name")
@@ -107,18 +99,13 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--shape", type=pair, action="append", default=[], metavar="NAME=2x3", help="the shape of a random input")
     add("--output", type=Path, metavar="FILE.npz", help="write the results as out0, out1, ... and do not print them")
 
-    add = parser.add_argument_group("compiling and running").add_argument
-    add("--device", choices=DEVICES, default="cpu", help="default: cpu")
-    add("-O", dest="level", type=int, choices=(0, 1, 2), default=2, help="-O0, -O1, or the default, -O2")
-    add("--threads", type=count, metavar="N", help="default: the cores that the process may use")
+    add_options(parser)
+    add = parser.add_argument_group("running").add_argument
     add("--repeat", type=count, default=1, metavar="N", help="run N times")
-    add("--no-inplace", dest="inplace", action="store_false", help="never write a result over a dead operand")
-    add("--memory-limit", type=size, metavar="SIZE", help="fail a run that needs more, such as 512MiB")
     add("--timeout", type=seconds, metavar="SECONDS", help="stop a run that takes longer")
 
     add = parser.add_argument_group("looking inside").add_argument
     add("--info", action="store_true", help="list the inputs, the outputs and any unsupported ops, and do not run")
-    add("--check-leaks", action="store_true", help="fail if a buffer outlives a run, or memory grows from run to run")
     add("--stats", type=Path, metavar="FILE.json", help="write the bytes and the seconds")
     add("--profile", action="store_true", help="print the slowest ops and the values alive at the peak")
     add("--report", type=Path, metavar="FILE.html", help="write a page on where the memory and the time went")

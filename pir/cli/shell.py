@@ -1,4 +1,4 @@
-"""What both commands do for the shell: exit statuses, and short messages in place of tracebacks."""
+"""What the commands do for the shell: exit statuses, and short messages in place of tracebacks."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import io
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -66,7 +67,9 @@ def guarded(command: Callable[[], int]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = command()
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+            status = command()
         if sys.stdout:
             sys.stdout.flush()
         return status

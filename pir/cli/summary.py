@@ -10,14 +10,14 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
-from pir.cli.folding import Site, is_return, lay_out, members, next_use
+from pir.cli.folding import Spot, is_return, lay_out, members, next_use
 from pir.cli.trace import Origin, Trace
 from pir.dialects.base import Op
 from pir.errors import Place
 from pir.executor.compile.instructions import NativeInstruction, Plan, YieldInstruction
-from pir.executor.executable import Executable
+from pir.executor.compile.slots import maker
+from pir.executor.executable import Executable, serving
 from pir.executor.options import Options
-from pir.executor.runtime.leaks import maker
 from pir.units import format_bytes
 
 TRACE_SECONDS, TRACE_RUNS = 15.0, 5
@@ -52,13 +52,13 @@ class Summary:
         return statistics.median(self.stats["run_seconds"])
 
     @property
-    def slowest(self) -> list[Site]:
-        sites = [site for site in self.trace.sites if site.calls and not site.is_control]
-        return sorted(sites, key=lambda site: -site.seconds)
+    def slowest(self) -> list[Spot]:
+        spots = [spot for spot in self.trace.spots if spot.calls and not spot.is_control]
+        return sorted(spots, key=lambda spot: -spot.seconds)
 
     @property
     def traced_seconds(self) -> float:
-        return sum(site.seconds for site in self.trace.sites) or 1e-9
+        return sum(spot.seconds for spot in self.trace.spots) or 1e-9
 
     @property
     def caveat(self) -> str:
@@ -71,10 +71,11 @@ class Summary:
 
 
 def summarise(source: str, exe: Executable, inputs: Mapping[str, Any], stats: Mapping[str, Any]) -> Summary:
-    """Takes `exe` over, after its real runs."""
-    options, trace = exe._options, Trace()
-    regions, interpreted = _split(exe._compiled.plan, options)
-    trace.run(exe, inputs, max(TRACE_SECONDS, TRACE_RUNS * max(stats["run_seconds"])))
+    """After the real runs."""
+    real, trace = serving(exe, inputs), Trace()
+    options = real.options
+    regions, interpreted = _split(real.compilation.plan, options)
+    trace.run(real, inputs, max(TRACE_SECONDS, TRACE_RUNS * max(stats["run_seconds"])))
     title = "standard input" if source == "-" else PurePath(source).name
     return Summary(title, options, stats, trace, _alive(trace), regions, interpreted)
 
@@ -86,13 +87,13 @@ def _split(plan: Plan, options: Options) -> tuple[int, list[tuple[Op, str]]]:
     from pir.executor.compile.cpu.support import has_native_form
 
     regions, rows = 0, []
-    for site in lay_out(plan.body):
-        op, in_loop = site.instruction.op, any(outer.is_loop for outer in site.outward())
-        if isinstance(site.instruction, NativeInstruction):
+    for spot in lay_out(plan.body):
+        op, in_loop = spot.instruction.op, any(outer.is_loop for outer in spot.outward())
+        if isinstance(spot.instruction, NativeInstruction):
             regions += 1
-        elif site.is_control:
+        elif spot.is_control:
             rows.append((1, op, "it holds an instruction that is not native"))
-        elif not isinstance(site.instruction, YieldInstruction):
+        elif not isinstance(spot.instruction, YieldInstruction):
             if has_native_form(op):
                 rows.append((2, op, "cheaper than a native call, or on a value that native code cannot take here"))
             else:
@@ -107,7 +108,7 @@ def _alive(trace: Trace) -> list[Alive]:
         for origin, (nbytes, count) in peak.alive.items()
     ]
     if charged := peak.nbytes - sum(row.nbytes for row in rows):
-        op = peak.site.instruction.op if peak.site else None
+        op = peak.spot.instruction.op if peak.spot else None
         rows.append(Alive(None, value_name(None), charged, 1, op, "the running op's temporaries"))
     return sorted(rows, key=lambda row: -row.nbytes)
 
@@ -124,14 +125,14 @@ def _held_as(trace: Trace, origin: Origin) -> str:
 
 
 def _why(trace: Trace, origin: Origin) -> str:
-    now = trace.peak.site
+    now = trace.peak.spot
     assert now is not None
     reasons = ["being computed"] if origin in now.instruction.outputs else []
     for value in _holders(trace, origin):
-        if use := next_use(trace.sites, now, value):
-            site, next_trip = use
-            reader = f"next used by {op_name(site.instruction.op)} at {where(site.instruction.op)}"
-            reasons.append("an output" if is_return(site) else reader + ", in the next trip" * next_trip)
+        if use := next_use(trace.spots, now, value):
+            spot, next_trip = use
+            reader = f"next used by {op_name(spot.instruction.op)} at {where(spot.instruction.op)}"
+            reasons.append("an output" if is_return(spot) else reader + ", in the next trip" * next_trip)
         elif value in now.instruction.inputs:
             reasons.append("read by the running op, its last use")
     return "; ".join(list(dict.fromkeys(reasons))[:3]) or (
@@ -185,13 +186,14 @@ def profile_lines(summary: Summary, most: int = 10) -> Iterator[str]:
         f"real run: {format_seconds(summary.run_seconds)}, peak {format_bytes(stats['peak_bytes'])}, "
         f"reserved {format_bytes(stats['reserved_bytes'])}; compiled in {format_seconds(stats['compile_seconds'])}"
     )
+    yield f"weights: {format_bytes(stats['weight_bytes'])}, of which {format_bytes(stats['mapped_weight_bytes'])} mapped"
     yield summary.caveat
     yield "\ntime per op:"
-    for site in summary.slowest[:most]:
-        op, share = site.instruction.op, site.seconds / summary.traced_seconds
-        yield f"  {share:6.1%} {format_seconds(site.seconds):>10} {site.calls:>9,}x  {op_name(op)} at {where(op)}"
-    if peak.site:
-        op = peak.site.instruction.op
+    for spot in summary.slowest[:most]:
+        op, share = spot.instruction.op, spot.seconds / summary.traced_seconds
+        yield f"  {share:6.1%} {format_seconds(spot.seconds):>10} {spot.calls:>9,}x  {op_name(op)} at {where(op)}"
+    if peak.spot:
+        op = peak.spot.instruction.op
         yield f"\nalive at the peak of {format_bytes(peak.nbytes)}, in {op_name(op)} at {where(op)}:"
     for row in summary.alive[:most]:
         yield f"  {format_bytes(row.nbytes):>10}  {row.name}{f' x{row.count:,}' * (row.count > 1)} from {where(row.op)}: {row.why}"

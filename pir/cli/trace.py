@@ -13,14 +13,15 @@ from typing import Any, cast
 
 from xdsl.ir import SSAValue
 
-from pir.cli.folding import Site, lay_out
+from pir.cli.folding import Spot, lay_out
 from pir.errors import RunTimeoutError
-from pir.executor.compile.instructions import Instruction
-from pir.executor.executable import Executable
+from pir.executor import artifact
+from pir.executor.compiled import Compiled, build
+from pir.executor.runtime.arrays import TensorArray
 from pir.executor.runtime.frame import Frame, Step
 from pir.executor.runtime.memory import Form
 from pir.executor.runtime.pool import Pool
-from pir.executor.runtime.values import Buffer, TensorArray
+from pir.executor.runtime.values import Buffer
 
 Origin = SSAValue | None
 
@@ -48,7 +49,7 @@ class Timeline:
 
 
 @dataclass
-class Lifetime:
+class Tenure:
     """All the buffers that were taken for one value."""
 
     first: int
@@ -63,7 +64,7 @@ class Lifetime:
 @dataclass
 class Peak:
     nbytes: int = 0
-    site: Site | None = None
+    spot: Spot | None = None
     alive: dict[Origin, tuple[int, int]] = field(default_factory=dict)
     """The bytes and the number of buffers of each origin."""
     holders: list[tuple[int, Origin]] = field(default_factory=list)
@@ -72,31 +73,34 @@ class Peak:
 
 class Trace:
     def __init__(self) -> None:
-        self.sites: list[Site] = []
+        self.spots: list[Spot] = []
         self.values: dict[int, SSAValue] = {}
         """The value of each slot."""
         self.timeline, self.peak = Timeline(), Peak()
-        self.lifetimes: dict[Origin, Lifetime] = {}
+        self.lifetimes: dict[Origin, Tenure] = {}
         self.complete = True
-        self._by_instruction: dict[Instruction, Site] = {}
-        self._born: dict[Buffer, tuple[Origin, Site, int]] = {}
-        self._alive: dict[Origin, Lifetime] = {}
+        self._by_record: dict[artifact.Record, Spot] = {}
+        self._origins: dict[artifact.Origin | None, SSAValue] = {}
+        self._born: dict[Buffer, tuple[Origin, Spot, int]] = {}
+        self._alive: dict[Origin, Tenure] = {}
         self._frame: Frame | None = None
-        self._now: Site
+        self._now: Spot
         self._high = self._high_reserved = 0
         self._overhead = 0.0
 
-    def run(self, exe: Executable, inputs: Mapping[str, Any], seconds: float) -> None:
-        """Traces one run, for at most `seconds`. It takes `exe` over, so as to keep what that chose to recompute."""
-        hooks: dict[str, Any] = {"pool": lambda limit: _TracedPool(self), "observer": self._observe}
-        exe._options = dataclasses.replace(exe._options, native_regions=False, check_leaks=False, **hooks)
-        exe._compiled, exe._pools, exe._idle_pools = exe._compile(exe._weights), [], []
-        self.sites = lay_out(exe._compiled.plan.body)
-        self._by_instruction = {site.instruction: site for site in self.sites}
-        self.values = {slot: value for value, slot in exe._compiled.slots.items()}
-        self._now = self.sites[0]
+    def run(self, real: Compiled, inputs: Mapping[str, Any], seconds: float) -> None:
+        """Traces one run, for at most `seconds`. It recomputes what the real one did."""
+        options = dataclasses.replace(real.options, native_regions=False, observer=self._observe)
+        traced = build(real.source, options, real.fit)
+        compilation = traced.compilation
+        self.spots = lay_out(compilation.plan.body)
+        spots = {spot.instruction: spot for spot in self.spots}
+        self._by_record = {record: spots[instruction] for record, instruction in compilation.instructions.items()}
+        self._origins = {origin: value for value, origin in compilation.slots.origins.items()}
+        self.values = {slot: value for value, slot in compilation.slots.items()}
+        self._now = self.spots[0]
         try:
-            exe.run(inputs, seconds)
+            traced.runner.run(inputs, seconds, _TracedPool(self), check_leaks=False)
         except RunTimeoutError:
             self.complete = False
         for buffer in list(self._born):
@@ -104,34 +108,34 @@ class Trace:
         self.timeline.add(self._high, self._high_reserved)  # the outputs, on their way to the caller
         self._frame = None
 
-    def _observe(self, instruction: Instruction, step: Step) -> Step:
+    def _observe(self, record: artifact.Record, step: Step) -> Step:
         clock = time.perf_counter
 
         def observed(frame: Frame) -> None:
-            site, pool = self._by_instruction[instruction], cast(_TracedPool, frame.pool)
-            self._now, self._frame = site, frame
-            site.calls += 1
-            if (parent := site.parent) and site.position == parent.position + 1:
+            spot, pool = self._by_record[record], cast(_TracedPool, frame.pool)
+            self._now, self._frame = spot, frame
+            spot.calls += 1
+            if (parent := spot.parent) and spot.position == parent.position + 1:
                 parent.trips += 1
                 parent.trip_began = self.timeline.steps
-            if site.is_control:
-                site.live = max(site.live, pool.live)
+            if spot.is_control:
+                spot.live = max(spot.live, pool.live)
                 step(frame)
                 return
             self._high, self._high_reserved, self._overhead = pool.live, pool.reserved, 0
             start = clock()
             step(frame)
-            site.seconds += clock() - start - self._overhead
+            spot.seconds += clock() - start - self._overhead
             pool.settle()
-            site.live = max(site.live, self._high)
+            spot.live = max(spot.live, self._high)
             self.timeline.add(self._high, self._high_reserved)
 
         return observed
 
     def taken(self, buffer: Buffer) -> None:
-        origin, position = buffer.origin, self._now.position
+        origin, position = self._origins.get(buffer.origin), self._now.position
         if (life := self.lifetimes.get(origin)) is None:
-            life = self.lifetimes[origin] = Lifetime(position, position)
+            life = self.lifetimes[origin] = Tenure(position, position)
         life.count += 1
         life.live += buffer.size
         life.live_count += 1
@@ -140,14 +144,14 @@ class Trace:
         self._born[buffer] = origin, self._now, self.timeline.steps
 
     def freed(self, buffer: Buffer) -> None:
-        origin, site, step = self._born.pop(buffer)
+        origin, spot, step = self._born.pop(buffer)
         life = self.lifetimes[origin]
         life.live -= buffer.size
         life.live_count -= 1
         if not life.live_count:
             del self._alive[origin]
-        life.first, life.last = min(life.first, site.position), max(life.last, self._now.position)
-        for outer in site.outward():
+        life.first, life.last = min(life.first, spot.position), max(life.last, self._now.position)
+        for outer in spot.outward():
             if outer.trip_began > step and outer.is_loop:  # it lived on into another trip
                 life.first, life.last = min(life.first, outer.position), max(life.last, outer.end)
 
@@ -166,7 +170,9 @@ class Trace:
         holders = []
         for slot, owner in enumerate(self._frame.owners if self._frame else ()):
             # The two ends of a long sequence show where its elements come from.
-            parts = [o for _, o in owner.items[:8] + owner.items[-8:]] if isinstance(owner, TensorArray) else [owner]
+            parts = [owner]
+            if isinstance(owner, TensorArray) and owner.count:
+                parts = owner.owners(range(len(owner))[:8]) + owner.owners(range(len(owner))[-8:])
             holders += [(slot, self._born[part][0]) for part in parts if part in self._born]
         return holders
 
@@ -178,7 +184,7 @@ class _TracedPool(Pool):
         super().__init__()
         self.trace = trace
 
-    def take(self, form: Form, origin: SSAValue | None) -> Buffer:
+    def take(self, form: Form, origin: artifact.Origin | None) -> Buffer:
         self.settle()
         buffer = super().take(form, origin)
         self.trace.taken(buffer)
@@ -187,7 +193,7 @@ class _TracedPool(Pool):
 
     def settle(self) -> None:
         """Native kernels keep the blocks that they free. Taking those back shows when they were freed."""
-        if self.stash and cast(Any, self.stash).lent:
+        if self.stash.lent:
             for buffer in self.stash.flush():
                 self.trace.freed(buffer)
                 self.idle[buffer.key].append(buffer)
@@ -197,7 +203,8 @@ class _TracedPool(Pool):
         self.trace.grew(self)
 
     def give(self, buffer: Buffer) -> None:
-        self.trace.freed(buffer)
+        if not buffer.lent:
+            self.trace.freed(buffer)
         super().give(buffer)
 
     def detach(self, buffer: Buffer) -> None:

@@ -1,6 +1,6 @@
 """Writes LLVM IR as text: values with Python's operators, and structured control flow in SSA form.
 
-The text is the key of the disk cache, so it is made on every start, warm or cold. That is why this does not use
+The text is the key of the disk cache, so it is made even for a kernel that is there. That is why this does not use
 llvmlite's object model, which is several times slower. The code that it writes needs no optimiser passes: constants
 are folded and repeated expressions shared here, and loops carry their values in phis.
 """
@@ -15,10 +15,12 @@ from typing import Any
 import numpy as np
 
 from pir.dialects.types import BOOL, F16, I64, DType
+from pir.executor.runtime.layout import WORD
 
 PTR = np.dtype("V8")
 """Stands for LLVM's `ptr`."""
-WORD = 8
+SHARED = "; shared by all programs\n"
+"""How the text of a routine starts."""
 
 Int = Any
 """A Python int or bool where the number is known, and else a `Val`."""
@@ -93,6 +95,9 @@ class Val:
 
     def __neg__(self) -> Int:
         return 0 - self
+
+    def bit_length(self) -> Int:
+        return 64 - self.f.call("llvm.ctlz.i64", I64, self, False)
 
     def at(self, index: Int, itemsize: int = WORD) -> Val:
         """This pointer, moved on by `index` items."""

@@ -2,81 +2,62 @@
 
 from __future__ import annotations
 
-import dataclasses
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from xdsl.ir import SSAValue
 
-from pir.dialects.base import Op
 from pir.dialects.program import Module
 from pir.dialects.sizes import Sizes, Spec, dense_strides, known
 from pir.dialects.types import BOOL, I64, DType, tensor_type
+from pir.executor import cache
+from pir.executor.artifact import ErrorSite, Hole, Literal, Origin
 from pir.executor.compile import arena
 from pir.executor.compile.arena import Lifetime
-from pir.executor.compile.cpu.code import PTR, WORD, Function, Int, Unit, Val, tree_map
-from pir.executor.compile.cpu.runtime import fill_bytes, retain
+from pir.executor.compile.cpu.code import PTR, Function, Int, Unit, Val, tree_map
+from pir.executor.compile.cpu.routines import FULL_TANK, fill_bytes
 from pir.executor.compile.cpu.team import PARALLEL_CYCLES
 from pir.executor.compile.cpu.tensor import Operand, Order, Tensor
-from pir.executor.runtime.cpu.layout import DETAIL_WORDS, Context, Header
-from pir.executor.runtime.memory import ALIGNMENT, HOST
+from pir.executor.compile.literals import Literals
+from pir.executor.compile.slots import Slots, label
+from pir.executor.runtime.array_rules import retain
+from pir.executor.runtime.layout import DETAIL_WORDS, WORD, Context, Header
 from pir.executor.runtime.pool import CheckedPool
+from pir.ownership import ALIGNMENT, MOST_BYTES, TOO_LARGE
 from pir.passes.symbolic import Shapes
 
 HUGE = 1 << 61
-"""Products of sizes stop here, so that an absurd shape fails its allocation and does not wrap around."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Hole:
-    """Stands where a number is known only in the run."""
-
-    dtype: str
-
-
-class Site(NamedTuple):
-    """A point where native code can fail. Without a message, Python has raised the error."""
-
-    op: Op
-    message: str = ""
-    details: Any = ()
+"""Products of sizes stop here, so that an absurd shape fails its check and does not wrap around."""
+ARENA_BYTES = 1 << 32
+"""A larger temporary gets a block of its own, so that only a run which reaches it needs the memory."""
 
 
 class Shared:
     """What the native functions of one program have in common."""
 
-    def __init__(self, module: Module, poison: bool) -> None:
-        self.shapes, self.weights, self.poison = Shapes(module.op), module.weights, poison
+    def __init__(self, module: Module, literals: Literals, slots: Slots, poison: bool) -> None:
+        self.shapes, self.literals, self.slots, self.poison = Shapes(module.op), literals, slots, poison
         self.inputs = set(module.body.args)
         self.returned: set[SSAValue] = set()
         """The values that may become outputs. They are made row-major, which the caller gets without a copy."""
-        self.kernels = Unit()
+        self.kernels: dict[str, Unit] = {}
         self.kernel_names: dict[Hashable, str] = {}
-        self.sites: list[Site] = []
-        self.origins: list[SSAValue | None] = []
-        self.literals: list[np.ndarray] = []
-        self._literal_numbers: dict[Hashable, int] = {}
+        self.product_dtypes: set[DType] = set()
+        self.sites: list[ErrorSite] = []
+        self.origins: dict[Origin | None, int] = {None: 0}
+        self.table: dict[Literal, int] = {}
+        """The number of each array that the code may read."""
         self.read_literals: set[int] = set()
-        """The numbers of those that the code reads. A weight that it reads only in packed form is not among them."""
-        self.packed_weights: dict[int, int] = {}
-        """The size of each matmul weight that is packed, by its id."""
+        """The numbers of those that it does read. A weight that it reads only in packed form is not among them."""
+        self.packed: set[Literal] = set()
+        """The weights that matmuls read from panels."""
         self.orders: dict[SSAValue, Order | None] = {}
         """How the values that enter native functions are laid out, where that is known."""
-        self.parallel = False
-
-    def literal(self, key: Hashable, make: Callable[[], np.ndarray]) -> int:
-        """The number of an array that the code reads, such as a weight or its packed form."""
-        if key not in self._literal_numbers:
-            self._literal_numbers[key] = len(self.literals)
-            self.literals.append(make())
-        return self._literal_numbers[key]
-
-
-def aligned_empty(shape: Sequence[int], dtype: DType) -> np.ndarray:
-    return HOST.view(HOST.allocate(int(np.prod(shape)) * dtype.itemsize + 1), shape, dtype)
+        self.parallel = self.calls_blas = False
 
 
 class Emitter(Sizes):
@@ -92,6 +73,8 @@ class Emitter(Sizes):
         self.time = 0
         self.unmetered = 0
         """The cycles of the small kernels so far, which a loop counts once per trip."""
+        self.unpolled, self.is_due = 0, False
+        """Those since the code last looked whether to stop, and whether a kernel that may be long has run since."""
         self.arena = Val(f, "%arena", PTR)
         self.arena_bytes = 0
         self.in_arena: dict[Lifetime, str] = {}
@@ -142,18 +125,34 @@ class Emitter(Sizes):
                 total = f.known[key]
         return total
 
+    def unless_empty(self, shape: Sequence[Int], count: Int, otherwise: Int = 0) -> Int:
+        """`count`, if a tensor of this shape has elements."""
+        return self.f.select(self.product(shape) == 0, otherwise, count)
+
     def defer(self, condition: Int, message: str, details: Sequence[Any]) -> None:
         if ("holds", condition.ref) not in self.f.known:
             self.fail_if(condition == 0, message, details)
             self.f.known["holds", condition.ref] = True
 
-    def fail_if(self, condition: Int, message: str = "", details: Sequence[Any] = ()) -> None:
+    def require_size(self, shape: Sequence[Int], itemsize: int) -> None:
+        """The check that `check_size` makes in the interpreter. Afterwards, arithmetic on these sizes cannot wrap."""
+        static = math.prod(size or 1 for size in shape if known(size)) * itemsize
+        key = ("bounded", *sorted(size.ref for size in shape if not known(size)))
+        if static <= MOST_BYTES and (len(key) == 1 or static <= self.f.known.get(key, 0)):
+            return
+        total = self.product(self.f.max(size, 1) for size in shape if not known(size))
+        self.fail_if(total > MOST_BYTES // static, TOO_LARGE, [shape], out_of_memory=True)
+        self.f.known.setdefault(key, static)
+
+    def fail_if(
+        self, condition: Int, message: str = "", details: Sequence[Any] = (), out_of_memory: bool = False
+    ) -> None:
         with self.f.when(condition, rare=True):
             numbers: list[Val] = []
             template = _with_holes(details, numbers)
             for index, number in enumerate(numbers[:DETAIL_WORDS]):
                 self.context[Context.DETAILS + index] = number
-            self.shared.sites.append(Site(self.op, message, template))
+            self.shared.sites.append(ErrorSite(label(self.op), message, template, out_of_memory))
             self.context[Context.SITE] = len(self.shared.sites)
             self.f.lines.append("br label %exit")
             self.f.start(self.f.fresh("b"))
@@ -165,20 +164,38 @@ class Emitter(Sizes):
             if static is None and not known(symbol):
                 size = self.f.known.setdefault(("size", id(symbol)), self.f.value(size))
             sizes.append(self.f.value(size) if static is None else static)
+        self.require_size(sizes, tensor_type(value).dtype.itemsize)
         return tuple(sizes)
 
-    def poll(self, cycles: Int = 0) -> None:
-        """Lets Python see Ctrl-C and the time limit, if enough work has been done since it last could."""
+    # Time
+
+    def spend(self, cycles: Int) -> None:
+        """Counts work that this instruction does."""
+        if known(cycles) and cycles < FULL_TANK:
+            self.unmetered += cycles
+            self.unpolled += cycles
+        else:
+            self.context[Context.FUEL] -= cycles
+            self.is_due = True
+
+    def poll_if_due(self) -> None:
+        """Between instructions: lets Python see Ctrl-C and the time limit, if enough time may have passed."""
+        if self.is_due or self.unpolled >= FULL_TANK:
+            self.fail_if(self.f.call("pir_poll", I64, self.context, self.unpolled) == 0)
+            self.unpolled, self.is_due = 0, False
+
+    def poll(self, cycles: Int) -> None:
+        """The same for each trip of a loop, which may be only a few cycles."""
         fuel = self.context[Context.FUEL] - cycles
         self.context[Context.FUEL] = fuel
         with self.f.when(fuel < 0, rare=True):
-            self.fail_if(self.f.call("pir_ask", I64, self.context, 0, 0) == 0)
+            self.fail_if(self.f.call("pir_refuel", I64, self.context) == 0)
 
     # Memory
 
     def origin(self, value: SSAValue | None) -> int:
-        self.shared.origins.append(value)
-        return len(self.shared.origins) - 1
+        origins = self.shared.origins
+        return origins.setdefault(None if value is None else self.shared.slots.origin(value), len(origins))
 
     def take(self, nbytes: Int, value: SSAValue | None) -> Val:
         header = self.f.call("pir_take", PTR, self.context, nbytes, self.origin(value))
@@ -187,6 +204,7 @@ class Emitter(Sizes):
 
     def pooled(self, spec: Spec, value: SSAValue | None, order: Order | None = None, counted: bool = True) -> Tensor:
         """A new tensor in a block of its own. One that a run seldom needs is not `counted` when the arena is planned."""
+        self.require_size(spec.shape, spec.dtype.itemsize)
         nbytes = self.product([*spec.shape, spec.dtype.itemsize])
         header, keeps = self.take(nbytes, value), []
         if counted and known(nbytes):
@@ -200,7 +218,7 @@ class Emitter(Sizes):
     def allocate(self, spec: Spec, value: SSAValue | None, order: Order | None = None) -> Tensor:
         """A new tensor for `value`, or for scratch, in the arena if it can be."""
         nbytes = self.product([*spec.shape, spec.dtype.itemsize])
-        if not (known(nbytes) and self.arena_takes(value, nbytes)):
+        if not (known(nbytes) and nbytes <= ARENA_BYTES and self.arena_takes(value, nbytes)):
             return self.pooled(spec, value, order)
         life = Lifetime(-(-nbytes // ALIGNMENT) * ALIGNMENT, self.time, self.time)
         data = self.arena.at(Val(self.f, self.in_arena.setdefault(life, f"<{len(self.in_arena)}>"), I64), 1)
@@ -243,11 +261,8 @@ class Emitter(Sizes):
     def owner_of(self, tensor: Tensor) -> Val:
         return self.borrowed if tensor.owner is None else tensor.owner
 
-    def literal(self, key: Hashable, make: Callable[[], np.ndarray]) -> Tensor:
-        number = self.shared.literal(key, make)
-        array = self.shared.literals[number]
-        strides = tuple(stride // array.itemsize for stride in array.strides)
-        return Tensor(Val(self.f, f"%literal{number}", PTR), array.shape, strides, array.dtype, literal=array)
+    def address_of(self, literal: Literal) -> Val:
+        return Val(self.f, f"%literal{self.shared.table.setdefault(literal, len(self.shared.table))}", PTR)
 
     def boxed(self, x: Operand, value: SSAValue, transient: Hashable = None) -> Tensor:
         """The operand in memory. A register goes into a pool block, or into a stack cell named `transient`."""
@@ -273,14 +288,16 @@ class Emitter(Sizes):
         values: list[Val] = []
         template = _with_holes(arguments, values)
         if (name := self.shared.kernel_names.get((key, template))) is None:
-            name = self.shared.kernel_names[key, template] = f"kernel{len(self.shared.kernel_names)}"
-            f = Function(self.shared.kernels, name, [PTR, *parameters])
+            f = Function(Unit(), "", [PTR, *parameters])
             words = iter(range(len(values)))
             body(
                 f,
                 fill_holes(template, lambda hole: f.load(f.arguments[0].at(next(words)), np.dtype(hole.dtype))),
                 *f.arguments[1:],
             )
+            # Named after its text, a kernel is the same in every program.
+            name = f.name = self.shared.kernel_names[key, template] = f"kernel_{cache.key(f.text().encode())[:20]}"
+            self.shared.kernels[name] = f.unit
         self._argument_words = max(self._argument_words, len(values))
         for word, value in enumerate(values):
             self._arguments[word] = value
@@ -290,15 +307,13 @@ class Emitter(Sizes):
         self, key: Hashable, arguments: Any, body: Callable[..., None], tasks: Int, cycles: Int, parallel: bool = True
     ) -> None:
         """Runs `body(f, arguments, first, end)` over `tasks` tasks: on several threads, if `cycles` is enough work."""
-        name, block = self.outline(key, arguments, [I64, I64], body)
+        name, block = self.outline(
+            key, arguments, [I64] * 3, lambda f, values, first, end, _: body(f, values, first, end)
+        )
         if not parallel or (known(cycles) and cycles < PARALLEL_CYCLES):
-            self.f.call(name, None, block, 0, tasks)
-            if known(cycles):
-                self.unmetered += cycles
-            else:
-                self.context[Context.FUEL] -= cycles
-            return
-        self.shared.parallel = True
+            self.f.call(name, None, block, 0, tasks, 0)
+            return self.spend(cycles)
+        self.shared.parallel = self.is_due = True
         self.f.call("pir_parallel", None, self.context, self.f.symbol(name), block, tasks, cycles)
 
 

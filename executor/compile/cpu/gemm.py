@@ -5,7 +5,7 @@
 Each of batch, m and k may stand for several axes with strides of their own, so a convolution is such a product on
 overlapping views of its input, with no column buffer. A is read where it lies, one element at a time, through
 tables of offsets. B is read as vectors: from panels packed at compile time, where it lies, or from a small block
-packed on the way. Sums collect in a block on the stack, and an epilogue of the caller's finishes and stores them.
+packed on the way. Sums collect in a block of scratch, and an epilogue of the caller's finishes and stores them.
 """
 
 from __future__ import annotations
@@ -14,11 +14,13 @@ import functools
 from typing import Any
 
 from pir.dialects.types import I64, DType
-from pir.executor.compile.cpu.code import PTR, WORD, Function, Int, Unit, Val, tree_map
+from pir.executor.compile.cpu.code import PTR, SHARED, Function, Int, Unit, Val, tree_map
 from pir.executor.compile.cpu.loops import ceil_div, span
-from pir.executor.compile.cpu.runtime import load_shared
 from pir.executor.compile.cpu.scalar import Lanes
-from pir.executor.runtime.cpu.host import host
+from pir.executor.compile.cpu.team import threads_for
+from pir.executor.runtime.cpu.host import vector_bytes, vector_registers
+from pir.executor.runtime.layout import WORD, Header
+from pir.ownership import ALIGNMENT
 
 MOST_AXES = 8
 TILE_ROWS = 6
@@ -28,6 +30,8 @@ PACKING_ROWS = 192
 """Where B is packed on the way, taller blocks spread that cost."""
 THIN = 4
 """Up to this many rows or columns, dot products beat packing B."""
+STACK_BYTES = 8 << 10
+"""Scratch of up to this size is on the thread's stack. More comes from the pool."""
 
 
 class Axes:
@@ -44,14 +48,14 @@ class Product:
     """
 
     A, B, PACKED, B_STRIDE, BATCHES, M, N, K, EPILOGUE, ARGUMENTS, M_AXES, BATCH_AXES = range(12)
-    ROWS, COLUMNS, ROW_BLOCKS, COLUMN_BLOCKS, AXES = range(12, 17)
+    ROWS, COLUMNS, ROW_BLOCKS, COLUMN_BLOCKS, SCRATCH, SEAT_BYTES, SUMS_BYTES, AXES = range(12, 20)
     """The k axes come first; `M_AXES` and `BATCH_AXES` point at the others."""
     WORDS = AXES + 3 * (1 + Axes.STEP * MOST_AXES)
 
 
 def panel_width(dtype: DType) -> int:
     """The columns of B in one panel: two vectors."""
-    return 2 * host().vector_bytes // dtype.itemsize
+    return 2 * vector_bytes() // dtype.itemsize
 
 
 def _define_offsets(f: Function) -> None:
@@ -116,7 +120,7 @@ def _define_tile(f: Function, dtype: DType, rows: int) -> None:
 
     done: Int = 0
     for count in (4, 2, 1):
-        if count == 1 or 2 * count * rows <= host().registers * 3 // 4:
+        if count == 1 or 2 * count * rows <= vector_registers() * 3 // 4:
             end = panels - (panels - done) % count
             f.loop(done, end, functools.partial(tile, count=count), step=count)
             done = end
@@ -191,10 +195,11 @@ def _reads_in_place(product: Val) -> Int:
 
 
 def _define_tasks(f: Function, dtype: DType) -> None:
-    product, first, end = f.arguments
+    product, first, end, seat = f.arguments
     size, width = dtype.itemsize, panel_width(dtype)
-    sums = f.alloca(PACKING_ROWS * BLOCK_PANELS * width * size)
-    packing = f.alloca(BLOCK_DEPTH * BLOCK_PANELS * width * size)
+    own = product[Product.SEAT_BYTES]
+    sums = f.select(own <= STACK_BYTES, f.alloca(STACK_BYTES), product.pointer(Product.SCRATCH).at(seat * own, 1))
+    packing = sums.at(product[Product.SUMS_BYTES], 1)
     row_offsets, a_offsets, b_offsets = (f.alloca((n + 3) * WORD) for n in (PACKING_ROWS, BLOCK_DEPTH, BLOCK_DEPTH))
     pitch, total_depth, stride = product[Product.COLUMNS], product[Product.K], product[Product.B_STRIDE]
 
@@ -309,16 +314,17 @@ def _define_tasks(f: Function, dtype: DType) -> None:
 
 
 def _define_product(f: Function, dtype: DType) -> None:
-    """Chooses the blocks, and runs them."""
+    """Chooses the blocks, and runs them. Gives 0 if there was no memory for their scratch."""
     context, product, threads = f.arguments
     width = panel_width(dtype)
     batches, m, n, k = (product[word] for word in (Product.BATCHES, Product.M, Product.N, Product.K))
     with f.when((batches == 0) | (m == 0) | (n == 0)):
-        f.leave()
+        f.leave(1)
     packs = (product[Product.PACKED] == 0) & (_reads_in_place(product) == 0)
     narrow = BLOCK_PANELS * width
     wide = f.min(PACKING_ROWS // (2 * TILE_ROWS) * narrow, ceil_div(n, narrow * threads) * narrow)
     columns = f.select((m <= 2 * TILE_ROWS) & (packs == 0) & (_is_dots(product) == 0), wide, narrow)
+    columns = f.min(columns, ceil_div(n, width) * width)
     column_blocks = ceil_div(n, columns)
     wanted = f.select(threads > 1, ceil_div(4 * threads, batches * column_blocks), 1)
     row_blocks = f.max(
@@ -329,20 +335,30 @@ def _define_product(f: Function, dtype: DType) -> None:
     product[Product.ROW_BLOCKS] = row_blocks = ceil_div(m, rows)
     # A tile row takes a cycle; streaming B takes about three.
     cycles = batches * (m + 3) * ceil_div(n, width) * (k + 16)
-    f.call(
-        "pir_parallel",
-        None,
-        context,
-        f.symbol(f"pir_tasks_{dtype}"),
-        product,
-        batches * row_blocks * column_blocks,
-        cycles,
-    )
+    tasks = batches * row_blocks * column_blocks
+    packed_columns = f.select(
+        packs, columns, f.select(n % width == 0, 0, width)
+    )  # read in place, all but the last panel
+    packed_columns = f.select((product[Product.PACKED] != 0) | _is_dots(product), 0, packed_columns)
+    product[Product.SUMS_BYTES] = sums = (f.min(rows, m) * columns * dtype.itemsize + ALIGNMENT - 1) & -ALIGNMENT
+    packing = (f.min(k, BLOCK_DEPTH) * packed_columns * dtype.itemsize + ALIGNMENT - 1) & -ALIGNMENT
+    product[Product.SEAT_BYTES] = own = sums + packing
+    with f.when(own > STACK_BYTES):
+        scratch = f.call("pir_scratch", PTR, context, own * threads_for(f, context, tasks, cycles))
+        with f.when(scratch == 0, rare=True):
+            f.leave(0)
+        product[Product.SCRATCH] = scratch[Header.DATA]
+    f.call("pir_parallel", None, context, f.symbol(f"pir_tasks_{dtype}"), product, tasks, cycles)
+    f.leave(1)
+
+
+def routine(dtype: DType) -> str:
+    """The routine's name. It takes the context, a `Product`, and the number of threads."""
+    return f"pir_product_{dtype}"
 
 
 @functools.cache
-def routine(dtype: DType) -> str:
-    """Loads the routine, and gives its name. It takes the context, a `Product`, and the number of threads."""
+def text(dtype: DType) -> str:
     unit = Unit()
     _define_offsets(Function(unit, f"pir_offsets_{dtype}", [PTR, I64, I64, PTR, I64]))
     for rows in range(1, TILE_ROWS + 1):
@@ -350,7 +366,6 @@ def routine(dtype: DType) -> str:
         _define_tile(Function(unit, f"pir_tile{rows}_{dtype}", parameters), dtype, rows)
     _define_pack(Function(unit, f"pir_pack_{dtype}", [PTR, PTR, PTR, I64, I64, I64]), dtype)
     _define_dots(Function(unit, f"pir_dots_{dtype}", [PTR, I64, PTR, PTR, PTR, I64, I64]), dtype)
-    _define_tasks(Function(unit, f"pir_tasks_{dtype}", [PTR, I64, I64]), dtype)
-    _define_product(product := Function(unit, f"pir_product_{dtype}", [PTR, PTR, I64]), dtype)
-    load_shared(unit)
-    return product.name
+    _define_tasks(Function(unit, f"pir_tasks_{dtype}", [PTR, I64, I64, I64]), dtype)
+    _define_product(Function(unit, routine(dtype), [PTR, PTR, I64], I64), dtype)
+    return SHARED + unit.text()

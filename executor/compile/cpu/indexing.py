@@ -9,12 +9,13 @@ from typing import Any
 from pir.dialects.index import IndexedOp, ScatterOp
 from pir.dialects.reduce import ArgExtremeOp, CumSumOp, wide_dtype
 from pir.dialects.types import I64
-from pir.executor.compile.cpu.code import WORD, Function, Int, Val
+from pir.executor.compile.cpu.code import Function, Int, Val
 from pir.executor.compile.cpu.emitter import Emitter
 from pir.executor.compile.cpu.loops import Stream, each_index, merge_loops, nested, span, vector_lanes, widths
 from pir.executor.compile.cpu.nests import stream_of
 from pir.executor.compile.cpu.scalar import Lanes
 from pir.executor.compile.cpu.tensor import Operand, Tensor
+from pir.executor.runtime.layout import WORD
 
 
 def gather_or_scatter(
@@ -73,6 +74,7 @@ def gather_or_scatter(
     arguments = table, other, pointers, limits, outer, [f.value(size) for size, _ in inner], lanes, report
     cycles = math.prod(outer) * (8 + math.prod([size for size, _ in inner]) // 2)
     tasks = math.prod(outer)
+    tasks = e.unless_empty(shape, tasks, f.min(tasks, math.prod(outer[op.axis :])))  # the indices are still checked
     e.launch(("indexed", mode), arguments, kernel, tasks, cycles, parallel=not mode)  # updates may collide
     e.fail_if(report[1] >= 0, "index {} is out of range for an axis of size {}", [report[0], report[1]])
 
@@ -109,7 +111,9 @@ def along_axis(e: Emitter, op: ArgExtremeOp | CumSumOp, x: Tensor, out: Tensor) 
         each_index(f, first, end, outer, row)
 
     sizes = [e.f.value(x.shape[axis]) for axis in order]
-    e.launch(op.name, (source, target, sizes), kernel, math.prod(sizes[:-1]), 2 * e.product(x.shape))
+    e.launch(
+        op.name, (source, target, sizes), kernel, e.unless_empty(x.shape, math.prod(sizes[:-1])), 2 * e.product(x.shape)
+    )
 
 
 def iota(e: Emitter, out: Tensor) -> None:

@@ -5,8 +5,6 @@ Our threads each call it on a share of the rows, and its own are turned off mean
 
 from __future__ import annotations
 
-import functools
-import itertools
 from typing import Any
 
 from pir.dialects.sizes import known
@@ -14,35 +12,22 @@ from pir.dialects.types import F32, I32, I64, DType
 from pir.executor.compile.cpu import team
 from pir.executor.compile.cpu.code import Function, Int, Val
 from pir.executor.compile.cpu.emitter import Emitter
-from pir.executor.compile.cpu.jit import export
 from pir.executor.compile.cpu.tensor import Tensor
-from pir.executor.runtime import blas
-from pir.executor.runtime.cpu.layout import Context
+from pir.executor.runtime.cpu.host import host
+from pir.executor.runtime.cpu.team import BLAS_BUSY
+from pir.executor.runtime.layout import Context
 
 LARGE, ROWS_PER_THREAD = 768, 256
 _ROW_MAJOR, _AS_IT_IS, _TRANSPOSED = 101, 111, 112
-_FUNCTIONS = ("cblas_sgemm", "cblas_dgemm", "openblas_get_num_threads", "openblas_set_num_threads")
-
-
-@functools.cache
-def _integer() -> DType | None:
-    """Finds the functions, whose names depend on the build. Gives the type of their sizes; None without OpenBLAS."""
-    openblas = (library for library in blas.libraries() if library.internal_api == "openblas")
-    for library, prefix, suffix in itertools.product(openblas, ("scipy_", ""), ("64_", "")):
-        found = {f"pir_{name}": getattr(library.dynlib, f"{prefix}{name}{suffix}", None) for name in _FUNCTIONS}
-        if None not in found.values():
-            export(found)
-            return I64 if suffix else I32
-    return None
 
 
 def multiplied(e: Emitter, a: Tensor, b: Tensor, out: Tensor) -> Int:
     """Computes `out = a @ b` if the matrices are large and laid out for BLAS. Gives the condition that it did."""
     f, (m, k), n = e.f, a.shape[-2:], b.shape[-1]
     suits = (m >= LARGE) & (k >= LARGE) & (n >= LARGE) & (e.product(out.shape[:-2]) == 1) & (n < 2**31) & (m < 2**31)
-    if (known(suits) and not suits) or (integer := _integer()) is None:
+    if (known(suits) and not suits) or not host().blas_bits:
         return False
-    operands = []
+    e.shared.calls_blas, integer, operands = True, I64 if host().blas_bits == 64 else I32, []
     for x in (a, b):
         (rows, columns), (down, across) = x.shape[-2:], x.strides[-2:]
         by_rows = (across == 1) & (down >= columns)
@@ -70,12 +55,12 @@ def multiplied(e: Emitter, a: Tensor, b: Tensor, out: Tensor) -> Int:
         numbers = [f.value(x) for x in (m, n, k, a.strides[-2], threads)]
         e.launch(("blas", dtype), (operands, out.data, numbers), kernel, threads, f.value(m * n // 16 * k))
         f.call("pir_openblas_set_num_threads", None, before)
-        team.unlock(f, team.BLAS_BUSY)
+        team.unlock(f, BLAS_BUSY)
         return True
 
     def take_turn() -> Int:
         """The thread count belongs to the process, so one run at a time changes it. The others use `gemm`."""
-        return team.try_lock(f, team.BLAS_BUSY)
+        return team.try_lock(f, BLAS_BUSY)
 
     wanted = f.branch(suits & (m >= ROWS_PER_THREAD * threads), take_turn, lambda: False)
     return f.branch(wanted, multiply, lambda: False)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pir.dialects.sizes import is_, known
 from pir.dialects.types import DType
 from pir.executor.compile.cpu.code import Function, Int, Val, same
-from pir.executor.runtime.cpu.host import host
+from pir.executor.runtime.cpu.host import vector_bytes
 
 
 class Stream(NamedTuple):
@@ -70,7 +70,7 @@ class Stream(NamedTuple):
 
 def vector_lanes() -> int:
     """How many float32 values fill a register. Wider types take two registers."""
-    return host().vector_bytes // 4
+    return vector_bytes() // 4
 
 
 def merge_loops(

@@ -14,10 +14,10 @@ from pir.dialects.types import DType, TensorType
 from pir.executor.compile.cpu.code import Int, Val, same
 from pir.executor.compile.cpu.emitter import Emitter
 from pir.executor.compile.cpu.nests import run_nest
-from pir.executor.compile.cpu.runtime import round_up_in_steps
 from pir.executor.compile.cpu.tensor import Operand, Order, Tensor
 from pir.executor.compile.nest import Nest
-from pir.executor.runtime.cpu.layout import Header
+from pir.executor.runtime.layout import Header
+from pir.ownership import may_grow_into, spare_length
 
 
 @functools.cache
@@ -74,7 +74,7 @@ def join(e: Emitter, target: Tensor, parts: Sequence[Operand], axis: int, start:
 
 
 def grown(e: Emitter, spec: Spec, parts: Sequence[Operand], axis: int, value: SSAValue) -> Tensor:
-    """A concat that appends where its first operand's block has room: see `executor.steps.growing_step`."""
+    """A concat that appends where its first operand's block has room: see `reference.steps.growing_step`."""
     f, first, length = e.f, parts[0], spec.shape[axis]
     assert isinstance(first, Tensor)
     row = f.max(e.product([*spec.shape[:axis], *spec.shape[axis + 1 :], spec.dtype.itemsize]), 1)
@@ -84,13 +84,13 @@ def grown(e: Emitter, spec: Spec, parts: Sequence[Operand], axis: int, value: SS
         return Tensor(header.pointer(Header.DATA), spec.shape, dense_strides(room), spec.dtype, header)
 
     def move() -> Val:
-        header = e.take(e.product([round_up_in_steps(f, length, 3, 1), row]), value)
+        header = e.take(e.product([spare_length(length, f.max), row]), value)
         join(e, start_of(header), [first], axis)
         return header
 
     old = start_of(owner := e.owner_of(first))
     needed, size = e.product([length, row]), owner[Header.SIZE]
-    fits = (owner[Header.COUNT] == 1) & (needed <= size) & (size // 3 <= needed + 64) & (first.data == old.data)
+    fits = (owner[Header.COUNT] == 1) & may_grow_into(size, needed) & (first.data == old.data)
     target = start_of(f.branch(fits & first.has_strides(old.strides), lambda: e.retain(old).owner, move))
     e.allocates_dynamically = True
     join(e, target, parts[1:], axis, first.shape[axis])

@@ -15,13 +15,14 @@ from pir.dialects.reduce import ReduceOp, wide_dtype
 from pir.dialects.shape import broadcast_strides
 from pir.dialects.sizes import is_, known
 from pir.dialects.types import F32, F64, DType, tensor_type
-from pir.executor.compile.cpu.code import WORD, Function, Int, Val
+from pir.executor.compile.cpu.code import Function, Int, Val
 from pir.executor.compile.cpu.emitter import Emitter
 from pir.executor.compile.cpu.loops import Stream, ceil_div, each_index, merge_loops, nested, span, vector_lanes, widths
 from pir.executor.compile.cpu.scalar import Lanes
 from pir.executor.compile.cpu.team import PARALLEL_CYCLES
 from pir.executor.compile.cpu.tensor import Operand, Order, Tensor, row_major
 from pir.executor.compile.nest import Nest
+from pir.executor.runtime.layout import WORD
 
 BLOCK = 1024
 """A long row is split among threads at multiples of this."""
@@ -112,6 +113,8 @@ def run_nest(
     if across and not kept:
         kept, streams = [(1, 0)], [stream._replace(strides=(0,)) for stream in streams]
 
+    if len(reduced) > 1:  # the other axes of an empty tensor may be very long
+        reduced = [(e.unless_empty(domain, size), axis) for size, axis in reduced[:1]] + reduced[1:]
     length, terms = (kept if across else reduced)[-1][0], math.prod([size for size, _ in reduced])
     lanes = _lanes(nest, streams, length)
     cycles = e.product(domain) // vector_lanes() * (each := cost(nest, streams)) + each

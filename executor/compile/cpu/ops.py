@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from functools import singledispatchmethod
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xdsl.ir import SSAValue
@@ -30,29 +29,31 @@ from pir.executor.compile.cpu.tensor import Operand, Tensor, channels_last, row_
 from pir.executor.compile.cpu.values import ValueEmitter, in_register
 from pir.executor.compile.instructions import OpInstruction
 from pir.executor.compile.nest import Nest
-from pir.executor.runtime.cpu.layout import Header
+from pir.executor.runtime.layout import Header
+from pir.ownership import pins
 
 
 class OpEmitter(ValueEmitter):
-    def emit(self, instruction: OpInstruction) -> None:
+    def emit(self, instruction: OpInstruction, write: Callable[..., Sequence[Operand]]) -> None:
+        """`write` is one of the methods below, which `support.KERNELS` names."""
         self._taken.clear()
         try:
-            results = self.results(instruction.op, instruction)
+            results = write(self, instruction.op, instruction)
         except VerifyError as error:  # a check that is sure to fail, but that no run may ever reach
             self.fail_if(True, "{}", [error.message.removeprefix(f"{self.op.name}: ")])
             results = [self._unreachable(value) for value in instruction.outputs]
         for value, x in zip(instruction.outputs, results, strict=True):
             self.define(value, x)
         self.forget(instruction.releases)
+        self.poll_if_due()
 
     def _unreachable(self, value: SSAValue) -> Tensor:
         type_ = tensor_type(value)
         shape = self.canonical(value, [0] * len(type_.shape))
         return Tensor(self.borrowed, shape, dense_strides(shape), type_.dtype)
 
-    @singledispatchmethod
-    def results(self, op: Op, instruction: OpInstruction) -> Sequence[Operand]:
-        """By default, the op is a nest: fused, elementwise, a reduction, a product or a window op."""
+    def nest(self, op: Op, instruction: OpInstruction) -> Sequence[Operand]:
+        """An op that is fused, elementwise, a reduction, a product or a window op."""
         nest = Nest(op)
         operands = dict(zip(nest.arguments, instruction.inputs, strict=True))
         specs: dict[SSAValue, Spec]
@@ -68,7 +69,7 @@ class OpEmitter(ValueEmitter):
         final = [nest.pad.result] if nest.pad else nest.outputs
         for inner, outer in zip(final, instruction.outputs, strict=True):
             specs[inner] = Spec(self.canonical(outer, specs[inner].shape), specs[inner].dtype)
-        domain = nest.domain(specs)
+        self.require_size(domain := nest.domain(specs), 1)
         if nest.anchor is None or isinstance(nest.anchor, MatMulOp | ConvFiltersOp):
             order = row_major(nest.rank) if nest.anchor else preferred_order(nest, inputs, domain)
         else:
@@ -112,10 +113,10 @@ class OpEmitter(ValueEmitter):
             return windows.pool(self, op, self.tensor(operands[0]), shape, epilogue)
         a, b = self.tensor(operands[0]), self.tensor(operands[1], cell=1)
         if isinstance(op, MatMulOp):
-            plain = len(epilogue.nest.ops) == 1 and not products.is_worth_packing(self, b)
+            plain = len(epilogue.nest.ops) == 1 and b.literal not in self.shared.packed
             out = Tensor(epilogue.streams[0].data, tuple(shape), dense_strides(shape), a.dtype)
             done = plain and large.multiplied(self, a, b, out)
-            self.f.branch(done, self.poll, lambda: products.matmul(self, a, b, shape, epilogue))
+            self.f.branch(done, lambda: None, lambda: products.matmul(self, a, b, shape, epilogue))
         elif isinstance(op, ConvOp):
             (windows.depthwise if windows.is_depthwise(op) else products.conv)(self, op, a, b, shape, epilogue)
         elif isinstance(op, ConvTransposeOp):
@@ -124,8 +125,7 @@ class OpEmitter(ValueEmitter):
             assert isinstance(op, ConvFiltersOp)
             products.conv_filters(self, op, a, b, shape, epilogue)
 
-    @results.register
-    def _view(self, op: ViewOp, instruction: OpInstruction) -> Sequence[Operand]:
+    def view(self, op: ViewOp, instruction: OpInstruction) -> Sequence[Operand]:
         spec, source = self.result_spec(op), op.operands[0]
         sizes = [self.size(value) for value in op.operands[1:]]
         x = self.reference(source, instruction.releases)
@@ -141,25 +141,21 @@ class OpEmitter(ValueEmitter):
         assert found is not None
         return [x.view(found[0], spec.shape, found[1])]
 
-    @results.register
-    def _unpin(self, op: UnpinOp, instruction: OpInstruction) -> Sequence[Operand]:
+    def unpin(self, op: UnpinOp, instruction: OpInstruction) -> Sequence[Operand]:
         x = self.reference(op.operands[0], instruction.releases)
         if isinstance(x, Val) or x.owner is None:
             return [x]
         nbytes, size = self.product([*x.shape, x.dtype.itemsize]), x.owner[Header.SIZE]
-        return [moves.copy_unless(self, (size < op.FLOOR) | (size // op.RATIO < nbytes), x, op.result)]
+        return [moves.copy_unless(self, pins(size, nbytes) == 0, x, op.result)]
 
-    @results.register
-    def _dim(self, op: DimOp, instruction: OpInstruction) -> Sequence[Operand]:
+    def dim(self, op: DimOp, instruction: OpInstruction) -> Sequence[Operand]:
         return [self.f.value(self.spec(op.operands[0]).shape[op.axis])]
 
-    @results.register
-    def _iota(self, op: IotaOp, instruction: OpInstruction) -> Sequence[Operand]:
+    def iota(self, op: IotaOp, instruction: OpInstruction) -> Sequence[Operand]:
         indexing.iota(self, out := self.output(instruction, 0, self.result_spec(op)))
         return [out]
 
-    @results.register
-    def _concat(self, op: ConcatOp, instruction: OpInstruction) -> Sequence[Operand]:
+    def concat(self, op: ConcatOp, instruction: OpInstruction) -> Sequence[Operand]:
         spec, parts = self.result_spec(op), [self.get(value) for value in op.operands]
         if instruction.grows:
             return [moves.grown(self, spec, parts, op.axis, op.result)]
@@ -171,8 +167,7 @@ class OpEmitter(ValueEmitter):
         moves.join(self, out := self.output(instruction, 0, spec, order), parts, op.axis)
         return [out]
 
-    @results.register
-    def _pad(self, op: PadOp, instruction: OpInstruction) -> Sequence[Operand]:
+    def pad(self, op: PadOp, instruction: OpInstruction) -> Sequence[Operand]:
         x, fill = self.tensor(op.operands[0]), self.get(op.operands[1])
         assert isinstance(fill, Val)
         out = self.output(instruction, 0, self.result_spec(op), x.likely_order())
@@ -186,40 +181,35 @@ class OpEmitter(ValueEmitter):
             instruction, 0, self.result_spec(op), x.dense_order() if isinstance(x, Tensor) else None, fill=x
         )
 
-    @results.register
-    def _set_slice(self, op: SetSliceOp, instruction: OpInstruction) -> Sequence[Operand]:
+    def set_slice(self, op: SetSliceOp, instruction: OpInstruction) -> Sequence[Operand]:
         out, bounds = self._updated(op, instruction), [self.size(value) for value in op.operands[2:]]
         offset, strides = op.part_strides(self, out.spec, out.strides, bounds)
         moves.copy(self, out.view(offset, op.part(self, out.spec, bounds)[1], strides), self.get(op.operands[1]))
         return [out]
 
-    @results.register
-    def _gather(self, op: GatherOp, instruction: OpInstruction) -> Sequence[Operand]:
+    def gather(self, op: GatherOp, instruction: OpInstruction) -> Sequence[Operand]:
         out = self.output(instruction, 0, self.result_spec(op))
         indexing.gather_or_scatter(
             self, op, self.tensor(op.operands[0]), out, [*map(self.get, op.operands[1:])], out.shape
         )
         return [out]
 
-    @results.register
-    def _scatter(self, op: ScatterOp, instruction: OpInstruction) -> Sequence[Operand]:
+    def scatter(self, op: ScatterOp, instruction: OpInstruction) -> Sequence[Operand]:
         out, (_, updates, *indices) = self._updated(op, instruction), op.operands
         shape = op.picked_shape(self, out.spec, [*map(self.spec, indices)])
         indexing.gather_or_scatter(self, op, out, self.get(updates), [*map(self.get, indices)], shape)
         return [out]
 
-    @results.register
-    def _along_axis(self, op: ArgExtremeOp | CumSumOp, instruction: OpInstruction) -> Sequence[Operand]:
+    def along_axis(self, op: ArgExtremeOp | CumSumOp, instruction: OpInstruction) -> Sequence[Operand]:
         out = self.output(instruction, 0, self.result_spec(op))
         indexing.along_axis(self, op, self.tensor(op.operands[0]), out)
         return [out]
 
-    @results.register
-    def _array(self, op: array.ArrayOp, instruction: OpInstruction) -> Sequence[Operand]:
+    def tensor_array(self, op: array.ArrayOp, instruction: OpInstruction) -> Sequence[Operand]:
         if isinstance(op, array.ArrayCreateOp):
             return [arrays.create(self, op.result)]
         changes = isinstance(op, array.ArrayEditOp)
-        position = self.size(op.operands[-1]) if isinstance(op, array.ArrayReadOp | array.ArrayWriteOp) else None
+        position = next(map(self.size, op.operands[1 + isinstance(op, array.ArrayAddOp) :]), None)
         items = self.reference(op.operands[0], instruction.releases) if changes else self.get(op.operands[0])
         assert isinstance(items, Val)
         if isinstance(op, array.ArrayLengthOp):
@@ -229,9 +219,9 @@ class OpEmitter(ValueEmitter):
         if isinstance(op, array.ArrayJoinOp):
             return [arrays.join(self, op, items)]
         if isinstance(op, array.ArrayPopOp):
-            return arrays.pop(self, items, op.result)
+            return arrays.pop(self, items, -1 if position is None else position, op.result)
         source = op.operands[1]
         x = self.reference(source, instruction.releases)
         if tensor_type(source).shape:
             x = moves.row_major(self, self.boxed(x, source), source)
-        return [arrays.write(self, items, x, position, op.result)]
+        return [arrays.put(self, items, x, position, isinstance(op, array.ArrayInsertOp), op.result)]

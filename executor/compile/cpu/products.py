@@ -7,25 +7,25 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from pir import weights
 from pir.dialects.conv import ConvolutionOp
 from pir.dialects.shape import broadcast_strides
 from pir.dialects.sizes import Spec, dense_strides, is_, known
-from pir.dialects.types import I64
+from pir.dialects.types import I64, DType
 from pir.dialects.window import Window
+from pir.executor.artifact import Literal
 from pir.executor.compile.cpu import gemm
-from pir.executor.compile.cpu.code import PTR, WORD, Function, Int, Val
-from pir.executor.compile.cpu.emitter import Emitter, aligned_empty
+from pir.executor.compile.cpu.code import PTR, Function, Int, Val
+from pir.executor.compile.cpu.emitter import Emitter
 from pir.executor.compile.cpu.loops import Stream, each_index, merge_loops, span, unravel, vector_lanes
 from pir.executor.compile.cpu.moves import copied, padded
 from pir.executor.compile.cpu.nests import finish_elements
-from pir.executor.compile.cpu.tensor import Tensor, channels_last, view_at
+from pir.executor.compile.cpu.tensor import Tensor, channels_last
 from pir.executor.compile.nest import Nest
-from pir.executor.runtime.cpu.layout import Context
+from pir.executor.runtime.layout import WORD, Context
 
-PACKING_BUDGET = 64 << 20
-"""A packed weight is a second copy. Matmuls get this many bytes of them, and read their other weights where they lie."""
+PADDING_BYTES = 256 << 10
+"""A weight with so few columns that the zeros of its panels would add more than this, and than an eighth, is not packed."""
 
 
 class Axis(NamedTuple):
@@ -66,15 +66,8 @@ def contract(
 ) -> None:
     f, count = e.f, len(epilogue.streams)
     batch, m, k = _merged(batch, count), _merged(m, count), _merged(k, 0)
-    spanned = [*(axis for axis in batch if not is_(axis.b, 0)), *k, n]
-    if (
-        b.literal is not None
-        and not is_(n.size, 1)
-        and all(known(axis.b) and known(axis.size) and axis.size for axis in spanned)
-    ):
-        source, batch, packed = *_packed(e, b.literal, b_offset, batch, k, n), True
-    else:
-        source, packed = b.data.at(b_offset, b.dtype.itemsize), False
+    packed = b.literal and _packed(e, b.literal, b.dtype, b_offset, batch, k, n)
+    source, batch = packed or (b.data.at(b_offset, b.dtype.itemsize), batch)
     streams = [
         Stream(stream.data, stream.dtype, tuple(axis.streams[i] for axis in (*batch, *m, n))).general(
             len(batch) + len(m)
@@ -99,13 +92,13 @@ def contract(
     sizes = [math.prod([axis.size for axis in axes]) for axes in (batch, m, [n], k)]
     for_k, for_m, for_batch = ([len(axes), *(x for axis in axes for x in axis[:3])] for axes in (k, m, batch))
     starts = [words.at(gemm.Product.AXES + len(for_k) + extra) for extra in (0, len(for_m))]
-    for word, value in enumerate([a.data, source, int(packed), n.b, *sizes, f.symbol(name), block, *starts]):
+    for word, value in enumerate([a.data, source, int(bool(packed)), n.b, *sizes, f.symbol(name), block, *starts]):
         words[word] = value
     for word, value in enumerate([*for_k, *for_m, *for_batch], gemm.Product.AXES):
         words[word] = value
-    e.shared.parallel = True
-    f.call(gemm.routine(a.dtype), None, e.context, words, e.context[Context.THREADS])
-    e.poll()
+    e.shared.parallel = e.is_due = True
+    e.shared.product_dtypes.add(a.dtype)
+    e.fail_if(f.call(gemm.routine(a.dtype), I64, e.context, words, e.context[Context.THREADS]) == 0)
 
 
 def _epilogue(nest: Nest, dtype: Any, f: Function, arguments: Any, *block: Val) -> None:
@@ -129,39 +122,25 @@ def _epilogue(nest: Nest, dtype: Any, f: Function, arguments: Any, *block: Val) 
 
 
 def _packed(
-    e: Emitter, array: np.ndarray, offset: int, batch: Sequence[Axis], k: Sequence[Axis], n: Axis
-) -> tuple[Val, list[Axis]]:
-    """A constant B as [batch, panel, k, column], made once; and the batch axes with its strides."""
-    width, own = gemm.panel_width(array.dtype), [axis for axis in batch if not is_(axis.b, 0)]
-    shape, strides = zip(*((axis.size, axis.b * array.itemsize) for axis in (*own, *k, n)), strict=True)
-    lead, depths, panels = shape[: len(own)], shape[len(own) : -1], -(-n.size // width)
-
-    def pack() -> np.ndarray:
-        target = aligned_empty((*lead, panels, *depths, width), array.dtype)
-        source = view_at(array.__array_interface__["data"][0] + offset * array.itemsize, shape, array.dtype, strides)
-        by_row, whole = np.moveaxis(target, len(lead), -2), n.size // width
-        by_row[..., :whole, :] = source[..., : whole * width].reshape(*shape[:-1], whole, width)
-        if whole < panels:
-            by_row[..., whole, :] = 0
-            by_row[..., whole, : n.size % width] = source[..., whole * width :]
-        return target
-
-    steps = iter(dense_strides([*lead, panels * math.prod(depths) * width]))
+    e: Emitter, literal: Literal, dtype: DType, offset: int, batch: Sequence[Axis], k: Sequence[Axis], n: Axis
+) -> tuple[Val, list[Axis]] | None:
+    """A constant B as [batch, panel, k, column], and the batch axes with its strides; None if it is not to be packed."""
+    own = [axis for axis in batch if not is_(axis.b, 0)]
+    shape, strides = zip(*((axis.size, axis.b) for axis in (*own, *k, n)), strict=True)
+    if is_(n.size, 1) or not all(map(known, (*shape, *strides))) or 0 in shape:
+        return None
+    assert isinstance(literal.layout, weights.Window)
+    window = weights.Window(literal.layout.offset + offset, shape, strides)
+    panels = weights.Panels(window, len(own), gemm.panel_width(dtype))
+    if math.prod(panels.shape) - math.prod(shape) > max(PADDING_BYTES // dtype.itemsize, math.prod(shape) // 8):
+        return None
+    steps = iter(dense_strides(panels.shape))
     batch = [axis if is_(axis.b, 0) else axis._replace(b=next(steps)) for axis in batch]
-    return e.literal(("packed", id(array), offset, shape, strides), pack).data, batch
-
-
-def is_worth_packing(e: Emitter, b: Tensor) -> bool:
-    if b.literal is None:
-        return False
-    chosen = e.shared.packed_weights
-    if id(b.literal) not in chosen and sum(chosen.values()) + b.literal.nbytes <= PACKING_BUDGET:
-        chosen[id(b.literal)] = b.literal.nbytes
-    return id(b.literal) in chosen
+    return e.address_of(Literal(literal.source, panels)), batch
 
 
 def matmul(e: Emitter, a: Tensor, b: Tensor, shape: Sequence[Int], epilogue: Epilogue) -> None:
-    b = b if is_worth_packing(e, b) else b.view(0, b.shape, b.strides)
+    b = b if b.literal in e.shared.packed else b.view(0, b.shape, b.strides)
     lead = shape[:-2]
     in_a, in_b = (broadcast_strides(e, x.shape[:-2], x.strides[:-2], lead) for x in (a, b))
     outer = [Axis(size, in_a[i], in_b[i], epilogue.strides(i)) for i, size in enumerate(lead)]

@@ -13,7 +13,7 @@ from typing import Any
 from xdsl.ir import SSAValue
 
 from pir.dialects.array import ArrayAddOp
-from pir.dialects.base import ViewOp
+from pir.dialects.base import Op, ViewOp
 from pir.dialects.control import IfOp, WhileOp, terminator
 from pir.dialects.internal import UnpinOp
 from pir.dialects.shape import BroadcastOp, TransposeOp
@@ -25,21 +25,23 @@ from pir.executor.compile.cpu import moves
 from pir.executor.compile.cpu.code import PTR, Int, Unit, Val
 from pir.executor.compile.cpu.emitter import Shared
 from pir.executor.compile.cpu.ops import OpEmitter
+from pir.executor.compile.cpu.support import PRODUCTS, kernel_for
 from pir.executor.compile.cpu.tensor import Operand, Tensor
 from pir.executor.compile.cpu.values import in_register, is_array
 from pir.executor.compile.instructions import (
     IfInstruction,
+    Instruction,
     InstructionList,
     NativeInstruction,
     OpInstruction,
     WhileInstruction,
     YieldInstruction,
 )
-from pir.executor.runtime.cpu.layout import Context, Header, NumPyArray
+from pir.executor.runtime.layout import Context, Header, NumPyArray
 
 SMALL = 16 << 10
 """Temporaries up to this size always go into the arena."""
-OPTIMISED_LINES = 20_000
+OPTIMISED_LINES = 60_000
 """A function with a loop gets LLVM's full code generator up to this size. Past it, compile time would not be linear."""
 
 
@@ -48,17 +50,20 @@ class NativeCode:
     name: str
     unit: Unit
     is_hot: bool
+    loop: Op | None
+    """The first loop in it."""
     arena_bytes: int
     arena_lower_bound: int
 
 
-def generate(shared: Shared, instruction: NativeInstruction, name: str) -> NativeCode:
+def native_code(shared: Shared, instruction: NativeInstruction, name: str) -> NativeCode:
     """The arena is held from entry to exit. Where that would raise the peak, only small temporaries go into it."""
     escaping = _escaping(instruction)
     region = _Region(shared, name, lambda value, size: value not in escaping, instruction)
     if region.arena_wastes_memory():
         region = _Region(shared, name, lambda value, size: value not in escaping and size <= SMALL, instruction)
-    return NativeCode(name, region.unit, region.is_hot, region.arena_bytes, arena.most_live(list(region.in_arena)))
+    bound = arena.most_live(list(region.in_arena))
+    return NativeCode(name, region.unit, region.is_hot, region.loop, region.arena_bytes, bound)
 
 
 def _escaping(instruction: NativeInstruction) -> set[SSAValue]:
@@ -86,11 +91,15 @@ def with_sources(values: set[SSAValue], code: InstructionList, views: bool = Tru
     return values
 
 
+def _has_product(instruction: Instruction) -> bool:
+    return any(isinstance(op, PRODUCTS) for op in instruction.op.walk())
+
+
 class _Region(OpEmitter):
     def __init__(self, shared: Shared, name: str, arena_takes: Any, instruction: NativeInstruction) -> None:
         super().__init__(shared, name, arena_takes)
         f, self.op = self.f, instruction.op
-        self.has_loop = False
+        self.loop: Op | None = None
         self.lopsided = 0
         """The most by which one branch of an If needs more of the arena than the other."""
         self.growing = {item.op for item in instruction.code.walk() if isinstance(item, OpInstruction) and item.grows}
@@ -106,8 +115,8 @@ class _Region(OpEmitter):
         size = Val(f, "<arena>", I64)
         block = f.branch(size > 0, lambda: self.take(size, None), lambda: self.borrowed)
         f.lines.append(f"{self.arena.ref} = getelementptr i8, {block.pointer(Header.DATA)}, i64 0")
+        self.last_product = next(filter(_has_product, reversed(instruction.code.instructions)), None)
         self.block(instruction.code)
-        self.forget([value for value in instruction.inputs if is_array(value)])  # it was given copies of these
         word = 2 * len(instruction.inputs)
         for value in instruction.outputs:
             for item in self._output(value):
@@ -118,7 +127,7 @@ class _Region(OpEmitter):
         f.lines.append("br label %exit")
         f.start("exit")
         f.call("PyEval_RestoreThread", None, self.context.pointer(Context.THREAD_STATE))
-        self.is_hot = self.has_loop and len(f.lines) < OPTIMISED_LINES
+        self.is_hot = self.loop is not None and len(f.lines) < OPTIMISED_LINES
         self.finish()
 
     def arena_wastes_memory(self) -> bool:
@@ -163,14 +172,18 @@ class _Region(OpEmitter):
             if isinstance(instruction, YieldInstruction):
                 return self._yield(instruction)
             if isinstance(instruction, OpInstruction):
-                self.emit(instruction)
-                continue
-            assert isinstance(instruction, IfInstruction | WhileInstruction)
-            results = self._if(instruction) if isinstance(instruction, IfInstruction) else self._while(instruction)
-            self.op = instruction.op
-            for value, x in zip(instruction.outputs, results, strict=True):
-                self.define(value, x)
-            self.forget(instruction.releases)
+                kernel = kernel_for(type(instruction.op))
+                assert kernel
+                self.emit(instruction, kernel.write)
+            else:
+                assert isinstance(instruction, IfInstruction | WhileInstruction)
+                results = self._if(instruction) if isinstance(instruction, IfInstruction) else self._while(instruction)
+                self.op = instruction.op
+                for value, x in zip(instruction.outputs, results, strict=True):
+                    self.define(value, x)
+                self.forget(instruction.releases)
+            if instruction is self.last_product:
+                self.f.call("pir_scratch", PTR, self.context, 0)
         return []
 
     def _yield(self, instruction: YieldInstruction) -> list[Operand]:
@@ -216,7 +229,7 @@ class _Region(OpEmitter):
         return results
 
     def _while(self, instruction: WhileInstruction) -> list[Operand]:
-        self.has_loop, carried, end = True, instruction.carried, instruction.body.instructions[-1]
+        self.loop, carried, end = self.loop or instruction.op, instruction.carried, instruction.body.instructions[-1]
         layouts = [self._layout(value) for value in end.inputs[1:]]
         keeps: list[frozenset[arena.Lifetime]] = []
 

@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 from pir.dialects.base import ViewOp
 from pir.dialects.internal import FusedOp
 from pir.executor.compile.cpu.support import PRODUCTS, can_hold, has_native_form
-from pir.executor.compile.cpu.values import in_register, is_array, is_fixed
+from pir.executor.compile.cpu.values import in_register, is_fixed
 from pir.executor.compile.instructions import (
     Instruction,
     InstructionList,
@@ -29,18 +29,18 @@ def make_kernels_native(region: InstructionList) -> None:
         for inner in instruction.regions:
             make_kernels_native(inner)
         if isinstance(instruction.op, (FusedOp, *PRODUCTS)) and has_native_form(instruction.op):
-            region.instructions[index] = _wrapped([instruction])
+            region.instructions[index] = wrapped([instruction])
 
 
 def make_regions_native(region: InstructionList, in_loop: bool = False) -> None:
     """Wraps each longest stretch that has a native form. An op without one leaves only the If and While ops around
     it to the interpreter."""
     instructions: list[Instruction] = []
-    for native, group in itertools.groupby(region.instructions, lambda item: _is_native(item, in_loop)):
+    for native, group in itertools.groupby(region.instructions, _is_native):
         stretch = list(group)
-        if native and _is_worth_a_call(stretch):
+        if native and (not in_loop or _is_worth_a_call(stretch)):
             instructions += [
-                _wrapped(stretch[i : i + MOST_INSTRUCTIONS]) for i in range(0, len(stretch), MOST_INSTRUCTIONS)
+                wrapped(stretch[i : i + MOST_INSTRUCTIONS]) for i in range(0, len(stretch), MOST_INSTRUCTIONS)
             ]
             continue
         for instruction in stretch:
@@ -54,18 +54,14 @@ def _all(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
     return InstructionList((), list(instructions)).walk()
 
 
-def _is_native(instruction: Instruction, in_loop: bool) -> bool:
+def _is_native(instruction: Instruction) -> bool:
     if isinstance(instruction, YieldInstruction):
         return False
-    members = list(_all([instruction]))
-    if not all(has_native_form(item.op) and all(map(can_hold, item.outputs)) for item in members):
-        return False
-    # A tensor array is copied as it crosses into native code. Once in every trip, that would be quadratic.
-    return not (in_loop and any(is_array(value) for item in members for value in (*item.inputs, *item.outputs)))
+    return all(has_native_form(item.op) and all(map(can_hold, item.outputs)) for item in _all([instruction]))
 
 
 def _is_worth_a_call(stretch: Sequence[Instruction]) -> bool:
-    """A native call costs as much as a few interpreted views or scalar ops."""
+    """A native call costs as much as a few interpreted views or scalar ops, which matters in a loop."""
     return len(stretch) > 4 or not all(map(_is_trivial, stretch))
 
 
@@ -75,7 +71,7 @@ def _is_trivial(instruction: Instruction) -> bool:
     return isinstance(instruction.op, ViewOp) or all(map(in_register, (*instruction.inputs, *instruction.outputs)))
 
 
-def _wrapped(stretch: Sequence[Instruction]) -> NativeInstruction:
+def wrapped(stretch: Sequence[Instruction]) -> NativeInstruction:
     defined: set[SSAValue] = set()
     released: set[SSAValue] = set()
     used: dict[SSAValue, None] = {}

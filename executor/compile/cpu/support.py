@@ -1,8 +1,11 @@
-"""Which ops have a native form."""
+"""The CPU's table of kernels: which ops have a native form, and what writes it."""
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from xdsl.ir import SSAValue
 
@@ -19,32 +22,59 @@ from pir.dialects.shape import DimOp, IotaOp
 from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
 from pir.dialects.types import F16, F32, F64, ArrayType, tensor_type, type_of
 from pir.executor.compile.cpu.gemm import MOST_AXES
-from pir.executor.runtime.cpu.host import host
+from pir.executor.compile.cpu.ops import OpEmitter
+from pir.executor.compile.cpu.tensor import Operand
+from pir.executor.runtime.cpu.host import converts_float16
 
 MOST_PHASES = 64
 """A transposed convolution is one product for each combination of positions within its strides."""
 
-_ALWAYS = (
-    *(IfOp, WhileOp, TerminatorOp, FusedOp, ElementwiseOp, ReduceOp, ViewOp, UnpinOp, DimOp, IotaOp, PoolOp),
-    *(ConcatOp, PadOp, SetSliceOp, GatherOp, ScatterOp, ArgExtremeOp, CumSumOp),
-    *(array.ArrayCreateOp, array.ArrayLengthOp, array.ArrayReadOp, array.ArrayAppendOp, array.ArrayWriteOp),
-    array.ArrayJoinOp,
-)
 PRODUCTS = (MatMulOp, conv.ConvOp, conv.ConvTransposeOp, conv.ConvFiltersOp)
+
+
+class Kernel(NamedTuple):
+    write: Callable[..., Sequence[Operand]]
+    accepts: Callable[[Any], bool] = lambda op: True
+
+
+def _is_float_product(op: Op) -> bool:
+    result = tensor_type(op.result)
+    phases = math.prod(op.strides) if isinstance(op, conv.ConvTransposeOp) else 1
+    return result.dtype in (F32, F64) and len(result.shape) <= MOST_AXES and phases <= MOST_PHASES
+
+
+KERNELS: dict[type[Op], Kernel] = {
+    **dict.fromkeys((FusedOp, ElementwiseOp, ReduceOp, PoolOp), Kernel(OpEmitter.nest)),
+    **dict.fromkeys(PRODUCTS, Kernel(OpEmitter.nest, _is_float_product)),
+    **dict.fromkeys((ArgExtremeOp, CumSumOp), Kernel(OpEmitter.along_axis)),
+    array.ArrayOp: Kernel(OpEmitter.tensor_array),
+    ConcatOp: Kernel(OpEmitter.concat),
+    DimOp: Kernel(OpEmitter.dim),
+    GatherOp: Kernel(OpEmitter.gather),
+    IotaOp: Kernel(OpEmitter.iota),
+    PadOp: Kernel(OpEmitter.pad),
+    ScatterOp: Kernel(OpEmitter.scatter),
+    SetSliceOp: Kernel(OpEmitter.set_slice),
+    UnpinOp: Kernel(OpEmitter.unpin),
+    ViewOp: Kernel(OpEmitter.view),
+}
+"""A row serves the subclasses too. A composite op that has one is not expanded."""
+
+
+@functools.cache
+def kernel_for(kind: type[Op]) -> Kernel | None:
+    return next((KERNELS[base] for base in kind.__mro__ if base in KERNELS), None)
 
 
 def can_hold(value: SSAValue) -> bool:
     type_ = type_of(value)
     ranked = type_.empty or type_.element.ranked if isinstance(type_, ArrayType) else type_.ranked
-    return ranked and (type_.dtype != F16 or host().converts_float16)
+    return ranked and (type_.dtype != F16 or converts_float16())
 
 
 def has_native_form(op: Op) -> bool:
     """For an If or a While, this says nothing of the ops inside."""
     if not all(map(can_hold, (*op.operands, *op.results))):
         return False
-    if isinstance(op, PRODUCTS):
-        result = tensor_type(op.result)
-        phases = math.prod(op.strides) if isinstance(op, conv.ConvTransposeOp) else 1
-        return result.dtype in (F32, F64) and len(result.shape) <= MOST_AXES and phases <= MOST_PHASES
-    return isinstance(op, _ALWAYS) or (isinstance(op, array.ArrayPopOp) and len(op.operands) == 1)
+    kernel = kernel_for(type(op))
+    return kernel.accepts(op) if kernel else isinstance(op, IfOp | WhileOp | TerminatorOp)

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
 
 from pir.dialects.sizes import Spec, dense_strides, is_, known
 from pir.dialects.types import DType
+from pir.executor.artifact import Literal
 from pir.executor.compile.arena import Lifetime
 from pir.executor.compile.cpu.code import Int, Val, same
 
@@ -33,8 +30,8 @@ class Tensor:
     """Its place in the arena, if that is certain."""
     keeps: frozenset[Lifetime] = field(default=frozenset())
     """Every statically sized allocation that it may be a view of."""
-    literal: np.ndarray | None = None
-    """Its elements, if it is a constant or a weight that never changes."""
+    literal: Literal | None = None
+    """Where its elements are, if it is a constant or a weight that never changes."""
 
     @property
     def spec(self) -> Spec:
@@ -94,11 +91,3 @@ def row_major(rank: int) -> Order:
 
 def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1)
-
-
-_ALL_MEMORY: Any = (ctypes.c_char * (1 << 62)).from_address(1)
-
-
-def view_at(address: int, shape: Sequence[int], dtype: DType, strides: Sequence[int] | None = None) -> np.ndarray:
-    """An array on memory that something else keeps alive. `strides` are in bytes."""
-    return np.ndarray(shape, dtype, _ALL_MEMORY, address - 1, strides)

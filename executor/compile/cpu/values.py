@@ -13,12 +13,14 @@ from pir.dialects.constant import ConstantOp, WeightOp, is_literal
 from pir.dialects.sizes import Spec, dense_strides, known
 from pir.dialects.types import ArrayType, tensor_type
 from pir.executor.compile.cpu import moves
-from pir.executor.compile.cpu.code import WORD, Int, Val
+from pir.executor.compile.cpu.code import Int, Val
 from pir.executor.compile.cpu.emitter import Emitter
-from pir.executor.compile.cpu.runtime import retain
 from pir.executor.compile.cpu.tensor import Operand, Order, Tensor
 from pir.executor.compile.instructions import OpInstruction
-from pir.executor.runtime.cpu.layout import Header
+from pir.executor.runtime.array_rules import retain
+from pir.executor.runtime.layout import WORD, Header
+from pir.ownership import may_take_over
+from pir.weights import Window
 
 
 def is_array(value: SSAValue) -> bool:
@@ -49,10 +51,13 @@ class ValueEmitter(Emitter):
             return self.values[value]
         op = value.owner
         assert isinstance(op, ConstantOp | WeightOp)
-        elements = op.array if isinstance(op, ConstantOp) else self.shared.weights[op.key]
+        elements = self.shared.literals.elements(op)
         if elements.size == 1 and elements.item() == elements.item():  # a NaN's bits would not survive as text
             return self.f.constant(elements.item(), elements.dtype)
-        tensor = self.literal(id(elements), lambda: elements if elements.flags.aligned else elements.copy())
+        literal = self.shared.literals.of(op)
+        window = literal.layout
+        assert isinstance(window, Window)
+        tensor = Tensor(self.address_of(literal), window.shape, window.strides, elements.dtype, literal=literal)
         return self.f.load(tensor.data, tensor.dtype) if elements.size == 1 else tensor
 
     def tensor(self, value: SSAValue, cell: int = 0) -> Tensor:
@@ -93,7 +98,7 @@ class ValueEmitter(Emitter):
             if isinstance(x, Tensor):
                 self.release(x)
             elif x is not None and is_array(value):
-                self.f.call("pir_release_array", None, self.context, x)
+                self.f.call("pir_array_release", None, self.context, x)
 
     def reference(self, value: SSAValue, dying: Sequence[SSAValue]) -> Operand:
         """A reference of the caller's own. A dying value gives up its own, so that the count stays as it is."""
@@ -119,7 +124,7 @@ class ValueEmitter(Emitter):
         """The arena is held whole, so taking over a part of it for a size that only the run knows wastes nothing."""
         if x.home is None or self.holders[x.home] != 1:
             return False
-        return not known(nbytes) or x.home.size <= 2 * nbytes + 64
+        return not known(nbytes) or bool(may_take_over(x.home.size, nbytes))
 
     def output(
         self,
@@ -168,7 +173,7 @@ class ValueEmitter(Emitter):
                 owner[Header.COUNT], owner[Header.ORIGIN] = 2, self.origin(value)
                 return x.data, owner
 
-            alone = (owner[Header.COUNT] == 1) & (owner[Header.SIZE] // 2 <= nbytes + 32)
+            alone = (owner[Header.COUNT] == 1) & may_take_over(owner[Header.SIZE], nbytes)
             return self.f.branch(fits & alone, take_over, lambda: claim(options[1:]))
 
         data, owner = claim(options[:3])

@@ -86,4 +86,10 @@ def _slide(
 
     arguments = image, weights, streams, positions, [value(size) for size in x.shape[2:]], value(shape[1]), lanes
     cycles = e.product(shape) // vector_lanes() * (2 * math.prod(window.kernel) + 4)
-    e.launch(("window", window, epilogue.nest.signature()), arguments, kernel, math.prod(positions), cycles)
+    e.launch(
+        ("window", window, epilogue.nest.signature()),
+        arguments,
+        kernel,
+        e.unless_empty(shape, math.prod(positions)),
+        cycles,
+    )

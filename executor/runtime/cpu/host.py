@@ -1,63 +1,101 @@
-"""What the generated code may assume about this machine."""
+"""This machine, as generated code sees it. Finding out needs no LLVM."""
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import importlib
+import itertools
 import os
-from dataclasses import dataclass
+import sys
 
+from pir.executor.artifact import Host
 
-@dataclass(frozen=True)
-class Host:
-    triple: str
-    cpu: str
-    features: str
+_NUMPY = importlib.import_module("numpy._core._multiarray_umath")
 
-    def has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
+FEATURES = {
+    "sse3": ("SSE3", ""),
+    "ssse3": ("SSSE3", "sse3"),
+    "sse4.1": ("SSE41", "ssse3"),
+    "sse4.2": ("SSE42", "sse4.1"),
+    "popcnt": ("POPCNT", ""),
+    "bmi": ("BMI", ""),
+    "bmi2": ("BMI2", ""),
+    "lzcnt": ("LZCNT", ""),
+    "avx": ("AVX", "sse4.2"),
+    "f16c": ("F16C", "avx"),
+    "fma": ("FMA3", "avx"),
+    "avx2": ("AVX2", "avx"),
+    "avx512f": ("AVX512F", "avx2 f16c fma"),
+    "avx512cd": ("AVX512CD", "avx512f"),
+    "avx512dq": ("AVX512DQ", "avx512f"),
+    "avx512vl": ("AVX512VL", "avx512f"),
+    "avx512bw": ("AVX512BW", "avx512f"),
+    "avx512vbmi": ("AVX512VBMI", "avx512bw"),
+    "avx512vnni": ("AVX512VNNI", "avx512f"),
+}
+"""All that code may use beyond plain x86-64, by LLVM's name: NumPy's name, which asks the CPU itself, and the features
+that it builds on. Code for any other architecture uses only its base."""
 
-    @property
-    def is_x86(self) -> bool:
-        return self.triple.startswith("x86_64")
-
-    @functools.cached_property
-    def vector_bytes(self) -> int:
-        return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
-
-    @functools.cached_property
-    def registers(self) -> int:
-        """How many vector registers there are."""
-        return 16 if self.is_x86 and not self.has("avx512f") else 32
-
-    @functools.cached_property
-    def converts_float16(self) -> bool:
-        return self.has("f16c") or self.triple.startswith(("aarch64", "arm64"))
+BLAS_FUNCTIONS = ("cblas_sgemm", "cblas_dgemm", "openblas_get_num_threads", "openblas_set_num_threads")
 
 
 @functools.cache
 def host() -> Host:
-    """This machine. `PIR_CPU_FEATURES`, such as "-avx512f" or "-avx,-f16c", turns some of its features off."""
-    import llvmlite.binding as llvm
-
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    try:
-        features = dict(llvm.get_host_cpu_features())
-    except RuntimeError:
-        features = {}
-    off = tuple(name[1:] for name in os.environ.get("PIR_CPU_FEATURES", "").split(",") if name.startswith("-"))
-    on = sorted(name for name, present in features.items() if present and not (off and name.startswith(off)))
-    # A feature turns on those that it builds on, so the ones to be off must come last.
-    flags = [*(f"+{name}" for name in on), *(f"-{name}" for name in sorted(features.keys() - on))]
-    return Host(llvm.get_process_triple(), llvm.get_host_cpu_name(), ",".join(flags))
+    """`PIR_CPU_FEATURES`, such as "-avx512f" or "-avx,-f16c", turns some of the CPU's features off."""
+    off = tuple(name.strip()[1:] for name in os.environ.get("PIR_CPU_FEATURES", "").split(",") if "-" in name)
+    features: set[str] = set()
+    for name, (numpy_name, needs) in FEATURES.items():
+        if _NUMPY.__cpu_features__.get(numpy_name) and not name.startswith(off) and features >= {*needs.split()}:
+            features.add(name)
+    machine = os.uname().machine if hasattr(os, "uname") else os.environ.get("PROCESSOR_ARCHITECTURE", "")
+    return Host(f"{sys.platform} {machine} {object.__basicsize__}", frozenset(features), openblas()[0])
 
 
-def usable_cores() -> int:
-    """The cores that this process may run on, within its container's CPU quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        with open("/sys/fs/cgroup/cpu.max") as file:
-            quota, period = map(int, file.read().split())
-    except (OSError, ValueError):
-        return cores
-    return max(1, min(cores, -(-quota // period)))
+def shortfall(wanted: Host) -> str:
+    """Why code that was made for `wanted` cannot run here; "" if it can."""
+    here = host()
+    if wanted.system != here.system:
+        return "it was compiled for another kind of system"
+    if missing := wanted.features - here.features:
+        return f"this CPU lacks {', '.join(sorted(missing))}"
+    return "it was compiled for another build of NumPy" * (wanted.blas_bits not in (0, here.blas_bits))
+
+
+@functools.cache
+def openblas() -> tuple[int, dict[str, int]]:
+    """The width of the integers of NumPy's OpenBLAS, and its functions, whose own names depend on the build."""
+    library = numpy_library()
+    for prefix, suffix in itertools.product(("scipy_", ""), ("64_", "")):
+        found = {f"pir_{name}": address_in(library, f"{prefix}{name}{suffix}") for name in BLAS_FUNCTIONS}
+        if all(found.values()):
+            return 64 if suffix else 32, found
+    return 0, {}
+
+
+@functools.cache
+def numpy_library() -> ctypes.CDLL:
+    """It links to BLAS and to the math library, which the interpreter itself may lack."""
+    return ctypes.CDLL(_NUMPY.__file__)
+
+
+def address_in(library: ctypes.CDLL, name: str) -> int:
+    """0 if the library, and those that it links to, lack the function."""
+    return ctypes.cast(getattr(library, name, None) or 0, ctypes.c_void_p).value or 0
+
+
+def is_x86() -> bool:
+    return host().system.split()[1] in ("x86_64", "amd64", "AMD64")
+
+
+def vector_bytes() -> int:
+    features = host().features
+    return 64 if "avx512f" in features else 32 if "avx" in features else 16
+
+
+def vector_registers() -> int:
+    return 16 if is_x86() and "avx512f" not in host().features else 32
+
+
+def converts_float16() -> bool:
+    return "f16c" in host().features or host().system.split()[1].lower() in ("aarch64", "arm64")

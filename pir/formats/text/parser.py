@@ -26,7 +26,7 @@ from pir.dialects.verify import MAX_OPS, check_count, check_depth, misplaced
 from pir.errors import LoadError, PirError, Place, VerifyError, suggestion
 from pir.formats.text import MAX_CONSTANT_BYTES
 from pir.formats.text.literals import array_of, element_bytes, literal_bytes
-from pir.formats.text.scanner import Scanner
+from pir.formats.text.type_scanner import TypeScanner
 from pir.formats.text.weights import read_beside, read_table
 from pir.units import format_bytes
 
@@ -37,11 +37,11 @@ def parse(text: str, path: Path | None, first_line: int = 1) -> Module:
     file = str(path or "<stdin>")
     if text.count("pir.") > MAX_OPS:  # counting takes a moment, where parsing up to the limit would take minutes
         check_count(_OP_OR_SKIPPED.findall(text).count("pir.") - 1, Place(file))
-    return _Parser(Scanner(text, file, first_line), path).program()
+    return _Parser(TypeScanner(text, file, first_line), path).program()
 
 
 class _Parser:
-    def __init__(self, scanner: Scanner, path: Path | None) -> None:
+    def __init__(self, scanner: TypeScanner, path: Path | None) -> None:
         self.s, self.path = scanner, path
         self.weights: dict[str, np.ndarray] = {}
         self.declared: dict[str, WeightOp] = {}

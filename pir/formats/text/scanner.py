@@ -1,4 +1,4 @@
-"""Reads tokens, types and literals from text, and knows the line and column of each."""
+"""Reads tokens and literals from text, and knows the line and column of each."""
 
 from __future__ import annotations
 
@@ -9,21 +9,20 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from pir.dialects.types import DTYPES, MAX_ELEMENTS, MAX_RANK, ArrayType, DType, TensorType, Type
-from pir.errors import LoadError, Place, suggestion
+from pir.errors import LoadError, Place
 from pir.formats.text import MAX_LISTED
+from pir.ports import MAX_RANK
 
 T = TypeVar("T")
 
 _BLANK = re.compile(r"(?:[\s\ufeff\u200b]+|//[^\n]*)*+")
-_WORD = re.compile(r"[A-Za-z_][\w.]*")
+WORD = re.compile(r"[A-Za-z_][\w.]*")
 _NAME = r"(?:[\w.$]|[^\x00-\x7f\s\ufeff\u200b])++"
 _VALUE = re.compile(f"%{_NAME}")
 _STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"')
 _NUMBER = re.compile(
     r"(?:0x[0-9A-Fa-f]+|[-+]?(?:inf|nan|(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?)|true|false)(?![\w.])", re.ASCII
 )
-_SIZE = re.compile(r"(\d++|[?*])\s*+x", re.ASCII)
 _LISTS = re.compile(r"\[(?:[^:{}=%/]++|//[^\n]*)*+")
 _FOUND = re.compile(r"[\w.%]{1,30}|\S")
 
@@ -70,7 +69,7 @@ class Scanner:
 
     def accept(self, mark: str) -> bool:
         """Takes a punctuation mark or a whole word, if it comes next."""
-        if not self.at(mark) or (mark[0].isalpha() and self._peek(_WORD) != mark):
+        if not self.at(mark) or (mark[0].isalpha() and self._peek(WORD) != mark):
             return False
         self._advance(self.position + len(mark))
         return True
@@ -90,7 +89,7 @@ class Scanner:
         return token
 
     def word(self, what: str) -> str:
-        return self._take(_WORD, what)
+        return self._take(WORD, what)
 
     def value_name(self) -> str:
         return self._take(_VALUE, "a value such as %x")[1:]
@@ -151,41 +150,3 @@ class Scanner:
         if depth > MAX_RANK:
             raise LoadError(f"lists are nested more than {MAX_RANK} deep", self.place())
         return self.items("]", lambda: self.literal(depth + 1)) if self.accept("[") else self.number()
-
-    def dtype(self) -> DType:
-        start = self.position
-        if (name := self.word("an element type such as f32")) not in DTYPES:
-            spellings = {str(dtype): short for short, dtype in DTYPES.items()}
-            advice = f"write {spellings[name]}" if name in spellings else f"there are {', '.join(DTYPES)}"
-            raise LoadError(f"unknown element type {name!r}; {advice}", self.place(start))
-        return DTYPES[name]
-
-    def type(self) -> Type:
-        if not self.accept("array"):
-            return self.tensor_type()
-        self.expect("<")
-        element = self.tensor_type() if self.at("tensor") else self.dtype()
-        self.expect(">")
-        return ArrayType(element)
-
-    def tensor_type(self) -> TensorType:
-        start = self.position
-        if not self.accept("tensor"):
-            error = self.expected("a type such as tensor<2x?xf32>")
-            raise LoadError(error.message + suggestion(self._peek(_WORD) or "", ["tensor", "array"]), error.place)
-        self.expect("<")
-        sizes = []
-        while match := _SIZE.match(self.text, self.position):
-            sizes.append(match.group(1).lstrip("0") or "0")
-            self._advance(match.end())
-        dtype = self.dtype()
-        self.expect(">")
-        if sizes == ["*"]:
-            return TensorType(dtype, None)
-        if "*" in sizes or len(sizes) > MAX_RANK:
-            raise LoadError(f"a shape is '*' alone, or at most {MAX_RANK} sizes", self.place(start))
-        if math.prod(int(size[:20]) or 1 for size in sizes if size != "?") > MAX_ELEMENTS:
-            raise LoadError(
-                f"a tensor may have at most {MAX_ELEMENTS:,} elements, which is the limit", self.place(start)
-            )
-        return TensorType(dtype, (None if size == "?" else int(size) for size in sizes))

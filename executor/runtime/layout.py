@@ -1,5 +1,12 @@
 """The records that Python and native code share. Each is an array of 64-bit words, and these are the positions."""
 
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+WORD = 8
 STASH_LISTS = 61
 DETAIL_WORDS = 128
 
@@ -13,23 +20,14 @@ class Header:
 class Context:
     """The state of the native calls of one pool."""
 
-    LIVE, PEAK, THREADS, FUEL, SITE, CALLBACK, THREAD_STATE, POISON, FAULT, BORROWED = range(10)
-    """`BORROWED` is a header whose count is never 1, for storage that is not the pool's."""
+    LIVE, PEAK, THREADS, FUEL, SITE, CALLBACK, THREAD_STATE, POISON, FAULT, ASKED_AT, SCRATCH, BORROWED = range(12)
+    """`SCRATCH` is the products' block, or null. `BORROWED` is a header whose count is never 1, for storage that is not
+    the pool's."""
     STASH = BORROWED + Header.WORDS
     """Lists of free blocks, by a hash of their size."""
     DETAILS = STASH + STASH_LISTS
     """The numbers for the message of a failed check."""
     WORDS = DETAILS + DETAIL_WORDS
-
-
-class ArrayData:
-    """The block of a tensor array. An entry is a scalar itself; or a header, an address and the sizes of a dense tensor."""
-
-    LENGTH, ENTRY_WORDS, ENTRIES = range(3)
-
-
-def entry_words(rank: int) -> int:
-    return 2 + rank if rank else 1
 
 
 class NumPyArray:
@@ -39,5 +37,9 @@ class NumPyArray:
     SIZES, STRIDES = DATA + 2, DATA + 3
 
 
-FULL_TANK = 40_000_000
-"""About how many cycles native code runs before it lets Python look for Ctrl-C and the time limit."""
+ALL_MEMORY: Any = (ctypes.c_char * (1 << 62)).from_address(WORD)
+
+
+def view_at(address: int, shape: Sequence[int], dtype: np.dtype[Any], strides: Sequence[int] | None = None) -> Any:
+    """An array on memory that something else keeps alive. `strides` are in bytes."""
+    return np.ndarray(shape, dtype, ALL_MEMORY, address - WORD, strides)

@@ -1,0 +1,199 @@
+"""What the compiler hands to the runtime. It is data: numbers, text and bytes, with no IR in it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pir.errors import Place
+from pir.ports import Port
+from pir.weights import Panels, Window
+
+SlotNumbers = tuple[int, ...]
+
+
+class Label(NamedTuple):
+    """An op of the user's program, for messages."""
+
+    op: str
+    place: Place
+
+
+@dataclass(eq=False)
+class Origin:
+    """The value for which a buffer is taken, for messages. Without a `maker` it is an input or an output."""
+
+    name: str
+    type: str
+    maker: Label | None
+
+
+# Instructions
+
+
+@dataclass(eq=False)
+class Block:
+    on_entry: SlotNumbers
+    """The slots that are released before the first instruction."""
+    instructions: list[Record]
+
+
+@dataclass(eq=False)
+class Record:
+    """An instruction, with slots in place of values."""
+
+    label: Label
+    inputs: SlotNumbers
+    outputs: SlotNumbers
+    releases: SlotNumbers
+
+
+@dataclass(eq=False)
+class Move(Record):
+    """A yield."""
+
+
+@dataclass(eq=False)
+class Branch(Record):
+    then: Block
+    otherwise: Block
+
+
+@dataclass(eq=False)
+class Loop(Record):
+    """`enter` and the body's last instruction both write the condition, and then the loop values."""
+
+    enter: Move
+    body: Block
+    shortcut: Callable[[Any], bool] | None = None
+    """A device's own way to run the whole loop, which says whether it did. Like `Bound`, it cannot be stored."""
+
+
+@dataclass(eq=False)
+class Call(Record):
+    """Calls a function of the machine code, which takes over the inputs in `releases`."""
+
+    function: str
+    results: tuple[tuple[np.dtype[Any], int | None], ...]
+    """The dtype and the rank of each output. A tensor array has no rank."""
+
+
+@dataclass(eq=False)
+class Reference(Record):
+    """Runs the reference kernel of the op with the number `op`."""
+
+    op: int
+    origins: tuple[Origin, ...]
+    reuses: tuple[SlotNumbers, ...]
+    """For each output, the inputs whose memory it may take."""
+    grows: bool
+
+
+@dataclass(eq=False)
+class Bound(Record):
+    """A step that a device made while compiling. An artifact that has one cannot be stored."""
+
+    step: Callable[[Any], None]
+
+
+# Weights
+
+
+class Literal(NamedTuple):
+    """Where a constant tensor comes from: a weight by name, or by number one of those that the compiler made."""
+
+    source: str | int
+    layout: Window | Panels
+
+
+# Machine code
+
+
+@dataclass(frozen=True)
+class Hole:
+    """Stands where a number is known only in the run."""
+
+    dtype: str
+
+
+class ErrorSite(NamedTuple):
+    """A point where machine code can fail. Without a message, Python has raised the error."""
+
+    label: Label
+    message: str = ""
+    details: Any = ()
+    out_of_memory: bool = False
+
+
+class Host(NamedTuple):
+    """What machine code assumes of the machine."""
+
+    system: str
+    """The operating system, the architecture, and the layout of Python's objects."""
+    features: frozenset[str]
+    blas_bits: int
+    """The width of the integers of NumPy's OpenBLAS; 0 if there is none."""
+
+
+@dataclass
+class MachineCode:
+    host: Host
+    routines: list[bytes]
+    """Object files that all programs share. Each may call those before it."""
+    objects: list[bytes]
+    literals: list[Literal | None]
+    """The table of arrays that the code reads."""
+    sites: list[ErrorSite]
+    origins: list[Origin | None]
+    is_parallel: bool
+    arena_bytes: int
+    """The size of the largest arena."""
+    arena_lower_bound: int
+    """The most bytes that are live in that arena at once."""
+
+
+# Fitting a memory limit
+
+
+class Fit(NamedTuple):
+    """How much a gradient program recomputes."""
+
+    spacing: str | None
+    """How loops are checkpointed: "growing" or "halving"."""
+    share: float | None
+    """The part of the limit that straight-line code is planned for: 0 for as little as can be, None for no plan."""
+    shapes: tuple[tuple[int, ...] | None, ...] = ()
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """What a `Fit` made of a program. Two are equal if they are the same program."""
+
+    spacing: str | None
+    untouched: bool
+    order: tuple[int, ...]
+    peak: int = field(compare=False)
+    met: Fit = field(compare=False)
+    """The fit that this comes to: one whose share is too small gets the leanest order."""
+
+
+@dataclass
+class Artifact:
+    inputs: list[tuple[Port, int, Origin]]
+    outputs: list[tuple[Port, int, Origin]]
+    """Each with its slot."""
+    body: Block
+    slots: int
+    on_device: frozenset[int]
+    """The slots whose tensors are in the device's memory, and not the host's."""
+    literals: dict[int, Literal]
+    """What the slots of constants and weights hold when a run starts."""
+    code: MachineCode | None
+    calls_blas: bool
+    """Whether a product runs on its reference kernel."""
+    fitted: Fitted | None
+    notes: list[str]
+    """What the user should be told, such as that a loop was too large to optimise."""

@@ -1,0 +1,42 @@
+"""What the compiler needs of a device. The base class is the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from xdsl.ir import SSAValue
+
+from pir.dialects.program import Module
+from pir.executor.compile.cpu import segments
+from pir.executor.compile.cpu.support import has_native_form
+from pir.executor.compile.instructions import Instruction, Plan
+from pir.executor.compile.slots import Slots
+from pir.executor.options import Options
+from pir.executor.runtime.frame import Frame, Step
+from pir.passes.pipeline import Target
+
+
+class Backend:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.on_device: set[SSAValue] = set()
+        """The values that do not live on the host."""
+
+    def target(self) -> Target:
+        """What the passes need to know."""
+        return Target("cpu", has_native_form if self.options.opt_level else lambda op: False)
+
+    def group(self, module: Module, plan: Plan) -> None:
+        """Replaces stretches of instructions by the ones that run them. The CPU compiles each plain `NativeInstruction`."""
+        if self.options.opt_level == 2 and self.options.native_regions:
+            segments.make_regions_native(plan.body)
+        elif self.options.opt_level:
+            segments.make_kernels_native(plan.body)
+
+    def bind(self, instruction: Instruction, slots: Slots) -> Step | None:
+        """The device's own step for an instruction; None leaves it to the runtime."""
+        return None
+
+    def shortcut(self, loop: Instruction, slots: Slots) -> Callable[[Frame], bool] | None:
+        """What to try before the interpreter drives a While."""
+        return None

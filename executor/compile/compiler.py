@@ -1,0 +1,137 @@
+"""One compilation: the passes, lowering and code generation, from a module to an artifact."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from pir.dialects.base import Op
+from pir.dialects.constant import ConstantOp, WeightOp
+from pir.dialects.control import ProgramOp, walk
+from pir.dialects.conv import ConvolutionOp
+from pir.dialects.linalg import MatMulOp
+from pir.dialects.program import Module
+from pir.dialects.types import ArrayType, type_of
+from pir.executor.artifact import Artifact, Block, Bound, Branch, Call, Fit, Fitted, Loop, Move, Record
+from pir.executor.compile.backend import Backend
+from pir.executor.compile.cpu import generate
+from pir.executor.compile.fit import Fitter
+from pir.executor.compile.instructions import (
+    IfInstruction,
+    Instruction,
+    InstructionList,
+    NativeInstruction,
+    OpInstruction,
+    Plan,
+    WhileInstruction,
+    YieldInstruction,
+)
+from pir.executor.compile.literals import Literals
+from pir.executor.compile.lower import lower
+from pir.executor.compile.slots import Slots
+from pir.passes.autodiff import has_gradients
+from pir.passes.pipeline import optimise
+from pir.weights import Weight, WeightTable
+
+
+@dataclass
+class Compilation:
+    artifact: Artifact
+    made: list[Weight]
+    """The constants, and what was folded."""
+    ops: list[Op]
+    """The ops that run on reference kernels."""
+
+    # For tools: what the artifact was made from.
+    module: Module
+    plan: Plan
+    slots: Slots
+    instructions: dict[Record, Instruction]
+
+
+class Lowered:
+    """A program after the passes, as an instruction list that is grouped for its device."""
+
+    def __init__(
+        self, op: ProgramOp, weights: WeightTable, backend: Backend, fit: Fit, tried: Collection[Fitted] = ()
+    ) -> None:
+        """Takes `op` over."""
+        self.module = module = Module(op, weights.arrays())
+        self.backend, options = backend, backend.options
+        self.ports = module.program().inputs, module.program().outputs
+        trainable = {item.key for item in walk(module.body) if isinstance(item, WeightOp) and item.trainable}
+        flipped = {name for name, entry in weights.entries.items() if entry.transposed}
+        self.literals = Literals(module.weights, [name for name in weights if name not in trainable], flipped)
+
+        limited = options.memory_limit is not None
+        self.fitter = Fitter(module, options, fit, tried) if limited and has_gradients(module) else None
+        optimise(module, backend.target(), options.opt_level, options.inplace, limited, self.fitter)
+        self.plan = lower(module, inplace=options.inplace and options.opt_level > 0)
+        backend.group(module, self.plan)
+        self.slots = Slots()
+
+    def generated(self) -> generate.Generated | None:
+        """The LLVM IR of the instructions that the CPU runs natively, if there are any."""
+        poison = self.backend.options.pool(None).poisons
+        return generate.generate(self.module, self.plan, self.literals, self.slots, poison)
+
+
+def finish(lowered: Lowered) -> Compilation:
+    module, plan, slots, generated = lowered.module, lowered.plan, lowered.slots, lowered.generated()
+    code = generated.machine_code() if generated else None
+    writer = _Writer(lowered.backend, slots, generated.functions if generated else {})
+    inputs, outputs = (
+        [(port, slots[value], slots.origin(value)) for port, value in zip(ports, values, strict=True)]
+        for ports, values in zip(lowered.ports, (plan.inputs, plan.outputs), strict=True)
+    )
+    body = writer.block(plan.body)
+    stored = (op for op in walk(module.body) if isinstance(op, ConstantOp | WeightOp))
+    literals = {slots[op.result]: lowered.literals.of(op) for op in stored if op.result in slots}
+    artifact = Artifact(
+        inputs=inputs,
+        outputs=outputs,
+        body=body,
+        slots=len(slots),
+        on_device=frozenset(slot for value, slot in slots.items() if value in lowered.backend.on_device),
+        literals=literals,
+        code=code,
+        calls_blas=any(isinstance(op, MatMulOp | ConvolutionOp) for op in writer.ops),
+        fitted=lowered.fitter.outcome if lowered.fitter else None,
+        notes=generated.notes if generated else [],
+    )
+    used = {literal.source for literal in (*literals.values(), *(code.literals if code else ())) if literal}
+    return Compilation(artifact, lowered.literals.finish(used), writer.ops, module, plan, slots, writer.instructions)
+
+
+class _Writer:
+    """Writes instructions as records."""
+
+    def __init__(self, backend: Backend, slots: Slots, functions: dict[NativeInstruction, str]) -> None:
+        self.backend, self.slots, self.functions = backend, slots, functions
+        self.ops: list[Op] = []
+        self.instructions: dict[Record, Instruction] = {}
+
+    def block(self, region: InstructionList) -> Block:
+        records = {self.record(instruction): instruction for instruction in region.instructions}
+        self.instructions |= records
+        return Block(self.slots.of(region.on_entry), list(records))
+
+    def record(self, instruction: Instruction) -> Record:
+        slots = self.slots
+        if step := self.backend.bind(instruction, slots):
+            return Bound(*slots.fields(instruction), step)
+        if isinstance(instruction, YieldInstruction):
+            return Move(*slots.fields(instruction))
+        if isinstance(instruction, IfInstruction):
+            then, otherwise = map(self.block, instruction.branches)
+            return Branch(*slots.fields(instruction), then, otherwise)
+        if isinstance(instruction, WhileInstruction):
+            enter, body = Move(*slots.fields(instruction.enter)), self.block(instruction.body)
+            return Loop(*slots.fields(instruction), enter, body, self.backend.shortcut(instruction, slots))
+        if isinstance(instruction, NativeInstruction):
+            types = map(type_of, instruction.outputs)
+            results = tuple((t.dtype, None if isinstance(t, ArrayType) else len(t.shape)) for t in types)
+            return Call(*slots.fields(instruction), self.functions[instruction], results)
+        assert isinstance(instruction, OpInstruction)
+        self.ops.append(instruction.op)
+        return slots.reference(instruction, len(self.ops) - 1)

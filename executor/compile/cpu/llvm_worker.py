@@ -1,0 +1,48 @@
+"""LLVM IR to machine code. It imports nothing of pir, so that it starts quickly as a process of its own.
+
+As a script it answers each pickled tuple of arguments on standard input with the pickled result.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import pickle
+import signal
+import sys
+from typing import Any
+
+import llvmlite.binding as llvm
+
+
+def new_machine(features: str, optimise: bool) -> Any:
+    """It has only `features` beyond the base of the architecture, so that it is known exactly what the code needs."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    triple = llvm.get_process_triple()
+    cpu = "x86-64" if triple.startswith("x86_64") else "generic"
+    return llvm.Target.from_triple(triple).create_target_machine(cpu, features, 2 * optimise, jit=True)
+
+
+_machine = functools.cache(new_machine)
+
+
+def translate(text: str, features: str, optimise: bool, assembly: bool = False) -> bytes:
+    machine = _machine(features, optimise)
+    tuned = text.replace(") nounwind {", f') nounwind "tune-cpu"="{llvm.get_host_cpu_name()}" {{')
+    with llvm.create_context() as context, llvm.parse_assembly(tuned, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        return str(machine.emit_assembly(module)).encode() if assembly else bytes(machine.emit_object(module))
+
+
+def serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with contextlib.suppress(EOFError):
+        while True:
+            pickle.dump(translate(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,22 @@
+"""The code that a program compiles to, as text."""
+
+from __future__ import annotations
+
+from pir.dialects.program import Module, Program
+from pir.executor.artifact import Fit
+from pir.executor.compile.backend import Backend
+from pir.executor.compile.compiler import Lowered
+from pir.executor.compile.cpu import jit
+from pir.executor.compile.cpu.code import Unit
+from pir.executor.options import Options
+from pir.weights import WeightTable
+
+
+def native_listing(program: Program, opt_level: int, assembly: bool) -> str:
+    """One module of LLVM IR, or its assembly, with the regions and their kernels. Shared routines are only declared."""
+    module = Module.of(program)
+    lowered = Lowered(module.op, WeightTable.of(module.weights), Backend(Options(opt_level=opt_level)), Fit(None, None))
+    if (generated := lowered.generated()) is None:
+        return f"{'#' if assembly else ';'} At -O{opt_level}, no instruction of this program is native code.\n"
+    text = Unit.joined([*(code.unit for code in generated.regions.values()), *generated.shared.kernels.values()]).text()
+    return jit.translate((text, jit.features(), True), assembly=True).decode() if assembly else text

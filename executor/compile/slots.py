@@ -1,0 +1,54 @@
+"""Numbers the values that the interpreter holds, and describes values and ops as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from xdsl.ir import SSAValue
+
+from pir.dialects.base import Op
+from pir.dialects.control import terminator
+from pir.dialects.internal import FusedOp
+from pir.dialects.types import type_of
+from pir.executor.artifact import Label, Origin, Reference, SlotNumbers
+from pir.executor.compile.instructions import Instruction, OpInstruction
+
+
+def maker(value: SSAValue) -> Op | None:
+    """The op of the user's program that made `value`; None for an input."""
+    if isinstance(value.owner, FusedOp):
+        value = terminator(value.owner.body).operands[value.owner.results.index(value)]
+    return value.owner if isinstance(value.owner, Op) else None
+
+
+def label(op: Op) -> Label:
+    return Label(op.name, op.place)
+
+
+class Slots(dict[SSAValue, int]):
+    """Numbers values as they are first asked for."""
+
+    def __init__(self) -> None:
+        self.origins: dict[SSAValue, Origin] = {}
+
+    def __missing__(self, value: SSAValue) -> int:
+        slot = self[value] = len(self)
+        return slot
+
+    def of(self, values: Iterable[SSAValue]) -> SlotNumbers:
+        return tuple(self[value] for value in values)
+
+    def origin(self, value: SSAValue) -> Origin:
+        if value not in self.origins:
+            op = maker(value)
+            self.origins[value] = Origin(value.name_hint or "", str(type_of(value)), label(op) if op else None)
+        return self.origins[value]
+
+    def fields(self, instruction: Instruction) -> tuple[Label, SlotNumbers, SlotNumbers, SlotNumbers]:
+        """What every record starts with."""
+        inputs, outputs, releases = map(self.of, (instruction.inputs, instruction.outputs, instruction.releases))
+        return label(instruction.op), inputs, outputs, releases
+
+    def reference(self, instruction: OpInstruction, op_number: int = -1) -> Reference:
+        origins, reuses = tuple(map(self.origin, instruction.outputs)), tuple(map(self.of, instruction.reuses))
+        return Reference(*self.fields(instruction), op_number, origins, reuses, instruction.grows)

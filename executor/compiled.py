@@ -1,0 +1,236 @@
+"""From a program to something that runs: through the cache, or else the compiler, and then into the runtime.
+
+Only this file knows all three. It imports the compiler, the ops and CuPy when they are first needed, since a start from
+the cache or from a compiled file does without them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import sys
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from pir import forks
+from pir.errors import CompileWarning
+from pir.executor import cache, frozen
+from pir.executor.artifact import Artifact, Fit, Fitted, Reference
+from pir.executor.options import Options
+from pir.executor.runtime.cpu.host import host, is_x86
+from pir.executor.runtime.cpu.library import Linker
+from pir.executor.runtime.device import Device
+from pir.executor.runtime.frame import Step
+from pir.executor.runtime.memory import HOST, Memory
+from pir.executor.runtime.runner import Runner, Services
+from pir.executor.source import Source
+from pir.kernel import Array
+from pir.weights import Weight, WeightTable, is_mapped
+
+if TYPE_CHECKING:
+    from pir.dialects.base import Op
+    from pir.dialects.control import ProgramOp
+    from pir.dialects.program import Program
+    from pir.executor.compile.backend import Backend
+    from pir.executor.compile.compiler import Compilation
+    from pir.executor.compile.instructions import Plan
+
+FIRST_FIT = Fit("growing", 0.96)
+CACHED_BYTES = 64 << 20
+"""A program whose folded constants are larger is not cached whole. Its kernels still are."""
+
+
+class Product(NamedTuple):
+    """All that the compiler gives."""
+
+    artifact: Artifact
+    made: list[Weight]
+    ops: bytes | list[Op]
+    """The ops that run on reference kernels; from storage, in their portable form."""
+
+    def stored_ops(self) -> bytes:
+        if isinstance(self.ops, bytes):
+            return self.ops
+        from pir.executor.reference.binding import dump_ops
+
+        return dump_ops(self.ops) if self.ops else b""
+
+
+class Compiled:
+    """One compilation of a program, ready to run."""
+
+    def __init__(
+        self, source: Source, options: Options, fit: Fit, product: Product, device: Device | None = None
+    ) -> None:
+        self.options, self.fit, self.artifact = options, fit, product.artifact
+        self.device = device or Device(options.threads, self.artifact.calls_blas)
+        services = Services(functools.partial(_reference_step, _loaded(product.ops)), _linker(), options.observer)
+        self.runner = runner = Runner(self.artifact, source.weights, product.made, self.device, services)
+        self.product, self._source = (
+            product._replace(made=runner.made),
+            dataclasses.replace(source, weights=runner.weights),
+        )
+        self.recipe, self.trainable, self.anonymous = source.recipe, source.trainable, source.anonymous
+        self.ports = [port for port, _, _ in self.artifact.inputs]
+        self.names = {port.name for port in self.ports}
+        self._slots: dict[str, list[int]] = {name: [] for name in source.trainable}
+        for slot, literal in self.artifact.literals.items():
+            if isinstance(literal.source, str) and literal.source in source.trainable:
+                self._slots[literal.source].append(slot)
+        self._on_device: dict[str, Array] = {}
+        """The trainable weights whose newest values are only on the device."""
+
+    @functools.cached_property
+    def compilation(self) -> Compilation:
+        """The IR and the instruction list, for tools. They are not kept for a run, so this compiles again."""
+        with forks.GATE:
+            return _compile(self.source, _backend(self.options), self.fit)
+
+    @property
+    def source(self) -> Source:
+        """The program with its current weights."""
+        return self._source.with_weights({name: self.copy(x, HOST) for name, x in self._on_device.items()})
+
+    @property
+    def weight_table(self) -> WeightTable:
+        """For the names, shapes and dtypes. `weight` gives the current values."""
+        return self._source.weights
+
+    def weight(self, name: str) -> Array:
+        if slots := self._slots.get(name):
+            return self.runner.arrays[slots[0]]
+        array = self._source.weights[name]
+        return array if self.device.memory is HOST else self.device.place(array, self.device.memory)
+
+    def copy(self, array: Array, memory: Memory) -> Array:
+        copy = memory.xp.empty(array.shape, array.dtype.newbyteorder("="))
+        self.device.transfer(copy, array)
+        return copy
+
+    def train(self, arrays: Mapping[str, Array]) -> None:
+        """Replaces trainable weights. Runs that have started keep the old arrays: nothing is written in place."""
+        frame, on_host, on_device = self.runner.arrays.copy(), {}, dict(self._on_device)
+        for name, array in arrays.items():
+            memories = dict.fromkeys(map(self.runner.memory_of, self._slots[name]) if self._slots[name] else [HOST])
+            copies = {memory: self.copy(array, memory) for memory in memories}
+            for slot in self._slots[name]:
+                frame[slot] = copies[self.runner.memory_of(slot)]
+            if HOST in copies:
+                on_host[name] = copies[HOST]
+            else:
+                on_device[name] = copies[self.device.memory]
+        source = self._source.with_weights(on_host)
+        self._source, self._on_device, self.runner.weights, self.runner.arrays = (
+            source,
+            on_device,
+            source.weights,
+            frame,
+        )
+
+    def weight_arrays(self) -> list[Array]:
+        """Each array that holds weights or constants, perhaps more than once, and no view of one."""
+        arrays = [x for weight in (*self._source.weights.distinct(), *self.runner.made) for x in weight.forms.values()]
+        placed = (self.runner.arrays[slot] for slot in self.artifact.literals)
+        return arrays + [x for x in placed if not isinstance(x, np.ndarray)]
+
+
+def weight_bytes(compiled: Sequence[Compiled]) -> tuple[int, int]:
+    """All of them, and those that are mapped from a file."""
+    arrays = {id(array): array for item in compiled for array in item.weight_arrays()}.values()
+    return sum(array.nbytes for array in arrays), sum(array.nbytes for array in arrays if is_mapped(array))
+
+
+def build(
+    source: Source, options: Options, fit: Fit = FIRST_FIT, tried: Collection[Fitted] = (), op: ProgramOp | None = None
+) -> Compiled:
+    """`op` is the source's program, if it is at hand. A fit whose outcome is among `tried` raises `TriedBefore`."""
+    with forks.GATE:
+        key = _cache_key(source, options, fit) if options.is_cached and cache.folder() else None
+        device, compilation = None, None
+        if not (product := key and not tried and _read(key)):
+            backend = _backend(options)
+            compilation = _compile(source, backend, fit, tried, op)
+            product = Product(compilation.artifact, compilation.made, compilation.ops)
+            device = backend if isinstance(backend, Device) else None
+            if key and sum(weight.nbytes for weight in product.made) <= CACHED_BYTES:
+                made = [(weight.dtype, weight.shape, weight.array().tobytes()) for weight in product.made]
+                cache.write(key, frozen.dumps((product.artifact, made, product.stored_ops())))
+        for note in product.artifact.notes:
+            warnings.warn(note, CompileWarning, stacklevel=4)
+        compiled = Compiled(source, options, fit, product, device)
+        if compilation and options.observer:
+            compiled.compilation = compilation
+        if sum(weight.nbytes for weight in source.weights.distinct()) > 8 << 20:
+            HOST.trim()  # the old layouts of the weights have left holes in the heap
+        return compiled
+
+
+def plan_for(program: Program, options: Options) -> Plan:
+    """The instruction list, without generating its code."""
+    from pir.executor.compile.compiler import Lowered
+
+    source = Source.of(program)
+    return Lowered(source.op(), source.weights, _backend(options), FIRST_FIT).plan
+
+
+def _cache_key(source: Source, options: Options, fit: Fit) -> str:
+    weights = [
+        (name, entry.weight.digest, entry.transposed)
+        for name, entry in sorted(source.weights.entries.items())
+        if name not in source.trainable
+    ]
+    machine = host().system, sorted(host().features), host().blas_bits, np.__version__
+    return cache.key(frozen.build_id(), machine, options.for_the_compiler, fit, weights, source.text)
+
+
+def _read(key: str) -> Product | None:
+    if (data := cache.read(key)) is None:
+        return None
+    artifact, made, ops = frozen.loads(data)
+    weights = [Weight.of(np.frombuffer(raw, dtype).reshape(shape)) for dtype, shape, raw in made]
+    return Product(artifact, weights, ops)
+
+
+def _backend(options: Options) -> Backend:
+    if options.device == "cuda":
+        from pir.executor.cuda.device import CudaDevice
+
+        return CudaDevice(options)
+    from pir.executor.compile.backend import Backend
+
+    return Backend(options)
+
+
+def _compile(
+    source: Source, backend: Backend, fit: Fit, tried: Collection[Fitted] = (), op: ProgramOp | None = None
+) -> Compilation:
+    from pir.executor.compile.compiler import Lowered, finish
+
+    return finish(Lowered(op.clone() if op else source.op(), source.weights, backend, fit, tried))
+
+
+def _loaded(ops: bytes | list[Op]) -> list[Op]:
+    if not isinstance(ops, bytes) or not ops:
+        return list[Any](ops)
+    from pir.executor.reference.binding import load_ops
+
+    return load_ops(ops)
+
+
+def _reference_step(ops: Sequence[Op], record: Reference, memory: Memory) -> Step:
+    from pir.executor.reference.binding import step_for
+
+    return step_for(record, ops[record.op], memory)
+
+
+def _linker() -> Linker:
+    if sys.platform == "linux" and is_x86():
+        from pir.executor.runtime.cpu.elf import Image
+
+        return Image
+    from pir.executor.compile.cpu.jit import Engine
+
+    return Engine

@@ -1,0 +1,47 @@
+"""An artifact as bytes, for the cache and for compiled files. Only the build of pir that wrote them reads them."""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle
+from pathlib import Path
+from typing import Any
+
+from pir import ports
+from pir.executor import artifact, cache
+
+_DATA = {("numpy", "dtype"), ("pir.errors", "Place"), ("pir.ports", "Port")} | {
+    ("pir.weights", name) for name in ("Panels", "Window")
+}
+
+
+@functools.cache
+def build_id() -> str:
+    """A digest of pir's own code. The version number would not do: it stays the same from commit to commit."""
+    home = Path(ports.__file__).parent
+    root = Path(artifact.__file__).parent.parent  # in a checkout, the subpackages sit beside the `pir` folder
+    folders = [root / name for name in ("dialects", "passes", "executor")]
+    files = [*home.glob("*.py*"), *(file for folder in folders for file in folder.rglob("*.py*"))]
+    return cache.key(
+        *sorted(file.read_bytes() for file in files if file.parent.name != "__pycache__" and file.is_file())
+    )
+
+
+def dumps(data: Any) -> bytes:
+    return pickle.dumps(data, 5)
+
+
+def loads(data: bytes) -> Any:
+    return _Reader(io.BytesIO(data)).load()
+
+
+class _Reader(pickle.Unpickler):
+    """It can make only the records of an artifact."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) in _DATA or getattr(
+            vars(artifact).get(name), "__module__", None
+        ) == module == artifact.__name__:
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"{module}.{name} is not plain data")

@@ -1,0 +1,265 @@
+"""Tensor arrays as the interpreter holds them. A slot has one as both its array and its owner.
+
+Both kinds act as lists of handles. What is read from one comes with a reference of its own, and what is put in gets one.
+"""
+
+from __future__ import annotations
+
+import builtins
+import ctypes
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from pir.executor.artifact import Origin
+from pir.executor.runtime import array_rules as rules
+from pir.executor.runtime.layout import ALL_MEMORY, WORD, view_at
+from pir.executor.runtime.memory import HOST, Form, Memory, shared_form
+from pir.executor.runtime.pool import Pool
+from pir.executor.runtime.values import Owner
+from pir.kernel import Array, DType
+
+Handle = tuple[Array, Owner]
+_WORDS = memoryview(ALL_MEMORY).cast("B").cast("q")
+_BYTE = np.dtype(np.uint8)
+
+
+class TensorArray(Owner):
+    __slots__ = ("dtype", "origin", "pool")
+    dtype: DType
+    origin: Origin | None
+    """The value for which it takes blocks."""
+    pool: Pool
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def __getitem__(self, index: int) -> Handle:
+        raise NotImplementedError
+
+    def insert(self, index: int, item: Handle) -> None:
+        raise NotImplementedError
+
+    def pop(self, index: int) -> Handle:
+        raise NotImplementedError
+
+    def append(self, item: Handle) -> None:
+        self.insert(len(self), item)
+
+    def copy(self) -> TensorArray:
+        """An array that can change without this one, and that shares its elements."""
+        raise NotImplementedError
+
+    def tensors(self) -> Iterator[Array]:
+        """The elements, with no references: they last until the array changes."""
+        raise NotImplementedError
+
+    def owners(self, indices: range) -> list[Owner]:
+        """What holds some of the elements, for a report."""
+        raise NotImplementedError
+
+
+def new_array(pool: Pool, dtype: DType, memory: Memory, origin: Origin | None) -> TensorArray:
+    if memory is not HOST:
+        return DeviceArray(pool, dtype, [])
+    return HostArray(pool, dtype, 0, origin)
+
+
+class DeviceArray(TensorArray):
+    """A list on the host of tensors on a device."""
+
+    __slots__ = ("items",)
+
+    def __init__(self, pool: Pool, dtype: DType, items: list[Handle]) -> None:
+        self.pool, self.dtype, self.items, self.count, self.lent = pool, dtype, items, 1, False
+        pool.count_entries(len(items))
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> Handle:
+        self.items[index][1].count += 1
+        return self.items[index]
+
+    def __setitem__(self, index: int, item: Handle) -> None:
+        item[1].count += 1
+        self.items[index][1].release(self.pool)
+        self.items[index] = item
+
+    def insert(self, index: int, item: Handle) -> None:
+        self.pool.count_entries(1)
+        item[1].count += 1
+        self.items.insert(index, item)
+
+    def pop(self, index: int) -> Handle:
+        self.pool.count_entries(-1)
+        return self.items.pop(index)
+
+    def copy(self) -> TensorArray:
+        return DeviceArray(self.pool, self.dtype, [self[index] for index in range(len(self))])
+
+    def tensors(self) -> Iterator[Array]:
+        return (array for array, _ in self.items)
+
+    def owners(self, indices: range) -> list[Owner]:
+        return [self.items[index][1] for index in indices]
+
+    def free(self, pool: Pool) -> None:
+        assert self.count == 0, "a tensor array was released twice"
+        while self.items:
+            self.pop(-1)[1].release(pool)
+
+
+class Address(int):
+    """A pointer, for the rules."""
+
+    __slots__ = ()
+
+    def __getitem__(self, word: int) -> int:
+        return _WORDS[(self >> 3) + word - 1]
+
+    def __setitem__(self, word: int, value: int) -> None:
+        _WORDS[(self >> 3) + word - 1] = value
+
+    def pointer(self, word: int) -> Address:
+        return Address(_WORDS[(self >> 3) + word - 1])
+
+    def at(self, index: int, itemsize: int = WORD) -> Address:
+        return Address(self + index * itemsize)
+
+
+class _Direct:
+    """Carries the rules out at once."""
+
+    __slots__ = ("origin", "pool")
+    min, max = staticmethod(builtins.min), staticmethod(builtins.max)
+
+    def __init__(self, pool: Pool, origin: Origin | None) -> None:
+        self.pool, self.origin = pool, origin
+
+    def branch(self, condition: int, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        return then() if condition else otherwise()
+
+    def loop(self, start: int, stop: int, body: Callable[..., Any], state: Any = None) -> Any:
+        for index in range(start, stop):
+            if state is None:
+                body(index)
+            else:
+                state = body(index, state)
+        return state
+
+    def repeat(self, state: Any, holds: Callable[[Any], int], body: Callable[[Any], Any]) -> Any:
+        while holds(state):
+            state = body(state)
+        return state
+
+    def take(self, nbytes: int) -> Address:
+        return Address(self.pool.stash.hand_over(self.pool.take(Form((nbytes,), _BYTE, HOST), self.origin)))
+
+    def release(self, header: Address) -> None:
+        self.pool.stash.release(header)
+
+    def move(self, target: Address, source: Address, nbytes: int) -> None:
+        ctypes.memmove(target, source, nbytes)
+
+    def call(self, rule: Callable[..., Any], array: Address, number: int) -> Any:
+        return rule(self, array, number)
+
+
+class HostArray(TensorArray):
+    """Holds one reference to a table of `array_rules`, which native code can work on as it is."""
+
+    __slots__ = ("header",)
+
+    def __init__(self, pool: Pool, dtype: DType, header: int, origin: Origin | None = None) -> None:
+        """With a `header` of 0, it is a new and empty array."""
+        self.pool, self.dtype, self.origin, self.count, self.lent = pool, dtype, origin, 1, False
+        self.header = Address(header) if header else rules.create(self._machine)
+
+    def __len__(self) -> int:
+        return int(rules.table_of(self.header)[rules.LENGTH])
+
+    @property
+    def _machine(self) -> _Direct:
+        return _Direct(self.pool, self.origin)
+
+    @property
+    def _width(self) -> int:
+        return int(rules.table_of(self.header)[rules.WIDTH])
+
+    def _tensor(self, entry: Address, width: int) -> Array:
+        if width == 1:
+            return view_at(entry, (), self.dtype)
+        shape = [size for word in range(rules.SIZES, width) if (size := entry[word]) >= 0]
+        return np.empty(shape, self.dtype) if 0 in shape else view_at(entry[rules.ADDRESS], shape, self.dtype)
+
+    def _handle(self, entry: Address) -> Handle:
+        """Takes over a reference to the entry's block."""
+        tensor = self._tensor(entry, width := self._width)
+        if width == 1:
+            return self._copied(tensor)
+        return self.pool.stash.adopt(entry[rules.BLOCK], entry[rules.ADDRESS], tensor.shape, self.dtype, None)
+
+    def _copied(self, tensor: Array) -> Handle:
+        buffer = self.pool.take(shared_form(tensor.shape, self.dtype, HOST), self.origin)
+        np.copyto(buffer.array, tensor)
+        return buffer.array, buffer
+
+    def __getitem__(self, index: int) -> Handle:
+        entry = rules.entry_of(self.header, index, width := self._width)
+        if width > 1:
+            rules.retain(entry.pointer(rules.BLOCK))
+        return self._handle(entry)
+
+    def __setitem__(self, index: int, item: Handle) -> None:
+        self._put(index, False, item)
+
+    def insert(self, index: int, item: Handle) -> None:
+        self._put(index, True, item)
+
+    def _put(self, index: int, inserts: bool, item: Handle, least_width: int = 0) -> None:
+        (tensor, owner), width = item, least_width or rules.entry_width(item[0].ndim)
+        if width != self._width and len(self):  # ranks differ
+            width = max(self._width, rules.SIZES + tensor.ndim)
+            if width != self._width:
+                self._widen(width)
+        if width == 1:
+            words = [int.from_bytes(tensor.tobytes(), "little", signed=True)]
+        else:
+            if tensor.flags.c_contiguous:
+                owner.count += 1
+            else:
+                tensor, owner = self._copied(tensor)
+            words = [self.pool.stash.hand_over(owner), HOST.address(tensor), *tensor.shape]
+            words += [-1] * (width - len(words))
+        self.header = rules.put(self._machine, self.header, index, inserts, words, self.dtype.itemsize)
+
+    def _widen(self, width: int) -> None:
+        wider = HostArray(self.pool, self.dtype, 0, self.origin)
+        for index in range(len(self)):
+            wider._put(index, True, item := self[index], width)
+            item[1].release(self.pool)
+        rules.release(self._machine, self.header)
+        self.header = wider.header
+
+    def pop(self, index: int) -> Handle:
+        self.header, item = rules.remove(self._machine, self.header, index, self._width, self._handle)
+        return item
+
+    def copy(self) -> TensorArray:
+        rules.retain(self.header)  # the table itself is copied by the first change
+        return HostArray(self.pool, self.dtype, self.header)
+
+    def tensors(self) -> Iterator[Array]:
+        width = self._width
+        return (self._tensor(rules.entry_of(self.header, index, width), width) for index in range(len(self)))
+
+    def owners(self, indices: range) -> list[Owner]:
+        lent, width = self.pool.stash.lent, self._width
+        headers = [rules.entry_of(self.header, index, width)[rules.BLOCK] for index in indices if width > 1]
+        return [lent[header] for header in (self.header, *headers) if header in lent]
+
+    def free(self, pool: Pool) -> None:
+        assert self.count == 0, "a tensor array was released twice"
+        rules.release(self._machine, self.header)

@@ -1,0 +1,70 @@
+"""A program as an executable keeps it: portable, and with no IR until something has to be compiled."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pir.variants import Recipe, Variant
+from pir.weights import Entry, Weight, WeightTable
+
+if TYPE_CHECKING:
+    from pir.dialects.control import ProgramOp
+    from pir.dialects.program import Program
+
+
+@dataclass(frozen=True)
+class Source:
+    text: bytes
+    weights: WeightTable
+    trainable: frozenset[str]
+    anonymous: frozenset[str]
+    """The weights that are only large constants, and that users do not see."""
+    recipe: Recipe | None
+
+    @staticmethod
+    def of(program: Program) -> Source:
+        from pir.dialects import portable
+        from pir.dialects.constant import WeightOp
+        from pir.dialects.control import walk
+
+        ops = [op for op in walk(program._op.body) if isinstance(op, WeightOp)]
+        trainable = frozenset(op.key for op in ops if op.trainable)
+        anonymous = frozenset(op.key for op in ops if op.anonymous)
+        weights = program._weights
+        weights.merge_equal([name for name in weights if name not in trainable])
+        return Source(
+            portable.dumps(program._op), WeightTable(dict(weights.entries)), trainable, anonymous, program._recipe
+        )
+
+    def op(self) -> ProgramOp:
+        from pir.dialects import portable
+
+        return portable.loads(self.text)
+
+    def program(self) -> Program:
+        from pir.dialects.program import Program
+
+        return Program(self.op(), WeightTable(dict(self.weights.entries)), self.recipe)
+
+    def with_weights(self, arrays: dict[str, np.ndarray]) -> Source:
+        weights = WeightTable(self.weights.entries | {name: Entry(Weight.of(x)) for name, x in arrays.items()})
+        if arrays.keys() - self.trainable:
+            weights.merge_equal([name for name in weights if name not in self.trainable])
+        return replace(self, weights=weights)
+
+    def variant(self, key: Variant) -> Program:
+        """The model, imported again for the calls that have `key`. It shares the weights."""
+        from pir.dialects.program import Program
+        from pir.formats.onnx import reimport
+
+        assert self.recipe
+        arrays = self.weights.arrays()
+        module = reimport(self.recipe, key, arrays)
+        entries = {
+            name: self.weights.entries[name] if array is arrays.get(name) else Entry(Weight.of(array))
+            for name, array in module.weights.items()
+        }
+        return Program(module.op, WeightTable(entries))

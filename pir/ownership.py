@@ -1,0 +1,57 @@
+"""The rules on a block's size that every tier follows: the passes, the interpreter, native code and CUDA.
+
+Each is written in operators alone, so that it runs on Python's integers and on the registers of generated code. Never
+branch on an argument. `larger` is the `max` of whichever they are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+Int = Any
+Larger = Callable[[Int, Int], Int]
+
+ALIGNMENT = 64
+MOST_BYTES = 1 << 56
+"""No tensor is larger, even a view, and even with its sizes of 0 counted as 1. So sums of sizes never wrap around."""
+TOO_LARGE = "out of memory: shape {} is too large"
+PIN_RATIO, PIN_FLOOR = 8, 1024
+BLOCK_RECORD_BYTES = 1024
+"""About what Python spends on the objects of one block."""
+
+
+def in_steps(n: Int, bits: int, least: int, larger: Larger = max) -> Int:
+    """`n`, rounded up to a multiple of `least` that has at most `bits` significant bits."""
+    step = larger(1 << larger(larger(n - 1, 0).bit_length() - bits, 0), least)
+    return (n + step - 1) & -step
+
+
+def size_class(nbytes: Int, larger: Larger = max) -> Int:
+    """The size of the block for `nbytes`: a multiple of 64, with 32 steps to each doubling, so at most 3% over."""
+    return larger(in_steps(nbytes, 6, ALIGNMENT, larger), ALIGNMENT)
+
+
+def spare_length(length: Int, larger: Larger = max) -> Int:
+    """The length to make room for when a value grows: 4 steps to each doubling, so at most 25% over."""
+    return in_steps(length, 3, 1, larger)
+
+
+def may_take_over(size: Int, nbytes: Int) -> Int:
+    """Whether a result of `nbytes` may be written in place into a block of `size`: it must fill about half."""
+    return size // 2 <= nbytes + ALIGNMENT // 2
+
+
+def may_grow_into(size: Int, nbytes: Int) -> Int:
+    """Whether a concat may grow to `nbytes` within its block of `size`. One that has shrunk a lot moves out."""
+    return (nbytes <= size) & (size // 3 <= nbytes + ALIGNMENT)
+
+
+def pins(size: Int, nbytes: Int) -> Int:
+    """Whether a view of `nbytes` is so small a part of its block of `size` that it should be copied out."""
+    return (size >= PIN_FLOOR) & (size // PIN_RATIO >= nbytes)
+
+
+def is_loose(size: Int, holders: Int, nbytes: Int) -> Int:
+    """Whether an array's element of `nbytes` would cost clearly less on a shared page than its share of its block."""
+    return (nbytes <= 8 * BLOCK_RECORD_BYTES) & ((size + BLOCK_RECORD_BYTES) // holders > nbytes + nbytes // 8 + 16)

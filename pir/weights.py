@@ -1,0 +1,221 @@
+"""Weights, each held once: in row-major order, or in the panels that products read, from which it can be rebuilt."""
+
+from __future__ import annotations
+
+import math
+import mmap
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from pir.ownership import ALIGNMENT
+
+TIED_BYTES = 64 << 10
+"""A matrix of at least this size is compared with the transposes of the others."""
+
+
+class Window(NamedTuple):
+    """Some elements of a weight. The offset and the strides count elements of its row-major order."""
+
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def on(self, whole: np.ndarray) -> np.ndarray:
+        if 0 in self.shape:
+            return np.empty(self.shape, whole.dtype)
+        size = whole.itemsize
+        return np.ndarray(self.shape, whole.dtype, whole, self.offset * size, [n * size for n in self.strides])
+
+
+class Panels(NamedTuple):
+    """A window of the shape [*batch, *depth, column], stored as [*batch, panel, *depth, column within the panel].
+
+    There are `batch_rank` batch axes, and `width` columns in each panel. Zeros fill the last one. Compiled files hold
+    weights in this layout, so it must stay readable.
+    """
+
+    window: Window
+    batch_rank: int
+    width: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *lead, columns = self.window.shape
+        return (*lead[: self.batch_rank], -(-columns // self.width), *lead[self.batch_rank :], self.width)
+
+    def _parts(self, packed: np.ndarray, whole: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Views of the same elements in both layouts."""
+        by_row, source = np.moveaxis(packed, self.batch_rank, -2), self.window.on(whole)
+        full, rest = divmod(source.shape[-1], self.width)
+        *strides, step = source.strides
+        shape = (*source.shape[:-1], full, self.width)
+        yield by_row[..., :full, :], np.lib.stride_tricks.as_strided(source, shape, (*strides, step * self.width, step))
+        if rest:
+            yield by_row[..., full, :rest], source[..., -rest:]
+
+    def pack(self, whole: np.ndarray) -> np.ndarray:
+        packed = aligned_empty(self.shape, whole.dtype)
+        if self.window.shape[-1] % self.width:
+            np.moveaxis(packed, self.batch_rank, 0)[-1] = 0
+        for target, source in self._parts(packed, whole):
+            target[...] = source
+        return packed
+
+    def unpack(self, packed: np.ndarray, whole: np.ndarray) -> None:
+        for source, target in self._parts(packed, whole):
+            target[...] = source
+
+
+Layout = Panels | None
+"""None is row-major."""
+
+
+def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any]) -> np.ndarray:
+    raw = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, raw.data, -raw.__array_interface__["data"][0] % ALIGNMENT)
+
+
+def is_mapped(array: Any) -> bool:
+    while isinstance(array, np.ndarray | memoryview):
+        array = array.base if isinstance(array, np.ndarray) else array.obj
+    return isinstance(array, mmap.mmap)
+
+
+class Weight:
+    """A tensor that never changes. `forms` has it in one layout or more, which together hold every element."""
+
+    __slots__ = ("_digest", "dtype", "forms", "shape")
+
+    def __init__(self, dtype: np.dtype[Any], shape: Sequence[int], forms: dict[Layout, np.ndarray]) -> None:
+        self.dtype, self.shape, self.forms = dtype, tuple(shape), forms
+        self._digest: bytes | None = None
+
+    @staticmethod
+    def of(array: np.ndarray) -> Weight:
+        return Weight(array.dtype, array.shape, {None: np.require(array, requirements=["C", "A", "E"])})
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def array(self) -> np.ndarray:
+        """The elements in row-major order, which must not be written. From panels, this is a new array."""
+        forms = self.forms
+        if None in forms:
+            return forms[None]
+        whole = np.empty(self.shape, self.dtype)
+        for panels, packed in forms.items():
+            assert panels is not None
+            panels.unpack(packed, whole)
+        return whole
+
+    @property
+    def digest(self) -> bytes:
+        """Equal for equal weights."""
+        if self._digest is None:
+            digest = xxhash.xxh3_128(f"{self.dtype} {self.shape}".encode())
+            digest.update(self.array().reshape(-1).view(np.uint8).data)
+            self._digest = digest.digest()
+        return self._digest
+
+    def laid_out(self, wanted: Collection[Layout]) -> Weight:
+        """The same weight in the `wanted` layouts. This one takes them too, so that its old ones can be freed at once."""
+        forms = self.forms
+        if not forms.keys() >= set(wanted):
+            whole = self.array()
+            forms = {key: whole if key is None else forms[key] if key in forms else key.pack(whole) for key in wanted}
+            if None not in forms and not self._is_covered_by([key.window for key in wanted if key]):
+                forms[None] = whole
+            self.forms = forms
+        twin = Weight(self.dtype, self.shape, forms)
+        twin._digest = self._digest
+        return twin
+
+    def _is_covered_by(self, windows: Sequence[Window]) -> bool:
+        count = math.prod(self.shape)
+        for window in windows:  # most are the whole weight, with its axes in another order
+            step = 1
+            for stride, size in sorted(zip(window.strides, window.shape, strict=True)):
+                step *= size if stride == step else 1
+            if step == count:
+                return True
+        seen = np.zeros(count, bool)
+        for window in windows:
+            window.on(seen)[...] = True
+        return bool(seen.all())
+
+
+class Entry(NamedTuple):
+    weight: Weight
+    transposed: bool = False
+
+    def array(self) -> np.ndarray:
+        return self.weight.array().T if self.transposed else self.weight.array()
+
+
+class WeightTable(Mapping[str, np.ndarray]):
+    """Weights by name. Several names may share one."""
+
+    def __init__(self, entries: dict[str, Entry]) -> None:
+        self.entries = entries
+
+    @staticmethod
+    def of(arrays: Mapping[str, np.ndarray]) -> WeightTable:
+        if isinstance(arrays, WeightTable):
+            return arrays
+        return WeightTable({name: Entry(Weight.of(array)) for name, array in arrays.items()})
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.entries[name].array()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """All of them at once. Names that share a weight share its memory."""
+        whole = {weight: weight.array() for weight in self.distinct()}
+        return {name: whole[weight].T if flipped else whole[weight] for name, (weight, flipped) in self.entries.items()}
+
+    def distinct(self) -> list[Weight]:
+        return list(dict.fromkeys(entry.weight for entry in self.entries.values()))
+
+    def merge_equal(self, names: Collection[str]) -> None:
+        """Lets those of `names` that are equal, or that are each other's transpose, share one weight."""
+        firsts: dict[bytes, Entry] = {}
+        matrices: defaultdict[tuple[Any, ...], list[Weight]] = defaultdict(list)
+        # Of a matrix and its transpose, the tall one is kept: it is the embedding, whose rows are looked up.
+        for name in sorted(names, key=lambda name: (self.entries[name].weight.shape or (0,))[-1]):
+            weight, flipped = self.entries[name]
+            if weight.digest not in firsts:
+                firsts[weight.digest] = Entry(weight)
+                if len(weight.shape) == 2 and weight.nbytes >= TIED_BYTES and None in weight.forms:
+                    matrix = weight.array()
+                    others = matrices[_glimpse(matrix.T)]
+                    if twin := next((other for other in others if _is_transpose(matrix, other.array())), None):
+                        firsts[weight.digest] = Entry(twin, True)
+                    else:
+                        matrices[_glimpse(matrix)].append(weight)
+            first = firsts[weight.digest]
+            self.entries[name] = Entry(first.weight, first.transposed != flipped)
+
+
+def _glimpse(matrix: np.ndarray) -> tuple[Any, ...]:
+    rows, columns = matrix.shape
+    return matrix.dtype, matrix.shape, matrix[:: rows // 8 + 1, :: columns // 8 + 1].tobytes()
+
+
+def _is_transpose(a: np.ndarray, b: np.ndarray, tile: int = 256) -> bool:
+    """Bit for bit, and in tiles that stay in the cache."""
+    a, b = (x.view(f"u{x.itemsize}") for x in (a, b.T))
+    corners = ((i, j) for i in range(0, a.shape[0], tile) for j in range(0, a.shape[1], tile))
+    return all(np.array_equal(a[i : i + tile, j : j + tile], b[i : i + tile, j : j + tile]) for i, j in corners)
