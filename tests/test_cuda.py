@@ -3,6 +3,7 @@
 import gc
 import importlib.util
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -332,6 +333,28 @@ def test_weights_are_read_and_replaced(gpu):
     exe.weights["scale"] = F32(3)
     assert gpu.owns(exe.weights["w"]) and gpu.owns(exe.weights["scale"])
     assert_matches(exe.run({"x": x}), [3 * x, (2 * x * x).sum()])
+
+
+@pytest.mark.parametrize("way", ["compiled file", "pickle"])
+def test_a_stored_executable_keeps_its_device_options_and_new_weights(gpu, tmp_path, way):
+    b, x = pir.Builder(), normal(30)
+    loss = (b.input("x", F32, [None, 30]) * b.weight("w", normal(30)) * b.weight("frozen", x + 1)).sum()
+    exe = pir.compile(pir.value_and_grad(b.build(loss), ["w"]), "cuda", memory_limit="1MiB")
+    exe.weights["w"] = exe.run({"x": x[None]})[1]  # so it is on the GPU alone
+    if way == "pickle":
+        stored = pickle.loads(pickle.dumps(exe))
+    else:
+        exe.save(tmp_path / "model.pirc")
+        stored = pir.load_executable(tmp_path / "model.pirc")
+    w = x * (x + 1)
+    outputs = stored.run({"x": x[None]})
+    assert all(map(gpu.owns, [*outputs, *stored.weights.values()]))
+    assert_matches([*outputs, stored.weights["w"]], [(w * w).sum(), w, w])
+    stored.weights.update({"w": np.ones(30, F32), "frozen": x})
+    assert_matches(stored.run({"x": x[None]}), [(x * x).sum(), x * x])
+    assert_matches(exe.run({"x": x[None]}), to_host(outputs), rtol=0, atol=0)
+    with pytest.raises(MemoryLimitError):
+        stored.run({"x": normal(20_000, 30)})
 
 
 def test_threads_share_an_executable(gpu):

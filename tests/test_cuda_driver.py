@@ -14,7 +14,6 @@ from support import assert_matches
 import pir
 from pir.errors import InputError
 from pir.executor.cuda import device
-from pir.executor.runtime.foreign import host_array
 
 OPEN_GPU = device.open_gpu
 X = np.arange(40, dtype=np.float32)
@@ -195,8 +194,8 @@ class TorchOnGpu:
 
 
 @pytest.mark.parametrize("tensor", [JaxOnGpu(X), TorchOnGpu(X), TorchOnGpu(-X, negated=True)])
-def test_a_gpu_tensor_is_copied_to_the_host(tensor):
-    assert_matches(host_array(tensor), X)
+def test_a_cpu_executable_takes_a_gpu_tensor(tensor):
+    assert_matches(doubling("cpu").run({"x": tensor}), [2 * X])
 
 
 def test_a_lazily_negated_gpu_tensor_keeps_its_sign(machine):
@@ -207,4 +206,4 @@ def test_pytorchs_own_lazy_negation_is_applied():
     torch = pytest.importorskip("torch")
     tensor = torch.complex(torch.zeros(40), torch.from_numpy(X)).conj().imag
     assert tensor.is_neg()
-    assert_matches(host_array(tensor), -X)
+    assert_matches(doubling("cpu").run({"x": tensor}), [-2 * X])
