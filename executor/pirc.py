@@ -6,10 +6,12 @@ the build of pir that wrote it.
 
 from __future__ import annotations
 
+import io
 import json
 import mmap
 import os
 import struct
+import time
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +22,7 @@ import xxhash
 
 from pir import forks
 from pir.errors import CompileWarning, LoadError, Place
-from pir.executor import frozen
+from pir.executor import cache, frozen
 from pir.executor.artifact import Fit
 from pir.executor.compiled import FIRST_FIT, Compiled, Product, build
 from pir.executor.options import Options
@@ -29,7 +31,7 @@ from pir.executor.source import Source
 from pir.files import check_readable, reading, write_files
 from pir.ownership import ALIGNMENT
 from pir.variants import Recipe
-from pir.weights import Entry, Layout, Panels, Weight, WeightTable, Window
+from pir.weights import Entry, FileMapping, Layout, Panels, Weight, WeightTable, Window
 
 MAGIC, VERSION = b"\x89PIRC\r\n\x1a", 1
 HEADER = struct.Struct("<8sQQQ16s16s")
@@ -126,13 +128,28 @@ def _verified(path: Path) -> tuple[mmap.mmap, int]:
         if size != length:
             problem = "cut short" if size < length else "damaged, and too long"
             raise LoadError(f"the compiled file is {problem}: it has {size:,} bytes, but was written with {length:,}")
-        # Reading, and not the mapping, so that pages which no run needs do not become part of the process.
-        found, chunk = xxhash.xxh3_128(), memoryview(bytearray(CHUNK))
-        while count := file.readinto(chunk):
-            found.update(chunk[:count])
-        if found.digest() != digest:
-            raise LoadError("the compiled file is damaged: its contents do not match its checksum")
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), index
+        _check_body(file, digest)
+        return FileMapping(file.fileno(), 0, access=mmap.ACCESS_READ), index
+
+
+def _check_body(file: io.FileIO, digest: bytes) -> None:
+    """The cache remembers a file that passed, until the system says that it has changed."""
+    status = os.fstat(file.fileno())
+    key = cache.key(
+        "sound", digest, status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    )
+    if cache.read(key) is not None:
+        return
+    # A second change within one tick of the file system's clock would not show.
+    settled = time.time_ns() - status.st_ctime_ns > (10**8 if status.st_ctime_ns % 10**9 else 3 * 10**9)
+    # Reading, and not the mapping, so that pages which no run needs do not become part of the process.
+    found, chunk = xxhash.xxh3_128(), memoryview(bytearray(CHUNK))
+    while count := file.readinto(chunk):
+        found.update(chunk[:count])
+    if found.digest() != digest:
+        raise LoadError("the compiled file is damaged: its contents do not match its checksum")
+    if settled:
+        cache.write(key, b"")
 
 
 def _weight(memory: mmap.mmap, row: dict[str, Any]) -> Weight:

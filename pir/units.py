@@ -1,7 +1,6 @@
 """Byte counts, to and from text."""
 
 import re
-from fractions import Fraction
 from numbers import Integral
 
 from pir.errors import InputError
@@ -19,7 +18,8 @@ def parse_bytes(size: int | str) -> int:
         raise InputError(f"{size!r} is not a size: give a number of bytes, or text such as '512MiB'")
     number, prefix, binary, unit = match.groups()
     base = 1000 if unit and not binary else 1024
-    return int(Fraction(number) * base ** (" kmgt".index(prefix.lower()) if prefix else 0))
+    whole, _, decimals = number.partition(".")
+    return int(whole + decimals) * base ** (" kmgt".index(prefix.lower()) if prefix else 0) // 10 ** len(decimals)
 
 
 def format_bytes(count: int) -> str:

@@ -79,10 +79,14 @@ def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any]) -> np.ndarray:
     return np.ndarray(shape, dtype, raw.data, -raw.__array_interface__["data"][0] % ALIGNMENT)
 
 
+class FileMapping(mmap.mmap):
+    """Its pages are the file's, and so are shared between processes."""
+
+
 def is_mapped(array: Any) -> bool:
     while isinstance(array, np.ndarray | memoryview):
         array = array.base if isinstance(array, np.ndarray) else array.obj
-    return isinstance(array, mmap.mmap)
+    return isinstance(array, FileMapping)
 
 
 class Weight:

@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+import time
 import warnings
 
 import numpy as np
@@ -230,3 +231,18 @@ def test_llvm_can_link_what_the_runtime_links():
     code = "import pir.executor.compiled as c, pir.executor.compile.cpu.jit as j\nc._linker = lambda: j.Engine\n"
     done = in_new_process(f"{code}exe = pir.load_executable(sys.argv[1])\n{RUN}", DATA / "compiled_1.pirc")
     assert_matches(np.float32(json.loads(done.stdout)), expected())
+
+
+def test_a_file_that_changes_after_it_was_checked_is_checked_again(path, monkeypatch):
+    time.sleep(0.15)
+    pir.load_executable(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(pirc, "CHUNK", None)
+        pir.load_executable(path)
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.seek(20_000)
+        file.write(b"other")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(LoadError, match="damaged"):
+        pir.load_executable(path)

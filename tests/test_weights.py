@@ -3,10 +3,11 @@
 import gc
 import threading
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
-from support import assert_matches, checked
+from support import CORPUS, assert_matches, checked
 
 import pir
 from pir.dialects.conv import ConvTransposeOp
@@ -134,3 +135,16 @@ def test_threads_that_replace_different_weights_lose_none(trainable):
         for action in (threading.Thread.start, threading.Thread.join):
             list(map(action, threads))
         assert exe.run({"x": 1})[0] == 2 * i
+
+
+@pytest.mark.parametrize("kind", ["onnx", "paddle"])
+def test_an_importer_keeps_no_weight_alive(kind):
+    models = sorted((CORPUS / kind).glob("*/model.onnx" if kind == "onnx" else "*/model.json"))
+    if not models:
+        pytest.skip(f"no {kind} corpus: set PIR_CORPUS to its folder")
+    gc.disable()
+    try:
+        arrays = [weakref.ref(x) for path in models for x in pir.load(path)._weights.values()]
+        assert arrays and not [ref for ref in arrays if ref() is not None]
+    finally:
+        gc.enable()

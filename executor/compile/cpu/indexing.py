@@ -116,6 +116,28 @@ def along_axis(e: Emitter, op: ArgExtremeOp | CumSumOp, x: Tensor, out: Tensor) 
     )
 
 
+def nonzero(e: Emitter, mask: Tensor, out: Tensor) -> None:
+    loops = merge_loops(mask.shape, [mask.strides], range(len(mask.shape)))
+    source = Stream(mask.data, mask.dtype, mask.strides).along([axis for _, axis in loops]).general(-1)
+
+    def kernel(f: Function, arguments: Any, first: Val, end: Val) -> None:
+        source, sizes, out, count, found = arguments
+
+        def element(index: list[Int], flat: Int) -> None:
+            with f.when(source.moved(index).load()):
+                with f.when((at := found[0]) < count):
+                    out[at] = flat
+                found[0] = at + 1
+
+        each_index(f, first, end, sizes, element)
+
+    found, total, count = e.cell("found", WORD), e.product(mask.shape), e.f.value(out.shape[0])
+    found[0] = 0
+    arguments = source, [e.f.value(size) for size, _ in loops], out.data, count, found
+    e.launch("nonzero", arguments, kernel, total, 2 * total, parallel=False)
+    e.fail_if(found[0] != count, "the count is {}, but {} elements are true", [count, found[0]])
+
+
 def iota(e: Emitter, out: Tensor) -> None:
     def kernel(f: Function, data: Val, first: Val, end: Val) -> None:
         f.loop(first, end, lambda i: data.__setitem__(i, i))

@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 from pir.dialects import array
 from pir.dialects.base import Op, TensorOp, ViewOp, static_size
 from pir.dialects.conv import ConvFiltersOp, ConvOp, ConvTransposeOp
-from pir.dialects.index import GatherOp, ScatterOp
+from pir.dialects.index import GatherOp, NonZeroOp, ScatterOp
 from pir.dialects.internal import UnpinOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.pool import PoolOp
@@ -19,7 +19,7 @@ from pir.dialects.reduce import ArgExtremeOp, CumSumOp, ReduceOp
 from pir.dialects.shape import DimOp, IotaOp, ReshapeOp
 from pir.dialects.sizes import Spec, dense_strides, is_
 from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
-from pir.dialects.types import tensor_type
+from pir.dialects.types import I32, tensor_type
 from pir.errors import VerifyError
 from pir.executor.compile.cpu import arrays, indexing, large, moves, products, windows
 from pir.executor.compile.cpu.code import Int, Val
@@ -29,7 +29,7 @@ from pir.executor.compile.cpu.tensor import Operand, Tensor, channels_last, row_
 from pir.executor.compile.cpu.values import ValueEmitter, in_register
 from pir.executor.compile.instructions import OpInstruction
 from pir.executor.compile.nest import Nest
-from pir.executor.runtime.layout import Header
+from pir.executor.runtime.layout import WORD, Header
 from pir.ownership import pins
 
 
@@ -154,6 +154,16 @@ class OpEmitter(ValueEmitter):
     def iota(self, op: IotaOp, instruction: OpInstruction) -> Sequence[Operand]:
         indexing.iota(self, out := self.output(instruction, 0, self.result_spec(op)))
         return [out]
+
+    def nonzero(self, op: NonZeroOp, instruction: OpInstruction) -> Sequence[Operand]:
+        out = self.output(instruction, 0, self.result_spec(op))
+        indexing.nonzero(self, self.tensor(op.operands[0]), out)
+        return [out]
+
+    def entropy(self, op: Op, instruction: OpInstruction) -> Sequence[Operand]:
+        failed = self.f.call("getentropy", I32, word := self.cell("entropy", WORD), WORD)
+        self.fail_if(failed != 0, "the system gives no random bytes")
+        return [word[0]]
 
     def concat(self, op: ConcatOp, instruction: OpInstruction) -> Sequence[Operand]:
         spec, parts = self.result_spec(op), [self.get(value) for value in op.operands]

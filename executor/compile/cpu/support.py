@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,9 +12,10 @@ from xdsl.ir import SSAValue
 
 from pir.dialects import array, conv
 from pir.dialects.base import Op, ViewOp
+from pir.dialects.bits import EntropyOp
 from pir.dialects.control import IfOp, TerminatorOp, WhileOp
 from pir.dialects.elementwise import ElementwiseOp
-from pir.dialects.index import GatherOp, ScatterOp
+from pir.dialects.index import GatherOp, NonZeroOp, ScatterOp
 from pir.dialects.internal import FusedOp, UnpinOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.pool import PoolOp
@@ -50,8 +52,10 @@ KERNELS: dict[type[Op], Kernel] = {
     array.ArrayOp: Kernel(OpEmitter.tensor_array),
     ConcatOp: Kernel(OpEmitter.concat),
     DimOp: Kernel(OpEmitter.dim),
+    EntropyOp: Kernel(OpEmitter.entropy, lambda op: os.name == "posix"),
     GatherOp: Kernel(OpEmitter.gather),
     IotaOp: Kernel(OpEmitter.iota),
+    NonZeroOp: Kernel(OpEmitter.nonzero),
     PadOp: Kernel(OpEmitter.pad),
     ScatterOp: Kernel(OpEmitter.scatter),
     SetSliceOp: Kernel(OpEmitter.set_slice),

@@ -91,6 +91,7 @@ def _load(source: wire.Source, path: Path | None) -> Module:
         if (outputs := _convert_if_known(importer, graph, model.opsets, unknown)) is None:
             names = ", ".join(repr(entry.name) for entry in unknown)
             placeholder = f"its program depends on the shape of {names}, which only a run tells; declare it"
+            importer.b.weights.clear()
             importer = Importer(model, path)
             outputs = _placeholder(importer, model, graph, placeholder)
         if placeholder or optional:
@@ -103,6 +104,7 @@ def _load(source: wire.Source, path: Path | None) -> Module:
             )
             unknown += recipes.open_inputs(model, optional)
             module.recipe = Recipe(data, names_with_defaults, unknown, tied, placeholder)
+        importer.b.weights.clear()  # the importer lives on until it is collected, and must not keep them
         return module
 
 

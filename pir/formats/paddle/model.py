@@ -46,13 +46,16 @@ def load_paddle(path: str | os.PathLike[str]) -> Module:
     program = program_path(Path(path))
     document, place = read_document(program), Place(str(program))
     _refuse_missing_ops(document, place)
-    draft = Draft(document, read_parameters(weights_path(program), stored_types(document)))
+    draft = Draft(document, parameters := read_parameters(weights_path(program), stored_types(document)))
     with draft.b.located(place):
         Importer(draft).convert(document.body.ops)
         if not draft.outputs:
             raise LoadError("the program has no outputs: it has no fetch op")
         outputs = [(name, draft.variables.read(number)) for _, name, number in sorted(draft.outputs)]
-        return draft.b.finish(outputs)
+        module = draft.b.finish(outputs)
+    parameters.clear()  # the draft lives on until it is collected, and must not keep the weights
+    draft.b.weights.clear()
+    return module
 
 
 def _refuse_missing_ops(document: Document, place: Place) -> None:
