@@ -69,6 +69,21 @@ def instruction(harness: Harness, scale: float) -> None:
     print_table("An interpreted addition of 128 float32 values, at -O0 (µs)", header, rows)
 
 
+def appends(harness: Harness, scale: float) -> None:
+    """The first run, whose pool is empty. The elements are joined by concat, so the loop really keeps an array."""
+    count, rows = int(1_000_000 * scale), []
+    for label, size in (("static", 4), ("dynamic", None)):
+        b = pir.Builder()
+        state = 0, b.array(np.float32, [size]), b.input("x", np.float32, [size])
+        items = b.while_(lambda i, *_: i < count, lambda i, items, v, b=b: (i + 1, b.append(items, v), v + 1), state)[1]
+        executable, start = pir.compile(b.build(b.array_concat(items, 0))), time.perf_counter()
+        (joined,) = executable.run({"x": np.zeros(4, np.float32)})
+        rows.append([label, time.perf_counter() - start, executable.memory_stats().peak_bytes / count])
+        if not (joined == np.arange(count).repeat(4)).all():
+            harness.fail("the appended elements are wrong")
+    print_table(f"{count:,} appends of 4 float32 values", ["shape", "seconds", "peak bytes for each"], rows)
+
+
 def long_program(ops: int) -> pir.Program:
     """Seeded layers of 10 ops, of varied kinds and sizes, so that the compiler cannot do with one kernel for all."""
     rng, b, width = np.random.default_rng(0), pir.Builder(), 16
@@ -127,7 +142,7 @@ def inplace(harness: Harness, scale: float) -> None:
 
 
 PARTS: dict[str, Callable[[Harness, float], None]] = {
-    part.__name__: part for part in (chain, instruction, compilation, command, inplace)
+    part.__name__: part for part in (chain, instruction, appends, compilation, command, inplace)
 }
 
 

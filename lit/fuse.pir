@@ -77,3 +77,19 @@ pir.program version 1 (%regions: tensor<8xf32>, %c: tensor<i1>) {
   }
   pir.return %r
 }
+
+// -----
+
+// The first sum frees two large values, though an earlier op read one of them. It must not wait for the last sum.
+// CHECK-LABEL: (%residual:
+// CHECK:      %sum = pir.add
+// CHECK-NEXT: %c = pir.cumsum
+// CHECK-NEXT: %y = pir.add
+pir.program version 1 (%residual: tensor<65536xf32>) {
+  %a = pir.cumsum %residual {axis = 0}
+  %b = pir.cumsum %a {axis = 0}
+  %sum = pir.add %a, %b
+  %c = pir.cumsum %residual {axis = 0}
+  %y = pir.add %sum, %c
+  pir.return %y
+}

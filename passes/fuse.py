@@ -16,7 +16,7 @@ import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from pir.dialects.base import Ints, Op, ops_of
 from pir.dialects.constant import ConstantOp, is_literal
@@ -170,10 +170,14 @@ class _BlockFusion:
         """Whether delaying `producer` past an allocation would keep more of its inputs alive than it has outputs."""
         if self.last_allocation <= producer.last:
             return False
-        members, freed = set(producer.ops), 0
+        freed = 0
+
+        def is_past(user: Operation) -> bool:
+            return isinstance(user, Op) and user in self.groups and self.groups[user].current.last <= producer.last
+
         for value in producer.inputs():
             local = isinstance(value.owner, Op) and value.owner in self.groups and not is_literal(value)
-            if local and all(use.operation in members for use in value.uses):
+            if local and all(is_past(use.operation) for use in value.uses):
                 freed += estimated_bytes(value)
         return freed > sum(map(estimated_bytes, producer.outputs())) + SMALL
 

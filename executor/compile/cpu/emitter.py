@@ -47,7 +47,8 @@ class Shared:
         self.kernels: dict[str, Unit] = {}
         self.kernel_names: dict[Hashable, str] = {}
         self.product_dtypes: set[DType] = set()
-        self.sites: list[ErrorSite] = []
+        self.sites: dict[ErrorSite, int] = {}
+        """The number of each, from 1."""
         self.origins: dict[Origin | None, int] = {None: 0}
         self.table: dict[Literal, int] = {}
         """The number of each array that the code may read."""
@@ -152,8 +153,8 @@ class Emitter(Sizes):
             template = _with_holes(details, numbers)
             for index, number in enumerate(numbers[:DETAIL_WORDS]):
                 self.context[Context.DETAILS + index] = number
-            self.shared.sites.append(ErrorSite(label(self.op), message, template, out_of_memory))
-            self.context[Context.SITE] = len(self.shared.sites)
+            site = ErrorSite(label(self.op), message, template, out_of_memory)
+            self.context[Context.SITE] = self.shared.sites.setdefault(site, len(self.shared.sites) + 1)
             self.f.lines.append("br label %exit")
             self.f.start(self.f.fresh("b"))
 

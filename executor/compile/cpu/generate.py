@@ -64,7 +64,7 @@ class Generated:
             routines=objects[: len(common)],
             objects=objects[len(common) :],
             literals=[literal if i in shared.read_literals else None for literal, i in shared.table.items()],
-            sites=shared.sites,
+            sites=list(shared.sites),
             origins=list(shared.origins),
             is_parallel=shared.parallel,
             arena_bytes=largest.arena_bytes,

@@ -68,9 +68,11 @@ def _cost(job: Job) -> int:
 def _compiled(jobs: Sequence[Job]) -> Iterator[tuple[Job, bytes]]:
     """Whatever the processes leave undone, say because none can be started, is done here."""
     left = dict.fromkeys(jobs)
-    count = min(usable_cores(), MOST_PROCESSES, len(jobs), sum(map(_cost, jobs)) // BYTES_PER_PROCESS) if jobs else 0
+    cost = sum(map(_cost, jobs))
+    count = min(usable_cores(), MOST_PROCESSES, len(jobs), max(1, cost // BYTES_PER_PROCESS))
+    spares_memory = cost > BYTES_PER_PROCESS // 4 and "llvmlite.binding" not in sys.modules
     # A program that embeds Python may name itself as the executable.
-    if count > 1 and Path(sys.executable or "").name.startswith("python"):
+    if (count > 1 or spares_memory) and Path(sys.executable or "").name.startswith("python"):
         for job, code in _in_processes(jobs, count):
             del left[job]
             yield job, code
