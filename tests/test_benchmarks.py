@@ -30,7 +30,7 @@ def test_the_comparison_fills_its_table():
 
 
 def test_the_overheads_fill_their_tables():
-    labels = [row[0] for row in rows("overheads.py", "chain", "instruction", "compilation", "--quick")]
+    labels = [row[0] for row in rows("overheads.py", "chain", "instruction", "appends", "compilation", "--quick")]
     assert {"1", "static", "dynamic", "10", "100"} <= set(labels)
 
 
@@ -61,3 +61,19 @@ def test_the_meter_sees_the_peak_and_not_the_sum(tmp_path):
     )
     peak = meter.fresh_process(script, [], 1, metered=True, environment={"PYTHONPATH": str(BENCHMARKS)})
     assert 5_000_000 <= peak < 5_020_000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_whole_processes_are_measured_on_a_stand_in_for_a_model(tmp_path):
+    import onnx
+
+    (folder := tmp_path / "piper-fp32").mkdir()
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 18]> g (float[N] x) => (float[N] y) { y = Exp(x) }'
+    )
+    onnx.save(model, folder / "model.onnx")
+    np.savez(folder / "inputs_0_small.npz", x=np.ones(9, np.float32))
+    table = rows("models.py", "piper", "--folder", tmp_path, "--seconds", "0")
+    figures = [row for row in table if row[0].startswith("piper")]
+    assert [row[0] for row in figures] == ["piper", "piper, small", "piper, small", "piper"]
+    assert 0 < float(figures[1][2]) < float(figures[1][3])  # a compiled file needs no compiler in the process

@@ -6,6 +6,7 @@ import os
 import pickle
 import runpy
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -21,6 +22,7 @@ from pir.errors import MemoryLimitError, RunTimeoutError
 from pir.executor.compile.cpu import jit
 from pir.executor.executable import parts_of
 from pir.executor.options import Options
+from pir.executor.runtime.cpu.host import is_x86
 from pir.executor.runtime.frame import Frame
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX signals")
@@ -261,3 +263,19 @@ def test_a_loop_of_slow_elements_looks_at_the_clock_every_few_trips():
         patch.setattr(Frame, "check_time", lambda frame: looks.append(1))
         exe.run(inputs)
     assert len(looks) >= 2
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not is_x86(), reason="the stack is checked on Linux x86-64")
+def test_a_function_that_is_too_large_for_the_threads_stack_is_refused():
+    b = pir.Builder()
+    x = b.input("x", "float32", [None])
+    for _ in range(300):
+        x = x.cumsum(0)[1:]
+    exe = pir.compile(b.build(x))
+
+    def on_small_stack():
+        threading.stack_size(40 << 10)
+        with ThreadPoolExecutor(1) as workers, pytest.raises(pir.PirError, match="raise threading.stack_size"):
+            workers.submit(exe.run, {"x": [1, 2]}).result()
+
+    assert in_child(on_small_stack) and exe.run({"x": [1, 2]})[0].shape == (0,)

@@ -19,7 +19,7 @@ from pir.executor.compile.instructions import (
     YieldInstruction,
 )
 
-MOST_INSTRUCTIONS = 4000
+MOST_INSTRUCTIONS = 1000
 """Longer straight-line code is cut into several functions, which bounds their stack frames."""
 
 

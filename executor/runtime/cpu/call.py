@@ -12,7 +12,7 @@ from pir.errors import MemoryLimitError, PirError, RunError, describe
 from pir.executor.artifact import Call, Hole, MachineCode
 from pir.executor.runtime.array_rules import retain
 from pir.executor.runtime.arrays import HostArray
-from pir.executor.runtime.cpu import library
+from pir.executor.runtime.cpu import library, stack
 from pir.executor.runtime.cpu.cores import usable_cores
 from pir.executor.runtime.cpu.team import MOST_THREADS, TEAM
 from pir.executor.runtime.frame import Frame, Step
@@ -43,9 +43,12 @@ class NativeProgram:
         for slot, (dtype, rank) in zip(call.outputs, call.results, strict=True):
             outputs.append((slot, dtype, rank, end))
             end += 1 if rank is None else 2 + 2 * rank
+        frame_bytes = stack.frame_bytes(self.image.address(call.function))
         words_type = ctypes.c_int64 * (end + 1)
 
         def step(frame: Frame) -> None:
+            if frame_bytes > stack.SMALL_FRAME:
+                stack.check(frame_bytes)
             pool, arrays, owners = frame.pool, frame.arrays, frame.owners
             stash, taken = pool.stash, list(dying)
             arguments: list[int] = []
