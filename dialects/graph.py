@@ -289,7 +289,7 @@ class Graph:
         self.emit_all(ReturnOp, *(x for _, x in outputs), names=tuple(name for name, _ in outputs))
         settings = {"names": tuple(name for name, _ in self._inputs), "dims": tuple(dims for _, dims in self._inputs)}
         op = ProgramOp.make([], settings, self.place, [self.root])
-        verify(op)
+        verify(op, fresh=True)
         sweep(self.root)
         used = {item.key for item in op.walk() if isinstance(item, WeightOp)}
         return Module(op, {key: array for key, array in self.weights.items() if key in used})

@@ -59,13 +59,13 @@ class Program:
 
         if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fsdecode(path):
             raise InputError(f"save takes the path of a file, not {path!r}")
-        save(Module.view(self), Path(os.path.expanduser(os.fsdecode(path))))
+        save(Module.view(self).required("save"), Path(os.path.expanduser(os.fsdecode(path))))
 
     def __str__(self) -> str:
         """Text IR, without the elements of the large weights."""
         from pir.dialects.printer import print_module
 
-        return print_module(Module.view(self))
+        return print_module(Module.view(self).required("print"))
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(port.name for port in ports) for ports in (self.inputs, self.outputs))
@@ -124,6 +124,12 @@ class Module:
     @property
     def body(self) -> Block:
         return self.op.body
+
+    def required(self, action: str) -> Module:
+        """The module, unless it is only a placeholder for a model that needs its inputs to be imported."""
+        if self.recipe is not None:
+            self.recipe.require_program(action)
+        return self
 
     def program(self) -> Program:
         return Program(self.op, self.weights, self.recipe)

@@ -64,13 +64,7 @@ def dtype_of(element: Attribute) -> DType:
     return _ELEMENT_DTYPES[element]
 
 
-class _NoAttribute(type):
-    def __instancecheck__(cls, item: object) -> bool:
-        assert not hasattr(item, "print_builtin"), "ssa.type is MLIR's builtin type: write type_of(ssa)"
-        return type(item) is cls
-
-
-class TensorType(metaclass=_NoAttribute):
+class TensorType:
     """A dtype and a shape. Without a shape the rank is unknown, and few ops accept the value."""
 
     def __init__(self, dtype: DType, shape: Iterable[int | None] | None) -> None:

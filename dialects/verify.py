@@ -39,25 +39,29 @@ def misplaced(op: Op, parent: type[RegionOp]) -> VerifyError:
     return VerifyError(f"{op.name} cannot stand in a {parent.name}, which ends in {parent.ENDS_IN.name}", op.place)
 
 
-def verify(program: ProgramOp) -> None:
-    """For a program whose ops come from `Op.make`, which has seen to their form."""
+def verify(program: ProgramOp, fresh: bool = False) -> None:
+    """For a program whose ops come from `Op.make`, which has seen to their form.
+
+    With `fresh`, no op has changed since `make` checked its types, so only what lies between ops is checked.
+    """
     if found := undefined_use(program):
         raise VerifyError(f"{found[0].name}: {found[1]}", place_of(found[0].location))
     program.inferred_types()
-    _verify_block(program.body, program, 0)
+    _verify_block(program.body, program, 0, fresh)
 
 
-def _verify_block(block: Block, parent: RegionOp, depth: int) -> None:
+def _verify_block(block: Block, parent: RegionOp, depth: int, fresh: bool) -> None:
     check_depth(depth, parent.place)
     for op in ops_of(block):
         if isinstance(op, TerminatorOp) and (op is not block.last_op or not isinstance(op, parent.ENDS_IN)):
             raise misplaced(op, type(parent))
         if isinstance(op, RegionOp):
             for inner in op.blocks:
-                _verify_block(inner, op, depth + is_control(op))
+                _verify_block(inner, op, depth + is_control(op), fresh)
             if not is_control(op) and captures(op.blocks[0]):
                 raise VerifyError(f"{op.name}: its region uses a value from outside", op.place)
-        op.check()
+        if not fresh:
+            op.check()
 
 
 def verify_foreign(program: ProgramOp) -> None:

@@ -2,7 +2,7 @@
 
 // Each program has one mistake of syntax, and the error names the line.
 
-// CHECK: parser_errors.pir:[[# @LINE + 1]]:{{[0-9]+}}: expected 'pir.program version 1 (...) {'
+// CHECK: parser_errors.pir:[[# @LINE + 1]]:{{[0-9]+}}: unknown op 'func.func'; pir reads one pir.program
 func.func @main() {
   pir.return %x
 }

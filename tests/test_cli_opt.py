@@ -79,6 +79,14 @@ def test_the_plan_of_each_level():
     assert ["native" in plan for plan in plans[::2]] == [False, True]
 
 
+@pytest.mark.parametrize(("kind", "mark"), [("llvm", "\ndefine "), ("asm", ".globl"), ("cuda", "__global__")])
+def test_emit_shows_the_generated_code(kind, mark, tmp_path):
+    result = pir_opt(NEWTON, "--emit", kind)
+    assert result.status == 0 and mark in result.out and "pir.program" not in result.out
+    assert pir_opt(NEWTON, "--emit", kind, "-o", tmp_path / "code.txt") == (0, "", "")
+    assert (tmp_path / "code.txt").read_text() == result.out
+
+
 def test_list_passes():
     assert [line.split()[0] for line in pir_opt("--list-passes").out.splitlines()] == list(PASSES)
 
@@ -90,6 +98,7 @@ def test_list_passes():
         ([COLLATZ, "-o", "model.onnx"], "-o writes text IR"),
         ([COLLATZ, "-O1"], "need --plan"),
         ([COLLATZ, "--lowr"], "did you mean '--lower'?"),
+        ([COLLATZ, "--emit", "asm", "--device", "cuda"], "--emit asm is for --device cpu"),
         ([], "PROGRAM is missing"),
     ],
 )

@@ -111,13 +111,15 @@ def test_a_sequence_of_any_ranks():
     assert_served(proto, *({"s": items, "i": np.array(-1)} for items in lists))
 
 
-def test_a_placeholder_has_the_ports_and_never_a_result(level):
+def test_a_placeholder_has_the_ports_and_never_a_result(level, tmp_path):
     module = module_of(model("g(float[] x, int32[N] n) => (y, z) {y = IsNaN(x)   z = SequenceConstruct(n)}"))
     program = module.program()
     assert [(port.name, port.shape) for port in program.inputs] == [("x", None), ("n", ("N",))]
     assert [(port.dtype, port.is_array) for port in program.outputs] == [(bool, False), (np.int32, True)]
     with pytest.raises(pir.PirError, match="cannot save this model: .* shape of 'x'"):
-        module.recipe.require_program("save")
+        program.save(tmp_path / "m.pir")
+    with pytest.raises(pir.PirError, match="cannot print this model"):
+        str(program)
     module.recipe = None
     with pytest.raises(pir.PirError, match="depends on the shape of 'x'"):
         run(module.program(), {"x": normal(2), "n": [1]}, level)

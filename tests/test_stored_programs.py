@@ -60,6 +60,7 @@ def test_internal_ops_stated_types_odd_numbers_and_odd_names_survive():
 def test_a_pickle_of_release_266d435_opens():
     program = old_program()
     assert_matches(run(program, INPUTS), OUTPUTS)
+    assert list(pir.compile(program, opt_level=0).weights) == list(program.weights) == ["w"]
     assert anonymity(program) == {"w": False, "constant.1": True}
 
 
@@ -101,3 +102,4 @@ def test_a_named_weight_may_look_like_a_constant():
     b = pir.Builder()
     text = print_module(Module.view(b.build(b.weight("constant.scale", np.ones(3)))))
     assert anonymity(parse(text)) == {"constant.scale": False}
+    assert pir.compile(pir.grad(program, wrt=["constant.scale"])).run()[0].tolist() == [70] * 3

@@ -35,16 +35,6 @@ def has_gradients(module: Module) -> bool:
     return any(name.startswith(PREFIX) for name in module.op.end.names)
 
 
-def grad(module: Module, *, wrt: list[str]) -> None:
-    """Makes the outputs the gradients of the sum of the first output, one for each input or weight in `wrt`."""
-    differentiate(module, wrt)
-
-
-def value_and_grad(module: Module, *, wrt: list[str]) -> None:
-    """As `grad`, with the loss as the first output."""
-    differentiate(module, wrt, value=True)
-
-
 def differentiate(module: Module, wrt: Sequence[str], value: bool = False, others: bool = False) -> None:
     """The outputs become: with `value` the loss; the gradients; and with `others` the old outputs after the first."""
     unfuse(module)
@@ -118,8 +108,8 @@ def _gather_literals(module: Module) -> None:
 
 def _variable(module: Module, name: str) -> SSAValue:
     """The input or weight that `name` names. A weight is made trainable."""
-    known: dict[str, SSAValue] = {op.key: op.result for op in ops_of(module.body) if isinstance(op, WeightOp)}
-    known = {key: value for key, value in known.items() if not key.startswith("constant.")}
+    weights = [op for op in ops_of(module.body) if isinstance(op, WeightOp) and not op.anonymous]
+    known: dict[str, SSAValue] = {op.key: op.result for op in weights}
     known.update(zip(module.op.names, module.body.args, strict=True))
     if name not in known:
         listed = ", ".join([*map(repr, list(known)[:8]), *["..."] * (len(known) > 8)]) or "none"
@@ -137,7 +127,7 @@ def _trainable(op: WeightOp) -> SSAValue:
 def _mark_state(loss: SSAValue, others: Sequence[SSAValue]) -> None:
     """Keeps the weights that only the other outputs read from being folded: a step replaces its running statistics."""
     for value in reachable(others, sources) - reachable([loss], sources):
-        if isinstance(op := value.owner, WeightOp) and op.type.dtype.kind == "f" and not op.key.startswith("constant."):
+        if isinstance(op := value.owner, WeightOp) and op.type.dtype.kind == "f" and not op.anonymous:
             _trainable(op)
 
 

@@ -15,6 +15,7 @@ from xdsl.ir import SSAValue
 
 from pir.dialects.builder import Builder
 from pir.dialects.control import block_of
+from pir.dialects.gradient_builder import GradientBuilder
 from pir.dialects.program import Module
 from pir.dialects.shape import BarrierOp, ReshapeToOp
 from pir.dialects.sizes import Size, known
@@ -50,7 +51,7 @@ class Counting(Builder):
         return self.repeat(count, [empty], lambda _, to: [self.append(to, item)])[0]
 
 
-class Backward(Counting):
+class Backward(Counting, GradientBuilder):
     def __init__(self, module: Module) -> None:
         super().__init__(module)
         self.originals: dict[SSAValue, SSAValue] = {}

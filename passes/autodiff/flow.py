@@ -61,7 +61,7 @@ def prune(block: Block) -> None:
     while pending:
         op = pending.pop()
         if live.isdisjoint(op.results):
-            if not isinstance(op, WeightOp) or op.key.startswith("constant."):
+            if not isinstance(op, WeightOp) or op.anonymous:
                 erase(op)
         elif isinstance(op, IfOp | WhileOp):
             keep_results(op, [result.index for result in op.results if result in live])

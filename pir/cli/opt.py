@@ -62,7 +62,7 @@ def _optimise(args: argparse.Namespace) -> int:
         sys.stdout.reconfigure(encoding="utf-8")
     if args.split_input_file:
         return _split(args)
-    module = _transformed(load_module(args.program), args)
+    module = _transformed(load_module(args.program).required("convert"), args)
     if not args.output:
         _show(module, args)
     elif _is_listing(args):
