@@ -14,7 +14,7 @@ import pytest
 from support import ROOT, parse
 
 import pir
-from pir.cli import opt, run
+from pir.cli import compile, opt, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?m)^(?P<skip>[ ]*<!-- no-run: .+ -->\n)?[ ]*```(?P<kind>\w*)\n(?P<code>(?s:.*?))^[ ]*```$")
@@ -78,7 +78,7 @@ def test_the_builder_has_what_its_page_names():
         assert names and [name for name in names if not hasattr(cls, name)] == []
 
 
-@pytest.mark.parametrize("command", [run, opt])
+@pytest.mark.parametrize("command", [run, compile, opt])
 def test_every_option_is_described(command, capsys):
     assert command.main(["--help"]) == 0
     options = set(re.findall(r"--[a-z-]+\b(?!-)", capsys.readouterr().out)) - {"--help", "--version", "--passes"}
