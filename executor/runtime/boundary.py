@@ -16,7 +16,6 @@ from pir.executor.runtime.memory import HOST, Form, Memory
 from pir.executor.runtime.pool import Pool
 from pir.executor.runtime.values import BORROWED, Buffer, Owner
 from pir.kernel import Array
-from pir.ownership import size_class
 from pir.ports import Port, show_shape
 
 Named = dict[str, tuple[int, str]]
@@ -119,6 +118,8 @@ def _copied(array: Array, form: Form, origin: Origin, device: Device, pool: Pool
 
 SMALL_OUTPUT = 4096
 """Copying this many bytes out costs less than allocating the block again in the next run."""
+ARRAY_OBJECT_BYTES = 160
+"""About what NumPy spends on a small array, beside its elements."""
 
 
 def hand_over(frame: Frame, outputs: Sequence[tuple[int, Origin, Memory]], device: Device) -> list[Any]:
@@ -141,20 +142,17 @@ def hand_over(frame: Frame, outputs: Sequence[tuple[int, Origin, Memory]], devic
         return array.copy() if _is_small(array, buffer) or not _is_writable(array) else array
 
     def own_all(items: TensorArray, value: Origin, memory: Memory) -> list[Array]:
-        """Takes over one reference to `items`. Small elements need no block on their way out, but count as if they did."""
-        alone = items.copy()
+        """Takes over one reference to `items`. Small elements are copied out, and need no block."""
+        tensors: list[Array] = [None] * len(items)
+        for index, array in enumerate(items.tensors() if device.memory is HOST else ()):
+            if array.nbytes <= SMALL_OUTPUT:
+                pool.charge(array.nbytes + ARRAY_OBJECT_BYTES)
+                tensors[index] = array.copy()
+        large = {index: items[index] for index, array in enumerate(tensors) if array is None}
         items.release(pool)
-        tensors = []
-        while len(alone):
-            array, owner = alone.pop(len(alone) - 1)
-            if device.memory is HOST and array.nbytes <= SMALL_OUTPUT:
-                pool.charge(size_class(array.nbytes))
-                tensors.append(array.copy())
-                owner.release(pool)
-            else:
-                tensors.append(own(array, owner, value, memory))
-        alone.release(pool)
-        return tensors[::-1]
+        for index, (array, owner) in large.items():
+            tensors[index] = own(array, owner, value, memory)
+        return tensors
 
     results = []
     for slot, value, memory in outputs:
