@@ -60,6 +60,8 @@ class Spec(NamedTuple):
 
     @staticmethod
     def of(type_: TensorType) -> Spec:
+        if type_.size is not None:
+            return Spec(type_.shape, type_.dtype)
         return Spec(tuple(UNKNOWN if n is None else n for n in type_.shape), type_.dtype)
 
     def type(self) -> TensorType:
@@ -114,6 +116,9 @@ class Sizes:
         return self.select(a == 1, b, a)
 
     def broadcast(self, *shapes: Sequence[Size]) -> tuple[Size, ...]:
+        if all(type(n) is int for shape in shapes for n in shape):
+            if len(distinct := {tuple(shape) for shape in shapes if shape}) <= 1:  # the usual case
+                return distinct.pop() if distinct else ()
         rank = max(map(len, shapes), default=0)
         result: list[Size] = [1] * rank
         message = "shapes " + " and ".join(["{}"] * len(shapes)) + " do not broadcast"

@@ -69,7 +69,7 @@ class Scanner:
 
     def accept(self, mark: str) -> bool:
         """Takes a punctuation mark or a whole word, if it comes next."""
-        if not self.at(mark) or (mark[0].isalpha() and self._peek(WORD) != mark):
+        if not self.text.startswith(mark, self.position) or (mark[0].isalpha() and self._peek(WORD) != mark):
             return False
         self._advance(self.position + len(mark))
         return True
