@@ -207,9 +207,10 @@ def _backend(options: Options) -> Backend:
 def _compile(
     source: Source, backend: Backend, fit: Fit, tried: Collection[Fitted] = (), op: ProgramOp | None = None
 ) -> Compilation:
+    from pir.dialects.program import copied
     from pir.executor.compile.compiler import Lowered, finish
 
-    return finish(Lowered(op.clone() if op else source.op(), source.weights, backend, fit, tried))
+    return finish(Lowered(copied(op) if op else source.op(), source.weights, backend, fit, tried))
 
 
 def _loaded(ops: bytes | list[Op]) -> list[Op]:
