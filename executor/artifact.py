@@ -10,7 +10,7 @@ import numpy as np
 
 from pir.errors import Place
 from pir.ports import Port
-from pir.weights import Panels, Window
+from pir.weights import Excerpt, Panels
 
 SlotNumbers = tuple[int, ...]
 
@@ -35,7 +35,7 @@ class Origin:
 
 
 @dataclass(eq=False)
-class Block:
+class Body:
     on_entry: SlotNumbers
     """The slots that are released before the first instruction."""
     instructions: list[Record]
@@ -58,8 +58,8 @@ class Move(Record):
 
 @dataclass(eq=False)
 class Branch(Record):
-    then: Block
-    otherwise: Block
+    then: Body
+    otherwise: Body
 
 
 @dataclass(eq=False)
@@ -67,7 +67,7 @@ class Loop(Record):
     """`enter` and the body's last instruction both write the condition, and then the loop values."""
 
     enter: Move
-    body: Block
+    body: Body
     shortcut: Callable[[Any], bool] | None = None
     """A device's own way to run the whole loop, which says whether it did. Like `Bound`, it cannot be stored."""
 
@@ -106,7 +106,7 @@ class Literal(NamedTuple):
     """Where a constant tensor comes from: a weight by name, or by number one of those that the compiler made."""
 
     source: str | int
-    layout: Window | Panels
+    layout: Excerpt | Panels
 
 
 # Machine code
@@ -185,7 +185,7 @@ class Artifact:
     inputs: list[tuple[Port, int, Origin]]
     outputs: list[tuple[Port, int, Origin]]
     """Each with its slot."""
-    body: Block
+    body: Body
     slots: int
     on_device: frozenset[int]
     """The slots whose tensors are in the device's memory, and not the host's."""

@@ -43,7 +43,7 @@ CACHED_BYTES = 64 << 20
 """A program whose folded constants are larger is not cached whole. Its kernels still are."""
 
 
-class Product(NamedTuple):
+class Bundle(NamedTuple):
     """All that the compiler gives."""
 
     artifact: Artifact
@@ -63,14 +63,14 @@ class Compiled:
     """One compilation of a program, ready to run."""
 
     def __init__(
-        self, source: Source, options: Options, fit: Fit, product: Product, device: Device | None = None
+        self, source: Source, options: Options, fit: Fit, bundle: Bundle, device: Device | None = None
     ) -> None:
-        self.options, self.fit, self.artifact = options, fit, product.artifact
+        self.options, self.fit, self.artifact = options, fit, bundle.artifact
         self.device = device or Device(options.threads, self.artifact.calls_blas)
-        services = Services(functools.partial(_reference_step, _loaded(product.ops)), _linker(), options.observer)
-        self.runner = runner = Runner(self.artifact, source.weights, product.made, self.device, services)
-        self.product, self._source = (
-            product._replace(made=runner.made),
+        services = Services(functools.partial(_reference_step, _loaded(bundle.ops)), _linker(), options.observer)
+        self.runner = runner = Runner(self.artifact, source.weights, bundle.made, self.device, services)
+        self.bundle, self._source = (
+            bundle._replace(made=runner.made),
             dataclasses.replace(source, weights=runner.weights),
         )
         self.recipe, self.trainable, self.anonymous = source.recipe, source.trainable, source.anonymous
@@ -150,17 +150,17 @@ def build(
     with forks.GATE:
         key = _cache_key(source, options, fit) if options.is_cached and cache.folder() else None
         device, compilation = None, None
-        if not (product := key and not tried and _read(key)):
+        if not (bundle := key and not tried and _read(key)):
             backend = _backend(options)
             compilation = _compile(source, backend, fit, tried, op)
-            product = Product(compilation.artifact, compilation.made, compilation.ops)
+            bundle = Bundle(compilation.artifact, compilation.made, compilation.ops)
             device = backend if isinstance(backend, Device) else None
-            if key and sum(weight.nbytes for weight in product.made) <= CACHED_BYTES:
-                made = [(weight.dtype, weight.shape, weight.array().tobytes()) for weight in product.made]
-                cache.write(key, frozen.dumps((product.artifact, made, product.stored_ops())))
-        for note in product.artifact.notes:
+            if key and sum(weight.nbytes for weight in bundle.made) <= CACHED_BYTES:
+                made = [(weight.dtype, weight.shape, weight.array().tobytes()) for weight in bundle.made]
+                cache.write(key, frozen.dumps((bundle.artifact, made, bundle.stored_ops())))
+        for note in bundle.artifact.notes:
             warnings.warn(note, CompileWarning, stacklevel=4)
-        compiled = Compiled(source, options, fit, product, device)
+        compiled = Compiled(source, options, fit, bundle, device)
         if compilation and options.observer:
             compiled.compilation = compilation
         if sum(weight.nbytes for weight in source.weights.distinct()) > 8 << 20:
@@ -186,12 +186,12 @@ def _cache_key(source: Source, options: Options, fit: Fit) -> str:
     return cache.key(frozen.build_id(), machine, options.for_the_compiler, fit, weights, source.text)
 
 
-def _read(key: str) -> Product | None:
+def _read(key: str) -> Bundle | None:
     if (data := cache.read(key)) is None:
         return None
     artifact, made, ops = frozen.loads(data)
     weights = [Weight.of(np.frombuffer(raw, dtype).reshape(shape)) for dtype, shape, raw in made]
-    return Product(artifact, weights, ops)
+    return Bundle(artifact, weights, ops)
 
 
 def _backend(options: Options) -> Backend:

@@ -12,7 +12,7 @@ from pir import ports
 from pir.executor import artifact, cache
 
 _DATA = {("numpy", "dtype"), ("pir.errors", "Place"), ("pir.ports", "Port")} | {
-    ("pir.weights", name) for name in ("Panels", "Window")
+    ("pir.weights", name) for name in ("Panels", "Excerpt")
 }
 
 

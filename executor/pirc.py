@@ -24,14 +24,14 @@ from pir import forks
 from pir.errors import CompileWarning, LoadError, Place
 from pir.executor import cache, frozen
 from pir.executor.artifact import Fit
-from pir.executor.compiled import FIRST_FIT, Compiled, Product, build
+from pir.executor.compiled import FIRST_FIT, Bundle, Compiled, build
 from pir.executor.options import Options
 from pir.executor.runtime.cpu.host import shortfall
 from pir.executor.source import Source
 from pir.files import check_readable, reading, write_files
 from pir.ownership import ALIGNMENT
 from pir.variants import Recipe
-from pir.weights import Entry, FileMapping, Layout, Panels, Weight, WeightTable, Window
+from pir.weights import Excerpt, FileMapping, Layout, Panels, Weight, WeightRef, WeightTable
 
 MAGIC, VERSION = b"\x89PIRC\r\n\x1a", 1
 HEADER = struct.Struct("<8sQQQ16s16s")
@@ -74,7 +74,7 @@ class _Writer:
 
 
 def save(compiled: Compiled, path: Path) -> None:
-    source, product = compiled.source, compiled.product
+    source, bundle = compiled.source, compiled.bundle
 
     def write(draft: Path) -> None:
         with draft.open("wb") as file:
@@ -92,8 +92,8 @@ def save(compiled: Compiled, path: Path) -> None:
                 "weights": [*map(writer.weight, numbers)],
             }
             if compiled.options.device == "cpu":
-                index["build"], index["made"] = frozen.build_id(), [*map(writer.weight, product.made)]
-                index["artifact"] = writer.blob(frozen.dumps((product.artifact, product.stored_ops())))
+                index["build"], index["made"] = frozen.build_id(), [*map(writer.weight, bundle.made)]
+                index["artifact"] = writer.blob(frozen.dumps((bundle.artifact, bundle.stored_ops())))
             writer.finish(index)
             file.flush()
             os.fsync(file.fileno())
@@ -159,7 +159,7 @@ def _weight(memory: mmap.mmap, row: dict[str, Any]) -> Weight:
         layout = None
         if panels:
             (start, shape, strides), batch_rank, width = panels
-            layout = Panels(Window(start, tuple(shape), tuple(strides)), batch_rank, width)
+            layout = Panels(Excerpt(start, tuple(shape), tuple(strides)), batch_rank, width)
         forms[layout] = np.ndarray(layout.shape if layout else row["shape"], dtype, memory, offset)
     return Weight(dtype, row["shape"], forms)
 
@@ -177,7 +177,9 @@ def load(path: Path, quietly: bool = False, **changes: Any) -> Compiled:
         return memory[offset : offset + length]
 
     weights = [_weight(memory, row) for row in index["weights"]]
-    table = WeightTable({name: Entry(weights[number], flipped) for name, (number, flipped) in index["names"].items()})
+    table = WeightTable(
+        {name: WeightRef(weights[number], flipped) for name, (number, flipped) in index["names"].items()}
+    )
     recipe = Recipe.from_plain(index["recipe"]) if index["recipe"] else None
     source = Source(blob("program"), table, frozenset(index["trainable"]), frozenset(index["anonymous"]), recipe)
     options = replace(saved := Options(**index["options"]), **changes)
@@ -195,7 +197,7 @@ def load(path: Path, quietly: bool = False, **changes: Any) -> Compiled:
         if not (reason := shortfall(artifact.code.host) if artifact.code else ""):
             with forks.GATE:
                 return Compiled(
-                    source, options, fit, Product(artifact, [_weight(memory, row) for row in index["made"]], ops)
+                    source, options, fit, Bundle(artifact, [_weight(memory, row) for row in index["made"]], ops)
                 )
     if reason and not quietly:
         advice = "Save it again, or use pir-compile, for a quick start."

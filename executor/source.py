@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pir.variants import Recipe, Variant
-from pir.weights import Entry, Weight, WeightTable
+from pir.weights import Weight, WeightRef, WeightTable
 
 if TYPE_CHECKING:
     from pir.dialects.control import ProgramOp
@@ -50,7 +50,7 @@ class Source:
         return Program(self.op(), WeightTable(dict(self.weights.entries)), self.recipe)
 
     def with_weights(self, arrays: dict[str, np.ndarray]) -> Source:
-        weights = WeightTable(self.weights.entries | {name: Entry(Weight.of(x)) for name, x in arrays.items()})
+        weights = WeightTable(self.weights.entries | {name: WeightRef(Weight.of(x)) for name, x in arrays.items()})
         if arrays.keys() - self.trainable:
             weights.merge_equal([name for name in weights if name not in self.trainable])
         return replace(self, weights=weights)
@@ -64,7 +64,7 @@ class Source:
         arrays = self.weights.arrays()
         module = reimport(self.recipe, key, arrays)
         entries = {
-            name: self.weights.entries[name] if array is arrays.get(name) else Entry(Weight.of(array))
+            name: self.weights.entries[name] if array is arrays.get(name) else WeightRef(Weight.of(array))
             for name, array in module.weights.items()
         }
         return Program(module.op, WeightTable(entries))

@@ -15,7 +15,7 @@ from pir.executor.runtime.boundary import as_array, check_shape
 from pir.kernel import Array
 from pir.ports import Port
 from pir.storage import read_weights, write_weights
-from pir.weights import Entry
+from pir.weights import WeightRef
 
 
 class UnknownWeightError(InputError, KeyError):
@@ -42,7 +42,7 @@ class Weights(Mapping[str, Array]):
     def __contains__(self, name: object) -> bool:
         return name in self._current().weight_table
 
-    def _entry(self, name: str) -> Entry:
+    def _entry(self, name: str) -> WeightRef:
         if name not in self:
             raise UnknownWeightError(f"there is no weight {name!r}{suggestion(str(name), self)}")
         return self._current().weight_table.entries[name]

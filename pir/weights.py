@@ -17,7 +17,7 @@ TIED_BYTES = 64 << 10
 """A matrix of at least this size is compared with the transposes of the others."""
 
 
-class Window(NamedTuple):
+class Excerpt(NamedTuple):
     """Some elements of a weight. The offset and the strides count elements of its row-major order."""
 
     offset: int
@@ -32,24 +32,24 @@ class Window(NamedTuple):
 
 
 class Panels(NamedTuple):
-    """A window of the shape [*batch, *depth, column], stored as [*batch, panel, *depth, column within the panel].
+    """An excerpt of the shape [*batch, *depth, column], stored as [*batch, panel, *depth, column within the panel].
 
     There are `batch_rank` batch axes, and `width` columns in each panel. Zeros fill the last one. Compiled files hold
     weights in this layout, so it must stay readable.
     """
 
-    window: Window
+    excerpt: Excerpt
     batch_rank: int
     width: int
 
     @property
     def shape(self) -> tuple[int, ...]:
-        *lead, columns = self.window.shape
+        *lead, columns = self.excerpt.shape
         return (*lead[: self.batch_rank], -(-columns // self.width), *lead[self.batch_rank :], self.width)
 
     def _parts(self, packed: np.ndarray, whole: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Views of the same elements in both layouts."""
-        by_row, source = np.moveaxis(packed, self.batch_rank, -2), self.window.on(whole)
+        by_row, source = np.moveaxis(packed, self.batch_rank, -2), self.excerpt.on(whole)
         full, rest = divmod(source.shape[-1], self.width)
         *strides, step = source.strides
         shape = (*source.shape[:-1], full, self.width)
@@ -59,7 +59,7 @@ class Panels(NamedTuple):
 
     def pack(self, whole: np.ndarray) -> np.ndarray:
         packed = aligned_empty(self.shape, whole.dtype)
-        if self.window.shape[-1] % self.width:
+        if self.excerpt.shape[-1] % self.width:
             np.moveaxis(packed, self.batch_rank, 0)[-1] = 0
         for target, source in self._parts(packed, whole):
             target[...] = source
@@ -132,28 +132,28 @@ class Weight:
         if not forms.keys() >= set(wanted):
             whole = self.array()
             forms = {key: whole if key is None else forms[key] if key in forms else key.pack(whole) for key in wanted}
-            if None not in forms and not self._is_covered_by([key.window for key in wanted if key]):
+            if None not in forms and not self._is_covered_by([key.excerpt for key in wanted if key]):
                 forms[None] = whole
             self.forms = forms
         twin = Weight(self.dtype, self.shape, forms)
         twin._digest = self._digest
         return twin
 
-    def _is_covered_by(self, windows: Sequence[Window]) -> bool:
+    def _is_covered_by(self, excerpts: Sequence[Excerpt]) -> bool:
         count = math.prod(self.shape)
-        for window in windows:  # most are the whole weight, with its axes in another order
+        for excerpt in excerpts:  # most are the whole weight, with its axes in another order
             step = 1
-            for stride, size in sorted(zip(window.strides, window.shape, strict=True)):
+            for stride, size in sorted(zip(excerpt.strides, excerpt.shape, strict=True)):
                 step *= size if stride == step else 1
             if step == count:
                 return True
         seen = np.zeros(count, bool)
-        for window in windows:
-            window.on(seen)[...] = True
+        for excerpt in excerpts:
+            excerpt.on(seen)[...] = True
         return bool(seen.all())
 
 
-class Entry(NamedTuple):
+class WeightRef(NamedTuple):
     weight: Weight
     transposed: bool = False
 
@@ -164,14 +164,14 @@ class Entry(NamedTuple):
 class WeightTable(Mapping[str, np.ndarray]):
     """Weights by name. Several names may share one."""
 
-    def __init__(self, entries: dict[str, Entry]) -> None:
+    def __init__(self, entries: dict[str, WeightRef]) -> None:
         self.entries = entries
 
     @staticmethod
     def of(arrays: Mapping[str, np.ndarray]) -> WeightTable:
         if isinstance(arrays, WeightTable):
             return arrays
-        return WeightTable({name: Entry(Weight.of(array)) for name, array in arrays.items()})
+        return WeightTable({name: WeightRef(Weight.of(array)) for name, array in arrays.items()})
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self.entries[name].array()
@@ -195,22 +195,22 @@ class WeightTable(Mapping[str, np.ndarray]):
 
     def merge_equal(self, names: Collection[str]) -> None:
         """Lets those of `names` that are equal, or that are each other's transpose, share one weight."""
-        firsts: dict[bytes, Entry] = {}
+        firsts: dict[bytes, WeightRef] = {}
         matrices: defaultdict[tuple[Any, ...], list[Weight]] = defaultdict(list)
         # Of a matrix and its transpose, the tall one is kept: it is the embedding, whose rows are looked up.
         for name in sorted(names, key=lambda name: (self.entries[name].weight.shape or (0,))[-1]):
             weight, flipped = self.entries[name]
             if weight.digest not in firsts:
-                firsts[weight.digest] = Entry(weight)
+                firsts[weight.digest] = WeightRef(weight)
                 if len(weight.shape) == 2 and weight.nbytes >= TIED_BYTES and None in weight.forms:
                     matrix = weight.array()
                     others = matrices[_glimpse(matrix.T)]
                     if twin := next((other for other in others if _is_transpose(matrix, other.array())), None):
-                        firsts[weight.digest] = Entry(twin, True)
+                        firsts[weight.digest] = WeightRef(twin, True)
                     else:
                         matrices[_glimpse(matrix)].append(weight)
             first = firsts[weight.digest]
-            self.entries[name] = Entry(first.weight, first.transposed != flipped)
+            self.entries[name] = WeightRef(first.weight, first.transposed != flipped)
 
 
 def _glimpse(matrix: np.ndarray) -> tuple[Any, ...]:

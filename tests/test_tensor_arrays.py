@@ -135,4 +135,4 @@ def test_elements_of_several_ranks(level):
 
 def test_arrays_stay_native_in_a_loop_that_is_interpreted():
     compiled, _ = parts_of(checked(appending([4], interpreted=True)))
-    assert {op.name for op in compiled.product.ops if "array" in op.name} == set()
+    assert {op.name for op in compiled.bundle.ops if "array" in op.name} == set()

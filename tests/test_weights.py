@@ -12,7 +12,7 @@ from support import CORPUS, assert_matches, checked
 import pir
 from pir.dialects.conv import ConvTransposeOp
 from pir.executor.executable import parts_of
-from pir.weights import Panels, Weight, Window
+from pir.weights import Excerpt, Panels, Weight
 
 RNG = np.random.default_rng(0)
 MIB = 1 << 20
@@ -113,7 +113,7 @@ def test_folding_never_widens_a_weight(dtype):
 
 def test_panels_that_miss_some_elements_do_not_replace_a_weight():
     whole = normal(6, 10)
-    halves = [Panels(Window(offset, (3, 10), (10, 1)), 0, 4) for offset in (0, 20, 30)]
+    halves = [Panels(Excerpt(offset, (3, 10), (10, 1)), 0, 4) for offset in (0, 20, 30)]
     for wanted, replaced in ((halves[:2], False), (halves[::2], True)):
         weight = Weight.of(whole).laid_out(wanted)
         assert (None not in weight.forms) == replaced and (weight.array() == whole).all()

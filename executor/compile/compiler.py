@@ -12,7 +12,7 @@ from pir.dialects.conv import ConvolutionOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.program import Module
 from pir.dialects.types import ArrayType, type_of
-from pir.executor.artifact import Artifact, Block, Bound, Branch, Call, Fit, Fitted, Loop, Move, Record
+from pir.executor.artifact import Artifact, Body, Bound, Branch, Call, Fit, Fitted, Loop, Move, Record
 from pir.executor.compile.backend import Backend
 from pir.executor.compile.cpu import generate
 from pir.executor.compile.fit import Fitter
@@ -111,10 +111,10 @@ class _Writer:
         self.ops: list[Op] = []
         self.instructions: dict[Record, Instruction] = {}
 
-    def block(self, region: InstructionList) -> Block:
+    def block(self, region: InstructionList) -> Body:
         records = {self.record(instruction): instruction for instruction in region.instructions}
         self.instructions |= records
-        return Block(self.slots.of(region.on_entry), list(records))
+        return Body(self.slots.of(region.on_entry), list(records))
 
     def record(self, instruction: Instruction) -> Record:
         slots = self.slots

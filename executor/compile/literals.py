@@ -11,7 +11,7 @@ import numpy as np
 from pir.dialects.constant import ConstantOp, WeightOp
 from pir.dialects.sizes import dense_strides
 from pir.executor.artifact import Literal
-from pir.weights import Weight, Window
+from pir.weights import Excerpt, Weight
 
 
 def _address(array: np.ndarray) -> int:
@@ -35,7 +35,7 @@ class Literals:
 
     def of(self, op: ConstantOp | WeightOp) -> Literal:
         array = self.elements(op)
-        dense = Window(0, array.shape, dense_strides(array.shape))
+        dense = Excerpt(0, array.shape, dense_strides(array.shape))
         if isinstance(op, WeightOp) and op.trainable:
             return Literal(op.key, dense)
         start, size = _address(array), array.itemsize
@@ -44,7 +44,7 @@ class Literals:
             low, high = np.lib.array_utils.byte_bounds(array)
             if whole.dtype == array.dtype and first <= low and high <= first + whole.nbytes:
                 strides = tuple(stride // size for stride in array.strides)
-                return Literal(name, Window((start - first) // size, array.shape, strides))
+                return Literal(name, Excerpt((start - first) // size, array.shape, strides))
         key = (op.data if isinstance(op, ConstantOp) else (start, array.strides)), array.shape, array.dtype
         return Literal(self._made.setdefault(key, (len(self._made), array))[0], dense)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from pir.errors import MemoryLimitError, PirError, RunError, VerifyError
-from pir.executor.artifact import Block, Branch, Loop, Move, Record
+from pir.executor.artifact import Body, Branch, Loop, Move, Record
 from pir.executor.runtime.frame import Frame, Step
 
 Observer = Callable[[Record, Step], Step]
@@ -18,7 +18,7 @@ class Interpreter:
     def __init__(self, kernel: Callable[[Record], Step], observer: Observer | None) -> None:
         self.kernel, self.observer = kernel, observer
 
-    def block(self, region: Block) -> Step:
+    def block(self, region: Body) -> Step:
         on_entry, bound = region.on_entry, [self.bind(record) for record in region.instructions]
         labels = {step: record.label for step, record in zip(bound, region.instructions, strict=True)}
 

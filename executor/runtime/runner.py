@@ -20,7 +20,7 @@ from pir.executor.runtime.memory import HOST, Memory
 from pir.executor.runtime.pool import Pool
 from pir.executor.runtime.values import BORROWED
 from pir.kernel import Array
-from pir.weights import Entry, Layout, Panels, Weight, WeightTable
+from pir.weights import Layout, Panels, Weight, WeightRef, WeightTable
 
 
 class Services(NamedTuple):
@@ -109,5 +109,5 @@ def _laid_out(artifact: Artifact, weights: WeightTable, made: Sequence[Weight]) 
     for literal in filter(None, [*artifact.literals.values(), *(artifact.code.literals if artifact.code else ())]):
         wanted[_source(literal, weights, made)][literal.layout if isinstance(literal.layout, Panels) else None] = None
     new = {weight: weight.laid_out(wanted[weight]) for weight in (*weights.distinct(), *made)}
-    entries = {name: Entry(new[weight], transposed) for name, (weight, transposed) in weights.entries.items()}
+    entries = {name: WeightRef(new[weight], transposed) for name, (weight, transposed) in weights.entries.items()}
     return WeightTable(entries), [new[weight] for weight in made]

@@ -19,7 +19,7 @@ _Header = ctypes.c_int64 * Header.WORDS
 _BYTE = np.dtype(np.uint8)
 
 
-class Source(Supplier, Protocol):
+class Lender(Supplier, Protocol):
     """The pool."""
 
     live: int
@@ -35,8 +35,8 @@ class Stash:
     Its header then counts their references, and one more for all that slots hold, which `Buffer.count` goes on counting.
     """
 
-    def __init__(self, pool: Source) -> None:
-        self.pool: Source = weakref.proxy(pool)
+    def __init__(self, pool: Lender) -> None:
+        self.pool: Lender = weakref.proxy(pool)
         self.words = (ctypes.c_int64 * Context.WORDS)()
         self.address = ctypes.addressof(self.words)
         self.borrowed = self.address + Context.BORROWED * WORD

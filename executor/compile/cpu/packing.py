@@ -36,11 +36,11 @@ def weights_to_pack(module: Module, literals: Literals) -> set[Literal]:
                 if not all(uses):
                     read_plainly.add(literal.source)
     chosen, spare = set[Literal](), SPARE_BYTES
-    for source, windows in factors.items():
-        nbytes = sum(windows.values())
+    for source, excerpts in factors.items():
+        nbytes = sum(excerpts.values())
         replaces = source not in read_plainly and nbytes == literals.nbytes(source, nbytes)
         if replaces or nbytes <= spare:
-            chosen.update(windows)
+            chosen.update(excerpts)
             spare -= nbytes * (not replaces)
     return chosen
 

@@ -129,9 +129,9 @@ def _packed(
     shape, strides = zip(*((axis.size, axis.b) for axis in (*own, *k, n)), strict=True)
     if is_(n.size, 1) or not all(map(known, (*shape, *strides))) or 0 in shape:
         return None
-    assert isinstance(literal.layout, weights.Window)
-    window = weights.Window(literal.layout.offset + offset, shape, strides)
-    panels = weights.Panels(window, len(own), gemm.panel_width(dtype))
+    assert isinstance(literal.layout, weights.Excerpt)
+    excerpt = weights.Excerpt(literal.layout.offset + offset, shape, strides)
+    panels = weights.Panels(excerpt, len(own), gemm.panel_width(dtype))
     if math.prod(panels.shape) - math.prod(shape) > max(PADDING_BYTES // dtype.itemsize, math.prod(shape) // 8):
         return None
     steps = iter(dense_strides(panels.shape))

@@ -34,7 +34,7 @@ MOST_PHASES = 64
 PRODUCTS = (MatMulOp, conv.ConvOp, conv.ConvTransposeOp, conv.ConvFiltersOp)
 
 
-class Kernel(NamedTuple):
+class KernelRow(NamedTuple):
     write: Callable[..., Sequence[Operand]]
     accepts: Callable[[Any], bool] = lambda op: True
 
@@ -45,28 +45,28 @@ def _is_float_product(op: Op) -> bool:
     return result.dtype in (F32, F64) and len(result.shape) <= MOST_AXES and phases <= MOST_PHASES
 
 
-KERNELS: dict[type[Op], Kernel] = {
-    **dict.fromkeys((FusedOp, ElementwiseOp, ReduceOp, PoolOp), Kernel(OpEmitter.nest)),
-    **dict.fromkeys(PRODUCTS, Kernel(OpEmitter.nest, _is_float_product)),
-    **dict.fromkeys((ArgExtremeOp, CumSumOp), Kernel(OpEmitter.along_axis)),
-    array.ArrayOp: Kernel(OpEmitter.tensor_array),
-    ConcatOp: Kernel(OpEmitter.concat),
-    DimOp: Kernel(OpEmitter.dim),
-    EntropyOp: Kernel(OpEmitter.entropy, lambda op: os.name == "posix"),
-    GatherOp: Kernel(OpEmitter.gather),
-    IotaOp: Kernel(OpEmitter.iota),
-    NonZeroOp: Kernel(OpEmitter.nonzero),
-    PadOp: Kernel(OpEmitter.pad),
-    ScatterOp: Kernel(OpEmitter.scatter),
-    SetSliceOp: Kernel(OpEmitter.set_slice),
-    UnpinOp: Kernel(OpEmitter.unpin),
-    ViewOp: Kernel(OpEmitter.view),
+KERNELS: dict[type[Op], KernelRow] = {
+    **dict.fromkeys((FusedOp, ElementwiseOp, ReduceOp, PoolOp), KernelRow(OpEmitter.nest)),
+    **dict.fromkeys(PRODUCTS, KernelRow(OpEmitter.nest, _is_float_product)),
+    **dict.fromkeys((ArgExtremeOp, CumSumOp), KernelRow(OpEmitter.along_axis)),
+    array.ArrayOp: KernelRow(OpEmitter.tensor_array),
+    ConcatOp: KernelRow(OpEmitter.concat),
+    DimOp: KernelRow(OpEmitter.dim),
+    EntropyOp: KernelRow(OpEmitter.entropy, lambda op: os.name == "posix"),
+    GatherOp: KernelRow(OpEmitter.gather),
+    IotaOp: KernelRow(OpEmitter.iota),
+    NonZeroOp: KernelRow(OpEmitter.nonzero),
+    PadOp: KernelRow(OpEmitter.pad),
+    ScatterOp: KernelRow(OpEmitter.scatter),
+    SetSliceOp: KernelRow(OpEmitter.set_slice),
+    UnpinOp: KernelRow(OpEmitter.unpin),
+    ViewOp: KernelRow(OpEmitter.view),
 }
 """A row serves the subclasses too. A composite op that has one is not expanded."""
 
 
 @functools.cache
-def kernel_for(kind: type[Op]) -> Kernel | None:
+def kernel_for(kind: type[Op]) -> KernelRow | None:
     return next((KERNELS[base] for base in kind.__mro__ if base in KERNELS), None)
 
 

@@ -20,7 +20,7 @@ from pir.executor.compile.instructions import OpInstruction
 from pir.executor.runtime.array_rules import retain
 from pir.executor.runtime.layout import WORD, Header
 from pir.ownership import may_take_over
-from pir.weights import Window
+from pir.weights import Excerpt
 
 
 def is_array(value: SSAValue) -> bool:
@@ -55,9 +55,9 @@ class ValueEmitter(Emitter):
         if elements.size == 1 and elements.item() == elements.item():  # a NaN's bits would not survive as text
             return self.f.constant(elements.item(), elements.dtype)
         literal = self.shared.literals.of(op)
-        window = literal.layout
-        assert isinstance(window, Window)
-        tensor = Tensor(self.address_of(literal), window.shape, window.strides, elements.dtype, literal=literal)
+        excerpt = literal.layout
+        assert isinstance(excerpt, Excerpt)
+        tensor = Tensor(self.address_of(literal), excerpt.shape, excerpt.strides, elements.dtype, literal=literal)
         return self.f.load(tensor.data, tensor.dtype) if elements.size == 1 else tensor
 
     def tensor(self, value: SSAValue, cell: int = 0) -> Tensor:
