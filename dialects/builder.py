@@ -16,7 +16,7 @@ from pir.dialects.base import Op
 from pir.dialects.graph import Graph
 from pir.dialects.slicing import END
 from pir.dialects.types import F32, I64, ArrayType, TensorType, as_dtype
-from pir.dialects.value import Axes, Value
+from pir.dialects.value import REFLECTED, Axes, Value
 
 Slices = Mapping[int, slice]
 Numbers = Sequence[int]
@@ -37,6 +37,12 @@ def _is_pair(pair: Any) -> bool:
 
 class Builder(Graph):
     """Wherever a function takes a size or a position, it may be an int or an integer value."""
+
+    def numpy_call(self, function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        """A call of NumPy's that met a value. `pir.Builder` knows its functions, and this class only its operators."""
+        if function not in REFLECTED or keywords or isinstance(args[0], Value):
+            return NotImplemented
+        return getattr(args[1], REFLECTED[function])(args[0])
 
     # Elementwise
 

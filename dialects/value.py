@@ -22,6 +22,31 @@ Axes = int | Sequence[int] | None
 _ON_BOOLS: dict[type[Op], type[Op]] = {ew.AddOp: logic.OrOp, ew.MulOp: logic.AndOp}
 
 
+REFLECTED: dict[Any, str] = {
+    np.add: "__radd__",
+    np.subtract: "__rsub__",
+    np.multiply: "__rmul__",
+    np.divide: "__rtruediv__",
+    np.floor_divide: "__rfloordiv__",
+    np.remainder: "__rmod__",
+    np.divmod: "__rdivmod__",
+    np.power: "__rpow__",
+    np.matmul: "__rmatmul__",
+    np.bitwise_and: "__rand__",
+    np.bitwise_or: "__ror__",
+    np.bitwise_xor: "__rxor__",
+    np.left_shift: "__rlshift__",
+    np.right_shift: "__rrshift__",
+    np.less: "__gt__",
+    np.less_equal: "__ge__",
+    np.greater: "__lt__",
+    np.greater_equal: "__le__",
+    np.equal: "__eq__",
+    np.not_equal: "__ne__",
+}
+"""`array + value` arrives as `np.add(array, value)`. These are the value's own operators for such calls."""
+
+
 def _operator(cls: type[ew.ElementwiseOp], swapped: bool = False) -> Any:
     def apply(self: Value, other: Any) -> Value:
         x = self
@@ -39,7 +64,8 @@ class Value:
     """A tensor or a tensor array in a program that is being built."""
 
     __slots__ = ("builder", "ssa")
-    __array_ufunc__ = None  # so that `array + value` comes here
+    weak = False
+    """Whether it stands for a Python number, which adapts to the arrays beside it in NumPy's functions."""
 
     def __init__(self, builder: Builder, ssa: SSAValue) -> None:
         self.builder, self.ssa = builder, ssa
@@ -101,6 +127,12 @@ class Value:
         raise self.builder.error("a value has no elements until the run: use the builder's functions, such as while_")
 
     __array__ = __float__ = __int__ = __index__ = _has_no_elements
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> Any:
+        return self.builder.numpy_call(ufunc if method == "__call__" else getattr(ufunc, method), operands, keywords)
+
+    def __array_function__(self, function: Any, types: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        return self.builder.numpy_call(function, args, keywords)
 
     def __len__(self) -> int:
         if not self.rank or self.shape[0] is None:

@@ -16,6 +16,7 @@ from pir.dialects.program import Program
 from pir.dialects.types import ArrayType, TensorType, as_dtype
 from pir.dialects.value import Value
 from pir.errors import NOWHERE, Place
+from pir.numpy import refusal, rule_for
 
 
 def _listed(results: Any) -> list[Any]:
@@ -58,6 +59,11 @@ class Builder(builder.Builder):
                     "this value is used outside the branch or loop body that made it; return it from there"
                 )
         return super().value(x, dtype)
+
+    def numpy_call(self, function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        if (rule := rule_for(function)) is None:
+            raise refusal(self, function)
+        return rule(self, *args, **keywords)
 
     def as_array(self, value: Any, dtype: Any) -> np.ndarray:
         self._check_open()
