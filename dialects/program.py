@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -31,11 +32,28 @@ def port_of(name: str, type_: Type, dims: Sequence[str] = ()) -> Port:
 class Program:
     """A verified tensor program and its weights. It never changes: compiling and differentiating work on copies."""
 
-    def __init__(self, op: ProgramOp, weights: Mapping[str, np.ndarray], recipe: Any = None) -> None:
+    def __init__(
+        self,
+        op: ProgramOp,
+        weights: Mapping[str, np.ndarray],
+        recipe: Any = None,
+        identities: dict[str, Hashable] | None = None,
+    ) -> None:
         self._op = op
         self._weights = WeightTable.of(weights)
         """Compiling may change their layout, so that no original is left beside a packed copy."""
         self._recipe = recipe
+        self._identities = {} if identities is None else identities
+        self._kept: dict[Hashable, Any] = {}
+        """What calls have made, and the next ones can use."""
+
+    def __call__(self, /, *positional: Any, **inputs: Any) -> list[Any]:
+        """The outputs for inputs by name. In a builder or a jit function they are values; elsewhere the program runs."""
+        return importlib.import_module("pir.calling").call(self, positional, inputs)  # it stands above the compiler
+
+    def _identity(self, name: str) -> Hashable:
+        """The same for a weight in every program that has it from another. Equal elements do not make one weight."""
+        return self._identities.setdefault(name, object())
 
     @property
     def inputs(self) -> list[Port]:

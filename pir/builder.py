@@ -17,6 +17,7 @@ from pir.dialects.types import ArrayType, TensorType, as_dtype
 from pir.dialects.value import Value
 from pir.errors import NOWHERE, Place
 from pir.numpy import refusal, rule_for
+from pir.sharing import SharedWeights
 
 
 def _listed(results: Any) -> list[Any]:
@@ -28,6 +29,7 @@ class Builder(builder.Builder):
 
     def __init__(self) -> None:
         super().__init__()
+        self.shared = SharedWeights(self)
 
     @property
     def place(self) -> Place:
@@ -127,4 +129,4 @@ class Builder(builder.Builder):
         """Ends the program. Outputs given by position are named out0, out1, ..."""
         if self.block is not self.root:
             raise self.error("build cannot be called inside a branch or a loop body")
-        return self.finish([*((f"out{i}", x) for i, x in enumerate(outputs)), *named.items()]).program()
+        return self.shared.program(self.finish([*((f"out{i}", x) for i, x in enumerate(outputs)), *named.items()]))

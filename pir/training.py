@@ -32,4 +32,4 @@ def _differentiated(program: Program, wrt: str | Iterable[str], value: bool, oth
     if module.recipe:
         module.recipe.require_program("differentiate")
     differentiate(module, names, value, others)
-    return Program(module.op, module.weights)
+    return Program(module.op, module.weights, identities=program._identities)
