@@ -15,6 +15,7 @@ from pir.dialects import (  # noqa: F401  (importing a module enters its ops in 
     logic,
     math,
     nn,
+    overrides,
     pool,
     reduce,
     shape,

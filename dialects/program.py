@@ -69,7 +69,7 @@ class Program:
     def weights(self) -> Mapping[str, np.ndarray]:
         """The named weights. Neither the mapping nor its arrays can be changed."""
         ops = [op for op in walk(self._op.body) if isinstance(op, WeightOp) and not op.anonymous]
-        return _ReadOnly(self._weights, {op.key for op in ops})
+        return ProgramWeights(self, {op.key for op in ops})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes text IR, and the large weights to the `.safetensors` file of the same name."""
@@ -94,14 +94,14 @@ class Program:
         return _unpickle, (portable.dumps(self._op), self._weights.arrays(), recipe)
 
 
-class _ReadOnly(Mapping[str, np.ndarray]):
-    def __init__(self, arrays: Mapping[str, np.ndarray], keys: set[str]) -> None:
-        self._arrays, self._keys = arrays, dict.fromkeys(key for key in arrays if key in keys)
+class ProgramWeights(Mapping[str, np.ndarray]):
+    def __init__(self, program: Program, keys: set[str]) -> None:
+        self.program, self._keys = program, dict.fromkeys(key for key in program._weights if key in keys)
 
     def __getitem__(self, key: str) -> np.ndarray:
         if key not in self._keys:
             raise KeyError(key)
-        array = self._arrays[key].view()
+        array = self.program._weights[key].view()
         array.flags.writeable = False
         return array
 

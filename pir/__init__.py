@@ -8,11 +8,13 @@ from pir.errors import PirError
 from pir.ports import Port
 
 if TYPE_CHECKING:
+    from pir import random
     from pir.api import compile, load, load_executable
     from pir.builder import Builder
     from pir.dialects.program import Program
     from pir.dialects.value import Value
     from pir.executor.executable import Executable, MemoryStats
+    from pir.overrides import custom_gradient, stop_gradient
     from pir.training import grad, value_and_grad
 
 __all__ = [
@@ -24,9 +26,12 @@ __all__ = [
     "Program",
     "Value",
     "compile",
+    "custom_gradient",
     "grad",
     "load",
     "load_executable",
+    "random",
+    "stop_gradient",
     "value_and_grad",
 ]
 
@@ -36,6 +41,7 @@ _HOMES = {
     "pir.dialects.program": ("Program",),
     "pir.dialects.value": ("Value",),
     "pir.executor.executable": ("Executable", "MemoryStats"),
+    "pir.overrides": ("custom_gradient", "stop_gradient"),
     "pir.training": ("grad", "value_and_grad"),
 }
 
@@ -43,10 +49,10 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     """Each name loads on first use: running a compiled file needs no compiler, and `onnx_backend` needs onnx."""
     home = next((module for module, names in _HOMES.items() if name in names), None)
-    if home is None and name != "onnx_backend":
+    if home is None and name not in ("onnx_backend", "random"):
         raise AttributeError(f"module 'pir' has no attribute {name!r}")
     with forks.GATE:
-        module = importlib.import_module(home or "pir.onnx_backend")
+        module = importlib.import_module(home or f"pir.{name}")
     return globals().setdefault(name, getattr(module, name) if home else module)
 
 

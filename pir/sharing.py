@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from pir.dialects.constant import ANONYMOUS_PREFIX, WeightOp
+from pir.dialects.control import walk
 from pir.dialects.graph import Graph
 from pir.dialects.program import Module, Program
 from pir.dialects.value import Value
-from pir.weights import Entry, WeightTable
+from pir.weights import Entry, Weight, WeightTable
 
 
 class _Shared(NamedTuple):
@@ -26,17 +27,20 @@ class SharedWeights:
         self._b = b
         self._shared: dict[Hashable, _Shared] = {}
 
-    def value(self, program: Program, op: WeightOp) -> Value:
+    def value(self, program: Program, op: WeightOp, trainable: bool = False) -> Value:
         """What stands here for `op`, which is a weight of `program`."""
         entry = program._weights.entries[op.key]
         identity = entry if op.anonymous else program._identity(op.key)
         if (shared := self._shared.get(identity)) is None:
             twin = WeightOp.make([], op.settings | {"key": f"\0{len(self._shared)}"}, op.place)
             shared = self._shared[identity] = _Shared(self._b._hoisted(twin), op.key, entry)
-        elif op.trainable and not shared.op.trainable:
-            shared.op.trainable = True
-            self._shared[identity] = shared._replace(entry=entry)  # one that is trained is never a transposed twin
+        shared.op.trainable = shared.op.trainable or op.trainable or trainable
         return self._b.wrap(shared.op.results)[0]
+
+    def trained(self, program: Program, names: Sequence[str]) -> dict[str, Value]:
+        """The weights of `program` that have these names. They are never folded."""
+        ops = {op.key: op for op in walk(program._op.body) if isinstance(op, WeightOp)}
+        return {name: self.value(program, ops[name], trainable=True) for name in names}
 
     def program(self, module: Module) -> Program:
         """The finished `module` with these weights. A name that is taken gets the first free suffix of _1, _2, ..."""
@@ -48,5 +52,7 @@ class SharedWeights:
             if name in entries:
                 names = numbered if op.anonymous else (f"{name}_{n}" for n in itertools.count(1))
                 taken.add(name := next(new for new in names if new not in taken))
+            if op.trainable and entry.transposed:  # compiling has found it to be the transpose of another
+                entry = Entry(Weight.of(entry.array()))
             op.key, entries[name], identities[name] = name, entry, identity
         return Program(module.op, WeightTable(entries), identities=identities)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, cast
@@ -36,3 +36,23 @@ def values_in(tree: Any) -> Iterator[Value]:
 def builder_of(*arguments: Any) -> Builder | None:
     """The builder of the first value in `arguments` or in their tuples, lists and dicts; or the one being traced."""
     return next((cast("Builder", x.builder) for x in values_in(arguments)), _current.get())
+
+
+def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Tuples, lists and dicts like those of `tree`, with what `function` makes of everything else in them."""
+    if isinstance(tree, Mapping):
+        return {key: mapped(function, item) for key, item in tree.items()}
+    if isinstance(tree, tuple | list):
+        return getattr(tree, "_make", type(tree))(mapped(function, item) for item in tree)
+    return function(tree)
+
+
+def filled(tree: Any, values: Iterable[Any]) -> Any:
+    """`tree` with `values` in the places of its own."""
+    rest = iter(values)
+    return mapped(lambda x: next(rest) if isinstance(x, Value) else x, tree)
+
+
+def run_on_values(b: Builder, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with tracing(b):
+        return function(*args, **kwargs)

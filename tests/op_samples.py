@@ -231,6 +231,9 @@ add("refine", [real(N, 4), number(3)], lambda b, x, n: b.refine(x[:, :n], [None,
 add("bitcast", [ints(N, 3)], op("bitcast", to=np.dtype(np.uint32)), lambda x: x.view(np.uint32))
 add("entropy", [ints(N)], lambda b, x: x + (op("entropy")(b) & 0), lambda x: x.astype(np.int64))
 add("barrier", [real(N, 3)], op("barrier"), lambda x: x)
+add("stop_gradient", [real(N, 3)], lambda b, x: x + b.floor(pir.stop_gradient(x)), lambda x: x + np.floor(x))
+for name in ("incoming", "custom_gradient"):
+    alike(name, [real(N, 3)], pir.custom_gradient(lambda g, y, x: g * 3 * x * x)(lambda x: x * x * x))
 add("check", [real(N, 3)], lambda b, x: b.check(x, x < 9, "too large"), lambda x: x)
 
 # Parts

@@ -10,6 +10,7 @@ from xdsl.ir import Block, SSAValue
 from pir.dialects.array import ArrayOp, ArrayReadOp, ArrayWriteOp
 from pir.dialects.base import Op, ops_of
 from pir.dialects.control import IfOp, WhileOp, terminator
+from pir.dialects.overrides import CustomGradientOp
 from pir.dialects.types import type_of
 from pir.passes.autodiff.flow import following, initial, reachable, sources
 
@@ -25,7 +26,8 @@ def active_values(loss: SSAValue, wrt: Sequence[SSAValue]) -> set[SSAValue]:
 def _smooth_sources(value: SSAValue) -> list[SSAValue]:
     if isinstance(value.owner, Op) and value.owner.FLAT:
         return []
-    return [source for source in sources(value) if type_of(source).dtype.kind == "f"]
+    found = value.owner.differentiable if isinstance(value.owner, CustomGradientOp) else sources(value)
+    return [source for source in found if type_of(source).dtype.kind == "f"]
 
 
 class Certainty:

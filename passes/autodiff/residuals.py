@@ -21,6 +21,7 @@ from pir.dialects.constant import ConstantOp
 from pir.dialects.control import block_of, captures, reads, walk
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.index import GatherOp
+from pir.dialects.overrides import StopGradientOp
 from pir.dialects.shape import BarrierOp, IotaOp, MeasureOp
 from pir.dialects.slicing import PadOp
 from pir.dialects.types import ArrayType, TensorType, tensor_type, type_of
@@ -29,7 +30,7 @@ from pir.passes.autodiff.flow import prune, reachable, substitute
 from pir.passes.cost import SMALL, estimated_bytes
 from pir.passes.rewrite import move_before
 
-CHEAP = (ElementwiseOp, ViewOp, MeasureOp, IotaOp, GatherOp, PadOp, ArrayReadOp)
+CHEAP = (ElementwiseOp, ViewOp, MeasureOp, IotaOp, GatherOp, PadOp, ArrayReadOp, StopGradientOp)
 HANDLE = 64
 """What it costs to keep a value, beside its bytes."""
 
