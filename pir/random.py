@@ -87,14 +87,13 @@ def categorical(key: Any, logits: Any, shape: Any = ()) -> Any:
 
 
 class _Arrays:
-    """Stands for the builder on plain arrays."""
-
-    arange, broadcast_to, floor, minimum, sqrt, where = map(
-        staticmethod, (np.arange, np.broadcast_to, np.floor, np.minimum, np.sqrt, np.where)
-    )
+    """Stands for the builder on plain arrays. What it does not define, NumPy has under the same name."""
 
     def __init__(self, b: Graph) -> None:
         self._b = b
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(np, name)
 
     def value(self, x: Any) -> np.ndarray:
         return self._b.as_array(x, None)

@@ -15,7 +15,7 @@ Function = Callable[..., Any]
 
 
 @overload
-def grad(program: Program, wrt: Names) -> Program: ...  # type: ignore[overload-overlap]
+def grad(program: Program, wrt: Names) -> Program: ...
 @overload
 def grad(program: Function, wrt: Names) -> Callable[..., list[Any]]: ...
 def grad(program: Program | Function, wrt: Names) -> Function:
@@ -28,7 +28,7 @@ def grad(program: Program | Function, wrt: Names) -> Function:
 
 
 @overload
-def value_and_grad(program: Program, wrt: Names, *, other_outputs: bool = False) -> Program: ...  # type: ignore[overload-overlap]
+def value_and_grad(program: Program, wrt: Names, *, other_outputs: bool = False) -> Program: ...
 @overload
 def value_and_grad(program: Function, wrt: Names, *, other_outputs: bool = False) -> Callable[..., list[Any]]: ...
 def value_and_grad(program: Program | Function, wrt: Names, *, other_outputs: bool = False) -> Function:
