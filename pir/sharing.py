@@ -11,13 +11,13 @@ from pir.dialects.control import walk
 from pir.dialects.graph import Graph
 from pir.dialects.program import Module, Program
 from pir.dialects.value import Value
-from pir.weights import Entry, Weight, WeightTable
+from pir.weights import Weight, WeightRef, WeightTable
 
 
 class _Shared(NamedTuple):
     op: WeightOp
     name: str
-    entry: Entry
+    entry: WeightRef
 
 
 class SharedWeights:
@@ -53,6 +53,6 @@ class SharedWeights:
                 names = numbered if op.anonymous else (f"{name}_{n}" for n in itertools.count(1))
                 taken.add(name := next(new for new in names if new not in taken))
             if op.trainable and entry.transposed:  # compiling has found it to be the transpose of another
-                entry = Entry(Weight.of(entry.array()))
+                entry = WeightRef(Weight.of(entry.array()))
             op.key, entries[name], identities[name] = name, entry, identity
         return Program(module.op, WeightTable(entries), identities=identities)
