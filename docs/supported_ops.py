@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import onnx
 
 from pir.formats import paddle
-from pir.formats.onnx.rules import RULES
+from pir.formats.onnx.rules import MICROSOFT, RULES
 from pir.formats.onnx.standard import DOMAINS, schema_with_body
 
 OPSETS = {"": 29, "ai.onnx.preview": 1}
@@ -30,17 +30,20 @@ def family(op: str) -> str:
 def page() -> str:
     schemas = [s for s in onnx.defs.get_all_schemas() if s.domain in DOMAINS and s.name not in RULES]
     by_body = {s.name for s in schemas if schema_with_body(s.domain, s.name, OPSETS)}
-    rows = [f"| {key} | {names(ops)} |" for key, ops in itertools.groupby(sorted(RULES, key=family), family)]
+    standard = [op for op in RULES if onnx.defs.has(op)]
+    runtime = [op.removeprefix(f"{MICROSOFT}:") for op in RULES if op not in standard]
+    rows = [f"| {key} | {names(ops)} |" for key, ops in itertools.groupby(sorted(standard, key=family), family)]
     sections = [
         "# Supported ops",
         "This page is generated: `python docs/supported_ops.py > docs/supported-ops.md`.",
         "## ONNX",
-        f"[Importing](importing.md) has the limits on dtypes and shapes. These {len(RULES)} ops have a rule of their own:",
+        f"[Importing](importing.md) has the limits on dtypes and shapes. These {len(standard)} ops have a rule of their own:",
         "\n".join(["| Family | Ops |", "|---|---|", *rows]),
         paragraph(
             f"These are imported through their function bodies, which need the `onnx` package: {names(by_body)}."
         ),
         paragraph(f"These standard ops are refused: {names({s.name for s in schemas} - by_body)}."),
+        paragraph(f"Of ONNX Runtime's own ops (`{MICROSOFT}`), these are imported: {names(runtime)}."),
         "## Paddle",
         paragraph(f"[Paddle models](paddle.md) describes the importer. It has {names(paddle.supported_ops())}."),
     ]

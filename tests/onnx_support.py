@@ -14,13 +14,18 @@ from pir.formats.onnx import parse_onnx
 
 def model(text, opset=21, **initializers):
     """A model from ONNX's own text syntax, without its header."""
-    result = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>\n{text}')
+    result = onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["": {opset}, "local": 1, "com.microsoft": 1]>\n{text}'
+    )
     result.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), k) for k, v in initializers.items())
     return result
 
 
 def single(op, inputs, outputs=1, opset=21, **attributes):
-    """A model of one node, and its feed. The first input is fed and has dynamic sizes; the others are constants."""
+    """A model of one node, and its feed. The first input is fed and has dynamic sizes; the others are constants.
+
+    `domain="com.microsoft"` gives one of ONNX Runtime's own ops.
+    """
     names = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
     results = [f"y{i}" for i in range(outputs)]
     helper, first = onnx.helper, inputs[0]
@@ -35,7 +40,8 @@ def single(op, inputs, outputs=1, opset=21, **attributes):
             if name
         ],
     )
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10), {"x0": first}
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10), {"x0": first}
 
 
 def imported(proto):

@@ -24,7 +24,7 @@ from pir.formats.onnx.importer import Importer, Invocation
 from pir.formats.onnx.items import Item, Maybe
 from pir.formats.onnx.limits import check_nesting, check_nodes
 from pir.formats.onnx.order import sort_model
-from pir.formats.onnx.rules import RULES
+from pir.formats.onnx.rules import RULES, full_name
 from pir.formats.onnx.scope import Scope
 from pir.formats.onnx.tensors import declared_type, unwrapped
 from pir.variants import Open, Recipe, Variant
@@ -221,7 +221,7 @@ def _refuse_missing_ops(importer: Importer, graph: proto.Graph, opsets: dict[str
     used = _survey(importer, graph)
     for function in importer.functions.values():
         opsets = proto.versions(function.opsets) | opsets
-    unruled = sorted((domain, op) for domain, op in used if domain or op not in RULES)
+    unruled = sorted((domain, op) for domain, op in used if full_name(domain, op) not in RULES)
     missing = [(domain, op) for domain, op in unruled if not standard.schema_with_body(domain, op, opsets)]
     if not missing:
         return

@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from pir.dialects.value import Value
 from pir.errors import LoadError, suggestion
 from pir.formats.onnx import proto, wire
 
@@ -24,6 +25,8 @@ Floats = Sequence[float]
 Texts = Sequence[str]
 Float16 = Literal["widened", "exact", "own"]
 """What a rule gets for float16 inputs: float32; float16 unless one is a `Half`, as it rounds nothing; or all as it is."""
+MICROSOFT = "com.microsoft"
+"""The domain of ONNX Runtime's own ops."""
 F = TypeVar("F", bound=Callable[..., Any])
 
 _ATTRIBUTES: dict[str, tuple[int, str, Callable[[proto.Attribute], Any]]] = {
@@ -94,15 +97,27 @@ class Rule:
 
 
 RULES: dict[str, Rule] = {}
-"""The ops of the standard domain that have a rule, by name."""
+"""The ops that have a rule, by `full_name`."""
 
 
-def rule(*names: str, **traits: Any) -> Callable[[F], F]:
+def full_name(domain: str, op: str) -> str:
+    """`Gemm` in the standard domain, and `com.microsoft:QGemm` in another."""
+    return f"{domain}:{op}" if domain or ":" in op else op
+
+
+def rule(*names: str, domain: str = "", **traits: Any) -> Callable[[F], F]:
     def register(convert: F) -> F:
-        RULES.update(dict.fromkeys(names, Rule(convert, **traits)))
+        RULES.update(dict.fromkeys((full_name(domain, name) for name in names), Rule(convert, **traits)))
         return convert
 
     return register
+
+
+def refuse(**features: Any) -> None:
+    """Refuses, by its name, an input that is given or a setting that is true."""
+    for name, given in features.items():
+        if isinstance(given, Value) or given:
+            raise LoadError(f"{'the input' if isinstance(given, Value) else 'this value of'} {name!r} is not supported")
 
 
 def choice(value: str, what: str, *allowed: str) -> str:

@@ -18,7 +18,7 @@ from pir.formats.onnx.limits import check_nesting, check_nodes
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.ops_random import RANDOM_OPS
 from pir.formats.onnx.precision import like
-from pir.formats.onnx.rules import RULES
+from pir.formats.onnx.rules import RULES, full_name
 from pir.formats.onnx.tensors import unwrapped
 
 
@@ -101,11 +101,11 @@ class Scope:
         }
         if function := self.importer.local_function(node):
             return self._call(function, name, inputs, attributes)
-        if proto.domain_of(node) or node.op_type not in RULES:
+        if (rule := RULES.get(full_name(proto.domain_of(node), node.op_type))) is None:
             build = functools.partial(self._expand, node, name, attributes)
         else:
             context = Node(node, self.importer, self.invocation, self.subgraph)
-            build = functools.partial(apply, RULES[node.op_type], context, attributes)
+            build = functools.partial(apply, rule, context, attributes)
         if node.op_type in RANDOM_OPS or proto.subgraphs(node):
             return build(inputs)
         return self.importer.derived.results(build, inputs)
