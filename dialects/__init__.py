@@ -17,6 +17,7 @@ from pir.dialects import (  # noqa: F401  (importing a module enters its ops in 
     nn,
     overrides,
     pool,
+    quantised,
     reduce,
     shape,
     slicing,

@@ -32,6 +32,9 @@ class ConvolutionOp(WindowOp):
     groups: Setting[int] = Setting(int, 1)
 
     def features_spec(self, s: Sizes, image: Spec, filters: Spec) -> Spec:
+        return Spec(self.features_shape(s, image, filters), common_dtype("iuf", image, filters))
+
+    def features_shape(self, s: Sizes, image: Spec, filters: Spec) -> tuple[Size, ...]:
         window = self.window(image, filters.shape[2:])
         if self.groups < 1:
             raise VerifyError("groups must be positive")
@@ -43,8 +46,7 @@ class ConvolutionOp(WindowOp):
         )
         s.same(image.shape[1], filters.shape[1] * self.groups, *problem)
         s.require(filters.shape[0] % self.groups == 0, *problem)
-        shape = (image.shape[0], filters.shape[0], *window.output_sizes(s, image.shape[2:]))
-        return Spec(shape, common_dtype("iuf", image, filters))
+        return (image.shape[0], filters.shape[0], *window.output_sizes(s, image.shape[2:]))
 
     def require_features(self, s: Sizes, image: Spec, filters: Spec, features: Spec) -> None:
         wanted = self.features_spec(s, image, filters)

@@ -13,13 +13,20 @@ from pir.dialects.base import TensorOp, common_dtype
 from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.reduce import wide_dtype
-from pir.dialects.sizes import Sizes, Spec
+from pir.dialects.sizes import Size, Sizes, Spec
 from pir.dialects.types import AnyTensor
 from pir.errors import VerifyError
 
 if TYPE_CHECKING:
     from pir.dialects.gradient_builder import GradientBuilder
     from pir.dialects.value import Value
+
+
+def product_shape(s: Sizes, a: Spec, b: Spec) -> tuple[Size, ...]:
+    if a.rank < 2 or b.rank < 2:
+        raise VerifyError(f"needs operands of rank 2 or more, found ranks {a.rank} and {b.rank}")
+    s.same(a.shape[-1], b.shape[-2], "cannot multiply shapes {} and {}", a.shape, b.shape)
+    return (*s.broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
 
 
 @irdl_op_definition
@@ -31,10 +38,7 @@ class MatMulOp(TensorOp):
     b = operand_def(AnyTensor)
 
     def infer(self, s: Sizes, a: Spec, b: Spec) -> Spec:
-        if a.rank < 2 or b.rank < 2:
-            raise VerifyError(f"needs operands of rank 2 or more, found ranks {a.rank} and {b.rank}")
-        s.same(a.shape[-1], b.shape[-2], "cannot multiply shapes {} and {}", a.shape, b.shape)
-        return Spec((*s.broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), common_dtype("iuf", a, b))
+        return Spec(product_shape(s, a, b), common_dtype("iuf", a, b))
 
     def compute(self, k: Kernel, out: Array, a: Array, b: Array) -> None:
         wide = wide_dtype(out.dtype)

@@ -299,6 +299,32 @@ alike("matmul/vector", [real(N, 3), real(3)], operator.matmul)
 alike("matmul/int", [ints(N, 3), ints(3, 4)], operator.matmul)
 
 
+def unsigned_bytes(*shape):
+    return ints(*shape, low=0, high=256, dtype=np.uint8)
+
+
+def signed_bytes(*shape):
+    return ints(*shape, low=-128, high=128, dtype=np.int8)
+
+
+def singles(*shape):
+    return Input(shape, real().draw, np.float32)
+
+
+def _block_matmul(x, codes, scales, zeros):
+    w = (np.stack([codes & 15, codes >> 4], -1).reshape(3, 2, 8) - zeros[..., None]) * scales[..., None]
+    return x @ w.reshape(3, 16)[:, :13].T
+
+
+add("integer_matmul", [unsigned_bytes(N, 7), signed_bytes(7, 4)], op("integer_matmul"), lambda x, y: x.astype("i") @ y)
+add(
+    "block_matmul",
+    [singles(N, 13), unsigned_bytes(3, 2, 4), singles(3, 2), singles(3, 1)],
+    op("block_matmul"),
+    _block_matmul,
+)
+
+
 def _meetings(sizes, kernel, strides, pads, dilations, ceil=False):
     """The output's sizes, and each (output position, tap, input position) that meet."""
     counts = []
@@ -343,6 +369,8 @@ def _add_convolutions(label, channels, count, sizes, kernel, groups=1, **window)
     settings = window | {"groups": groups}
     transposed = op("conv_transpose", **settings)
     add(f"conv{label}", [image, filters], op("conv", **settings), conv)
+    in_bytes = [unsigned_bytes(*image.shape), signed_bytes(*filters.shape)]
+    add(f"integer_conv{label}", in_bytes, op("integer_conv", **settings), lambda x, w: conv(x.astype("i"), w))
     add(f"conv_transpose{label}", [features, filters], lambda b, y, w: transposed(b, y, w, *sizes), conv_transpose)
     add(f"conv_filters{label}", [image, features], op("conv_filters", kernel=kernel, **settings), conv_filters)
 
