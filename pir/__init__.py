@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from pir import random
     from pir.api import compile, load, load_executable
     from pir.builder import Builder
+    from pir.capture import jit
     from pir.dialects.program import Program
     from pir.dialects.value import Value
     from pir.executor.executable import Executable, MemoryStats
@@ -28,6 +29,7 @@ __all__ = [
     "compile",
     "custom_gradient",
     "grad",
+    "jit",
     "load",
     "load_executable",
     "random",
@@ -38,6 +40,7 @@ __all__ = [
 _HOMES = {
     "pir.api": ("compile", "load", "load_executable"),
     "pir.builder": ("Builder",),
+    "pir.capture": ("jit",),
     "pir.dialects.program": ("Program",),
     "pir.dialects.value": ("Value",),
     "pir.executor.executable": ("Executable", "MemoryStats"),

@@ -30,9 +30,13 @@ class Builder(builder.Builder):
     def __init__(self) -> None:
         super().__init__()
         self.shared = SharedWeights(self)
+        self.interpreter: Any = None
+        """What runs a jit function's code in this builder now. Ops then take its line."""
 
     @property
     def place(self) -> Place:
+        if self.interpreter is not None:
+            return self.interpreter.place
         frame = inspect.currentframe()
         while frame is not None and frame.f_globals.get("__name__", "").startswith(("pir.", "contextlib")):
             frame = frame.f_back

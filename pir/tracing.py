@@ -54,5 +54,8 @@ def filled(tree: Any, values: Iterable[Any]) -> Any:
 
 
 def run_on_values(b: Builder, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a user's function. In a jit function it is run as that is, so it may have control flow."""
+    if b.interpreter is not None:
+        return b.interpreter.on_values(function, args, kwargs)
     with tracing(b):
         return function(*args, **kwargs)

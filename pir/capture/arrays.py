@@ -1,0 +1,357 @@
+"""NumPy's operators, subscripts and functions, on what is known and on what only the run knows."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from pir.capture import numbers
+from pir.capture.flow import Flow
+from pir.capture.objects import (
+    Array,
+    Cell,
+    Dict,
+    Elements,
+    Items,
+    List,
+    Lost,
+    Refusal,
+    Scalar,
+    View,
+    Weak,
+    class_of,
+    is_number,
+    is_numpy,
+    is_plain,
+    is_tuple,
+    retuple,
+)
+from pir.dialects.graph import INLINE_ELEMENTS
+from pir.dialects.types import ArrayType
+from pir.dialects.value import Value
+from pir.numpy import method_for, refusal, rule_for
+from pir.numpy.operands import as_value
+
+UFUNCS: dict[Any, np.ufunc] = {
+    **{getattr(operator, name): getattr(np, name) for name in ("add", "matmul", "abs", "invert", "mod", "pow")},
+    operator.sub: np.subtract,
+    operator.mul: np.multiply,
+    operator.truediv: np.divide,
+    operator.floordiv: np.floor_divide,
+    operator.and_: np.bitwise_and,
+    operator.or_: np.bitwise_or,
+    operator.xor: np.bitwise_xor,
+    operator.lshift: np.left_shift,
+    operator.rshift: np.right_shift,
+    operator.lt: np.less,
+    operator.le: np.less_equal,
+    operator.gt: np.greater,
+    operator.ge: np.greater_equal,
+    operator.eq: np.equal,
+    operator.ne: np.not_equal,
+    operator.neg: np.negative,
+    operator.pos: np.positive,
+}
+_GIVE_ARRAYS = frozenset(
+    "array asarray asanyarray zeros ones full empty zeros_like ones_like full_like empty_like where broadcast_to "
+    "broadcast_arrays tensordot select".split()
+)
+"""Their result of rank 0 is an array, where that of the others is a scalar."""
+_KEEP_KIND = frozenset("copy astype reshape squeeze transpose real".split())
+_READ_ONLY = frozenset("broadcast_to broadcast_arrays diagonal diag".split())
+_IMPURE = frozenset(
+    "at put putmask place copyto fill_diagonal put_along_axis shares_memory may_share_memory save savez savetxt "
+    "savez_compressed load loadtxt genfromtxt fromfile fromregex memmap seterr seterrcall geterr setbufsize "
+    "set_printoptions info show_config show_runtime test".split()
+)
+_JOINS = {np.stack: 0, np.concatenate: 1, np.vstack: 2, np.hstack: 1}
+"""The rank from which each joins along an axis that is there."""
+
+
+class Unknown(Exception):
+    """Only the run knows this."""
+
+
+def is_numpys(function: Any) -> bool:
+    """Whether `function` is one of NumPy's that compute and do nothing else, or another that has a rule."""
+    name = getattr(function, "__name__", "")
+    listed = any(vars(home).get(name) is function for home in (np, np.linalg, np.fft))
+    ufunc = isinstance(function, np.ufunc) or isinstance(getattr(function, "__self__", None), np.ufunc)
+    return name not in _IMPURE and (listed or ufunc or rule_for(function) is not None)
+
+
+def known(flow: Flow, x: Any) -> Any:
+    """The object that `x` stands for, or a copy of it."""
+    if is_plain(x):
+        return x
+    if is_tuple(x):
+        return retuple(type(x), [known(flow, item) for item in x])
+    content = flow.read(x) if isinstance(x, Cell) else None
+    if isinstance(content, np.ndarray):
+        view = content.view()
+        view.flags.writeable = False
+        return view
+    if isinstance(content, Elements):
+        return [known(flow, item) for item in content]
+    if isinstance(content, dict):
+        return {key: known(flow, item) for key, item in content.items()}
+    raise Unknown
+
+
+def lowered(flow: Flow, x: Any, other: Callable[[Any], Any]) -> Any:
+    """`x` as the builder takes it. `other` gets what is neither numbers nor a container of known length."""
+    if isinstance(x, Scalar):
+        return Weak(flow.b, x.value.ssa) if x.python else x.value
+    if isinstance(x, slice):
+        return slice(*lowered(flow, (x.start, x.stop, x.step), other))
+    if is_tuple(x):
+        return retuple(type(x), [lowered(flow, item, other) for item in x])
+    if isinstance(x, Lost):
+        raise Refusal(x.reason)
+    content = flow.read(x) if isinstance(x, Cell) else x
+    if isinstance(x, Array):
+        return (
+            content.copy()
+            if isinstance(content, np.ndarray) and content.size <= INLINE_ELEMENTS
+            else flow.value(content)
+        )
+    if isinstance(content, Elements):
+        return [lowered(flow, item, other) for item in content]
+    if isinstance(x, Dict):
+        return {key: lowered(flow, item, other) for key, item in content.items()}
+    return x if is_plain(x) else other(content)
+
+
+def column_of(x: Any) -> Value:
+    """The tensor array of a list whose length only the run knows."""
+    if not isinstance(x, Items):
+        raise Refusal(f"this takes arrays and numbers, and not a {class_of(x).__name__}")
+    if x.layout[0] == "tuple":
+        raise Refusal(
+            "a list of tuples whose length only the run knows cannot become an array; keep a list for each part"
+        )
+    return x.columns[0]
+
+
+def raised(x: Any, make: Callable[[Any], Any], other: Callable[[Any], Any] | None = None) -> Any:
+    """What stands for a function's result. `make` gets each array and each value in it."""
+    if isinstance(x, Value) and isinstance(x.type, ArrayType):
+        return List(Items(("array", x.dtype, len(x.type.element.shape)), (x,), Cell(None)))
+    if isinstance(x, Value) and x.weak:
+        return Scalar(Value(x.builder, x.ssa), True)
+    if isinstance(x, Value) or type(x) is np.ndarray:
+        return make(x)
+    if is_tuple(x):
+        return retuple(type(x), [raised(item, make, other) for item in x])
+    if type(x) is list:
+        return List(Elements(raised(item, make, other) for item in x))
+    if type(x) is dict:
+        return Dict({key: raised(item, make, other) for key, item in x.items()})
+    if not is_plain(x) and other is None:
+        raise Refusal(f"this gives a {type(x).__name__}, which a jit function cannot hold")
+    return x if is_plain(x) or other is None else other(x)
+
+
+def cells_in(flow: Flow, x: Any) -> Iterator[Cell]:
+    """The cells in `x`, at any depth."""
+    if isinstance(x, Cell):
+        yield x
+    content = flow.read(x) if isinstance(x, List | Dict) else x
+    if isinstance(content, tuple | dict):
+        for item in content.values() if isinstance(content, dict) else content:
+            yield from cells_in(flow, item)
+
+
+def aliases_in(flow: Flow, x: Any) -> set[Cell]:
+    return {alias for cell in cells_in(flow, x) if isinstance(cell, Array) for alias in cell.aliases}
+
+
+def _quietly(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with np.errstate(all="ignore"):
+        return function(*args, **kwargs)
+
+
+def call(flow: Flow, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _apply(flow, function, rule_for(function), getattr(function, "__name__", ""), args, kwargs)
+
+
+def call_method(flow: Flow, x: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if name == "item" and not args and not is_plain(x):
+        return _item(flow, x)
+    if name in ("fill", "sort") and isinstance(x, Array):
+        return store(flow, x, ..., call(flow, np.sort if name == "sort" else np.full_like, (x, *args), kwargs))
+    if (rule := method_for(name)) is None and name not in ("item", "tolist"):
+        raise Refusal(f"the method {name!r} of arrays is not supported in a jit function")
+
+    def method(owner: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(owner, name)(*args, **kwargs)
+
+    method.__name__, method.__module__ = name, "ndarray"
+    return _apply(flow, method, rule, name, (x, *args), kwargs)
+
+
+def _item(flow: Flow, x: Any) -> Any:
+    content = flow.read(x) if isinstance(x, Array) else x.value
+    if isinstance(content, np.ndarray):
+        return content.item()
+    if content.rank:
+        flow.require(flow.b.count(content) == 1, "ValueError: only an array of size 1 can become a Python number")
+        content = content.reshape(())
+    return Scalar(numbers.fitted(flow, content, np.dtype(type(content.dtype.type().item()))), True)
+
+
+def _apply(flow: Flow, function: Any, rule: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if kwargs.get("out") is not None or (isinstance(function, np.ufunc) and len(args) > function.nin):
+        raise Refusal("`out=` is not supported in a jit function; assign the result instead")
+    operands = args, tuple(kwargs.values())
+    views = rule is None or (rule.views and _may_share(name, kwargs))
+    aliases = aliases_in(flow, operands) if views else set()
+    if name in _READ_ONLY and not (name == "diag" and getattr(args[0], "ndim", 1) == 1):
+        aliases.add(Cell(None, f"the result of {name}, which is read-only"))
+    rank_0_array = name in _GIVE_ARRAYS or function is np.copy or (name in _KEEP_KIND and isinstance(args[0], Array))
+
+    def make(x: Any) -> Any:
+        if isinstance(x, Value) and not x.rank and not rank_0_array:
+            return Scalar(x, False)
+        array = Array(x)
+        if isinstance(x, Value) or not x.flags.owndata or rule is not None:
+            array.pair(aliases)
+            aliases.update([array] if aliases else [])  # two results may overlap too
+        return array
+
+    try:
+        plain_args, plain_values = known(flow, operands)
+    except Unknown:
+        pass
+    else:
+        return raised(_quietly(function, *plain_args, **dict(zip(kwargs, plain_values, strict=True))), make)
+    if rule is None:
+        raise refusal(flow.b, function)
+
+    def build(stack: Callable[[Value], Any]) -> Any:
+        given, values = lowered(flow, operands, lambda x: stack(column_of(x)))
+        return rule(flow.b, *given, **dict(zip(kwargs, values, strict=True)))
+
+    growing = [cell for cell in cells_in(flow, operands) if isinstance(cell.content, Items)]
+    if not growing:
+        return raised(build(flow.b.array_stack), make)
+    column = column_of(flow.read(growing[0]))
+    if function in _JOINS and args[:1] == (growing[0],):
+        flow.require(flow.b.length(column) > 0, f"ValueError: np.{name} needs at least one array")
+        return make(_joined(flow, function, column, *lowered(flow, args[1:], column_of), **kwargs))
+    if args[:1] != (growing[0],) or len(growing) > 1:
+        raise Refusal(f"np.{name} cannot take a list here whose length only the run knows; pass np.array of it")
+    return flow.branch(  # NumPy takes an empty list for a vector of float64
+        flow.b.length(column) > 0,
+        lambda: raised(build(flow.b.array_stack), make),
+        lambda: _apply(flow, function, rule, name, (List(Elements()), *args[1:]), kwargs),
+    )
+
+
+def _may_share(name: str, kwargs: dict[str, Any]) -> bool:
+    return kwargs.get("copy", name in ("array", "astype", "meshgrid", "nan_to_num")) is not True
+
+
+def _joined(flow: Flow, function: Any, column: Value, axis: int = 0) -> Value:
+    assert isinstance(column.type, ArrayType)
+    b, rank = flow.b, len(column.type.element.shape)
+    if function is np.stack:
+        return b.array_stack(column, b.axis(axis, rank + 1))
+    if function is np.concatenate or rank >= _JOINS[function]:
+        return b.array_concat(column, b.axis(int(rank > 1) if function is np.hstack else axis, rank))
+    return b.unsqueeze(b.array_stack(column), 1) if function is np.vstack and not rank else b.array_stack(column)
+
+
+def operate(flow: Flow, op: Callable[..., Any], *operands: Any) -> Any:
+    """An operator, where an operand is NumPy's."""
+    for x in operands:
+        if not (is_number(x) or is_numpy(x) or is_tuple(x) or isinstance(x, List | complex | range)):
+            raise Refusal(f"an array and a {class_of(x).__name__} cannot meet in a jit function")
+    ufunc = UFUNCS[op]
+    if op is operator.pow and isinstance(operands[0], Array) and operands[0].dtype.kind == "b":
+        raise Refusal("the dtype of a power of bools depends on the exponent; cast them first")
+    return _apply(flow, op, rule_for(ufunc), ufunc.__name__, operands, {})
+
+
+def operate_in_place(flow: Flow, op: Callable[..., Any], x: Array, other: Any) -> None:
+    result = operate(flow, op, x, other)
+    if not np.can_cast(
+        dtype := np.dtype(result.dtype if isinstance(result, Array) else class_of(result)), x.dtype, "same_kind"
+    ):
+        raise TypeError(f"an array of {x.dtype} cannot take a result of {dtype} in place")
+    old, new = flow.read(x), flow.read(result) if isinstance(result, Array) else result
+    if isinstance(old, np.ndarray) and not isinstance(new, Scalar | Value):
+        return flow.write(x, _quietly(np.array(np.broadcast_to(new, old.shape)).astype, x.dtype))
+    new = flow.value(new).astype(x.dtype)
+    one_number = is_number(other) or (is_numpy(other) and not getattr(other, "ndim", 0))
+    flow.write(x, new if one_number else flow.b.broadcast_to(new, flow.b.dims(flow.value(old))))
+
+
+def _key(flow: Flow, key: Any) -> tuple[tuple[Any, ...], bool]:
+    """A subscript as the builder takes it, and whether it gives a view."""
+    entries = key if is_tuple(key) else (key,)
+    basic = not any(isinstance(entry, Cell | tuple | range) or class_of(entry) in (bool, np.bool_) for entry in entries)
+
+    def entry_of(entry: Any) -> Any:
+        entry = lowered(flow, entry, lambda x: flow.b.array_stack(column_of(x)))
+        holds_values = isinstance(entry, list | tuple) and not is_plain(tuple(entry))
+        return as_value(flow.b, entry) if holds_values else entry
+
+    return tuple(map(entry_of, entries)), basic
+
+
+def load(flow: Flow, x: Any, key: Any) -> Any:
+    x = x if isinstance(x, Array) else Array(flow.value(x))
+    key, basic = _key(flow, key)
+    part = flow.part(flow.read(x), key)
+    if not part.ndim and not any(entry is ... for entry in key):
+        return Scalar(part, False) if isinstance(part, Value) else part
+    return View(x, key, part) if basic else Array(part)
+
+
+def store(flow: Flow, x: Array, key: Any, update: Any) -> None:
+    try:
+        update = known(flow, update)
+        if not isinstance(update, np.ndarray):
+            converted = np.empty(np.shape(update), x.dtype)
+            _quietly(converted.__setitem__, ... if converted.ndim else (), update)
+            update = converted
+    except Unknown:
+        if isinstance(update, Scalar):
+            update = numbers.fitted(flow, update.value, x.dtype)
+        else:
+            update = as_value(flow.b, lowered(flow, update, lambda x: flow.b.array_stack(column_of(x))), x.dtype)
+    flow.write(x, _quietly(flow.replaced, flow.read(x), _key(flow, key)[0], update))
+
+
+def shape_of(flow: Flow, x: Any) -> tuple[Any, ...]:
+    content = flow.read(x) if isinstance(x, Array) else flow.value(x)
+    sizes = content.shape if isinstance(content, np.ndarray) else flow.b.dims(content)
+    return tuple(Scalar(size, True) if isinstance(size, Value) else size for size in sizes)
+
+
+def attribute(flow: Flow, x: Any, name: str) -> Any:
+    """An attribute of an array or a scalar that is not a method."""
+    dtype = x.dtype if isinstance(x, Array) else x.value.dtype
+    facts: dict[str, Callable[[], Any]] = {
+        "dtype": lambda: dtype,
+        "itemsize": lambda: dtype.itemsize,
+        "ndim": lambda: getattr(x, "ndim", 0),
+        "shape": lambda: shape_of(flow, x),
+        "size": lambda: _size(flow, x),
+        "T": lambda: call(flow, np.transpose, (x,), {}),
+        "mT": lambda: call(flow, np.swapaxes, (x, -1, -2), {}),
+    }
+    if name not in facts:
+        raise Refusal(f"the attribute {name!r} of arrays is not supported in a jit function")
+    return facts[name]()
+
+
+def _size(flow: Flow, x: Any) -> Any:
+    sizes = [size.value if isinstance(size, Scalar) else size for size in shape_of(flow, x)]
+    size = functools.reduce(operator.mul, sizes) if sizes else 1
+    return Scalar(size, True) if isinstance(size, Value) else size

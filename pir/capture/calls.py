@@ -1,0 +1,285 @@
+"""Calls and attributes. A function is run here only if it is known to do nothing but compute."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import inspect
+import operator
+import sys
+from collections.abc import Callable, Hashable
+from types import BuiltinMethodType, FunctionType, MethodType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pir.capture import arrays, containers, numbers, operators, prelude
+from pir.capture.flow import Flow
+from pir.capture.frames import Function
+from pir.capture.objects import (
+    PLAIN,
+    Array,
+    Cell,
+    Dict,
+    Elements,
+    List,
+    Made,
+    Method,
+    Partial,
+    Refusal,
+    Scalar,
+    class_of,
+    is_number,
+    is_numpy,
+    is_plain,
+    is_tuple,
+)
+from pir.dialects.program import Program
+from pir.dialects.types import F64, I64
+from pir.dialects.value import Value
+from pir.numpy import rule_for
+
+if TYPE_CHECKING:
+    from pir.capture.interpreter import Interpreter
+
+_PURE = {getattr(builtins, name) for name in "abs bin bool chr complex divmod float format frozenset hex int ord pow range repr round sorted str".split()}  # fmt: skip
+"""Python runs these itself, where their arguments are known."""
+CONSUMERS = {*prelude.FUNCTIONS, tuple, sorted}
+"""They use up an iterable at once, so a generator expression may stand for a list."""
+_NOT_FOR_PROGRAMS = ("pir.api", "pir.builder", "pir.dialects", "pir.executor", "pir.onnx_backend")
+
+
+class Compiling:
+    """A function under pir.jit."""
+
+    __wrapped__: Callable[..., Any]
+
+
+def _module_of(function: Any) -> str:
+    if isinstance(function, FunctionType):
+        return function.__globals__.get("__name__", "")
+    named = isinstance(function, type | BuiltinMethodType)
+    return getattr(function if named else type(function), "__module__", None) or ""
+
+
+def _is_users(function: Any) -> bool:
+    package = _module_of(function).partition(".")[0]
+    library = package in ("pir", "numpy", "scipy") or package in sys.stdlib_module_names
+    return isinstance(function, FunctionType) and (not library or function.__globals__ is vars(prelude))
+
+
+def call(t: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if isinstance(function, Function):
+        return t.run(function, args, kwargs)
+    if isinstance(function, Compiling):
+        return t.call(function.__wrapped__, *args, **kwargs)
+    if isinstance(function, MethodType) and (_is_users(function.__func__) or isinstance(function.__func__, Compiling)):
+        return t.call(function.__func__, function.__self__, *args, **kwargs)
+    if function is functools.partial:
+        return Partial(*args, **kwargs)
+    if isinstance(function, Partial):
+        return t.call(function.function, *function.args, *args, **(function.kwargs | kwargs))
+    if type(function) is functools.partial:
+        inner, first, named = (t.outside.attribute(function, name, name) for name in ("func", "args", "keywords"))
+        return t.call(inner, *first, *args, **(t.read(named) | kwargs))
+    if _is_users(function):
+        return t.run(t.function_of(function), args, kwargs)
+    if not isinstance(function, type | Made) and _is_users(inspect.getattr_static(type(function), "__call__", None)):
+        return t.call(t.outside.attribute(type(function), "__call__", "__call__"), function, *args, **kwargs)
+    if isinstance(function, Hashable) and function in prelude.FUNCTIONS:
+        return t.call(prelude.FUNCTIONS[function], *args, **kwargs)
+    if isinstance(function, type) and issubclass(function, tuple) and "__new__" not in _own_names(function):
+        return function(*args, **kwargs) if function is not tuple else tuple(_unpacked(t, *args))
+    if isinstance(function, Method) and is_tuple(function.owner):
+        return function.owner._replace(*args, **kwargs)
+    if isinstance(function, Method) and isinstance(function.owner, List | Dict):
+        return _container_method(t, function.owner, function.name, args, kwargs)
+    return t.each(
+        lambda args, values: _primitive(t, function, args, dict(zip(kwargs, values, strict=True))),
+        args,
+        tuple(kwargs.values()),
+    )
+
+
+def _own_names(cls: type) -> set[str]:
+    """What a subclass of a tuple or of a named tuple defines."""
+    return {name for base in cls.__mro__[:-2] if "_make" not in vars(base) for name in vars(base)}
+
+
+def _unpacked(t: Interpreter, items: Any = ()) -> list[Any]:
+    return containers.unpacked(t, items)
+
+
+def _primitive(t: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not callable(function) and not isinstance(function, Method):
+        raise TypeError(f"a {class_of(function).__name__} is not callable")
+    if isinstance(function, Method):
+        return arrays.call_method(t, function.owner, function.name, args, kwargs)
+    module, name = _module_of(function), getattr(function, "__name__", type(function).__name__)
+    hashable = isinstance(function, Hashable)
+    of_constant = isinstance(function, BuiltinMethodType) and is_plain(owner := function.__self__) and owner is not None
+    if module == "math" or (of_constant and not isinstance(owner, type)) or (hashable and function in _PURE):
+        try:
+            given, values = arrays.known(t, (args, tuple(kwargs.values())))
+        except arrays.Unknown:
+            pass
+        else:
+            if function is not sorted or not arrays.aliases_in(t, args):
+                return arrays.raised(function(*given, **dict(zip(kwargs, values, strict=True))), Array)
+    if hashable and function in _BUILTINS:
+        return _BUILTINS[function](t, *args, **kwargs)
+    if hashable and function in arrays.UFUNCS:
+        return operators.unary(t, function, *args) if len(args) == 1 else t.binary(function, *args)
+    if module == "math" and not kwargs:
+        operands = [t.value(_scalar(t, x)) for x in args]
+        return numbers.of_math(t, name, operands, lambda ufunc, xs: _rule(ufunc)(t.b, *xs))
+    if isinstance(function, type) and issubclass(function, np.number | np.bool_) and args and not is_plain(args):
+        x = args[0]
+        if isinstance(x, Scalar):
+            return Scalar(
+                numbers.fitted(t, x.value, np.dtype(function)) if x.python else x.value.astype(function), False
+            )
+        result = arrays.call(t, np.array, (x, function), {})
+        return t.each(lambda result: result if result.ndim else arrays.load(t, result, ()), result)
+    if arrays.is_numpys(function):
+        return arrays.call(t, function, args, kwargs)
+    if isinstance(function, Program) or (module.startswith("pir.") and not module.startswith(_NOT_FOR_PROGRAMS)):
+        return _pirs(t, function, args, kwargs)
+    if function is print:
+        raise Refusal(
+            "print would run while the function is compiled, and not in each call; return what you want to see"
+        )
+    if "random" in f"{module} {_module_of(getattr(function, '__self__', None))}":
+        raise Refusal(f"{name} would give the same numbers in every call; draw them with pir.random, or pass them in")
+    if isinstance(function, type) and module != "builtins":
+        raise Refusal(f"a jit function cannot make a {name}; keep state in tuples, named tuples, lists and dicts")
+    raise Refusal(f"a jit function cannot call {name} with these arguments: it may have effects, or need their values")
+
+
+def _rule(function: Any) -> Any:
+    rule = rule_for(function)
+    assert rule is not None
+    return rule
+
+
+def _pirs(t: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A program, or one of pir's own functions, which all work on values."""
+    operands = args, tuple(kwargs.values())
+    given, values = arrays.lowered(t, operands, lambda x: x if callable(x) else arrays.column_of(x))
+    named = dict(zip(kwargs, values, strict=True))
+    aliases = set() if isinstance(function, Program) else arrays.aliases_in(t, operands)
+    for port in function.inputs if isinstance(function, Program) else ():
+        if isinstance(x := named.get(port.name), Value) and x.weak and np.can_cast(x.dtype, port.dtype, "same_kind"):
+            named[port.name] = numbers.fitted(t, Value(t.b, x.ssa), port.dtype)
+
+    def make(x: Any) -> Array:
+        array = Array(x)
+        if any(alias.content is x for alias in aliases):
+            array.pair(aliases)
+        return array
+
+    return arrays.raised(function(*given, **named), make, lambda x: x)
+
+
+def _container_method(t: Interpreter, x: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if name in ("extend", "update", "get", "setdefault"):
+        return t.call(getattr(prelude, name), x, *args, **kwargs)
+    if name == "copy":
+        return type(x)(t.read(x))
+    if name in ("keys", "values", "items"):
+        return containers.entries(t, x, name)
+    if isinstance(x, List) and name in ("append", "pop"):
+        return getattr(containers, name)(t, x, *args, **kwargs)
+    if name == "clear":
+        return t.write(x, Elements() if isinstance(x, List) else {})
+    if name in ("insert", "reverse", "pop", "popitem"):
+        return containers.edit(t, x, name, *args, **kwargs)
+    if name in ("index", "count", "remove", "sort") and is_plain(t.read(x)) and is_plain(args) and not kwargs:
+        return getattr(t.read(x), name)(*args) if name in ("index", "count") else containers.edit(t, x, name, *args)
+    raise Refusal(f"{class_of(x).__name__}.{name} is not supported on what only the run knows")
+
+
+def attribute(t: Interpreter, x: Any, name: str) -> Any:
+    if isinstance(x, Cell | Scalar):
+        member = getattr(class_of(x), name)
+        if isinstance(x, List | Dict) or (is_numpy(x) and callable(member)):
+            return Method(x, name)
+        if is_numpy(x):
+            return arrays.attribute(t, x, name)
+    if isinstance(x, Made | Scalar):
+        raise Refusal(f"the attribute {name!r} of a {class_of(x).__name__} is not supported in a jit function")
+    if isinstance(member := inspect.getattr_static(type(x), name, None), property) and _is_users(member.fget):
+        return t.call(member.fget, x)
+    if is_tuple(x) and name == "_replace":
+        return Method(x, name)
+    if is_tuple(x) and name in getattr(x, "_fields", ()):
+        return getattr(x, name)
+    if isinstance(x, np.generic) and callable(member):
+        return Method(x, name)
+    if type(x) in PLAIN or isinstance(x, tuple | slice | np.generic | np.dtype | np.finfo | np.iinfo | Program):
+        return t.outside.taken(getattr(x, name), f"the {name} of a {type(x).__name__}")
+    return t.outside.attribute(x, name, name)
+
+
+def _scalar(flow: Flow, x: Any) -> Any:
+    if isinstance(x, Array) and not x.ndim:
+        x = arrays.load(flow, x, ())
+    if isinstance(x, Array) or not (is_number(x) or is_numpy(x)):
+        raise TypeError(f"expected one number, found a {class_of(x).__name__}")
+    return x
+
+
+def _round(flow: Flow, x: Any, digits: Any = None) -> Any:
+    if digits is not None:
+        raise Refusal("round with digits is not supported on what only the run knows; use np.round")
+    value = flow.value(_scalar(flow, x))
+    return Scalar(numbers.fitted(flow, flow.b.round(value) if value.dtype.kind == "f" else value, I64), True)
+
+
+def _isinstance(flow: Flow, x: Any, classes: Any) -> bool:
+    return issubclass(_type(flow, x), classes)
+
+
+def _type(flow: Flow, x: Any) -> type:
+    return FunctionType if isinstance(x, Function) else BuiltinMethodType if isinstance(x, Method) else class_of(x)
+
+
+def _getattr(t: Interpreter, x: Any, name: str, *default: Any) -> Any:
+    if default or not isinstance(name, str):
+        raise Refusal("getattr takes a known name and no default in a jit function")
+    return attribute(t, x, name)
+
+
+_BUILTINS: dict[Any, Callable[..., Any]] = {
+    abs: lambda flow, x: operators.unary(flow, operator.abs, x),
+    bool: lambda flow, x: operators.as_object(operators.truth(flow, x)),
+    callable: lambda flow, x: callable(x) or isinstance(x, Method),
+    enumerate: containers.enumerated,
+    float: lambda flow, x: Scalar(flow.value(_scalar(flow, x)).astype(F64), True),
+    getattr: _getattr,
+    int: lambda flow, x: Scalar(numbers.fitted(flow, flow.value(_scalar(flow, x)), I64), True),
+    isinstance: _isinstance,
+    len: lambda flow, x: containers.number(containers.length(flow, x)),
+    pow: lambda flow, x, y: operators.binary(flow, operator.pow, x, y),
+    range: containers.span,
+    reversed: containers.backwards,
+    round: _round,
+    slice: lambda flow, *bounds: slice(*bounds),
+    type: _type,
+    zip: containers.zipped,
+    np.ndim: lambda flow, x: len(_shape(flow, x)),
+    np.shape: lambda flow, x: _shape(flow, x),
+    np.size: lambda flow, x, axis=None: (
+        arrays.attribute(flow, _array(flow, x), "size") if axis is None else _shape(flow, x)[axis]
+    ),
+}
+
+
+def _array(flow: Flow, x: Any) -> Array:
+    if not isinstance(array := x if isinstance(x, Array) else arrays.call(flow, np.array, (x,), {}), Array):
+        raise Refusal("the shape of this list depends on whether it is empty; use len")
+    return array
+
+
+def _shape(flow: Flow, x: Any) -> tuple[Any, ...]:
+    return arrays.shape_of(flow, _array(flow, x))

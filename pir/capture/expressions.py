@@ -1,0 +1,298 @@
+"""Evaluates expressions."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from types import BuiltinMethodType
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from pir.builder import Builder
+from pir.capture import arrays, calls, containers, operators, prelude
+from pir.capture.flow import Flow, Truth
+from pir.capture.frames import Frame, Function
+from pir.capture.objects import (
+    UNBOUND,
+    Array,
+    Dict,
+    Either,
+    Elements,
+    Items,
+    List,
+    Lost,
+    Method,
+    Refusal,
+    Scalar,
+    is_plain,
+)
+from pir.capture.operators import as_object, as_truth, negated
+from pir.capture.outside import Outside
+from pir.capture.source import Definition
+
+if TYPE_CHECKING:
+    from pir.capture.interpreter import Interpreter
+
+OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.MatMult: operator.matmul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.LShift: operator.lshift,
+    ast.RShift: operator.rshift,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Invert: operator.invert,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+}
+_SPELLED = {
+    "Try": "`try`: a run cannot go on after an error; test for the case with `if`",
+    "With": "`with`",
+    "Match": "`match`; use `if`",
+    "Import": "`import`; import at the top of the file",
+    "ImportFrom": "`import`; import at the top of the file",
+    "ClassDef": "`class`",
+    "Set": "a set, but after `in`",
+    "SetComp": "a set",
+    "GeneratorExp": "a generator expression here; write a list comprehension",
+}
+
+
+class Expressions(Flow):
+    frame: Frame
+
+    def __init__(self, b: Builder) -> None:
+        super().__init__(b)
+        self.outside = Outside()
+
+    @property
+    def whole(self) -> Interpreter:
+        return cast("Interpreter", self)
+
+    def locate(self, node: ast.stmt | ast.expr) -> None:
+        if self.frame.home.function.__globals__ is not vars(prelude):
+            self.place = self.frame.home.place(node)
+
+    def visit(self, node: ast.stmt | ast.expr) -> Any:
+        """Runs a statement or evaluates an expression. An error leaves `place` where it was raised."""
+        outer, kind = self.place, type(node).__name__
+        self.locate(node)
+        if (method := getattr(self, f"on_{kind}", None)) is None:
+            raise Refusal(f"a jit function cannot have {_SPELLED.get(kind, f'this syntax ({kind})')}")
+        if isinstance(result := method(node), Lost):
+            raise Refusal(f"`{ast.unparse(node)}` cannot be read: {result.reason}")
+        self.place = outer
+        return result
+
+    def test(self, node: ast.expr) -> Truth:
+        """The truth of an expression whose value is not needed."""
+        if isinstance(node, ast.BoolOp):
+            return as_truth(self._chain(node.op, node.values, lambda part: as_object(self.test(part))))
+        return operators.truth(self, self.visit(node))
+
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.each(lambda function: calls.call(self.whole, function, args, kwargs), function)
+
+    def binary(self, op: Callable[..., Any], x: Any, y: Any) -> Any:
+        def apply(x: Any, y: Any) -> Any:
+            lists = [n for n in (x, y) if isinstance(n, List)]
+            growing = any(isinstance(self.read(n), Items) for n in lists)
+            if op is operator.add and len(lists) == 2 and growing:
+                return self.call(prelude.joined, x, y)
+            count = y if isinstance(x, List) else x
+            if op is operator.mul and lists and (isinstance(count, Scalar) or (growing and is_plain(count))):
+                return self.call(prelude.repeated, lists[0], count)
+            return operators.binary(self, op, x, y)
+
+        return self.each(apply, x, y)
+
+    def define(self, node: Definition) -> Function:
+        args = node.args
+        defaults = [self.visit(default) for default in args.defaults]
+        named = {arg.arg: self.visit(x) for arg, x in zip(args.kwonlyargs, args.kw_defaults, strict=True) if x}
+        return Function(self.whole, node, self.frame.home, self.frame, defaults, named)
+
+    on_Lambda = define
+
+    def on_Constant(self, node: ast.Constant) -> Any:
+        return node.value
+
+    def on_Name(self, node: ast.Name) -> Any:
+        if (variable := self.frame.find(node.id)) is None:
+            return self.outside.name(self.frame.home.function, node.id)
+        x, message = variable.content, f"UnboundLocalError: {node.id!r} has no value on this path"
+        self.require(x is not UNBOUND, message)
+        for flag, option in x.options if isinstance(x, Either) else ():
+            if option is UNBOUND:
+                self.require(~flag, message)
+                x = x.where(lambda option: option is not UNBOUND)
+        return x
+
+    def on_NamedExpr(self, node: ast.NamedExpr) -> Any:
+        self.whole.assign(node.target, x := self.visit(node.value))
+        return x
+
+    def on_Attribute(self, node: ast.Attribute) -> Any:
+        return self.each(lambda x: calls.attribute(self.whole, x, node.attr), self.visit(node.value))
+
+    def on_Subscript(self, node: ast.Subscript) -> Any:
+        return self.each(lambda x, key: operators.load(self, x, key), self.visit(node.value), self.visit(node.slice))
+
+    def on_Slice(self, node: ast.Slice) -> slice:
+        return slice(*(bound and self.visit(bound) for bound in (node.lower, node.upper, node.step)))
+
+    def on_UnaryOp(self, node: ast.UnaryOp) -> Any:
+        if isinstance(node.op, ast.Not):
+            return as_object(negated(self.test(node.operand)))
+        return self.each(lambda x: operators.unary(self, OPERATORS[type(node.op)], x), self.visit(node.operand))
+
+    def on_BinOp(self, node: ast.BinOp) -> Any:
+        return self.binary(OPERATORS[type(node.op)], self.visit(node.left), self.visit(node.right))
+
+    def on_BoolOp(self, node: ast.BoolOp) -> Any:
+        return self._chain(node.op, node.values, self.visit)
+
+    def _chain(self, op: ast.boolop, parts: Sequence[Any], evaluate: Callable[[Any], Any]) -> Any:
+        first = evaluate(parts[0])
+        if len(parts) == 1:
+            return first
+        paths = [lambda: self._chain(op, parts[1:], evaluate), lambda: first]
+        return self.branch(operators.truth(self, first), *(paths if isinstance(op, ast.And) else paths[::-1]))
+
+    def on_IfExp(self, node: ast.IfExp) -> Any:
+        return self.branch(self.test(node.test), lambda: self.visit(node.body), lambda: self.visit(node.orelse))
+
+    def on_Compare(self, node: ast.Compare) -> Any:
+        operands = [self.visit(node.left)]
+
+        def link(i: int) -> Any:
+            op, right = node.ops[i], node.comparators[i]
+            literal = isinstance(op, ast.In | ast.NotIn) and isinstance(right, ast.Set)
+            operands.append(tuple(self._items(cast(ast.Set, right).elts)) if literal else self.visit(right))
+            x, y = operands[i : i + 2]
+            if type(op) in OPERATORS:
+                return self.binary(OPERATORS[type(op)], x, y)
+            member = isinstance(op, ast.In | ast.NotIn)
+            holds = self.each(self._contains if member else lambda x, y: operators.identical(self, x, y), x, y)
+            return holds if isinstance(op, ast.In | ast.Is) else as_object(negated(as_truth(holds)))
+
+        return self._chain(ast.And(), range(len(node.ops)), link)
+
+    def _contains(self, x: Any, items: Any) -> Any:
+        if isinstance(items, Dict):
+            return containers.key_of(x) in self.read(items)
+        if is_plain(x) and is_plain(items):
+            return x in items
+        if isinstance(items, Array):
+            equal = self.binary(operator.eq, items, x)
+            return as_object(operators.truth(self, arrays.call(self, np.any, (equal,), {})))
+        if isinstance(x, Array) and x.ndim:
+            raise Refusal("`in` asks whether this array is one of those, which a program cannot tell")
+        return self.call(prelude.contains, tuple(items) if isinstance(items, frozenset) else items, x)
+
+    def _items(self, nodes: Sequence[ast.expr]) -> list[Any]:
+        items: list[Any] = []
+        for node in nodes:
+            if isinstance(node, ast.Starred):
+                items += self.unpacked(self.visit(node.value))
+            else:
+                items.append(self.visit(node))
+        return items
+
+    def unpacked(self, x: Any, count: int | None = None) -> list[Any]:
+        items = self.each(lambda x: tuple(containers.unpacked(self, x, count)), x)
+        if isinstance(items, Either):
+            raise Refusal("the number of these items depends on the data")
+        return list(items)
+
+    def on_Tuple(self, node: ast.Tuple) -> tuple[Any, ...]:
+        return tuple(self._items(node.elts))
+
+    def on_List(self, node: ast.List) -> List:
+        return List(Elements(self._items(node.elts)))
+
+    def _entries(self, node: ast.expr) -> dict[Any, Any]:
+        if not isinstance(x := self.visit(node), Dict):
+            raise Refusal("`**` takes a plain dict in a jit function")
+        return self.read(x)
+
+    def on_Dict(self, node: ast.Dict) -> Dict:
+        entries: dict[Any, Any] = {}
+        for key, x in zip(node.keys, node.values, strict=True):
+            entries |= self._entries(x) if key is None else {containers.key_of(self.visit(key)): self.visit(x)}
+        return Dict(entries)
+
+    def on_JoinedStr(self, node: ast.JoinedStr) -> str:
+        return "".join(map(self.visit, node.values))
+
+    def on_FormattedValue(self, node: ast.FormattedValue) -> str:
+        if not is_plain(x := self.visit(node.value)):
+            raise Refusal("a string cannot hold what only the run knows")
+        x = {"r": repr, "s": str, "a": ascii}[chr(node.conversion)](x) if node.conversion > 0 else x
+        return format(x, self.visit(node.format_spec) if node.format_spec else "")
+
+    def on_Call(self, node: ast.Call) -> Any:
+        function = self.visit(node.func)
+        consumes = isinstance(function, Hashable) and function in calls.CONSUMERS
+        consumes |= isinstance(function, Method | BuiltinMethodType) and _name(function) in ("extend", "update", "join")
+        if consumes and node.args and isinstance(node.args[0], ast.GeneratorExp):
+            args = [self.listed(node.args[0]), *self._items(node.args[1:])]
+        else:
+            args = self._items(node.args)
+        kwargs: dict[str, Any] = {}
+        for keyword in node.keywords:
+            more = {keyword.arg: self.visit(keyword.value)} if keyword.arg else self._entries(keyword.value)
+            if twice := kwargs.keys() & more.keys():
+                raise TypeError(f"the argument {min(twice)!r} is given twice")
+            kwargs |= more
+        return self.call(function, *args, **kwargs)
+
+    def listed(self, node: ast.GeneratorExp) -> List:
+        with self.sealed("a generator expression"):
+            return self.on_ListComp(node)
+
+    def on_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> List:
+        result = List(Elements())
+        self._comprehend(node.generators, lambda: containers.append(self, result, self.visit(node.elt)))
+        return result
+
+    def on_DictComp(self, node: ast.DictComp) -> Dict:
+        result = Dict({})
+        self._comprehend(
+            node.generators, lambda: containers.store(self, result, self.visit(node.key), self.visit(node.value))
+        )
+        return result
+
+    def _comprehend(self, clauses: Sequence[ast.comprehension], add: Callable[[], None]) -> None:
+        def nest(level: int, items: Any) -> None:
+            clause, last = clauses[level], level + 1 == len(clauses)
+
+            def trip() -> None:
+                keeps = self.test(ast.BoolOp(ast.And(), clause.ifs)) if clause.ifs else True
+                inner = add if last else lambda: nest(level + 1, self.visit(clauses[level + 1].iter))
+                self.branch(keeps, inner, lambda: None)
+
+            self.whole.iterate(clause.target, items, trip)
+
+        first = self.visit(clauses[0].iter)
+        names = {n.id for clause in clauses for n in ast.walk(clause.target) if isinstance(n, ast.Name)}
+        with self.whole.entered(Frame(self.frame.home, self.frame, names)):
+            nest(0, first)
+
+
+def _name(method: Any) -> str:
+    return method.name if isinstance(method, Method) else method.__name__

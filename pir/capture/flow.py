@@ -1,0 +1,215 @@
+"""Control flow that depends on the data: Python code runs once for each path, and what it changed is merged."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from xdsl.ir import Block
+
+from pir.capture.forms import FLAG, NOTHING, Describer, Form, Packer, Unpacker, join, types_of
+from pir.capture.heap import Heap
+from pir.capture.objects import DEAD, Cell, Either, Lost, Refusal, Scalar, is_tuple, retuple, tick
+from pir.dialects.builder import Builder
+from pir.dialects.control import IfOp, WhileOp, YieldOp
+from pir.dialects.value import Value
+from pir.errors import PirError, Place
+
+Truth = bool | Value
+MOST_STEPS = 200_000
+PYTHON_ERRORS = (ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError)
+
+
+class Raised(Exception):
+    """The traced code raises here, as it would in Python."""
+
+
+class TooLong(Exception):
+    """The trace has used up its steps."""
+
+
+class Unreachable(Exception):
+    """Every run that comes here has failed."""
+
+
+def message_of(error: Exception) -> str:
+    if isinstance(error, PirError):
+        return error.message
+    return str(error) if isinstance(error, Raised | TooLong) else f"{type(error).__name__}: {error}"
+
+
+@dataclass
+class Path:
+    """A traced region that still lacks its yield."""
+
+    block: Block
+    written: dict[Cell, Any]
+    result: Any
+    fails: bool
+
+
+class Flow(Heap):
+    def __init__(self, b: Builder) -> None:
+        super().__init__(b)
+        self.checks = Cell(True)
+        """Passes through every check so far. An output depends on it, so that no check is dropped."""
+        self.could_unroll = False
+        """Whether a loop around this code could still be unrolled, if its counter has to be known."""
+        self.steps_left = MOST_STEPS
+
+    def spend(self, steps: int) -> None:
+        self.steps_left -= steps
+        if self.steps_left < 0:
+            raise TooLong(
+                f"tracing this takes more than {MOST_STEPS:,} steps, which is the limit; use a loop over an array"
+            )
+
+    def require(self, condition: Truth, message: str) -> None:
+        if isinstance(condition, Value):
+            self.set(self.checks, Scalar(self.b.check(self.value(self.checks.content), condition, message), True))
+        elif not condition:
+            raise Raised(message)
+
+    def _path(self, run: Callable[..., Any], block: Block, since: int, errors: tuple[type[Exception], ...]) -> Path:
+        """An error of Python's own fails only the runs that take this path."""
+        with self.b.inside(block), self.undone(since) as written:
+            try:
+                result, fails = run(), False
+            except Unreachable:
+                result, fails = DEAD, True
+            except (Raised, *PYTHON_ERRORS, *errors) as error:
+                self.require(self.b.value(False), message_of(error))
+                result, fails = DEAD, True
+        return Path(
+            block, {self.checks: written.get(self.checks, self.checks.content)} if fails else written, result, fails
+        )
+
+    @contextmanager
+    def _resumed(self, path: Path, place: Place) -> Iterator[None]:
+        self.place = place
+        with self.b.inside(path.block), self.undone(tick()):
+            for cell, content in path.written.items():
+                self.set(cell, content)
+            yield
+
+    def _ends(self, path: Path, cells: Sequence[Cell]) -> list[Any]:
+        return [DEAD if path.fails and cell is not self.checks else cell.content for cell in cells]
+
+    def _pack(self, forms: Sequence[Form], items: Sequence[Any]) -> Packer:
+        packer = Packer(self)
+        for form, item in zip(forms, items, strict=True):
+            packer.add(form, item)
+        return packer
+
+    def _unpack(self, cells: Sequence[Cell], forms: Sequence[Form], values: Sequence[Value], links: set[Any]) -> Any:
+        """Fills the cells, and gives the object of a further form, if there is one."""
+        unpacker = Unpacker(values)
+        items = [unpacker.take(form) for form in forms]
+        unpacker.link(links)
+        for cell, item in zip(cells, items, strict=False):
+            self.set(cell, item)
+        return items[-1] if len(items) > len(cells) else None
+
+    def branch(
+        self, condition: Truth, then: Callable[[], Any], otherwise: Callable[[], Any], *errors: type[Exception]
+    ) -> Any:
+        """`then() if condition else otherwise()`."""
+        if isinstance(condition, Value) and condition.const is not None:
+            condition = bool(condition.const)
+        if not isinstance(condition, Value):
+            return then() if condition else otherwise()
+        place, since = self.place, tick()
+        describe = Describer(self, since, self.b.scopes)
+        paths = []
+        for run in (then, otherwise):
+            self.place = place
+            paths.append(self._path(run, Block(), since, errors))
+        cells = list(paths[0].written | paths[1].written)
+        forms, links = [NOTHING] * (len(cells) + 1), set()
+        for path in paths:
+            with self._resumed(path, place):
+                found = map(describe, [*self._ends(path, cells), path.result])
+                forms = [join(*pair, f"the branch on line {place.line}") for pair in zip(forms, found, strict=True)]
+        yields = []
+        for path in paths:
+            with self._resumed(path, place):
+                packer = self._pack(forms, [*self._ends(path, cells), path.result])
+                yields.append(packer.values)
+                self.b.emit_all(YieldOp, *packer.values)
+                links |= packer.links(since)
+        values = self.b.insert(IfOp.make([condition.ssa], at=place, blocks=[path.block for path in paths]))
+        for i, (x, y) in enumerate(zip(*yields, strict=True)):
+            if x.type == y.type == FLAG and x.const is not None and y.const is not None and x.const != y.const:
+                values[i] = condition if x.const else ~condition
+        result = self._unpack(cells, forms, values, links)
+        if all(path.fails for path in paths):
+            raise Unreachable
+        if isinstance(result, Lost):
+            raise Refusal(result.reason)
+        return result
+
+    def loop(self, condition: Truth, trip: Callable[[], Truth]) -> None:
+        """Runs `trip` while the condition holds. It gives the next condition.
+
+        The trip is traced until what it leaves fits the forms that it began with. Forms only widen, and each has few
+        steps to go, so this ends.
+        """
+        place, since = self.place, tick()
+        describe, where = Describer(self, since, self.b.scopes), f"the loop on line {place.line}"
+        carried: dict[Cell, Form] = {}
+        links: set[Any] = set()
+        entry = Packer(self)
+
+        def traced(block: Block) -> Truth:
+            self._unpack(list(carried), list(carried.values()), self.b.wrap(block.args), links)
+            return trip()
+
+        while True:
+            block = Block(arg_types=[type_.attribute for form in carried.values() for type_ in types_of(form)])
+            path = self._path(functools.partial(traced, block), block, since, ())
+            wider = {cell: describe(cell.content) for cell in path.written if cell not in carried}
+            wider = carried | wider
+            with self._resumed(path, place):
+                ends = self._ends(path, list(wider))
+                wider = {cell: join(wider[cell], describe(end), where) for cell, end in zip(wider, ends, strict=True)}
+                packer = self._pack(list(wider.values()), ends) if wider == carried else None
+                if packer and packer.links(since) <= links:
+                    self.b.emit_all(YieldOp, False if path.fails else path.result, *packer.values)
+                    break
+            block.drop_all_references()
+            if packer:
+                links |= packer.links(since)
+            else:
+                carried, entry = wider, self._pack(list(wider.values()), [cell.content for cell in wider])
+                links = entry.links(since)
+        operands = [x.ssa for x in (self.b.value(condition), *entry.values)]
+        values = self.b.insert(WhileOp.make(operands, at=place, blocks=[block]))
+        self._unpack(list(carried), list(carried.values()), values, links)
+
+    def each(self, run: Callable[..., Any], *operands: Any) -> Any:
+        """`run(*operands)`, in a branch for each option of an operand that is one of several things."""
+        either = _first_either(operands)
+        if either is None:
+            return run(*operands)
+        (flag, first), rest = either.options[0], either.where(lambda x: x is not either.options[0][1])
+        return self.branch(
+            flag,
+            lambda: self.each(run, *_with(operands, either, first)),
+            lambda: self.each(run, *_with(operands, either, rest)),
+            PirError,  # an option that no run brings here must do no harm
+        )
+
+
+def _first_either(x: Any) -> Either | None:
+    if isinstance(x, slice):
+        x = x.start, x.stop, x.step
+    return x if isinstance(x, Either) else next(filter(None, map(_first_either, x)), None) if is_tuple(x) else None
+
+
+def _with(x: Any, either: Either, option: Any) -> Any:
+    if isinstance(x, slice):
+        return slice(*_with((x.start, x.stop, x.step), either, option))
+    return option if x is either else retuple(type(x), [_with(n, either, option) for n in x]) if is_tuple(x) else x

@@ -1,0 +1,342 @@
+"""How objects pass through an If or a While.
+
+A `Form` says what an object is like on one path, and `join` gives the form that holds for two. What the paths agree on
+stays in Python. The rest becomes the op's values: `Packer` turns an object into those, and `Unpacker` turns them back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pir.capture.objects import (
+    DEAD,
+    UNBOUND,
+    Array,
+    Cell,
+    Dict,
+    Either,
+    Elements,
+    Items,
+    List,
+    Lost,
+    Made,
+    Scalar,
+    class_of,
+    identity,
+    is_number,
+    is_numpy,
+    is_tuple,
+    leaves,
+    retuple,
+)
+from pir.dialects import types
+from pir.dialects.types import BOOL, ArrayType, TensorType, Type
+from pir.dialects.value import Value
+
+if TYPE_CHECKING:
+    from pir.capture.heap import Heap
+
+MOST_OPTIONS = 6
+FLAG = TensorType(BOOL, ())
+Kind = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Form:
+    kind: Kind
+    parts: tuple[Form, ...] = ()
+    type: Type | None = None
+    same: Any = None
+    """The identity of `item`, if it is the object on every path, and can be seen outside the region."""
+    item: Any = field(default=None, compare=False)
+
+    @property
+    def name(self) -> str:
+        return self.kind[0]
+
+
+NOTHING = Form(("dead",))
+
+
+def lost(reason: str) -> Form:
+    return Form(("lost",), same=Lost, item=Lost(reason))
+
+
+def kind_of(x: Any) -> Kind:
+    """Objects of one kind can take each other's place in a run."""
+    if is_number(x):
+        return "number", class_of(x)
+    if isinstance(x, Array):
+        return "array", x.dtype, x.ndim
+    if is_numpy(x):
+        return "scalar", np.dtype(class_of(x))
+    if is_tuple(x):
+        return "tuple", type(x), len(x)
+    if isinstance(x, List | Dict):
+        return (class_of(x).__name__,)
+    return "constant", identity(x), "no value" if x is UNBOUND else repr(x)[:40]
+
+
+def spelled(kind: Kind) -> str:
+    match kind:
+        case ("number", cls):
+            return f"a Python {cls.__name__}"
+        case ("scalar", dtype):
+            return f"a {dtype} scalar"
+        case ("array", dtype, rank):
+            return f"a {dtype} array of rank {rank}"
+        case ("tuple", _, int(length)):
+            return f"a tuple of {length}"
+        case ("tuple", _, parts):
+            return f"({', '.join(map(spelled, parts))})"
+        case ("constant", _, text):
+            return text
+    return f"a {kind[0]}"
+
+
+def layout_of(x: Any) -> Kind:
+    """The kind of `x`, with the kinds of all that is in its tuples."""
+    return ("tuple", type(x), tuple(map(layout_of, x))) if is_tuple(x) else kind_of(x)
+
+
+def from_layout(layout: Kind, values: Iterator[Value], aliases: set[Cell]) -> Any:
+    if layout[0] == "tuple":
+        return retuple(layout[1], [from_layout(part, values, aliases) for part in layout[2]])
+    if layout[0] != "array":
+        return Scalar(next(values), layout[0] == "number")
+    array = Array(next(values))
+    array.pair(aliases)
+    return array
+
+
+class Describer:
+    """Gives the forms of objects as they are now, for a region that began at the tick `since`."""
+
+    def __init__(self, heap: Heap, since: int, outer: Sequence[Any]) -> None:
+        self.heap, self.since, self.outer = heap, since, set(outer)
+
+    def _visible(self, x: Value) -> bool:
+        return (x.op.parent if x.op is not None else x.ssa.owner) in self.outer
+
+    def __call__(self, x: Any) -> Form:
+        if x is DEAD:
+            return NOTHING
+        if isinstance(x, Lost):
+            return lost(x.reason)
+        if isinstance(x, Either):
+            return Form(("either",), tuple(self(item) for _, item in x.options))
+        if isinstance(x, Value | np.ndarray):
+            form = Form(("tensor",), type=TensorType(x.dtype, x.shape))
+            return replace(form, same=id(x), item=x) if isinstance(x, np.ndarray) or self._visible(x) else form
+        if isinstance(x, Elements):
+            return Form(("elements", len(x)), tuple(map(self, x)))
+        if isinstance(x, Items):
+            if isinstance(x.memory.content, Lost):
+                return self(x.memory.content)
+            return Form(("items", x.layout), tuple(Form(("tensor",), type=column.type) for column in x.columns))
+        if isinstance(x, dict):
+            return Form(("entries", identity(tuple(x))), tuple(map(self, x.values())), item=tuple(x))
+        if is_tuple(x):
+            return Form(kind_of(x), tuple(map(self, x)))
+        if is_number(x) or (is_numpy(x) and not isinstance(x, Array)):
+            form = Form(kind_of(x), type=TensorType(np.dtype(class_of(x)), ()))
+            return form if isinstance(x, Scalar) and not self._visible(x.value) else _kept(form, x)
+        if isinstance(x, Cell):
+            form = Form(kind_of(x), (self(self.heap.peek(x)),))
+            return _kept(form, x) if x.born < self.since else form
+        inner = isinstance(x, Made) and x.born > self.since
+        if inner or (isinstance(x, slice) and any(isinstance(n, Scalar | Cell) for n in (x.start, x.stop, x.step))):
+            return lost("a function, an iterator or a slice cannot leave the data-dependent code that made it")
+        return _kept(Form(kind_of(x)), x)
+
+
+def _kept(form: Form, x: Any) -> Form:
+    return replace(form, same=identity(x), item=x)
+
+
+def join(a: Form, b: Form, where: str) -> Form:
+    if a.name == "lost" or b.name == "dead":
+        return a
+    if b.name == "lost" or a.name == "dead":
+        return b
+    if a.kind == b.kind and a.name != "either":
+        parts = tuple(join(x, y, where) for x, y in zip(a.parts, b.parts, strict=True))
+        type_ = a.type and b.type and types.join(a.type, b.type)
+        return Form(a.kind, parts, type_, a.same if a.same == b.same else None, a.item)
+    if a.name == "entries":
+        return lost(f"this dict has the keys {list(a.item)} on one path through {where}, and {list(b.item)} on another")
+    if a.name in ("elements", "items"):
+        return growing([a, b], where)
+    options: dict[Kind, Form] = {}
+    for option in (*_options(a), *_options(b)):
+        options[option.kind] = join(options.get(option.kind, NOTHING), option, where)
+    if len(options) > MOST_OPTIONS:
+        kinds = ", ".join(map(spelled, list(options)[:3]))
+        return lost(f"this keeps changing its kind in {where}: it is {kinds}, and so on")
+    failed = [option for option in options.values() if option.name == "lost"]
+    return failed[0] if failed else Form(("either",), tuple(options.values()))
+
+
+def _options(form: Form) -> tuple[Form, ...]:
+    return form.parts if form.name == "either" else (form,)
+
+
+def growing(contents: Sequence[Form], where: str) -> Form:
+    """The form of a list's content whose length differs from path to path."""
+    rows = [row for c in contents for row in ([c] if c.name == "items" else map(_as_items, c.parts))]
+    if failed := [row for row in rows if row.name == "lost"]:
+        return lost(f"the length of this list depends on {where}, but {failed[0].item.reason}")
+    result = rows[0]
+    for row in rows:
+        if row.kind != result.kind:
+            kinds = f"{spelled(result.kind[1])} and {spelled(row.kind[1])}"
+            return lost(f"the length of this list depends on {where}, so it cannot hold both {kinds}")
+        result = join(result, row, where)
+    return result
+
+
+def _as_items(element: Form) -> Form:
+    if element.name == "lost":
+        return element
+    if element.name == "tuple" and element.parts:
+        parts = [_as_items(part) for part in element.parts]
+        if failed := [part for part in parts if part.name == "lost"]:
+            return failed[0]
+        layout = "tuple", element.kind[1], tuple(part.kind[1] for part in parts)
+        return Form(("items", layout), tuple(column for part in parts for column in part.parts))
+    tensor = element.parts[0] if element.name == "array" else element
+    if isinstance(tensor.type, TensorType):
+        return Form(("items", element.kind), (Form(("tensor",), type=ArrayType(tensor.type)),))
+    if tensor.name == "lost":
+        return tensor
+    found = " or ".join(spelled(option.kind) for option in _options(element))
+    return lost(f"it holds {found}: such a list takes numbers, arrays or tuples of them, all of one kind")
+
+
+def types_of(form: Form) -> Iterator[Type]:
+    if form.same is not None:
+        return
+    if form.type is not None:
+        yield form.type
+    for part in form.parts:
+        if form.name == "either":
+            yield FLAG
+        yield from types_of(part)
+
+
+def _has_cell(form: Form) -> bool:
+    return form.name in ("array", "list", "dict", "items")
+
+
+class Packer:
+    """Gathers the values that objects yield on one path, and what each cell that `Unpacker` makes will stand for."""
+
+    def __init__(self, heap: Heap) -> None:
+        self.heap, self.b = heap, heap.b
+        self.values: list[Value] = []
+        self.sources: list[set[Cell]] = []
+
+    def add(self, form: Form, x: Any) -> None:
+        if form.same is not None:
+            return
+        if x is DEAD:
+            self._blank(form)
+        elif form.name == "either":
+            options = {
+                kind_of(item): (flag, item) for flag, item in (x.options if isinstance(x, Either) else [(True, x)])
+            }
+            for part in form.parts:
+                flag, item = options.get(part.kind, (False, DEAD))
+                self.values.append(self.b.value(flag))
+                self.add(part, item)
+        elif form.type is not None:
+            self.values.append(self.heap.value(x))
+        elif form.name == "items":
+            self._items(form, x)
+        elif _has_cell(form):
+            self.sources.append({x.root})
+            self.add(form.parts[0], self.heap.peek(x))
+        else:
+            for part, item in zip(form.parts, x.values() if isinstance(x, dict) else x, strict=True):
+                self.add(part, item)
+
+    def _items(self, form: Form, x: Items | Elements) -> None:
+        if isinstance(x, Items):
+            self.sources.append({x.memory})
+            self.values += x.columns
+            return
+        self.sources.append({leaf.root for item in x for leaf in leaves(item) if isinstance(leaf, Array)})
+        for index, type_ in enumerate(types_of(form)):
+            column = self._zero(type_)
+            for item in x:
+                column = self.b.append(column, self.heap.value(list(leaves(item))[index]))
+            self.values.append(column)
+
+    def _blank(self, form: Form) -> None:
+        if _has_cell(form):
+            self.sources.append(set())
+        if form.type is not None:
+            self.values.append(self._zero(form.type))
+        for part in form.parts:
+            if form.name == "either":
+                self.values.append(self.b.value(False))
+            self.add(part, DEAD)
+
+    def _zero(self, type_: Type) -> Value:
+        if isinstance(type_, ArrayType):
+            return self.b.array(type_.dtype, type_.element.shape)
+        return self.heap.value(np.zeros([size or 0 for size in type_.shape], type_.dtype))
+
+    def links(self, since: int) -> set[tuple[int, int | Cell]]:
+        """Which of the new cells may be the same memory as another of them, or as a cell from before the region."""
+        found: set[tuple[int, int | Cell]] = set()
+        for i, source in enumerate(self.sources):
+            aliases = {alias for cell in source for alias in cell.aliases}
+            found.update((i, alias) for alias in aliases if alias.born < since)
+            found.update((i, j) for j in range(i) if not aliases.isdisjoint(self.sources[j]))
+        return found
+
+
+class Unpacker:
+    """Makes objects of the values that a region takes or an op gives."""
+
+    def __init__(self, values: Iterable[Value]) -> None:
+        self.values = iter(values)
+        self.cells: list[Cell] = []
+
+    def take(self, form: Form) -> Any:
+        if form.same is not None:
+            return form.item
+        if form.type is not None:
+            value = next(self.values)
+            return value if form.name == "tensor" else Scalar(value, form.name == "number")
+        if form.name == "either":
+            return Either(tuple((next(self.values), self.take(part)) for part in form.parts))
+        if form.name == "items":
+            self.cells.append(memory := Cell(None))
+            return Items(form.kind[1], tuple(map(self.take, form.parts)), memory)
+        if _has_cell(form):
+            cell: Cell = List(None) if form.name == "list" else Dict(None)
+            if form.name == "array":
+                cell = Array(None, like=np.empty((0,) * form.kind[2], form.kind[1]))
+            self.cells.append(cell)
+            cell.content = self.take(form.parts[0])
+            return cell
+        parts = [self.take(part) for part in form.parts]
+        if form.name == "entries":
+            return dict(zip(form.item, parts, strict=True))
+        return (
+            DEAD
+            if form.name == "dead"
+            else Elements(parts)
+            if form.name == "elements"
+            else retuple(form.kind[1], parts)
+        )
+
+    def link(self, links: Iterable[tuple[int, int | Cell]]) -> None:
+        for i, other in links:
+            self.cells[i].pair([self.cells[other] if isinstance(other, int) else other])

@@ -1,0 +1,113 @@
+"""Reading and writing cells, so that a write is seen wherever Python would see it, or else is refused."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from pir.capture.objects import Cell, Items, Lost, Refusal, Scalar, View, class_of, tick
+from pir.dialects.builder import Builder
+from pir.dialects.graph import INLINE_ELEMENTS
+from pir.dialects.value import Value
+from pir.errors import NOWHERE
+
+
+class Heap:
+    def __init__(self, b: Builder) -> None:
+        self.b = b
+        self.place = NOWHERE
+        self._journals: list[dict[Cell, Any]] = []
+        """For each open region, what the cells that it has written held before."""
+        self._seal: tuple[int, str] = (-1, "")
+        self._large: dict[int, tuple[np.ndarray, Value]] = {}
+
+    def peek(self, cell: Cell) -> Any:
+        """The content, which may be lost."""
+        if not isinstance(cell, View):
+            return cell.content
+        whole = self.peek(cell.base)
+        return whole if isinstance(whole, Lost) else self.part(whole, cell.key)
+
+    def read(self, cell: Cell) -> Any:
+        content = self.peek(cell)
+        for x in (content, content.memory.content) if isinstance(content, Items) else (content,):
+            if isinstance(x, Lost):
+                raise Refusal(x.reason)
+        return content
+
+    def set(self, cell: Cell, content: Any) -> None:
+        if self._journals:
+            self._journals[-1].setdefault(cell, cell.content)
+        cell.content = content
+
+    def write(self, cell: Cell, content: Any) -> None:
+        """A change that the traced code makes."""
+        if isinstance(cell, View):
+            return self.write(cell.base, self.replaced(self.read(cell.base), cell.key, content))
+        for alias in (cell, *cell.partners):
+            if alias.frozen:
+                verb = "writes" if alias is cell else "may write"
+                raise Refusal(f"this {verb} to {alias.frozen}, which a jit function cannot change; work on a copy")
+            if alias.born < self._seal[0]:
+                raise Refusal(f"{self._seal[1]} cannot change what was made outside it")
+        for partner in cell.partners:
+            reason = f"this may share its memory with the {class_of(cell).__name__} that line {self.place.line} changes"
+            self.set(partner, Lost(f"{reason}; copy one of the two before that line"))
+        self.set(cell, content)
+
+    @contextmanager
+    def undone(self, since: int) -> Iterator[dict[Cell, Any]]:
+        """Undoes the writes made inside. Then the dict has what was written to each cell from before `since`."""
+        written: dict[Cell, Any] = {}
+        self._journals.append({})
+        try:
+            yield written
+        finally:
+            for cell, old in self._journals.pop().items():
+                if cell.born < since:
+                    written[cell], cell.content = cell.content, old
+
+    @contextmanager
+    def sealed(self, what: str) -> Iterator[None]:
+        """For code that runs at another time or more often than in Python, and so must change nothing."""
+        outer, self._seal = self._seal, (tick(), what)
+        try:
+            yield
+        finally:
+            self._seal = outer
+
+    def value(self, x: Any) -> Value:
+        """A number, a scalar, an array or an array's content, as a value of the program."""
+        x = self.read(x) if isinstance(x, Cell) else x.value if isinstance(x, Scalar) else x
+        if type(x) is int and not -(2**63) <= x < 2**63:
+            raise Refusal("this integer does not fit in the 64 bits that a program has for it")
+        if not isinstance(x, np.ndarray) or x.size <= INLINE_ELEMENTS:
+            return self.b.value(x)
+        first = x.flat[0]
+        if x.dtype.kind in "biuf" and (x.view(bits := f"u{x.itemsize}") == first.view(bits)).all():
+            return self.b.full(x.shape, first, x.dtype)
+        if id(x) not in self._large:
+            self._large[id(x)] = x, self.b.constant(x)
+        return self._large[id(x)][1]
+
+    def part(self, whole: Any, key: tuple[Any, ...]) -> Any:
+        if isinstance(whole, np.ndarray) and _is_known(key):
+            return whole[key]
+        return self.b.subscript(self.value(whole), key)
+
+    def replaced(self, whole: Any, key: tuple[Any, ...], update: Any) -> Any:
+        if isinstance(whole, np.ndarray) and _is_known(key) and not isinstance(update, Value):
+            whole = whole.copy()
+            whole[key] = update
+            return whole
+        return self.b.update(self.value(whole), key, self.value(update))
+
+
+def _is_known(key: tuple[Any, ...]) -> bool:
+    parts = (
+        n for entry in key for n in ((entry.start, entry.stop, entry.step) if isinstance(entry, slice) else [entry])
+    )
+    return not any(isinstance(n, Value) for n in parts)

@@ -1,0 +1,369 @@
+"""Runs a function's statements, and builds what depends on the data.
+
+A `break`, a `continue` or a `return` sets the frame's state. Where the data decides whether it is reached, the state is
+one of several, and what follows goes into a branch for the runs that have not left.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FunctionType
+from typing import Any
+
+from pir.builder import Builder
+from pir.capture import arrays, boundary, containers, operators, prelude, source
+from pir.capture.expressions import OPERATORS, Expressions
+from pir.capture.flow import Raised, Truth
+from pir.capture.frames import RUNNING, Frame, Function, Home
+from pir.capture.objects import (
+    DEAD,
+    UNBOUND,
+    Array,
+    Cell,
+    Dict,
+    Either,
+    Elements,
+    List,
+    Refusal,
+    Scalar,
+    View,
+    class_of,
+)
+from pir.capture.operators import as_object, as_truth
+from pir.dialects.value import Value
+from pir.errors import NOWHERE
+
+SHORT = 8
+"""Loops of Python's own that take this many trips, with those around them, are unrolled."""
+MOST_UNROLLED = 256
+"""A longer loop is unrolled only if its code needs the counter before the run, and only up to this many trips."""
+MOST_CALLS = 40
+
+
+def _both(x: Truth, y: Truth) -> Truth:
+    return y if x is True else x if x is False or y is True else False if y is False else x & y
+
+
+class Interpreter(Expressions):
+    def __init__(self, b: Builder, unrolled: frozenset[ast.AST]) -> None:
+        super().__init__(b)
+        self.unrolled = unrolled
+        self.rolled: dict[ast.AST, int] = {}
+        """The loops that could have been unrolled, and their trips."""
+        self.returned_at = NOWHERE
+        self._copies = 1
+        self._depth = 0
+
+    # Functions
+
+    def function_of(self, function: FunctionType) -> Function:
+        self.outside.guards.note((id(function), "code"), lambda: function, function)
+        node, lines = source.definition(function.__code__, function.__code__.co_filename)
+        defaults = self.outside.attribute(function, "__defaults__", "a default argument") or ()
+        named = self.outside.attribute(function, "__kwdefaults__", "a default argument")
+        return Function(self, node, Home(function, lines), None, defaults, self.read(named) if named else {})
+
+    @contextmanager
+    def entered(self, frame: Frame) -> Iterator[None]:
+        outer, self.frame = getattr(self, "frame", frame), frame
+        self._depth += 1
+        try:
+            if self._depth > MOST_CALLS:
+                raise Refusal(
+                    f"calls nest more than {MOST_CALLS} deep; if the data ends a recursion, write it as a loop"
+                )
+            yield
+        finally:
+            self.frame = outer
+            self._depth -= 1
+
+    def run(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        bound = function.__signature__.bind(*args, **kwargs)
+        bound.apply_defaults()
+        names, globals_, shared = source.names_of(function.node)
+        frame = Frame(function.home, function.parent, {*names, *bound.arguments})
+        frame.globals, frame.shared = globals_, shared
+        for name, x in bound.arguments.items():
+            frame.variables[name].content = Dict(x) if type(x) is dict else x
+        with self.entered(frame):
+            self.block(source.body_of(function.node))
+            self.while_running(lambda: self.leave(None))
+        return frame.result.content
+
+    def on_values(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call from the builder's side: it takes values and gives values."""
+        outer, self.checks, place = self.checks, Cell(True), self.place
+        try:
+            with self.sealed("a function that pir calls"):
+                given, values = boundary.from_values((args, tuple(kwargs.values())))
+                result = self.call(function, *given, **dict(zip(kwargs, values, strict=True)))
+                self.place = place
+                return boundary.to_values(self, result)
+        finally:
+            self.checks = outer
+
+    # The state of a frame
+
+    def _is(self, state: str) -> Truth:
+        now = self.frame.state.content
+        return next((flag for flag, x in now.options if x == state), False) if isinstance(now, Either) else now == state
+
+    def _rule_out(self, state: str) -> None:
+        if isinstance(now := self.frame.state.content, Either):
+            self._become(now.where(lambda x: x != state))
+
+    def _become(self, state: Any) -> None:
+        self.set(self.frame.state, state)
+        if state == RUNNING:
+            self.set(self.frame.result, DEAD)
+        for name, variable in self.frame.variables.items() if state == "return" else ():
+            if name not in self.frame.shared:
+                self.set(variable, DEAD)
+
+    def _resume(self, state: str) -> None:
+        """The runs in `state` go on from here."""
+        if (stopped := self._is(state)) is False:
+            return
+        now, running = self.frame.state.content, self._is(RUNNING)
+        others = [x for x in now.options if x[1] not in (state, RUNNING)] if isinstance(now, Either) else []
+        if not others:
+            return self._become(RUNNING)
+        self._become(Either(((stopped if running is False else stopped | running, RUNNING), *others)))  # type: ignore[arg-type]
+
+    def while_running(self, run: Callable[[], None]) -> None:
+        def then() -> None:
+            self._become(RUNNING)
+            run()
+
+        self.branch(self._is(RUNNING), then, lambda: self._rule_out(RUNNING))
+
+    def leave(self, result: Any) -> None:
+        self.set(self.frame.result, result)
+        self._become("return")
+
+    # Statements
+
+    def block(self, statements: Sequence[ast.stmt]) -> None:
+        for i, statement in enumerate(statements):
+            if self.frame.state.content != RUNNING:
+                return self.while_running(functools.partial(self.block, statements[i:]))
+            self.spend(1)
+            self.visit(statement)
+
+    def on_Pass(self, node: ast.stmt) -> None:
+        pass
+
+    on_Global = on_Nonlocal = on_Pass
+
+    def on_Expr(self, node: ast.Expr) -> None:
+        self.visit(node.value)
+
+    def on_FunctionDef(self, node: ast.FunctionDef) -> None:
+        decorators = [self.visit(decorator) for decorator in node.decorator_list]
+        function = self.define(node)
+        for decorator in reversed(decorators):
+            function = self.call(decorator, function)
+        self._bind(node.name, function)
+
+    def on_Return(self, node: ast.Return) -> None:
+        self.leave(node.value and self.visit(node.value))
+        if self._depth == 1:
+            self.returned_at = self.place
+
+    def on_Break(self, node: ast.Break) -> None:
+        self._become("break")
+
+    def on_Continue(self, node: ast.Continue) -> None:
+        self._become("continue")
+
+    def on_If(self, node: ast.If) -> None:
+        self.branch(self.test(node.test), lambda: self.block(node.body), lambda: self.block(node.orelse))
+
+    def on_Assert(self, node: ast.Assert) -> None:
+        if __debug__:
+            self.require(self.test(node.test), f"AssertionError: {_text(node.msg or node.test)}")
+
+    def on_Raise(self, node: ast.Raise) -> None:
+        if isinstance(node.exc, ast.Call) and len(node.exc.args) == 1:
+            raise Raised(f"{_text(node.exc.func)}: {_text(node.exc.args[0])}")
+        raise Raised(_text(node.exc or node))
+
+    # Assignment
+
+    def _bind(self, name: str, x: Any) -> None:
+        if (variable := self.frame.find(name)) is None:
+            raise Refusal(f"a jit function cannot assign to {name!r}, which is outside it; return the new value")
+        self.write(variable, x)
+
+    def assign(self, target: ast.expr, x: Any) -> None:
+        if isinstance(target, ast.Name):
+            self._bind(target.id, x)
+        elif isinstance(target, ast.Subscript):
+            owner, key = self.visit(target.value), self.visit(target.slice)
+            self.each(lambda owner, key: operators.store(self, owner, key, x), owner, key)
+        elif isinstance(target, ast.Tuple | ast.List):
+            self._unpack_into(target.elts, x)
+        else:
+            raise Refusal("a jit function cannot assign to an attribute; return the new value")
+
+    def _unpack_into(self, targets: list[ast.expr], x: Any) -> None:
+        star = next((i for i, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
+
+        def fitted(x: Any) -> tuple[Any, ...]:
+            items = containers.unpacked(self, x, len(targets) if star is None else None)
+            if star is not None and (stop := star + len(items) - len(targets) + 1) >= star:
+                items[star:stop] = [List(Elements(items[star:stop]))]
+            if len(items) != len(targets):
+                raise ValueError(f"{len(items)} values cannot be unpacked into {len(targets)} names")
+            return tuple(items)
+
+        for target, item in zip(targets, fitted(x) if type(x) is tuple else self.each(fitted, x), strict=True):
+            self.assign(target.value if isinstance(target, ast.Starred) else target, item)
+
+    def on_Assign(self, node: ast.Assign) -> None:
+        unpacks = len(node.targets) == 1 and isinstance(node.targets[0], ast.Tuple)
+        x = self.listed(node.value) if unpacks and isinstance(node.value, ast.GeneratorExp) else self.visit(node.value)
+        for target in node.targets:
+            self.assign(target, x)
+
+    def on_AnnAssign(self, node: ast.AnnAssign) -> None:
+        if node.value is not None:
+            self.assign(node.target, self.visit(node.value))
+
+    def on_AugAssign(self, node: ast.AugAssign) -> None:
+        op, target = OPERATORS[type(node.op)], node.target
+
+        def updated(x: Any, other: Any) -> Any:
+            if isinstance(x, Array):
+                arrays.operate_in_place(self, op, x, other)
+            elif isinstance(x, List) and op is operator.add and not isinstance(other, Array):
+                self.call(prelude.extend, x, other)
+            elif isinstance(x, Cell):
+                raise Refusal(f"this operator cannot change a {class_of(x).__name__} in a jit function")
+            else:
+                return self.binary(op, x, other)
+            return x
+
+        def in_item(owner: Any, key: Any) -> None:
+            x = self.each(updated, old := operators.load(self, owner, key), self.visit(node.value))
+            if not (x is old and isinstance(x, View) and x.base is owner):
+                operators.store(self, owner, key, x)
+
+        if isinstance(target, ast.Subscript):
+            self.each(in_item, self.visit(target.value), self.visit(target.slice))
+        else:
+            self.assign(target, self.each(updated, self.visit(target), self.visit(node.value)))
+
+    def on_Delete(self, node: ast.Delete) -> None:
+        for target in node.targets:
+            if isinstance(target, ast.Name):
+                self.visit(target)
+                self._bind(target.id, UNBOUND)
+            elif isinstance(target, ast.Subscript) and isinstance(owner := self.visit(target.value), List | Dict):
+                containers.edit(self, owner, "__delitem__", self.visit(target.slice))
+            else:
+                raise Refusal("`del` takes a name, or an item of a list or a dict")
+
+    # Loops
+
+    def _repeat(self, node: ast.AST, trips: int | None, test: Callable[[], Truth], body: Callable[[], None]) -> None:
+        """Builds a loop. `trips` is how many it would take to unroll it instead, where that could be done."""
+
+        def trip() -> Truth:
+            self._become(RUNNING)
+            body()
+            self._resume("continue")
+            return test()
+
+        outer = self.could_unroll
+        if trips is not None and trips <= MOST_UNROLLED and node not in self.unrolled:
+            self.rolled[node], self.could_unroll = trips, True
+        try:
+            if (first := test()) is not False:
+                self.loop(first, trip)
+        finally:
+            self.could_unroll = outer
+
+    def _after(self, otherwise: Sequence[ast.stmt]) -> None:
+        def then() -> None:
+            self._become(RUNNING)
+            self.block(otherwise)
+
+        def stopped() -> None:
+            self._rule_out(RUNNING)
+            self._resume("break")
+
+        if otherwise:
+            self.branch(self._is(RUNNING), then, stopped)
+        else:
+            self._resume("break")
+
+    def on_While(self, node: ast.While) -> None:
+        def test() -> Truth:
+            return as_truth(self.branch(self._is(RUNNING), lambda: as_object(self.test(node.test)), lambda: False))
+
+        pending = [test()]
+        for _ in range(MOST_UNROLLED if node in self.unrolled else 0):
+            if pending[0] is not True:
+                break
+            self.block(node.body)
+            self._resume("continue")
+            pending = [test()]
+        trips = MOST_UNROLLED if pending[0] is True else None
+        self._repeat(node, trips, lambda: pending.pop() if pending else test(), lambda: self.block(node.body))
+        if isinstance(node.test, ast.Constant) and node.test.value:
+            self._rule_out(RUNNING)
+        self._after(node.orelse)
+
+    def on_For(self, node: ast.For) -> None:
+        self.iterate(node.target, self.visit(node.iter), lambda: self.block(node.body))
+        self._after(node.orelse)
+
+    def iterate(self, target: ast.expr, items: Any, body: Callable[[], None]) -> None:
+        if isinstance(items, Either):
+            return self.each(lambda items: self.iterate(target, items, body), items)
+        steps, copies = containers.walk(self, items), self._copies
+
+        def trip(position: Any) -> None:
+            self.spend(1)
+            self.assign(target, steps.item(position))
+            body()
+
+        for done in itertools.count():
+            if self._is(RUNNING) is False or isinstance(size := steps.length(), Value):
+                break
+            if done >= size:
+                return None
+            if size > MOST_UNROLLED * (1 if steps.uniform else 4):
+                break
+            if steps.uniform and size * copies > SHORT and size > 1 and target not in self.unrolled:
+                break
+            self._copies = copies * size if steps.uniform else copies
+            try:
+                self.while_running(functools.partial(trip, done))
+            finally:
+                self._copies = copies
+            self._resume("continue")
+        if self._is(RUNNING) is False:
+            return None
+        counter = Cell(Scalar(self.value(done), True))
+
+        def counted() -> None:
+            position = counter.content
+            self.set(counter, Scalar(position.value + 1, True))
+            trip(position if position.value.const is None else int(position.value.const))
+
+        def test() -> Truth:
+            return _both(self._is(RUNNING), counter.content.value < steps.length())
+
+        self._repeat(target, None if isinstance(size, Value) else size, test, counted)
+
+
+def _text(node: ast.AST) -> str:
+    """A message as it is written, since its parts may be known only in the run."""
+    return str(node.value) if isinstance(node, ast.Constant) else ast.unparse(node)

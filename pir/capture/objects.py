@@ -1,0 +1,229 @@
+"""What stands for Python's objects while a function is traced.
+
+Whatever cannot change stands for itself: a number, a string, a tuple, a module. Whatever can is a `Cell`, whose content
+is replaced and never changed, so that a branch can be undone.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pir.dialects.value import Value
+from pir.errors import PirError
+
+NUMBERS = (bool, int, float)
+PLAIN = (*NUMBERS, complex, str, bytes, type(None), type(...), range, frozenset)
+tick = itertools.count().__next__
+"""Orders the making of objects, which tells those of a region from those before it."""
+
+
+class Refusal(PirError):
+    """Python could do this, but a program cannot."""
+
+
+class Weak(Value):
+    """A value that stands for a Python number."""
+
+    __slots__ = ()
+    weak = True
+
+
+class Mark(enum.Enum):
+    UNBOUND = "no value"
+    DEAD = "a value that nothing will read"
+
+
+UNBOUND, DEAD = Mark.UNBOUND, Mark.DEAD
+
+
+@dataclass(frozen=True)
+class Lost:
+    """In the place of something that the program cannot know. Only reading it is an error."""
+
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar:
+    """A Python number or a NumPy scalar that only the run knows."""
+
+    value: Value
+    python: bool
+
+    @property
+    def cls(self) -> type:
+        return {"b": bool, "i": int, "f": float}[self.value.dtype.kind] if self.python else self.value.dtype.type
+
+
+@dataclass(frozen=True, eq=False)
+class Either:
+    """One of several objects of different kinds. Each has a flag, and in a run just one flag holds."""
+
+    options: tuple[tuple[Value, Any], ...]
+
+    def where(self, keeps: Callable[[Any], bool]) -> Any:
+        """This object, given that it is one of the options that `keeps` takes."""
+        kept = tuple(option for option in self.options if keeps(option[1]))
+        return kept[0][1] if len(kept) == 1 else Either(kept)
+
+
+class Made:
+    """Something that the traced code made, and that has an identity."""
+
+    def __init__(self) -> None:
+        self.born = tick()
+
+
+class Cell(Made):
+    def __init__(self, content: Any, frozen: str = "") -> None:
+        super().__init__()
+        self.content = content
+        self.frozen = frozen
+        """What this is, if it must not be written."""
+        self.partners: set[Cell] = set()
+        """The cells that are the same memory in some runs. A write to this one loses them."""
+        if frozen:
+            self.born = -1
+
+    @property
+    def root(self) -> Cell:
+        return self
+
+    @property
+    def aliases(self) -> set[Cell]:
+        return {self.root, *self.root.partners}
+
+    def pair(self, others: Iterable[Cell]) -> None:
+        for other in others:
+            if other is not self:
+                self.partners.add(other)
+                other.partners.add(self)
+
+
+class Array(Cell):
+    """Holds a NumPy array where the elements are known, and else a `Value`."""
+
+    def __init__(self, content: Any, frozen: str = "", like: Any = None) -> None:
+        super().__init__(content, frozen)
+        like = content if like is None else like
+        self.dtype, self.ndim = like.dtype, like.ndim
+
+
+class View(Array):
+    """`base[key]`. It has no content of its own: reads and writes go through to the base."""
+
+    def __init__(self, base: Array, key: Any, like: Any) -> None:
+        super().__init__(None, like=like)
+        self.base, self.key = base, key
+
+    @property
+    def root(self) -> Cell:
+        return self.base.root
+
+
+class List(Cell):
+    """Holds `Elements` while its length is known, and else `Items`."""
+
+
+class Dict(Cell):
+    """Holds a dict."""
+
+
+class Elements(tuple):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Items:
+    """The elements of a list whose length only the run knows: a tensor array for each number or array in an element."""
+
+    layout: Any
+    """The kind of an element."""
+    columns: tuple[Value, ...]
+    memory: Cell
+    """Stands for the memory of all the arrays among the elements."""
+
+
+class Walk(Made):
+    """Something to iterate over, by position. It is `uniform` if all its items are of one kind."""
+
+    def __init__(self, cls: type, length: Callable[[], Any], item: Callable[[Any], Any], uniform: bool) -> None:
+        super().__init__()
+        self.cls, self.length, self.item, self.uniform = cls, length, item, uniform
+        self.unused = Cell(True) if issubclass(cls, Iterator) else None
+
+
+class Method(Made):
+    """A method of an array, a list or a dict."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        super().__init__()
+        self.owner, self.name = owner, name
+
+
+class Partial(Made):
+    """A `functools.partial` that the traced code made."""
+
+    def __init__(self, function: Any, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        self.function, self.args, self.kwargs = function, args, kwargs
+
+
+def is_number(x: Any) -> bool:
+    """Whether `x` is one of Python's own numbers."""
+    return type(x) in NUMBERS or (isinstance(x, Scalar) and x.python)
+
+
+def is_numpy(x: Any) -> bool:
+    return isinstance(x, Array | np.number | np.bool_) or (isinstance(x, Scalar) and not x.python)
+
+
+def is_plain(x: Any) -> bool:
+    """Whether `x` is known and cannot change, so that Python itself can work on it."""
+    if isinstance(x, tuple):
+        return all(map(is_plain, x))
+    if isinstance(x, slice):
+        return is_plain((x.start, x.stop, x.step))
+    return type(x) in PLAIN or isinstance(x, np.number | np.bool_ | np.dtype | type | enum.Enum | np.finfo | np.iinfo)
+
+
+def is_tuple(x: Any) -> bool:
+    return type(x) is tuple or (isinstance(x, tuple) and hasattr(x, "_make"))
+
+
+def retuple(cls: Any, items: Iterable[Any]) -> Any:
+    return getattr(cls, "_make", cls)(items)
+
+
+def identity(x: Any) -> Hashable:
+    """Equal for two objects only if nothing tells them apart: not for 1 and 1.0, or for 0.0 and -0.0."""
+    if isinstance(x, float | complex | np.number | np.bool_):
+        return type(x), np.asarray(x).tobytes()
+    if type(x) in PLAIN or isinstance(x, np.dtype):
+        return type(x), x
+    if isinstance(x, slice):
+        return slice, identity((x.start, x.stop, x.step))
+    return (type(x), *map(identity, x)) if is_tuple(x) else id(x)
+
+
+def class_of(x: Any) -> type:
+    """What `type` gives for the object that `x` stands for."""
+    if isinstance(x, Scalar | Walk):
+        return x.cls
+    return next(
+        (cls for ours, cls in ((Array, np.ndarray), (List, list), (Dict, dict)) if isinstance(x, ours)), type(x)
+    )
+
+
+def leaves(x: Any) -> Iterator[Any]:
+    if is_tuple(x):
+        for item in x:
+            yield from leaves(item)
+    else:
+        yield x

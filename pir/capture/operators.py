@@ -1,0 +1,152 @@
+"""Python's operators, truth and subscripts, on any objects."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from pir.capture import arrays, containers, numbers
+from pir.capture.flow import Flow, Truth
+from pir.capture.objects import (
+    Array,
+    Cell,
+    Dict,
+    Elements,
+    List,
+    Made,
+    Refusal,
+    Scalar,
+    Walk,
+    class_of,
+    is_number,
+    is_numpy,
+    is_plain,
+    is_tuple,
+)
+from pir.dialects.types import BOOL
+from pir.dialects.value import Value
+
+_MOST_BITS = 1 << 16
+
+
+def as_object(truth: Truth) -> Any:
+    return Scalar(truth, True) if isinstance(truth, Value) else bool(truth)
+
+
+def as_truth(x: Any) -> Truth:
+    return x.value if isinstance(x, Scalar) else x
+
+
+def negated(truth: Truth) -> Truth:
+    return ~truth if isinstance(truth, Value) else not truth
+
+
+def truth(flow: Flow, x: Any) -> Truth:
+    def of(x: Any) -> Any:
+        if isinstance(x, Array):
+            content = flow.read(x)
+            if isinstance(content, np.ndarray):
+                return bool(content)
+            if x.ndim:
+                message = "ValueError: only an array of one element has a truth; use .any() or .all()"
+                flow.require(content.size == 1 if content.size else flow.b.count(content) == 1, message)
+            x = Scalar(content.any() if x.ndim else content, False)
+        if isinstance(x, Scalar):
+            return as_object(x.value.astype(BOOL))
+        if isinstance(x, Cell) or (isinstance(x, Walk) and x.unused is None):
+            return as_object(containers.length(flow, x) != 0)
+        if is_plain(x) or is_tuple(x) or isinstance(x, Made | FunctionType | ModuleType):
+            return bool(x)
+        raise Refusal(f"a jit function cannot take the truth of a {type(x).__name__}")
+
+    return as_truth(flow.each(of, x))
+
+
+def unary(flow: Flow, op: Callable[..., Any], x: Any) -> Any:
+    if is_plain(x) and not is_numpy(x):
+        return op(x)
+    if is_numpy(x):
+        return arrays.operate(flow, op, x)
+    if not is_number(x):
+        raise Refusal(f"this operator is not supported on a {class_of(x).__name__}")
+    return numbers.unary(flow, op, x)
+
+
+def binary(flow: Flow, op: Callable[..., Any], x: Any, y: Any) -> Any:
+    sequences = [n for n in (x, y) if isinstance(n, List) or is_tuple(n)]
+    repeats = op is operator.mul and len(sequences) == 1 and not isinstance(x, Array) and not isinstance(y, Array)
+    if (is_numpy(x) or is_numpy(y)) and not repeats:
+        return arrays.operate(flow, op, x, y)
+    if is_plain(x) and is_plain(y):
+        if type(x) is int is type(y) and op in (operator.pow, operator.lshift) and abs(x) > 1 and y > _MOST_BITS:
+            raise Refusal(numbers.TOO_LARGE)
+        return op(x, y)
+    if is_number(x) and is_number(y):
+        return numbers.binary(flow, op, x, y)
+    if repeats or (op is operator.add and len(sequences) == 2 and isinstance(x, List) == isinstance(y, List)):
+        parts = [tuple(containers.unpacked(flow, n)) if isinstance(n, List) else n for n in (x, y)]
+        if not any(isinstance(n, Scalar) for n in parts):
+            return List(Elements(op(*parts))) if isinstance(sequences[0], List) else op(*parts)
+    if op in (operator.eq, operator.ne):
+        same = _equal(flow, x, y)
+        return as_object(same if op is operator.eq else negated(same))
+    raise Refusal(
+        f"a jit function cannot apply `{op.__name__}` to this {class_of(x).__name__} and {class_of(y).__name__}"
+    )
+
+
+def _equal(flow: Flow, x: Any, y: Any) -> Truth:
+    if (is_tuple(x) and is_tuple(y)) or (isinstance(x, List) and isinstance(y, List)):
+        xs, ys = containers.unpacked(flow, x), containers.unpacked(flow, y)
+        same: Truth = len(xs) == len(ys)
+        for pair in zip(xs, ys, strict=True) if same else ():
+            same = same & matches(flow, *pair)
+        return same
+    ours = [isinstance(n, Scalar | Cell) or is_tuple(n) for n in (x, y)]
+    if any(ours[i] and (n is None or type(n) in (str, bytes)) for i, n in enumerate((y, x))):
+        return False
+    raise Refusal(f"a jit function cannot compare this {class_of(x).__name__} and {class_of(y).__name__}")
+
+
+def matches(flow: Flow, x: Any, y: Any) -> Truth:
+    """How containers compare their items."""
+    return x is y or truth(flow, flow.each(lambda x, y: binary(flow, operator.eq, x, y), x, y))
+
+
+def identical(flow: Flow, x: Any, y: Any) -> Any:
+    """`x is y`."""
+    if class_of(x) is not class_of(y):
+        return False
+    if class_of(x) in (bool, np.bool_):
+        return as_object(truth(flow, x) == truth(flow, y))
+    if isinstance(x, Cell):
+        outer = [any(alias.frozen for alias in n.aliases) for n in (x, y)]
+        if x is y or not (all(outer) or y.root in x.aliases):
+            return x is y
+    elif not (is_number(x) or is_numpy(x) or isinstance(x, str | bytes | tuple | range | Walk)):
+        return x is y
+    raise Refusal(
+        f"a program cannot tell whether these are one {class_of(x).__name__} or two; use == to compare values"
+    )
+
+
+def load(flow: Flow, x: Any, key: Any) -> Any:
+    if x is np.s_ or (is_plain(x) and is_plain(key)):
+        return arrays.raised(x[key], Array, lambda key: key)
+    if is_numpy(x):
+        return arrays.load(flow, x, key)
+    if isinstance(x, List | Dict | str | range) or is_tuple(x):
+        return containers.load(flow, x, key)
+    raise (TypeError if is_number(x) else Refusal)(f"a jit function cannot take an item of a {class_of(x).__name__}")
+
+
+def store(flow: Flow, x: Any, key: Any, item: Any) -> None:
+    if isinstance(x, Array):
+        return flow.each(lambda item: arrays.store(flow, x, key, item), item)
+    if not isinstance(x, List | Dict):
+        raise Refusal(f"a jit function cannot assign to an item of a {class_of(x).__name__}")
+    containers.store(flow, x, key, item)
