@@ -9,6 +9,7 @@ from pir.dialects import (  # noqa: F401  (importing a module enters its ops in 
     control,
     conv,
     elementwise,
+    factorisation,
     index,
     internal,
     linalg,

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 from xdsl.ir import SSAValue
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from pir.dialects.builder import Builder
 
 Axes = int | Sequence[int] | None
+Method = TypeVar("Method", bound=Callable[..., Any])
 _ON_BOOLS: dict[type[Op], type[Op]] = {ew.AddOp: logic.OrOp, ew.MulOp: logic.AndOp}
 
 
@@ -58,6 +61,25 @@ def _operator(cls: type[ew.ElementwiseOp], swapped: bool = False) -> Any:
         return self.builder.emit(_ON_BOOLS.get(cls, cls) if operands[0].dtype.kind == "b" else cls, *operands)
 
     return apply
+
+
+def _numpy_method(name: str) -> Callable[..., Any]:
+    def call(self: Value, *args: Any, **keywords: Any) -> Any:
+        return self.builder.numpy_call(getattr(np.ndarray, name), (self, *args), keywords)
+
+    return call
+
+
+def _or_numpy(method: Method) -> Method:
+    """A call with arguments that only NumPy's method of this name has, such as a dtype, goes to that."""
+    own, numpy = inspect.signature(method).parameters.keys(), _numpy_method(method.__name__)
+
+    @functools.wraps(method)
+    def call(self: Value, *args: Any, **keywords: Any) -> Any:
+        foreign = not own >= keywords.keys() or (len(args) > 1 and isinstance(args[1], type | str | np.dtype))
+        return (numpy if foreign else method)(self, *args, **keywords)
+
+    return cast(Method, call)
 
 
 class Value:
@@ -197,6 +219,7 @@ class Value:
     def __invert__(self) -> Value:
         return self.builder.emit(logic.NotOp, self)
 
+    @_or_numpy
     def astype(self, dtype: Any) -> Value:
         try:
             dtype = as_dtype(dtype)
@@ -208,6 +231,7 @@ class Value:
         """The value itself if it is floating-point, or else as float64."""
         return self if self.dtype.kind == "f" else self.astype(F64)
 
+    @_or_numpy
     def reshape(self, *shape: Any) -> Value:
         return self.builder.reshape(self, shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape)
 
@@ -230,25 +254,32 @@ class Value:
     def _counted(self) -> Value:
         return self.astype(np.int64) if self.dtype.kind == "b" else self
 
+    @_or_numpy
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Value:
         """The sum, in the value's own dtype; bools are counted as int64."""
         return self._counted()._reduce(reduce.ReduceSumOp, axis, keepdims)
 
+    @_or_numpy
     def prod(self, axis: Axes = None, keepdims: bool = False) -> Value:
         return self._counted()._reduce(reduce.ReduceProdOp, axis, keepdims)
 
+    @_or_numpy
     def max(self, axis: Axes = None, keepdims: bool = False) -> Value:
         return self._reduce(reduce.ReduceMaxOp, axis, keepdims)
 
+    @_or_numpy
     def min(self, axis: Axes = None, keepdims: bool = False) -> Value:
         return self._reduce(reduce.ReduceMinOp, axis, keepdims)
 
+    @_or_numpy
     def any(self, axis: Axes = None, keepdims: bool = False) -> Value:
         return self.astype(bool).max(axis, keepdims)
 
+    @_or_numpy
     def all(self, axis: Axes = None, keepdims: bool = False) -> Value:
         return self.astype(bool).min(axis, keepdims)
 
+    @_or_numpy
     def mean(self, axis: Axes = None, keepdims: bool = False) -> Value:
         x = self.floating()
         wide = x.astype(reduce.wide_dtype(x.dtype))
@@ -259,14 +290,25 @@ class Value:
         x = self.reshape(-1) if axis is None else self
         return self.builder.emit(cls, x, axis=self.builder.axis(axis or 0, x.rank), **settings)
 
+    @_or_numpy
     def argmax(self, axis: int | None = None) -> Value:
         return self._along(reduce.ArgMaxOp, axis)
 
+    @_or_numpy
     def argmin(self, axis: int | None = None) -> Value:
         return self._along(reduce.ArgMinOp, axis)
 
+    @_or_numpy
     def cumsum(self, axis: int | None = None) -> Value:
         return self._counted()._along(reduce.CumSumOp, axis)
 
+    @_or_numpy
     def argsort(self, axis: int | None = -1, descending: bool = False) -> Value:
         return self._along(reduce.ArgSortOp, axis, descending=descending)
+
+    std, var, cumprod, trace = map(_numpy_method, ("std", "var", "cumprod", "trace"))
+    clip, round, dot, copy = map(_numpy_method, ("clip", "round", "dot", "copy"))
+    ravel, flatten, squeeze, swapaxes = map(_numpy_method, ("ravel", "flatten", "squeeze", "swapaxes"))
+    take, repeat, diagonal = map(_numpy_method, ("take", "repeat", "diagonal"))
+    nonzero, searchsorted = map(_numpy_method, ("nonzero", "searchsorted"))
+    sort, fill = map(_numpy_method, ("sort", "fill"))  # these would write in place, and are refused by name

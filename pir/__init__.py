@@ -8,7 +8,7 @@ from pir.errors import PirError
 from pir.ports import Port
 
 if TYPE_CHECKING:
-    from pir import random
+    from pir import functions, random
     from pir.api import compile, load, load_executable
     from pir.builder import Builder
     from pir.capture import jit
@@ -28,6 +28,7 @@ __all__ = [
     "Value",
     "compile",
     "custom_gradient",
+    "functions",
     "grad",
     "jit",
     "load",
@@ -52,7 +53,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     """Each name loads on first use: running a compiled file needs no compiler, and `onnx_backend` needs onnx."""
     home = next((module for module, names in _HOMES.items() if name in names), None)
-    if home is None and name not in ("onnx_backend", "random"):
+    if home is None and name not in ("functions", "onnx_backend", "random"):
         raise AttributeError(f"module 'pir' has no attribute {name!r}")
     with forks.GATE:
         module = importlib.import_module(home or f"pir.{name}")

@@ -325,6 +325,26 @@ add(
 )
 
 
+def _dominant(x):
+    """Matrices that are far from singular, whatever `x` holds."""
+    return np.where(abs(x) <= 2, x, 0) + np.eye(3, dtype=x.dtype) * x.dtype.type(7)
+
+
+def _in_double(function):
+    return lambda a, *sides: function(*(x.astype(float) for x in (_dominant(a), *sides))).astype(a.dtype)
+
+
+SYSTEM = [real(N, 3, 3), real(N, 3, 2)]
+add("cholesky", SYSTEM[:1], lambda b, a: op("cholesky")(b, _dominant(a)), _in_double(np.linalg.cholesky))
+add("solve", SYSTEM, lambda b, a, y: op("solve")(b, _dominant(a), y), _in_double(np.linalg.solve))
+add(
+    "solve_triangular",
+    SYSTEM,
+    lambda b, a, y: op("solve_triangular", lower=True)(b, _dominant(a), y),
+    _in_double(lambda a, y: np.linalg.solve(np.tril(a), y)),
+)
+
+
 def _meetings(sizes, kernel, strides, pads, dilations, ceil=False):
     """The output's sizes, and each (output position, tap, input position) that meet."""
     counts = []

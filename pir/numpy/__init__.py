@@ -12,8 +12,7 @@ import numpy as np
 
 from pir.dialects.builder import Builder
 from pir.errors import PirError
-from pir.numpy import ufuncs  # noqa: F401  (importing a module enters its rules)
-from pir.numpy.methods import METHODS
+from pir.numpy import creation, elementwise, indexing, layers, linalg, reductions, shapes, ufuncs  # noqa: F401  (importing a module enters its rules)
 from pir.numpy.table import RULES, Rule, shown
 
 _HOMES = ("numpy", "scipy.special", "scipy.linalg", "pir.functions")
@@ -35,7 +34,7 @@ def rule_for(function: Any) -> Rule | None:
 
 def method_for(name: str) -> Rule | None:
     """What builds a call of a method of NumPy's arrays, as `rule(builder, array, *args, **kwargs)`."""
-    return METHODS.get(name)
+    return RULES.get(f"numpy.ndarray.{name}")
 
 
 def refusal(b: Builder, function: Any) -> PirError:
@@ -43,6 +42,8 @@ def refusal(b: Builder, function: Any) -> PirError:
     name = getattr(function, "__name__", repr(function))
     if isinstance(owner := getattr(function, "__self__", None), np.ufunc):
         function, name = owner, f"{owner.__name__}.{name}"
+    elif getattr(function, "__objclass__", None) is np.ndarray:
+        function, name = np.ndarray, f"ndarray.{name}"
     home = "numpy" if getattr(np, name.split(".")[0], None) is function else getattr(function, "__module__", None)
     name = shown(f"{home}.{name}") if home else name
     return b.error(f"{name} is not supported on pir's values; docs/numpy.md lists the functions that are")

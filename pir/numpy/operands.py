@@ -11,7 +11,7 @@ import numpy as np
 from pir.dialects.builder import Builder
 from pir.dialects.types import DType, as_dtype
 from pir.dialects.value import Value
-from pir.formats.compose.sizes import Size, all_static, pick, require
+from pir.formats.compose.sizes import Size, all_static, pick
 
 _NUMBERS = {"b": bool, "i": int, "f": float}
 
@@ -99,11 +99,6 @@ def flat(b: Builder, x: Value) -> Value:
 def on_axis(b: Builder, x: Value, axis: int | None) -> tuple[Value, int]:
     """For functions that work on the flattened array where `axis` is None."""
     return (flat(b, x), 0) if axis is None else (x, b.axis(axis, x.rank))
-
-
-def same_size(b: Builder, x: Value, size: Size, other: Size, message: str) -> Value:
-    """`x`, checked for two sizes that NumPy wants equal, and that would otherwise broadcast."""
-    return require(b, x, size == other, message)
 
 
 def of_rank(b: Builder, x: Value, lowest: int, highest: float = math.inf) -> Value:

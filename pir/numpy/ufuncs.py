@@ -179,17 +179,7 @@ for _name in FORMULAS:
     _enter(_name)
 
 
-def _single_or_double(b: Builder, x: Value) -> Value:
+def single_or_double(b: Builder, x: Value) -> Value:
     if x.dtype.kind != "f" or x.dtype.itemsize < 4:  # SciPy's releases differ in the dtype that they give
         raise b.error(f"SciPy's functions take float32 and float64 values, not a {x.type}: cast it")
     return x
-
-
-@rule("erf", home="scipy.special")
-def _erf(b: Builder, x: Value, /) -> Value:
-    return b.erf(_single_or_double(b, x))
-
-
-@rule("expit", home="scipy.special")
-def _expit(b: Builder, x: Value, /) -> Value:
-    return b.sigmoid(_single_or_double(b, x))

@@ -1,0 +1,71 @@
+"""The rules of `pir.functions`, and of their like in `scipy.special`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from pir.dialects.builder import Builder
+from pir.dialects.reduce import wide_dtype
+from pir.dialects.types import BOOL
+from pir.dialects.value import Axes, Value
+from pir.formats.compose import activations, indexing
+from pir.formats.compose.reductions import log_sum_exp
+from pir.numpy.operands import as_value, of_rank, promote, size_of
+from pir.numpy.table import rule
+from pir.numpy.ufuncs import single_or_double
+
+
+@rule("top_k", home="pir.functions")
+def _top_k(b: Builder, x: Value, k: Any, axis: int = -1, *, largest: bool = True) -> tuple[Value, Value]:
+    return indexing.top_k(b, x, size_of(b, k), axis, bool(largest))
+
+
+@rule("logsumexp", home="scipy.special")
+@rule("logsumexp", home="pir.functions")
+def _logsumexp(b: Builder, a: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    return log_sum_exp(b, a, axis, keepdims)
+
+
+@rule("gelu", home="pir.functions")
+def _gelu(b: Builder, x: Value, *, approximate: bool = False) -> Value:
+    x = x.floating()
+    return activations.gelu(b, x.astype(wide_dtype(x.dtype)), approximate).astype(x.dtype)
+
+
+@rule("attention", home="pir.functions")
+def _attention(
+    b: Builder, query: Value, key: Value, value: Value, mask: Any = None, *, causal: bool = False, scale: Any = None
+) -> Value:
+    operands = promote(b, query, key, value, 0.0)[:3]
+    dtype = operands[0].dtype
+    query, key, value = (of_rank(b, x, 2).astype(wide := wide_dtype(dtype)) for x in operands)
+    factor = 1 / b.sqrt(b.dim(query, -1)) if scale is None else scale
+    scores = query @ key.mT * of_rank(b, as_value(b, factor, wide), 0, 0)
+    if mask is not None:
+        mask = as_value(b, mask)
+        scores = b.where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask.astype(wide)
+    if causal:
+        queries, keys = b.dims(query)[-2], b.dims(key)[-2]
+        scores = b.where(b.arange(keys) <= b.arange(queries)[:, None] + (keys - queries), scores, -math.inf)
+    return (b.softmax(scores) @ value).astype(dtype)
+
+
+@rule("softmax", home="scipy.special")
+def _softmax(b: Builder, x: Value, axis: Axes = None) -> Value:
+    return b.softmax(single_or_double(b, x), axis)
+
+
+@rule("log_softmax", home="scipy.special")
+def _log_softmax(b: Builder, x: Value, axis: Axes = None) -> Value:
+    return b.log_softmax(single_or_double(b, x), axis)
+
+
+@rule("erf", home="scipy.special")
+def _erf(b: Builder, x: Value, /) -> Value:
+    return b.erf(single_or_double(b, x))
+
+
+@rule("expit", home="scipy.special")
+def _expit(b: Builder, x: Value, /) -> Value:
+    return b.sigmoid(single_or_double(b, x))
