@@ -4,6 +4,7 @@ from xdsl.ir import Dialect
 
 from pir.dialects import (  # noqa: F401  (importing a module enters its ops in `OPS`)
     array,
+    attention,
     bits,
     constant,
     control,

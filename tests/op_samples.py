@@ -15,6 +15,7 @@ import scipy.special
 
 import pir
 from pir.dialects.base import OPS
+from pir.formats.compose.attention import attention
 
 N = "n"
 SMALL = 5
@@ -201,6 +202,22 @@ def _normalize(x, axes):
 
 add("normalize", [real(N, 4)], lambda b, x: b.normalize(x), lambda x: _normalize(x, 1))
 add("normalize/batch", [real(N, 3, 4)], lambda b, x: b.normalize(x, (0, 2)), lambda x: _normalize(x, (0, 2)))
+
+
+def _attention(q, k, v, bias=0, cap=lambda scores: scores):
+    k, v = (x.repeat(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    return scipy.special.softmax(cap(q @ k.swapaxes(2, 3) / 2) + bias, -1) @ v
+
+
+add("attention", [real(2, 2, 3, 4), real(2, 2, N, 4), real(2, 2, N, 3), real(3, N)], attention, _attention)
+add(
+    "attention/causal",
+    [real(1, 4, N, 4), real(1, 2, N, 4), real(1, 2, N, 4)],
+    lambda b, q, k, v: attention(b, q, k, v, causal=True, softcap=2),
+    lambda q, k, v: _attention(
+        q, k, v, np.triu(np.full([q.shape[2]] * 2, -np.inf, q.dtype), 1), lambda scores: 2 * np.tanh(scores / 2)
+    ),
+)
 
 # Constants and shapes
 

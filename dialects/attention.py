@@ -1,0 +1,143 @@
+"""Attention, as one op that is defined by plain ones."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def
+
+from pir.dialects.base import CompositeOp, Setting, common_dtype
+from pir.dialects.gradient import Gradients
+from pir.dialects.reduce import wide_dtype
+from pir.dialects.sizes import Sizes, Spec
+from pir.dialects.slicing import END
+from pir.dialects.types import BOOL, I64, AnyTensor
+from pir.errors import VerifyError
+
+if TYPE_CHECKING:
+    from pir.dialects.builder import Builder
+    from pir.dialects.gradient_builder import GradientBuilder
+    from pir.dialects.value import Value
+
+GUARDS = ("empty", "nan", "none")
+
+
+@irdl_op_definition
+class AttentionOp(CompositeOp):
+    """`softmax(scale * q @ k.mT + mask) @ v`, where each query sees the keys from its `first` up to its `end`.
+
+    `q` is [batch, heads, queries, size], `k` is [batch, groups, keys, size] and `v` is [batch, groups, keys, any size].
+    Neighbouring heads share a group. `first` and `end` broadcast to [batch, heads, queries], and `mask` to
+    [batch, heads, queries, keys]; a bool mask is true for the keys that are seen. A `softcap` other than 0 turns each
+    scaled product `s` into `softcap * tanh(s / softcap)`, before the mask.
+
+    `guard` says which queries give zeros in place of NaN: those that see no key (`empty`), all whose softmax is NaN
+    (`nan`), or `none`.
+    """
+
+    name = "pir.attention"
+    q = operand_def(AnyTensor)
+    k = operand_def(AnyTensor)
+    v = operand_def(AnyTensor)
+    scale = operand_def(AnyTensor)
+    first = operand_def(AnyTensor)
+    end = operand_def(AnyTensor)
+    mask = opt_operand_def(AnyTensor)
+    softcap: Setting[float] = Setting(float, 0.0)
+    guard: Setting[str] = Setting(str, "empty")
+
+    def infer(self, s: Sizes, q: Spec, k: Spec, v: Spec, scale: Spec, first: Spec, end: Spec, *mask: Spec) -> Spec:
+        if self.guard not in GUARDS:
+            raise VerifyError(f"the guard {self.guard!r} is not one of {', '.join(GUARDS)}")
+        if not 0 <= self.softcap < math.inf:
+            raise VerifyError(f"the softcap must be finite and not negative, found {self.softcap}")
+        if not q.rank == k.rank == v.rank == 4:
+            raise VerifyError(f"needs queries, keys and values of rank 4, found {q.rank}, {k.rank} and {v.rank}")
+        dtype = common_dtype("f", q, k, v)
+        if scale.rank or scale.dtype != wide_dtype(dtype):
+            raise VerifyError(f"the scale must be a tensor of {wide_dtype(dtype)} and rank 0, found a {scale.type()}")
+        misfit = "queries {}, keys {} and values {} do not fit together", q.shape, k.shape, v.shape
+        batch, groups, keys = (s.same(a, b, *misfit) for a, b in zip(k.shape[:3], v.shape[:3], strict=True))
+        s.same(q.shape[3], k.shape[3], *misfit)
+        rows = (s.same(q.shape[0], batch, *misfit), *q.shape[1:3])
+        s.require(rows[1] // s.max(groups, 1) * groups == rows[1], "{} heads cannot share {} groups", rows[1], groups)
+        for bound in (first, end):
+            if bound.dtype != I64:
+                raise VerifyError(f"the bounds of the keys must be int64, found {bound.dtype}")
+            s.fits(bound.shape, rows)
+        for x in mask:
+            if x.dtype not in (BOOL, dtype, wide_dtype(dtype)):
+                raise VerifyError(f"the mask must be bool or {dtype}, found {x.dtype}")
+            s.fits(x.shape, (*rows, keys))
+        return Spec((*rows, v.shape[3]), dtype)
+
+    def expand(self, b: Builder, q: Value, k: Value, v: Value, scale: Value, *limits: Value) -> Value:
+        dtype, (q, k, v) = q.dtype, (x.astype(scale.dtype) for x in (q, k, v))
+        weights = self.weights(b, self.capped(b, _product(b, q, k.mT) * scale), *limits)
+        return _product(b, weights, v).astype(dtype)
+
+    def capped(self, b: Builder, scores: Value) -> Value:
+        return self.softcap * b.tanh(scores / self.softcap) if self.softcap else scores
+
+    def weights(self, b: Builder, scores: Value, first: Value, end: Value, *mask: Value) -> Value:
+        """How much each query takes from each key."""
+        for x in mask:
+            scores = b.where(x, scores, -math.inf) if x.dtype == BOOL else scores + x.astype(scores.dtype)
+        if (seen := _within(b, b.dim(scores, 3), first, end)) is not None:
+            scores = b.where(seen, scores, -math.inf)
+        top = scores.max(3, keepdims=True)
+        if self.guard == "empty":
+            top = b.where(top == -math.inf, 0, top)
+        powers = b.exp(scores - top)
+        total = powers.sum(3, keepdims=True)
+        if self.guard == "empty":
+            total = b.where(total == 0, 1, total)
+        weights = powers * (1 / total)
+        return b.where(total == total, weights, 0) if self.guard == "nan" else weights
+
+    def vjp(
+        self, b: GradientBuilder, g: Value, out: Value, q: Value, k: Value, v: Value, scale: Value, *limits: Value
+    ) -> Gradients:
+        """The weights are computed again, so that nothing of their size is kept from the forward pass."""
+        dtype, (g, q, k, v) = q.dtype, (x.astype(scale.dtype) for x in (g, q, k, v))
+        products = _product(b, q, k.mT)
+        scores = self.capped(b, products * scale)
+        weights, of_weights = self.weights(b, scores, *limits), _product(b, g, v.mT)
+        of_scores = weights * (of_weights - (of_weights * weights).sum(3, keepdims=True))
+        of_mask = [None if x.dtype == BOOL else b.unbroadcast(of_scores, x).astype(x.dtype) for x in limits[2:]]
+        if self.softcap:
+            of_scores = of_scores * (1 - (scores / self.softcap) ** 2)
+        of_q = _product(b, of_scores, k) * scale
+        of_k = (_by_group(b, of_scores, k).mT @ _by_group(b, q, k)) * scale
+        of_v = _by_group(b, weights, k).mT @ _by_group(b, g, k)
+        return [*(x.astype(dtype) for x in (of_q, of_k, of_v)), (of_scores * products).sum(), None, None, *of_mask]
+
+
+def _within(b: Builder, keys: Value, first: Value, end: Value) -> Value | None:
+    """Which keys lie between the bounds, or None if all are known to."""
+    seen = None
+    if first.const is None or first.const.any():
+        seen = b.arange(keys) >= b.unsqueeze(first, -1)
+    if end.const is None or (end.const != END).any():
+        before = b.arange(keys) < b.unsqueeze(end, -1)
+        seen = before if seen is None else seen & before
+    return seen
+
+
+def _is_grouped(x: Value, shared: Value) -> bool:
+    return x.shape[1] is None or x.shape[1] != shared.shape[1]
+
+
+def _by_group(b: Builder, x: Value, shared: Value) -> Value:
+    """`x` with the rows of all the heads of a group in one matrix."""
+    if not _is_grouped(x, shared):
+        return x
+    (batch, heads, rows, size), groups = b.dims(x), b.dim(shared, 1)
+    return x.reshape(batch, groups, heads // b.maximum(groups, 1) * rows, size)
+
+
+def _product(b: Builder, x: Value, shared: Value) -> Value:
+    """The matrix of each head of `x`, times that of its group in `shared`."""
+    product = _by_group(b, x, shared) @ shared
+    return product.reshape(*b.dims(x)[:3], b.dim(shared, 3)) if _is_grouped(x, shared) else product
