@@ -236,6 +236,10 @@ class TensorOp(Op):
         self.infer(s, *self.static_operands())
         return s.undecided
 
+    def operations(self, out: Spec, *operands: Any, **_: Any) -> Size:
+        """For a profile: the multiplications and additions of a product. `operands` are those that `infer` gets."""
+        return 0
+
     def foldable(self, *operands: Any, **_: Any) -> bool:
         """Whether the op may be computed at compile time on these arrays: false where its precondition fails."""
         return True

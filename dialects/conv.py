@@ -69,6 +69,10 @@ class ConvolutionOp(WindowOp):
         return b.emit(cls, *operands, **{key: getattr(self, key) for key in ConvolutionOp.SETTINGS}, **settings)
 
 
+def _operations(filters: Spec, features: Spec) -> Size:
+    return 2 * math.prod(features.shape) * math.prod(filters.shape[1:])
+
+
 class _Columns:
     """The im2col matrix of a convolution, a bounded piece at a time: some images, or some rows of one."""
 
@@ -123,6 +127,9 @@ class ConvOp(ConvolutionOp):
     def infer(self, s: Sizes, image: Spec, filters: Spec) -> Spec:
         return self.features_spec(s, image, filters)
 
+    def operations(self, out: Spec, image: Spec, filters: Spec) -> Size:
+        return _operations(filters, out)
+
     def compute(self, k: Kernel, out: Array, image: Array, filters: Array) -> None:
         if not (out.size and filters.size):
             out.fill(0)
@@ -159,6 +166,9 @@ class ConvTransposeOp(ConvolutionOp):
         self.require_features(s, image, filters, features)
         return image
 
+    def operations(self, out: Spec, features: Spec, filters: Spec, *sizes: Size) -> Size:
+        return _operations(filters, features)
+
     def compute(self, k: Kernel, out: Array, features: Array, filters: Array, *sizes: int) -> None:
         out.fill(0)
         if not (out.size and features.size):
@@ -193,6 +203,9 @@ class ConvFiltersOp(ConvolutionOp):
         filters = Spec((features.shape[1], image.shape[1] // self.groups, *self.kernel), image.dtype)
         self.require_features(s, image, filters, features)
         return filters
+
+    def operations(self, out: Spec, image: Spec, features: Spec) -> Size:
+        return _operations(out, features)
 
     def compute(self, k: Kernel, out: Array, image: Array, features: Array) -> None:
         out.fill(0)

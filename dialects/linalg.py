@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from xdsl.irdl import (
@@ -39,6 +40,9 @@ class MatMulOp(TensorOp):
 
     def infer(self, s: Sizes, a: Spec, b: Spec) -> Spec:
         return Spec(product_shape(s, a, b), common_dtype("iuf", a, b))
+
+    def operations(self, out: Spec, a: Spec, b: Spec) -> Size:
+        return 2 * math.prod(out.shape) * a.shape[-1]
 
     def compute(self, k: Kernel, out: Array, a: Array, b: Array) -> None:
         wide = wide_dtype(out.dtype)

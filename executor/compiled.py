@@ -158,7 +158,7 @@ def build(
             if key and sum(weight.nbytes for weight in bundle.made) <= CACHED_BYTES:
                 made = [(weight.dtype, weight.shape, weight.array().tobytes()) for weight in bundle.made]
                 cache.write(key, frozen.dumps((bundle.artifact, made, bundle.stored_ops())))
-        for note in bundle.artifact.notes:
+        for note in () if options.observer else bundle.artifact.notes:  # a tool compiles what the user has compiled
             warnings.warn(note, CompileWarning, stacklevel=4)
         compiled = Compiled(source, options, fit, bundle, device)
         if compilation and options.observer:

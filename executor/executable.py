@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +31,7 @@ from pir.weights import WeightTable
 
 if TYPE_CHECKING:
     from pir.dialects.program import Program
+    from pir.executor.profile import Profile
 
 MOST_VARIANTS = 8
 """How many further compilations of a model are kept. Past that, the oldest goes."""
@@ -149,6 +150,18 @@ class Executable:
                 self._variants = dict([*self._variants.items(), (key, variant)][-MOST_VARIANTS:])
                 self._weight_bytes = None
             return self._variants[key]
+
+    def profile(
+        self, inputs: Mapping[str, Any] | None = None, repeat: int = 5, timeout: float | None = None
+    ) -> Profile:
+        """Compiles the program again with timers between its kernels, and runs that up to `repeat` times."""
+        inputs = {} if inputs is None else inputs
+        if not isinstance(repeat, Integral) or repeat < 1:
+            raise InputError(f"repeat must be a positive integer, not {repeat!r}")
+        self.run(inputs, timeout)  # checks the call, and finds the variant and the fit that serve it
+        with forks.GATE:
+            from pir.executor.profiling import measure
+        return measure(serving(self, inputs), inputs, repeat, timeout)
 
     def memory_stats(self) -> MemoryStats:
         pools = self._pools.all.copy()

@@ -25,6 +25,8 @@ class Options:
     pool: Callable[[int | None], Pool] = Pool
     """Makes a pool with a limit. `CheckedPool` also makes native code poison what it frees."""
     observer: Observer | None = None
+    timed: bool = False
+    """Whether native code reads the clock around each kernel, for a profile."""
 
     def public(self) -> dict[str, Any]:
         """What a pickle or a compiled file keeps."""
@@ -39,5 +41,5 @@ class Options:
     @property
     def is_cached(self) -> bool:
         """CUDA records its kernels as it runs, and level 0 has nothing worth keeping."""
-        ordinary = self.native_regions and self.pool is Pool and self.observer is None
+        ordinary = self.native_regions and self.pool is Pool and self.observer is None and not self.timed
         return ordinary and self.device == "cpu" and self.opt_level > 0

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pir.dialects.program import Program
     from pir.dialects.value import Value
     from pir.executor.executable import Executable, MemoryStats
+    from pir.executor.profile import Profile
     from pir.overrides import custom_gradient, stop_gradient
     from pir.training import grad, value_and_grad
 
@@ -24,6 +25,7 @@ __all__ = [
     "MemoryStats",
     "PirError",
     "Port",
+    "Profile",
     "Program",
     "Value",
     "compile",
@@ -45,6 +47,7 @@ _HOMES = {
     "pir.dialects.program": ("Program",),
     "pir.dialects.value": ("Value",),
     "pir.executor.executable": ("Executable", "MemoryStats"),
+    "pir.executor.profile": ("Profile",),
     "pir.overrides": ("custom_gradient", "stop_gradient"),
     "pir.training": ("grad", "value_and_grad"),
 }

@@ -1,4 +1,4 @@
-"""Byte counts, to and from text."""
+"""Byte counts to and from text, and times and rates as text."""
 
 import re
 from numbers import Integral
@@ -27,3 +27,15 @@ def format_bytes(count: int) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count} B"
+
+
+def format_seconds(seconds: float) -> str:
+    for unit, size in (("s", 1), ("ms", 1e-3)):
+        if seconds >= size:
+            return f"{seconds / size:.2f} {unit}"
+    return f"{seconds * 1e6:.1f} us"
+
+
+def format_rate(per_second: float, unit: str) -> str:
+    prefix, size = ("G", 1e9) if per_second >= 1e9 else ("M", 1e6)
+    return f"{per_second / size:.1f} {prefix}{unit}/s"

@@ -13,6 +13,7 @@ from support import ROOT, parse
 
 import pir
 from pir.cli import summary
+from pir.cli.markup import short_labels
 from pir.cli.trace import Timeline, Trace
 from pir.executor.compile.cpu import segments, support
 from pir.executor.executable import parts_of
@@ -81,7 +82,9 @@ def test_it_names_what_splits_a_native_region(monkeypatch):
     usual = support.has_native_form
     for module in (support, segments):
         monkeypatch.setattr(module, "has_native_form", lambda op: op.name != "pir.abs" and usual(op))
-    assert "abs at newton.pir:9: no native form\n  if at newton.pir:8: it holds" in pir_run(*args).out
+    monkeypatch.setenv("PIR_CACHE_DIR", "")
+    result = pir_run(*args)
+    assert re.search(r"abs at newton.pir:9 has no native form.*\n  if at newton.pir:8 holds", result.out)
 
 
 def test_a_timeline_stays_small_and_keeps_its_spikes():
@@ -126,6 +129,14 @@ def test_a_program_that_takes_no_memory(tmp_path, level):
     program = written(tmp_path / "p.pir", "pir.program version 1 () { pir.return }")
     assert pir_run(program, f"-O{level}", "--profile", "--report", tmp_path / "r.html").status == 0
     assert "took no memory" in (tmp_path / "r.html").read_text(encoding="utf-8")
+
+
+def test_long_names_get_labels_of_their_own():
+    layers = [f"/model/decoder/layers.{i}/self_attn/{part}_proj/MatMul_output_0" for i in range(12) for part in "qk"]
+    names = [*layers, *(f"{'a' * 40}{i}{'b' * 40}{j}{'c' * 40}" for i in (1, 2) for j in (1, 2)), "%x"]
+    labels = short_labels(names, 30)
+    assert len(set(labels.values())) == len(names) and max(map(len, labels.values())) <= 30
+    assert labels["%x"] == "%x" and ".11/" in labels[layers[-1]]
 
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")

@@ -14,7 +14,8 @@ from pir.dialects.program import Module
 from pir.dialects.types import ArrayType, type_of
 from pir.executor.artifact import Artifact, Body, Bound, Branch, Call, Fit, Fitted, Loop, Move, Record
 from pir.executor.compile.backend import Backend
-from pir.executor.compile.cpu import generate
+from pir.executor.compile.cpu import fallbacks, generate
+from pir.executor.compile.cpu.timing import TimerTable
 from pir.executor.compile.fit import Fitter
 from pir.executor.compile.instructions import (
     IfInstruction,
@@ -47,6 +48,7 @@ class Compilation:
     plan: Plan
     slots: Slots
     instructions: dict[Record, Instruction]
+    timers: TimerTable | None
 
 
 class Lowered:
@@ -69,11 +71,12 @@ class Lowered:
         self.plan = lower(module, inplace=options.inplace and options.opt_level > 0)
         backend.group(module, self.plan)
         self.slots = Slots()
+        self.timers = TimerTable() if options.timed else None
 
     def generated(self) -> generate.Generated | None:
         """The LLVM IR of the instructions that the CPU runs natively, if there are any."""
         poison = self.backend.options.pool(None).poisons
-        return generate.generate(self.module, self.plan, self.literals, self.slots, poison)
+        return generate.generate(self.module, self.plan, self.literals, self.slots, poison, self.timers)
 
 
 def finish(lowered: Lowered) -> Compilation:
@@ -97,10 +100,11 @@ def finish(lowered: Lowered) -> Compilation:
         code=code,
         calls_blas=any(isinstance(op, MatMulOp | ConvolutionOp) for op in writer.ops),
         fitted=lowered.fitter.outcome if lowered.fitter else None,
-        notes=generated.notes if generated else [],
+        notes=(generated.notes if generated else []) + fallbacks.notes(plan, lowered.backend.options),
     )
     used = {literal.source for literal in (*literals.values(), *(code.literals if code else ())) if literal}
-    return Compilation(artifact, lowered.literals.finish(used), writer.ops, module, plan, slots, writer.instructions)
+    made = lowered.literals.finish(used)
+    return Compilation(artifact, made, writer.ops, module, plan, slots, writer.instructions, lowered.timers)
 
 
 class _Writer:

@@ -27,7 +27,21 @@ class Context:
     """Lists of free blocks, by a hash of their size."""
     DETAILS = STASH + STASH_LISTS
     """The numbers for the message of a failed check."""
-    WORDS = DETAILS + DETAIL_WORDS
+    TIMERS = DETAILS + DETAIL_WORDS
+    """The address of a `Timers`. Only code that was compiled for a profile reads it."""
+    WORDS = TIMERS + 1
+
+
+class Timers:
+    """What timed code writes: the clock's last reading, the least time between two, and then each `Timer`."""
+
+    LAST, LEAST, FIRST = range(3)
+
+
+class Timer:
+    """The totals of one instruction. After them come the sizes of its last call."""
+
+    NANOSECONDS, READINGS, CALLS, OPERATIONS, BYTES, SIZES = range(6)
 
 
 class NumPyArray:

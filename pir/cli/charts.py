@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from pir.cli.folding import Spot
-from pir.cli.markup import Markup, clipped, tag
-from pir.cli.summary import op_name, value_name, where
+from pir.cli.markup import Markup, clipped, short_labels, tag
+from pir.cli.summary import value_name, where
 from pir.cli.trace import Trace
+from pir.executor.compile.naming import op_name
 from pir.executor.compile.slots import maker
 from pir.units import format_bytes
 
-WIDTH, LEFT, RIGHT = 1000, 150, 860
-ROW = 18
+WIDTH, LEFT, RIGHT = 1000, 230, 860
+ROW, NAME_LENGTH = 18, 30
 MOST_ROWS, MOST_LOOPS = 60, 40
 
 
@@ -72,17 +73,18 @@ def lifetime_chart(trace: Trace) -> Markup:
     live = [max(spot.live for spot in spots[i : i + stride]) for i in range(0, len(spots), stride)]
     parts = [*(_loop(spot, x, bottom) for spot in loops), *_scale(top, 50, most, 1), _area("live", live, top, 50, most)]
     parts.append(tag("text", "most live here", x=RIGHT + 14, y=top + 30))
+    short = short_labels((value_name(origin) for origin, _ in rows), NAME_LENGTH)
     for row, (origin, life) in enumerate(rows):
-        y, name = first_row + ROW * row, clipped(value_name(origin), 60)
+        y, name = first_row + ROW * row, value_name(origin)
         size = format_bytes(life.largest) + f" ×{life.count:,}" * (life.count > 1)
         source = f"{origin.type}, from {clipped(where(maker(origin)), 200)}" if origin else "scratch"
         width = max(x(life.last + 1) - x(life.first), 2)
         bar = tag(f"rect.{'hot' if origin in peak.alive else 'live'}", x=x(life.first), y=y + 3, width=width, height=11)
         labels = (
-            tag("text.end.name", clipped(name, 19), x=LEFT - 8, y=y + 13),
+            tag("text.end.name", short[name], x=LEFT - 8, y=y + 13),
             tag("text", size, x=RIGHT + 14, y=y + 13),
         )
-        parts.append(tag("g.buffer", tag("title", f"{name}: {source}; {size}"), bar, labels))
+        parts.append(tag("g.buffer", tag("title", f"{clipped(name, 200)}: {source}; {size}"), bar, labels))
     if peak.spot:
         middle = x(peak.spot.position + 0.5)
         parts.append(tag("line.peak", x1=middle, x2=middle, y1=top, y2=bottom))

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
-from pir.dialects.base import LiteralOp, Op
 from pir.dialects.control import ReturnOp
-from pir.dialects.internal import FusedOp
 from pir.executor.compile.instructions import IfInstruction, Instruction, InstructionList, WhileInstruction
 
 
@@ -24,7 +22,6 @@ class Spot:
     end: int = 0
     """The last position under it."""
     calls: int = 0
-    seconds: float = 0
     live: int = 0
     """The most bytes that were live while it ran."""
     trips: int = 0
@@ -43,11 +40,6 @@ class Spot:
         while spot:
             yield spot
             spot = spot.parent
-
-
-def members(op: Op) -> list[Op]:
-    """The ops of the source that run as this one."""
-    return [member for member in op.members if not isinstance(member, LiteralOp)] if isinstance(op, FusedOp) else [op]
 
 
 def lay_out(body: InstructionList) -> list[Spot]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import html
+import itertools
+import os
 from collections.abc import Iterable
 
 from pir.cli.shell import printable
@@ -32,4 +34,22 @@ def tag(name: str, /, *content: Content, **attributes: str | float) -> Markup:
 
 
 def clipped(text: str, length: int) -> str:
-    return text if len(text) <= length else f"{text[: length - 1]}…"
+    """Keeps both ends: the names of a model differ at either."""
+    head = (length - 1) // 3
+    return text if len(text) <= length else f"{text[:head]}…{text[len(text) - (length - 1 - head) :]}"
+
+
+def short_labels(names: Iterable[str], length: int) -> dict[str, str]:
+    """A label for each name, and never the same for two. It shows where a name differs from those most like it."""
+    groups: dict[str, list[str]] = {}
+    for name in dict.fromkeys(names):
+        groups.setdefault(clipped(name, length), []).append(name)
+    labels: dict[str, str] = {}
+    for label, group in groups.items():
+        shared = len(os.path.commonprefix(group))
+        for name in group:
+            if len(group) > 1 and len(name) > length:
+                label = f"…{name[max(shared - length // 3, 0) :][: length - 2]}…"
+            numbered = (f"{clipped(label, length - len(f' #{n}'))} #{n}" for n in itertools.count(2))
+            labels[name] = next(text for text in itertools.chain([label], numbered) if text not in labels.values())
+    return labels

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.resources import files
 
 from pir.cli.charts import lifetime_chart, timeline_chart
-from pir.cli.folding import members
-from pir.cli.markup import Content, Markup, clipped, tag
-from pir.cli.summary import Summary, format_seconds, op_name, show_place, where
-from pir.dialects.base import Op
-from pir.units import format_bytes
+from pir.cli.markup import Content, Markup, clipped, short_labels, tag
+from pir.cli.summary import Summary, where
+from pir.executor.artifact import Label
+from pir.executor.compile.naming import labels, op_name
+from pir.executor.profile import OpTime, show_place, show_places
+from pir.units import format_bytes, format_seconds
 
-MOST_ROWS, MOST_MEMBERS = 40, 40
+MOST_ROWS, MOST_MEMBERS, LONGEST_NAME = 40, 40, 200
+WIDTHS = {"time": ".metered", "size": ".metered", "calls": ".count", "trips": ".count", "reached": ".rates"}
+"""The other columns share what is left equally, however long their text is."""
 
 
 def render_page(summary: Summary) -> str:
@@ -28,8 +30,7 @@ def render_page(summary: Summary) -> str:
     body = [
         tag("h1", summary.title, " ", tag("small", f"-O{options.opt_level} on {options.device}")),
         tag("div.cards", _cards(summary)),
-        tag("p.note", "The figures above are from the real run. ", summary.caveat),
-        _section("Memory over time", "", timeline_chart(summary.trace)),
+        _section("Memory over time", summary.caveat, timeline_chart(summary.trace)),
         _section(
             "Buffer lifetimes",
             "The program runs from left to right, with each loop drawn once. Orange buffers were alive at the peak.",
@@ -64,7 +65,11 @@ def _cards(summary: Summary) -> Iterator[Markup]:
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[Content]], total: int) -> Content:
     body = [tag("tr", (tag("td", cell) for cell in row)) for row in rows]
-    table = tag("table", tag("thead", tag("tr", (tag("th", name) for name in header))), tag("tbody", body))
+    table = tag(
+        "table",
+        tag("thead", tag("tr", (tag(f"th{WIDTHS.get(name, '')}", name) for name in header))),
+        tag("tbody", body),
+    )
     return table, tag("p.note", f"And {total - len(rows):,} more.") if total > len(rows) else ""
 
 
@@ -72,36 +77,35 @@ def _meter(figure: str, share: float, kind: str) -> Content:
     return tag("span.figure", figure), tag("span.meter", tag(f"span.{kind}", style=f"width:{share:.1%}"))
 
 
-def _source(op: Op | None) -> Content:
+def _source(members: Sequence[Label]) -> Content:
     """An op's place and line. A fused op unfolds into those of its members."""
-    if op is None:
-        return tag("span.place", where(op))
-    ops = members(op) or [op]
     lines = [
         tag(
             "div",
-            tag("span.place", clipped(show_place(member.place), 200)),
+            tag("span.place", clipped(show_place(place), LONGEST_NAME)),
             " ",
-            tag("code", clipped(member.place.text.strip(), 120) or member.name),
+            tag("code", clipped(place.text.strip(), 120) or op),
         )
-        for member in ops[:MOST_MEMBERS]
+        for op, place in members[:MOST_MEMBERS]
     ]
-    return lines if len(ops) == 1 else tag("details", tag("summary.place", clipped(where(op), 200)), lines)
+    whole = clipped(show_places([member.place for member in members]), LONGEST_NAME)
+    return lines if len(lines) <= 1 else tag("details", tag("summary.place", whole), lines)
 
 
 def _at_peak(summary: Summary) -> Markup:
     peak = summary.trace.peak
     if peak.spot is None:
         return _section("Alive at the peak", "The program took no memory.")
+    short = short_labels((row.name for row in summary.alive[:MOST_ROWS]), LONGEST_NAME)
     rows = [
         [
             _meter(format_bytes(row.nbytes), row.nbytes / peak.nbytes, "hot"),
             [
-                tag("code", row.name),
+                tag("code", short[row.name]),
                 f" ×{row.count:,}" * (row.count > 1),
                 tag("div.place", str(row.origin.type)) if row.origin else "",
             ],
-            _source(row.op),
+            _source(labels(row.op)) if row.op else tag("span.place", where(None)),
             clipped(row.why, 400),
         ]
         for row in summary.alive[:MOST_ROWS]
@@ -112,30 +116,37 @@ def _at_peak(summary: Summary) -> Markup:
 
 
 def _times(summary: Summary) -> Markup:
-    total, slowest = summary.traced_seconds, summary.slowest
-    rows = [
-        [
-            _meter(format_seconds(spot.seconds), spot.seconds / total, "live"),
-            tag("span.figure", f"{spot.calls:,}"),
-            op_name(spot.instruction.op),
-            _source(spot.instruction.op),
+    profile = summary.profile
+
+    def table(rows: Sequence[OpTime], header: Sequence[str], rest: Callable[[OpTime], Sequence[Content]]) -> Content:
+        cells = [
+            [
+                _meter(format_seconds(row.seconds), row.seconds / (profile.seconds or 1), "live"),
+                tag("span.figure", f"{row.calls:,}"),
+                *rest(row),
+            ]
+            for row in rows[:MOST_ROWS]
         ]
-        for spot in slowest[:MOST_ROWS]
-    ]
-    kinds: Counter[str] = Counter()
-    for spot in slowest:
-        kinds[op_name(spot.instruction.op)] += round(spot.seconds * 1e9)
-    shares = "; ".join(f"{name} {nanoseconds / 1e9 / total:.0%}" for name, nanoseconds in kinds.most_common(4))
-    note = f"{format_seconds(total)} in all. By kind: {shares}."
-    return _section("Time per op", note, _table(["time", "calls", "op", "source"], rows, len(slowest)))
+        return _table(["time", *header], cells, len(rows)) if rows else ""
+
+    return _section(
+        "Time",
+        f"{format_seconds(profile.seconds)} in all. {summary.time_caveat}",
+        table(profile.kinds, ["calls", "kind", "reached"], lambda row: [row.name, row.rates]),
+        table(
+            profile.ops,
+            ["calls", "op", "reached", "source"],
+            lambda row: [[row.name, tag("div.place", row.sizes)], row.rates, _source(row.members)],
+        ),
+        table(profile.loops, ["trips", "loop, with all inside it"], lambda row: [_source(row.members)]),
+    )
 
 
 def _native(summary: Summary) -> Markup:
     if summary.options.opt_level < 2 or summary.options.device != "cpu":
         return _section("Native code", "Only -O2 on the CPU compiles whole regions. This run was interpreted.")
-    note = f"Native regions in the real run: {summary.native_regions:,}. "
-    if not summary.interpreted:
-        return _section("Native code", note + "No instruction was left to the interpreter.")
-    note += "The interpreter ran these instructions, so they split the native regions."
-    rows = [[op_name(op), _source(op), reason] for op, reason in summary.interpreted[:MOST_ROWS]]
-    return _section("Native code", note, _table(["op", "source", "why"], rows, len(summary.interpreted)))
+    if not (outside := summary.profile.not_native):
+        return _section("Native code", "No instruction was left to the interpreter.")
+    note = "The interpreter ran these instructions, so they split the native regions."
+    rows = [[row.name, _source(row.members), row.reason] for row in outside[:MOST_ROWS]]
+    return _section("Native code", note, _table(["op", "source", "why"], rows, len(outside)))

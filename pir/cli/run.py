@@ -107,7 +107,11 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument_group("looking inside").add_argument
     add("--info", action="store_true", help="list the inputs, the outputs and any unsupported ops, and do not run")
     add("--stats", type=Path, metavar="FILE.json", help="write the bytes and the seconds")
-    add("--profile", action="store_true", help="print the slowest ops and the values alive at the peak")
+    add(
+        "--profile",
+        action="store_true",
+        help="print the time of each kind of op, the slowest ops, and the values alive at the peak",
+    )
     add("--report", type=Path, metavar="FILE.html", help="write a page on where the memory and the time went")
 
     args = parser.parse(argv)

@@ -1,4 +1,4 @@
-"""Runs a program one instruction at a time, and records where its memory and its time go.
+"""Runs a program one instruction at a time, and records where its memory goes.
 
 What it keeps grows with the size of the program, and never with the number of trips.
 """
@@ -6,7 +6,6 @@ What it keeps grows with the size of the program, and never with the number of t
 from __future__ import annotations
 
 import dataclasses
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -86,7 +85,6 @@ class Trace:
         self._frame: Frame | None = None
         self._now: Spot
         self._high = self._high_reserved = 0
-        self._overhead = 0.0
 
     def run(self, real: Compiled, inputs: Mapping[str, Any], seconds: float) -> None:
         """Traces one run, for at most `seconds`. It recomputes what the real one did."""
@@ -109,8 +107,6 @@ class Trace:
         self._frame = None
 
     def _observe(self, record: artifact.Record, step: Step) -> Step:
-        clock = time.perf_counter
-
         def observed(frame: Frame) -> None:
             spot, pool = self._by_record[record], cast(_TracedPool, frame.pool)
             self._now, self._frame = spot, frame
@@ -122,10 +118,8 @@ class Trace:
                 spot.live = max(spot.live, pool.live)
                 step(frame)
                 return
-            self._high, self._high_reserved, self._overhead = pool.live, pool.reserved, 0
-            start = clock()
+            self._high, self._high_reserved = pool.live, pool.reserved
             step(frame)
-            spot.seconds += clock() - start - self._overhead
             pool.settle()
             spot.live = max(spot.live, self._high)
             self.timeline.add(self._high, self._high_reserved)
@@ -160,11 +154,9 @@ class Trace:
         self._high_reserved = max(self._high_reserved, pool.reserved, pool.live)
         if pool.live <= self.peak.nbytes:
             return
-        start = time.perf_counter()
         alive = {origin: (life.live, life.live_count) for origin, life in self._alive.items()}
         self.peak = Peak(pool.live, self._now, alive, self._holders())
         self._now.live = max(self._now.live, pool.live)
-        self._overhead += time.perf_counter() - start
 
     def _holders(self) -> list[tuple[int, Origin]]:
         holders = []

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +16,9 @@ from pir.executor.artifact import MachineCode
 from pir.executor.compile.cpu import gemm, routines
 from pir.executor.compile.cpu.emitter import Shared
 from pir.executor.compile.cpu.packing import weights_to_pack
-from pir.executor.compile.cpu.region import OPTIMISED_LINES, NativeCode, native_code, with_sources
+from pir.executor.compile.cpu.region import OPTIMISED_LINES, NativeCode, Region, native_code, with_sources
 from pir.executor.compile.cpu.tensor import row_major
+from pir.executor.compile.cpu.timing import TimedRegion, TimerTable, lap_routine
 from pir.executor.compile.instructions import NativeInstruction, OpInstruction, Plan
 from pir.executor.compile.literals import Literals
 from pir.executor.compile.slots import Slots
@@ -72,7 +75,9 @@ class Generated:
         )
 
 
-def generate(module: Module, plan: Plan, literals: Literals, slots: Slots, poison: bool) -> Generated | None:
+def generate(
+    module: Module, plan: Plan, literals: Literals, slots: Slots, poison: bool, timers: TimerTable | None
+) -> Generated | None:
     natives = [item for item in plan.body.walk() if type(item) is NativeInstruction]
     if not natives:
         return None
@@ -82,7 +87,10 @@ def generate(module: Module, plan: Plan, literals: Literals, slots: Slots, poiso
         with_sources(set(plan.outputs), plan.body, views=False),
     )
     shared.packed = weights_to_pack(module, literals)
-    return Generated(shared, {item: native_code(shared, item, f"region{i}") for i, item in enumerate(natives)})
+    write: Callable[..., Region] = Region
+    if timers:
+        write, shared.kernels["pir_lap"] = functools.partial(TimedRegion, timers), lap_routine()
+    return Generated(shared, {item: native_code(shared, item, f"region{i}", write) for i, item in enumerate(natives)})
 
 
 def _dense_values(module: Module, plan: Plan) -> dict[Any, Any]:

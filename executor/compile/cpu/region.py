@@ -6,7 +6,7 @@ temporaries in an arena, and Yield moves pointers.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,12 +56,12 @@ class NativeCode:
     arena_lower_bound: int
 
 
-def native_code(shared: Shared, instruction: NativeInstruction, name: str) -> NativeCode:
+def native_code(shared: Shared, instruction: NativeInstruction, name: str, write: Callable[..., Region]) -> NativeCode:
     """The arena is held from entry to exit. Where that would raise the peak, only small temporaries go into it."""
     escaping = _escaping(instruction)
-    region = _Region(shared, name, lambda value, size: value not in escaping, instruction)
+    region = write(shared, name, lambda value, size: value not in escaping, instruction)
     if region.arena_wastes_memory():
-        region = _Region(shared, name, lambda value, size: value not in escaping and size <= SMALL, instruction)
+        region = write(shared, name, lambda value, size: value not in escaping and size <= SMALL, instruction)
     bound = arena.most_live(list(region.in_arena))
     return NativeCode(name, region.unit, region.is_hot, region.loop, region.arena_bytes, bound)
 
@@ -95,7 +95,7 @@ def _has_product(instruction: Instruction) -> bool:
     return any(isinstance(op, PRODUCTS) for op in instruction.op.walk())
 
 
-class _Region(OpEmitter):
+class Region(OpEmitter):
     def __init__(self, shared: Shared, name: str, arena_takes: Any, instruction: NativeInstruction) -> None:
         super().__init__(shared, name, arena_takes)
         f, self.op = self.f, instruction.op

@@ -1,0 +1,74 @@
+"""What the interpreter runs at level 2, where everything is meant to be native code, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pir.dialects.base import Op
+from pir.dialects.types import type_of
+from pir.executor.compile.cpu import support
+from pir.executor.compile.instructions import (
+    InstructionList,
+    NativeInstruction,
+    Plan,
+    WhileInstruction,
+    YieldInstruction,
+)
+from pir.executor.options import Options
+
+
+class Fallback(NamedTuple):
+    op: Op
+    reason: str
+    loop: Op | None
+    """The innermost loop around it."""
+    is_cause: bool
+    """Whether it has no native form itself. The others are there because of such an op."""
+
+
+def fallbacks(plan: Plan, options: Options) -> list[Fallback]:
+    """The causes come first, and of them those in loops."""
+    if not (options.device == "cpu" and options.opt_level == 2 and options.native_regions):
+        return []
+    return sorted(_outside(plan.body, None), key=lambda row: (not row.is_cause, not row.op.regions, not row.loop))
+
+
+def notes(plan: Plan, options: Options) -> list[str]:
+    """One warning, if a loop is left to the interpreter."""
+    causes = [row for row in fallbacks(plan, options) if row.is_cause and row.loop]
+    if not causes:
+        return []
+    op, reason, loop, _ = causes[0]
+    assert loop
+    culprit = "it" if op is loop else f"{op.name} at {op.place}"
+    others = f" A profile lists {len(causes) - 1} more such ops." * (len(causes) > 1)
+    return [
+        f"{loop.place}: this loop is not native code, so each trip goes through Python, because {culprit} {reason}.{others}"
+    ]
+
+
+def _outside(region: InstructionList, loop: Op | None) -> Iterator[Fallback]:
+    for instruction in region.instructions:
+        if isinstance(instruction, NativeInstruction | YieldInstruction):
+            continue
+        op = instruction.op
+        inside = op if isinstance(instruction, WhileInstruction) else loop
+        if not support.has_native_form(op):
+            yield Fallback(op, _reason(op), inside, True)
+        elif instruction.regions:
+            yield Fallback(op, "holds an op that is not native", loop, False)
+        else:
+            yield Fallback(op, "takes less time than a native call would", loop, False)
+        for inner in instruction.regions:
+            yield from _outside(inner, inside)
+
+
+def _reason(op: Op) -> str:
+    for value in (*op.operands, *op.results):
+        if not support.can_hold(value):
+            why = "whose rank is unknown" if "*" in str(value.type) else "which this CPU cannot convert"
+            return f"has a value of type {type_of(value)}, {why}"
+    if support.kernel_for(type(op)):
+        return f"has no native form for ({', '.join(str(type_of(value)) for value in op.operands[:3])})"
+    return "has no native form"
