@@ -20,6 +20,7 @@ from pir.dialects.settings import Setting as Setting
 from pir.dialects.sizes import UNKNOWN, Size, Sizes, Spec
 from pir.dialects.traits import Simplifies, SpeculatableUnlessItCanFail
 from pir.dialects.types import F32, SIZE, AnyTensor, DType, TensorType, Type, accepts, tensor_type, type_of
+from pir.dtypes import kind_of
 from pir.errors import NOWHERE, Place, VerifyError, suggestion
 
 if TYPE_CHECKING:
@@ -320,6 +321,6 @@ def common_dtype(kinds: str, *specs: Spec) -> DType:
     for spec in specs:
         if spec.dtype != dtype:
             raise VerifyError(f"operands have dtypes {dtype} and {spec.dtype}; cast one of them")
-    if dtype.kind not in kinds:
+    if kind_of(dtype) not in kinds:
         raise VerifyError(f"needs {' or '.join(dict.fromkeys(_KIND_NAMES[k] for k in kinds))} operands, found {dtype}")
     return dtype

@@ -27,6 +27,7 @@ from pir.dialects.plain import with_plain
 from pir.dialects.settings import ResultType
 from pir.dialects.sizes import Size
 from pir.dialects.types import DType, TensorType, Type, tensor_type
+from pir.dtypes import kind_of
 from pir.errors import VerifyError
 
 MOST_DENSE = 100
@@ -45,7 +46,7 @@ def elements_attribute(data: bytes, type_: TensorType) -> DenseIntOrFPElementsAt
 
 def _prints_exactly(array: np.ndarray) -> bool:
     """xDSL prints infinities, NaNs and long whole floats as bits that it reads as integers, and takes -0.0 for 0.0."""
-    if array.dtype.kind != "f" or array.size > MOST_DENSE:
+    if kind_of(array.dtype) != "f" or array.size > MOST_DENSE:
         return array.size <= MOST_DENSE
     signed_zero = array.size > 1 and bool(np.signbit(array[array == 0]).any())
     return not signed_zero and all(abs(x) < 1e6 or _is_short(x, array.dtype) for x in array.tolist())

@@ -21,6 +21,7 @@ from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel, Scalar
 from pir.dialects.sizes import Sizes, Spec
 from pir.dialects.types import AnyTensor, DType, as_dtype, tensor_type
+from pir.dtypes import is_bfloat16, kind_of
 
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
@@ -123,15 +124,15 @@ class MulOp(BinaryOp):
 
 class DivisionOp(BinaryOp):
     def foldable(self, x: Array, y: Array) -> bool:
-        return y.dtype.kind == "f" or bool(y.all())
+        return kind_of(y.dtype) == "f" or bool(y.all())
 
     def can_fail(self) -> bool:
         divisor = constant_of(self.operands[1])
-        unsafe = tensor_type(self.result).dtype.kind != "f" and (divisor is None or not divisor.all())
+        unsafe = kind_of(tensor_type(self.result).dtype) != "f" and (divisor is None or not divisor.all())
         return unsafe or super().can_fail()
 
     def precondition(self, b: Builder, x: Value, y: Value) -> tuple[int, Value, str] | None:
-        return None if y.dtype.kind == "f" else (1, y != 0, "integer division by zero")
+        return None if kind_of(y.dtype) == "f" else (1, y != 0, "integer division by zero")
 
 
 @irdl_op_definition
@@ -141,7 +142,7 @@ class DivOp(DivisionOp):
     name = "pir.div"
 
     def compute(self, k: Kernel, out: Array, x: Array, y: Array) -> None:
-        if out.dtype.kind == "f":
+        if kind_of(out.dtype) == "f":
             k.xp.divide(x, y, out=out)
             return
         multiple = k.scratch(out.shape, out.dtype)
@@ -182,7 +183,7 @@ class ModOp(DivisionOp):
     def scalar(self, s: Scalar[Any], x: Any, y: Any) -> Any:
         remainder = s.op("rem", x, y)
         result = s.op("select", _truncation_rounded_up(s, remainder, y), s.op("add", remainder, y), remainder)
-        if y.dtype.kind != "f":
+        if kind_of(y.dtype) != "f":
             return result
         zero = s.constant(0, y.dtype)
         signed_zero = s.op("select", s.op("lt", y, zero), s.constant(-0.0, y.dtype), zero)
@@ -203,7 +204,7 @@ class FloorDivOp(DivisionOp):
     def scalar(self, s: Scalar[Any], x: Any, y: Any) -> Any:
         remainder = s.op("rem", x, y)
         excess = s.cast(_truncation_rounded_up(s, remainder, y), y.dtype)
-        if y.dtype.kind != "f":
+        if kind_of(y.dtype) != "f":
             return s.op("sub", s.op("div", x, y), excess)
         whole = s.op("round", s.op("sub", s.op("div", s.op("sub", x, remainder), y), excess))
         zero, quotient = s.constant(0, y.dtype), s.op("div", x, y)
@@ -299,6 +300,11 @@ class SignOp(UnaryOp):
     UFUNC = "sign"
     FLAT = True
 
+    def compute(self, k: Kernel, out: Array, x: Array) -> None:
+        k.xp.sign(x, out=out)
+        if is_bfloat16(out.dtype):  # its library keeps the sign of -0, and NumPy does not
+            k.xp.add(out, 0, out=out)
+
     def scalar(self, s: Scalar[Any], x: Any) -> Any:
         zero = s.constant(0, x.dtype)
         sign = s.op("sub", s.cast(s.op("gt", x, zero), x.dtype), s.cast(s.op("lt", x, zero), x.dtype))
@@ -350,4 +356,6 @@ class CastOp(UnaryOp):
 
 
 def _holds_exactly(wide: DType, narrow: DType) -> bool:
-    return narrow.kind == "b" or (wide.kind == narrow.kind and wide.itemsize >= narrow.itemsize)
+    return (
+        narrow.kind == "b" or wide == narrow or (kind_of(wide) == kind_of(narrow) and wide.itemsize > narrow.itemsize)
+    )

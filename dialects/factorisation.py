@@ -18,7 +18,8 @@ from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.sizes import Sizes, Spec
-from pir.dialects.types import F16, AnyTensor, tensor_type
+from pir.dialects.types import AnyTensor, tensor_type
+from pir.dtypes import is_half
 from pir.errors import RunError, VerifyError
 
 if TYPE_CHECKING:
@@ -186,7 +187,7 @@ class LapackOp(TensorOp):
     routine: Setting[str] = Setting(str)
 
     def infer(self, s: Sizes, a: Spec, *sides: Spec) -> Spec:
-        if self.routine not in lapack.ROUTINES or len(sides) != (self.routine != "cholesky") or a.dtype == F16:
+        if self.routine not in lapack.ROUTINES or len(sides) != (self.routine != "cholesky") or is_half(a.dtype):
             raise VerifyError(f"there is no routine {self.routine!r} for {1 + len(sides)} operands of {a.dtype}")
         return _result(s, a, *sides)
 

@@ -18,6 +18,7 @@ from pir.dialects.graph import INLINE_ELEMENTS
 from pir.dialects.names import Names
 from pir.dialects.program import Module
 from pir.dialects.types import DTYPE_NAMES, type_of
+from pir.dtypes import kind_of
 
 FORMAT_VERSION = 1
 
@@ -63,7 +64,7 @@ def format_array(array: np.ndarray) -> str:
         return f"0x{int(array.view(f'u{array.itemsize}')):X}"
     text = str(array[()])
     # The shortest digits are read as a double first, and rounding twice could land on a neighbour.
-    return text if array.dtype.kind != "f" or np.array(float(text), array.dtype) == array else repr(float(array))
+    return text if kind_of(array.dtype) != "f" or np.array(float(text), array.dtype) == array else repr(float(array))
 
 
 def format_setting(value: Any) -> str:

@@ -15,7 +15,8 @@ from pir.dialects.base import Ints, Setting, TensorOp, check_axes, check_axis, c
 from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.sizes import Sizes, Spec
-from pir.dialects.types import F16, F32, I64, AnyTensor, DType
+from pir.dialects.types import F32, I64, AnyTensor, DType
+from pir.dtypes import is_half, kind_of
 
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
@@ -31,14 +32,14 @@ def extreme(dtype: DType, highest: bool) -> Any:
     """The highest or the lowest value of `dtype`."""
     if dtype.kind == "b":
         return highest
-    if dtype.kind == "f":
+    if kind_of(dtype) == "f":
         return math.inf if highest else -math.inf
     return int(np.iinfo(dtype).max if highest else np.iinfo(dtype).min)
 
 
 def wide_dtype(dtype: DType) -> DType:
     """The dtype in which sums of `dtype` are kept."""
-    return F32 if dtype == F16 else dtype
+    return F32 if is_half(dtype) else dtype
 
 
 class ReduceOp(TensorOp):
@@ -64,7 +65,7 @@ class ReduceOp(TensorOp):
             reduce(x, axis=self.axes, out=out, keepdims=self.keepdims)
         else:
             # NumPy sums pairwise only along the fastest axis; across the others, float32 would drift.
-            wide = np.dtype(np.float64) if x.dtype.kind == "f" else x.dtype
+            wide = np.dtype(np.float64) if kind_of(x.dtype) == "f" else x.dtype
             total = out if wide == out.dtype else k.scratch(out.shape, wide)
             reduce(x, axis=self.axes, dtype=wide, out=total, keepdims=self.keepdims)
             if total is not out:

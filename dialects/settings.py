@@ -12,7 +12,16 @@ from xdsl.ir import Attribute, Operation
 from xdsl.irdl import AttrConstraint, AttrSetConstraint, base, eq, prop_def
 
 from pir.dialects.plain import PLAIN, with_plain
-from pir.dialects.types import ELEMENT_TYPES, AnyTensor, TensorType, dtype_of, plain_type, type_of
+from pir.dialects.types import (
+    ELEMENT_TYPES,
+    AnyTensor,
+    TensorType,
+    dtype_of,
+    element_of,
+    is_supported,
+    plain_type,
+    type_of,
+)
 from pir.errors import VerifyError
 
 T = TypeVar("T")
@@ -65,7 +74,7 @@ _KINDS: dict[Any, _Kind] = {
     ),
     Strings: _list_of(_STRING),
     tuple[Strings, ...]: _list_of(_list_of(_STRING)),
-    np.dtype: _Kind(AttrSetConstraint(frozenset(ELEMENT_TYPES.values())), ELEMENT_TYPES.__getitem__, dtype_of),
+    np.dtype: _Kind(AttrSetConstraint(frozenset(ELEMENT_TYPES.values())), element_of, dtype_of),
     TensorType: _Kind(AnyTensor, lambda type_: type_.attribute, plain_type),
 }
 
@@ -130,7 +139,7 @@ class Setting(property, Generic[T]):
                 return tuple(value) if kind is Ints else value
         elif kind is float and type(value) is int:
             return float(value)
-        elif isinstance(value, getattr(kind, "__origin__", kind)) and (kind is not np.dtype or value in ELEMENT_TYPES):
+        elif isinstance(value, getattr(kind, "__origin__", kind)) and (kind is not np.dtype or is_supported(value)):
             return value
         wanted = "a list of integers" if kind is Ints else f"of kind {kind.__name__}"
         raise VerifyError(f"attribute {self.name!r} must be {wanted}, not {value!r}")

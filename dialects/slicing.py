@@ -19,6 +19,7 @@ from pir.dialects.kernel import Array, Kernel
 from pir.dialects.shape import BroadcastOp, ReshapeOp, Strides, UnsqueezeOp
 from pir.dialects.sizes import Size, Sizes, Spec, is_, known
 from pir.dialects.types import AnyTensor, SizeTensor
+from pir.dtypes import kind_of
 from pir.errors import VerifyError
 
 if TYPE_CHECKING:
@@ -150,7 +151,7 @@ class IndexOp(ViewOp):
         if isinstance(op, SliceOp) and op.axes and all(map(known, numbers := op.static_operands()[1:])):
             if sources[0].size is not None:
                 return sources[0][range(sources[0].size)[slice(*numbers)][i]]
-        if isinstance(op, ElementwiseOp) and all(v.dtype.kind != "f" and v.size is not None for v in sources):
+        if isinstance(op, ElementwiseOp) and all(kind_of(v.dtype) != "f" and v.size is not None for v in sources):
             if _is_short_chain(x):
                 return b.emit(type(op), *(v[i % len(v)] if v.rank else v for v in sources), **op.settings)
         return None

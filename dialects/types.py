@@ -6,7 +6,7 @@ Rules read a builtin tensor type through `TensorType`, which gives it in NumPy's
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ from xdsl.rewriter import Rewriter
 
 from pir.dialects.names import set_name
 from pir.dialects.plain import PLAIN, with_plain
+from pir.dtypes import is_bfloat16, named
 from pir.errors import VerifyError
 from pir.ports import MAX_RANK as MAX_RANK
 
@@ -29,39 +30,69 @@ DType = np.dtype[Any]
 Shape = tuple[int | None, ...]
 """None stands for a size that is known only in a run."""
 
-DTYPES: dict[str, DType] = {
-    "i1": np.dtype(bool),
-    **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"ui{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **{f"f{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+NUMPY_NAMES = {
+    "i1": "bool",
+    **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"ui{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "bf16": "bfloat16",
 }
-DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+"""Every dtype: its name in the IR, and in NumPy."""
+
+
+class _Dtypes(Mapping[str, DType]):
+    """A dtype is made only when it is asked for, as bfloat16 needs a slow import."""
+
+    def __getitem__(self, name: str) -> DType:
+        return named(NUMPY_NAMES[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(NUMPY_NAMES)
+
+    def __len__(self) -> int:
+        return len(NUMPY_NAMES)
+
+
+class _Names(dict[DType, str]):
+    def __missing__(self, dtype: DType) -> str:
+        if not (is_bfloat16(dtype) and dtype.isnative):
+            raise KeyError(dtype)
+        return "bf16"
+
+
+DTYPES = _Dtypes()
+DTYPE_NAMES = _Names({DTYPES[name]: name for name in DTYPES if name != "bf16"})
 BOOL, I32, I64, F16, F32, F64 = (DTYPES[name] for name in ("i1", "i32", "i64", "f16", "f32", "f64"))
 MAX_ELEMENTS = 1 << 48
 """The most elements that the static sizes of a type in a file may multiply to."""
 
-_SIGNS = {"b": builtin.Signedness.SIGNLESS, "i": builtin.Signedness.SIGNLESS, "u": builtin.Signedness.UNSIGNED}
-ELEMENT_TYPES: dict[DType, Any] = {
-    dtype: getattr(builtin, name)
-    if dtype.kind == "f"
-    else builtin.IntegerType(int(name.lstrip("ui")), _SIGNS[dtype.kind])
-    for name, dtype in DTYPES.items()
+ELEMENT_TYPES: dict[str, Any] = {
+    name: builtin.IntegerType(int(name[2:]), builtin.Signedness.UNSIGNED) if name[0] == "u" else getattr(builtin, name)
+    for name in DTYPES
 }
-_ELEMENT_DTYPES = {element: dtype for dtype, element in ELEMENT_TYPES.items()}
+_ELEMENT_NAMES = {element: name for name, element in ELEMENT_TYPES.items()}
 
 
 def as_dtype(dtype: Any) -> DType:
     """The supported dtype that `dtype` names, in the machine's byte order."""
     try:
-        return DTYPES[DTYPE_NAMES[np.dtype(dtype).newbyteorder("=")]]
+        return DTYPES[DTYPE_NAMES[(named if isinstance(dtype, str) else np.dtype)(dtype).newbyteorder("=")]]
     except (TypeError, KeyError):
-        raise VerifyError(f"unsupported dtype {dtype}; pir has {', '.join(map(str, DTYPE_NAMES))}") from None
+        raise VerifyError(f"unsupported dtype {dtype}; pir has {', '.join(NUMPY_NAMES.values())}") from None
+
+
+def is_supported(dtype: DType) -> bool:
+    return dtype.isnative and dtype.name in NUMPY_NAMES.values()
 
 
 def dtype_of(element: Attribute) -> DType:
-    if element not in _ELEMENT_DTYPES:
+    if element not in _ELEMENT_NAMES:
         raise VerifyError(f"unknown element type {element}; there are {', '.join(DTYPES)}")
-    return _ELEMENT_DTYPES[element]
+    return DTYPES[_ELEMENT_NAMES[element]]
+
+
+def element_of(dtype: DType) -> Any:
+    return ELEMENT_TYPES[DTYPE_NAMES[dtype]]
 
 
 class TensorType:
@@ -115,9 +146,9 @@ class TensorType:
 @lru_cache(4096)
 def _builtin_tensor(dtype: DType, shape: Shape | None) -> builtin.TensorType[Any] | builtin.UnrankedTensorType[Any]:
     if shape is None:
-        return with_plain(builtin.UnrankedTensorType(ELEMENT_TYPES[dtype]), TensorType(dtype, None))
+        return with_plain(builtin.UnrankedTensorType(element_of(dtype)), TensorType(dtype, None))
     sizes = [builtin.DYNAMIC_INDEX if n is None else int(n) for n in shape]
-    return with_plain(builtin.TensorType(ELEMENT_TYPES[dtype], sizes), TensorType(dtype, (n and int(n) for n in shape)))
+    return with_plain(builtin.TensorType(element_of(dtype), sizes), TensorType(dtype, (n and int(n) for n in shape)))
 
 
 @irdl_attr_definition
@@ -162,7 +193,7 @@ class ArrayType(Data[tuple[DType, TensorType | None]], TypeAttribute):
 
     def print_parameter(self, printer: Printer) -> None:
         with printer.in_angle_brackets():
-            printer.print_attribute(ELEMENT_TYPES[self.dtype] if self.empty else self.element.attribute)
+            printer.print_attribute(element_of(self.dtype) if self.empty else self.element.attribute)
 
 
 Type = TensorType | ArrayType

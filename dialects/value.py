@@ -15,6 +15,7 @@ from pir.dialects import logic, reduce
 from pir.dialects.base import Op
 from pir.dialects.constant import constant_of
 from pir.dialects.types import F64, DType, Shape, TensorType, Type, as_dtype, tensor_type, type_of
+from pir.dtypes import kind_of
 from pir.errors import VerifyError
 
 if TYPE_CHECKING:
@@ -229,7 +230,7 @@ class Value:
 
     def floating(self) -> Value:
         """The value itself if it is floating-point, or else as float64."""
-        return self if self.dtype.kind == "f" else self.astype(F64)
+        return self if kind_of(self.dtype) == "f" else self.astype(F64)
 
     @_or_numpy
     def reshape(self, *shape: Any) -> Value:

@@ -11,7 +11,7 @@ from typing import Any
 from pir import ports
 from pir.executor import artifact, cache
 
-_DATA = {("numpy", "dtype"), ("pir.errors", "Place"), ("pir.ports", "Port")} | {
+_DATA = {("numpy", "dtype"), ("ml_dtypes", "bfloat16"), ("pir.errors", "Place"), ("pir.ports", "Port")} | {
     ("pir.weights", name) for name in ("Panels", "Excerpt")
 }
 

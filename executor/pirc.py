@@ -21,6 +21,7 @@ import numpy as np
 import xxhash
 
 from pir import forks
+from pir.dtypes import named, spelling
 from pir.errors import CompileWarning, LoadError, Place
 from pir.executor import cache, frozen
 from pir.executor.artifact import Fit
@@ -64,7 +65,7 @@ class _Writer:
 
     def weight(self, weight: Weight) -> dict[str, Any]:
         forms = [[layout, self.blob(array.reshape(-1).view(np.uint8).data)] for layout, array in weight.forms.items()]
-        return {"dtype": weight.dtype.str, "shape": weight.shape, "forms": forms}
+        return {"dtype": spelling(weight.dtype), "shape": weight.shape, "forms": forms}
 
     def finish(self, index: dict[str, Any]) -> None:
         start, length = self.blob(json.dumps(index).encode())
@@ -153,7 +154,7 @@ def _check_body(file: io.FileIO, digest: bytes) -> None:
 
 
 def _weight(memory: mmap.mmap, row: dict[str, Any]) -> Weight:
-    dtype = np.dtype(row["dtype"])
+    dtype = named(row["dtype"])
     forms: dict[Layout, np.ndarray] = {}
     for panels, (offset, _) in row["forms"]:
         layout = None

@@ -24,6 +24,7 @@ from pir.dialects.shape import UnsqueezeOp
 from pir.dialects.sizes import is_, known
 from pir.dialects.slicing import IndexOp
 from pir.dialects.types import TensorType, tensor_type
+from pir.dtypes import kind_of
 from pir.passes.base import ProgramPass
 from pir.passes.rewrite import replace
 
@@ -56,7 +57,7 @@ def _row_of(op: MatMulOp, loop: WhileOp) -> IndexOp | None:
     """The op that picks this trip's row, if `op` is a thin product of such a row and a large fixed matrix."""
     rows, matrix = op.operands
     result, weights = tensor_type(op.result), tensor_type(matrix)
-    if result.size is None or len(result.shape) != 2 or (result.shape[0] or 0) > 2 or result.dtype.kind != "f":
+    if result.size is None or len(result.shape) != 2 or (result.shape[0] or 0) > 2 or kind_of(result.dtype) != "f":
         return None
     if block_of(matrix) is loop.body or (weights.nbytes or 0) < LEAST_MATRIX_BYTES or op.can_fail():
         return None

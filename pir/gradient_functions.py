@@ -18,6 +18,7 @@ from pir.dialects.constant import ConstantOp
 from pir.dialects.control import ProgramOp, ReturnOp, captures, terminator
 from pir.dialects.program import Module, Program
 from pir.dialects.value import Value
+from pir.dtypes import kind_of
 from pir.errors import InputError, suggestion
 from pir.inlining import inline
 from pir.passes.autodiff import differentiate
@@ -93,7 +94,7 @@ class GradientFunction:
 def _variables(b: Builder, name: str, argument: Any) -> Any:
     tree = mapped(b.value, argument)
     for x in values_in(tree):
-        if x.dtype.kind != "f":
+        if kind_of(x.dtype) != "f":
             raise InputError(f"{name!r} has dtype {x.dtype}, and only floating-point values have gradients")
     return tree
 

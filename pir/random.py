@@ -20,6 +20,7 @@ from pir.builder import Builder
 from pir.dialects.graph import Graph
 from pir.dialects.types import F32, F64, I64, as_dtype
 from pir.dialects.value import Value
+from pir.dtypes import kind_of
 from pir.errors import InputError
 from pir.formats.compose import random as streams
 from pir.tracing import mapped, values_in
@@ -124,7 +125,7 @@ def _result(x: Any) -> Any:
 
 
 def _floating(dtype: Any) -> np.dtype[Any]:
-    if (dtype := as_dtype(dtype)).kind != "f":
+    if kind_of(dtype := as_dtype(dtype)) != "f":
         raise InputError(f"these numbers need a floating-point dtype, not {dtype}")
     return dtype
 

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from pir.dtypes import named
 from pir.errors import LoadError, Place, WriteError
 from pir.files import Writer, check_readable, reading, write_files
 
-_DTYPES = {"BOOL": "?"} | {
+_DTYPES = {"BOOL": "?", "BF16": "bfloat16"} | {
     f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IUF" for size in (1, 2, 4, 8) if kind != "F" or size > 1
 }
 _METADATA = "__metadata__"
@@ -38,7 +39,7 @@ def read_weights(path: Path, keys: Collection[str] | None = None) -> dict[str, n
                 entry = header[name]
                 if entry["dtype"] not in _DTYPES:
                     raise LoadError(f"weight {name!r} has dtype {entry['dtype']}, which pir does not support", place)
-                array = weights[name] = np.empty(entry["shape"], _DTYPES[entry["dtype"]])
+                array = weights[name] = np.empty(entry["shape"], named(_DTYPES[entry["dtype"]]))
                 raw = array.reshape(-1).view(np.uint8)
                 file.seek(start + entry["data_offsets"][0])
                 if file.readinto(raw.data) != array.nbytes:

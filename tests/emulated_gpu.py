@@ -118,7 +118,7 @@ def compiled(source):
 
 def at(address, shape, strides, dtype):
     interface = {"data": (address, False), "shape": shape, "strides": strides, "typestr": dtype.str, "version": 3}
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface)).view(dtype)
 
 
 def wrap(result):
@@ -196,7 +196,9 @@ class EmulatedGpu(Gpu):
 
     def strided(self, array, offset, shape, strides):
         interface = at(array.data.ptr + offset, shape, strides, array.dtype).__array_interface__
-        return StrictArray(np.asarray(types.SimpleNamespace(__array_interface__=interface, keep=array)))
+        return StrictArray(
+            np.asarray(types.SimpleNamespace(__array_interface__=interface, keep=array)).view(array.dtype)
+        )
 
     def current(self):
         return contextlib.nullcontext()

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from pir.api import build
+from pir.dialects.reduce import wide_dtype
+from pir.dtypes import kind_of
 from pir.executor.options import Options
 from pir.executor.runtime.pool import CheckedPool
 from pir.formats.load import parse_text
@@ -47,7 +49,7 @@ def run(program, inputs=None, level=2, device="cpu", **options):
     return to_host(checked(program, level, device, **options).run(inputs))
 
 
-TOLERANCES = {"float16": (4e-3, 4e-3), "float32": (1e-3, 1e-4), "float64": (1e-10, 1e-12)}
+TOLERANCES = {"float16": (4e-3, 4e-3), "bfloat16": (3e-2, 3e-2), "float32": (1e-3, 1e-4), "float64": (1e-10, 1e-12)}
 """The relative and the absolute tolerance of each dtype. That of float32 is the one that pir promises."""
 
 
@@ -66,9 +68,10 @@ def assert_matches(actual, expected, rtol=None, atol=None):
         return
     actual, expected = to_host(actual), np.asarray(expected)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    if expected.dtype.kind == "f":
+    if kind_of(expected.dtype) == "f":
         given = {key: limit for key, limit in (("rtol", rtol), ("atol", atol)) if limit is not None}
-        np.testing.assert_allclose(actual, expected, **tolerance(expected.dtype) | given)
+        wide = (x.astype(wide_dtype(x.dtype)) for x in (actual, expected))
+        np.testing.assert_allclose(*wide, **tolerance(expected.dtype) | given)
     else:
         np.testing.assert_array_equal(actual, expected)
 

@@ -17,6 +17,7 @@ from pir.dialects.conv import ConvolutionOp
 from pir.dialects.elementwise import CastOp, DivisionOp, ElementwiseOp, PowOp
 from pir.dialects.program import Module
 from pir.dialects.types import DTYPES, type_of
+from pir.dtypes import finfo, kind_of
 from pir.errors import VerifyError
 from pir.executor.cuda import device as cuda
 
@@ -43,8 +44,8 @@ def compiled(request, monkeypatch):
 def edges(dtype):
     if dtype.kind == "b":
         return np.array([False, True])
-    if dtype.kind == "f":
-        info = np.finfo(dtype)
+    if kind_of(dtype) == "f":
+        info = finfo(dtype)
         ordinary = [0.1, 0.5, -0.5, 1, -1, 1.5, 2.5, -3, 9, 100.3]
         return np.array(
             [0, -0.0, np.inf, -np.inf, np.nan, info.smallest_subnormal, info.max, info.min, *ordinary], dtype
@@ -79,13 +80,13 @@ def test_elementwise_ops_on_every_pair_of_edges(dtype, compiled):
         if cls is CastOp:
             for to in DTYPES.values():
                 source = x
-                if dtype.kind == "f" and to.kind in "iu":  # a float that does not fit gives any integer
+                if kind_of(dtype) == "f" and to.kind in "iu":  # a float that does not fit gives any integer
                     wide, info = x.astype(np.float64), np.iinfo(to)
                     source = b.where((wide > info.min - 1.0) & (wide < info.max + 1.0), x, 0)
                 outputs.append((f"cast/{to}", source.astype(to)))
-        elif dtype.kind in cls.KINDS or cls.result_dtype is not ElementwiseOp.result_dtype:
+        elif kind_of(dtype) in cls.KINDS or cls.result_dtype is not ElementwiseOp.result_dtype:
             second = y
-            if dtype.kind != "f" and issubclass(cls, DivisionOp):
+            if kind_of(dtype) != "f" and issubclass(cls, DivisionOp):
                 second = b.where(y == 0, 3, y)
             elif dtype.kind == "i" and cls is PowOp:
                 second = b.where(y < 0, ~y, y)
@@ -98,7 +99,7 @@ def retyped(sample, dtype):
     """`sample` with data of `dtype`, some of it at the edges; or None if its op does not accept that."""
 
     def draw(rng, sizes, n, finite=False):
-        if dtype.kind == "f":  # eighths, and no huge numbers, so that the order of a sum does not matter
+        if kind_of(dtype) == "f":  # eighths, and no huge numbers, so that the order of a sum does not matter
             plain, rare = rng.integers(-12, 13, sizes) / 8, edges(dtype)[: 2 if finite else 5]
         else:
             plain, rare = rng.integers(-3 * (dtype.kind == "i"), 2 if dtype.kind == "b" else 4, sizes), edges(dtype)

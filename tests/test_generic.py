@@ -19,6 +19,7 @@ from xdsl.xdsl_opt_main import xDSLOptMain
 import pir
 from pir.dialects.program import Module
 from pir.dialects.types import DTYPES
+from pir.dtypes import kind_of
 from pir.formats.generic.printer import print_generic
 
 MLIR_OPT = shutil.which("mlir-opt-19") or shutil.which("mlir-opt")
@@ -77,7 +78,7 @@ def test_every_bit_of_a_constant_survives(tool, tmp_path):
     for dtype in DTYPES.values():
         bits = rng.integers(0, 2 if dtype.kind == "b" else 256, 200 * dtype.itemsize, np.uint8).view(dtype)
         arrays += [bits, bits[:0], bits[:6].reshape(2, 3), *(bits[i, ...] for i in range(8))]
-        if dtype.kind == "f":
+        if kind_of(dtype) == "f":
             special = [np.inf, -np.inf, np.nan, -0.0, [0.0, -0.0], 123456789.0, 2.0**60, 1e30, 1e-7, 65504]
             with np.errstate(over="ignore"):
                 arrays += [np.array(x, dtype) for x in special]

@@ -13,9 +13,10 @@ from onnx_support import imported, model, normal
 from support import ROOT, assert_matches, run
 
 import pir
+from pir.dialects.types import DTYPES
 from pir.errors import UnsupportedError
 from pir.formats.onnx import parse_onnx
-from pir.formats.onnx.tensors import CODES
+from pir.formats.onnx.tensors import code_of
 
 PRODUCT = "g(float[1,300] x) => (y) {y = MatMul(x, w)}"
 
@@ -26,12 +27,12 @@ def saved(folder, proto, name="model.onnx"):
 
 
 @pytest.mark.parametrize("rows", [1, 9000])
-@pytest.mark.parametrize("dtype", CODES, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
 def test_tensors_in_raw_and_typed_fields(dtype, rows):
     limits = np.iinfo(dtype) if dtype.kind in "iu" else None
     array = np.array([[limits.min, limits.max, 1] if limits else [-1.5, 0, np.inf]] * rows, dtype)
     proto = model("g() => (raw, typed) {}", raw=array)
-    proto.graph.initializer.append(helper.make_tensor("typed", CODES[dtype], array.shape, array.ravel()))
+    proto.graph.initializer.append(helper.make_tensor("typed", code_of(dtype), array.shape, array.ravel()))
     assert not proto.graph.initializer[1].HasField("raw_data")
     assert_matches(run(imported(proto), level=0), [array, array])
 
@@ -175,7 +176,7 @@ def test_one_message_lists_every_missing_op():
         ("y = Softmax<axis=1.0>(value)", "'axis' must be an integer"),
         ("y = Concat(value)", "attribute 'axis' is missing"),
         ("y = Softmax<axis=5>(value)", "axis 5 is out of range for rank 2"),
-        ("y = Cast<to=16>(value)", "element type bfloat16 is not supported"),
+        ("y = Cast<to=14>(value)", "element type complex64 is not supported"),
         ("y = MatMul(value, value)", r"node 'y': MatMul: .*cannot multiply shapes \[2, 3\] and \[2, 3\]"),
         ("y = SequenceLength(value)", "must be a sequence"),
         ("y, z = Split<axis=1, split=[1, 1]>(value)", "do not add up"),

@@ -222,7 +222,7 @@ REFUSED = {
     "attribute 'axis' must be an integer": lambda e, x: e.op("softmax", x, axis="last"),
     "operand 'y' is missing": lambda e, x: e.op("add", x),
     "3 operands, but takes 2": lambda e, x: e.op("add", x, x, x),
-    "'bfloat16' is not supported": lambda e, x: e.op("cast", x, dtype="bfloat16"),
+    "'complex64' is not supported": lambda e, x: e.op("cast", x, dtype="complex64"),
     "result 1 of 'dropout#2'": lambda e, x: e.op("dropout", x, p=0.0, gives=[tensor([])] * 2)[1],
     "do not add up": lambda e, x: e.op("split", x, e.ints(1, 1), e.ints(1), gives=VECTOR),
     "matmul#2.*cannot multiply": lambda e, x: e.op("matmul", x, x),

@@ -14,6 +14,7 @@ from pir.dialects.printer import print_module
 from pir.dialects.program import Module
 from pir.dialects.types import DTYPES
 from pir.dialects.verify import MAX_DEPTH, MAX_OPS, verify
+from pir.dtypes import finfo, kind_of
 from pir.formats.load import parse_text
 from pir.formats.text import MAX_LISTED
 
@@ -59,8 +60,8 @@ def test_every_bit_survives(name):
     dtype, rng = DTYPES[name], np.random.default_rng(0)
     arrays = list(rng.integers(0, 2 if name == "i1" else 256, (12, 2, 32 * dtype.itemsize), np.uint8).view(dtype))
     arrays += [arrays[0][0, 0, ...], arrays[0][:0], arrays[0][:, :0]]
-    if dtype.kind == "f":
-        info = np.finfo(dtype)
+    if kind_of(dtype) == "f":
+        info = finfo(dtype)
         special = np.array([np.inf, -np.inf, np.nan, -np.nan, -0.0, info.max, info.smallest_subnormal], dtype)
         arrays += [special, (special.view(f"u{dtype.itemsize}") + 1).view(dtype)]
     b = pir.Builder()

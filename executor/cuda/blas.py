@@ -9,12 +9,12 @@ from typing import Any
 
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
-from pir.dialects.types import F16, F32, F64
+from pir.dialects.types import DTYPE_NAMES, F64
 from pir.errors import RunError
 from pir.executor.cuda.calls import Gemm
 
 WORKSPACE_BYTES = 32 << 20
-_DATA = {F32: 0, F64: 1, F16: 2}
+_DATA = {"f32": 0, "f64": 1, "f16": 2, "bf16": 14}
 _COMPUTE_32F, _COMPUTE_64F = 68, 70  # neither allows TF32
 _FULL_PRECISION_SUMS = 16
 _DEFAULT_ALGORITHM = -1
@@ -43,7 +43,7 @@ class Blas:
 
     def gemm(self, call: Gemm, addresses: Sequence[int]) -> None:
         kind, compute = (c_double, _COMPUTE_64F) if call.dtype == F64 else (c_float, _COMPUTE_32F)
-        one, data = ctypes.addressof(self._factors[kind]), _DATA[call.dtype]
+        one, data = ctypes.addressof(self._factors[kind]), _DATA[DTYPE_NAMES[call.dtype]]
         head, zero = (self._handle, *call.transposed, *call.sizes, one), one + ctypes.sizeof(kind)
         a, b, c = zip(addresses, (data,) * 3, call.leading, call.strides, strict=True)
         if call.batch == 1:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pir.dialects.types import F64
+from pir.dtypes import kind_of
 from pir.executor.cuda.calls import CallList, Gemm
 from pir.executor.cuda.layout import Layout, merged_loops
 from pir.executor.cuda.moves import copy
@@ -51,7 +52,7 @@ def write_sum_of_products(code: Code, epilogue: Callable[[Code, Term], None], co
     total, value = code.running("add", 0, dtype)
     with code.sweep([total], unroll=4), code.block(f"if ({code.inside(first + 2, coordinates)})"):
         a, b = code.load(first), code.load(first + 1)
-        if dtype.kind == "f":
+        if kind_of(dtype) == "f":
             code.line(f"{total.name} = {'fma' if dtype == F64 else 'fmaf'}({a.text}, {b.text}, {total.name});")
         else:
             code.accumulate(total, code.op("mul", a, b).text)
@@ -64,7 +65,7 @@ def matmul(calls: CallList, epilogue: Epilogue, a: Layout, b: Layout) -> None:
     *batch, rows, columns = out.shape
     depth, top = a.shape[-1], calls.top
     thin = min(rows, columns) == 1 or out.size * depth <= SMALL_PRODUCT
-    if a.dtype.kind != "f" or thin or max(out.size // min(rows, columns), depth) >= 1 << 31:
+    if kind_of(a.dtype) != "f" or thin or max(out.size // min(rows, columns), depth) >= 1 << 31:
         left, right = a.broadcast((*batch, rows, depth)).strides, b.broadcast((*batch, depth, columns)).strides
         factors = a.stepping((*left[:-1], 0, left[-1])), b.stepping((*right[:-2], 0, right[-1], right[-2]))
         calls.launch(write_sum_of_products, (epilogue.write, 0), [*epilogue.operands, *factors], out.shape, (depth,))

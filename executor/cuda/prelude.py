@@ -20,6 +20,16 @@ INLINE u16 to_half(double x) { u16 y; asm("cvt.rn.f16.f64 %0, %1;" : "=h"(y) : "
 
 template <class To, class From> INLINE To bit_cast(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
 
+INLINE float from_bfloat(u16 x) { return bit_cast<float>((u32)x << 16); }
+INLINE u16 to_bfloat(float x) {
+  u32 bits = bit_cast<u32>(x);
+  return (x != x ? bits | 1 << 22 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+INLINE u16 to_bfloat(double x) {  // the float keeps a trace of the lost bits, so that rounding it again is exact
+  u64 bits = bit_cast<u64>(x), lost = (1 << 29) - 1;
+  return to_bfloat((float)bit_cast<double>(bits & lost ? (bits & ~lost) | (lost + 1) : bits));
+}
+
 // Loops, fastest first, and where they put each of N operands.
 template <int R, int N> struct Space {
   i64 count, rank;

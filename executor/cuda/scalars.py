@@ -1,4 +1,4 @@
-"""The scalar primitives as CUDA C++. A float16 is held as a float, and rounded after each primitive, as in NumPy."""
+"""The scalar primitives as CUDA C++. A 16-bit float is held as a float, and rounded after each primitive."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pir.dialects.types import BOOL, F16, F32, F64, DType
+from pir.dtypes import is_half, kind_of
 
 
 class Term(NamedTuple):
@@ -25,21 +26,25 @@ def c_type(dtype: DType) -> str:
 
 def stored_type(dtype: DType) -> str:
     """The type of an element in memory."""
-    return "u8" if dtype == BOOL else "u16" if dtype == F16 else c_type(dtype)
+    return "u8" if dtype == BOOL else "u16" if is_half(dtype) else c_type(dtype)
+
+
+def _half_name(dtype: DType) -> str:
+    return "half" if dtype == F16 else "bfloat"
 
 
 def from_stored(text: str, dtype: DType) -> str:
-    return f"({text} != 0)" if dtype == BOOL else f"from_half({text})" if dtype == F16 else text
+    return f"({text} != 0)" if dtype == BOOL else f"from_{_half_name(dtype)}({text})" if is_half(dtype) else text
 
 
 def to_stored(x: Term) -> str:
-    return f"to_half({x.text})" if x.dtype == F16 else f"({stored_type(x.dtype)}){x.text}"
+    return f"to_{_half_name(x.dtype)}({x.text})" if is_half(x.dtype) else f"({stored_type(x.dtype)}){x.text}"
 
 
 def literal(value: float, dtype: DType) -> Term:
     """Spelled as bits, so that it is exact, and so that infinities and NaN need no names."""
     with np.errstate(all="ignore"):
-        number = np.array(value, dtype).astype(F32 if dtype == F16 else dtype)
+        number = np.array(value, dtype).astype(F32 if is_half(dtype) else dtype)
     return Term(f"bit_cast<{c_type(dtype)}>({int.from_bytes(number.tobytes(), 'little'):#x}ull)", dtype)
 
 
@@ -90,7 +95,7 @@ def apply(primitive: str, *operands: Term) -> Term:
     dtype, texts = operands[-1].dtype, [x.text for x in operands]
     if primitive in _COMPARISONS:
         return Term(f"({texts[0]} {_COMPARISONS[primitive]} {texts[1]})", BOOL)
-    form = _FORMS[dtype.kind].get(primitive) or f"{primitive}{{f}}({', '.join(texts)})"
+    form = _FORMS[kind_of(dtype)].get(primitive) or f"{primitive}{{f}}({', '.join(texts)})"
     text = form.format(
         *texts, f="" if dtype == F64 else "f", u="u64" if dtype.itemsize == 8 else "u32", bits=8 * dtype.itemsize
     )
@@ -100,10 +105,13 @@ def apply(primitive: str, *operands: Term) -> Term:
 def convert(x: Term, dtype: DType) -> Term:
     if x.dtype == dtype:
         return x
-    if dtype == F16 and x.dtype != F64:
-        return _rounded(f"(float){x.text}", dtype)
+    if is_half(dtype) and x.dtype != F64:
+        exact = "float" if dtype == F16 or x.dtype == F32 or x.dtype.itemsize < 4 else "double"
+        return _rounded(f"({exact}){x.text}", dtype)
     return _rounded(x.text, dtype)
 
 
 def _rounded(text: str, dtype: DType) -> Term:
-    return Term(f"from_half(to_half({text}))" if dtype == F16 else f"(({c_type(dtype)}){text})", dtype)
+    if is_half(dtype):
+        return Term(from_stored(to_stored(Term(text, dtype)), dtype), dtype)
+    return Term(f"(({c_type(dtype)}){text})", dtype)

@@ -11,6 +11,7 @@ from pir.dialects.pool import ArgMaxPoolOp, PoolOp
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import I64
 from pir.dialects.window import Window
+from pir.dtypes import kind_of
 from pir.errors import MemoryLimitError
 from pir.executor.cuda.calls import CallList
 from pir.executor.cuda.layout import ZERO, Layout, row_major
@@ -116,7 +117,7 @@ def _channels_first(x: Layout) -> Layout:
 def conv(calls: CallList, op: ConvOp, epilogue: Epilogue, image: Layout, filters: Layout) -> None:
     window, shape, groups = op.window(image, filters.shape[2:]), epilogue.operands[0].shape, op.groups
     depth, each = math.prod(filters.shape[1:]), shape[1] // groups
-    if image.dtype.kind != "f" or each < 4 or math.prod(shape) * depth <= 4 * SMALL_PRODUCT:
+    if kind_of(image.dtype) != "f" or each < 4 or math.prod(shape) * depth <= 4 * SMALL_PRODUCT:
         _direct(
             calls, window, epilogue.each(lambda x: x.split(1, groups)), image.split(1, groups), filters.split(0, groups)
         )

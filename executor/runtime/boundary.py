@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pir.dtypes import is_bfloat16, kind_of
 from pir.errors import InputError, suggestion
 from pir.executor.artifact import Origin
 from pir.executor.runtime.arrays import TensorArray, new_array
@@ -47,6 +48,8 @@ def as_array(value: Any, port: Port, device: Device, what: str = "input") -> Arr
     except (TypeError, ValueError, OverflowError, BufferError, RuntimeError) as error:
         raise InputError(f"{what} {port.name!r} cannot be read as a {port.dtype} tensor: {error}") from None
     if array.dtype != port.dtype and array.dtype.newbyteorder() != port.dtype:
+        if array.dtype == "V2" and is_bfloat16(port.dtype):  # this is what NumPy's files make of bfloat16
+            return array.view(port.dtype)
         raise InputError(f"{what} {port.name!r} has dtype {array.dtype}, but the program takes {port.dtype}")
     return array
 
@@ -55,11 +58,11 @@ def _from_python(value: Any, port: Port) -> np.ndarray:
     found = np.asarray(value)
     if hasattr(value, "__array__"):
         return found
-    if found.dtype.kind not in "biuf":
+    if kind_of(found.dtype) not in "biuf":
         raise TypeError(f"a {type(value).__name__} that holds something other than numbers")
     with np.errstate(all="ignore"):
         array = np.array(value, port.dtype)
-    lossless = np.isinf(array) == np.isinf(found) if port.dtype.kind == "f" else array == found
+    lossless = np.isinf(array) == np.isinf(found) if kind_of(port.dtype) == "f" else array == found
     if not lossless.all():
         raise ValueError("it has a number that the dtype cannot hold")
     return array

@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
 import numpy as np
 
+from pir.dtypes import named
+
 _ON_HOST = (1, 3)
 """DLPack's numbers for the host's plain memory and its pinned memory."""
+_UINT, _BFLOAT = 1, 4
+"""Two of DLPack's type codes."""
+_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
+"""Where the type code lies in what each kind of capsule points to."""
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 def exportable(tensor: Any) -> Any:
@@ -28,7 +39,30 @@ def host_array(value: Any) -> np.ndarray | None:
         return None
     tensor = exportable(value)
     if not hasattr(tensor, "__dlpack_device__") or tensor.__dlpack_device__()[0] in _ON_HOST:
-        return np.from_dlpack(tensor)
+        return _from_dlpack(tensor)
     if hasattr(tensor, "cpu"):  # older releases of PyTorch cannot be asked through DLPack for a copy
-        return np.from_dlpack(tensor.cpu())
-    return np.from_dlpack(tensor, device="cpu")
+        return _from_dlpack(tensor.cpu())
+    return _from_dlpack(tensor, device="cpu")
+
+
+def _from_dlpack(tensor: Any, **options: Any) -> np.ndarray:
+    try:
+        return np.from_dlpack(tensor, **options)
+    except (BufferError, RuntimeError) as error:
+        return np.from_dlpack(_BitsOfBfloat16(tensor, error), **options).view(named("bfloat16"))
+
+
+class _BitsOfBfloat16:
+    """NumPy refuses a capsule of bfloat16, so this passes it off as one of uint16."""
+
+    def __init__(self, tensor: Any, otherwise: Exception) -> None:
+        self.tensor, self.otherwise = tensor, otherwise
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self.tensor.__dlpack__(**options)
+        name = _capsule_name(capsule)
+        code = ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _CODE_OFFSETS[name])
+        if code.value != _BFLOAT:
+            raise self.otherwise
+        code.value = _UINT
+        return capsule

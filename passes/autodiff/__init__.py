@@ -19,6 +19,7 @@ from pir.dialects.shape import BroadcastOp, ReshapeOp, SqueezeOp, UnsqueezeOp
 from pir.dialects.types import ArrayType, type_of
 from pir.dialects.value import Value
 from pir.dialects.verify import verify
+from pir.dtypes import kind_of
 from pir.errors import InputError, suggestion
 from pir.passes.autodiff.backward import Counting
 from pir.passes.autodiff.checks import after_checks, checks_under
@@ -43,7 +44,7 @@ def differentiate(module: Module, wrt: Sequence[str], value: bool = False, other
     _hoist_views(module)
     _find_appends(module)
     end = module.op.end
-    if not end.operands or type_of(end.operands[0]).dtype.kind != "f":
+    if not end.operands or kind_of(type_of(end.operands[0]).dtype) != "f":
         found = f"{end.names[0]!r} is a {type_of(end.operands[0])}" if end.operands else "the program has none"
         raise InputError(f"the loss is the sum of the first output, which must be floating-point, but {found}")
     b = Counting(module)
@@ -114,7 +115,7 @@ def _variable(module: Module, name: str) -> SSAValue:
     if name not in known:
         listed = ", ".join([*map(repr, list(known)[:8]), *["..."] * (len(known) > 8)]) or "none"
         raise InputError(f"there is no input or weight {name!r}{suggestion(name, known) or f'; there are: {listed}'}")
-    if type_of(value := known[name]).dtype.kind != "f":
+    if kind_of(type_of(value := known[name]).dtype) != "f":
         raise InputError(f"{name!r} is a {type_of(value)}, and only floating-point values have gradients")
     return _trainable(value.owner) if isinstance(value.owner, WeightOp) else value
 
@@ -127,7 +128,7 @@ def _trainable(op: WeightOp) -> SSAValue:
 def _mark_state(loss: SSAValue, others: Sequence[SSAValue]) -> None:
     """Keeps the weights that only the other outputs read from being folded: a step replaces its running statistics."""
     for value in reachable(others, sources) - reachable([loss], sources):
-        if isinstance(op := value.owner, WeightOp) and op.type.dtype.kind == "f" and not op.anonymous:
+        if isinstance(op := value.owner, WeightOp) and kind_of(op.type.dtype) == "f" and not op.anonymous:
             _trainable(op)
 
 

@@ -12,6 +12,7 @@ from pir.dialects.base import Op, ops_of
 from pir.dialects.control import IfOp, WhileOp, terminator
 from pir.dialects.overrides import CustomGradientOp
 from pir.dialects.types import type_of
+from pir.dtypes import kind_of
 from pir.passes.autodiff.flow import following, initial, reachable, sources
 
 
@@ -27,7 +28,7 @@ def _smooth_sources(value: SSAValue) -> list[SSAValue]:
     if isinstance(value.owner, Op) and value.owner.FLAT:
         return []
     found = value.owner.differentiable if isinstance(value.owner, CustomGradientOp) else sources(value)
-    return [source for source in found if type_of(source).dtype.kind == "f"]
+    return [source for source in found if kind_of(type_of(source).dtype) == "f"]
 
 
 class Certainty:

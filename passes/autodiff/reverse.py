@@ -26,6 +26,7 @@ from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.program import Module
 from pir.dialects.types import SIZE, ArrayType, TensorType, join, type_of
 from pir.dialects.value import Value
+from pir.dtypes import kind_of
 from pir.passes.autodiff import tapes
 from pir.passes.autodiff.activity import Certainty, active_values
 from pir.passes.autodiff.backward import Backward
@@ -144,7 +145,7 @@ class Reversal:
         def inputs(value: SSAValue) -> list[SSAValue]:
             if value in given or block_of(value) in self._forward:
                 return []
-            return [source for source in sources(value) if type_of(source).dtype.kind == "f"]
+            return [source for source in sources(value) if kind_of(type_of(source).dtype) == "f"]
 
         leaves = [value for value in reachable([amount.ssa], inputs) - given if not inputs(value)]
         return any((number := constant_of(value)) is None or number.any() or value in op.operands for value in leaves)

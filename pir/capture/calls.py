@@ -37,6 +37,7 @@ from pir.capture.objects import (
 from pir.dialects.program import Program
 from pir.dialects.types import F64, I64
 from pir.dialects.value import Value
+from pir.dtypes import kind_of
 from pir.numpy import rule_for
 
 if TYPE_CHECKING:
@@ -233,7 +234,7 @@ def _round(flow: Flow, x: Any, digits: Any = None) -> Any:
     if digits is not None:
         raise Refusal("round with digits is not supported on what only the run knows; use np.round")
     value = flow.value(_scalar(flow, x))
-    return Scalar(numbers.fitted(flow, flow.b.round(value) if value.dtype.kind == "f" else value, I64), True)
+    return Scalar(numbers.fitted(flow, flow.b.round(value) if kind_of(value.dtype) == "f" else value, I64), True)
 
 
 def _isinstance(flow: Flow, x: Any, classes: Any) -> bool:

@@ -12,6 +12,7 @@ from pir.capture.objects import Cell, Items, Lost, Refusal, Scalar, View, class_
 from pir.dialects.builder import Builder
 from pir.dialects.graph import INLINE_ELEMENTS
 from pir.dialects.value import Value
+from pir.dtypes import kind_of
 from pir.errors import NOWHERE
 
 
@@ -87,7 +88,7 @@ class Heap:
         if not isinstance(x, np.ndarray) or x.size <= INLINE_ELEMENTS:
             return self.b.value(x)
         first = x.flat[0]
-        if x.dtype.kind in "biuf" and (x.view(bits := f"u{x.itemsize}") == first.view(bits)).all():
+        if kind_of(x.dtype) in "biuf" and (x.view(bits := f"u{x.itemsize}") == first.view(bits)).all():
             return self.b.full(x.shape, first, x.dtype)
         if id(x) not in self._large:
             self._large[id(x)] = x, self.b.constant(x)

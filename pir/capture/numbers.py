@@ -13,6 +13,7 @@ from pir.capture.flow import Flow
 from pir.capture.objects import Refusal, Scalar
 from pir.dialects.types import BOOL, F64, I64
 from pir.dialects.value import Value
+from pir.dtypes import kind_of
 
 LOWEST = -(2**63)
 TOO_LARGE = "this integer does not fit in the 64 bits that a program has for it"
@@ -81,7 +82,7 @@ def fitted(flow: Flow, x: Value, dtype: np.dtype[Any]) -> Value:
     if dtype.kind in "iu" and not np.can_cast(x.dtype, dtype):
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
         wide = x.astype(F64)
-        fits = (x >= low) & (x <= high) if x.dtype.kind != "f" else (wide > low - 1.0) & (wide < high + 1.0)
+        fits = (x >= low) & (x <= high) if kind_of(x.dtype) != "f" else (wide > low - 1.0) & (wide < high + 1.0)
         flow.require(fits, f"this number does not fit in {dtype}")
     return x.astype(dtype)
 
@@ -90,13 +91,13 @@ def of_math(flow: Flow, name: str, operands: list[Value], apply: Callable[[np.uf
     """A function of the module `math`."""
     if name in ("floor", "ceil", "trunc") and len(operands) == 1:
         (x,) = operands
-        return Scalar(fitted(flow, apply(getattr(np, name), [x]) if x.dtype.kind == "f" else x, I64), True)
+        return Scalar(fitted(flow, apply(getattr(np, name), [x]) if kind_of(x.dtype) == "f" else x, I64), True)
     ufunc = getattr(np, name, None)
     if not isinstance(ufunc, np.ufunc) or ufunc.nin != len(operands) or name not in _LIKE_NUMPY:
         raise Refusal(f"math.{name} cannot take these numbers, which only the run knows")
     operands = [x.astype(F64) for x in operands]
     result = apply(ufunc, operands)
-    if result.dtype.kind == "f":
+    if kind_of(result.dtype) == "f":
         excused = flow.b.value(False)
         for x in operands:
             excused |= (x != x) | (~_finite(x) & (result == result))

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from pir.dialects.value import Value
+from pir.dtypes import kind_of
 from pir.errors import PirError
 
 NUMBERS = (bool, int, float)
@@ -58,7 +59,7 @@ class Scalar:
 
     @property
     def cls(self) -> type:
-        return {"b": bool, "i": int, "f": float}[self.value.dtype.kind] if self.python else self.value.dtype.type
+        return {"b": bool, "i": int, "f": float}[kind_of(self.value.dtype)] if self.python else self.value.dtype.type
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,7 @@ import numpy as np
 
 from pir.cli.arrays import read_npy, read_npz
 from pir.cli.shell import say
+from pir.dtypes import kind_of
 from pir.errors import InputError, LoadError, suggestion
 from pir.executor.runtime.boundary import as_array, check_names
 from pir.executor.runtime.device import Device
@@ -126,7 +127,7 @@ def _made_up(ports: Sequence[Port], given: Mapping[str, Any], shapes: Mapping[st
 
 def _random(rng: np.random.Generator, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
     """Integers are mostly indices, masks and trip counts, so they are kept small."""
-    if dtype.kind == "f":
+    if kind_of(dtype) == "f":
         return np.asarray(rng.random(shape, np.float32), dtype)
     if math.prod(shape) == 1:
         return np.full(shape, 3, dtype)

@@ -10,6 +10,7 @@ import numpy as np
 from pir.dialects.builder import Builder
 from pir.dialects.types import BOOL
 from pir.dialects.value import Value
+from pir.dtypes import finfo, kind_of
 from pir.numpy.operands import as_value, operand, promote, result_type
 from pir.numpy.table import rule
 from pir.numpy.ufuncs import apply
@@ -61,9 +62,9 @@ def _round(b: Builder, a: Value, decimals: int = 0) -> Value:
 
 @rule("nan_to_num")
 def _nan_to_num(b: Builder, x: Value, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Value:
-    if x.dtype.kind != "f":
+    if kind_of(x.dtype) != "f":
         return x
-    limits, result = np.finfo(x.dtype), x
+    limits, result = finfo(x.dtype), x
     high, low = limits.max if posinf is None else posinf, limits.min if neginf is None else neginf
     for found, stand_in in (x != x, nan), (x == math.inf, high), (x == -math.inf, low):
         result = b.where(found, as_value(b, stand_in, x.dtype), result)

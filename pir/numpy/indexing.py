@@ -7,6 +7,7 @@ from typing import Any
 from pir.dialects.builder import Builder
 from pir.dialects.types import I64
 from pir.dialects.value import Value
+from pir.dtypes import kind_of
 from pir.formats.compose import selection
 from pir.formats.compose.indexing import take_along
 from pir.formats.compose.layout import triangle
@@ -25,7 +26,7 @@ _KINDS = (None, "stable", "quicksort", "mergesort", "heapsort")
 def _take(b: Builder, a: Value, indices: Value, axis: int | None = None, *, mode: str = "raise") -> Value:
     one_of(b, "mode", mode, "raise", "wrap", "clip")
     a, axis = on_axis(b, a, axis)
-    if indices.dtype.kind == "f":
+    if kind_of(indices.dtype) == "f":
         raise b.error(f"a {indices.type} cannot be an index")
     size, indices = b.dims(a)[axis], b.signed(indices)
     if mode != "raise":
@@ -52,7 +53,7 @@ def _argwhere(b: Builder, a: Value) -> Value:
 
 @rule("unravel_index")
 def _unravel_index(b: Builder, indices: Value, shape: Any) -> tuple[Value, ...]:
-    if indices.dtype.kind == "f":
+    if kind_of(indices.dtype) == "f":
         raise b.error(f"a {indices.type} cannot be an index")
     rest, coordinates = indices.astype(I64), []
     for size in reversed(shape_of(b, shape)):

@@ -11,8 +11,9 @@ import numpy as np
 from pir.dialects.builder import Builder
 from pir.dialects.factorisation import CholeskyOp, SolveOp, SolveTriangularOp
 from pir.dialects.reduce import wide_dtype
-from pir.dialects.types import BOOL, F16, F64, I64, DType
+from pir.dialects.types import BOOL, F64, I64, DType
 from pir.dialects.value import Axes, Value
+from pir.dtypes import is_half, kind_of
 from pir.formats.compose.linalg import einsum
 from pir.formats.compose.sizes import require
 from pir.numpy.creation import eye
@@ -108,9 +109,9 @@ def _bound(b: Builder, x: Value, axes: Axes, sign: float) -> Value:
 
 
 def _result_dtype(b: Builder, *operands: Value) -> DType:
-    if any(x.dtype == F16 for x in operands):
+    if any(is_half(x.dtype) for x in operands):
         raise b.error("np.linalg takes no float16 arrays")
-    return np.result_type(*(x.dtype if x.dtype.kind == "f" else F64 for x in operands))
+    return np.result_type(*(x.dtype if kind_of(x.dtype) == "f" else F64 for x in operands))
 
 
 def _solved(b: Builder, cls: type[SolveOp | SolveTriangularOp], a: Value, y: Value, **settings: Any) -> Value:

@@ -11,6 +11,7 @@ import numpy as np
 from pir.dialects.builder import Builder
 from pir.dialects.types import DType, as_dtype
 from pir.dialects.value import Value
+from pir.dtypes import kind_of
 from pir.formats.compose.sizes import Size, all_static, pick
 
 _NUMBERS = {"b": bool, "i": int, "f": float}
@@ -40,7 +41,7 @@ def as_value(b: Builder, x: Any, dtype: Any = None) -> Value:
 def weak_type(x: Any) -> type | None:
     """The type of a Python number, or of a value that stands for one. These adapt to the arrays beside them."""
     if isinstance(x, Value):
-        return _NUMBERS[x.dtype.kind] if x.weak else None
+        return _NUMBERS[kind_of(x.dtype)] if x.weak else None
     return type(x) if type(x) in _NUMBERS.values() else None
 
 

@@ -13,6 +13,7 @@ from pir.dialects.builder import Builder
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import BOOL, F64, I64, DType, as_dtype
 from pir.dialects.value import Axes, Value
+from pir.dtypes import kind_of
 from pir.formats.compose.indexing import take_along
 from pir.formats.compose.reductions import log_sum_exp, scan
 from pir.formats.compose.sizes import Size, along, at_least, require
@@ -30,7 +31,7 @@ def _to_total(b: Builder, a: Value, dtype: Any) -> Value:
     """`a` in the dtype that its sums and products have."""
     if dtype is not None and as_dtype(dtype) == BOOL:
         raise b.error("`dtype=bool` is not supported for sums and products: use np.any or np.all")
-    return a.astype({"b": I64, "i": I64, "u": np.uint64, "f": a.dtype}[a.dtype.kind] if dtype is None else dtype)
+    return a.astype({"b": I64, "i": I64, "u": np.uint64, "f": a.dtype}[kind_of(a.dtype)] if dtype is None else dtype)
 
 
 @rule("sum", "ndarray.sum")
@@ -137,9 +138,9 @@ _enter_accumulate("minimum")
 
 
 def _float_dtype(b: Builder, a: Value, dtype: Any) -> DType:
-    if dtype is not None and as_dtype(dtype).kind != "f":
+    if dtype is not None and kind_of(as_dtype(dtype)) != "f":
         raise b.error(f"`dtype={as_dtype(dtype)}` is not supported for statistics: they are floats")
-    return as_dtype(dtype) if dtype is not None else a.dtype if a.dtype.kind == "f" else F64
+    return as_dtype(dtype) if dtype is not None else a.dtype if kind_of(a.dtype) == "f" else F64
 
 
 @rule("mean", "ndarray.mean")
@@ -164,7 +165,7 @@ def _std(b: Builder, a: Value, axis: Axes = None, dtype: Any = None, *, ddof: An
 def _average(b: Builder, a: Value, axis: Axes = None, weights: Any = None, *, keepdims: bool = False) -> Value:
     if weights is None:
         return a.mean(axis, keepdims)
-    a, weights, _ = promote(b, a, as_value(b, weights), 0.0 if a.dtype.kind == "f" else np.float64(0))
+    a, weights, _ = promote(b, a, as_value(b, weights), 0.0 if kind_of(a.dtype) == "f" else np.float64(0))
     axes = range(a.rank) if weights.rank == a.rank else [] if axis is None else b.axes(axis, a.rank)
     if weights.rank != a.rank and (weights.rank, len(axes)) != (1, 1):
         raise b.error("the weights must have the array's shape, or be a vector along `axis`")
@@ -194,7 +195,7 @@ def _order_statistic(b: Builder, a: Value, axis: Axes, keepdims: bool, read: Cal
     x = b.transpose(a, [*axes, *others]).reshape([count, *kept])
     x = require(b, take_along(b, x, x.argsort(0), 0), count > 0, "an empty array has no median or quantile")
     result, last = read(x, count), x[-1]
-    return b.where(last == last, result, math.nan) if a.dtype.kind == "f" else result
+    return b.where(last == last, result, math.nan) if kind_of(a.dtype) == "f" else result
 
 
 @rule("median")
@@ -209,7 +210,7 @@ def _enter_quantile(name: str, whole: int) -> None:
     ) -> Value:
         one_of(b, "method", method, "linear")
         q = operand(b, q)
-        if whole == 1 and as_value(b, q).dtype.kind != "f":  # NumPy's releases differ in the dtype that they give
+        if whole == 1 and kind_of(as_value(b, q).dtype) != "f":  # NumPy's releases differ in the dtype that they give
             raise b.error("the `q` of np.quantile must be a float")
         dtype = result_type(b, a, q if weak_type(q) else q.floating(), 0.0)
         share = as_value(b, q, F64) / whole
@@ -231,7 +232,7 @@ _enter_quantile("percentile", 100)
 
 @rule("bincount")
 def _bincount(b: Builder, x: Value, /, weights: Any = None, minlength: Any = 0) -> Value:
-    if of_rank(b, x, 1, 1).dtype.kind == "f":
+    if kind_of(of_rank(b, x, 1, 1).dtype) == "f":
         raise b.error(f"np.bincount counts integers, not a {x.type}")
     x = b.check(x.astype(I64), x >= 0, "np.bincount found a negative element")
     amounts = b.constant(1) if weights is None else of_rank(b, as_value(b, weights, F64), 1, 1)

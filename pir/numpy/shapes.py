@@ -12,6 +12,7 @@ import numpy as np
 from pir.dialects.builder import Builder
 from pir.dialects.types import I64
 from pir.dialects.value import Axes, Value
+from pir.dtypes import kind_of
 from pir.formats.compose import layout
 from pir.formats.compose.sizes import Size, at_least, at_most, require
 from pir.numpy.operands import as_value, broadcast_shape, flat, listed, of_rank, on_axis, shape_of, size_of
@@ -202,7 +203,7 @@ def _repeat(b: Builder, a: Value, repeats: Any, axis: int | None = None) -> Valu
         count = size_of(b, counts)
         copies = b.broadcast_to(b.unsqueeze(a, axis + 1), [*sizes[: axis + 1], count, *sizes[axis + 1 :]])
         return copies.reshape([size * count if i == axis else size for i, size in enumerate(sizes)])
-    if counts.dtype.kind == "f":
+    if kind_of(counts.dtype) == "f":
         raise b.error(f"the counts must be integers, not a {counts.type}")
     counts = b.broadcast_to(b.check(counts.astype(I64), counts >= 0, "a count is negative"), [sizes[axis]])
     ending = b.scatter(b.zeros([counts.sum() + 1], I64), [counts.cumsum(0)], 1, 0, "add")

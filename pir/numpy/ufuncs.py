@@ -16,6 +16,7 @@ from pir.dialects.builder import Builder
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import BOOL, F32, I64, DType, as_dtype
 from pir.dialects.value import Value
+from pir.dtypes import kind_of
 from pir.formats.compose import floats
 from pir.numpy.operands import as_value, operand, weak_type
 from pir.numpy.table import rule
@@ -36,7 +37,7 @@ def _logical(function: Callable[..., Any]) -> Formula:
 
 
 def _on_floats(formula: Formula) -> Formula:
-    return lambda b, x: formula(b, x) if x.dtype.kind == "f" else x
+    return lambda b, x: formula(b, x) if kind_of(x.dtype) == "f" else x
 
 
 def _wide(formula: Formula) -> Formula:
@@ -180,6 +181,6 @@ for _name in FORMULAS:
 
 
 def single_or_double(b: Builder, x: Value) -> Value:
-    if x.dtype.kind != "f" or x.dtype.itemsize < 4:  # SciPy's releases differ in the dtype that they give
+    if kind_of(x.dtype) != "f" or x.dtype.itemsize < 4:  # SciPy's releases differ in the dtype that they give
         raise b.error(f"SciPy's functions take float32 and float64 values, not a {x.type}: cast it")
     return x

@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from pir.dialects.types import BOOL, F16, I64, DType
+from pir.dialects.types import BOOL, F16, I32, I64, DType
+from pir.dtypes import is_bfloat16, kind_of, named
 from pir.executor.runtime.layout import WORD
 
 PTR = np.dtype("V8")
@@ -27,8 +28,10 @@ Int = Any
 
 
 def element_type(dtype: DType, in_memory: bool = False) -> str:
-    """In registers a bool is an i1, and a float16 is a float that is rounded after each op."""
-    if dtype.kind == "f":
+    """In registers a bool is an i1, and a float16 or a bfloat16 is a float that is rounded after each op."""
+    if in_memory and is_bfloat16(dtype):
+        return "i16"
+    if kind_of(dtype) == "f":
         return "double" if dtype.itemsize == 8 else "half" if dtype == F16 and in_memory else "float"
     return "ptr" if dtype.kind == "V" else "i1" if dtype.kind == "b" and not in_memory else f"i{8 * dtype.itemsize}"
 
@@ -192,7 +195,7 @@ class Function:
         return value
 
     def constant(self, number: float, dtype: DType = I64, lanes: int = 1) -> Val:
-        if dtype.kind == "f":
+        if kind_of(dtype) == "f":
             with np.errstate(over="ignore"):
                 text = "0x" + struct.pack(">d", dtype.type(number)).hex()
         elif dtype.kind in "bV":
@@ -282,13 +285,41 @@ class Function:
             return self.emit(f"icmp ne {stored} {self.raw(text)}, zeroinitializer", BOOL, lanes)
         if dtype == F16:
             return self.emit(f"fpext {stored} {self.raw(text)} to {vector_of('float', lanes)}", F16, lanes)
+        if is_bfloat16(dtype):
+            bits = self.emit(f"zext {stored} {self.raw(text)} to {vector_of('i32', lanes)}", I32, lanes)
+            return self._bfloat16(self.pure(f"shl {bits}, {self.constant(16, I32, lanes).ref}", I32, lanes))
         return self.emit(text, dtype, lanes)
 
     def store(self, pointer: Val, x: Val) -> None:
         stored, ref = vector_of(element_type(x.dtype, in_memory=True), x.lanes), x.ref
-        if stored != x.type:
+        if is_bfloat16(x.dtype):
+            bits = self.convert("bitcast", self.to_bfloat16(x), I32)
+            high = self.pure(f"lshr {bits}, {self.constant(16, I32, x.lanes).ref}", I32, x.lanes)
+            ref = self.raw(f"trunc {high} to {stored}")
+        elif stored != x.type:
             ref = self.raw(f"{'zext' if x.dtype == BOOL else 'fptrunc'} {x} to {stored}")
         self.lines.append(f"store {stored} {ref}, {pointer}, align {x.dtype.itemsize}")
+
+    def to_bfloat16(self, x: Val) -> Val:
+        """A float, rounded to the nearest bfloat16, and at a tie to the even one. Integers do it on every CPU."""
+        if (rounded := self.known.get((f"rounded {x.ref}", I32))) is not None:
+            return rounded
+
+        def op(opcode: str, a: Val, b: Int) -> Val:
+            return self.pure(
+                f"{opcode} {a}, {(b if isinstance(b, Val) else self.constant(b, I32, x.lanes)).ref}", I32, x.lanes
+            )
+
+        bits = self.convert("bitcast", x, I32)
+        nearest = op("add", op("add", bits, 0x7FFF), op("and", op("lshr", bits, 16), 1))
+        is_nan = self.pure(f"fcmp uno {x}, {x.ref}", BOOL, x.lanes)
+        return self._bfloat16(op("and", self.select(is_nan, op("or", bits, 1 << 22), nearest), -1 << 16))
+
+    def _bfloat16(self, bits: Val) -> Val:
+        """From 32 bits of which the low 16 are zeros."""
+        x = self.convert("bitcast", bits, named("bfloat16"))
+        self.known[f"rounded {x.ref}", I32] = x
+        return x
 
     # Control flow
 

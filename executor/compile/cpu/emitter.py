@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import numpy as np
 from xdsl.ir import SSAValue
 
 from pir.dialects.program import Module
 from pir.dialects.sizes import Sizes, Spec, dense_strides, known
 from pir.dialects.types import BOOL, I64, DType, tensor_type
+from pir.dtypes import named, spelling
 from pir.executor import cache
 from pir.executor.artifact import ErrorSite, Hole, Literal, Origin
 from pir.executor.compile import arena
@@ -293,7 +293,7 @@ class Emitter(Sizes):
             words = iter(range(len(values)))
             body(
                 f,
-                fill_holes(template, lambda hole: f.load(f.arguments[0].at(next(words)), np.dtype(hole.dtype))),
+                fill_holes(template, lambda hole: f.load(f.arguments[0].at(next(words)), named(hole.dtype))),
                 *f.arguments[1:],
             )
             # Named after its text, a kernel is the same in every program.
@@ -323,7 +323,7 @@ def _with_holes(tree: Any, values: list[Val]) -> Any:
         if not isinstance(x, Val):
             return x
         values.append(x)
-        return Hole(x.dtype.str)
+        return Hole(spelling(x.dtype))
 
     return tree_map(leaf, tree)
 

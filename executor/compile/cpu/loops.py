@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pir.dialects.sizes import is_, known
 from pir.dialects.types import DType
-from pir.executor.compile.cpu.code import Function, Int, Val, same
+from pir.executor.compile.cpu.code import PTR, Function, Int, Val, same
 from pir.executor.runtime.cpu.host import vector_bytes
 
 
@@ -20,7 +20,7 @@ class Stream(NamedTuple):
 
     @property
     def in_memory(self) -> bool:
-        return self.data.dtype.kind == "V"
+        return self.data.dtype == PTR
 
     def moved(self, index: Sequence[Int]) -> Stream:
         """The stream of the inner loops, at a position of the first ones."""

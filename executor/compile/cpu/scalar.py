@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from pir.dialects.types import BOOL, F16, F32, I32, I64, DType
+from pir.dialects.types import BOOL, F16, F32, F64, I32, I64, DType
+from pir.dtypes import is_half, kind_of
 from pir.executor.compile.cpu import functions
 from pir.executor.compile.cpu.code import Function, Val, element_type, vector_of
 
@@ -28,15 +29,15 @@ class Lanes:
             return f.select(*operands)
         if primitive in _COMPARISONS:
             return self._compare(primitive, *operands)
-        if x.dtype == F16:
-            return self._rounded(self.op(primitive, *(Val(f, v.ref, F32, v.lanes) for v in operands)))
-        return self._float(primitive, *operands) if x.dtype.kind == "f" else self._integer(primitive, *operands)
+        if is_half(x.dtype):
+            return self._rounded(self.op(primitive, *(Val(f, v.ref, F32, v.lanes) for v in operands)), x.dtype)
+        return self._float(primitive, *operands) if kind_of(x.dtype) == "f" else self._integer(primitive, *operands)
 
     def _binary(self, opcode: str, x: Val, y: Val) -> Val:
         return self.f.pure(f"{opcode} {x}, {y.ref}", x.dtype, self.lanes)
 
     def _compare(self, primitive: str, x: Val, y: Val) -> Val:
-        if x.dtype.kind == "f":
+        if kind_of(x.dtype) == "f":
             opcode = "fcmp une" if primitive == "ne" else f"fcmp o{primitive}"
         else:
             opcode = "icmp " + ("" if primitive in ("eq", "ne") else "s" if x.dtype.kind == "i" else "u") + primitive
@@ -101,11 +102,13 @@ class Lanes:
 
         return self.f.loop(0, 8 * x.dtype.itemsize, square, (one, x, y))[0]
 
-    def _rounded(self, x: Val) -> Val:
-        """A float32 or float64, rounded to float16."""
+    def _rounded(self, x: Val, dtype: DType) -> Val:
+        """A float, rounded to float16 or bfloat16."""
         f, half = self.f, vector_of("half", self.lanes)
-        if x.dtype != F32:
+        if x.dtype == F64:
             x = self._rounded_to_odd(x)
+        if dtype != F16:
+            return f.to_bfloat16(x)
         return f.emit(
             f"fpext {half} {f.raw(f'fptrunc {x} to {half}')} to {vector_of('float', self.lanes)}", F16, self.lanes
         )
@@ -124,15 +127,16 @@ class Lanes:
             return x
         if dtype == BOOL:
             return self._compare("ne", x, self.constant(0, source))
-        if dtype == F16:
-            return self._rounded(x if source.kind == "f" else self.cast(x, F32))
+        if is_half(dtype):
+            exact = F32 if dtype == F16 or source.itemsize < 4 else F64  # for every integer that will not overflow
+            return self._rounded(x if kind_of(source) == "f" else self.cast(x, exact), dtype)
         if element_type(source) == element_type(dtype):
             return Val(f, x.ref, dtype, x.lanes)
-        if source.kind == "f" and dtype.kind == "f":
+        if kind_of(source) == "f" and kind_of(dtype) == "f":
             return f.convert("fpext" if dtype.itemsize > source.itemsize else "fptrunc", x, dtype)
-        if dtype.kind == "f":
+        if kind_of(dtype) == "f":
             return f.convert("sitofp" if source.kind == "i" else "uitofp", x, dtype)
-        if source.kind == "f":
+        if kind_of(source) == "f":
             return self._truncated(x, dtype)
         if source != BOOL and dtype.itemsize < source.itemsize:
             return f.convert("trunc", x, dtype)

@@ -7,6 +7,7 @@ from pir.dialects.reduce import extreme
 from pir.dialects.slicing import END
 from pir.dialects.types import I64
 from pir.dialects.value import Value
+from pir.dtypes import kind_of
 from pir.formats.compose.sizes import Size, is_number, move_axis, positions, require
 
 _BLOCK = 32
@@ -33,9 +34,9 @@ def top_k(b: Builder, x: Value, k: Size, axis: int = -1, largest: bool = True) -
     """The `k` largest or smallest elements along `axis`, in order, and their positions. The earlier of equals wins."""
     axis = b.axis(axis, x.rank)
     x = require(b, x, (k >= 0) & (k <= b.dims(x)[axis]), "k is negative, or larger than the axis")
-    if is_number(k, 1) and (largest or x.dtype.kind != "f"):  # argmin would pick a NaN, which sorts last
+    if is_number(k, 1) and (largest or kind_of(x.dtype) != "f"):  # argmin would pick a NaN, which sorts last
         order = b.unsqueeze(x.argmax(axis) if largest else x.argmin(axis), axis)
-    elif isinstance(k, int) and k and (largest or x.dtype.kind != "f") and (x.shape[axis] or END) >= 8 * _BLOCK * k:
+    elif isinstance(k, int) and k and (largest or kind_of(x.dtype) != "f") and (x.shape[axis] or END) >= 8 * _BLOCK * k:
         order = move_axis(b, _top_by_blocks(b, move_axis(b, x, axis, -1), k, largest), -1, axis)
     else:
         order = x.argsort(axis, largest)

@@ -7,6 +7,7 @@ import math
 from pir.dialects.builder import Builder
 from pir.dialects.types import F64
 from pir.dialects.value import Value
+from pir.dtypes import kind_of
 from pir.formats.compose.sizes import for_range, require
 
 
@@ -15,7 +16,7 @@ def invert(b: Builder, x: Value) -> Value:
 
     A pivot of 0 fails the run.
     """
-    if x.rank < 2 or x.dtype.kind != "f":
+    if x.rank < 2 or kind_of(x.dtype) != "f":
         raise b.error(f"a {x.type} is not a floating-point matrix")
     *batch, size, columns = b.dims(x)
     x = require(b, x, size == columns, "the matrices are not square")

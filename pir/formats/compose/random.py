@@ -12,6 +12,7 @@ from pir.dialects.builder import Builder
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import I64, DType
 from pir.dialects.value import Value
+from pir.dtypes import finfo
 from pir.formats.compose.sizes import Size
 
 
@@ -32,7 +33,7 @@ def derive(b: Builder, key: Value, *numbers: Any) -> Value:
 
 def uniform(b: Builder, key: Value, shape: Sequence[Size], dtype: DType) -> Value:
     """Numbers from 0 up to, and never reaching, 1."""
-    digits = np.finfo(dtype).nmant + 1
+    digits = finfo(dtype).nmant + 1
     whole = _bits(b, key, b.arange(math.prod(shape))) >> (64 - digits)
     return (whole.astype(I64).astype(wide_dtype(dtype)) * 2.0**-digits).astype(dtype).reshape(shape)
 

@@ -13,6 +13,7 @@ from pir.dialects.builder import Builder
 from pir.dialects.reduce import extreme, wide_dtype
 from pir.dialects.types import F64, I64
 from pir.dialects.value import Value
+from pir.dtypes import kind_of
 from pir.formats.compose.sizes import Size, all_static, along, is_number
 
 MODES = ("nearest", "linear", "cubic")
@@ -54,7 +55,7 @@ def resize(b: Builder, x: Value, targets: Mapping[int, Target], method: Method) 
     crops = method.coordinates == "tf_crop_and_resize"
     changed = {axis: target for axis, target in targets.items() if not _keeps(b.dims(x)[axis], target)}
     exact = method.mode == "nearest" or not changed
-    result = x if exact else x.astype(wide_dtype(x.dtype) if x.dtype.kind == "f" else F64)
+    result = x if exact else x.astype(wide_dtype(x.dtype) if kind_of(x.dtype) == "f" else F64)
     outside = b.constant(False)
     for axis, target in sorted(changed.items(), reverse=True):  # the last first: its gather is the slowest per element
         old = b.dim(x, axis).astype(F64)
@@ -68,7 +69,7 @@ def resize(b: Builder, x: Value, targets: Mapping[int, Target], method: Method) 
             result = _take(b, result, _nearest(b, source, scale, method.rounding), axis)
         else:
             result = _interpolate(b, result, source, scale, axis, method)
-    if not exact and x.dtype.kind != "f":
+    if not exact and kind_of(x.dtype) != "f":
         result = b.clip(b.round(result), *(float(extreme(x.dtype, high)) for high in (False, True)))
     result = result.astype(x.dtype)
     return b.where(outside, b.constant(method.fill).astype(x.dtype), result) if crops else result

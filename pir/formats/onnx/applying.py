@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from pir.dialects.types import F16, F32, ArrayType
+from pir.dialects.types import F32, ArrayType
 from pir.dialects.value import Value
+from pir.dtypes import is_half, kind_of
 from pir.errors import LoadError, VerifyError
 from pir.formats.onnx import proto
 from pir.formats.onnx.items import Item, Maybe
 from pir.formats.onnx.node import Node
-from pir.formats.onnx.precision import Half, before_rounding, is_half, marked
+from pir.formats.onnx.precision import Half, before_rounding, half_of, marked
 from pir.formats.onnx.rules import Parameter, Rule
 
 _DTYPE_ATTRIBUTES = ("dtype", "output_dtype", "output_datatype")
@@ -35,13 +36,13 @@ def apply(rule: Rule, n: Node, attributes: dict[str, proto.Attribute], inputs: S
 
     if not _widens(rule, arguments):
         return n.branches.for_each_rank(arguments, tensors, convert, rule.one_rank)
-    wide = [_widened(n, rule, x) if is_half(x) else x for x in arguments]
+    wide = [_widened(n, rule, x) if half_of(x) else x for x in arguments]
     results = n.branches.for_each_rank(wide, tensors, convert, rule.one_rank)
     if any(settings.get(name) for name in _DTYPE_ATTRIBUTES):
         return results
-    first = next(i for i, x in enumerate(arguments) if x is not None and x.dtype.kind == "f")
+    first = next(i for i, x in enumerate(arguments) if x is not None and kind_of(x.dtype) == "f")
     sources = rule.dtypes or [first] * len(results)
-    return [marked(x, i is not None and is_half(arguments[i])) for x, i in zip(results, sources, strict=False)]
+    return [marked(x, None if i is None else half_of(arguments[i])) for x, i in zip(results, sources, strict=False)]
 
 
 def _argument(n: Node, parameter: Parameter, item: Item | None, number: int) -> Any:
@@ -61,10 +62,10 @@ def _argument(n: Node, parameter: Parameter, item: Item | None, number: int) -> 
 def _widens(rule: Rule, arguments: Sequence[Any]) -> bool:
     if rule.float16 == "exact":
         return any(isinstance(x, Half) for x in arguments)
-    return rule.float16 == "widened" and any(map(is_half, arguments))
+    return rule.float16 == "widened" and any(map(half_of, arguments))
 
 
 def _widened(n: Node, rule: Rule, x: Value) -> Value:
-    if x.dtype == F16 and x.ranked and rule.float16 == "widened":
+    if is_half(x.dtype) and x.ranked and rule.float16 == "widened":
         return before_rounding(x).astype(F32)
-    return marked(n.branches.widened(x), False)
+    return marked(n.branches.widened(x), None)

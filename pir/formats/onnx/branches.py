@@ -14,12 +14,13 @@ from xdsl.ir import Block, SSAValue
 
 from pir.dialects.builder import Builder
 from pir.dialects.control import IfOp, YieldOp
-from pir.dialects.types import F16, F32, ArrayType, DType, TensorType, Type, join
+from pir.dialects.types import F32, ArrayType, DType, TensorType, Type, join
 from pir.dialects.value import Value
+from pir.dtypes import is_half
 from pir.errors import LoadError, VerifyError
 from pir.formats.onnx.items import Item, Maybe, flatten, unflatten
 from pir.formats.onnx.limits import check_nesting
-from pir.formats.onnx.precision import Half, converted, like, marked
+from pir.formats.onnx.precision import Half, converted, like, mark_of, marked
 
 Build = Callable[[], Sequence[Any]]
 MAX_RANKED_INPUTS = 4
@@ -56,15 +57,15 @@ class Branches:
 
     def widened(self, x: Value) -> Value:
         """`x`, or for a float16 value a `Half`."""
-        return marked(self._converted(x, F32), True) if x.dtype == F16 else x
+        return marked(self._converted(x, F32), x.dtype) if is_half(x.dtype) else x
 
     def declared(self, x: Value) -> Value:
         """`x` in the dtype that the model declares for it."""
-        return self._converted(x, F16) if isinstance(x, Half) else x
+        return self._converted(x, x.declared) if isinstance(x, Half) else x
 
     def _converted(self, x: Value, dtype: DType) -> Value:
         if isinstance(x.type, TensorType) and self.candidates(x):
-            return self.for_each_rank([marked(x, False)], [0], lambda ranked: [ranked.astype(dtype)])[0]
+            return self.for_each_rank([marked(x, None)], [0], lambda ranked: [ranked.astype(dtype)])[0]
         return self.note(converted(x, dtype), [TensorType(dtype, type_.shape) for type_ in self.candidates(x)])
 
     # Ranks
@@ -190,7 +191,7 @@ class Branches:
             with b.inside(block):
                 items = [self.optional(x) if wrap else x for x, wrap in zip(items, optional, strict=True)]
                 yielded.append(flatten(items))
-        wide = [isinstance(x, Half) or isinstance(y, Half) for x, y in zip(*yielded, strict=True)]
+        wide = [mark_of(x) or mark_of(y) for x, y in zip(*yielded, strict=True)]
         for (block, _), values in zip(sides, yielded, strict=True):
             with b.inside(block):
                 values[:] = [self.widened(x) if half else x for x, half in zip(values, wide, strict=True)]

@@ -14,6 +14,7 @@ from pir.dialects.bits import EntropyOp
 from pir.dialects.graph import INLINE_ELEMENTS
 from pir.dialects.types import Type
 from pir.dialects.value import Value
+from pir.dtypes import kind_of
 from pir.errors import LoadError
 from pir.formats.onnx import proto
 from pir.formats.onnx.branches import Branches
@@ -65,7 +66,7 @@ class Importer:
             array = self._held[key]
         else:
             array = read_tensor(tensor, self.path)
-            if array.size <= INLINE_ELEMENTS and not (is_initializer and array.dtype.kind == "f"):
+            if array.size <= INLINE_ELEMENTS and not (is_initializer and kind_of(array.dtype) == "f"):
                 return self.b.constant(array)
             key, number = name, 1
             while key in self.b.weights or key in self._held:  # sibling subgraphs may use one name

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pir.dialects.slicing import END
-from pir.dialects.types import BOOL, F16, F32, ArrayType, join
+from pir.dialects.types import BOOL, F32, ArrayType, DType, join
 from pir.dialects.value import Value
+from pir.dtypes import is_half
 from pir.errors import LoadError, VerifyError
 from pir.formats.compose.sizes import flip, require
 from pir.formats.onnx import proto
@@ -15,7 +16,7 @@ from pir.formats.onnx.items import Item, Items, Maybe, flatten, unflatten
 from pir.formats.onnx.limits import check_nesting
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.ops_random import RANDOM_OPS
-from pir.formats.onnx.precision import Half, like, marked
+from pir.formats.onnx.precision import like, mark_of, marked
 from pir.formats.onnx.rules import Ints, rule
 from pir.formats.onnx.tensors import dtype_of, unwrapped
 
@@ -56,7 +57,8 @@ def _repeat(
     first = [branches.widened(x) for x in flatten(state)]
     carried = len(counter) + len(first)
     dtypes = [dtype_of(t.elem_type if (t := unwrapped(info.kind)[0]) and t.elem_type else 1) for info in collected]
-    dtypes, halves = [F32 if dtype == F16 else dtype for dtype in dtypes], [False] * len(dtypes)
+    dtypes = [F32 if is_half(dtype) else dtype for dtype in dtypes]
+    halves: list[DType | None] = [None] * len(dtypes)
     going = b.value(going) if limit is None else b.value(going) & (limit > 0)
     sources: list[list[Value]] = []
 
@@ -80,7 +82,7 @@ def _repeat(
             for old, new in zip(state, updated, strict=True)
         ]
         tensors = [branches.widened(branches.content(x)) for x in elements]
-        halves[:] = [isinstance(x, Half) for x in tensors]
+        halves[:] = map(mark_of, tensors)
         if (found := [x.dtype for x in tensors]) != dtypes:
             dtypes[:] = found
             raise _Retry

@@ -8,6 +8,7 @@ import numpy as np
 
 from pir.dialects.types import F64, I64, MAX_RANK
 from pir.dialects.value import Value
+from pir.dtypes import kind_of
 from pir.errors import LoadError, VerifyError
 from pir.formats.compose import indexing, selection
 from pir.formats.compose.sizes import positions
@@ -56,7 +57,7 @@ def gather_nd(n: Node, x: Value, indices: Value, *, batch_dims: int = 0) -> Sequ
 def _scatter(n: Node, x: Value, updates: Value, reduction: str, put: Callable[[Value, Value, str], Value]) -> Value:
     if choice(reduction, "reduction", "none", "add", "mul", "max", "min", "mean") != "mean":
         return put(x, updates, "set" if reduction == "none" else reduction)
-    b, wide = n.b, F64 if x.dtype.kind == "f" else np.dtype(f"{x.dtype.kind}8")
+    b, wide = n.b, F64 if kind_of(x.dtype) == "f" else np.dtype(f"{x.dtype.kind}8")
     total = put(x.astype(wide), updates.astype(wide), "add")
     count = put(b.ones(b.dims(x), wide), b.ones(b.dims(updates), wide), "add")
     return (total / count if wide == F64 else total // count).astype(x.dtype)

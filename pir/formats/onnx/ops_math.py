@@ -12,10 +12,11 @@ from pir.dialects.base import OPS
 from pir.dialects.bits import BitCastOp
 from pir.dialects.types import F16, F64, DType
 from pir.dialects.value import Value
+from pir.dtypes import finfo, is_half, kind_of
 from pir.formats.compose import activations
 from pir.formats.onnx.items import Item
 from pir.formats.onnx.node import Node
-from pir.formats.onnx.precision import is_half, marked
+from pir.formats.onnx.precision import half_of, marked
 from pir.formats.onnx.rules import choice, rule
 from pir.formats.onnx.tensors import dtype_of
 
@@ -52,7 +53,7 @@ def unary(n: Node, x: Value) -> Value:
 
 @rule("Floor", "Ceil", "Round", float16="exact")
 def rounding(n: Node, x: Value) -> Value:
-    return n.b.emit(OPS[f"pir.{n.op.lower()}"], x) if x.dtype.kind == "f" else x
+    return n.b.emit(OPS[f"pir.{n.op.lower()}"], x) if kind_of(x.dtype) == "f" else x
 
 
 @rule("Erf")
@@ -84,11 +85,11 @@ def mod(n: Node, x: Value, y: Value, *, fmod: int = 0) -> Value:
 
 @rule("Pow")
 def power(n: Node, x: Value, y: Value) -> Value:
-    if x.dtype.kind == "f":
-        small = y.const is not None and y.dtype.kind != "f" and (abs(y.const.astype(float)) < 2**24).all()
+    if kind_of(x.dtype) == "f":
+        small = y.const is not None and kind_of(y.dtype) != "f" and (abs(y.const.astype(float)) < 2**24).all()
         wide = x.dtype if small else np.result_type(x.dtype, y.dtype)  # so that an odd exponent stays odd
         return (x.astype(wide) ** y.astype(wide)).astype(x.dtype)
-    if y.dtype.kind == "f":
+    if kind_of(y.dtype) == "f":
         return (x.astype(F64) ** y.astype(F64)).astype(x.dtype)
     exponent = y.astype(x.dtype)
     whole = x ** abs(exponent)
@@ -116,10 +117,10 @@ def clip(
     min: float | None = None,
     max: float | None = None,
 ) -> Value:
-    if x.dtype.kind == "f" and (
+    if kind_of(x.dtype) == "f" and (
         x.dtype != F16 or n.opset >= 12
     ):  # a bound that is left out is the largest number, and not infinity
-        largest = float(np.finfo(np.float32 if n.opset < 11 and x.dtype == F64 else x.dtype).max)
+        largest = float(finfo(np.float32 if n.opset < 11 and x.dtype == F64 else x.dtype).max)
         min, max = -largest if min is None else min, largest if max is None else max
     return n.b.clip(x, min if low is None else n.scalar(low), max if high is None else n.scalar(high))
 
@@ -144,7 +145,7 @@ def cast(n: Node, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up
 
 
 def _cast(x: Value, dtype: DType) -> Value:
-    return x if dtype == F16 and is_half(x) else marked(x, False).astype(dtype)
+    return x if is_half(dtype) and (half_of(x) or x.dtype) == dtype else marked(x, None).astype(dtype)
 
 
 @rule("BitCast", float16="own")
@@ -160,7 +161,7 @@ def bit_cast(n: Node, x: Value, *, to: int) -> Value:
 
 @rule("CastLike", float16="own")
 def cast_like(n: Node, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return _cast(x, F16 if is_half(like) else like.dtype)
+    return _cast(x, half_of(like) or like.dtype)
 
 
 _PLAIN = {"Softplus": activations.softplus, "Softsign": activations.softsign, "Mish": activations.mish}

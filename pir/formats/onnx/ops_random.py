@@ -10,6 +10,7 @@ import numpy as np
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import F64, DType
 from pir.dialects.value import Value
+from pir.dtypes import kind_of
 from pir.errors import LoadError
 from pir.formats.compose import random, searching
 from pir.formats.onnx.node import Node
@@ -28,7 +29,7 @@ def _form(n: Node, like: Value | None, shape: Ints | None, dtype: int | None) ->
     if like is None and shape is None:
         raise LoadError("input 1 is missing" if n.op.endswith("Like") else "the attribute 'shape' is missing")
     kind = like.dtype if like is not None and dtype is None else dtype_of(1 if dtype is None else dtype)
-    if kind.kind != "f":
+    if kind_of(kind) != "f":
         raise LoadError(f"it cannot draw numbers of dtype {kind}")
     return (shape or []) if like is None else n.b.dims(like), kind
 

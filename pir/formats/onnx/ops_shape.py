@@ -12,6 +12,7 @@ from pir.dialects.shape import DimOp, ReshapeToOp
 from pir.dialects.slicing import END
 from pir.dialects.types import F32, F64, I64, MAX_RANK
 from pir.dialects.value import Value
+from pir.dtypes import kind_of
 from pir.errors import LoadError, VerifyError
 from pir.formats.compose import layout
 from pir.formats.compose.sizes import all_static, at_least, is_dim, pick, require
@@ -53,13 +54,13 @@ def constant_of_shape(n: Node, shape: Value, *, value: proto.Tensor | None = Non
 @rule("Range")
 def range_(n: Node, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     b, dtype = n.b, start.dtype
-    wide = I64 if dtype.kind != "f" else dtype_of(stash_type) if dtype.itemsize < 4 else dtype
+    wide = I64 if kind_of(dtype) != "f" else dtype_of(stash_type) if dtype.itemsize < 4 else dtype
     known = [b.known(x) for x in (start, limit, delta)]
     start, limit, delta = (
         n.scalar(x if array is None else b.constant(array)).astype(wide)
         for x, array in zip((start, limit, delta), known, strict=True)
     )
-    if dtype.kind == "f":
+    if kind_of(dtype) == "f":
         delta = b.check(delta, delta != 0, "the step of a range must not be 0")
         count = b.ceil((limit.astype(F64) - start.astype(F64)) / delta.astype(F64)).astype(I64)
     else:

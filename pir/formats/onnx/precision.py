@@ -2,6 +2,7 @@
 
 A value that the model declares float16 is either a float16 tensor, such as an input or a weight, or a `Half`.
 Arithmetic widens the first kind where it is used, and gives the second. Outputs are narrowed at the very end.
+All that is said of float16, here and in the rules, holds for bfloat16 too.
 """
 
 from __future__ import annotations
@@ -12,29 +13,39 @@ from pir.dialects.array import ArrayCreateOp
 from pir.dialects.constant import WeightOp
 from pir.dialects.elementwise import CastOp
 from pir.dialects.shape import ReshapeToOp
-from pir.dialects.types import F16, F32, ArrayType, DType
+from pir.dialects.types import F32, ArrayType, DType
 from pir.dialects.value import Value
+from pir.dtypes import is_half
 from pir.formats.compose.sizes import for_range
 
 
 class Half(Value):
     """A float32 tensor, or an array of them, that the model declares float16."""
 
-    __slots__ = ()
+    __slots__ = ("declared",)
+    declared: DType
 
 
-def is_half(x: Any) -> bool:
-    """Whether the model takes `x` for float16."""
-    return isinstance(x, Half) or (isinstance(x, Value) and x.dtype == F16)
+def half_of(x: Any) -> DType | None:
+    """Float16 or bfloat16, if the model takes `x` for that."""
+    return x.dtype if isinstance(x, Value) and is_half(x.dtype) else mark_of(x)
 
 
-def marked(x: Value, half: bool) -> Value:
-    return (Half if half and x.dtype == F32 else Value)(x.builder, x.ssa)
+def mark_of(x: Any) -> DType | None:
+    return x.declared if isinstance(x, Half) else None
+
+
+def marked(x: Value, declared: DType | None) -> Value:
+    if declared is None or x.dtype != F32:
+        return Value(x.builder, x.ssa)
+    half = Half(x.builder, x.ssa)
+    half.declared = declared
+    return half
 
 
 def like(x: Value, source: Value) -> Value:
     """`x`, which is made of the elements of `source`, with its mark."""
-    return marked(x, isinstance(source, Half))
+    return marked(x, mark_of(source))
 
 
 def converted(x: Value, dtype: DType) -> Value:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from pir.dialects.types import F16, ArrayType
+from pir.dialects.types import ArrayType
 from pir.dialects.value import Value
 from pir.errors import LoadError
 from pir.formats.onnx import proto, wire
-from pir.formats.onnx.precision import is_half
-from pir.formats.onnx.tensors import CODES
+from pir.formats.onnx.precision import half_of
+from pir.formats.onnx.tensors import code_of
 
 INSTALL = 'pip install "onnx>=1.23"'
 DOMAINS = ("", "ai.onnx.preview")
@@ -44,9 +44,7 @@ def _type_bytes(onnx: Any, x: Any) -> bytes:
     if not isinstance(x, Value):
         return b""
     tensor = x.type.element if isinstance(x.type, ArrayType) else x.type
-    kind = onnx.helper.make_tensor_type_proto(
-        CODES[F16 if is_half(x) else x.dtype], tensor.shape if tensor.ranked else None
-    )
+    kind = onnx.helper.make_tensor_type_proto(code_of(half_of(x) or x.dtype), tensor.shape if tensor.ranked else None)
     return (onnx.helper.make_sequence_type_proto(kind) if isinstance(x.type, ArrayType) else kind).SerializeToString()
 
 

@@ -8,21 +8,22 @@ from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
-from pir.dialects.types import DTYPES, MAX_RANK, ArrayType, DType, TensorType, Type
+from pir.dialects.types import DTYPE_NAMES, DTYPES, MAX_RANK, ArrayType, DType, TensorType, Type
+from pir.dtypes import kind_of
 from pir.errors import NOWHERE, LoadError
 from pir.files import check_contents, reading
 from pir.formats.onnx import proto, wire
 
 _SUPPORTED = {
     1: "f32", 2: "ui8", 3: "i8", 4: "ui16", 5: "i16", 6: "i32", 7: "i64", 9: "i1",
-    10: "f16", 11: "f64", 12: "ui32", 13: "ui64",
+    10: "f16", 11: "f64", 12: "ui32", 13: "ui64", 16: "bf16",
 }  # fmt: skip
 _REFUSED = {
-    0: "undefined", 8: "string", 14: "complex64", 15: "complex128", 16: "bfloat16", 17: "float8e4m3fn",
+    0: "undefined", 8: "string", 14: "complex64", 15: "complex128", 17: "float8e4m3fn",
     18: "float8e4m3fnuz", 19: "float8e5m2", 20: "float8e5m2fnuz", 21: "uint4", 22: "int4", 23: "float4e2m1",
     24: "float8e8m0", 25: "uint2", 26: "int2", 27: "float6e2m3", 28: "float6e3m2",
 }  # fmt: skip
-CODES = {DTYPES[name]: code for code, name in _SUPPORTED.items()}
+_CODES = {name: code for code, name in _SUPPORTED.items()}
 MAX_SPARSE_BYTES = 1 << 30
 """A sparse tensor is made dense, so a few bytes of a file could otherwise ask for any amount of memory."""
 _PLACEHOLDERS = ("?", "*", "-1", "None")
@@ -35,6 +36,10 @@ def dtype_of(code: int) -> DType:
     if code not in _SUPPORTED:
         raise LoadError(f"the element type {_REFUSED.get(code, f'number {code}')} is not supported")
     return DTYPES[_SUPPORTED[code]]
+
+
+def code_of(dtype: DType) -> int:
+    return _CODES[DTYPE_NAMES[dtype]]
 
 
 def unwrapped(kind: proto.Kind | None) -> tuple[proto.TensorKind | None, bool, bool]:
@@ -108,7 +113,7 @@ def raw_message(tensor: proto.Stored, array: np.ndarray) -> bytes:
 
     def dense(x: np.ndarray) -> bytes:
         data = wire.encoded(9, x.astype(x.dtype.newbyteorder("<")).tobytes())
-        return dims(1, x.shape) + wire.encoded(2, CODES[x.dtype]) + wire.encoded(8, tensor.name.encode()) + data
+        return dims(1, x.shape) + wire.encoded(2, code_of(x.dtype)) + wire.encoded(8, tensor.name.encode()) + data
 
     if isinstance(tensor, proto.Tensor):
         return dense(array)
@@ -122,12 +127,14 @@ def _read_dense(tensor: proto.Tensor, model: Path | None) -> np.ndarray:
         array = _read_external({entry.key: entry.value for entry in tensor.external_data}, model, stored, count)
     elif tensor.raw_data is not None:
         array = wire.fixed([tensor.raw_data], stored)
-    elif dtype.kind == "f" and dtype.itemsize > 2:
+    elif kind_of(dtype) == "f" and dtype.itemsize > 2:
         array = wire.fixed(tensor.float_data if dtype.itemsize == 4 else tensor.double_data, stored)
     else:
         spans = tensor.int32_data + tensor.int64_data + tensor.uint64_data
         array = (
-            wire.integer_array(spans, np.uint16).view(dtype) if dtype.kind == "f" else wire.integer_array(spans, dtype)
+            wire.integer_array(spans, np.uint16).view(dtype)
+            if kind_of(dtype) == "f"
+            else wire.integer_array(spans, dtype)
         )
     if array.size != count:
         raise LoadError(f"its shape {shape} needs {count:,} elements, but {array.size:,} are stored")

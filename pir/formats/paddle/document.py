@@ -24,7 +24,7 @@ PARAMETER, YIELD = "builtin.parameter", "cf.yield"
 _DIALECTS = {"0": "builtin.", "1": "", "2": "cf.", "3": "custom_op.", "4": "pd_dist."}
 _ELEMENTS = {"bool": "bool", "ui8": "uint8", "bf16": "bfloat16", "c64": "complex64", "c128": "complex128"}
 _ELEMENTS |= {f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)} | {f"f{n}": f"float{n}" for n in (16, 32, 64)}
-_DTYPES = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"}
+_DTYPES = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"}
 _NOT_FINITE = {"INF": math.inf, "-INF": -math.inf, "NaN": math.nan}
 _KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer"}
 

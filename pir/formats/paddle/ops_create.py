@@ -6,6 +6,7 @@ import numpy as np
 
 from pir.dialects.types import F32, F64, I64, DType
 from pir.dialects.value import Value
+from pir.dtypes import kind_of
 from pir.formats.compose.sizes import at_least, require
 from pir.formats.paddle.rules import Floats, Ints, Node, Scalar, Size, Sizes, Unused, rule
 
@@ -62,7 +63,7 @@ def assign_value(n: Node, target: Unused, *, shape: Ints, dtype: DType, values: 
 @rule("arange")
 def arange(n: Node, start: Scalar, end: Scalar, step: Scalar, *, dtype: DType = I64) -> Value:
     b = n.b
-    wide = F64 if any(x.dtype.kind == "f" for x in (start, end, step)) else I64
+    wide = F64 if any(kind_of(x.dtype) == "f" for x in (start, end, step)) else I64
     start, end, step = (x.astype(wide) for x in (start, end, require(b, step, step != 0, "the step is 0")))
     count = b.ceil((end - start) / step).astype(I64) if wide == F64 else -((start - end) // step)
     return (start + b.arange(at_least(b, count, 0)).astype(wide) * step).astype(dtype)

@@ -7,6 +7,7 @@ import numpy as np
 from pir.dialects.reduce import extreme
 from pir.dialects.types import I64
 from pir.dialects.value import Value
+from pir.dtypes import kind_of
 from pir.formats.compose import indexing
 from pir.formats.compose.sizes import pick, require
 from pir.formats.paddle.ops_shape import broadcast_tensors
@@ -137,7 +138,7 @@ def put_along_axis(
         return result
     counts = indexing.put_along(b, b.full(b.dims(x), int(include_self), I64), indices, b.constant(1), axis, "add")
     counts = b.maximum(counts, 1)
-    return (result / counts if x.dtype.kind == "f" else result // counts).astype(x.dtype)
+    return (result / counts if kind_of(x.dtype) == "f" else result // counts).astype(x.dtype)
 
 
 @rule("scatter")

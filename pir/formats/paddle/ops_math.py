@@ -15,6 +15,7 @@ from pir.dialects.base import OPS
 from pir.dialects.builder import Builder
 from pir.dialects.types import I32, DType
 from pir.dialects.value import Value
+from pir.dtypes import kind_of
 from pir.formats.paddle.rules import Node, Scalar, Vector, rule
 
 _CORE_FLOAT_OPS = "exp expm1 log log1p sqrt erf tanh sigmoid sin cos tan asin acos atan sinh cosh asinh acosh atanh"
@@ -29,7 +30,7 @@ _FLOAT_FUNCTIONS: dict[str, Callable[[Builder, Value], Value]] = {
 
 @rule(*_CORE_FLOAT_OPS.split(), *_FLOAT_FUNCTIONS, wide=True)
 def float_function(n: Node, x: Value) -> Value:
-    x = x if x.dtype.kind == "f" else x.astype(n.declared.dtype)
+    x = x if kind_of(x.dtype) == "f" else x.astype(n.declared.dtype)
     return _FLOAT_FUNCTIONS[n.name](n.b, x) if n.name in _FLOAT_FUNCTIONS else n.b.emit(OPS[f"pir.{n.name}"], x)
 
 
@@ -43,12 +44,12 @@ _ROUNDINGS: dict[str, Callable[[Builder, Value], Value]] = {
 
 @rule(*_ROUNDINGS)
 def rounding(n: Node, x: Value) -> Value:
-    return _ROUNDINGS[n.name](n.b, x) if x.dtype.kind == "f" else x.astype(n.declared.dtype)
+    return _ROUNDINGS[n.name](n.b, x) if kind_of(x.dtype) == "f" else x.astype(n.declared.dtype)
 
 
 @rule("round", wide=True)
 def round_(n: Node, x: Value, *, decimals: int = 0) -> Value:
-    if x.dtype.kind != "f":
+    if kind_of(x.dtype) != "f":
         return x
     power = 10.0 ** abs(decimals)
     return n.b.round(x * power) / power if decimals >= 0 else n.b.round(x / power) * power
@@ -73,7 +74,7 @@ def unary(n: Node, x: Value) -> Value:
 
 def _common(b: Builder, x: Value, y: Value) -> list[Value]:
     """Both in one dtype. Unlike in NumPy, an integer takes the dtype of a float beside it."""
-    floats = [v.dtype for v in (x, y) if v.dtype.kind == "f"]
+    floats = [v.dtype for v in (x, y) if kind_of(v.dtype) == "f"]
     return [x.astype(floats[0]), y.astype(floats[0])] if len(floats) == 1 else b.promote(x, y)
 
 

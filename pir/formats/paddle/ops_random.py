@@ -5,6 +5,7 @@ from __future__ import annotations
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import F32, F64, I64, DType
 from pir.dialects.value import Value
+from pir.dtypes import kind_of
 from pir.errors import LoadError
 from pir.formats.compose import indexing, random
 from pir.formats.compose.searching import search_sorted
@@ -17,7 +18,7 @@ def _key(n: Node, seed: int = 0) -> Value:
 
 
 def _wide(dtype: DType) -> DType:
-    if dtype.kind != "f":
+    if kind_of(dtype) != "f":
         raise LoadError(f"it cannot draw numbers of dtype {dtype}")
     return wide_dtype(dtype)
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import I32
 from pir.dialects.value import Value
+from pir.dtypes import finfo, kind_of
 from pir.errors import LoadError
 from pir.formats.compose import windows
 from pir.formats.compose.deformation import deformed_conv
@@ -78,8 +77,8 @@ def _max_pool(n: Node, x: Value, window: Window) -> Value:
     """A window that meets only padding gives the lowest finite number."""
     pooled = windows.max_pool(n.b, x, window)
     pairs = zip(window.pads, [*window.kernel] * 2, strict=True)
-    can_miss = x.dtype.kind == "f" and any(isinstance(width, int) and width >= taps for width, taps in pairs)
-    return n.b.maximum(pooled, np.finfo(x.dtype).min) if can_miss else pooled
+    can_miss = kind_of(x.dtype) == "f" and any(isinstance(width, int) and width >= taps for width, taps in pairs)
+    return n.b.maximum(pooled, finfo(x.dtype).min) if can_miss else pooled
 
 
 def _inclusive_average(n: Node, x: Value, window: Window) -> Value:

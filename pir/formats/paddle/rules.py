@@ -20,8 +20,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pir.dialects.builder import Builder
-from pir.dialects.types import F16, F32, ArrayType, DType
+from pir.dialects.types import F32, ArrayType, DType
 from pir.dialects.value import Value
+from pir.dtypes import is_half, named
 from pir.errors import LoadError
 from pir.formats.paddle.document import Declared, Op, dtype_named
 from pir.formats.paddle.draft import Draft
@@ -88,11 +89,11 @@ class Node:
         return index < len(self.op.results) and self.op.results[index] in self.draft.variables.used
 
     def rounded(self, number: int, result: Item) -> Item:
-        """A result in float16, if its id is declared so."""
+        """A result in float16 or bfloat16, if its id is declared so."""
         declared = self.draft.document.types.get(number)
-        return (
-            result.astype(F16) if isinstance(result, Value) and declared and declared.element == "float16" else result
-        )
+        if isinstance(result, Value) and declared and declared.element in ("float16", "bfloat16"):
+            return result.astype(named(declared.element))
+        return result
 
     def literal(self, numbers: Any, dtype: DType) -> Value:
         """A constant. Paddle writes integers as floats, so the ends of an integer type arrive rounded past them."""
@@ -154,7 +155,7 @@ class Node:
 class Rule:
     convert: Callable[..., Any]
     wide: bool
-    """The op computes float16 in float32, and rounds only its results, as Paddle's kernels do."""
+    """The op computes 16-bit floats in float32, and rounds only its results, as Paddle's kernels do."""
     draws: bool
     """The op draws random numbers."""
 
@@ -184,7 +185,7 @@ class Rule:
 def _widened(x: Item) -> Item:
     if isinstance(x, list):
         return [_widened(part) for part in x]
-    return x.astype(F32) if isinstance(x, Value) and x.dtype == F16 else x
+    return x.astype(F32) if isinstance(x, Value) and is_half(x.dtype) else x
 
 
 def _argument(parameter: inspect.Parameter, what: str, read: Callable[[str, str], Any]) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pir.dialects.types import DType, TensorType
+from pir.dtypes import kind_of
 from pir.errors import LoadError
 from pir.formats.text.scanner import Bits
 
@@ -18,16 +19,16 @@ def array_of(data: bytes, type_: TensorType) -> np.ndarray:
 def element_bytes(number: Any, dtype: DType) -> bytes:
     if isinstance(number, Bits) and dtype.kind != "b" and number < 256**dtype.itemsize:
         return np.array(int(number), f"u{dtype.itemsize}").tobytes()
-    if isinstance(number, float) and dtype.kind != "f" and number.is_integer():
+    if isinstance(number, float) and kind_of(dtype) != "f" and number.is_integer():
         number = int(number)
-    if dtype.kind == "f":
+    if kind_of(dtype) == "f":
         fits = type(number) in (int, float) and (abs(number) < 2**1023 or isinstance(number, float))
     else:
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         fits = isinstance(number, int) and low <= number <= high
     if fits:
         with np.errstate(over="ignore"):
-            element = np.array(float(number) if dtype.kind == "f" else number, dtype)
+            element = np.array(float(number) if kind_of(dtype) == "f" else number, dtype)
         if not np.isinf(element) or abs(number) == np.inf:
             return element.tobytes()
     raise LoadError(f"{number} is not a value of {dtype}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 
-from pir.dialects.types import DTYPES, MAX_ELEMENTS, MAX_RANK, ArrayType, DType, TensorType, Type
+from pir.dialects.types import DTYPES, MAX_ELEMENTS, MAX_RANK, NUMPY_NAMES, ArrayType, DType, TensorType, Type
 from pir.errors import LoadError, suggestion
 from pir.formats.text.scanner import WORD, Scanner
 
@@ -16,7 +16,7 @@ class TypeScanner(Scanner):
     def dtype(self) -> DType:
         start = self.position
         if (name := self.word("an element type such as f32")) not in DTYPES:
-            spellings = {str(dtype): short for short, dtype in DTYPES.items()}
+            spellings = {long: short for short, long in NUMPY_NAMES.items()}
             advice = f"write {spellings[name]}" if name in spellings else f"there are {', '.join(DTYPES)}"
             raise LoadError(f"unknown element type {name!r}; {advice}", self.place(start))
         return DTYPES[name]
