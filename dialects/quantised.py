@@ -12,8 +12,8 @@ from pir.dialects.base import CompositeOp, Setting, TensorOp
 from pir.dialects.conv import ConvolutionOp, ConvOp
 from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
-from pir.dialects.linalg import product_shape
-from pir.dialects.sizes import Sizes, Spec, known
+from pir.dialects.linalg import MatMulOp, product_shape
+from pir.dialects.sizes import Size, Sizes, Spec, known
 from pir.dialects.types import F32, F64, I32, I64, AnyTensor, DType
 from pir.errors import VerifyError
 
@@ -32,13 +32,21 @@ def _integer_sums(a: Spec, b: Spec) -> DType:
     return I32
 
 
+class NarrowMatMulOp(TensorOp):
+    """A matmul whose operands have dtypes of their own."""
+
+    a = operand_def(AnyTensor)
+    b = operand_def(AnyTensor)
+
+    def operations(self, out: Spec, a: Spec, b: Spec) -> Size:
+        return 2 * math.prod(out.shape) * a.shape[-1]
+
+
 @irdl_op_definition
-class IntegerMatMulOp(TensorOp):
+class IntegerMatMulOp(NarrowMatMulOp):
     """`pir.matmul` of an int8 and a uint8 operand, in either order, with exact int32 sums."""
 
     name = "pir.integer_matmul"
-    a = operand_def(AnyTensor)
-    b = operand_def(AnyTensor)
 
     def infer(self, s: Sizes, a: Spec, b: Spec) -> Spec:
         return Spec(product_shape(s, a, b), _integer_sums(a, b))
@@ -63,6 +71,9 @@ class NarrowConvOp(ConvolutionOp, CompositeOp):
     image = operand_def(AnyTensor)
     filters = operand_def(AnyTensor)
 
+    def operations(self, out: Spec, image: Spec, filters: Spec) -> Size:
+        return 2 * math.prod((*out.shape, *filters.shape[1:]))
+
     def in_dtype(self, b: Builder, dtype: DType, image: Value, filters: Value) -> Value:
         return b.emit(ConvOp, image.astype(dtype), filters.astype(dtype), **self.settings)
 
@@ -81,12 +92,10 @@ class IntegerConvOp(NarrowConvOp):
 
 
 @irdl_op_definition
-class WideningMatMulOp(CompositeOp):
+class WideningMatMulOp(NarrowMatMulOp, CompositeOp):
     """`pir.matmul` of a float32 operand and a 16-bit float one, which is widened as it is read."""
 
     name = "pir.widening_matmul"
-    a = operand_def(AnyTensor)
-    b = operand_def(AnyTensor)
     INTERNAL = True
 
     def infer(self, s: Sizes, a: Spec, b: Spec) -> Spec:
@@ -144,6 +153,9 @@ class BlockMatMulOp(CompositeOp):
         s.fits(zeros.shape, (columns, blocks))
         return Spec((*x.shape[:-1], columns), F32)
 
+    def operations(self, out: Spec, x: Spec, *weight: Spec) -> Size:
+        return 2 * math.prod(out.shape) * x.shape[-1]
+
     def block(self, codes: Any) -> int:
         """How many terms a block has."""
         return int(codes.shape[2]) * 8 // self.bits
@@ -190,5 +202,6 @@ def unpacked(b: Builder, codes: Value, bits: int) -> Value:
     return ((codes[..., None] >> shifts) & ((1 << bits) - 1)).reshape(*lead, count * (8 // bits))
 
 
-MATMULS = (IntegerMatMulOp, WideningMatMulOp)
-"""Those whose operands are laid out as `pir.matmul`'s."""
+MATMULS = (MatMulOp, NarrowMatMulOp)
+"""The ops whose operands are laid out as `pir.matmul`'s."""
+NARROW_PRODUCTS = (NarrowMatMulOp, NarrowConvOp, BlockMatMulOp)

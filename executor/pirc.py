@@ -159,8 +159,8 @@ def _weight(memory: mmap.mmap, row: dict[str, Any]) -> Weight:
     for panels, (offset, _) in row["forms"]:
         layout = None
         if panels:
-            (start, shape, strides), batch_rank, width = panels
-            layout = Panels(Excerpt(start, tuple(shape), tuple(strides)), batch_rank, width)
+            (start, shape, strides), *numbers = panels
+            layout = Panels(Excerpt(start, tuple(shape), tuple(strides)), *numbers)
         forms[layout] = np.ndarray(layout.shape if layout else row["shape"], dtype, memory, offset)
     return Weight(dtype, row["shape"], forms)
 

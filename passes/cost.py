@@ -10,6 +10,7 @@ from pir.dialects.base import LiteralOp, Op, ViewOp
 from pir.dialects.control import is_control
 from pir.dialects.conv import ConvolutionOp
 from pir.dialects.linalg import MatMulOp
+from pir.dialects.quantised import NARROW_PRODUCTS
 from pir.dialects.sizes import known
 from pir.dialects.slicing import IndexOp, SliceOp
 from pir.dialects.types import TensorType, type_of
@@ -38,7 +39,7 @@ def worth_keeping(op: Op) -> bool:
     """Whether to hold the results of `op` sooner than compute them again: they are small, or costly for their size."""
     size = result_bytes(op)
     return size <= SMALL or (
-        isinstance(op, MatMulOp | ConvolutionOp) and size <= sum(map(estimated_bytes, op.operands))
+        isinstance(op, (MatMulOp, ConvolutionOp, *NARROW_PRODUCTS)) and size <= sum(map(estimated_bytes, op.operands))
     )
 
 

@@ -27,6 +27,7 @@ from pir.dialects.internal import FusedOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.names import set_name
 from pir.dialects.program import Module
+from pir.dialects.quantised import NARROW_PRODUCTS
 from pir.dialects.reduce import ReduceOp, reduced_shape
 from pir.dialects.sizes import Size, known
 from pir.dialects.slicing import PadOp
@@ -38,7 +39,7 @@ MOST_OPS, MOST_INPUTS = 96, 24
 """Past these a kernel runs out of registers, and its compile time grows faster than its size."""
 SEARCH_LIMIT = 200
 """How many groups the search for a cycle may visit before it assumes one. This keeps the pass linear."""
-ANCHORS = (MatMulOp, ConvOp)
+ANCHORS = (MatMulOp, ConvOp, *NARROW_PRODUCTS)
 
 
 class FusePass(DevicePass):

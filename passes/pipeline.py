@@ -24,6 +24,7 @@ from pir.passes.schedule import SchedulePass
 from pir.passes.sink import SinkPass
 from pir.passes.stack_rows import StackRowsPass
 from pir.passes.unpin import UnpinPass
+from pir.passes.widen import WidenPass
 
 Pass = Callable[[Module], None]
 
@@ -42,6 +43,7 @@ PASSES: dict[str, type[ProgramPass]] = {
         DCEPass,
         LICMPass,
         FoldNormPass,
+        WidenPass,
         SinkPass,
         BatchRowsPass,
         StackRowsPass,
@@ -71,7 +73,7 @@ def level_passes(target: Target, level: int, inplace: bool, limited: bool, fit: 
     """The whole pipeline of a device. `fit` has the last word on the order of the kernels, to meet a memory limit."""
     passes: list[Pass] = [UnfusePass(), ExpandPass().asking(target.has_kernel), GuardPass()]
     if level:
-        passes += [CanonicalizePass(fold=True), DCEPass(), LICMPass(), CSEPass()]
+        passes += [CanonicalizePass(fold=True), WidenPass().asking(target.has_kernel), DCEPass(), LICMPass(), CSEPass()]
         passes += [FoldNormPass(), DCEPass(), SinkPass(outermost=fit is None)]
         # The order decides what fusion may join without holding more; and only after it is it known what takes memory.
         order: list[Pass] = [HoistMeasuresPass(), SchedulePass()]

@@ -19,6 +19,7 @@ from pir.executor.artifact import ErrorSite, Hole, Literal, Origin
 from pir.executor.compile import arena
 from pir.executor.compile.arena import Lifetime
 from pir.executor.compile.cpu.code import PTR, Function, Int, Unit, Val, tree_map
+from pir.executor.compile.cpu.gemm import Factors
 from pir.executor.compile.cpu.routines import FULL_TANK, fill_bytes
 from pir.executor.compile.cpu.team import PARALLEL_CYCLES
 from pir.executor.compile.cpu.tensor import Operand, Order, Tensor
@@ -29,6 +30,7 @@ from pir.executor.runtime.layout import DETAIL_WORDS, WORD, Context, Header
 from pir.executor.runtime.pool import CheckedPool
 from pir.ownership import ALIGNMENT, MOST_BYTES, TOO_LARGE
 from pir.passes.symbolic import Shapes
+from pir.weights import Panels
 
 HUGE = 1 << 61
 """Products of sizes stop here, so that an absurd shape fails its check and does not wrap around."""
@@ -46,7 +48,8 @@ class Shared:
         """The values that may become outputs. They are made row-major, which the caller gets without a copy."""
         self.kernels: dict[str, Unit] = {}
         self.kernel_names: dict[Hashable, str] = {}
-        self.product_dtypes: set[DType] = set()
+        self.factors: dict[str, Factors] = {}
+        """The kinds of product, by name."""
         self.sites: dict[ErrorSite, int] = {}
         """The number of each, from 1."""
         self.origins: dict[Origin | None, int] = {None: 0}
@@ -56,6 +59,8 @@ class Shared:
         """The numbers of those that it does read. A weight that it reads only in packed form is not among them."""
         self.packed: set[Literal] = set()
         """The weights that matmuls read from panels."""
+        self.rows_in_panels: dict[str | int, Panels] = {}
+        """The weights whose rows are gathered from the panels that a product reads."""
         self.orders: dict[SSAValue, Order | None] = {}
         """How the values that enter native functions are laid out, where that is known."""
         self.parallel = self.calls_blas = False

@@ -15,7 +15,7 @@ from pir.dialects.types import TensorType, type_of
 from pir.executor.artifact import MachineCode
 from pir.executor.compile.cpu import gemm, routines
 from pir.executor.compile.cpu.emitter import Shared
-from pir.executor.compile.cpu.packing import weights_to_pack
+from pir.executor.compile.cpu.packing import rows_in_panels, weights_to_pack
 from pir.executor.compile.cpu.region import OPTIMISED_LINES, NativeCode, Region, native_code, with_sources
 from pir.executor.compile.cpu.tensor import row_major
 from pir.executor.compile.cpu.timing import TimedRegion, TimerTable, lap_routine
@@ -47,9 +47,8 @@ class Generated:
         ]
 
     def routines(self) -> list[Text]:
-        return [
-            (text, True) for text in (routines.text(), *map(gemm.text, sorted(self.shared.product_dtypes, key=str)))
-        ]
+        products = (gemm.text(self.shared.factors[name]) for name in sorted(self.shared.factors))
+        return [(text, True) for text in (routines.text(), *products)]
 
     def texts(self) -> list[Text]:
         """Each kernel stands alone, so that the cache has it for every program that needs it."""
@@ -86,7 +85,7 @@ def generate(
         _dense_values(module, plan),
         with_sources(set(plan.outputs), plan.body, views=False),
     )
-    shared.packed = weights_to_pack(module, literals)
+    shared.packed, shared.rows_in_panels = weights_to_pack(module, literals), rows_in_panels(module, literals)
     write: Callable[..., Region] = Region
     if timers:
         write, shared.kernels["pir_lap"] = functools.partial(TimedRegion, timers), lap_routine()

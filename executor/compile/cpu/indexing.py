@@ -16,12 +16,22 @@ from pir.executor.compile.cpu.nests import stream_of
 from pir.executor.compile.cpu.scalar import Lanes
 from pir.executor.compile.cpu.tensor import Operand, Tensor
 from pir.executor.runtime.layout import WORD
+from pir.weights import Panels
 
 
 def gather_or_scatter(
-    e: Emitter, op: IndexedOp, x: Tensor, picked: Operand, indices: Sequence[Operand], shape: Sequence[Int]
+    e: Emitter,
+    op: IndexedOp,
+    x: Tensor,
+    picked: Operand,
+    indices: Sequence[Operand],
+    shape: Sequence[Int],
+    panels: Panels | None = None,
 ) -> None:
-    """Moves elements between `x[:, ..., i, j, ...]` and `picked`, whose shape is `shape`."""
+    """Moves elements between `x[:, ..., i, j, ...]` and `picked`, whose shape is `shape`.
+
+    With `panels`, the rows of `x` are their columns, and its first stride is that within a panel.
+    """
     f, stop = e.f, op.axis + len(indices)
     split = len(shape) - (len(x.shape) - stop)  # the axes before it find a position; those after it are copied
     lead = [*x.strides[: op.axis], *[0] * (split - op.axis)]
@@ -36,6 +46,7 @@ def gather_or_scatter(
     ]
     lanes = widths(inner[-1][0], vector_lanes()) if inner else []
     mode = op.mode if isinstance(op, ScatterOp) else None
+    width, pitch = (panels.width, math.prod(panels.shape[1:])) if panels else (0, 0)
 
     def kernel(f: Function, arguments: Any, first: Val, end: Val) -> None:
         table, other, pointers, limits, outer, inner, lanes, report = arguments
@@ -53,7 +64,8 @@ def gather_or_scatter(
                 with f.when((i < -size) | (i >= size), rare=True):
                     report[0], report[1] = i, size
                     f.leave()
-                offset = offset + f.select(i < 0, i + size, i) * stride
+                i = f.select(i < 0, i + size, i)
+                offset = offset + (i // width * pitch + i % width * stride if panels else i * stride)
             here, there = table.moved(index), other.moved(index)
             here = here._replace(data=here.data.at(offset, here.dtype.itemsize))
 
@@ -75,7 +87,9 @@ def gather_or_scatter(
     cycles = math.prod(outer) * (8 + math.prod([size for size, _ in inner]) // 2)
     tasks = math.prod(outer)
     tasks = e.unless_empty(shape, tasks, f.min(tasks, math.prod(outer[op.axis :])))  # the indices are still checked
-    e.launch(("indexed", mode), arguments, kernel, tasks, cycles, parallel=not mode)  # updates may collide
+    e.launch(
+        ("indexed", mode, width, pitch), arguments, kernel, tasks, cycles, parallel=not mode
+    )  # updates may collide
     e.fail_if(report[1] >= 0, "index {} is out of range for an axis of size {}", [report[0], report[1]])
 
 

@@ -15,13 +15,19 @@ from pir.dialects.index import GatherOp, NonZeroOp, ScatterOp
 from pir.dialects.internal import UnpinOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.pool import PoolOp
+from pir.dialects.quantised import (
+    MATMULS,
+    BlockMatMulOp,
+    NarrowConvOp,
+    NarrowMatMulOp,
+)
 from pir.dialects.reduce import ArgExtremeOp, CumSumOp, ReduceOp
 from pir.dialects.shape import DimOp, IotaOp, ReshapeOp
 from pir.dialects.sizes import Spec, dense_strides, is_
 from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
 from pir.dialects.types import I32, tensor_type
 from pir.errors import VerifyError
-from pir.executor.compile.cpu import arrays, indexing, large, moves, products, windows
+from pir.executor.compile.cpu import arrays, blocks, indexing, large, moves, panels, products, windows
 from pir.executor.compile.cpu.code import Int, Val
 from pir.executor.compile.cpu.nests import preferred_order, run_nest, stream_of
 from pir.executor.compile.cpu.scalar import Lanes
@@ -70,7 +76,7 @@ class OpEmitter(ValueEmitter):
         for inner, outer in zip(final, instruction.outputs, strict=True):
             specs[inner] = Spec(self.canonical(outer, specs[inner].shape), specs[inner].dtype)
         self.require_size(domain := nest.domain(specs), 1)
-        if nest.anchor is None or isinstance(nest.anchor, MatMulOp | ConvFiltersOp):
+        if nest.anchor is None or isinstance(nest.anchor, (*MATMULS, BlockMatMulOp, ConvFiltersOp)):
             order = row_major(nest.rank) if nest.anchor else preferred_order(nest, inputs, domain)
         else:
             order = channels_last(nest.rank)
@@ -78,13 +84,13 @@ class OpEmitter(ValueEmitter):
             self.output(instruction, index, specs[value], None if nest.is_row(value) else order)
             for index, value in enumerate(final)
         ]
-        if nest.anchor:
+        if isinstance(nest.anchor, TensorOp):
             streams = [
                 stream_of(self, x, domain) for x in (*inputs, *(dataclasses.replace(x, shape=domain) for x in results))
             ]
             self._anchored(
                 nest.anchor,
-                [operands.get(value, value) for value in nest.anchor.operands[:2]],
+                [operands.get(value, value) for value in nest.anchor.operands[: nest.anchor.tensor_count]],
                 domain,
                 products.Epilogue(nest, streams),
             )
@@ -111,8 +117,14 @@ class OpEmitter(ValueEmitter):
     ) -> None:
         if isinstance(op, PoolOp):
             return windows.pool(self, op, self.tensor(operands[0]), shape, epilogue)
-        a, b = self.tensor(operands[0]), self.tensor(operands[1], cell=1)
-        if isinstance(op, MatMulOp):
+        a, b, *rest = (self.tensor(value, cell) for cell, value in enumerate(operands))
+        if isinstance(op, BlockMatMulOp):
+            blocks.block_matmul(self, op, [a, b, *rest], self.elements(operands[-1]), shape, epilogue)
+        elif isinstance(op, NarrowConvOp):
+            products.conv(self, op, a, b, shape, epilogue)
+        elif isinstance(op, NarrowMatMulOp):
+            products.matmul(self, a, b, shape, epilogue)
+        elif isinstance(op, MatMulOp):
             plain = len(epilogue.nest.ops) == 1 and b.literal not in self.shared.packed
             out = Tensor(epilogue.streams[0].data, tuple(shape), dense_strides(shape), a.dtype)
             done = plain and large.multiplied(self, a, b, out)
@@ -199,9 +211,12 @@ class OpEmitter(ValueEmitter):
 
     def gather(self, op: GatherOp, instruction: OpInstruction) -> Sequence[Operand]:
         out = self.output(instruction, 0, self.result_spec(op))
-        indexing.gather_or_scatter(
-            self, op, self.tensor(op.operands[0]), out, [*map(self.get, op.operands[1:])], out.shape
-        )
+        x, indices = self.tensor(op.operands[0]), [*map(self.get, op.operands[1:])]
+        if x.literal and (layout := self.shared.rows_in_panels.get(x.literal.source)):
+            x, picked = panels.rows_of(self, x, layout, out)
+            indexing.gather_or_scatter(self, op, x, picked, indices, picked.shape, layout)
+        else:
+            indexing.gather_or_scatter(self, op, x, out, indices, out.shape)
         return [out]
 
     def scatter(self, op: ScatterOp, instruction: OpInstruction) -> Sequence[Operand]:

@@ -7,25 +7,22 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from pir import weights
 from pir.dialects.conv import ConvolutionOp
 from pir.dialects.shape import broadcast_strides
-from pir.dialects.sizes import Spec, dense_strides, is_, known
-from pir.dialects.types import I64, DType
+from pir.dialects.sizes import is_, known
+from pir.dialects.types import I64
 from pir.dialects.window import Window
-from pir.executor.artifact import Literal
 from pir.executor.compile.cpu import gemm
 from pir.executor.compile.cpu.code import PTR, Function, Int, Val
 from pir.executor.compile.cpu.emitter import Emitter
-from pir.executor.compile.cpu.loops import Stream, each_index, merge_loops, span, unravel, vector_lanes
-from pir.executor.compile.cpu.moves import copied, padded
+from pir.executor.compile.cpu.loops import Stream, ceil_div, each_index, merge_loops, span, unravel, vector_lanes
+from pir.executor.compile.cpu.moves import copied
 from pir.executor.compile.cpu.nests import finish_elements
+from pir.executor.compile.cpu.panels import Scratch, packed_weight, rearranged
 from pir.executor.compile.cpu.tensor import Tensor, channels_last
+from pir.executor.compile.cpu.tiles import storage_of
 from pir.executor.compile.nest import Nest
 from pir.executor.runtime.layout import WORD, Context
-
-PADDING_BYTES = 256 << 10
-"""A weight with so few columns that the zeros of its panels would add more than this, and than an eighth, is not packed."""
 
 
 class Axis(NamedTuple):
@@ -64,10 +61,37 @@ def contract(
     epilogue: Epilogue,
     b_offset: Int = 0,
 ) -> None:
+    """In a product of bytes, the last of `k` must be adjacent in `a`, with room to read on to a multiple of four."""
+    storage, count = storage_of(a.dtype, b.dtype), len(epilogue.streams)
+    batch, group, width = _merged(batch, count), storage.group, gemm.panel_width(storage.sums)
+    k = _merged(k, 0) if group == 1 else [*(axis for axis in k[:-1] if not is_(axis.size, 1)), k[-1]]
+    own = [axis for axis in batch if not is_(axis.b, 0)]
+    b = rearranged(b, *zip(*((axis.size, axis.b) for axis in (*own, *k, n)), strict=True), b_offset)
+    with Scratch(e) as scratch:
+        if group == 1:
+            packed = None if is_(n.size, 1) else packed_weight(e, b, len(own), width)
+        else:
+            packed = scratch.in_panels(b, len(own), width, group)
+            k = _merged([*(x._replace(b=0) for x in k[:-1]), Axis(ceil_div(k[-1].size, group), group, 0, ())], 0)
+        if packed:
+            steps = (stride // group for stride in packed.strides)
+            batch = [axis if is_(axis.b, 0) else axis._replace(b=next(steps)) for axis in batch]
+        run_product(e, storage, [a.data, (packed or b).data, int(bool(packed)), n.b], batch, m, k, n, epilogue)
+
+
+def run_product(
+    e: Emitter,
+    factors: gemm.Factors,
+    head: Sequence[Int],
+    batch: Sequence[Axis],
+    m: Sequence[Axis],
+    k: Sequence[Axis],
+    n: Axis,
+    epilogue: Epilogue,
+) -> None:
+    """`head` has the words of `gemm.Product` that come before the sizes."""
     f, count = e.f, len(epilogue.streams)
-    batch, m, k = _merged(batch, count), _merged(m, count), _merged(k, 0)
-    packed = b.literal and _packed(e, b.literal, b.dtype, b_offset, batch, k, n)
-    source, batch = packed or (b.data.at(b_offset, b.dtype.itemsize), batch)
+    batch, m = batch or _merged([], count), _merged(m, count)
     streams = [
         Stream(stream.data, stream.dtype, tuple(axis.streams[i] for axis in (*batch, *m, n))).general(
             len(batch) + len(m)
@@ -75,7 +99,7 @@ def contract(
         for i, stream in enumerate(epilogue.streams)
     ]
     lanes = vector_lanes()
-    whole = known(n.size) and n.size % lanes == 0 and gemm.BLOCK_PANELS * gemm.panel_width(a.dtype) % lanes == 0
+    whole = known(n.size) and n.size % lanes == 0 and gemm.BLOCK_PANELS * gemm.panel_width(factors.sums) % lanes == 0
     arguments = (
         [f.value(axis.size) for axis in batch],
         [f.value(axis.size) for axis in m],
@@ -86,19 +110,19 @@ def contract(
         ("epilogue", epilogue.nest.signature()),
         arguments,
         [I64] * 5 + [PTR, I64],
-        lambda *rest: _epilogue(epilogue.nest, a.dtype, *rest),
+        lambda *rest: _epilogue(epilogue.nest, factors.sums, *rest),
     )
     words = e.cell("product", gemm.Product.WORDS * WORD)
     sizes = [math.prod([axis.size for axis in axes]) for axes in (batch, m, [n], k)]
     for_k, for_m, for_batch = ([len(axes), *(x for axis in axes for x in axis[:3])] for axes in (k, m, batch))
     starts = [words.at(gemm.Product.AXES + len(for_k) + extra) for extra in (0, len(for_m))]
-    for word, value in enumerate([a.data, source, int(bool(packed)), n.b, *sizes, f.symbol(name), block, *starts]):
+    for word, value in enumerate([*head, *sizes, f.symbol(name), block, *starts]):
         words[word] = value
     for word, value in enumerate([*for_k, *for_m, *for_batch], gemm.Product.AXES):
         words[word] = value
     e.shared.parallel = e.is_due = True
-    e.shared.product_dtypes.add(a.dtype)
-    e.fail_if(f.call(gemm.routine(a.dtype), I64, e.context, words, e.context[Context.THREADS]) == 0)
+    e.shared.factors[factors.name] = factors
+    e.fail_if(f.call(gemm.routine(factors), I64, e.context, words, e.context[Context.THREADS]) == 0)
 
 
 def _epilogue(nest: Nest, dtype: Any, f: Function, arguments: Any, *block: Val) -> None:
@@ -121,64 +145,44 @@ def _epilogue(nest: Nest, dtype: Any, f: Function, arguments: Any, *block: Val) 
     each_index(f, row, row + rows, row_sizes, finish)
 
 
-def _packed(
-    e: Emitter, literal: Literal, dtype: DType, offset: int, batch: Sequence[Axis], k: Sequence[Axis], n: Axis
-) -> tuple[Val, list[Axis]] | None:
-    """A constant B as [batch, panel, k, column], and the batch axes with its strides; None if it is not to be packed."""
-    own = [axis for axis in batch if not is_(axis.b, 0)]
-    shape, strides = zip(*((axis.size, axis.b) for axis in (*own, *k, n)), strict=True)
-    if is_(n.size, 1) or not all(map(known, (*shape, *strides))) or 0 in shape:
-        return None
-    assert isinstance(literal.layout, weights.Excerpt)
-    excerpt = weights.Excerpt(literal.layout.offset + offset, shape, strides)
-    panels = weights.Panels(excerpt, len(own), gemm.panel_width(dtype))
-    if math.prod(panels.shape) - math.prod(shape) > max(PADDING_BYTES // dtype.itemsize, math.prod(shape) // 8):
-        return None
-    steps = iter(dense_strides(panels.shape))
-    batch = [axis if is_(axis.b, 0) else axis._replace(b=next(steps)) for axis in batch]
-    return e.address_of(Literal(literal.source, panels)), batch
-
-
 def matmul(e: Emitter, a: Tensor, b: Tensor, shape: Sequence[Int], epilogue: Epilogue) -> None:
-    b = b if b.literal in e.shared.packed else b.view(0, b.shape, b.strides)
-    lead = shape[:-2]
-    in_a, in_b = (broadcast_strides(e, x.shape[:-2], x.strides[:-2], lead) for x in (a, b))
-    outer = [Axis(size, in_a[i], in_b[i], epilogue.strides(i)) for i, size in enumerate(lead)]
-    batch, rows = [x for x in outer if not is_(x.b, 0)], [x for x in outer if is_(x.b, 0)]  # one B: more rows
-    rows.append(Axis(shape[-2], a.strides[-2], 0, epilogue.strides(-2)))
-    depth = Axis(b.shape[-2], a.strides[-1], b.strides[-2], ())
-    contract(e, a, b, batch, rows, [depth], Axis(shape[-1], 0, b.strides[-1], epilogue.strides(-1)), epilogue)
+    with _Scratch(e) as scratch:
+        if storage_of(a.dtype, b.dtype).group > 1:
+            a = scratch.in_fours(a, len(a.shape) - 1)
+        elif b.literal not in e.shared.packed:
+            b = b.view(0, b.shape, b.strides)
+        lead = shape[:-2]
+        in_a, in_b = (broadcast_strides(e, x.shape[:-2], x.strides[:-2], lead) for x in (a, b))
+        outer = [Axis(size, in_a[i], in_b[i], epilogue.strides(i)) for i, size in enumerate(lead)]
+        batch, rows = [x for x in outer if not is_(x.b, 0)], [x for x in outer if is_(x.b, 0)]  # one B: more rows
+        rows.append(Axis(shape[-2], a.strides[-2], 0, epilogue.strides(-2)))
+        depth = Axis(b.shape[-2], a.strides[-1], b.strides[-2], ())
+        contract(e, a, b, batch, rows, [depth], Axis(shape[-1], 0, b.strides[-1], epilogue.strides(-1)), epilogue)
 
 
-class _Scratch:
-    """Copies that a convolution reads in place of its operands. They are released when it has run."""
-
-    def __init__(self, e: Emitter) -> None:
-        self.e, self.made = e, list[Tensor]()
-
-    def __enter__(self) -> _Scratch:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for tensor in self.made:
-            self.e.drop(tensor)
-
-    def padded(self, x: Tensor, before: Sequence[Int], after: Sequence[Int]) -> Tensor:
+class _Scratch(Scratch):
+    def framed(self, x: Tensor, before: Sequence[Int], after: Sequence[Int]) -> Tensor:
+        """An image with its padding."""
         if all(is_(width, 0) for width in (*before, *after)):
             return x
-        order = x.likely_order() if known(x.shape[1]) and x.shape[1] < vector_lanes() else channels_last(len(x.shape))
+        few = known(x.shape[1]) and x.shape[1] < vector_lanes() and x.dtype.itemsize > 1
         sizes = [low + size + high for low, size, high in zip(before, x.shape[2:], after, strict=True)]
-        self.made.append(target := self.e.allocate(Spec((*x.shape[:2], *sizes), x.dtype), None, order))
-        padded(self.e, target, x, self.e.f.constant(0, x.dtype), [0, 0, *before])
-        return target
+        order = x.likely_order() if few else channels_last(len(x.shape))
+        return self.padded(x, (*x.shape[:2], *sizes), [0, 0, *before], order)
+
+    def in_fours(self, x: Tensor, axis: int, groups: int = 1) -> Tensor:
+        """Bytes that are adjacent along `axis`, and of which each group can be read four at a time."""
+        length = x.shape[axis] // groups
+        if is_(x.strides[axis], 1) and is_(length % 4, 0):
+            return x
+        shape = [size + (-length & 3) * (i == axis) for i, size in enumerate(x.shape)]
+        return self.padded(x, shape, order=(*(i for i in range(len(shape)) if i != axis), axis))
 
     def with_last(self, x: Tensor, axis: int) -> Tensor:
         """`x` with adjacent elements along `axis`, which becomes the vectors' axis."""
         if x.literal is not None or is_(x.strides[axis], 1) or is_(x.shape[axis], 1):
             return x
-        order = (*(i for i in channels_last(len(x.shape)) if i != axis), axis)
-        self.made.append(target := copied(self.e, x, None, order))
-        return target
+        return self.own(copied(self.e, x, None, (*(i for i in channels_last(len(x.shape)) if i != axis), axis)))
 
 
 def conv(
@@ -186,7 +190,9 @@ def conv(
 ) -> None:
     window = op.window(image, filters.shape[2:])
     with _Scratch(e) as scratch:
-        x, w = scratch.padded(image, window.before, window.after), scratch.with_last(filters, 0)
+        x = scratch.framed(image, window.before, window.after)
+        in_bytes = storage_of(x.dtype, filters.dtype).group > 1
+        x, w = (scratch.in_fours(x, 1, op.groups), filters) if in_bytes else (x, scratch.with_last(filters, 0))
         channels, width = w.shape[1], w.shape[0] // op.groups
         groups = Axis(op.groups, channels * x.strides[1], width * w.strides[0], epilogue.strides(1, width))
         rows, taps = [Axis(shape[0], x.strides[0], 0, epilogue.strides(0))], []
@@ -196,7 +202,7 @@ def conv(
             rows.append(Axis(shape[i], x.strides[i] * stride, 0, epilogue.strides(i)))
             taps.append(Axis(size, x.strides[i] * dilation, w.strides[i], ()))
         depth = Axis(channels, x.strides[1], w.strides[1], ())
-        depths = [*taps, depth] if is_(x.strides[1], 1) else [depth, *taps]
+        depths = [*taps, depth] if in_bytes or is_(x.strides[1], 1) else [depth, *taps]
         contract(e, x, w, [groups], rows, depths, Axis(width, 0, w.strides[0], epilogue.strides(1)), epilogue)
 
 
@@ -205,7 +211,7 @@ def conv_filters(
 ) -> None:
     window = op.window(image, shape[2:])
     with _Scratch(e) as scratch:
-        x, g = scratch.padded(image, window.before, window.after), scratch.with_last(features, 1)
+        x, g = scratch.framed(image, window.before, window.after), scratch.with_last(features, 1)
         channels, width = shape[1], shape[0] // op.groups
         groups = Axis(op.groups, channels * x.strides[1], width * g.strides[1], epilogue.strides(0, width))
         rows, depths = [], [Axis(g.shape[0], x.strides[0], g.strides[0], ())]
@@ -238,7 +244,7 @@ def conv_transpose(
     before = [max(0, -((pad - (size - 1) * dilation) // stride)) for size, stride, dilation, pad, _, _ in spatial]
     after = [e.max(0, (length - 1 + pad) // stride + 1 - count) for _, stride, _, pad, length, count in spatial]
     with _Scratch(e) as scratch:
-        g, w = scratch.padded(features, before, after), scratch.with_last(filters, 1)
+        g, w = scratch.framed(features, before, after), scratch.with_last(filters, 1)
         channels, width = w.shape[1], w.shape[0] // op.groups
         groups = Axis(op.groups, width * g.strides[1], width * w.strides[0], epilogue.strides(1, channels))
         for phases in itertools.product(*map(range, window.strides)):

@@ -19,10 +19,12 @@ from pir.dialects.index import GatherOp, NonZeroOp, ScatterOp
 from pir.dialects.internal import FusedOp, UnpinOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.pool import PoolOp
+from pir.dialects.quantised import NARROW_PRODUCTS, BlockMatMulOp, WideningConvOp
 from pir.dialects.reduce import ArgExtremeOp, CumSumOp, ReduceOp
 from pir.dialects.shape import DimOp, IotaOp
 from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
 from pir.dialects.types import F16, F32, F64, ArrayType, tensor_type, type_of
+from pir.executor.compile.cpu import blocks, windows
 from pir.executor.compile.cpu.gemm import MOST_AXES
 from pir.executor.compile.cpu.ops import OpEmitter
 from pir.executor.compile.cpu.tensor import Operand
@@ -31,7 +33,8 @@ from pir.executor.runtime.cpu.host import converts_float16
 MOST_PHASES = 64
 """A transposed convolution is one product for each combination of positions within its strides."""
 
-PRODUCTS = (MatMulOp, conv.ConvOp, conv.ConvTransposeOp, conv.ConvFiltersOp)
+FLOAT_PRODUCTS = (MatMulOp, conv.ConvOp, conv.ConvTransposeOp, conv.ConvFiltersOp)
+PRODUCTS = (*FLOAT_PRODUCTS, *NARROW_PRODUCTS)
 
 
 class KernelRow(NamedTuple):
@@ -45,9 +48,18 @@ def _is_float_product(op: Op) -> bool:
     return result.dtype in (F32, F64) and len(result.shape) <= MOST_AXES and phases <= MOST_PHASES
 
 
+def _is_narrow_product(op: Op) -> bool:
+    if isinstance(op, WideningConvOp) and windows.is_depthwise(op):  # its filters are few, and it has its own kernel
+        return False
+    return len(tensor_type(op.result).shape) <= MOST_AXES and (
+        not isinstance(op, BlockMatMulOp) or blocks.has_kernel(op)
+    )
+
+
 KERNELS: dict[type[Op], KernelRow] = {
     **dict.fromkeys((FusedOp, ElementwiseOp, ReduceOp, PoolOp), KernelRow(OpEmitter.nest)),
-    **dict.fromkeys(PRODUCTS, KernelRow(OpEmitter.nest, _is_float_product)),
+    **dict.fromkeys(FLOAT_PRODUCTS, KernelRow(OpEmitter.nest, _is_float_product)),
+    **dict.fromkeys(NARROW_PRODUCTS, KernelRow(OpEmitter.nest, _is_narrow_product)),
     **dict.fromkeys((ArgExtremeOp, CumSumOp), KernelRow(OpEmitter.along_axis)),
     array.ArrayOp: KernelRow(OpEmitter.tensor_array),
     ConcatOp: KernelRow(OpEmitter.concat),

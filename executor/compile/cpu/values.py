@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from xdsl.ir import SSAValue
 
 from pir.dialects.base import TensorOp, static_size
@@ -59,6 +60,11 @@ class ValueEmitter(Emitter):
         assert isinstance(excerpt, Excerpt)
         tensor = Tensor(self.address_of(literal), excerpt.shape, excerpt.strides, elements.dtype, literal=literal)
         return self.f.load(tensor.data, tensor.dtype) if elements.size == 1 else tensor
+
+    def elements(self, value: SSAValue) -> np.ndarray | None:
+        """Those of a value that is the same in every run."""
+        op = value.owner
+        return self.shared.literals.elements(op) if isinstance(op, ConstantOp | WeightOp) and is_fixed(value) else None
 
     def tensor(self, value: SSAValue, cell: int = 0) -> Tensor:
         """The value in memory, for the length of this instruction."""

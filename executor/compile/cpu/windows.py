@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from pir.dialects.conv import ConvOp
+from pir.dialects.conv import ConvolutionOp, ConvOp
 from pir.dialects.pool import PoolOp
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import tensor_type
@@ -21,7 +21,7 @@ from pir.executor.compile.cpu.scalar import Lanes
 from pir.executor.compile.cpu.tensor import Tensor, channels_last
 
 
-def is_depthwise(op: ConvOp) -> bool:
+def is_depthwise(op: ConvolutionOp) -> bool:
     return op.groups > 1 and tensor_type(op.operands[1]).shape[:2] == (op.groups, 1)
 
 

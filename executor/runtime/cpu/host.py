@@ -33,9 +33,10 @@ FEATURES = {
     "avx512bw": ("AVX512BW", "avx512f"),
     "avx512vbmi": ("AVX512VBMI", "avx512bw"),
     "avx512vnni": ("AVX512VNNI", "avx512f"),
+    "dotprod": ("ASIMDDP", ""),
 }
-"""All that code may use beyond plain x86-64, by LLVM's name: NumPy's name, which asks the CPU itself, and the features
-that it builds on. Code for any other architecture uses only its base."""
+"""All that code may use beyond the base of x86-64 or of Arm, by LLVM's name: NumPy's name, which asks the CPU itself,
+and the features that it builds on."""
 
 BLAS_FUNCTIONS = ("cblas_sgemm", "cblas_dgemm", "openblas_get_num_threads", "openblas_set_num_threads")
 

@@ -1,0 +1,76 @@
+"""Lets products read 16-bit floats where they lie, so that no weight is ever whole in float32.
+
+    %wide = pir.cast %w {dtype = f32}
+    %y = pir.matmul %x, %wide
+becomes
+    %y = pir.widening_matmul %x, %w
+
+A product of two 16-bit operands sums in float32 in any case, so it becomes the same, between two casts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from pir.dialects.base import Op, ViewOp
+from pir.dialects.builder import Builder
+from pir.dialects.conv import ConvolutionOp, ConvOp
+from pir.dialects.elementwise import CastOp
+from pir.dialects.linalg import MatMulOp
+from pir.dialects.patterns import BuilderPattern
+from pir.dialects.program import Module
+from pir.dialects.quantised import WideningConvOp, WideningMatMulOp
+from pir.dialects.types import F32, type_of
+from pir.dialects.value import Value
+from pir.dtypes import is_half
+from pir.passes.base import DevicePass
+
+WIDENING: dict[type[Op], type[Op]] = {MatMulOp: WideningMatMulOp, ConvOp: WideningConvOp}
+
+
+class WidenPass(DevicePass):
+    """Lets products widen a float16 or bfloat16 factor as they read it."""
+
+    name = "pir-widen"
+
+    def run(self, module: Module) -> None:
+        WidenInProduct(module, self.has_kernel or (lambda op: True)).apply(module.op)
+
+
+class WidenInProduct(BuilderPattern):
+    def __init__(self, module: Module, has_kernel: Callable[[Op], bool]) -> None:
+        super().__init__(module)
+        self.has_kernel = has_kernel
+
+    def matches(self, op: Op) -> bool:
+        if not isinstance(op, MatMulOp | ConvolutionOp):
+            return False
+        if is_half(type_of(op.result).dtype):
+            return not self.has_kernel(op)
+        source = op.operands[1].owner
+        while isinstance(source, ViewOp):
+            source = source.operands[0].owner
+        widened = isinstance(source, CastOp) and is_half(type_of(source.operands[0]).dtype)
+        return widened and type_of(op.result).dtype == F32 and type(op) in WIDENING
+
+    def rewrite(self, b: Builder, op: Op) -> Sequence[Value] | None:
+        (x, y, *sizes), dtype = b.wrap(op.operands), type_of(op.result).dtype
+        x, product = x.astype(F32), None
+        if kind := WIDENING.get(type(op)):
+            product = self._supported(b, kind, op, [x, _before_cast(b, y)])
+        if product is None and dtype != F32:
+            product = self._supported(b, type(op), op, [x, y.astype(F32), *sizes])
+        return None if product is None else [product.astype(dtype)]
+
+    def _supported(self, b: Builder, kind: type[Op], old: Op, operands: Sequence[Value]) -> Value | None:
+        (product,) = b.insert(new := kind.make([x.ssa for x in operands], old.settings, old.place))
+        return product if self.has_kernel(new) else None
+
+
+def _before_cast(b: Builder, x: Value) -> Value:
+    """The same views, of what was cast."""
+    if x.dtype != F32:
+        return x
+    if isinstance(op := x.op, ViewOp):
+        return b.emit(type(op), _before_cast(b, x.source(0)), *b.wrap(op.operands[1:]), **op.settings)
+    return x.source(0)
