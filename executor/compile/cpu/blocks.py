@@ -310,9 +310,9 @@ def _round(e: Emitter, blocks: Blocks, x: Tensor, out: Tensor) -> None:
     e.launch(("round", blocks), (source, out.data, sizes), kernel, count, count * (blocks.terms // 2 + 8))
 
 
-def by_columns(x: Tensor) -> Tensor:
+def _by_columns(e: Emitter, x: Tensor) -> Tensor:
     """Codes, scales or zero points, with their columns on the last axis, where panels want them."""
-    return rearranged(x, (*x.shape[1:], x.shape[0]), (*x.strides[1:], x.strides[0]))
+    return rearranged(e, x, (*x.shape[1:], x.shape[0]), (*x.strides[1:], x.strides[0]))
 
 
 def block_matmul(
@@ -335,10 +335,10 @@ def block_matmul(
             x = scratch.padded(x, [*lead, count * blocks.terms])
         if op.rounded:
             _round(e, blocks, x, x := scratch.own(e.allocate(Spec((*lead, count, blocks.terms + FACTS), U8), None)))
-        zeros = rearranged(zeros, scales.shape, broadcast_strides(e, zeros.shape, zeros.strides, scales.shape))
-        tables = [scratch.in_panels(by_columns(t), 0, width).data for t in (scales, zeros)[: 2 - bool(alike)]]
+        zeros = rearranged(e, zeros, scales.shape, broadcast_strides(e, zeros.shape, zeros.strides, scales.shape))
+        tables = [scratch.in_panels(_by_columns(e, t), 0, width).data for t in (scales, zeros)[: 2 - bool(alike)]]
         rows = [Axis(size, x.strides[i], 0, epilogue.strides(i)) for i, size in enumerate(lead)]
-        b = scratch.in_panels(by_columns(codes), 0, width, 4)
+        b = scratch.in_panels(_by_columns(e, codes), 0, width, 4)
         columns = Axis(shape[-1], 0, 0, epilogue.strides(-1))
         run_product(
             e, blocks, [x.data, b.data, tables[0], tables[-1]], [], rows, [Axis(count, 0, 0, ())], columns, epilogue

@@ -11,7 +11,7 @@ the caller's finishes and stores it.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol
 
 from pir.dialects.types import I64, DType
@@ -74,7 +74,7 @@ class Task(NamedTuple):
     """Each has room for `BLOCK_DEPTH` offsets, or as many as a block has columns."""
 
 
-class Factors(Protocol):
+class Factors(Hashable, Protocol):
     """How A and B are stored, and so how they are multiplied. Equal ones share a routine."""
 
     @property

@@ -56,14 +56,13 @@ class Scratch:
         return self.own(copied(self.e, x.view(0, *zip(*axes, strict=True)), None))
 
 
-def rearranged(x: Tensor, shape: Sequence[Int], strides: Sequence[Int], offset: Int = 0) -> Tensor:
+def rearranged(e: Emitter, x: Tensor, shape: Sequence[Int], strides: Sequence[Int], offset: int = 0) -> Tensor:
     """A view that still knows which weight it is of."""
-    view = x.view(offset, shape, strides)
-    if x.literal is None or not all(map(known, (offset, *shape, *strides))):
-        return view
+    if x.literal is None or not all(map(known, (*shape, *strides))) or 0 in shape:
+        return x.view(offset, shape, strides)
     assert isinstance(x.literal.layout, weights.Excerpt)
-    excerpt = weights.Excerpt(x.literal.layout.offset + offset, tuple(shape), tuple(strides))
-    return Tensor(view.data, view.shape, view.strides, x.dtype, literal=Literal(x.literal.source, excerpt))
+    literal = Literal(x.literal.source, weights.Excerpt(x.literal.layout.offset + offset, tuple(shape), tuple(strides)))
+    return Tensor(e.address_of(literal), tuple(shape), tuple(strides), x.dtype, literal=literal)
 
 
 def packed_weight(e: Emitter, x: Tensor, batch_rank: int, width: int, group: int = 1) -> Tensor | None:

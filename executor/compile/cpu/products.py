@@ -66,7 +66,7 @@ def contract(
     batch, group, width = _merged(batch, count), storage.group, gemm.panel_width(storage.sums)
     k = _merged(k, 0) if group == 1 else [*(axis for axis in k[:-1] if not is_(axis.size, 1)), k[-1]]
     own = [axis for axis in batch if not is_(axis.b, 0)]
-    b = rearranged(b, *zip(*((axis.size, axis.b) for axis in (*own, *k, n)), strict=True), b_offset)
+    b = rearranged(e, b, [axis.size for axis in (*own, *k, n)], [axis.b for axis in (*own, *k, n)], b_offset)
     with Scratch(e) as scratch:
         if group == 1:
             packed = None if is_(n.size, 1) else packed_weight(e, b, len(own), width)

@@ -146,9 +146,13 @@ def _by_tiles(f: Function, storage: Storage, task: Task, k: Val) -> None:
                 step=width,
             )
 
+        def widened() -> None:
+            f.loop(0, panels, widen)
+            from_packing(0)
+
         f.branch(
             storage.widens and storage.packs(product),
-            lambda: (f.loop(0, panels, widen), from_packing(0))[1],
+            widened,
             lambda: multiply(f, storage.name, task, 0, depth, strip, k == 0),
         )
 
