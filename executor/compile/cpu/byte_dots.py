@@ -9,7 +9,7 @@ import numpy as np
 
 from pir.dialects.types import I32, DType
 from pir.executor.compile.cpu.code import Function, Val, element_type, vector_of
-from pir.executor.runtime.cpu.host import host
+from pir.executor.runtime.cpu.host import host, is_x86
 
 I8, I16 = np.dtype(np.int8), np.dtype(np.int16)
 Tile = Sequence[Sequence[Val]]
@@ -35,7 +35,8 @@ def add_dots(f: Function, totals: Tile, steps: Sequence[Step], unsigned_columns:
         columns, new = [prepared(x, unsigned_columns) for x in step.columns()], []
         for index, row in enumerate(totals):
             x = prepared(step.row(index), not unsigned_columns)
-            new.append([add(t, *((w, x) if unsigned_columns else (x, w))) for t, w in zip(row, columns, strict=True)])
+            pairs = [(w, x) if unsigned_columns else (x, w) for w in columns]
+            new.append([_in_turn(add(total, *pair)) for total, pair in zip(row, pairs, strict=True)])
         return new
 
     def over_steps(totals: Tile, add: Callable[[Val, Val, Val], Val], halves: Sequence[int | None] = (None,)) -> Tile:
@@ -64,6 +65,11 @@ def add_dots(f: Function, totals: Tile, steps: Sequence[Step], unsigned_columns:
         [[zero] * len(row) for row in totals], lambda t, u, s: t + in_x86(name, I16, _as(u, I8), _as(s, I8))
     )
     return [[t + pairs(x, one) for t, x in zip(*rows, strict=True)] for rows in zip(totals, shorts, strict=True)]
+
+
+def _in_turn(x: Val) -> Val:
+    """`x`, computed before what follows. LLVM would else regroup the integer sums, and run out of registers."""
+    return x.f.emit(f'call {x.type} asm sideeffect "", "=v,0"({x})', x.dtype, x.lanes) if is_x86() else x
 
 
 def _as(x: Val, dtype: DType) -> Val:
