@@ -93,7 +93,7 @@ class IntegerConvOp(NarrowConvOp):
 
 @irdl_op_definition
 class WideningMatMulOp(NarrowMatMulOp, CompositeOp):
-    """`pir.matmul` of a float32 operand and a 16-bit float one, which is widened as it is read."""
+    """`pir.matmul` of a float32 operand and a narrower one, which is widened as it is read."""
 
     name = "pir.widening_matmul"
     INTERNAL = True
@@ -107,7 +107,7 @@ class WideningMatMulOp(NarrowMatMulOp, CompositeOp):
 
 @irdl_op_definition
 class WideningConvOp(NarrowConvOp):
-    """`pir.conv` of a float32 image with 16-bit float filters, which are widened as they are read."""
+    """`pir.conv` of a float32 image with narrower filters, which are widened as they are read."""
 
     name = "pir.widening_conv"
     INTERNAL = True

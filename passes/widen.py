@@ -1,4 +1,4 @@
-"""Lets products read 16-bit floats where they lie, so that no weight is ever whole in float32.
+"""Lets products read 16-bit floats and bytes where they lie, so that no weight is ever whole in float32.
 
     %wide = pir.cast %w {dtype = f32}
     %y = pir.matmul %x, %wide
@@ -25,11 +25,12 @@ from pir.dialects.value import Value
 from pir.dtypes import is_half
 from pir.passes.base import DevicePass
 
+NARROW = ("float16", "bfloat16", "int8", "uint8")
 WIDENING: dict[type[Op], type[Op]] = {MatMulOp: WideningMatMulOp, ConvOp: WideningConvOp}
 
 
 class WidenPass(DevicePass):
-    """Lets products widen a float16 or bfloat16 factor as they read it."""
+    """Lets products widen a 16-bit float or 8-bit integer factor as they read it."""
 
     name = "pir-widen"
 
@@ -50,7 +51,7 @@ class WidenInProduct(BuilderPattern):
         source = op.operands[1].owner
         while isinstance(source, ViewOp):
             source = source.operands[0].owner
-        widened = isinstance(source, CastOp) and is_half(type_of(source.operands[0]).dtype)
+        widened = isinstance(source, CastOp) and type_of(source.operands[0]).dtype.name in NARROW
         return widened and type_of(op.result).dtype == F32 and type(op) in WIDENING
 
     def rewrite(self, b: Builder, op: Op) -> Sequence[Value] | None:

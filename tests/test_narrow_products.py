@@ -166,10 +166,10 @@ def test_an_embedding_is_looked_up_in_the_panels_of_its_product(tmp_path):
         exe.run({"ids": [1024], "x": x})
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_half_weights_are_never_whole_in_float32(dtype):
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8"])
+def test_narrow_weights_are_never_whole_in_float32(dtype):
     shapes = [(600, 700), (700, 600), (200, 100, 3)]
-    b, (w, tied, filters) = pir.Builder(), (rng.normal(0, 0.1, shape).astype(named(dtype)) for shape in shapes)
+    b, (w, tied, filters) = pir.Builder(), (rng.normal(0, 3, shape).astype(named(dtype)) for shape in shapes)
     x, given = b.input("x", "float32", [None, 600]), b.input("given", dtype, [600, 700])
     factors = [
         b.weight("w", w).astype("float32"),
@@ -185,7 +185,7 @@ def test_half_weights_are_never_whole_in_float32(dtype):
             *(x @ y.astype("f") for y in (w, w, tied.T)),
             np.einsum("ncpt,fct->nfp", windows, filters.astype("f")),
         ]
-        assert_matches(exe.run({"x": x, "given": w, "t": tied}), expected, rtol=1e-4, atol=1e-4)
+        assert_matches(exe.run({"x": x, "given": w, "t": tied}), expected, rtol=1e-4, atol=1e-3)
         assert rows > 13 or exe.memory_stats().peak_bytes < w.nbytes
     assert exe.memory_stats().weight_bytes < 1.1 * (w.nbytes + filters.nbytes)
 

@@ -1,4 +1,4 @@
-"""Factors that are stored element by element: floats, 16-bit floats that are widened, and bytes.
+"""Factors that are stored element by element: floats, narrower numbers that are widened to floats, and bytes.
 
 A is read one element at a time, and B as vectors: from panels that were packed at compile time, where it lies, or from a
 small block that is packed on the way.
