@@ -186,7 +186,7 @@ def test_narrow_weights_are_never_whole_in_float32(dtype):
             np.einsum("ncpt,fct->nfp", windows, filters.astype("f")),
         ]
         assert_matches(exe.run({"x": x, "given": w, "t": tied}), expected, rtol=1e-4, atol=1e-3)
-        assert rows > 13 or exe.memory_stats().peak_bytes < w.nbytes
+        assert rows > 13 or exe.memory_stats().peak_bytes < w.astype("f").nbytes / 2
     assert exe.memory_stats().weight_bytes < 1.1 * (w.nbytes + filters.nbytes)
 
 
