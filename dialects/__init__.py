@@ -9,6 +9,7 @@ from pir.dialects import (  # noqa: F401  (importing a module enters its ops in 
     constant,
     control,
     conv,
+    effects,
     elementwise,
     factorisation,
     index,

@@ -71,6 +71,8 @@ class Op(IRDLOperation, metaclass=_OpClass):
     """Made by the compiler for itself: it is no part of the stable text format."""
     BARRIER: ClassVar[bool] = False
     """Passes must not merge it with its twin, fold it, or move it out of a loop."""
+    EFFECT: ClassVar[bool] = False
+    """It has no results, and is there for what it does. Passes must neither drop it, nor move it."""
     FLAT: ClassVar[bool] = False
     """Its gradient is zero wherever it has one, as that of `floor` is."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, OpResult, SSAValue, SSAValues
 from xdsl.irdl import (
     irdl_op_definition,
     lazy_traits_def,
@@ -215,6 +215,20 @@ def walk(block: Block) -> Iterator[Op]:
         if op.regions and is_control(op):
             for inner in reversed(op.blocks):
                 pending += ops_of(inner)[::-1]
+
+
+def has_effects(op: Op) -> bool:
+    """Whether `op` has an effect, or is an If or a While around one that does."""
+    return op.EFFECT or (is_control(op) and any(inner.EFFECT for block in op.blocks for inner in walk(block)))
+
+
+def add_result(op: Op, type_: Type, yielded: Sequence[SSAValue]) -> OpResult:
+    """Gives an If or a While one more result, for which each region yields its entry of `yielded`."""
+    for block, value in zip(op.blocks, yielded, strict=True):
+        end = terminator(block)
+        end.operands = [*end.operands, value]
+    op.results = SSAValues([*op.results, result := OpResult(type_.attribute, op, len(op.results))])
+    return result
 
 
 def blocks_under(block: Block) -> list[Block]:

@@ -12,15 +12,18 @@ from xdsl.ir import Block, SSAValue
 
 from pir.dialects.base import CompositeOp, Ints, Op, TensorOp
 from pir.dialects.constant import ANONYMOUS_PREFIX, ConstantOp, WeightOp, constant_of
-from pir.dialects.control import IfOp, ProgramOp, ReturnOp, WhileOp, YieldOp, is_control
+from pir.dialects.control import IfOp, ProgramOp, ReturnOp, WhileOp, YieldOp, has_effects, is_control
+from pir.dialects.effects import AssignOp, CurrentOp, SendOp
 from pir.dialects.evaluate import evaluate
 from pir.dialects.names import set_hint as set_hint
 from pir.dialects.program import Module
 from pir.dialects.shape import RefineOp
+from pir.dialects.state import gather_assigns
 from pir.dialects.types import I64, TensorType, Type, accepts, as_dtype, join, tensor_type, type_of
 from pir.dialects.value import Axes, Value
 from pir.dialects.verify import check_count, check_depth, verify
 from pir.errors import NOWHERE, PirError, Place, VerifyError
+from pir.items import flattened
 
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
@@ -43,6 +46,7 @@ class Graph:
         self._constants: dict[tuple[TensorType, bytes], ConstantOp] = {}
         self._anonymous: dict[str, WeightOp] = {}
         self._count = 0
+        self._has_state = False
         self.scopes = [self.root]
         """The blocks that are being built, from the outermost in."""
 
@@ -203,6 +207,43 @@ class Graph:
             self.root.insert_op_before(op, self.root.first_op)
         return op
 
+    # Effects
+
+    def send(self, item: Any) -> None:
+        """Hands `item` to the caller of `stream`, as Python's `yield` does: a tensor, or tuples, lists and dicts of them."""
+        with self.located(self.place):
+            tensors, form = flattened(item)
+            self.emit_all(SendOp, *tensors, form=form)
+
+    def state(self, name: str, value: Any) -> Value:
+        """A weight that is meant to be assigned, and so is never folded. It is the value with which the run starts."""
+        self._named_weight(weight := self.weight(name, value)).trainable = True
+        return weight
+
+    def assign(self, weight: Value, x: Any) -> None:
+        """Gives a weight a new value, which `current` reads from here on, and which it keeps if the run succeeds."""
+        op = self._named_weight(weight)
+        x = self.value(x, np.result_type(weight.dtype, x) if type(x) in (bool, int, float) else None)
+        if not isinstance(x.type, TensorType) or x.dtype != weight.dtype:
+            raise self.error(f"the weight is a {op.type}, but is given a {x.type}; cast it")
+        sizes = zip(x.shape, weight.shape, strict=False) if x.ranked else ()
+        if (x.ranked and x.rank != weight.rank) or any(size not in (None, wanted) for size, wanted in sizes):
+            raise self.error(f"the weight is a {op.type}, but is given a {x.type}; its shape cannot change")
+        op.trainable = self._has_state = True
+        self.emit_all(AssignOp, weight, self.narrowed(x, op.type))
+
+    def current(self, weight: Value) -> Value:
+        """What the run has last assigned to a weight; until then, the weight."""
+        self._named_weight(weight)
+        self._has_state = True
+        return self.emit(CurrentOp, weight)
+
+    def _named_weight(self, weight: Any) -> WeightOp:
+        op = self.value(weight).op if isinstance(weight, Value) else None
+        if not isinstance(op, WeightOp) or op.anonymous:
+            raise self.error("expected a weight, as Builder.state gives it, and not a value that is computed from one")
+        return op
+
     # Arguments
 
     def size_value(self, size: Any) -> Value:
@@ -287,6 +328,8 @@ class Graph:
     def finish(self, outputs: Sequence[tuple[str, Any]]) -> Module:
         """Ends the program with these outputs, drops the ops and weights that nothing uses, and verifies it."""
         self.emit_all(ReturnOp, *(x for _, x in outputs), names=tuple(name for name, _ in outputs))
+        if self._has_state:
+            gather_assigns(self.root)
         settings = {"names": tuple(name for name, _ in self._inputs), "dims": tuple(dims for _, dims in self._inputs)}
         op = ProgramOp.make([], settings, self.place, [self.root])
         verify(op, fresh=True)
@@ -296,12 +339,12 @@ class Graph:
 
 
 def sweep(block: Block) -> None:
-    """Erases the ops whose results nothing uses. Named weights stay, so that they can be asked for."""
+    """Erases the ops that have no effect, and whose results nothing uses. Named weights stay, so that they can be asked for."""
     op = cast(Op, block.last_op).prev_op
     while op is not None:
         previous = op.prev_op
         named = isinstance(op, WeightOp) and not op.anonymous
-        if not named and not any(result.uses for result in op.results):
+        if not named and not any(result.uses for result in op.results) and not has_effects(op):
             block.erase_op(op)
         elif is_control(op):
             for region in op.regions:

@@ -16,6 +16,7 @@ from pir.dialects import portable
 from pir.dialects.base import ops_of
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import ProgramOp, walk
+from pir.dialects.effects import first_send
 from pir.dialects.names import set_name
 from pir.dialects.types import ArrayType, Type, type_of
 from pir.errors import InputError
@@ -64,6 +65,11 @@ class Program:
     def outputs(self) -> list[Port]:
         end = self._op.end
         return [port_of(name, type_of(value)) for name, value in zip(end.names, end.operands, strict=True)]
+
+    @property
+    def streams(self) -> bool:
+        """Whether it sends items, and so is run with `stream`."""
+        return first_send(self._op.body) is not None
 
     @property
     def weights(self) -> Mapping[str, np.ndarray]:

@@ -13,6 +13,7 @@ from xdsl.utils.exceptions import VerifyException
 from pir.dialects.base import Op, ops_of
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import ProgramOp, RegionOp, TerminatorOp, captures, is_control
+from pir.dialects.effects import AssignOp, CurrentOp
 from pir.dialects.locations import place_of
 from pir.dialects.traits import undefined_use
 from pir.dialects.types import type_of
@@ -55,6 +56,9 @@ def _verify_block(block: Block, parent: RegionOp, depth: int, fresh: bool) -> No
     for op in ops_of(block):
         if isinstance(op, TerminatorOp) and (op is not block.last_op or not isinstance(op, parent.ENDS_IN)):
             raise misplaced(op, type(parent))
+        if isinstance(op, CurrentOp) or (isinstance(op, AssignOp) and depth):
+            advice = "carry the weight's value through each If and While, and assign it after them"
+            raise VerifyError(f"{op.name} cannot stand in a {parent.name}; {advice}", op.place)
         if isinstance(op, RegionOp):
             for inner in op.blocks:
                 _verify_block(inner, op, depth + is_control(op), fresh)

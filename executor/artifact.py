@@ -57,6 +57,12 @@ class Move(Record):
 
 
 @dataclass(eq=False)
+class Send(Record):
+    form: str
+    """How its inputs are nested in the item: see `pir.items`."""
+
+
+@dataclass(eq=False)
 class Branch(Record):
     then: Body
     otherwise: Body
@@ -79,6 +85,8 @@ class Call(Record):
     function: str
     results: tuple[tuple[np.dtype[Any], int | None], ...]
     """The dtype and the rank of each output. A tensor array has no rank."""
+    sends: bool
+    """Whether the function may stop half way, with an item for the caller."""
 
 
 @dataclass(eq=False)
@@ -128,6 +136,14 @@ class ErrorSite(NamedTuple):
     out_of_memory: bool = False
 
 
+class SendSite(NamedTuple):
+    """A point where machine code hands over an item."""
+
+    form: str
+    parts: tuple[tuple[np.dtype[Any], int | None], ...]
+    """The dtype and the rank of each. A tensor array has no rank."""
+
+
 class Host(NamedTuple):
     """What machine code assumes of the machine."""
 
@@ -147,6 +163,7 @@ class MachineCode:
     literals: list[Literal | None]
     """The table of arrays that the code reads."""
     sites: list[ErrorSite]
+    sends: list[SendSite]
     origins: list[Origin | None]
     is_parallel: bool
     arena_bytes: int
@@ -185,7 +202,10 @@ class Artifact:
     inputs: list[tuple[Port, int, Origin]]
     outputs: list[tuple[Port, int, Origin]]
     """Each with its slot."""
+    assigned: list[str]
+    """The weights that a run assigns. The last outputs are their new values, which the caller does not get."""
     body: Body
+    streams: bool
     slots: int
     on_device: frozenset[int]
     """The slots whose tensors are in the device's memory, and not the host's."""

@@ -92,7 +92,7 @@ class Compiled:
     @property
     def source(self) -> Source:
         """The program with its current weights."""
-        return self._source.with_weights({name: self.copy(x, HOST) for name, x in self._on_device.items()})
+        return self._source.with_weights({name: self.device.copy(x, HOST) for name, x in self._on_device.items()})
 
     @property
     def weight_table(self) -> WeightTable:
@@ -105,17 +105,15 @@ class Compiled:
         array = self._source.weights[name]
         return array if self.device.memory is HOST else self.device.place(array, self.device.memory)
 
-    def copy(self, array: Array, memory: Memory) -> Array:
-        copy = memory.xp.empty(array.shape, array.dtype.newbyteorder("="))
-        self.device.transfer(copy, array)
-        return copy
+    def train(self, arrays: Mapping[str, Array], given_away: Memory | None = None) -> None:
+        """Replaces trainable weights. Runs that have started keep the old arrays: nothing is written in place.
 
-    def train(self, arrays: Mapping[str, Array]) -> None:
-        """Replaces trainable weights. Runs that have started keep the old arrays: nothing is written in place."""
+        `given_away` is the memory that the arrays are in, if nobody else has them, so that they need no copy.
+        """
         frame, on_host, on_device = self.runner.arrays.copy(), {}, dict(self._on_device)
         for name, array in arrays.items():
             memories = dict.fromkeys(map(self.runner.memory_of, self._slots[name]) if self._slots[name] else [HOST])
-            copies = {memory: self.copy(array, memory) for memory in memories}
+            copies = {memory: array if memory is given_away else self.device.copy(array, memory) for memory in memories}
             for slot in self._slots[name]:
                 frame[slot] = copies[self.runner.memory_of(slot)]
             if HOST in copies:
@@ -129,6 +127,13 @@ class Compiled:
             source.weights,
             frame,
         )
+
+    def commit(self, results: list[Any]) -> list[Any]:
+        """Takes the new values of the assigned weights off a run's results, and gives the rest."""
+        if not (names := self.artifact.assigned):
+            return results
+        self.train(dict(zip(names, results[-len(names) :], strict=True)), self.device.memory)
+        return results[: -len(names)]
 
     def weight_arrays(self) -> list[Array]:
         """Each array that holds weights or constants, perhaps more than once, and no view of one."""

@@ -6,7 +6,8 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
@@ -18,11 +19,12 @@ from pir import forks
 from pir.errors import InputError, MemoryLimitError, RunError
 from pir.executor.compiled import Compiled, build, weight_bytes
 from pir.executor.options import Options
-from pir.executor.runtime.boundary import Named, as_array, check_names, check_shape
+from pir.executor.runtime.boundary import Named, as_array, check_names, check_shape, copied_in
 from pir.executor.runtime.memory import HOST
 from pir.executor.runtime.pool import Pool
 from pir.executor.runtime.pools import Pools
 from pir.executor.source import Source
+from pir.executor.turns import Turns
 from pir.executor.weights import Weights
 from pir.kernel import Array
 from pir.ports import Port
@@ -68,6 +70,7 @@ class Executable:
         self._pools = Pools(functools.partial(options.pool, options.memory_limit))
         self._weight_bytes: tuple[int, int] | None = None
         self._renewal = _Renewal()
+        self._turns = Turns() if program.artifact.assigned else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         source = self._compiled.source
@@ -80,13 +83,57 @@ class Executable:
 
     @property
     def outputs(self) -> list[Port]:
-        return [port for port, _, _ in self._compiled.artifact.outputs]
+        artifact = self._compiled.artifact
+        return [port for port, _, _ in artifact.outputs[: len(artifact.outputs) - len(artifact.assigned)]]
+
+    @property
+    def streams(self) -> bool:
+        """Whether the program sends items, and so is run with `stream`."""
+        return self._compiled.artifact.streams
 
     def run(self, inputs: Mapping[str, Any] | None = None, timeout: float | None = None) -> list[Any]:
         """Runs the program on inputs by name, and gives its outputs in order. `timeout` is in seconds."""
+        inputs = {} if inputs is None else inputs
+        _check_timeout(timeout)
+        if self._compiled.artifact.streams:
+            raise InputError("this program sends items as it runs: take them with `for item in exe.stream(inputs)`")
+        if self._turns is None:
+            return self._choose_and_run(inputs, timeout)
+        with self._turns.turn(timeout) as left:
+            return self._choose_and_run(inputs, left)
+
+    def stream(
+        self, inputs: Mapping[str, Any] | None = None, timeout: float | None = None
+    ) -> Generator[Any, None, list[Any]]:
+        """A generator of the items that the program sends, which returns its outputs. It runs only when asked for one.
+
+        The inputs are checked and copied at once. `timeout` counts the seconds of the run, and not those between items.
+        """
         inputs, compiled = {} if inputs is None else inputs, self._compiled
-        if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
-            raise InputError(f"timeout must be a number of seconds, not {timeout!r}")
+        _check_timeout(timeout)
+        if not compiled.artifact.streams:
+            raise InputError("this program sends no items: `exe.run(inputs)` gives its outputs")
+        return self._stream(copied_in(inputs, compiled.ports, compiled.device), timeout)
+
+    def _stream(self, inputs: Mapping[str, Any], timeout: float | None) -> Generator[Any, None, list[Any]]:
+        turns = self._turns
+        with turns.turn(timeout) if turns else nullcontext(timeout) as left:
+            compiled, pool, lock = self._compiled, self._pools.claim(), turns and turns.lock
+            try:
+                with closing(compiled.runner.stream(inputs, left, pool, compiled.options.check_leaks)) as items:
+                    while True:
+                        try:
+                            ready = [next(items)]
+                        except StopIteration as end:
+                            return compiled.commit(end.value)
+                        yield ready.pop()  # no name here keeps the item
+                        if turns:
+                            turns.take_up(lock)
+            finally:
+                self._pools.put_back(pool)
+
+    def _choose_and_run(self, inputs: Mapping[str, Any], timeout: float | None) -> list[Any]:
+        compiled = self._compiled
         if compiled.recipe and isinstance(inputs, Mapping) and (key := compiled.recipe.key(inputs)) is not None:
             return self._run_variant(key, inputs, timeout)
         if compiled.artifact.fitted is None:
@@ -103,7 +150,7 @@ class Executable:
             check_names(inputs, compiled.ports)
         pool = self._pools.claim()
         try:
-            return compiled.runner.run(inputs, timeout, pool, compiled.options.check_leaks)
+            return compiled.commit(compiled.runner.run(inputs, timeout, pool, compiled.options.check_leaks))
         finally:
             self._pools.put_back(pool)
 
@@ -158,7 +205,11 @@ class Executable:
         inputs = {} if inputs is None else inputs
         if not isinstance(repeat, Integral) or repeat < 1:
             raise InputError(f"repeat must be a positive integer, not {repeat!r}")
-        self.run(inputs, timeout)  # checks the call, and finds the variant and the fit that serve it
+        if self.streams or self._turns:  # a profile drops the items, and assigns nothing
+            check_names(inputs, self._compiled.ports)
+            _check_timeout(timeout)
+        else:
+            self.run(inputs, timeout)  # checks the call, and finds the variant and the fit that serve it
         with forks.GATE:
             from pir.executor.profiling import measure
         return measure(serving(self, inputs), inputs, repeat, timeout)
@@ -179,12 +230,12 @@ class Executable:
         return Weights(lambda: self._compiled, self._replace_weights)
 
     def _replace_weights(self, arrays: dict[str, Array]) -> None:
-        with self._renewal.lock:
+        with self._turns.turn() if self._turns else nullcontext(), self._renewal.lock:
             old = self._compiled
             if old.trainable.issuperset(arrays):
                 old.train(arrays)
             else:
-                source = old.source.with_weights({name: old.copy(array, HOST) for name, array in arrays.items()})
+                source = old.source.with_weights({name: old.device.copy(array, HOST) for name, array in arrays.items()})
                 self._compiled = build(source, old.options, old.fit)
             self._variants, self._weight_bytes = {}, None
 
@@ -196,6 +247,11 @@ class Executable:
             raise InputError(f"save takes the path of a file, not a {type(path).__name__}")
         with self._renewal.lock:
             pirc.save(self._compiled, Path(path).expanduser())
+
+
+def _check_timeout(timeout: Any) -> None:
+    if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
+        raise InputError(f"timeout must be a number of seconds, not {timeout!r}")
 
 
 class _Renewal:

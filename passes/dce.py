@@ -1,12 +1,12 @@
-"""Removes what the outputs do not depend on: ops, results of an If, loop values, and weights."""
+"""Removes what neither the outputs nor an effect depend on: ops, results of an If, loop values, and weights."""
 
 from __future__ import annotations
 
-from xdsl.ir import Block, BlockArgument, OpResult, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue
 
 from pir.dialects.base import Op, ops_of
 from pir.dialects.constant import WeightOp
-from pir.dialects.control import IfOp, WhileOp, terminator
+from pir.dialects.control import IfOp, WhileOp, is_control, terminator, walk
 from pir.dialects.program import Module
 from pir.passes.base import ProgramPass
 from pir.passes.rewrite import erase, keep_results
@@ -18,17 +18,33 @@ class DCEPass(ProgramPass):
     name = "pir-dce"
 
     def run(self, module: Module) -> None:
-        live, keys = _live_values(module), set[str]()
-        _sweep(module.body, live, keys)
+        effects = _with_effects(module.body)
+        live, keys = _live_values(module, effects), set[str]()
+        _sweep(module.body, live, effects, keys)
         for key in module.weights.keys() - keys:
             del module.weights[key]
 
 
-def _live_values(module: Module) -> set[SSAValue]:
+def _with_effects(root: Block) -> set[Operation]:
+    """The ops that have an effect, and each If and While around one."""
+    found: set[Operation] = set()
+    for op in walk(root):
+        inner: Operation | None = op if op.EFFECT else None
+        while inner is not None and inner not in found:
+            found.add(inner)
+            inner = parent if is_control(parent := inner.parent_op()) else None
+    return found
+
+
+def _live_values(module: Module, effects: set[Operation]) -> set[SSAValue]:
     """Works back from the outputs, so a loop value that feeds only itself is found dead."""
     live: set[SSAValue] = set()
     visited: set[Op] = set()
     pending: list[SSAValue] = list(module.op.end.operands)
+    for effect in effects:
+        pending += effect.operands[:1] if is_control(effect) else effect.operands
+        if isinstance(effect, WhileOp):
+            pending.append(terminator(effect.body).operands[0])
     while pending:
         if (value := pending.pop()) in live:
             continue
@@ -47,9 +63,9 @@ def _live_values(module: Module) -> set[SSAValue]:
     return live
 
 
-def _sweep(block: Block, live: set[SSAValue], keys: set[str]) -> None:
+def _sweep(block: Block, live: set[SSAValue], effects: set[Operation], keys: set[str]) -> None:
     for op in ops_of(block)[:-1]:
-        if live.isdisjoint(op.results):
+        if live.isdisjoint(op.results) and op not in effects:
             erase(op)
         elif isinstance(op, WeightOp):
             keys.add(op.key)
@@ -57,4 +73,4 @@ def _sweep(block: Block, live: set[SSAValue], keys: set[str]) -> None:
             if not live.issuperset(op.results):
                 keep_results(op, [result.index for result in op.results if result in live])
             for inner in op.blocks:
-                _sweep(inner, live, keys)
+                _sweep(inner, live, effects, keys)

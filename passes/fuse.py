@@ -20,7 +20,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from pir.dialects.base import Ints, Op, ops_of
 from pir.dialects.constant import ConstantOp, is_literal
-from pir.dialects.control import YieldOp, blocks_under, reads
+from pir.dialects.control import YieldOp, blocks_under, has_effects, reads
 from pir.dialects.conv import ConvOp
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.internal import FusedOp
@@ -100,6 +100,8 @@ class _BlockFusion:
         self.position: dict[Op, int] = {}
         self.last_allocation = -1
         """The position of the latest op that makes a large tensor and will not vanish into a later kernel."""
+        self.last_effect = -1
+        """No group reaches across this position, so that effects keep their order and wait for nothing."""
 
     def run(self) -> None:
         ops = ops_of(self.block)
@@ -131,11 +133,13 @@ class _BlockFusion:
                 group.domain = None  # single numbers are cheaper in registers, or on the host, than in a kernel
         if allocates(op) and not isinstance(op, ElementwiseOp):
             self.last_allocation = self.position[op]
+        if has_effects(op):
+            self.last_effect = self.position[op]
 
     def may_merge(self, producer: _Group, group: _Group, op: Op) -> bool:
         if producer.domain is None or group.domain is None or len(producer.ops) + len(group.ops) > MOST_OPS:
             return False
-        if producer.axes and group.axes and producer.axes != group.axes:
+        if producer.last < self.last_effect or (producer.axes and group.axes and producer.axes != group.axes):
             return False
         if group.anchored or (producer.anchored and (len(group.ops) > 1 or not isinstance(op, ElementwiseOp))):
             return False

@@ -6,7 +6,7 @@ from xdsl.ir import SSAValue
 
 from pir.dialects.base import LiteralOp, Op, ViewOp, ops_of
 from pir.dialects.constant import constant_of, is_literal
-from pir.dialects.control import WhileOp, block_of, walk
+from pir.dialects.control import WhileOp, block_of, has_effects, walk
 from pir.dialects.program import Module
 from pir.dialects.types import tensor_type
 from pir.passes.base import ProgramPass
@@ -25,11 +25,12 @@ class LICMPass(ProgramPass):
 
 
 def _invariants(loop: WhileOp) -> list[Op]:
-    """The ops that may run before the loop. One that can fail may only if the loop is sure to run."""
+    """The ops that may run before the loop. One that can fail may only if the loop is sure to run, and no effect comes first."""
     condition = constant_of(loop.operands[0])
     runs = condition is not None and condition.item()
     found: dict[Op, None] = {}
     for op in ops_of(loop.body):
+        runs = runs and not has_effects(op)
         fixed = all(block_of(value) is not loop.body or value.owner in found for value in op.operands)
         if fixed and is_movable(op) and (runs or not op.can_fail()):
             found[op] = None

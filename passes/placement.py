@@ -20,6 +20,7 @@ from pir.dialects.array import ArrayAddOp, ArrayOp
 from pir.dialects.base import LiteralOp, Op, TensorOp, ViewOp, ops_of
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import IfOp, ReturnOp, TerminatorOp, WhileOp, block_of, is_control, walk
+from pir.dialects.effects import AssignOp, SendOp
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.index import GatherOp, ScatterOp
 from pir.dialects.internal import FusedOp, ToDeviceOp, ToHostOp
@@ -181,7 +182,7 @@ class _Placer:
         there = op.operands[index] in self.found
         if _host_reads(op, index):
             return there
-        if isinstance(op, ReturnOp | MeasureOp):
+        if isinstance(op, ReturnOp | MeasureOp | SendOp | AssignOp):
             return False
         if is_control(op) or isinstance(op, TerminatorOp):
             return there != (_receiver(op, index) in self.found)

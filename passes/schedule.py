@@ -1,7 +1,7 @@
 """Orders the independent ops of each block so as to lower the peak.
 
 A few orders are tried against the one that the block has, on a model of its memory. One is taken only if the model
-says that it holds less or copies less, and is worse in neither.
+says that it holds less or copies less, and is worse in neither. Nothing moves past an op with an effect.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from xdsl.ir import Block, SSAValue
 from pir.dialects.array import ArrayAddOp, ArrayCreateOp, ArrayEditOp
 from pir.dialects.base import Op, ViewOp, ops_of
 from pir.dialects.constant import is_literal
-from pir.dialects.control import IfOp, WhileOp, is_control
+from pir.dialects.control import IfOp, WhileOp, has_effects, is_control
 from pir.dialects.index import ScatterOp
 from pir.dialects.program import Module
 from pir.dialects.slicing import SetSliceOp
@@ -109,9 +109,11 @@ class _Model:
                 self.define(value, estimated_bytes(value))
         self.given = sum(storage.size for storage in self.storages.values())
         nodes: dict[object, _Node] = {}
+        fence: _Node | None = None
         for position, op in enumerate(ops):
-            values = liveness.reads(op)
-            producers = list(dict.fromkeys(nodes[v.owner] for v in values if v.owner in nodes))
+            values, is_fence = liveness.reads(op), has_effects(op)
+            before = self.nodes[fence.position if fence else 0 :] if is_fence else [fence] if fence else []
+            producers = list(dict.fromkeys([*(nodes[v.owner] for v in values if v.owner in nodes), *before]))
             node = nodes[op] = _Node(op, position, producers, self.of(values))
             for storage in node.reads:
                 storage.readers.append(node)
@@ -126,6 +128,7 @@ class _Model:
                 held += producer.made
             node.need = max(node.need, held + node.made + node.inner)
             self.nodes.append(node)
+            fence = node if is_fence else fence
 
     def of(self, values: Sequence[SSAValue]) -> list[_Storage]:
         return list(dict.fromkeys(self.storages[value] for value in values if value in self.storages))

@@ -11,7 +11,7 @@ from xdsl.ir import Block, SSAValue
 
 from pir.dialects.base import LiteralOp, Op, ViewOp, ops_of
 from pir.dialects.constant import is_literal
-from pir.dialects.control import IfOp, block_of, is_control, reads
+from pir.dialects.control import IfOp, block_of, has_effects, is_control, reads
 from pir.dialects.program import Module
 from pir.dialects.shape import MeasureOp
 from pir.dialects.types import ArrayType
@@ -56,8 +56,11 @@ def _targets(block: Block, ops: list[Op], staying: Collection[Op]) -> dict[Op, B
             region, user = user.parent, cast(Op, user.parent_op())
         return targets.get(user) or (region if isinstance(user, IfOp) else None)
 
+    effect_follows = False
     for op in reversed(ops):
-        if not isinstance(op, LiteralOp | MeasureOp) and op not in staying:
+        if has_effects(op):
+            effect_follows = True
+        elif not (isinstance(op, LiteralOp | MeasureOp) or op in staying or (effect_follows and op.can_fail())):
             found = {target_of(cast(Op, use.operation)) for result in op.results for use in result.uses}
             if len(found) == 1 and (branch := found.pop()) is not None:
                 targets[op] = branch

@@ -15,8 +15,10 @@ from xdsl.ir import Block, SSAValue
 from pir.builder import Builder
 from pir.dialects.base import Op, ops_of
 from pir.dialects.constant import ConstantOp
-from pir.dialects.control import ProgramOp, ReturnOp, captures, terminator
+from pir.dialects.control import ProgramOp, ReturnOp, captures, terminator, walk
+from pir.dialects.effects import AssignOp, CurrentOp, weight_of
 from pir.dialects.program import Module, Program
+from pir.dialects.state import assigned_in, thread_state
 from pir.dialects.value import Value
 from pir.dtypes import kind_of
 from pir.errors import InputError, suggestion
@@ -80,15 +82,30 @@ class GradientFunction:
             return [loss, *values_in(others)]
 
         block = b.region([x.type for x in given], forward)
+        touched = {op.key: op.result for op in map(weight_of, _state_under(block))}
+        entering = {key: b.current(*b.wrap([weight])).ssa for key, weight in touched.items()}
+        arguments = {x.ssa: argument for x, argument in zip(given, block.args, strict=True)}
         if self._owner is not None:  # the function reads the weights themselves
+            entering |= {key: arguments[weight] for key, weight in touched.items() if weight in arguments}
+        assigned, leaving = assigned_in(block), thread_state(block, entering)
+        terminator(block).operands = [*terminator(block).operands, *(leaving[key] for key in assigned)]
+        if self._owner is not None:
             for op in ops_of(block):
-                substitute(op, {x.ssa: argument for x, argument in zip(given, block.args, strict=True)})
+                substitute(op, arguments)
+            given = [*map(b.current, given)]
         module, closed = _isolated(b, block)
-        differentiate(module, module.op.names[: len(given)], self._value, self._others)
+        differentiate(module, module.op.names[: len(given)], self._value, others=True)
         outputs = inline(b, module.program(), [*given, *b.wrap(closed)])
+        for weight in reversed(assigned.values()):
+            b.assign(*b.wrap(weight.results), outputs.pop())
         loss, outputs = outputs[: self._value], outputs[self._value :]
         gradients = filled(variables, outputs)
         return [*loss, *(gradients[name] for name in self._names), *filled(others, outputs[len(given) :])]
+
+
+def _state_under(block: Block) -> list[SSAValue]:
+    """The weights that `block` assigns, or of which it reads the current value."""
+    return [op.weight for op in walk(block) if isinstance(op, AssignOp | CurrentOp)]
 
 
 def _variables(b: Builder, name: str, argument: Any) -> Any:

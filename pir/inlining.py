@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 from xdsl.ir import Block, SSAValue
 
 from pir.builder import Builder
 from pir.dialects.base import Op, ops_of
 from pir.dialects.constant import WeightOp, is_literal
-from pir.dialects.control import is_control
+from pir.dialects.control import is_control, walk
+from pir.dialects.effects import AssignOp
 from pir.dialects.names import set_name
 from pir.dialects.program import Program
 from pir.dialects.shape import RefineOp
@@ -19,9 +21,14 @@ from pir.errors import VerifyError
 
 
 def inline(b: Builder, program: Program, arguments: Sequence[Value]) -> list[Value]:
-    """The outputs of `program` for `arguments`, whose types its inputs must accept."""
+    """The outputs of `program` for `arguments`, whose types its inputs must accept.
+
+    It reads its weights as they are at the call, and its effects become the builder's.
+    """
     body = program._op.body
     twins: dict[SSAValue, SSAValue] = {old: x.ssa for old, x in zip(body.args, arguments, strict=True)}
+    weights = {op.result: b.shared.value(program, op) for op in walk(body) if isinstance(op, WeightOp)}
+    twins |= {old: (x if cast(WeightOp, x.op).anonymous else b.current(x)).ssa for old, x in weights.items()}
 
     def define(olds: Sequence[SSAValue], news: Sequence[SSAValue]) -> None:
         for old, new in zip(olds, news, strict=True):
@@ -31,9 +38,9 @@ def inline(b: Builder, program: Program, arguments: Sequence[Value]) -> list[Val
     def copy_ops(block: Block) -> list[Value]:
         *ops, end = ops_of(block)
         for op in ops:
-            if isinstance(op, WeightOp):
-                twins[op.result] = b.shared.value(program, op).ssa
-            else:
+            if isinstance(op, AssignOp):
+                b.assign(weights[op.weight], *b.wrap([twins[op.value]]))
+            elif not isinstance(op, WeightOp):
                 define(op.results, [x.ssa for x in b.insert(copy(op))])
         return b.wrap([twins[value] for value in end.operands])
 

@@ -17,7 +17,11 @@ every_sample = pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES)
 
 
 def test_every_op_has_a_sample():
-    public = {name for name, cls in OPS.items() if not (cls.INTERNAL or issubclass(cls, TerminatorOp | ProgramOp))}
+    public = {
+        name
+        for name, cls in OPS.items()
+        if not (cls.INTERNAL or cls.EFFECT or issubclass(cls, TerminatorOp | ProgramOp))
+    }
     assert public == {sample.op for sample in SAMPLES.values()}
 
 

@@ -9,10 +9,12 @@ from pir.dialects.base import Op
 from pir.dialects.constant import ConstantOp, WeightOp
 from pir.dialects.control import ProgramOp, walk
 from pir.dialects.conv import ConvolutionOp
+from pir.dialects.effects import first_send
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.program import Module
+from pir.dialects.state import assigns_to_outputs
 from pir.dialects.types import ArrayType, type_of
-from pir.executor.artifact import Artifact, Body, Bound, Branch, Call, Fit, Fitted, Loop, Move, Record
+from pir.executor.artifact import Artifact, Body, Bound, Branch, Call, Fit, Fitted, Loop, Move, Record, Send
 from pir.executor.compile.backend import Backend
 from pir.executor.compile.cpu import fallbacks, generate
 from pir.executor.compile.cpu.timing import TimerTable
@@ -24,6 +26,7 @@ from pir.executor.compile.instructions import (
     NativeInstruction,
     OpInstruction,
     Plan,
+    SendInstruction,
     WhileInstruction,
     YieldInstruction,
 )
@@ -60,13 +63,16 @@ class Lowered:
         """Takes `op` over."""
         self.module = module = Module(op, weights.arrays())
         self.backend, options = backend, backend.options
+        self.streams = first_send(module.body) is not None
+        has_fits = has_gradients(module) and not self.streams
+        self.assigned = [weight.key for weight in assigns_to_outputs(op)]
         self.ports = module.program().inputs, module.program().outputs
         trainable = {item.key for item in walk(module.body) if isinstance(item, WeightOp) and item.trainable}
         flipped = {name for name, entry in weights.entries.items() if entry.transposed}
         self.literals = Literals(module.weights, [name for name in weights if name not in trainable], flipped)
 
         limited = options.memory_limit is not None
-        self.fitter = Fitter(module, options, fit, tried) if limited and has_gradients(module) else None
+        self.fitter = Fitter(module, options, fit, tried) if limited and has_fits else None
         optimise(module, backend.target(), options.opt_level, options.inplace, limited, self.fitter)
         self.plan = lower(module, inplace=options.inplace and options.opt_level > 0)
         backend.group(module, self.plan)
@@ -93,7 +99,9 @@ def finish(lowered: Lowered) -> Compilation:
     artifact = Artifact(
         inputs=inputs,
         outputs=outputs,
+        assigned=lowered.assigned,
         body=body,
+        streams=lowered.streams,
         slots=len(slots),
         on_device=frozenset(slot for value, slot in slots.items() if value in lowered.backend.on_device),
         literals=literals,
@@ -126,6 +134,8 @@ class _Writer:
             return Bound(*slots.fields(instruction), step)
         if isinstance(instruction, YieldInstruction):
             return Move(*slots.fields(instruction))
+        if isinstance(instruction, SendInstruction):
+            return Send(*slots.fields(instruction), instruction.form)
         if isinstance(instruction, IfInstruction):
             then, otherwise = map(self.block, instruction.branches)
             return Branch(*slots.fields(instruction), then, otherwise)
@@ -135,7 +145,8 @@ class _Writer:
         if isinstance(instruction, NativeInstruction):
             types = map(type_of, instruction.outputs)
             results = tuple((t.dtype, None if isinstance(t, ArrayType) else len(t.shape)) for t in types)
-            return Call(*slots.fields(instruction), self.functions[instruction], results)
+            sends = any(isinstance(item, SendInstruction) for item in instruction.code.walk())
+            return Call(*slots.fields(instruction), self.functions[instruction], results, sends)
         assert isinstance(instruction, OpInstruction)
         self.ops.append(instruction.op)
         return slots.reference(instruction, len(self.ops) - 1)

@@ -59,6 +59,13 @@ class YieldInstruction(Instruction):
 
 
 @dataclass(eq=False)
+class SendInstruction(Instruction):
+    """Hands copies of its inputs to the caller, and waits there."""
+
+    form: str
+
+
+@dataclass(eq=False)
 class IfInstruction(Instruction):
     branches: Sequence[InstructionList] = field(kw_only=True)
 

@@ -8,6 +8,7 @@ from xdsl.ir import Block, SSAValue
 
 from pir.dialects.base import LiteralOp, Op, ops_of
 from pir.dialects.control import IfOp, TerminatorOp, WhileOp
+from pir.dialects.effects import SendOp
 from pir.dialects.graph import set_hint
 from pir.dialects.program import Module
 from pir.executor.compile.instructions import (
@@ -16,6 +17,7 @@ from pir.executor.compile.instructions import (
     InstructionList,
     OpInstruction,
     Plan,
+    SendInstruction,
     Values,
     WhileInstruction,
     YieldInstruction,
@@ -51,6 +53,8 @@ class _Lowering:
         releases = self.liveness.after[op]
         if isinstance(op, TerminatorOp):
             return YieldInstruction(op, inputs, targets, releases)
+        if isinstance(op, SendOp):
+            return SendInstruction(op, inputs, (), releases, op.form)
         if isinstance(op, IfOp):
             branches = [self.block(block, op.results) for block in op.blocks]
             return IfInstruction(op, inputs, op.results, releases, branches=branches)

@@ -108,7 +108,7 @@ def _is_ranked(value: SSAValue) -> bool:
 def _is_supported(instruction: Instruction) -> bool:
     op = instruction.op
     if not isinstance(instruction, OpInstruction):
-        return True
+        return not op.EFFECT
     return not instruction.grows and (has_kernel(op) or isinstance(op, ViewOp | DimOp | TransferOp | UnpinOp))
 
 

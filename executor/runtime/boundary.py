@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pir.dtypes import is_bfloat16, kind_of
-from pir.errors import InputError, suggestion
+from pir.errors import InputError, MemoryLimitError, suggestion
 from pir.executor.artifact import Origin
 from pir.executor.runtime.arrays import TensorArray, new_array
 from pir.executor.runtime.device import Device
@@ -104,13 +104,37 @@ def admit(
 
     if not port.is_array:
         return tensor(value)
-    if not isinstance(value, list | tuple):
-        raise InputError(f"input {port.name!r} is a sequence: give a list of arrays, not a {type(value).__name__}")
     items = new_array(frame.pool, port.dtype, memory, origin)
-    for item in map(tensor, value):
+    for item in map(tensor, _sequence(value, port)):
         items.append(item)
         item[1].release(frame.pool)
     return items, items
+
+
+def copied_in(inputs: Mapping[str, Any], ports: Sequence[Port], device: Device) -> dict[str, Any]:
+    """Checked copies, for a run during which the caller may go on to change its arrays."""
+    check_names(inputs, ports)
+    named: Named = {}
+
+    def copy(value: Any, port: Port) -> Array:
+        array = as_array(value, port, device)
+        check_shape(array.shape, port, named)
+        try:
+            return device.copy(array, HOST if isinstance(array, np.ndarray) else device.memory)
+        except MemoryError:
+            raise MemoryLimitError(f"out of memory: input {port.name!r} cannot be copied") from None
+
+    return {
+        port.name: [copy(item, port) for item in _sequence(value, port)] if port.is_array else copy(value, port)
+        for port in ports
+        for value in [inputs[port.name]]
+    }
+
+
+def _sequence(value: Any, port: Port) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        raise InputError(f"input {port.name!r} is a sequence: give a list of arrays, not a {type(value).__name__}")
+    return value
 
 
 def _copied(array: Array, form: Form, origin: Origin, device: Device, pool: Pool) -> Buffer:
@@ -173,6 +197,18 @@ def hand_over(frame: Frame, outputs: Sequence[tuple[int, Origin, Memory]], devic
         else:
             pool.detach(buffer)
     return results
+
+
+def copied_out(parts: Sequence[Array | TensorArray], device: Device, pool: Pool) -> list[Any]:
+    """Copies that are the caller's for good. Like outputs, they count toward the peak and the limit until they leave."""
+
+    def copy(array: Array) -> Array:
+        pool.charge(array.nbytes)
+        return device.copy(array, device.memory)
+
+    copies = [[*map(copy, part.tensors())] if isinstance(part, TensorArray) else copy(part) for part in parts]
+    pool.drop_scratch()
+    return copies
 
 
 def _about_fills(array: Array, buffer: Buffer) -> bool:

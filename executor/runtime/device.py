@@ -45,6 +45,12 @@ class Device:
         flags = array.flags
         return bool(flags.c_contiguous and flags.aligned and array.dtype.isnative)
 
+    def copy(self, array: Array, memory: Memory) -> Array:
+        """A row-major copy in `memory`, outside any pool."""
+        copy = memory.xp.empty(array.shape, array.dtype.newbyteorder("="))
+        self.transfer(copy, array)
+        return copy
+
     def transfer(self, out: Array, array: Array) -> None:
         """Copies between any two arrays of one shape, on the device or the host."""
         np.copyto(out, array)

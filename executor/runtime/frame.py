@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 from pir.errors import RunTimeoutError
@@ -30,6 +30,17 @@ class Frame:
             if owner.count <= 0:
                 owner.free(self.pool)
 
+    def take_condition(self, slot: int) -> bool:
+        holds: bool = self.arrays[slot].item()
+        self.release((slot,))
+        return holds
+
+    def move(self, sources: Iterable[int], targets: Iterable[int]) -> None:
+        arrays, owners = self.arrays, self.owners
+        for source, target in zip(sources, targets, strict=True):
+            arrays[target], owners[target] = arrays[source], owners[source]
+            arrays[source] = owners[source] = None
+
     def check_time(self) -> None:
         if self.deadline is not None and time.monotonic() > self.deadline:
             raise RunTimeoutError(f"the run timed out: it was stopped after {self.timeout:g} seconds")
@@ -37,3 +48,5 @@ class Frame:
 
 Step = Callable[[Frame], None]
 """An instruction, bound to its slots and its kernel."""
+Sender = Callable[[Frame], Generator[Any, None, None]]
+"""The same for an instruction that sends items."""

@@ -5,11 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from pir.errors import MemoryLimitError, PirError, RunError, VerifyError
-from pir.executor.artifact import Body, Branch, Loop, Move, Record
+from pir.executor.artifact import Body, Branch, Label, Loop, Move, Record
 from pir.executor.runtime.frame import Frame, Step
 
 Observer = Callable[[Record, Step], Step]
 """Wraps each step as it is bound."""
+FAILURES = (PirError, MemoryError)
+
+
+def located(error: PirError | MemoryError, label: Label) -> PirError:
+    """The error, with the op and the place of the instruction that it came from, unless it has a place already."""
+    if not isinstance(error, PirError):
+        return MemoryLimitError(f"{label.op}: out of memory", label.place)
+    if error.place:
+        return error
+    return (RunError if isinstance(error, VerifyError) else type(error))(f"{label.op}: {error.message}", label.place)
 
 
 class Interpreter:
@@ -33,14 +43,8 @@ class Interpreter:
                     for step in bound:
                         frame.check_time()
                         step(frame)
-            except PirError as error:
-                if error.place:
-                    raise
-                op, place = labels[step]
-                kind = RunError if isinstance(error, VerifyError) else type(error)
-                raise kind(f"{op}: {error.message}", place) from None
-            except MemoryError:
-                raise MemoryLimitError(f"{labels[step].op}: out of memory", labels[step].place) from None
+            except FAILURES as error:
+                raise located(error, labels[step]) from None
 
         return run
 
@@ -82,22 +86,14 @@ class Interpreter:
     def _loop(self, loop: Loop) -> Step:
         enter, body, releases = self._move(loop.enter), self.block(loop.body), loop.releases
         condition, *carried = loop.enter.outputs
-        moves = list(zip(carried, loop.outputs, strict=True))
 
         def step(frame: Frame) -> None:
             if loop.shortcut and loop.shortcut(frame):
                 return
-            arrays, owners = frame.arrays, frame.owners
             enter(frame)
-            while True:
-                again = arrays[condition].item()
-                frame.release((condition,))
-                if not again:
-                    break
+            while frame.take_condition(condition):
                 body(frame)
-            for source, target in moves:
-                arrays[target], owners[target] = arrays[source], owners[source]
-                arrays[source] = owners[source] = None
+            frame.move(carried, loop.outputs)
             frame.release(releases)
 
         return step

@@ -20,9 +20,11 @@ class Header:
 class Context:
     """The state of the native calls of one pool."""
 
-    LIVE, PEAK, THREADS, FUEL, SITE, CALLBACK, THREAD_STATE, POISON, FAULT, ASKED_AT, SCRATCH, BORROWED = range(12)
+    LIVE, PEAK, THREADS, FUEL, SITE, CALLBACK, THREAD_STATE, POISON, FAULT, ASKED_AT, SCRATCH, FIBER, BORROWED = range(
+        13
+    )
     """`SCRATCH` is the products' block, or null. `BORROWED` is a header whose count is never 1, for storage that is not
-    the pool's."""
+    the pool's. `FIBER` is the `Request` record of a call that runs on a stack of its own, or null."""
     STASH = BORROWED + Header.WORDS
     """Lists of free blocks, by a hash of their size."""
     DETAILS = STASH + STASH_LISTS
@@ -42,6 +44,14 @@ class Timer:
     """The totals of one instruction. After them come the sizes of its last call."""
 
     NANOSECONDS, READINGS, CALLS, OPERATIONS, BYTES, SIZES = range(6)
+
+
+class Request:
+    """What a call on a stack of its own wants when it stops, and what it needs to switch stacks."""
+
+    KIND, FIRST, SECOND, ANSWER, SWITCH, OWN, CALLER, WORDS = range(8)
+    DONE, ASK, ITEM = range(3)
+    """The kinds. `ASK` has the arguments of the stash; `ITEM` has the number of a send, and the address of its parts."""
 
 
 class NumPyArray:

@@ -43,8 +43,11 @@ class Pools:
             self._idle += pools
 
     def after_fork(self) -> None:
-        """The runs of the parent's other threads will never end here, so what they hold is freed."""
+        """The runs of the parent's other threads will never end here, so what they hold is freed.
+
+        A stream that waits between items has no thread, and can go on.
+        """
         for pool in self.all.copy():
-            if pool not in self._idle and pool.thread != threading.get_ident():
+            if pool.thread not in (None, threading.get_ident()):
                 self.all.remove(pool)
                 pool.abandon()

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+import threading
+import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +16,12 @@ from pir.executor.runtime.boundary import Named, admit, hand_over
 from pir.executor.runtime.cpu.call import NativeProgram
 from pir.executor.runtime.cpu.library import Linker
 from pir.executor.runtime.device import Device
-from pir.executor.runtime.frame import Frame, Step
+from pir.executor.runtime.frame import Frame, Sender, Step
 from pir.executor.runtime.interpreter import Interpreter, Observer
 from pir.executor.runtime.leaks import leak_error
 from pir.executor.runtime.memory import HOST, Memory
 from pir.executor.runtime.pool import Pool
+from pir.executor.runtime.streaming import StreamingInterpreter
 from pir.executor.runtime.values import BORROWED
 from pir.kernel import Array
 from pir.weights import Layout, Panels, Weight, WeightRef, WeightTable
@@ -55,7 +59,7 @@ class Runner:
         native = None
         if code := artifact.code:
             literals = [literal and self._array(literal) for literal in code.literals]
-            native = NativeProgram(code, literals, device.threads, services.link)
+            native = NativeProgram(code, literals, device, services.link)
 
         def kernel(record: Record) -> Step:
             if isinstance(record, Bound):
@@ -65,7 +69,14 @@ class Runner:
             assert isinstance(record, Call) and native
             return native.step(record)
 
-        self._body = Interpreter(kernel, services.observer).block(artifact.body)
+        def sender(record: Record) -> Sender | None:
+            return native.sender(record) if native and isinstance(record, Call) and record.sends else None
+
+        if artifact.streams:
+            interpreter = StreamingInterpreter(kernel, sender, device, services.observer)
+            self._body, self._sender = interpreter.block(artifact.body), interpreter.sending_block(artifact.body)
+        else:
+            self._body = Interpreter(kernel, services.observer).block(artifact.body)
 
     def memory_of(self, slot: int) -> Memory:
         return self.device.memory if slot in self.artifact.on_device else HOST
@@ -78,21 +89,64 @@ class Runner:
         return forms[layout] if isinstance(layout, Panels) else layout.on(forms[None])
 
     def run(self, inputs: Mapping[str, Any], timeout: float | None, pool: Pool, check_leaks: bool) -> list[Any]:
+        """The outputs, and then the new values of the assigned weights. Items are dropped."""
         device, frame = self.device, Frame(self.arrays.copy(), self.owners.copy(), pool, timeout)
         try:
             pool.start()
             pool.slots = frame.arrays, frame.owners
             with device.running(pool):
-                named: Named = {}
-                for port, slot, origin, memory in self.inputs:
-                    handle = admit(inputs[port.name], port, origin, memory, named, device, frame)
-                    frame.arrays[slot], frame.owners[slot] = handle
+                self._admit(inputs, frame)
                 self._body(frame)
                 outputs = hand_over(frame, self.outputs, device)
             if pool.live and check_leaks:
                 raise leak_error(pool.held())
             return outputs
         except BaseException:
+            pool.reclaim()
+            raise
+        finally:
+            pool.slots = ()
+
+    def _admit(self, inputs: Mapping[str, Any], frame: Frame) -> None:
+        named: Named = {}
+        for port, slot, origin, memory in self.inputs:
+            handle = admit(inputs[port.name], port, origin, memory, named, self.device, frame)
+            frame.arrays[slot], frame.owners[slot] = handle
+
+    def stream(
+        self, inputs: Mapping[str, Any], timeout: float | None, pool: Pool, check_leaks: bool
+    ) -> Generator[Any, None, list[Any]]:
+        """Gives the items, and returns what `run` does. Between items, the clock stops and the device is left."""
+        device, frame = self.device, Frame(self.arrays.copy(), self.owners.copy(), pool, timeout)
+        items = self._sender(frame)
+        try:
+            pool.start()
+            pool.slots = frame.arrays, frame.owners
+            with device.running(pool):
+                self._admit(inputs, frame)
+            while True:
+                with device.running(pool):
+                    if not (ready := [*itertools.islice(items, 1)]):
+                        outputs = hand_over(frame, self.outputs, device)
+                        break
+                paused, pool.thread = time.monotonic(), None
+                try:
+                    yield ready.pop()
+                except GeneratorExit:
+                    pool.thread, outputs = threading.get_ident(), []
+                    items.close()
+                    frame.release([slot for slot, owner in enumerate(frame.owners) if owner is not None])
+                    break
+                pool.thread = threading.get_ident()
+                if frame.deadline is not None:
+                    frame.deadline += time.monotonic() - paused
+            if pool.live and check_leaks:
+                raise leak_error(pool.held())
+            return outputs
+        except ReferenceError:  # the garbage collector is taking the stream and its pool together
+            return []
+        except BaseException:
+            items.close()
             pool.reclaim()
             raise
         finally:

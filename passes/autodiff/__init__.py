@@ -13,9 +13,11 @@ from pir.dialects.base import LiteralOp, ViewOp, ops_of
 from pir.dialects.bits import EntropyOp
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import ReturnOp, WhileOp, block_of, walk
+from pir.dialects.effects import first_send
 from pir.dialects.graph import set_hint
 from pir.dialects.program import Module
 from pir.dialects.shape import BroadcastOp, ReshapeOp, SqueezeOp, UnsqueezeOp
+from pir.dialects.state import assigns_to_outputs, outputs_to_assigns
 from pir.dialects.types import ArrayType, type_of
 from pir.dialects.value import Value
 from pir.dialects.verify import verify
@@ -37,20 +39,27 @@ def has_gradients(module: Module) -> bool:
 
 
 def differentiate(module: Module, wrt: Sequence[str], value: bool = False, others: bool = False) -> None:
-    """The outputs become: with `value` the loss; the gradients; and with `others` the old outputs after the first."""
+    """The outputs become: with `value` the loss; the gradients; and with `others` the old outputs after the first.
+
+    It assigns its weights as it did, and the gradients are for their values at the start of the run.
+    """
+    if send := first_send(module.body):
+        raise InputError("a stream has no gradient: differentiate the part that computes the loss", send.place)
     unfuse(module)
     _gather_literals(module)
+    assigned = assigns_to_outputs(module.op)
     variables = {name: _variable(module, name) for name in wrt}
     _hoist_views(module)
     _find_appends(module)
     end = module.op.end
-    if not end.operands or kind_of(type_of(end.operands[0]).dtype) != "f":
-        found = f"{end.names[0]!r} is a {type_of(end.operands[0])}" if end.operands else "the program has none"
+    count = len(end.operands) - len(assigned)
+    if not count or kind_of(type_of(end.operands[0]).dtype) != "f":
+        found = f"{end.names[0]!r} is a {type_of(end.operands[0])}" if count else "the program has none"
         raise InputError(f"the loss is the sum of the first output, which must be floating-point, but {found}")
     b = Counting(module)
     with b.ahead_of(end):
         loss = _total(b, b.of(end.operands[0])).ssa
-    after = list(zip(end.names, end.operands, strict=True))[1:] if others else []
+    after = list(zip(end.names, end.operands, strict=True))[1 if others else count :]
     _set_outputs(module, [("loss", loss), *after])
     prune(module.body)
     _mark_state(loss, [x for _, x in after])
@@ -65,6 +74,7 @@ def differentiate(module: Module, wrt: Sequence[str], value: bool = False, other
     outputs = [*[("loss", loss)] * value, *((PREFIX + name, gradients[name]) for name in wrt), *after]
     _set_outputs(module, _distinct(outputs))
     prune(module.body)
+    outputs_to_assigns(module.op, assigned)
     used = {op.key for op in ops_of(module.body) if isinstance(op, WeightOp)}
     module.weights = {key: array for key, array in module.weights.items() if key in used}
     verify(module.op)
@@ -102,6 +112,7 @@ def _gather_literals(module: Module) -> None:
     first = next(op for op in ops_of(module.body) if not isinstance(op, LiteralOp | EntropyOp))
     for op in list(walk(module.body)):
         if isinstance(op, WeightOp) and weights.setdefault(op.key, op) is not op:
+            weights[op.key].trainable |= op.trainable
             replace(op, weights[op.key].results)
         elif isinstance(op, LiteralOp | EntropyOp):
             move_before(op, first)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from xdsl.ir import Block, BlockArgument, OpResult, SSAValue, SSAValues
+from xdsl.ir import Block, BlockArgument, OpResult, SSAValue
 
 from pir.dialects.base import Op, ops_of
 from pir.dialects.constant import WeightOp, constant_of
-from pir.dialects.control import IfOp, WhileOp, is_control, terminator, walk
+from pir.dialects.control import IfOp, WhileOp, add_result, is_control, terminator, walk
 from pir.dialects.elementwise import AddOp, SubOp
-from pir.dialects.types import Type, tensor_type, type_of
+from pir.dialects.types import tensor_type, type_of
 from pir.dialects.value import Value
 from pir.passes.rewrite import erase, keep_results
 
@@ -73,15 +73,6 @@ def substitute(op: Op, new: Mapping[SSAValue, SSAValue]) -> None:
     for user in op.walk() if is_control(op) else [op]:
         if not new.keys().isdisjoint(user.operands):
             user.operands = [new.get(value, value) for value in user.operands]
-
-
-def add_result(op: Op, type_: Type, yielded: Sequence[SSAValue]) -> OpResult:
-    """Gives an If or a While one more result, for which each region yields its entry of `yielded`."""
-    for block, value in zip(op.blocks, yielded, strict=True):
-        end = terminator(block)
-        end.operands = [*end.operands, value]
-    op.results = SSAValues([*op.results, result := OpResult(type_.attribute, op, len(op.results))])
-    return result
 
 
 def carry(loop: WhileOp, starts: Sequence[Value]) -> list[Value]:

@@ -20,13 +20,12 @@ from typing import Any, Generic, TypeVar
 
 from xdsl.ir import SSAValue
 
-from pir.dialects.control import IfOp, terminator
+from pir.dialects.control import IfOp, add_result, terminator
 from pir.dialects.gradient import Part
 from pir.dialects.logic import AndOp, OrOp
 from pir.dialects.types import I64, ArrayType
 from pir.dialects.value import Value
 from pir.passes.autodiff.backward import Backward
-from pir.passes.autodiff.flow import add_result
 
 Amount = TypeVar("Amount", bound=Value | Part, covariant=True)
 

@@ -21,7 +21,7 @@ from xdsl.ir import Block, SSAValue
 from pir.dialects.array import ArrayEditOp, ArrayReadOp
 from pir.dialects.base import LiteralOp, Op, ops_of
 from pir.dialects.constant import constant_of, is_literal
-from pir.dialects.control import IfOp, WhileOp, block_of, blocks_under, captures, terminator
+from pir.dialects.control import IfOp, WhileOp, add_result, block_of, blocks_under, captures, terminator
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.program import Module
 from pir.dialects.types import SIZE, ArrayType, TensorType, join, type_of
@@ -30,7 +30,7 @@ from pir.dtypes import kind_of
 from pir.passes.autodiff import tapes
 from pir.passes.autodiff.activity import Certainty, active_values
 from pir.passes.autodiff.backward import Backward
-from pir.passes.autodiff.flow import add_result, advance, carry, counter_step, following, initial, reachable, sources
+from pir.passes.autodiff.flow import advance, carry, counter_step, following, initial, reachable, sources
 from pir.passes.autodiff.gradients import Sums
 from pir.passes.autodiff.reach import Gradient, Tally, always, chosen, cleaned, counted, evidence, shown
 from pir.passes.autodiff.residuals import Residuals

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,9 +58,18 @@ def on_host(output: Any) -> Any:
     return output if isinstance(output, np.ndarray) else output.get()
 
 
-def npz_writer(outputs: Sequence[Any], ports: Sequence[Port]) -> Writer:
+def item_parts(name: str, item: Any) -> Iterator[tuple[str, np.ndarray]]:
+    """The arrays and strings in an item, each named by its path: `item3.loss`."""
+    if isinstance(item, dict | tuple | list):
+        for key, part in item.items() if isinstance(item, dict) else enumerate(item):
+            yield from item_parts(f"{name}.{key}", part)
+    elif item is not None:
+        yield name, np.array(item) if isinstance(item, str) else on_host(item)
+
+
+def npz_writer(outputs: Sequence[Any], ports: Sequence[Port], items: Mapping[str, np.ndarray]) -> Writer:
     """Names the outputs out0, out1, ... An empty sequence is stored as an array of length 0."""
-    arrays = {}
+    arrays: dict[str, Any] = dict(items)
     for index, (output, port) in enumerate(zip(outputs, ports, strict=True)):
         if not port.is_array:
             arrays[f"out{index}"] = output

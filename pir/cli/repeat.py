@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from typing import Any
 
 from pir.errors import LeakError
@@ -15,11 +15,14 @@ from pir.executor.runtime.pool import Pool
 from pir.executor.runtime.values import Buffer
 from pir.units import format_bytes
 
+Take = Callable[[str, Any], None]
+"""Gets the name of an item, and the item."""
+
 
 def run_repeats(
-    exe: Executable, inputs: Mapping[str, Any], count: int, timeout: float | None
+    exe: Executable, inputs: Mapping[str, Any], count: int, timeout: float | None, take: Take = lambda *_: None
 ) -> tuple[list[Any], list[float]]:
-    """The outputs of the last run, and the seconds that each took."""
+    """The outputs of the last run, and the seconds that each took. `take` gets the items of the last as they come."""
     outputs: list[Any] = []
     seconds: list[float] = []
     compiled, pools = parts_of(exe)
@@ -28,11 +31,28 @@ def run_repeats(
         for done in repeats:
             outputs.clear()
             start = time.perf_counter()
-            outputs = exe.run(inputs, timeout)
-            seconds.append(time.perf_counter() - start)
+            if exe.streams:
+                outputs, taking = _drained(exe.stream(inputs, timeout), take if done == count else lambda *_: None)
+            else:
+                outputs, taking = exe.run(inputs, timeout), 0
+            seconds.append(time.perf_counter() - start - taking)
             if compiled.options.check_leaks:
                 watch.after(done)
     return outputs, seconds
+
+
+def _drained(stream: Generator[Any, None, list[Any]], take: Take) -> tuple[list[Any], float]:
+    """The outputs, and the seconds that were spent in `take`."""
+    number, seconds = 0, 0.0
+    with closing(stream):
+        while True:
+            try:
+                item = next(stream)
+            except StopIteration as end:
+                return end.value, seconds
+            start = time.perf_counter()
+            take(f"item{number}", item)
+            number, seconds = number + 1, seconds + time.perf_counter() - start
 
 
 @contextmanager

@@ -8,12 +8,13 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from pir.api import build, load
-from pir.cli.arrays import npz_writer, on_host
+from pir.cli.arrays import item_parts, npz_writer, on_host
 from pir.cli.compiling import add_options, checked, count, given_options
 from pir.cli.inputs import gather_inputs
-from pir.cli.listing import output_lines
+from pir.cli.listing import output_lines, tensor_line
 from pir.cli.repeat import run_repeats
 from pir.cli.shell import PROGRAM_HELP, Parser, guarded, printable
 from pir.executor import pirc
@@ -47,7 +48,15 @@ def _run(args: argparse.Namespace) -> int:
         start = time.perf_counter()
         exe = build(program, Options(**given_options(args)))
         compile_seconds = time.perf_counter() - start
-    outputs, run_seconds = run_repeats(exe, inputs, args.repeat, args.timeout)
+    items: dict[str, Any] = {}
+
+    def take(name: str, item: Any) -> None:
+        if args.output:
+            return items.update(item_parts(name, item))
+        for part in item_parts(name, item):
+            print(printable(tensor_line(*part)), flush=True)
+
+    outputs, run_seconds = run_repeats(exe, inputs, args.repeat, args.timeout, take)
     outputs, code = on_host(outputs), parts_of(exe)[0].artifact.code
     stats = asdict(exe.memory_stats()) | {
         "arena_bytes": code.arena_bytes if code else 0,
@@ -60,7 +69,7 @@ def _run(args: argparse.Namespace) -> int:
     files: dict[Path, Writer] = {}
     lines: list[str] = []
     if args.output:
-        files[args.output] = npz_writer(outputs, exe.outputs)
+        files[args.output] = npz_writer(outputs, exe.outputs, items)
     else:
         lines += output_lines(outputs, exe.outputs)
     if args.stats:

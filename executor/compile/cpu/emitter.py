@@ -15,7 +15,7 @@ from pir.dialects.sizes import Sizes, Spec, dense_strides, known
 from pir.dialects.types import BOOL, I64, DType, tensor_type
 from pir.dtypes import named, spelling
 from pir.executor import cache
-from pir.executor.artifact import ErrorSite, Hole, Literal, Origin
+from pir.executor.artifact import ErrorSite, Hole, Literal, Origin, SendSite
 from pir.executor.compile import arena
 from pir.executor.compile.arena import Lifetime
 from pir.executor.compile.cpu.code import PTR, Function, Int, Unit, Val, tree_map
@@ -52,6 +52,7 @@ class Shared:
         """The kinds of product, by name."""
         self.sites: dict[ErrorSite, int] = {}
         """The number of each, from 1."""
+        self.sends: dict[SendSite, int] = {}
         self.origins: dict[Origin | None, int] = {None: 0}
         self.table: dict[Literal, int] = {}
         """The number of each array that the code may read."""

@@ -67,6 +67,7 @@ class Generated:
             objects=objects[len(common) :],
             literals=[literal if i in shared.read_literals else None for literal, i in shared.table.items()],
             sites=list(shared.sites),
+            sends=list(shared.sends),
             origins=list(shared.origins),
             is_parallel=shared.parallel,
             arena_bytes=largest.arena_bytes,

@@ -19,7 +19,8 @@ from pir.dialects.internal import UnpinOp
 from pir.dialects.shape import BroadcastOp, TransposeOp
 from pir.dialects.sizes import dense_strides, is_
 from pir.dialects.slicing import SliceOp
-from pir.dialects.types import I64, tensor_type
+from pir.dialects.types import I64, tensor_type, type_of
+from pir.executor.artifact import SendSite
 from pir.executor.compile import arena
 from pir.executor.compile.cpu import moves
 from pir.executor.compile.cpu.code import PTR, Int, Unit, Val
@@ -34,10 +35,11 @@ from pir.executor.compile.instructions import (
     InstructionList,
     NativeInstruction,
     OpInstruction,
+    SendInstruction,
     WhileInstruction,
     YieldInstruction,
 )
-from pir.executor.runtime.layout import Context, Header, NumPyArray
+from pir.executor.runtime.layout import WORD, Context, Header, NumPyArray, Request
 
 SMALL = 16 << 10
 """Temporaries up to this size always go into the arena."""
@@ -106,6 +108,7 @@ class Region(OpEmitter):
 
         self.context[Context.THREAD_STATE] = f.call("PyEval_SaveThread", PTR)
         dying = set(instruction.releases)
+        self.lent = set(instruction.inputs) - dying
         for index, value in enumerate(instruction.inputs):
             x = self._input(value, self.io.pointer(2 * index), self.io.pointer(2 * index + 1))
             if isinstance(x, Tensor) and in_register(value) and value not in dying:
@@ -113,7 +116,7 @@ class Region(OpEmitter):
             self.define(value, x)
         # The inputs' NumPy arrays have been read by now: Python may drop them when it is first asked for a block.
         size = Val(f, "<arena>", I64)
-        block = f.branch(size > 0, lambda: self.take(size, None), lambda: self.borrowed)
+        block = self.arena_block = f.branch(size > 0, lambda: self.take(size, None), lambda: self.borrowed)
         f.lines.append(f"{self.arena.ref} = getelementptr i8, {block.pointer(Header.DATA)}, i64 0")
         self.last_product = next(filter(_has_product, reversed(instruction.code.instructions)), None)
         self.block(instruction.code)
@@ -122,13 +125,16 @@ class Region(OpEmitter):
             for item in self._output(value):
                 self.io[word] = item
                 word += 1
-        with f.when(size > 0):
-            f.call("pir_release", None, self.context, block)
+        self._release_arena()
         f.lines.append("br label %exit")
         f.start("exit")
         f.call("PyEval_RestoreThread", None, self.context.pointer(Context.THREAD_STATE))
         self.is_hot = self.loop is not None and len(f.lines) < OPTIMISED_LINES
         self.finish()
+
+    def _release_arena(self) -> None:
+        with self.f.when(Val(self.f, "<arena>", I64) > 0):
+            self.f.call("pir_release", None, self.context, self.arena_block)
 
     def arena_wastes_memory(self) -> bool:
         if all(life.size <= SMALL for life in self.in_arena):
@@ -161,6 +167,37 @@ class Region(OpEmitter):
         self.shared.orders[value] = x.dense_order()
         return [self.owner_of(x), x.data, *x.shape, *(stride * x.dtype.itemsize for stride in x.strides)]
 
+    def _send(self, instruction: SendInstruction) -> None:
+        """Tells Python where the item's parts lie, and stops until it has copied them and is asked for more."""
+        f, words, parts = self.f, list[Any](), []
+        for index, value in enumerate(instruction.inputs):
+            if is_array(value):
+                words.append(self.get(value))
+                parts.append((type_of(value).dtype, None))
+            else:
+                x = self.tensor(value, cell=index)
+                words += (x.data, *x.shape, *(stride * x.dtype.itemsize for stride in x.strides))
+                parts.append((x.dtype, len(x.shape)))
+        record = self.cell("item", WORD * max(1, len(words)))
+        for index, word in enumerate(words):
+            record[index] = word
+        number = self.shared.sends.setdefault(SendSite(instruction.form, tuple(parts)), len(self.shared.sends))
+        address = f.convert("ptrtoint", record, I64)
+        with f.when(f.call("pir_suspend", I64, self.context, Request.ITEM, number, address) == 0, rare=True):
+            self._release_all()
+            self.fail_if(True)
+        self.forget(instruction.releases)
+
+    def _release_all(self) -> None:
+        """For a stream that is closed: each reference is given up in the ordinary way, so the leak check still counts."""
+        for value, x in self.values.items():
+            if isinstance(x, Tensor) and value not in self.lent:
+                self.drop(x)
+            elif is_array(value) and value not in self.lent:
+                self.f.call("pir_array_release", None, self.context, x)
+        self.f.call("pir_scratch", PTR, self.context, 0)
+        self._release_arena()
+
     # Control flow
 
     def block(self, region: InstructionList) -> list[Operand]:
@@ -175,6 +212,8 @@ class Region(OpEmitter):
                 kernel = kernel_for(type(instruction.op))
                 assert kernel
                 self.emit(instruction, kernel.write)
+            elif isinstance(instruction, SendInstruction):
+                self._send(instruction)
             else:
                 assert isinstance(instruction, IfInstruction | WhileInstruction)
                 results = self._if(instruction) if isinstance(instruction, IfInstruction) else self._while(instruction)

@@ -14,7 +14,7 @@ from pir.dialects.types import I32, I64
 from pir.executor.compile.cpu import team
 from pir.executor.compile.cpu.code import PTR, SHARED, Function, Int, Unit, Val
 from pir.executor.runtime import array_rules
-from pir.executor.runtime.layout import STASH_LISTS, WORD, Context, Header
+from pir.executor.runtime.layout import STASH_LISTS, WORD, Context, Header, Request
 from pir.executor.runtime.pool import CheckedPool
 from pir.ownership import ALIGNMENT, in_steps, size_class
 
@@ -32,10 +32,24 @@ def _stash_list(context: Val, size: Val) -> Val:
     return context.at(Context.STASH + size // ALIGNMENT % STASH_LISTS)
 
 
+def _define_suspend(unit: Unit) -> None:
+    """Switches from a fiber back to Python, with a request. Gives the answer, perhaps in another thread."""
+    f = Function(unit, "pir_suspend", [PTR, I64, I64, I64], I64)
+    context, kind, first, second = f.arguments
+    request = context.pointer(Context.FIBER)
+    request[Request.KIND], request[Request.FIRST], request[Request.SECOND] = kind, first, second
+    f.call("PyEval_RestoreThread", None, context.pointer(Context.THREAD_STATE))
+    f.call_address(*map(request.pointer, (Request.SWITCH, Request.OWN, Request.CALLER)))
+    context[Context.THREAD_STATE] = f.call("PyEval_SaveThread", PTR)
+    f.leave(request[Request.ANSWER])
+
+
 def _define_ask(unit: Unit) -> None:
     """Calls the stash. Gives 0 if that raised."""
     f = Function(unit, "pir_ask", [PTR, I64, I64], I64)
     context, size, origin = f.arguments
+    with f.when(context[Context.FIBER] != 0):  # Python must run on its thread's own stack
+        f.leave(f.call("pir_suspend", I64, context, Request.ASK, size, origin))
     unit.globals.append('@two_integers = private constant [3 x i8] c"LL\\00"')
     f.call("PyEval_RestoreThread", None, context.pointer(Context.THREAD_STATE))
     callback, format_ = context.pointer(Context.CALLBACK), Val(f, "@two_integers", PTR)
@@ -168,6 +182,7 @@ def _leave_if_null(f: Function, header: Val) -> None:
 @functools.cache
 def text() -> str:
     unit = Unit()
+    _define_suspend(unit)
     for define in (_define_ask, _define_refuel, _define_poll, _define_take, _define_release, _define_scratch):
         define(unit)
     _define_arrays(unit)

@@ -14,6 +14,7 @@ from pir.dialects import array, conv
 from pir.dialects.base import Op, ViewOp
 from pir.dialects.bits import EntropyOp
 from pir.dialects.control import IfOp, TerminatorOp, WhileOp
+from pir.dialects.effects import SendOp
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.index import GatherOp, NonZeroOp, ScatterOp
 from pir.dialects.internal import FusedOp, UnpinOp
@@ -28,6 +29,7 @@ from pir.executor.compile.cpu import blocks, windows
 from pir.executor.compile.cpu.gemm import MOST_AXES
 from pir.executor.compile.cpu.ops import OpEmitter
 from pir.executor.compile.cpu.tensor import Operand
+from pir.executor.runtime.cpu import fiber
 from pir.executor.runtime.cpu.host import converts_float16
 
 MOST_PHASES = 64
@@ -92,5 +94,7 @@ def has_native_form(op: Op) -> bool:
     """For an If or a While, this says nothing of the ops inside."""
     if not all(map(can_hold, (*op.operands, *op.results))):
         return False
+    if isinstance(op, SendOp):
+        return fiber.is_available()
     kernel = kernel_for(type(op))
     return kernel.accepts(op) if kernel else isinstance(op, IfOp | WhileOp | TerminatorOp)
