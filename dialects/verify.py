@@ -40,6 +40,14 @@ def misplaced(op: Op, parent: type[RegionOp]) -> VerifyError:
     return VerifyError(f"{op.name} cannot stand in a {parent.name}, which ends in {parent.ENDS_IN.name}", op.place)
 
 
+def check_state_op(op: Op, outermost: bool) -> None:
+    if isinstance(op, CurrentOp):
+        raise VerifyError(f"{op.name} cannot stand in a program; use the value that was assigned", op.place)
+    if isinstance(op, AssignOp) and not outermost:
+        advice = "carry the weight's value through each If and While, and assign it after them"
+        raise VerifyError(f"{op.name} cannot stand in a region; {advice}", op.place)
+
+
 def verify(program: ProgramOp, fresh: bool = False) -> None:
     """For a program whose ops come from `Op.make`, which has seen to their form.
 
@@ -56,9 +64,7 @@ def _verify_block(block: Block, parent: RegionOp, depth: int, fresh: bool) -> No
     for op in ops_of(block):
         if isinstance(op, TerminatorOp) and (op is not block.last_op or not isinstance(op, parent.ENDS_IN)):
             raise misplaced(op, type(parent))
-        if isinstance(op, CurrentOp) or (isinstance(op, AssignOp) and depth):
-            advice = "carry the weight's value through each If and While, and assign it after them"
-            raise VerifyError(f"{op.name} cannot stand in a {parent.name}; {advice}", op.place)
+        check_state_op(op, isinstance(parent, ProgramOp))
         if isinstance(op, RegionOp):
             for inner in op.blocks:
                 _verify_block(inner, op, depth + is_control(op), fresh)

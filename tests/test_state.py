@@ -220,7 +220,7 @@ def test_the_builder_refuses():
         ("pir.assign %fixed, %w", "give it trainable = true"),
         ("pir.assign %x, %w", "must be a named weight"),
         ("pir.assign %w, %x", "is a tensor<f32>, but is given a tensor<2xf32>"),
-        ("%v = pir.current %w", "pir.current cannot stand in a pir.program"),
+        ("%v = pir.current %w", "pir.current cannot stand in a program"),
         ("pir.while false () {\n pir.assign %w, %w\n pir.yield false\n}", "assign it after them"),
     ],
 )

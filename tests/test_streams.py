@@ -19,7 +19,7 @@ from cuda_support import emulated, gpu  # noqa: F401
 from support import assert_matches, checked, parse, to_host
 
 import pir
-from pir.errors import InputError, LeakError, MemoryLimitError, RunError, RunTimeoutError, VerifyError
+from pir.errors import CompileWarning, InputError, LeakError, MemoryLimitError, RunError, RunTimeoutError, VerifyError
 from pir.executor.artifact import Call, Move
 from pir.executor.executable import parts_of
 from pir.executor.runtime.cpu import fiber
@@ -113,7 +113,8 @@ def test_a_loop_that_sends_is_one_native_call():
 
 def test_without_fibers_the_interpreter_drives_the_loop(monkeypatch):
     monkeypatch.setattr(fiber, "_libc", lambda: None)
-    assert_halves(checked(halving(), threads=1))
+    with pytest.warns(CompileWarning, match="pir.send .* has no native form"):
+        assert_halves(checked(halving(), threads=1))
 
 
 @pytest.mark.parametrize("level", [0, 2])

@@ -22,7 +22,7 @@ from pir.dialects.printer import FORMAT_VERSION, IMPLIED_SETTINGS
 from pir.dialects.program import Module
 from pir.dialects.shape import BroadcastOp, RefineOp
 from pir.dialects.types import BOOL, F32, I64, ArrayType, DType, TensorType, Type, accepts, retype, type_of
-from pir.dialects.verify import MAX_OPS, check_count, check_depth, misplaced
+from pir.dialects.verify import MAX_OPS, check_count, check_depth, check_state_op, misplaced
 from pir.errors import LoadError, PirError, Place, VerifyError, suggestion
 from pir.formats.text import MAX_CONSTANT_BYTES
 from pir.formats.text.literals import array_of, element_bytes, literal_bytes
@@ -139,6 +139,7 @@ class _Parser:
         self.count += 1
         check_count(self.count, place)
         self.block.add_op(op := cls.make(operands, settings, place, blocks))
+        check_state_op(op, self.depth == 1)
         return op
 
     def region(self, block: Block, owner: type[RegionOp], arguments: Sequence[tuple[str, Place]] = ()) -> Block:
