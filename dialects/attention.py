@@ -61,7 +61,7 @@ class AttentionOp(CompositeOp):
         batch, groups, keys = (s.same(a, b, *misfit) for a, b in zip(k.shape[:3], v.shape[:3], strict=True))
         s.same(q.shape[3], k.shape[3], *misfit)
         rows = (s.same(q.shape[0], batch, *misfit), *q.shape[1:3])
-        s.require(rows[1] // s.max(groups, 1) * groups == rows[1], "{} heads cannot share {} groups", rows[1], groups)
+        s.require(rows[1] // s.max(groups, 1) * groups == rows[1], *misfit)
         for bound in (first, end):
             if bound.dtype != I64:
                 raise VerifyError(f"the bounds of the keys must be int64, found {bound.dtype}")
@@ -73,6 +73,7 @@ class AttentionOp(CompositeOp):
         return Spec((*rows, v.shape[3]), dtype)
 
     def expand(self, b: Builder, q: Value, k: Value, v: Value, scale: Value, *limits: Value) -> Value:
+        q = _checked(b, q, k, v) if self.can_fail() else q
         dtype, (q, k, v) = q.dtype, (x.astype(scale.dtype) for x in (q, k, v))
         weights = self.weights(b, self.capped(b, _product(b, q, k.mT) * scale), *limits)
         return _product(b, weights, v).astype(dtype)
@@ -112,6 +113,15 @@ class AttentionOp(CompositeOp):
         of_k = (_by_group(b, of_scores, k).mT @ _by_group(b, q, k)) * scale
         of_v = _by_group(b, weights, k).mT @ _by_group(b, g, k)
         return [*(x.astype(dtype) for x in (of_q, of_k, of_v)), (of_scores * products).sum(), None, None, *of_mask]
+
+
+def _checked(b: Builder, q: Value, k: Value, v: Value) -> Value:
+    """`q`, if the shapes fit. The products alone would let a batch or a group of 1 broadcast."""
+    heads, groups = b.dim(q, 1), b.dim(k, 1)
+    fits = (heads // b.maximum(groups, 1) * groups == heads) & (b.dim(q, 0) == b.dim(k, 0))
+    for x, axis in ((q, 3), (v, 0), (v, 1), (v, 2)):
+        fits = fits & (b.dim(x, axis) == b.dim(k, axis))
+    return b.check(q, fits, "the queries, keys and values of attention do not fit together")
 
 
 def _within(b: Builder, keys: Value, first: Value, end: Value) -> Value | None:

@@ -26,7 +26,7 @@ from pir.executor.compile.cpu import moves
 from pir.executor.compile.cpu.code import PTR, Int, Unit, Val
 from pir.executor.compile.cpu.emitter import Shared
 from pir.executor.compile.cpu.ops import OpEmitter
-from pir.executor.compile.cpu.support import PRODUCTS, kernel_for
+from pir.executor.compile.cpu.support import WITH_SCRATCH, kernel_for
 from pir.executor.compile.cpu.tensor import Operand, Tensor
 from pir.executor.compile.cpu.values import in_register, is_array
 from pir.executor.compile.instructions import (
@@ -94,7 +94,7 @@ def with_sources(values: set[SSAValue], code: InstructionList, views: bool = Tru
 
 
 def _has_product(instruction: Instruction) -> bool:
-    return any(isinstance(op, PRODUCTS) for op in instruction.op.walk())
+    return any(isinstance(op, WITH_SCRATCH) for op in instruction.op.walk())
 
 
 class Region(OpEmitter):

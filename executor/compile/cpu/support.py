@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from xdsl.ir import SSAValue
 
 from pir.dialects import array, conv
+from pir.dialects.attention import AttentionOp
 from pir.dialects.base import Op, ViewOp
 from pir.dialects.bits import EntropyOp
 from pir.dialects.control import IfOp, TerminatorOp, WhileOp
@@ -26,6 +27,7 @@ from pir.dialects.shape import DimOp, IotaOp
 from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
 from pir.dialects.types import F16, F32, F64, ArrayType, tensor_type, type_of
 from pir.executor.compile.cpu import blocks, windows
+from pir.executor.compile.cpu.attention import attention
 from pir.executor.compile.cpu.gemm import MOST_AXES
 from pir.executor.compile.cpu.ops import OpEmitter
 from pir.executor.compile.cpu.tensor import Operand
@@ -37,6 +39,9 @@ MOST_PHASES = 64
 
 FLOAT_PRODUCTS = (MatMulOp, conv.ConvOp, conv.ConvTransposeOp, conv.ConvFiltersOp)
 PRODUCTS = (*FLOAT_PRODUCTS, *NARROW_PRODUCTS)
+
+WITH_SCRATCH = (*PRODUCTS, AttentionOp)
+"""The ops that share one block of scratch. They are compiled at -O1 too."""
 
 
 class KernelRow(NamedTuple):
@@ -64,6 +69,7 @@ KERNELS: dict[type[Op], KernelRow] = {
     **dict.fromkeys(NARROW_PRODUCTS, KernelRow(OpEmitter.nest, _is_narrow_product)),
     **dict.fromkeys((ArgExtremeOp, CumSumOp), KernelRow(OpEmitter.along_axis)),
     array.ArrayOp: KernelRow(OpEmitter.tensor_array),
+    AttentionOp: KernelRow(attention),
     ConcatOp: KernelRow(OpEmitter.concat),
     DimOp: KernelRow(OpEmitter.dim),
     EntropyOp: KernelRow(OpEmitter.entropy, lambda op: os.name == "posix"),
