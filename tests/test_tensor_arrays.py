@@ -12,6 +12,7 @@ from pir.dialects.array import ArrayInsertOp
 from pir.dialects.reduce import ArgSortOp
 from pir.errors import MemoryLimitError
 from pir.executor.executable import parts_of
+from pir.executor.runtime import arrays
 
 
 def appending(shape, interpreted=False):
@@ -59,7 +60,8 @@ def test_the_records_of_many_large_elements_count_toward_the_limit():
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-def test_seeded_edits_match_a_list(rank, level):
+@pytest.mark.parametrize("at_front", [0, 0.7])
+def test_seeded_edits_match_a_list(rank, at_front, level):
     """Elements of many sizes come and go at any position, and an older version of the array stays as it was."""
     rng, trips = np.random.default_rng(rank), 2500
     kinds, places, lengths = (
@@ -67,7 +69,7 @@ def test_seeded_edits_match_a_list(rank, level):
         rng.integers(0, 10**6, trips),
         rng.integers(0, 9, trips),
     )
-    kinds[:5], lengths[::97] = 0, 1500
+    kinds[:5], lengths[::97], places[rng.random(trips) < at_front] = 0, 1500, 0
     b = pir.Builder()
     given = [b.input(name, "int64", [None]) for name in ("kinds", "places", "lengths")]
 
@@ -98,6 +100,35 @@ def test_seeded_edits_match_a_list(rank, level):
         older = items.copy() if i == 1500 else older
     outputs = checked(program, level).run({"kinds": kinds, "places": places, "lengths": lengths})
     assert_matches(outputs, [items, older, total])
+
+
+def queue(shape):
+    """Fills a list with `length` elements, and then `steps` times moves the first to the end."""
+    b = pir.Builder()
+    length, steps, ones = b.input("length", "int64"), b.input("steps", "int64"), np.ones(shape, "int64")
+
+    def step(i, items):
+        rest, first = b.pop(items, 0)
+        return [b.append(rest, first + 1)]
+
+    (items,) = repeat(b, length, lambda i, items: [b.append(items, i * ones)], b.array("int64", shape))
+    return b.build(b.array_stack(repeat(b, steps, step, items)[0], 0))
+
+
+@pytest.mark.parametrize("shape, length", [([], 1000), ([], 1016), ([2], 1000), ([2], 1021)])
+def test_a_queue_moves_a_bounded_number_of_bytes_for_each_step(shape, length, monkeypatch):
+    """The interpreter runs the rules that native code is made of. Two of the lengths all but fill their tables."""
+    moved, usual = [], arrays._Direct.move
+    monkeypatch.setattr(arrays._Direct, "move", lambda *rest: (moved.append(rest[-1]), usual(*rest)))
+    (items,) = checked(queue(shape), 0).run({"length": length, "steps": 2 * length})
+    assert (items.T == np.arange(length) + 2).all() and sum(moved) < 3 * length * 300
+
+
+@pytest.mark.parametrize("shape", [[], [2]])
+def test_a_native_queue_does_not_grow(shape):
+    exe = checked(queue(shape))
+    (items,) = exe.run({"length": 1000, "steps": 200_000})
+    assert (items.T == np.arange(1000) + 200).all() and exe.memory_stats().peak_bytes < 200_000
 
 
 def test_a_few_survivors_do_not_keep_their_pages():

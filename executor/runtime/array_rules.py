@@ -18,8 +18,9 @@ from pir.ownership import ALIGNMENT, Int, in_steps, is_loose
 Pointer = Any
 """`p[i]` is a word, `p.pointer(i)` a word that is a pointer, and `p.at(i)` the address of one."""
 
-LENGTH, WIDTH, CHANGES, LOW, HIGH, ENTRIES = range(6)
-"""The table's words. Each entry has `WIDTH`. The `CHANGES` since the last tidying concern the entries from `LOW` to `HIGH`."""
+LENGTH, WIDTH, GAP, CHANGES, LOW, HIGH, ENTRIES = range(7)
+"""The table's words. Each entry has `WIDTH`, and before the first are `GAP` words that removals at the front have left.
+The `CHANGES` since the last tidying concern the entries from `LOW` to `HIGH`."""
 BLOCK, ADDRESS, SIZES = range(3)
 """An entry's words. Where ranks differ, -1 fills the sizes that an element lacks."""
 BATCH = 256
@@ -63,7 +64,8 @@ def table_of(array: Pointer) -> Pointer:
 
 
 def entry_of(array: Pointer, index: Int, width: Int) -> Pointer:
-    return table_of(array).at(ENTRIES + index * width)
+    table = table_of(array)
+    return table.at(ENTRIES + table[GAP] + index * width)
 
 
 def retain(header: Pointer) -> None:
@@ -73,12 +75,12 @@ def retain(header: Pointer) -> None:
 def _each_block(m: Machine, array: Pointer, action: Callable[[Pointer], object]) -> None:
     table = table_of(array)
     width = table[WIDTH]
-    _when(m, width > 1, lambda: m.loop(0, table[LENGTH], lambda i: action(table.pointer(ENTRIES + i * width))))
+    _when(m, width > 1, lambda: m.loop(0, table[LENGTH], lambda i: action(entry_of(array, i, width).pointer(BLOCK))))
 
 
 def create(m: Machine) -> Pointer:
     table = table_of(array := m.take(ENTRIES * WORD))
-    table[LENGTH] = table[WIDTH] = 0
+    table[LENGTH] = table[WIDTH] = table[GAP] = 0
     _mark_tidy(table)
     return array
 
@@ -95,17 +97,21 @@ def release(m: Machine, array: Pointer) -> None:
 def owned(m: Machine, array: Pointer, extra: Int) -> Pointer:
     """Trades a reference to an array for the only reference to an equal one, with room for `extra` more words."""
     table = table_of(array)
-    used = (ENTRIES + table[LENGTH] * table[WIDTH]) * WORD
-    needed, holders = used + extra * WORD, array[Header.COUNT]
+    used, gap, holders = table[LENGTH] * table[WIDTH], table[GAP], array[Header.COUNT]
+    needed = (ENTRIES + used + extra) * WORD
 
     def copy() -> Pointer:
-        twin = m.take(in_steps(needed, 2, ALIGNMENT, m.max))
-        m.move(table_of(twin), table, used)
+        # A queue that nearly fills its table would otherwise be copied again after a few steps.
+        spare = m.branch((gap > 0) & (holders == 1), lambda: needed // 4, lambda: 0)
+        twin = m.take(in_steps(needed + spare, 2, ALIGNMENT, m.max))
+        m.move(table_of(twin), table, ENTRIES * WORD)
+        table_of(twin)[GAP] = 0
+        m.move(table_of(twin).at(ENTRIES), table.at(ENTRIES + gap), used * WORD)
         _when(m, holders > 1, lambda: _each_block(m, twin, retain))
         m.release(array)
         return twin
 
-    return m.branch((holders == 1) & (needed <= array[Header.SIZE]), lambda: array, copy)
+    return m.branch((holders == 1) & (needed + gap * WORD <= array[Header.SIZE]), lambda: array, copy)
 
 
 def put(m: Machine, array: Pointer, index: Int, inserts: Int, words: Sequence[Any], itemsize: int) -> Pointer:
@@ -135,10 +141,18 @@ def remove(m: Machine, array: Pointer, index: Int, width: int, read: Callable[[P
     array = m.call(owned, array, 0)
     table, entry = table_of(array), entry_of(array, index, width)
     element, later = read(entry), table[LENGTH] - 1 - index
-    _when(m, later > 0, lambda: m.move(entry, entry.at(width), later * width * WORD))
+
+    def at_front() -> None:
+        table[GAP] = table[GAP] + width
+        table[LOW], table[HIGH] = table[LOW] - 1, table[HIGH] - 1  # only the first page empties, so nothing is noted
+
+    def elsewhere() -> None:
+        _when(m, later > 0, lambda: m.move(entry, entry.at(width), later * width * WORD))
+        if width > 1:
+            _note(m, table, index, BATCH)
+
+    m.branch((index == 0) & (later > 0), at_front, elsewhere)
     table[LENGTH] = index + later
-    if width > 1:
-        _note(m, table, index, BATCH)
     return array, element
 
 
@@ -154,7 +168,7 @@ def tidy(m: Machine, array: Pointer, itemsize: Int) -> Pointer:
     width, end = table[WIDTH], m.min(table[HIGH], table[LENGTH])
 
     def weigh(index: Int) -> tuple[Pointer, Int, Int, Int]:
-        entry = table.at(ENTRIES + index * width)
+        entry = entry_of(array, index, width)
         nbytes = m.loop(SIZES, width, lambda word, total: total * m.max(entry[word], -entry[word]), itemsize)
         block = entry.pointer(BLOCK)
         return entry, nbytes, (nbytes + WORD - 1) & -WORD, is_loose(block[Header.SIZE], block[Header.COUNT], nbytes)
