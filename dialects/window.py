@@ -39,7 +39,8 @@ class Window(NamedTuple):
             count = (room + stride) // stride
             if self.ceil:  # a window must start inside the input or the padding before it
                 count = s.select((count - 1) * stride >= size + before, count - 1, count)
-            result.append(count)
+            keeps = stride == 1 and before + after == (taps - 1) * dilation and not self.ceil
+            result.append(size if keeps else count)  # the same number, in a form that shows it to be the same
         return tuple(result)
 
     def taps(self, inputs: Ints, outputs: Ints, first_row: int = 0) -> Iterator[tuple[int, Key, Key]]:

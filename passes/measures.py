@@ -5,13 +5,14 @@ from __future__ import annotations
 from xdsl.ir import Block, SSAValue
 
 from pir.dialects.base import Op, ops_of
-from pir.dialects.control import is_control, walk
+from pir.dialects.control import block_of, is_control, terminator, walk
+from pir.dialects.internal import FusedOp
 from pir.dialects.program import Module
 from pir.dialects.shape import DimOp, MeasureOp
 from pir.dialects.types import TensorType, type_of
 from pir.passes.base import ProgramPass
-from pir.passes.rewrite import move_before, replace
-from pir.passes.symbolic import Shapes, Symbol
+from pir.passes.rewrite import erase, forward, move_before, replace
+from pir.passes.symbolic import Shapes, Symbol, same_shape
 
 
 class HoistMeasuresPass(ProgramPass):
@@ -20,6 +21,7 @@ class HoistMeasuresPass(ProgramPass):
     name = "pir-hoist-measures"
 
     def run(self, module: Module) -> None:
+        _drop_measured_outputs(module)
         for op in reversed([op for op in walk(module.body) if isinstance(op, MeasureOp)]):
             producer = op.operands[0].owner
             if isinstance(producer, MeasureOp):
@@ -28,6 +30,32 @@ class HoistMeasuresPass(ProgramPass):
             assert isinstance(anchor, Op)
             if anchor is not op:
                 move_before(op, anchor)
+
+
+def _drop_measured_outputs(module: Module) -> None:
+    """A kernel need not store a value that only `dim` reads, if it stores another of the same shape."""
+    measured = [
+        (op, idle)
+        for op in walk(module.body)
+        if isinstance(op, FusedOp)
+        and len(op.results) > 1
+        and (idle := [x for x in op.results if all(isinstance(use.operation, DimOp) for use in x.uses)])
+    ]
+    if not measured:
+        return
+    shapes = Shapes(module.op)
+    for op, idle in measured:
+        kept = list(op.results)
+        for value in idle:
+            if twin := next((x for x in kept if x is not value and same_shape(shapes[x], shapes[value])), None):
+                value.replace_all_uses_with(twin)
+                kept.remove(value)
+        terminator(op.body).operands = [op.outputs[value.index] for value in kept]
+        narrower = FusedOp.make(op.operands, at=op.place, blocks=[op.regions[0].detach_block(op.body)])
+        block_of(op.result).insert_op_before(narrower, op)
+        for old, new in zip(kept, narrower.results, strict=True):
+            forward(old, new)
+        erase(op)
 
 
 def forward_dims(module: Module) -> None:

@@ -23,6 +23,7 @@ from pir.passes.placement import FuseOnDevicePass, GatherRowsPass, PlacePass
 from pir.passes.schedule import SchedulePass
 from pir.passes.sink import SinkPass
 from pir.passes.stack_rows import StackRowsPass
+from pir.passes.subnormals import FlushSubnormalsPass
 from pir.passes.unpin import UnpinPass
 from pir.passes.widen import WidenPass
 
@@ -44,6 +45,7 @@ PASSES: dict[str, type[ProgramPass]] = {
         LICMPass,
         FoldNormPass,
         WidenPass,
+        FlushSubnormalsPass,
         SinkPass,
         BatchRowsPass,
         StackRowsPass,
@@ -74,7 +76,8 @@ def level_passes(target: Target, level: int, inplace: bool, limited: bool, fit: 
     passes: list[Pass] = [UnfusePass(), ExpandPass().asking(target.has_kernel), GuardPass()]
     if level:
         passes += [CanonicalizePass(fold=True), WidenPass().asking(target.has_kernel), DCEPass(), LICMPass(), CSEPass()]
-        passes += [FoldNormPass(), DCEPass(), SinkPass(outermost=fit is None)]
+        passes += [FoldNormPass(), *[FlushSubnormalsPass()] * (target.device == "cpu")]
+        passes += [DCEPass(), SinkPass(outermost=fit is None)]
         # The order decides what fusion may join without holding more; and only after it is it known what takes memory.
         order: list[Pass] = [HoistMeasuresPass(), SchedulePass()]
         passes += order * (fit is None)  # scheduling before fusion gives groups that cost more to recompute

@@ -13,6 +13,7 @@ from xdsl.ir import Block, SSAValue
 
 from pir.dialects.base import Op, TensorOp, ops_of, static_size
 from pir.dialects.control import IfOp, ProgramOp, is_control, terminator
+from pir.dialects.internal import FusedOp
 from pir.dialects.shape import DimOp
 from pir.dialects.sizes import UNKNOWN, Size, Sizes, Spec, Unknown, known
 from pir.dialects.types import SIZE, TensorType, type_of
@@ -98,6 +99,11 @@ class Shapes(Sizes):
             return [[m if m is n else UNKNOWN for m, n in zip(a, b, strict=False)] for a, b in pairs]
         if not isinstance(op, TensorOp) or op.SIZED_BY_DATA or not all(v in self._shapes for v in op.operands):
             return []
+        if isinstance(op, FusedOp):  # its results may share a size that only a member makes
+            for argument, operand in zip(op.body.args, op.operands, strict=True):
+                self._define(argument, self._shapes[operand])
+            self._visit(op.body)
+            return [self._shapes.get(value, ()) for value in op.outputs]
         tensors, sizes = op.operands[: op.tensor_count], op.operands[op.tensor_count :]
         operands: list[Any] = [Spec(self._shapes[v], type_of(v).dtype) for v in tensors]
         operands += [self._numbers[v] if v in self._numbers else static_size(v) for v in sizes if type_of(v) == SIZE]

@@ -23,6 +23,9 @@ PTR = np.dtype("V8")
 SHARED = "; shared by all programs\n"
 """How the text of a routine starts."""
 
+ANY_SIZE = 1 << 32
+"""The magnitude of a number about which nothing is known."""
+
 Int = Any
 """A Python int or bool where the number is known, and else a `Val`."""
 
@@ -42,6 +45,7 @@ def vector_of(element: str, lanes: int) -> str:
 
 def _arithmetic(opcode: str, neutral: int | None = None, swapped: bool = False) -> Any:
     def apply(self: Val, other: Int) -> Int:
+        guess = self.guess * magnitude(other) if opcode == "mul" else ANY_SIZE
         if isinstance(other, int):
             if other == neutral and not swapped:
                 return self
@@ -51,7 +55,9 @@ def _arithmetic(opcode: str, neutral: int | None = None, swapped: bool = False) 
                 return True
             other = self.f.constant(other, self.dtype, self.lanes)
         a, b = (other, self) if swapped else (self, other)
-        return self.f.pure(f"{opcode} {a}, {b.ref}", self.dtype, self.lanes)
+        result = self.f.pure(f"{opcode} {a}, {b.ref}", self.dtype, self.lanes)
+        result.guess = guess
+        return result
 
     return apply
 
@@ -70,11 +76,11 @@ def _comparison(predicate: str) -> Any:
 class Val:
     """A register or a constant. The operators are for addresses and sizes: signed, with `//` that truncates."""
 
-    __slots__ = ("dtype", "f", "lanes", "ref", "type")
+    __slots__ = ("dtype", "f", "guess", "lanes", "ref", "type")
 
     def __init__(self, f: Function, ref: str, dtype: DType, lanes: int = 1) -> None:
         self.f, self.ref, self.dtype, self.lanes = f, ref, dtype, lanes
-        self.type = vector_of(element_type(dtype), lanes)
+        self.type, self.guess = vector_of(element_type(dtype), lanes), ANY_SIZE
 
     def __str__(self) -> str:
         return f"{self.type} {self.ref}"
@@ -117,6 +123,11 @@ class Val:
 
     def pointer(self, word: Int) -> Val:
         return self.f.load(self.at(word), PTR)
+
+
+def magnitude(number: Int) -> int:
+    """Orders the strides of a tensor: one that was computed as a multiple of another comes out larger."""
+    return number.guess if isinstance(number, Val) else abs(number)
 
 
 def same(a: Int, b: Int) -> bool:

@@ -22,6 +22,7 @@ from pir.weights import Panels
 def gather_or_scatter(
     e: Emitter,
     op: IndexedOp,
+    axis: int,
     x: Tensor,
     picked: Operand,
     indices: Sequence[Operand],
@@ -32,17 +33,16 @@ def gather_or_scatter(
 
     With `panels`, the rows of `x` are their columns, and its first stride is that within a panel.
     """
-    f, stop = e.f, op.axis + len(indices)
+    f, stop = e.f, axis + len(indices)
     split = len(shape) - (len(x.shape) - stop)  # the axes before it find a position; those after it are copied
-    lead = [*x.strides[: op.axis], *[0] * (split - op.axis)]
+    lead = [*x.strides[:axis], *[0] * (split - axis)]
     table, other = Stream(x.data, x.dtype, (*lead, *x.strides[stop:])), stream_of(e, picked, shape)
     inner = merge_loops(shape, [table.strides, other.strides], range(split, len(shape)))
-    loops = [*range(split), *(axis for _, axis in inner)]
+    loops = [*range(split), *(loop for _, loop in inner)]
     table, other = (s.along(loops).general(len(loops) - 1 if inner else -1) for s in (table, other))
     pointers = [stream_of(e, index, shape[:split]).general(-1) for index in indices]
     limits = [
-        (f.value(size), f.value(stride))
-        for size, stride in zip(x.shape[op.axis : stop], x.strides[op.axis : stop], strict=True)
+        (f.value(size), f.value(stride)) for size, stride in zip(x.shape[axis:stop], x.strides[axis:stop], strict=True)
     ]
     lanes = widths(inner[-1][0], vector_lanes()) if inner else []
     mode = op.mode if isinstance(op, ScatterOp) else None
@@ -86,7 +86,7 @@ def gather_or_scatter(
     arguments = table, other, pointers, limits, outer, [f.value(size) for size, _ in inner], lanes, report
     cycles = math.prod(outer) * (8 + math.prod([size for size, _ in inner]) // 2)
     tasks = math.prod(outer)
-    tasks = e.unless_empty(shape, tasks, f.min(tasks, math.prod(outer[op.axis :])))  # the indices are still checked
+    tasks = e.unless_empty(shape, tasks, f.min(tasks, math.prod(outer[axis:])))  # the indices are still checked
     e.launch(
         ("indexed", mode, width, pitch), arguments, kernel, tasks, cycles, parallel=not mode
     )  # updates may collide

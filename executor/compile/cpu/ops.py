@@ -210,19 +210,26 @@ class OpEmitter(ValueEmitter):
         return [out]
 
     def gather(self, op: GatherOp, instruction: OpInstruction) -> Sequence[Operand]:
-        out = self.output(instruction, 0, self.result_spec(op))
-        x, indices = self.tensor(op.operands[0]), [*map(self.get, op.operands[1:])]
-        if x.literal and (layout := self.shared.rows_in_panels.get(x.literal.source)):
+        spec, x, indices = self.result_spec(op), self.tensor(op.operands[0]), [*map(self.get, op.operands[1:])]
+        if len(indices) == 1 and len(x.shape) > 2 and not x.literal and op.result not in self.shared.returned:
+            # The result keeps the layout, so resizing a channels-last image moves whole pixels.
+            order, extra = x.likely_order(), spec.rank - len(x.shape)
+            stands_for = {axis: [axis + extra * (axis > op.axis)] for axis in order}
+            stands_for[op.axis] = [*range(op.axis, op.axis + extra + 1)]
+            kept = tuple(new for axis in order for new in stands_for[axis])
+            x, picked = x.transposed(order), (out := self.output(instruction, 0, spec, kept)).transposed(kept)
+            indexing.gather_or_scatter(self, op, order.index(op.axis), x, picked, indices, picked.shape)
+            return [out]
+        picked = out = self.output(instruction, 0, spec)
+        if layout := self.shared.rows_in_panels.get(x.literal.source) if x.literal else None:
             x, picked = panels.rows_of(self, x, layout, out)
-            indexing.gather_or_scatter(self, op, x, picked, indices, picked.shape, layout)
-        else:
-            indexing.gather_or_scatter(self, op, x, out, indices, out.shape)
+        indexing.gather_or_scatter(self, op, op.axis, x, picked, indices, picked.shape, layout)
         return [out]
 
     def scatter(self, op: ScatterOp, instruction: OpInstruction) -> Sequence[Operand]:
         out, (_, updates, *indices) = self._updated(op, instruction), op.operands
         shape = op.picked_shape(self, out.spec, [*map(self.spec, indices)])
-        indexing.gather_or_scatter(self, op, out, self.get(updates), [*map(self.get, indices)], shape)
+        indexing.gather_or_scatter(self, op, op.axis, out, self.get(updates), [*map(self.get, indices)], shape)
         return [out]
 
     def along_axis(self, op: ArgExtremeOp | CumSumOp, instruction: OpInstruction) -> Sequence[Operand]:

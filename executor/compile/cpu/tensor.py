@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pir.dialects.sizes import Spec, dense_strides, is_, known
+from pir.dialects.sizes import Spec, dense_strides, is_
 from pir.dialects.types import DType
 from pir.executor.artifact import Literal
 from pir.executor.compile.arena import Lifetime
-from pir.executor.compile.cpu.code import Int, Val, same
+from pir.executor.compile.cpu.code import Int, Val, magnitude, same
 
 Order = tuple[int, ...]
 """Axes from the slowest to the fastest."""
@@ -46,6 +46,9 @@ class Tensor:
             start * self.strides[axis], (*self.shape[:axis], length, *self.shape[axis + 1 :]), self.strides
         )
 
+    def transposed(self, order: Order) -> Tensor:
+        return self.view(0, [self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
+
     def dense_order(self) -> Order | None:
         """The order in which the elements fill their memory without gaps, if one is proved."""
         rest = [axis for axis, size in enumerate(self.shape) if not is_(size, 1)]
@@ -62,12 +65,12 @@ class Tensor:
         return tuple(axis if is_(size, 1) else next(slots) for axis, size in enumerate(self.shape))
 
     def likely_order(self) -> Order:
-        """The dense order, or else the one that the known strides suggest."""
+        """The dense order, or else the one that the strides suggest, as those of a part of a dense tensor do."""
         order = self.dense_order()
         if order is None and all(
-            known(stride) and (stride or is_(n, 1)) for n, stride in zip(self.shape, self.strides, strict=True)
+            is_(n, 1) or not is_(step, 0) for n, step in zip(self.shape, self.strides, strict=True)
         ):
-            return tuple(sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis])))
+            return tuple(sorted(range(len(self.shape)), key=lambda axis: -magnitude(self.strides[axis])))
         return row_major(len(self.shape)) if order is None else order
 
     def has_strides(self, wanted: Sequence[Int]) -> Int:
