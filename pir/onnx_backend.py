@@ -15,6 +15,7 @@ from pir.errors import InputError, LoadError, PirError
 from pir.executor.executable import Executable
 from pir.formats.onnx import parse_onnx
 from pir.formats.onnx.standard import INSTALL
+from pir.formats.onnx.tensors import SUB_BYTE
 
 try:
     import onnx
@@ -23,6 +24,8 @@ except ImportError:
     raise ImportError(f"pir.onnx_backend needs the onnx package: {INSTALL}") from None
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+_BYTES = {kind.name: kind.dtype for kind in SUB_BYTE.values()}
 
 
 def _optional_kind(info: onnx.ValueInfoProto) -> str | None:
@@ -33,6 +36,8 @@ def _optional_kind(info: onnx.ValueInfoProto) -> str | None:
 def _admit(value: Any, optional: str | None) -> Any:
     if isinstance(value, onnx.TensorProto):
         value = onnx.numpy_helper.to_array(value)
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.name in _BYTES:
+        value = value.astype(_BYTES[value.dtype.name])
     if optional and value is None:
         return []
     return [value] if optional == "tensor_type" else value
@@ -50,6 +55,7 @@ class _Prepared(base.BackendRep):
         self._executable = executable
         self._inputs = {info.name: _optional_kind(info) for info in graph.input}
         self._outputs = [(info.name, _optional_kind(info)) for info in graph.output]
+        self._codes = [info.type.tensor_type.elem_type for info in graph.output]
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes the inputs by name or in order, and gives the outputs as NumPy arrays, by name or in order."""
@@ -62,6 +68,9 @@ class _Prepared(base.BackendRep):
         given = {name: _admit(value, self._inputs.get(name)) for name, value in inputs.items()}
         results = self._executable.run(given, kwargs.get("timeout"))
         outputs = [_hand_over(value, kind) for value, (_, kind) in zip(results, self._outputs, strict=True)]
+        for index, code in enumerate(self._codes):
+            if code in SUB_BYTE:
+                outputs[index] = outputs[index].astype(onnx.helper.tensor_dtype_to_np_dtype(code))
         return base.namedtupledict("Outputs", [name for name, _ in self._outputs])(*outputs)
 
 

@@ -3,6 +3,7 @@
 import importlib.util
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
@@ -59,6 +60,17 @@ def assert_as_onnxruntime(proto, *feeds, level=0, device="cpu"):
     program, peer = imported(proto), session(proto)
     for inputs in feeds:
         assert_matches(run(program, inputs, level, device), peer.run(None, inputs))
+
+
+def integers(dtype, *shape, seed=0, low=None, high=None):
+    """Over the whole range of the dtype, which may be one of ml_dtypes', unless it is narrowed."""
+    limits = ml_dtypes.iinfo(dtype)
+    low, high = limits.min if low is None else low, limits.max if high is None else high
+    return np.random.default_rng([seed, *shape]).integers(low, high + 1, shape).astype(dtype)
+
+
+def scales(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).uniform(0.01, 0.03, shape).astype(np.float32)
 
 
 def normal(*shape, seed=0):

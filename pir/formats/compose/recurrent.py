@@ -61,17 +61,20 @@ def gru_cell(
 
 def lstm_cell(
     b: Builder,
-    hidden: Value,
+    hidden: Value | Activation,
     order: str = "ifco",
     activations: Sequence[Activation] = (),
     peepholes: dict[str, Value] | None = None,
     coupled: bool = False,
 ) -> Cell:
-    """The gates are input, forget, cell and output, and the state is (h, c). `coupled` makes forget 1 - input."""
+    """The gates are input, forget, cell and output, and the state is (h, c). `coupled` makes forget 1 - input.
+
+    `hidden` is the matrix of the state's product, or a function that gives that product.
+    """
     squash, candidate, output = activations or (b.sigmoid, b.tanh, b.tanh)
 
     def cell(x: Value, h: Value, c: Value) -> list[Value]:
-        parts = gates(b, x + h @ hidden.T, order)
+        parts = gates(b, x + (h @ hidden.T if isinstance(hidden, Value) else hidden(h)), order)
 
         def gate(name: str, seen: Value) -> Value:
             return squash(parts[name] + peepholes[name] * seen if peepholes else parts[name])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pir.dialects.builder import Builder
 from pir.dialects.conv import ConvTransposeOp
@@ -79,17 +79,17 @@ class Window(NamedTuple):
         ]
 
 
-def _padded(b: Builder, x: Value, window: Window, fill: float) -> tuple[Value, list[int]]:
-    """`x` and the pads for a window op. Padding that depends on the run is done here."""
+def padded(b: Builder, x: Value, window: Window, fill: Any, whole: bool = False) -> tuple[Value, list[int]]:
+    """`x` and the pads for a window op. Padding that depends on the run is done here, and with `whole` all of it."""
     widths = window.widths(b, b.dims(x)[2:])
     pads = [width for side in zip(*widths, strict=True) for width in side]
-    if all_static(pads) and min(pads) >= 0:
+    if all_static(pads) and min(pads) >= 0 and not (whole and any(pads)):
         return x, pads
     return layout.pad(b, x, [(0, 0), (0, 0), *widths], value=fill), [0] * len(pads)
 
 
 def conv(b: Builder, x: Value, filters: Value, window: Window, groups: int = 1) -> Value:
-    x, pads = _padded(b, x, window, 0)
+    x, pads = padded(b, x, window, 0)
     return b.conv(x, filters, window.strides, pads, window.dilations, groups)
 
 
@@ -136,12 +136,12 @@ def conv_transpose(
 
 
 def max_pool(b: Builder, x: Value, window: Window) -> Value:
-    x, pads = _padded(b, x, window, extreme(x.dtype, False))
+    x, pads = padded(b, x, window, extreme(x.dtype, False))
     return b.max_pool(x, window.kernel, window.strides, pads, window.dilations, window.ceil)
 
 
 def sum_pool(b: Builder, x: Value, window: Window) -> Value:
-    x, pads = _padded(b, x, window, 0)
+    x, pads = padded(b, x, window, 0)
     return b.sum_pool(x, window.kernel, window.strides, pads, window.dilations, window.ceil)
 
 

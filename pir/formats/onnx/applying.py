@@ -14,6 +14,7 @@ from pir.formats.onnx.items import Item, Maybe
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.precision import Half, before_rounding, half_of, marked
 from pir.formats.onnx.rules import Parameter, Rule
+from pir.formats.onnx.sub_byte import refuse_narrow
 
 _DTYPE_ATTRIBUTES = ("dtype", "output_dtype", "output_datatype")
 """With one of these, the dtype of a node's result is not that of an input."""
@@ -24,15 +25,20 @@ def apply(rule: Rule, n: Node, attributes: dict[str, proto.Attribute], inputs: S
     inputs = [*inputs, *[None] * (len(parameters) - len(inputs))]
     arguments = [_argument(n, *pair, i) for i, pair in enumerate(zip(parameters, inputs, strict=True), 1)]
     tensors = [i for i, parameter in enumerate(parameters) if parameter.kind == "Value"]
+    for x in () if rule.sub_byte else arguments[rule.moves :]:
+        refuse_narrow(x)
+
+    def build(*ranked: Any) -> Sequence[Any]:
+        results = rule.convert(n, *ranked, **settings)
+        return [results] if isinstance(results, Value | Maybe) else results
 
     def convert(*ranked: Any) -> Sequence[Any]:
         try:
-            results = rule.convert(n, *ranked, **settings)
+            return n.moved(ranked[0], lambda x: build(x, *ranked[1:])) if rule.moves else build(*ranked)
         except (ValueError, IndexError, TypeError, ArithmeticError) as error:
             # Rules index and unpack lists whose lengths come from the file.
             found = ", ".join(str(x.type) if isinstance(x, Value) else "none" for x in ranked)
             raise VerifyError(f"its attributes and inputs ({found}) do not fit together: {error}") from None
-        return [results] if isinstance(results, Value | Maybe) else results
 
     if not _widens(rule, arguments):
         return n.branches.for_each_rank(arguments, tensors, convert, rule.one_rank)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+from xdsl.ir import SSAValue
 
 from pir.dialects.base import Op
 from pir.dialects.bits import EntropyOp
@@ -16,11 +18,13 @@ from pir.dialects.types import Type
 from pir.dialects.value import Value
 from pir.dtypes import kind_of
 from pir.errors import LoadError
+from pir.formats.compose.codes import Quantised
 from pir.formats.onnx import proto
 from pir.formats.onnx.branches import Branches
 from pir.formats.onnx.derived import Derived
 from pir.formats.onnx.empties import Empties
 from pir.formats.onnx.folding import FoldingBuilder
+from pir.formats.onnx.sub_byte import read_by_columns, repacked, sub_byte_type, unpacking
 from pir.formats.onnx.tensors import held_as, read_tensor
 
 
@@ -39,6 +43,9 @@ class Importer:
         """The trip number of each loop around the node that is being converted, for its random numbers."""
         self.keys: dict[proto.Stored, str] = {}
         """The name of each stored tensor that has become a weight."""
+        self.quantised: dict[SSAValue, Quantised] = {}
+        """What each dequantised value was decoded from. An op that reads those codes leaves the value unused."""
+        self._model = model
         self._held = held or {}
         self._stored: dict[proto.Stored, Value] = {}
         self._entropy: Value | None = None
@@ -57,7 +64,13 @@ class Importer:
         """A stored tensor, which is read on its first use. Floats that someone may want to train keep their name."""
         if tensor not in self._stored:
             self._stored[tensor] = self._read(tensor, name, is_initializer)
+        if isinstance(tensor, proto.Tensor) and sub_byte_type(tensor):
+            return unpacking(self.b, tensor, self._stored[tensor], name in self._by_columns)
         return self._stored[tensor]
+
+    @functools.cached_property
+    def _by_columns(self) -> set[str]:
+        return read_by_columns(self._model)
 
     def _read(self, tensor: proto.Stored, name: str, is_initializer: bool) -> Value:
         if (key := held_as(tensor)) is not None:
@@ -66,7 +79,9 @@ class Importer:
             array = self._held[key]
         else:
             array = read_tensor(tensor, self.path)
-            if array.size <= INLINE_ELEMENTS and not (is_initializer and kind_of(array.dtype) == "f"):
+            if isinstance(tensor, proto.Tensor) and sub_byte_type(tensor):
+                array = repacked(tensor, array, name in self._by_columns)
+            elif array.size <= INLINE_ELEMENTS and not (is_initializer and kind_of(array.dtype) == "f"):
                 return self.b.constant(array)
             key, number = name, 1
             while key in self.b.weights or key in self._held:  # sibling subgraphs may use one name

@@ -26,7 +26,8 @@ from pir.formats.onnx.limits import check_nesting, check_nodes
 from pir.formats.onnx.order import sort_model
 from pir.formats.onnx.rules import RULES, full_name
 from pir.formats.onnx.scope import Scope
-from pir.formats.onnx.tensors import declared_type, unwrapped
+from pir.formats.onnx.sub_byte import Narrow
+from pir.formats.onnx.tensors import SUB_BYTE, declared_type, unwrapped
 from pir.variants import Open, Recipe, Variant
 
 
@@ -162,6 +163,8 @@ def _add_input(importer: Importer, info: proto.ValueInfo, variant: Variant) -> I
         elif len(types) == 1:
             type_ = ArrayType(types[0]) if isinstance(type_, ArrayType) else types[0]
     x = importer.branches.note(importer.b.add_input(info.name, type_, () if variant.untied else dims), types)
+    if tensor and tensor.elem_type in SUB_BYTE:
+        return Narrow(x, SUB_BYTE[tensor.elem_type])
     return Maybe(importer.b.length(x) > 0, x, sequence) if optional else x
 
 

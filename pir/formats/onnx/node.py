@@ -8,10 +8,13 @@ from typing import Any
 from pir.dialects.types import MAX_RANK
 from pir.dialects.value import Value
 from pir.errors import VerifyError
+from pir.formats.compose import quantised
+from pir.formats.compose.codes import Quantised
 from pir.formats.onnx import proto
 from pir.formats.onnx.derived import OpenLengthError
 from pir.formats.onnx.importer import Importer, Invocation
 from pir.formats.onnx.items import Item
+from pir.formats.onnx.sub_byte import narrow_like
 
 Subgraph = Callable[[proto.Graph, Sequence[Item]], list[Item]]
 """Converts a graph that can see the names around the node, and gives its outputs."""
@@ -55,3 +58,29 @@ class Node:
     def scalar(self, x: Value) -> Value:
         """An input of one element, at rank 0."""
         return x[0] if x.shape == (1,) else x.reshape(()) if x.rank else x
+
+    def quantised(self, x: Value) -> Quantised | None:
+        """What `x` was decoded from, if it was."""
+        return self.importer.quantised.get(x.ssa)
+
+    def decoded(self, source: Quantised) -> Value:
+        x = source.decoded(self.b)
+        self.importer.quantised[x.ssa] = source
+        return x
+
+    def moved(self, x: Value, move: Callable[[Value], Sequence[Value]]) -> list[Value]:
+        """`move(x)`, which only moves or picks elements. If `x` was decoded with one scale, its codes are moved."""
+        if (source := self.quantised(x)) is None or source.block or not source.is_uniform():
+            return [narrow_like(y, x) for y in move(x)]
+        parts = move(source.codes)
+        if not all(codes.ranked for codes in parts):
+            return list(move(x))
+        return [self.decoded(Quantised(codes, source.scale, source.zero)) for codes in parts]
+
+    def transposed(self, x: Value, perm: Sequence[int] | None = None) -> Value:
+        if source := self.quantised(x):
+            return self.decoded(source.transposed(self.b, perm))
+        return narrow_like(self.b.transpose(x, perm), x)
+
+    def matmul(self, x: Value, y: Value) -> Value:
+        return quantised.matmul(self.b, x, y, self.quantised(x), self.quantised(y))

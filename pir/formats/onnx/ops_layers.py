@@ -10,7 +10,7 @@ from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import I64
 from pir.dialects.value import Value
 from pir.errors import LoadError, VerifyError
-from pir.formats.compose import linalg, norms, windows
+from pir.formats.compose import codes, linalg, norms, quantised, windows
 from pir.formats.compose.sizes import per_channel, positions
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.rules import Ints, choice, rule
@@ -25,7 +25,12 @@ def _same_dtype(*operands: Value | None) -> None:
 @rule("MatMul")
 def matmul(n: Node, x: Value, y: Value) -> Value:
     _same_dtype(x, y)
-    return x @ y
+    return n.matmul(x, y)
+
+
+def swapped(n: Node, x: Value) -> Value:
+    """`x` with its last two axes swapped. A vector stays as it is."""
+    return n.transposed(x, [*range(x.rank - 2), -1, -2]) if x.rank > 1 else x
 
 
 @rule("Gemm")
@@ -43,7 +48,7 @@ def gemm(
     _same_dtype(x, y, bias)
     if y.rank != 2 or (x.rank != 2 and n.opset < 29):
         raise VerifyError(f"it needs two matrices, and has a {x.type} and a {y.type}")
-    result = (x.mT if transA and x.rank > 1 else x) @ (y.T if transB else y)
+    result = n.matmul(swapped(n, x) if transA else x, swapped(n, y) if transB else y)
     result = result if alpha == 1 else result * alpha
     if bias is not None and beta != 0:
         result = result + (bias if beta == 1 else bias * beta)
@@ -83,7 +88,8 @@ def conv(
 ) -> Value:
     _same_dtype(x, filters, bias)
     filters = filters_of(n, filters, kernel_shape)
-    result = windows.conv(n.b, x, filters, window_of(x, filters.shape[2:], strides, dilations, pads, auto_pad), group)
+    window = window_of(x, filters.shape[2:], strides, dilations, pads, auto_pad)
+    result = quantised.conv(n.b, x, filters, window, group, n.quantised(x), n.quantised(filters))
     return result if bias is None else result + per_channel(n.b, bias, x.rank)
 
 
@@ -133,7 +139,12 @@ def max_pool(
     strides: Ints = (),
 ) -> list[Value]:
     b, window = n.b, window_of(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    result = windows.max_pool(b, x, window)
+    source = n.quantised(x)
+    scale = codes.known(b, source.scale) if source else None
+    if scale is not None and (scale > 0).all():  # so the largest code is the largest number
+        (result,) = n.moved(x, lambda y: [windows.max_pool(b, y, window)])
+    else:
+        result = windows.max_pool(b, x, window)
     if not n.wants(1):
         return [result]
     batch, channels, *sizes = b.dims(x)

@@ -18,6 +18,7 @@ from pir.formats.onnx.items import Item
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.precision import half_of, marked
 from pir.formats.onnx.rules import choice, rule
+from pir.formats.onnx.sub_byte import refuse_narrow
 from pir.formats.onnx.tensors import dtype_of
 
 _SAME_NAME = (
@@ -41,7 +42,7 @@ _BINARY = {
 _VARIADIC = {"Max": ew.MaxOp, "Min": ew.MinOp, "Sum": ew.AddOp, "Mean": ew.AddOp}
 
 
-@rule("Identity", float16="own")
+@rule("Identity", float16="own", sub_byte=True)
 def identity(n: Node, x: Item) -> Item:
     return x
 
@@ -138,7 +139,7 @@ def is_inf(n: Node, x: Value, *, detect_negative: int = 1, detect_positive: int 
     return x == (np.inf if detect_positive else -np.inf if detect_negative else np.nan)
 
 
-@rule("Cast", float16="own")
+@rule("Cast", float16="own", sub_byte=True)
 def cast(n: Node, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     """`saturate` and `round_mode` concern only 8-bit floats."""
     return _cast(x, dtype_of(to))
@@ -159,8 +160,9 @@ def bit_cast(n: Node, x: Value, *, to: int) -> Value:
     return bits.astype(dtype)
 
 
-@rule("CastLike", float16="own")
+@rule("CastLike", float16="own", sub_byte=True)
 def cast_like(n: Node, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    refuse_narrow(like)
     return _cast(x, half_of(like) or like.dtype)
 
 

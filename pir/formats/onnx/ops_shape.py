@@ -75,17 +75,17 @@ def eye_like(n: Node, x: Value, *, dtype: int | None = None, k: int = 0) -> Valu
     return (rows[:, None] + k == columns).astype(x.dtype if dtype is None else dtype_of(dtype))
 
 
-@rule("Shape", float16="own")
+@rule("Shape", float16="own", sub_byte=True)
 def shape_of(n: Node, x: AnyRank, *, start: int = 0, end: int | None = None) -> Value:
     return n.b.vector(n.b.dims(x)[start:end]) if x.ranked else n.b.shape(x)[start:end]
 
 
-@rule("Size", float16="own")
+@rule("Size", float16="own", sub_byte=True)
 def size_of(n: Node, x: AnyRank) -> Value:
     return n.b.count(x) if x.ranked else n.b.shape(x).prod()
 
 
-@rule("Reshape", float16="exact")
+@rule("Reshape", float16="exact", moves=True)
 def reshape(n: Node, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     b = n.b
     if shape.size is None:
@@ -111,13 +111,13 @@ def _with_rest(x: Value, sizes: list[Any]) -> list[Any]:
     return sizes if remainder or not rest else [rest if isinstance(s, int) and s == -1 else s for s in sizes]
 
 
-@rule("Flatten", float16="exact")
+@rule("Flatten", float16="exact", moves=True)
 def flatten(n: Node, x: Value, *, axis: int = 1) -> Value:
     axis, dims = axis if axis == x.rank else n.b.axis(axis, x.rank), n.b.dims(x)
     return x.reshape(math.prod(dims[:axis]), math.prod(dims[axis:]))
 
 
-@rule("Squeeze", float16="exact")
+@rule("Squeeze", float16="exact", moves=True)
 def squeeze(n: Node, x: Value, which: Value | None = None, *, axes: Ints | None = None) -> Value | Sequence[Value]:
     b = n.b
     if not (listed := n.sizes(which, axes)):
@@ -141,7 +141,7 @@ def _squeeze_all(n: Node, x: Value, rank: int) -> Sequence[Value]:
     )
 
 
-@rule("Unsqueeze", float16="exact")
+@rule("Unsqueeze", float16="exact", moves=True)
 def unsqueeze(n: Node, x: Value, which: Value | None = None, *, axes: Ints | None = None) -> Value:
     if which is None and axes is None:
         raise LoadError("the axes are missing")
@@ -151,9 +151,9 @@ def unsqueeze(n: Node, x: Value, which: Value | None = None, *, axes: Ints | Non
     return b.reshape(x, spread(b, b.dims(x), marks(b, listed, x.rank + len(listed))))
 
 
-@rule("Transpose", float16="exact")
+@rule("Transpose", float16="exact", sub_byte=True)
 def transpose(n: Node, x: Value, *, perm: Ints | None = None) -> Value:
-    return n.b.transpose(x, perm)
+    return n.transposed(x, perm)
 
 
 @rule("Expand", float16="exact")
@@ -178,7 +178,7 @@ def concat(n: Node, first: Value, *rest: Value, axis: int) -> Value:
     return n.importer.empties.concat([first, *rest], axis)
 
 
-@rule("Split", float16="exact")
+@rule("Split", float16="exact", moves=True)
 def split_(
     n: Node, x: Value, lengths: Value | None = None, *, axis: int = 0, split: Ints = (), num_outputs: int | None = None
 ) -> list[Value]:
@@ -202,7 +202,7 @@ def split_(
     return parts
 
 
-@rule("Slice", float16="exact")
+@rule("Slice", float16="exact", moves=True)
 def slice_(
     n: Node,
     x: Value,
@@ -254,12 +254,12 @@ def trilu(n: Node, x: Value, k: Value | None = None, *, upper: int = 1) -> Value
     return layout.triangle(n.b, x, 0 if k is None else n.size(k), bool(upper))
 
 
-@rule("DepthToSpace", float16="exact")
+@rule("DepthToSpace", float16="exact", moves=True)
 def depth_to_space(n: Node, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     return layout.depth_to_space(n.b, x, blocksize, choice(mode, "mode", "DCR", "CRD") == "CRD")
 
 
-@rule("SpaceToDepth", float16="exact")
+@rule("SpaceToDepth", float16="exact", moves=True)
 def space_to_depth(n: Node, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     return layout.space_to_depth(n.b, x, blocksize, choice(mode, "mode", "DCR", "CRD") == "CRD")
 

@@ -98,7 +98,12 @@ def resize(
         targets = _scaled_axes(n, old, _reals(n, scales, count), regions)
     else:
         raise LoadError("it needs scales or sizes")
-    return resizing.resize(b, x, dict(zip(listed, targets, strict=True)), method)
+
+    def resized(y: Value) -> list[Value]:
+        return [resizing.resize(b, y, dict(zip(listed, targets, strict=True)), method)]
+
+    only_picks = mode == "nearest" and method.coordinates != "tf_crop_and_resize"
+    return (n.moved(x, resized) if only_picks else resized(x))[0]
 
 
 @rule("Upsample")

@@ -13,6 +13,7 @@ from pir.dialects.graph import INLINE_ELEMENTS
 from pir.errors import LoadError
 from pir.formats.onnx import proto, wire
 from pir.formats.onnx.importer import Importer
+from pir.formats.onnx.sub_byte import sub_byte_type
 from pir.formats.onnx.tensors import declared_type, is_external, raw_message, read_tensor, reference_message, unwrapped
 from pir.variants import Open
 
@@ -140,7 +141,7 @@ def packed(importer: Importer, model: proto.Model, source: wire.Span) -> bytes:
 
 def _small(importer: Importer, tensor: proto.Stored) -> np.ndarray | None:
     with suppress(LoadError):
-        if np.prod(wire.integers(tensor.dims), dtype=float) <= INLINE_ELEMENTS:
+        if not sub_byte_type(tensor) and np.prod(wire.integers(tensor.dims), dtype=float) <= INLINE_ELEMENTS:
             return read_tensor(tensor, importer.path)
     return None
 

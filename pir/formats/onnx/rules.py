@@ -58,6 +58,10 @@ class Rule:
     """For each output, the input whose dtype it has, if any. By default that is the first floating-point one."""
     one_rank: bool = False
     """Whether all inputs must have the same rank."""
+    moves: bool = False
+    """Whether it only moves the elements of its first input, and so can move the codes of a quantised one."""
+    sub_byte: bool = False
+    """Whether it takes integers narrower than a byte."""
 
     @functools.cached_property
     def signature(self) -> tuple[list[Parameter], Parameter | None, dict[str, Parameter]]:

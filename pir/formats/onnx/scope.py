@@ -19,6 +19,7 @@ from pir.formats.onnx.node import Node
 from pir.formats.onnx.ops_random import RANDOM_OPS
 from pir.formats.onnx.precision import like
 from pir.formats.onnx.rules import RULES, full_name
+from pir.formats.onnx.sub_byte import refuse_narrow
 from pir.formats.onnx.tensors import unwrapped
 
 
@@ -35,7 +36,10 @@ class Scope:
         parameters = graph.inputs if len(graph.inputs) == len(arguments) else graph.parameters()
         if len(parameters) != len(arguments):
             raise LoadError(f"its subgraph takes {len(parameters)} inputs, but is given {len(arguments)}")
-        return Scope(self.importer, self.invocation, self, self.depth + 1).run(graph, parameters, arguments)
+        outputs = Scope(self.importer, self.invocation, self, self.depth + 1).run(graph, parameters, arguments)
+        for item in outputs:
+            refuse_narrow(item)
+        return outputs
 
     def run(self, graph: proto.Graph, parameters: list[proto.ValueInfo], arguments: Sequence[Item]) -> list[Item]:
         self.declared = {info.name: info.kind for info in (*graph.inputs, *graph.value_info, *graph.outputs)}

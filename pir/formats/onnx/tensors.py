@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,11 +20,26 @@ _SUPPORTED = {
     10: "f16", 11: "f64", 12: "ui32", 13: "ui64", 16: "bf16",
 }  # fmt: skip
 _REFUSED = {
-    0: "undefined", 8: "string", 14: "complex64", 15: "complex128", 17: "float8e4m3fn",
-    18: "float8e4m3fnuz", 19: "float8e5m2", 20: "float8e5m2fnuz", 21: "uint4", 22: "int4", 23: "float4e2m1",
-    24: "float8e8m0", 25: "uint2", 26: "int2", 27: "float6e2m3", 28: "float6e3m2",
+    0: "undefined", 8: "string", 14: "complex64", 15: "complex128", 17: "float8e4m3fn", 18: "float8e4m3fnuz",
+    19: "float8e5m2", 20: "float8e5m2fnuz", 23: "float4e2m1", 24: "float8e8m0", 27: "float6e2m3", 28: "float6e3m2",
 }  # fmt: skip
 _CODES = {name: code for code, name in _SUPPORTED.items()}
+
+
+class SubByte(NamedTuple):
+    """An integer type of a few bits. The IR has none: outside a weight, each element takes a byte."""
+
+    name: str
+    bits: int
+    dtype: DType
+
+
+SUB_BYTE = {
+    21: SubByte("uint4", 4, DTYPES["ui8"]),
+    22: SubByte("int4", 4, DTYPES["i8"]),
+    25: SubByte("uint2", 2, DTYPES["ui8"]),
+    26: SubByte("int2", 2, DTYPES["i8"]),
+}
 MAX_SPARSE_BYTES = 1 << 30
 """A sparse tensor is made dense, so a few bytes of a file could otherwise ask for any amount of memory."""
 _PLACEHOLDERS = ("?", "*", "-1", "None")
@@ -33,6 +49,8 @@ _HELD = "pir.weight"
 
 
 def dtype_of(code: int) -> DType:
+    if code in SUB_BYTE:
+        raise LoadError(f"the element type {SUB_BYTE[code].name} is supported only for quantised tensors")
     if code not in _SUPPORTED:
         raise LoadError(f"the element type {_REFUSED.get(code, f'number {code}')} is not supported")
     return DTYPES[_SUPPORTED[code]]
@@ -59,7 +77,8 @@ def declared_type(kind: proto.Kind | None) -> tuple[Type, list[str]]:
     dims = tensor.shape.dims if tensor.shape else []
     _check_rank(len(dims))
     sizes = [d.value if d.value >= 0 else None for d in dims]
-    type_ = TensorType(dtype_of(tensor.elem_type), sizes if tensor.shape else None)
+    narrow = None if sequence or optional else SUB_BYTE.get(tensor.elem_type)
+    type_ = TensorType(narrow.dtype if narrow else dtype_of(tensor.elem_type), sizes if tensor.shape else None)
     if sequence or optional:  # a name would tie the elements' sizes together, which ONNX's own models do not expect
         return ArrayType(type_), []
     return type_, ["" if d.value >= 0 or d.name in _PLACEHOLDERS else d.name for d in dims]
@@ -70,7 +89,7 @@ def _check_rank(rank: int) -> None:
         raise LoadError(f"rank {rank} is past the limit of {MAX_RANK}")
 
 
-def _shape(dims: list[wire.Span]) -> list[int]:
+def shape_of(dims: list[wire.Span]) -> list[int]:
     shape = wire.integers(dims)
     _check_rank(len(shape))
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**56:
@@ -79,7 +98,7 @@ def _shape(dims: list[wire.Span]) -> list[int]:
 
 
 def read_tensor(tensor: proto.Stored, model: Path | None) -> np.ndarray:
-    """The elements of a stored tensor. External data lies beside the file `model`."""
+    """The elements of a stored tensor, or for a `SubByte` type its bytes. External data lies beside the file `model`."""
     try:
         return _read_dense(tensor, model) if isinstance(tensor, proto.Tensor) else _read_sparse(tensor, model)
     except LoadError as error:
@@ -102,6 +121,8 @@ def reference_message(tensor: proto.Stored, key: str) -> bytes:
     """What can take the place of `tensor` in its model, and names a weight."""
     entry = wire.encoded(1, _HELD.encode()) + wire.encoded(2, key.encode())
     message = wire.encoded(8, tensor.name.encode()) + wire.encoded(13, entry)
+    if isinstance(tensor, proto.Tensor) and tensor.data_type in SUB_BYTE:  # the weight's bytes tell neither
+        message += b"".join(wire.encoded(1, size) for size in shape_of(tensor.dims)) + wire.encoded(2, tensor.data_type)
     return message if isinstance(tensor, proto.Tensor) else wire.encoded(1, message)
 
 
@@ -121,7 +142,9 @@ def raw_message(tensor: proto.Stored, array: np.ndarray) -> bytes:
 
 
 def _read_dense(tensor: proto.Tensor, model: Path | None) -> np.ndarray:
-    dtype, shape = dtype_of(tensor.data_type), _shape(tensor.dims)
+    shape, narrow = shape_of(tensor.dims), SUB_BYTE.get(tensor.data_type)
+    dtype = DTYPES["ui8"] if narrow else dtype_of(tensor.data_type)
+    shape = [-(-math.prod(shape) * narrow.bits // 8)] if narrow else shape
     count, stored = math.prod(shape), np.dtype(np.uint8 if dtype.kind == "b" else dtype).newbyteorder("<")
     if is_external(tensor):
         array = _read_external({entry.key: entry.value for entry in tensor.external_data}, model, stored, count)
@@ -146,7 +169,12 @@ def _read_dense(tensor: proto.Tensor, model: Path | None) -> np.ndarray:
 def _read_sparse(tensor: proto.SparseTensor, model: Path | None) -> np.ndarray:
     if tensor.values is None or tensor.indices is None:
         raise LoadError("a sparse tensor needs values and indices")
-    values, indices, shape = _read_dense(tensor.values, model), _read_dense(tensor.indices, model), _shape(tensor.dims)
+    dtype_of(tensor.values.data_type)
+    values, indices, shape = (
+        _read_dense(tensor.values, model),
+        _read_dense(tensor.indices, model),
+        shape_of(tensor.dims),
+    )
     if math.prod(shape) * values.itemsize > MAX_SPARSE_BYTES:
         raise LoadError(f"a sparse tensor of shape {shape} is past the limit of {MAX_SPARSE_BYTES >> 30} GiB")
     dense = np.zeros(shape, values.dtype)
