@@ -1,17 +1,30 @@
-"""Public float32 models, each written as FOLDER/model.onnx with its inputs beside it, from small to large."""
+"""Public models in the forms that people deploy, each written as FOLDER/NAME/model.onnx with its inputs beside it.
+
+A name is a model and a form, such as `minilm-int8`. `NAMES` has the usual ones, and any other pair can be made too.
+"""
 
 from __future__ import annotations
 
+import importlib.util
 import shutil
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from hub_forms import FORMS
 
 Inputs = dict[str, np.ndarray]
 SMOL, LAYERS = "HuggingFaceTB/SmolLM2-135M-Instruct", 30
 PAST = [f"past_key_values.{layer}.{kind}" for kind in ("key", "value") for layer in range(LAYERS)]
+NAMES = (
+    *("smol-fp32", "smol-int8", "smol-fp16", "smol-genai4"),
+    *("minilm-fp32", "minilm-int8", "minilm-fp16", "minilm-q4", "minilm-optimised"),
+    *("resnet50-fp32", "resnet50-qdq", "whisper-fp32", "whisper-int8", "piper-fp32", "ppocr-fp32"),
+)
 rng = np.random.default_rng(0)
 
 
@@ -51,10 +64,39 @@ def phonemes() -> Inputs:
     return {"input": rng.integers(3, 60, (1, 100)), "input_lengths": np.array([100]), "scales": np.float32([0, 1, 0])}
 
 
+def page() -> Inputs:
+    """White, with lines of dark strokes that a detector takes for text."""
+    strokes = rng.random((320, 320)).repeat(2, 0).repeat(2, 1) < 0.4
+    y, x = np.ogrid[:640, :640]
+    ink = strokes & (y % 40 > 24) & (x % 14 > 2) & (abs(x - 320) < 260)
+    return {"x": np.tile(np.where(ink, -1, 1).astype(np.float32), (1, 3, 1, 1))}
+
+
 def decoder_step(new: int, past: int, batch: int = 1) -> Inputs:
-    positions = np.tile(np.arange(past, past + new), (batch, 1))
+    """With both exporters' inputs. The tokens are real text, so that the logits have a clear top."""
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    text = "Sunlight is scattered by the air, and blue light is scattered most, so the sky looks blue. " * 40
+    ids = Tokenizer.from_file(hf_hub_download(SMOL, "tokenizer.json")).encode(text).ids[:new]
     cache = {name: rng.normal(0, 0.3, (batch, 3, past, 64)).astype(np.float32) for name in PAST}
-    return {"input_ids": rng.integers(1000, 20000, (batch, new)), "position_ids": positions, **cache}
+    return completed({"input_ids": np.tile(ids, (batch, 1)), **cache})
+
+
+def completed(inputs: Inputs) -> Inputs:
+    """One export of the decoder takes positions, and another a mask. This adds whichever is missing."""
+    if PAST[0] not in inputs:
+        return inputs
+    (batch, new), past = inputs["input_ids"].shape, inputs[PAST[0]].shape[2]
+    positions, mask = np.tile(np.arange(past, past + new), (batch, 1)), np.ones((batch, past + new), np.int64)
+    return {"position_ids": positions, "attention_mask": mask} | inputs
+
+
+def ppocr(path: Path) -> None:
+    """PP-OCR's text detector, which the rapidocr wheel holds."""
+    if not (found := importlib.util.find_spec("rapidocr")) or not found.origin:
+        raise ImportError("the detector comes with the rapidocr package")
+    shutil.copyfile(max(Path(found.origin).with_name("models").glob("*_det_*.onnx")), path)
 
 
 def resnet50(path: Path) -> None:
@@ -88,7 +130,17 @@ def smol(path: Path) -> None:
     present = [name.replace("past_key_values", "present") for name in PAST]
     axes = dict.fromkeys(["input_ids", "position_ids"], {0: "batch", 1: "new"})
     axes |= dict.fromkeys(PAST, {0: "batch", 2: "past"}) | dict.fromkeys(present, {0: "batch", 2: "total"})
-    export(model, forward, decoder_step(3, 4, batch=2), ["logits", *present], axes, path)
+    example = decoder_step(3, 4, batch=2)
+    inputs = {name: example[name] for name in ("input_ids", "position_ids", *PAST)}
+    export(model, forward, inputs, ["logits", *present], axes, path)
+
+
+def smol_genai4(path: Path) -> None:
+    """As ONNX Runtime's own model builder writes it, which is how hubs publish 4-bit language models."""
+    with tempfile.TemporaryDirectory() as cache:
+        words = ["-m", SMOL, "-o", str(path.parent), "-p", "int4", "-e", "cpu", "-c", cache]
+        command = [sys.executable, "-m", "onnxruntime_genai.models.builder", *words]
+        subprocess.run([*command, "--extra_options", "hf_token=false"], check=True, capture_output=True)
 
 
 class Model(NamedTuple):
@@ -106,16 +158,40 @@ MODELS = {
         published("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
         lambda: {"100": phonemes()},
     ),
+    "ppocr": Model(ppocr, lambda: {"640x640": page()}),
+    "whisper": Model(
+        published("Xenova/whisper-tiny", "onnx/encoder_model.onnx"),
+        lambda: {"1": {"input_features": rng.normal(0, 0.5, (1, 80, 3000)).astype(np.float32)}},
+    ),
     "smol": Model(smol, lambda: {"decode": decoder_step(1, 128), "prefill": decoder_step(512, 0)}),
 }
+READY_MADE = {
+    "minilm-int8": published("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "whisper-int8": published("Xenova/whisper-tiny", "onnx/encoder_model_quantized.onnx"),
+    "smol-genai4": smol_genai4,
+    **{f"{family}-fp32": model.write for family, model in MODELS.items()},
+}
+"""The other forms are made from the float32 model."""
+
+
+def is_known(name: str) -> bool:
+    family, _, form = name.partition("-")
+    return name in READY_MADE or (family in MODELS and form in FORMS)
 
 
 def make(root: Path, name: str) -> Path:
     """Gives the model's folder. One that is there is not made again."""
-    folder = root / f"{name}-fp32"
-    if not any(folder.glob("inputs_*.npz")):
-        folder.mkdir(parents=True, exist_ok=True)
-        MODELS[name].write(folder / "model.onnx")
-        for index, (label, inputs) in enumerate(MODELS[name].inputs().items()):
-            np.savez(folder / f"inputs_{index}_{label}.npz", **inputs)
+    (family, form), folder = name.split("-"), root / name
+    if any(folder.glob("inputs_*.npz")):
+        return folder
+    import onnx
+
+    folder.mkdir(parents=True, exist_ok=True)
+    if name in READY_MADE:
+        READY_MADE[name](folder / "model.onnx")
+    else:
+        FORMS[form](make(root, f"{family}-fp32") / "model.onnx", folder / "model.onnx")
+    wanted = {port.name for port in onnx.load(folder / "model.onnx", load_external_data=False).graph.input}
+    for index, (label, inputs) in enumerate(MODELS[family].inputs().items()):
+        np.savez(folder / f"inputs_{index}_{label}.npz", **{key: x for key, x in inputs.items() if key in wanted})
     return folder

@@ -67,13 +67,14 @@ def test_the_meter_sees_the_peak_and_not_the_sum(tmp_path):
 def test_whole_processes_are_measured_on_a_stand_in_for_a_model(tmp_path):
     import onnx
 
-    (folder := tmp_path / "piper-fp32").mkdir()
-    model = onnx.parser.parse_model(
-        '<ir_version: 9, opset_import: ["": 18]> g (float[N] x) => (float[N] y) { y = Exp(x) }'
+    for name, body in (("piper-fp32", "y = Exp(x)"), ("piper-int8", "e = Exp(x) y = Round(e)")):
+        (tmp_path / name).mkdir()
+        text = f'<ir_version: 9, opset_import: ["": 18]> g (float[N] x) => (float[N] y) {{ {body} }}'
+        onnx.save(onnx.parser.parse_model(text), tmp_path / name / "model.onnx")
+        np.savez(tmp_path / name / "inputs_0_small.npz", x=np.ones(9, np.float32))
+    options = ["--folder", tmp_path, "--seconds", "0", "--starts", "1", "--tables", "error", "time", "start", "memory"]
+    errors, times, starts, memory = (
+        row for row in rows("models.py", "piper-int8", *options, "model-file") if row[0].startswith("piper-int8")
     )
-    onnx.save(model, folder / "model.onnx")
-    np.savez(folder / "inputs_0_small.npz", x=np.ones(9, np.float32))
-    table = rows("models.py", "piper", "--folder", tmp_path, "--seconds", "0")
-    figures = [row for row in table if row[0].startswith("piper")]
-    assert [row[0] for row in figures] == ["piper", "piper, small", "piper, small", "piper"]
-    assert 0 < float(figures[1][2]) < float(figures[1][3])  # a compiled file needs no compiler in the process
+    assert errors[1:] == [f"{3 / np.e - 1:.2e}"] * 3 + ["1.00"] * 2 and (len(times), len(starts)) == (4, 5)
+    assert 0 < float(memory[2]) < float(memory[3])  # a compiled file needs no compiler in the process
