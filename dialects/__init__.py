@@ -12,6 +12,7 @@ from pir.dialects import (  # noqa: F401  (importing a module enters its ops in 
     effects,
     elementwise,
     factorisation,
+    fourier,
     index,
     internal,
     linalg,
@@ -24,6 +25,7 @@ from pir.dialects import (  # noqa: F401  (importing a module enters its ops in 
     reduce,
     shape,
     slicing,
+    sorting,
 )
 from pir.dialects.base import OPS
 from pir.dialects.types import ArrayType

@@ -1,7 +1,7 @@
 """Factoring square matrices, and solving linear systems. The matrices are the last two axes.
 
-Each op has a gradient in closed form, and stays whole until compilation. A small matrix of static size then becomes a
-loop, which native code can hold, and any other a call of LAPACK.
+Each op has a gradient in closed form. The CPU has kernels for them. Their definitions, which a GPU runs, are loops with
+one trip for each row.
 """
 
 from __future__ import annotations
@@ -9,26 +9,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from xdsl.irdl import irdl_op_definition, operand_def, var_operand_def
+from xdsl.irdl import irdl_op_definition, operand_def
 
 from pir.dialects import lapack
-from pir.dialects.base import CompositeOp, Setting, TensorOp, common_dtype
+from pir.dialects.base import CompositeOp, Op, Setting, common_dtype
 from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.reduce import wide_dtype
-from pir.dialects.sizes import Sizes, Spec
-from pir.dialects.types import AnyTensor, tensor_type
-from pir.dtypes import is_half
-from pir.errors import RunError, VerifyError
+from pir.dialects.sizes import Size, Sizes, Spec
+from pir.dialects.types import F32, F64, AnyTensor, tensor_type
+from pir.errors import VerifyError
 
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
     from pir.dialects.gradient_builder import GradientBuilder
     from pir.dialects.value import Value
-
-INLINE_ROWS = 16
-"""The most rows of a matrix that is factored by a loop."""
 
 
 def _result(s: Sizes, a: Spec, *sides: Spec) -> Spec:
@@ -54,13 +49,18 @@ def _triangle(b: Builder, x: Value, lower: bool, diagonal: float = 1) -> Value:
     return b.where(row == column, x * diagonal, b.where(row > column if lower else row < column, x, 0))
 
 
-def _for_each_row(b: Builder, rows: int, x: Value, step: Callable[[Value, Value], Value]) -> Value:
+def _for_each_row(b: Builder, rows: Size, x: Value, step: Callable[[Value, Value], Value]) -> Value:
     """`x` after `x = step(j, x)` for each row j."""
 
     def body(j: Value, x: Value) -> list[Value]:
         return [j + 1 < rows, j + 1, b.narrowed(step(j, x), x.type)]
 
-    return b.loop(b.constant(True), [b.constant(0), x], body)[1]
+    return b.loop(b.value(rows > 0), [b.constant(0), x], body)[1]
+
+
+def has_reference_kernel(op: Op) -> bool:
+    """Whether `op` is one of these, in a dtype that LAPACK has."""
+    return isinstance(op, FactoringOp) and tensor_type(op.result).dtype in (F32, F64)
 
 
 class FactoringOp(CompositeOp):
@@ -70,21 +70,18 @@ class FactoringOp(CompositeOp):
         return _result(s, a, *sides)
 
     def expand(self, b: Builder, *operands: Value) -> Value:
-        a, *sides = (x.astype(wide_dtype(x.dtype)) for x in operands)
-        result, rows = tensor_type(self.result), a.shape[-1]
-        if rows is None or rows != a.shape[-2] or not 0 < rows <= INLINE_ROWS:
-            return b.emit(LapackOp, a, *sides, routine=self.routine()).astype(result.dtype)
-        for y in sides:  # the loops would stretch a size of 1
-            for own, other in zip(b.dims(a)[:-1], b.dims(y), strict=False):
-                if (same := own == other) is not True:
-                    a = b.check(a, same, "a matrix does not suit its right-hand side")
+        result = tensor_type(self.result)
+        if (wide := wide_dtype(result.dtype)) != result.dtype:
+            return b.emit(type(self), *(x.astype(wide) for x in operands), **self.settings).astype(result.dtype)
+        (a, *sides), rows = operands, b.dims(operands[0])[-1]
+        pairs = [(b.dims(a)[-2], rows), *(pair for y in sides for pair in zip(b.dims(a)[:-1], b.dims(y), strict=False))]
+        for own, other in pairs:  # the loops would stretch a size of 1
+            if (same := own == other) is not True:
+                a = b.check(a, same, "a matrix is not square, or does not suit its right-hand side")
         a, *sides = (b.refine(x, [*result.shape[:-1], x.shape[-1]]) for x in (a, *sides))
-        return self.inline(b, rows, a, *sides).astype(result.dtype)
+        return self.by_rows(b, rows, a, *sides)
 
-    def routine(self) -> str:
-        return self.name.removeprefix("pir.")
-
-    def inline(self, b: Builder, rows: int, *operands: Any, **_: Any) -> Value:
+    def by_rows(self, b: Builder, rows: Size, *operands: Any, **_: Any) -> Value:
         raise NotImplementedError
 
 
@@ -98,7 +95,10 @@ class CholeskyOp(FactoringOp):
     name = "pir.cholesky"
     a = operand_def(AnyTensor)
 
-    def inline(self, b: Builder, rows: int, a: Value) -> Value:
+    def compute(self, k: Kernel, out: Array, a: Array) -> None:
+        lapack.cholesky(k, out, a)
+
+    def by_rows(self, b: Builder, rows: Size, a: Value) -> Value:
         index = b.arange(rows)
 
         def eliminate(j: Value, x: Value) -> Value:
@@ -117,7 +117,7 @@ class CholeskyOp(FactoringOp):
         return [_triangle(b, s + s.mT, True, 0.5)]
 
 
-def _substitute(b: Builder, rows: int, a: Value, y: Value, lower: bool) -> Value:
+def _substitute(b: Builder, rows: Size, a: Value, y: Value, lower: bool) -> Value:
     index = b.arange(rows)[:, None]
 
     def eliminate(step: Value, x: Value) -> Value:
@@ -139,10 +139,10 @@ class SolveTriangularOp(FactoringOp):
     y = operand_def(AnyTensor)
     lower: Setting[bool] = Setting(bool, False)
 
-    def routine(self) -> str:
-        return "solve_lower" if self.lower else "solve_upper"
+    def compute(self, k: Kernel, out: Array, a: Array, y: Array) -> None:
+        lapack.solve_triangular(k, out, a, y, self.lower)
 
-    def inline(self, b: Builder, rows: int, a: Value, y: Value) -> Value:
+    def by_rows(self, b: Builder, rows: Size, a: Value, y: Value) -> Value:
         return _substitute(b, rows, a, y, self.lower)
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, a: Value, y: Value) -> Gradients:
@@ -158,7 +158,10 @@ class SolveOp(FactoringOp):
     a = operand_def(AnyTensor)
     y = operand_def(AnyTensor)
 
-    def inline(self, b: Builder, rows: int, a: Value, y: Value) -> Value:
+    def compute(self, k: Kernel, out: Array, a: Array, y: Array) -> None:
+        lapack.solve(k, out, a, y)
+
+    def by_rows(self, b: Builder, rows: Size, a: Value, y: Value) -> Value:
         """Gaussian elimination with partial pivoting, of `a` and `y` side by side."""
         index = b.arange(rows)[:, None]
 
@@ -174,25 +177,3 @@ class SolveOp(FactoringOp):
     def vjp(self, b: GradientBuilder, g: Value, out: Value, a: Value, y: Value) -> Gradients:
         of_y = b.emit(SolveOp, a.mT, g)
         return [-of_y @ out.mT, of_y]
-
-
-@irdl_op_definition
-class LapackOp(TensorOp):
-    """A factorisation or a solve, by the library: `routine` is a key of `lapack.ROUTINES`."""
-
-    name = "pir.lapack"
-    a = operand_def(AnyTensor)
-    sides = var_operand_def(AnyTensor)
-    INTERNAL = CHECKS_DATA = True
-    routine: Setting[str] = Setting(str)
-
-    def infer(self, s: Sizes, a: Spec, *sides: Spec) -> Spec:
-        if self.routine not in lapack.ROUTINES or len(sides) != (self.routine != "cholesky") or is_half(a.dtype):
-            raise VerifyError(f"there is no routine {self.routine!r} for {1 + len(sides)} operands of {a.dtype}")
-        return _result(s, a, *sides)
-
-    def compute(self, k: Kernel, out: Array, *operands: Array) -> None:
-        if k.xp is not np:
-            raise RunError(f"{self.routine} runs on a GPU only for matrices of a static size up to {INLINE_ROWS}")
-        if out.size:
-            lapack.ROUTINES[self.routine](k, out, *operands)

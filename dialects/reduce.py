@@ -1,4 +1,4 @@
-"""Ops that work along whole axes: reductions, running sums and sorting."""
+"""Ops that work along whole axes: reductions and running sums."""
 
 from __future__ import annotations
 
@@ -203,25 +203,3 @@ class CumSumOp(AlongAxisOp):
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         backwards = {self.axis: slice(None, None, -1)}
         return [b.slice(b.slice(g, backwards).cumsum(self.axis), backwards)]
-
-
-@irdl_op_definition
-class ArgSortOp(AlongAxisOp):
-    """The positions that sort `axis`. Equal elements keep their order, and NaN counts as the largest."""
-
-    name = "pir.argsort"
-    descending: Setting[bool] = Setting(bool, False)
-
-    def infer(self, s: Sizes, x: Spec) -> Spec:
-        check_axis(self.axis, x.rank)
-        return Spec(x.shape, I64)
-
-    def compute(self, k: Kernel, out: Array, x: Array) -> None:
-        xp, target = k.xp, k.xp.moveaxis(out, self.axis, -1)
-        rows = self.rows(k, xp.flip(x, self.axis) if self.descending else x)
-        k.charge(out.nbytes + x.shape[self.axis] * I64.itemsize)
-        order = xp.argsort(rows, axis=-1, kind="stable")
-        if self.descending:  # the ascending order of the reversed row, read backwards, keeps ties in order
-            xp.subtract(x.shape[self.axis] - 1, order[..., ::-1], out=target)
-        else:
-            xp.copyto(target, order)

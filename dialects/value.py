@@ -11,7 +11,7 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from pir.dialects import elementwise as ew
-from pir.dialects import logic, reduce
+from pir.dialects import logic, reduce, sorting
 from pir.dialects.base import Op
 from pir.dialects.constant import constant_of
 from pir.dialects.types import F64, DType, Shape, TensorType, Type, as_dtype, tensor_type, type_of
@@ -305,7 +305,7 @@ class Value:
 
     @_or_numpy
     def argsort(self, axis: int | None = -1, descending: bool = False) -> Value:
-        return self._along(reduce.ArgSortOp, axis, descending=descending)
+        return self._along(sorting.ArgSortOp, axis, descending=descending)
 
     std, var, cumprod, trace = map(_numpy_method, ("std", "var", "cumprod", "trace"))
     clip, round, dot, copy = map(_numpy_method, ("clip", "round", "dot", "copy"))

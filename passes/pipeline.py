@@ -19,6 +19,7 @@ from pir.passes.fuse import FusePass
 from pir.passes.gradient import GradPass, ValueAndGradPass
 from pir.passes.licm import LICMPass
 from pir.passes.measures import HoistMeasuresPass
+from pir.passes.narrow_sorts import NarrowSortsPass
 from pir.passes.placement import FuseOnDevicePass, GatherRowsPass, PlacePass
 from pir.passes.schedule import SchedulePass
 from pir.passes.sink import SinkPass
@@ -43,6 +44,7 @@ PASSES: dict[str, type[ProgramPass]] = {
         CSEPass,
         DCEPass,
         LICMPass,
+        NarrowSortsPass,
         FoldNormPass,
         WidenPass,
         FlushSubnormalsPass,
@@ -76,6 +78,7 @@ def level_passes(target: Target, level: int, inplace: bool, limited: bool, fit: 
     passes: list[Pass] = [UnfusePass(), ExpandPass().asking(target.has_kernel), GuardPass()]
     if level:
         passes += [CanonicalizePass(fold=True), WidenPass().asking(target.has_kernel), DCEPass(), LICMPass(), CSEPass()]
+        passes += [NarrowSortsPass()] * (target.device == "cpu")  # a GPU sorts it all for each part
         passes += [FoldNormPass(), *[FlushSubnormalsPass()] * (target.device == "cpu")]
         passes += [DCEPass(), SinkPass(outermost=fit is None)]
         # The order decides what fusion may join without holding more; and only after it is it known what takes memory.

@@ -176,6 +176,8 @@ class StrictArray:
 
 
 class StrictLibrary:
+    fft = types.SimpleNamespace(fft=strictly(np.fft.fft), ifft=strictly(np.fft.ifft))
+
     def __getattr__(self, name):
         return strictly(getattr(np, name))
 

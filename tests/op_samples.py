@@ -192,6 +192,50 @@ add(
     lambda b, x: (x.argsort(0), x.argsort(1, descending=True)),
     lambda x: (x.argsort(0, kind="stable"), (-x).argsort(1, kind="stable")),
 )
+add(
+    "argsort_part",
+    [ints(N, 6, low=0, high=4)],
+    lambda b, x: (op("argsort_part", axis=0)(b, x, 1, 2), op("argsort_part", axis=1, descending=True)(b, x, 3, 3)),
+    lambda x: (x.argsort(0, kind="stable")[1:3], (-x).argsort(1, kind="stable")[:, 3:]),
+)
+
+
+def suppressed(low, high, overlap, limit):
+    """For each box, whether greedy suppression keeps it."""
+    kept, area = np.zeros(len(low), bool), (high - low).prod(1)
+    for i in range(len(low)):
+        if kept.sum() >= limit:
+            break
+        shared = np.maximum(np.minimum(high[kept], high[i]) - np.maximum(low[kept], low[i]), 0).prod(1)
+        kept[i] = not (shared / (area[kept] + area[i] - shared) > overlap).any()
+    return kept
+
+
+add(
+    "suppress",
+    [real(N, 2, low=0, high=1), real(N, 2, low=1, high=2), real(low=0.3, high=0.4), number(4)],
+    op("suppress"),
+    suppressed,
+)
+
+
+def transformed(x, length, inverse=False):
+    """The discrete Fourier transform, of pairs of reals."""
+    z = x.astype(float) @ np.array([1, 1j])[: x.shape[-1]]
+    z = np.fft.ifft(z, length, norm="forward") if inverse else np.fft.fft(z, length)
+    return np.stack([z.real, z.imag], -1).astype(x.dtype)
+
+
+def _add_dft(name, given, length, inverse):
+    def widened(x):
+        return x.astype(np.result_type(x.dtype, np.float32))
+
+    build = op("dft", inverse=inverse)
+    add(name, [given], lambda b, x: build(b, widened(x), length), lambda x: transformed(widened(x), length, inverse))
+
+
+_add_dft("dft", real(N, 5, 1), 6, False)
+_add_dft("dft/inverse", real(N, 9, 2), 7, True)
 add("softmax", [real(N, 4)], lambda b, x: b.softmax(x), lambda x: scipy.special.softmax(x, -1))
 add("log_softmax", [real(2, N, 3)], lambda b, x: b.log_softmax(x, 1), lambda x: scipy.special.log_softmax(x, 1))
 

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from pir.api import build
+from pir.dialects.bits import BitCastOp
 from pir.dialects.reduce import wide_dtype
 from pir.dtypes import kind_of
+from pir.executor.compile.instructions import NativeInstruction, OpInstruction, YieldInstruction
 from pir.executor.options import Options
 from pir.executor.runtime.pool import CheckedPool
 from pir.formats.load import parse_text
@@ -36,6 +38,21 @@ def parse(text):
 def checked(program, level=2, device="cpu", **options):
     """An executable that fails on a leak, and poisons what it frees."""
     return build(program, Options(device, opt_level=level, check_leaks=True, pool=CheckedPool, **options))
+
+
+def through_interpreter(x):
+    """`x`, by way of an op that has no native form."""
+    return x.builder.emit(BitCastOp, x, to=x.dtype)
+
+
+def op_names(exe):
+    """The name of each op that is left to run, inside native functions too."""
+    return [item.op.name for item in exe._compiled.compilation.plan.body.walk() if type(item) is OpInstruction]
+
+
+def is_all_native(exe):
+    kinds = set(map(type, exe._compiled.compilation.plan.body.instructions))
+    return kinds <= {NativeInstruction, YieldInstruction}
 
 
 def to_host(output):

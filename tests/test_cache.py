@@ -6,10 +6,9 @@ import sys
 
 import numpy as np
 import pytest
-from support import assert_matches
+from support import assert_matches, through_interpreter
 
 import pir
-from pir.dialects.reduce import ArgSortOp
 from pir.errors import CompileWarning
 from pir.executor import cache, compiled
 from pir.executor.compile.cpu import jit, region
@@ -21,11 +20,11 @@ def program(last="tanh", weight=2.0):
     b = pir.Builder()
     x = b.input("x", "float32", [None])
     scale = b.weight("w", np.full(100, weight, "float32")).sum()
-    return b.build(getattr(b, last)(b.exp(x * scale / 200).cumsum(0)), b.emit(ArgSortOp, x, axis=0))
+    return b.build(getattr(b, last)(b.exp(x * scale / 200).cumsum(0)), through_interpreter(x))
 
 
 def check(exe, last=np.tanh, weight=2.0):
-    assert_matches(exe.run(X), [last(np.exp(X["x"] * weight / 2).cumsum()), np.arange(50)])
+    assert_matches(exe.run(X), [last(np.exp(X["x"] * weight / 2).cumsum()), X["x"]])
 
 
 @pytest.fixture

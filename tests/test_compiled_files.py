@@ -12,12 +12,11 @@ import numpy as np
 import pytest
 from commands import ENDLESS
 from random_programs import generate
-from support import ROOT, assert_matches, parse
+from support import ROOT, assert_matches, parse, through_interpreter
 
 import pir
 from pir.cli import compile as compile_command
 from pir.cli import run as run_command
-from pir.dialects.reduce import ArgSortOp
 from pir.errors import CompileWarning, InputError, LoadError, MemoryLimitError, RunError, RunTimeoutError, WriteError
 from pir.executor import frozen, pirc
 from pir.executor.compile.cpu import jit
@@ -28,12 +27,12 @@ INPUTS = {"x": np.linspace(-1, 1, 5 * 64, dtype="float32").reshape(5, 64), "n": 
 pytestmark = pytest.mark.filterwarnings("error::pir.errors.CompileWarning")
 
 
-def network(sorts=False):
+def network(interprets=False):
     b = pir.Builder()
     x, n, row = b.input("x", "float32", ["rows", 64]), b.input("n", "int64"), b.input("row", "int64")
     w, v = b.weight("w", W), b.weight("v", V)
     _, y = b.while_(lambda i, y: i < n, lambda i, y: (i + 1, b.tanh(y @ w) @ v), (0, x))
-    return b.build(y=y[row], **({"order": b.emit(ArgSortOp, x[0], axis=0)[::-1]} if sorts else {}))
+    return b.build(y=y[row], **({"first": through_interpreter(x[0])[::-1]} if interprets else {}))
 
 
 def expected(w=W):
@@ -60,11 +59,11 @@ RUN = "print(exe.run({'x': np.linspace(-1, 1, 320, dtype='f').reshape(5, 64), 'n
 
 
 def test_a_file_runs_at_every_level_without_compiling(tmp_path, level, monkeypatch):
-    (exe := pir.compile(network(sorts=True), opt_level=level, check_leaks=True)).save(tmp_path / "a.pirc")
+    (exe := pir.compile(network(interprets=True), opt_level=level, check_leaks=True)).save(tmp_path / "a.pirc")
     monkeypatch.setattr("pir.executor.compiled._compile", None)
     loaded = pir.load_executable(tmp_path / "a.pirc")
     assert (loaded.inputs, loaded.outputs) == (exe.inputs, exe.outputs)
-    assert_matches(loaded.run(INPUTS), [expected(), np.arange(64)[::-1]])
+    assert_matches(loaded.run(INPUTS), [expected(), INPUTS["x"][0, ::-1]])
     loaded.save(tmp_path / "a.pirc")  # over the file that it has mapped
     for again in (loaded, pir.load_executable(tmp_path / "a.pirc", threads=1)):
         assert_matches(again.run(INPUTS), exe.run(INPUTS), rtol=0, atol=0)
@@ -78,14 +77,14 @@ def test_random_programs_survive_the_file(seed, tmp_path):
     assert_matches(pir.load_executable(tmp_path / "a.pirc").run(inputs), exe.run(inputs), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("sorts", [False, True])
-def test_opening_imports_no_compiler(tmp_path, sorts):
-    pir.compile(network(sorts)).save(tmp_path / "a.pirc")
+@pytest.mark.parametrize("interprets", [False, True])
+def test_opening_imports_no_compiler(tmp_path, interprets):
+    pir.compile(network(interprets)).save(tmp_path / "a.pirc")
     done = in_new_process(f"exe = pir.load_executable(sys.argv[1])\n{RUN}\nprint(*sys.modules)", tmp_path / "a.pirc")
     result, modules = done.stdout.splitlines()
     assert_matches(np.float32(json.loads(result)), expected())
     assert not {"llvmlite", "pir.passes", "pir.executor.compile"} & {*modules.split()}
-    assert ("xdsl" in modules.split()) == sorts
+    assert ("xdsl" in modules.split()) == interprets
 
 
 def test_the_commands_need_no_compiler_either(tmp_path):
@@ -214,7 +213,7 @@ def test_a_file_is_written_whole_or_not_at_all(path, monkeypatch):
     def full_disk(*_):
         raise OSError("No space left on device")
 
-    before, exe = path.read_bytes(), pir.compile(network(sorts=True))
+    before, exe = path.read_bytes(), pir.compile(network(interprets=True))
     monkeypatch.setattr(pirc._Writer, "finish", full_disk)
     with pytest.raises(WriteError, match="No space"):
         exe.save(path)

@@ -7,7 +7,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support import assert_matches, checked, run
+from support import assert_matches, checked, run, through_interpreter
 
 import pir
 from pir.executor.compile.arena import Lifetime, most_live, place
@@ -51,7 +51,7 @@ def test_loops_with_growing_values_and_stacks_are_one_function_for_every_size(mo
 
 
 def test_an_op_with_no_native_form_splits_only_its_own_loop():
-    program = growing_loop(lambda b, row: row + row.argsort().astype("float32"))
+    program = growing_loop(lambda b, row: row + through_interpreter(row))
     exe = checked(program)
     top = exe._compiled.compilation.plan.body
     (loop,) = [item for item in top.instructions if isinstance(item, WhileInstruction)]
@@ -179,9 +179,11 @@ def test_small_stacked_outputs_do_not_take_a_block_each(n):
 def test_an_input_that_native_code_frees_is_really_freed(in_array):
     b = pir.Builder()
     x, n = b.input("x", "float32", [None, 64]), b.input("n", "int64")
-    order = x.argsort()  # made by the interpreter, and so an input of the native function after it
+    order = through_interpreter(x.argsort())  # and so an input of the native function after it
     if in_array:
-        items, _ = b.pop(b.append(b.append(b.array("int64"), x[0].argsort()), order.reshape(-1)), 0)
+        items, _ = b.pop(
+            b.append(b.append(b.array("int64"), through_interpreter(x[0].argsort())), order.reshape(-1)), 0
+        )
         order = items[0]
     exe = pir.compile(b.build((b.arange(n) + order.sum()).cumsum().max()), threads=1)
     inputs = {"x": np.zeros((MIB // 64, 64), "float32"), "n": 2 * MIB}

@@ -5,11 +5,10 @@ import tracemalloc
 import numpy as np
 import pytest
 from memory_support import repeat
-from support import assert_matches, checked
+from support import assert_matches, checked, through_interpreter
 
 import pir
 from pir.dialects.array import ArrayInsertOp
-from pir.dialects.reduce import ArgSortOp
 from pir.errors import MemoryLimitError
 from pir.executor.executable import parts_of
 from pir.executor.runtime import arrays
@@ -20,7 +19,7 @@ def appending(shape, interpreted=False):
     x, n = b.input("x", "float32", shape), b.input("n", "int64")
 
     def body(i, items, v):
-        return b.append(items, v), v + 1 + (0 * b.emit(ArgSortOp, v, axis=0).astype("float32") if interpreted else 0)
+        return b.append(items, v), (through_interpreter(v) if interpreted else v) + 1
 
     return b.build(b.array_concat(repeat(b, n, body, b.array("float32", shape), x)[0], 0))
 

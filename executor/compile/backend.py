@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from xdsl.ir import SSAValue
 
+from pir.dialects.factorisation import has_reference_kernel
 from pir.dialects.program import Module
 from pir.executor.compile.cpu import segments
 from pir.executor.compile.cpu.support import has_native_form
@@ -24,7 +25,7 @@ class Backend:
 
     def target(self) -> Target:
         """What the passes need to know."""
-        return Target("cpu", has_native_form if self.options.opt_level else lambda op: False)
+        return Target("cpu", has_native_form if self.options.opt_level else has_reference_kernel)
 
     def group(self, module: Module, plan: Plan) -> None:
         """Replaces stretches of instructions by the ones that run them. The CPU compiles each plain `NativeInstruction`."""

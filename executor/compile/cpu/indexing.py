@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pir.dialects.index import IndexedOp, ScatterOp
@@ -17,6 +17,9 @@ from pir.executor.compile.cpu.scalar import Lanes
 from pir.executor.compile.cpu.tensor import Operand, Tensor
 from pir.executor.runtime.layout import WORD
 from pir.weights import Panels
+
+MASK_LANES = 32
+"""How many bools `nonzero` passes over at once."""
 
 
 def gather_or_scatter(
@@ -130,25 +133,49 @@ def along_axis(e: Emitter, op: ArgExtremeOp | CumSumOp, x: Tensor, out: Tensor) 
     )
 
 
+def true_bits(mask: Val) -> Val:
+    """A word with one bit for each lane of `mask`, of which there are fewer than 64."""
+    f = mask.f
+    return f.emit(f"zext i{mask.lanes} {f.raw(f'bitcast {mask} to i{mask.lanes}')} to i64", I64)
+
+
+def each_true(bits: Val, body: Callable[[Val, Any], Any], state: Any) -> Any:
+    """`state = body(lane, state)` for each bit that is set, from the lowest up."""
+
+    def step(current: Any) -> Any:
+        rest, state = current
+        return rest & (rest - 1), body(bits.f.call("llvm.cttz.i64", I64, rest, True), state)
+
+    return bits.f.repeat((bits, state), lambda current: current[0] != 0, step)[1]
+
+
 def nonzero(e: Emitter, mask: Tensor, out: Tensor) -> None:
     loops = merge_loops(mask.shape, [mask.strides], range(len(mask.shape)))
-    source = Stream(mask.data, mask.dtype, mask.strides).along([axis for _, axis in loops]).general(-1)
+    source = Stream(mask.data, mask.dtype, mask.strides).along([axis for _, axis in loops]).general(len(loops) - 1)
 
     def kernel(f: Function, arguments: Any, first: Val, end: Val) -> None:
-        source, sizes, out, count, found = arguments
+        source, (*outer, length), out, count, found = arguments
 
-        def element(index: list[Int], flat: Int) -> None:
-            with f.when(source.moved(index).load()):
-                with f.when((at := found[0]) < count):
-                    out[at] = flat
-                found[0] = at + 1
+        def note(position: Int, at: Val) -> Val:
+            with f.when(at < count):
+                out[at] = position
+            return at + 1
 
-        each_index(f, first, end, sizes, element)
+        def row(index: list[Int], number: Int) -> None:
+            def look(i: Int, width: int, _: Any) -> None:
+                bits = true_bits(f.splat(source.moved(index).load(i, width), width))
+                with f.when(bits != 0):
+                    found[0] = each_true(bits, lambda lane, at: note(number * length + i + lane, at), found[0])
+
+            span(f, 0, length, [MASK_LANES, 1], look)
+
+        each_index(f, first, end, outer, row)
 
     found, total, count = e.cell("found", WORD), e.product(mask.shape), e.f.value(out.shape[0])
     found[0] = 0
-    arguments = source, [e.f.value(size) for size, _ in loops], out.data, count, found
-    e.launch("nonzero", arguments, kernel, total, 2 * total, parallel=False)
+    sizes = [size for size, _ in loops] or [1]
+    arguments, rows = (source, [*map(e.f.value, sizes)], out.data, count, found), math.prod(sizes[:-1])
+    e.launch("nonzero", arguments, kernel, e.unless_empty(mask.shape, rows), total, parallel=False)
     e.fail_if(found[0] != count, "the count is {}, but {} elements are true", [count, found[0]])
 
 

@@ -11,6 +11,8 @@ from xdsl.ir import SSAValue
 from pir.dialects import array
 from pir.dialects.base import Op, TensorOp, ViewOp, static_size
 from pir.dialects.conv import ConvFiltersOp, ConvOp, ConvTransposeOp
+from pir.dialects.factorisation import CholeskyOp, SolveOp, SolveTriangularOp
+from pir.dialects.fourier import FourierOp
 from pir.dialects.index import GatherOp, NonZeroOp, ScatterOp
 from pir.dialects.internal import UnpinOp
 from pir.dialects.linalg import MatMulOp
@@ -25,9 +27,22 @@ from pir.dialects.reduce import ArgExtremeOp, CumSumOp, ReduceOp
 from pir.dialects.shape import DimOp, IotaOp, ReshapeOp
 from pir.dialects.sizes import Spec, dense_strides, is_
 from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
+from pir.dialects.sorting import SortingOp, SuppressOp
 from pir.dialects.types import I32, tensor_type
 from pir.errors import VerifyError
-from pir.executor.compile.cpu import arrays, blocks, indexing, large, moves, panels, products, windows
+from pir.executor.compile.cpu import (
+    arrays,
+    blocks,
+    fourier,
+    indexing,
+    large,
+    moves,
+    panels,
+    products,
+    sorting,
+    systems,
+    windows,
+)
 from pir.executor.compile.cpu.code import Int, Val
 from pir.executor.compile.cpu.nests import preferred_order, run_nest, stream_of
 from pir.executor.compile.cpu.scalar import Lanes
@@ -235,6 +250,36 @@ class OpEmitter(ValueEmitter):
     def along_axis(self, op: ArgExtremeOp | CumSumOp, instruction: OpInstruction) -> Sequence[Operand]:
         out = self.output(instruction, 0, self.result_spec(op))
         indexing.along_axis(self, op, self.tensor(op.operands[0]), out)
+        return [out]
+
+    def argsort(self, op: SortingOp, instruction: OpInstruction) -> Sequence[Operand]:
+        out, start = self.output(instruction, 0, self.result_spec(op)), next(map(self.size, op.operands[1:]), 0)
+        sorting.argsort(self, op, self.tensor(op.x), out, start)
+        return [out]
+
+    def suppress(self, op: SuppressOp, instruction: OpInstruction) -> Sequence[Operand]:
+        out, overlap = self.output(instruction, 0, self.result_spec(op)), self.get(op.overlap)
+        assert isinstance(overlap, Val)
+        sorting.suppress(self, self.tensor(op.low), self.tensor(op.high), overlap, self.size(op.limit), out)
+        return [out]
+
+    def dft(self, op: FourierOp, instruction: OpInstruction) -> Sequence[Operand]:
+        out = self.output(instruction, 0, self.result_spec(op))
+        fourier.transform(self, op, self.tensor(op.x), out)
+        return [out]
+
+    def cholesky(self, op: CholeskyOp, instruction: OpInstruction) -> Sequence[Operand]:
+        systems.cholesky(self, out := self.output(instruction, 0, self.result_spec(op), fill=self.get(op.a)))
+        return [out]
+
+    def solve(self, op: SolveOp, instruction: OpInstruction) -> Sequence[Operand]:
+        out = self.output(instruction, 0, self.result_spec(op))
+        systems.solve(self, self.tensor(op.a), self.tensor(op.y, cell=1), out)
+        return [out]
+
+    def solve_triangular(self, op: SolveTriangularOp, instruction: OpInstruction) -> Sequence[Operand]:
+        out = self.output(instruction, 0, self.result_spec(op), fill=self.get(op.y))
+        systems.solve_triangular(self, op, self.tensor(op.a), out)
         return [out]
 
     def tensor_array(self, op: array.ArrayOp, instruction: OpInstruction) -> Sequence[Operand]:

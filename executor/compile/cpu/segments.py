@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from xdsl.ir import SSAValue
 
-from pir.dialects.base import ViewOp
+from pir.dialects.base import CompositeOp, ViewOp
 from pir.dialects.internal import FusedOp
 from pir.executor.compile.cpu.support import WITH_SCRATCH, can_hold, has_native_form
 from pir.executor.compile.cpu.values import in_register, is_fixed
@@ -28,7 +28,7 @@ def make_kernels_native(region: InstructionList) -> None:
     for index, instruction in enumerate(region.instructions):
         for inner in instruction.regions:
             make_kernels_native(inner)
-        if isinstance(instruction.op, (FusedOp, *WITH_SCRATCH)) and has_native_form(instruction.op):
+        if isinstance(instruction.op, (FusedOp, CompositeOp, *WITH_SCRATCH)) and has_native_form(instruction.op):
             region.instructions[index] = wrapped([instruction])
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from xdsl.ir import SSAValue
 
-from pir.dialects import array, conv
+from pir.dialects import array, conv, factorisation, fourier, sorting
 from pir.dialects.attention import AttentionOp
 from pir.dialects.base import Op, ViewOp
 from pir.dialects.bits import EntropyOp
@@ -63,6 +63,10 @@ def _is_narrow_product(op: Op) -> bool:
     )
 
 
+def _is_single_or_double(op: Op) -> bool:
+    return tensor_type(op.operands[0]).dtype in (F32, F64)
+
+
 KERNELS: dict[type[Op], KernelRow] = {
     **dict.fromkeys((FusedOp, ElementwiseOp, ReduceOp, PoolOp), KernelRow(OpEmitter.nest)),
     **dict.fromkeys(FLOAT_PRODUCTS, KernelRow(OpEmitter.nest, _is_float_product)),
@@ -79,6 +83,12 @@ KERNELS: dict[type[Op], KernelRow] = {
     PadOp: KernelRow(OpEmitter.pad),
     ScatterOp: KernelRow(OpEmitter.scatter),
     SetSliceOp: KernelRow(OpEmitter.set_slice),
+    factorisation.CholeskyOp: KernelRow(OpEmitter.cholesky, _is_single_or_double),
+    factorisation.SolveOp: KernelRow(OpEmitter.solve, _is_single_or_double),
+    factorisation.SolveTriangularOp: KernelRow(OpEmitter.solve_triangular, _is_single_or_double),
+    fourier.FourierOp: KernelRow(OpEmitter.dft),
+    sorting.SortingOp: KernelRow(OpEmitter.argsort),
+    sorting.SuppressOp: KernelRow(OpEmitter.suppress, _is_single_or_double),
     UnpinOp: KernelRow(OpEmitter.unpin),
     ViewOp: KernelRow(OpEmitter.view),
 }

@@ -38,7 +38,15 @@ FEATURES = {
 """All that code may use beyond the base of x86-64 or of Arm, by LLVM's name: NumPy's name, which asks the CPU itself,
 and the features that it builds on."""
 
-BLAS_FUNCTIONS = ("cblas_sgemm", "cblas_dgemm", "openblas_get_num_threads", "openblas_set_num_threads")
+BLAS_FUNCTIONS = (
+    *(
+        name.format(letter)
+        for name in ("cblas_{}gemm", "cblas_{}trsm", "cblas_{}trsv", "{}potrf_", "{}gesv_")
+        for letter in "sd"
+    ),
+    "openblas_get_num_threads",
+    "openblas_set_num_threads",
+)
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from pir.dialects.builder import Builder
+from pir.dialects.sorting import SuppressOp
 from pir.dialects.types import I64
 from pir.dialects.value import Value
 from pir.formats.compose.sizes import for_range, move_axis
@@ -38,18 +39,7 @@ def suppress(b: Builder, low: Value, high: Value, overlap: Any, limit: Any) -> V
 
     `low` and `high` are their [count, 2] corners. A box goes if its IoU with one that is kept exceeds `overlap`.
     """
-    count, area = b.dim(low, 0), (high - low).prod(1)
-    each = b.arange(count)
-
-    def keep_best(found: Value, alive: Value, kept: Value) -> list[Value]:
-        best = alive.argmax(0)
-        down, across = (
-            b.relu(b.minimum(high[:, i], high[best, i]) - b.maximum(low[:, i], low[best, i])) for i in range(2)
-        )
-        shared = down * across
-        alive = alive & (each != best) & ~(shared / (area + area[best] - shared) > overlap)
-        return [alive.any() & (found + 1 < limit), found + 1, alive, b.update(kept, found, best)]
-
-    state = [b.constant(0), b.full([count], True), b.zeros([count], I64)]
-    found, _, kept = b.loop((count > 0) & (b.value(limit) > 0), state, keep_best)
-    return kept[:found]
+    low, high = low.floating(), high.floating()
+    return b.nonzero(b.emit(SuppressOp, low, high, b.value(overlap, low.dtype).astype(low.dtype), b.size_value(limit)))[
+        0
+    ]

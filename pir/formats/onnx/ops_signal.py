@@ -1,15 +1,15 @@
-"""Fourier transforms, as products with a table of sines and cosines, and the mel filter bank."""
+"""Fourier transforms, and the mel filter bank."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from pir.dialects.builder import Builder
+from pir.dialects.fourier import FourierOp
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import F64, I64
 from pir.dialects.value import Value
-from pir.formats.compose.sizes import at_least, at_most, move_axis, pick, require
+from pir.formats.compose.sizes import move_axis, pick
 from pir.formats.onnx.axes import switch
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.rules import rule
@@ -18,26 +18,24 @@ from pir.formats.onnx.tensors import dtype_of
 
 def _transform(b: Builder, x: Value, length: Any, inverse: bool, onesided: bool) -> Value:
     """The transform of the last axis but one. The last holds the real part, and the imaginary one if there is any."""
-    count = b.dims(x)[-1]
-    x = require(b, x, (count == 1) | (count == 2), "the last size must be 1 for real numbers, or 2 for complex ones")
-    if x.shape[-1] is None:
-        x = b.refine(b.pad(x, [(0, 0)] * (x.rank - 1) + [(0, 2 - count)]), [*x.shape[:-1], 2])
-    wide, half = wide_dtype(x.dtype), length // 2 + 1
-    given = at_most(b, b.dims(x)[-2], half if inverse and onesided else length)  # zeros to pad with would add nothing
-    source, target = b.arange(given)[:, None], b.arange(half if onesided and not inverse else length)
-    real_length = b.value(length).astype(F64)
-    angle = (source * target % at_least(b, length, 1)).astype(F64) * ((2 if inverse else -2) * math.pi / real_length)
-    gain = 1 / real_length if inverse else b.constant(1.0)
+    dtype, half = x.dtype, length // 2 + 1
+    x, is_real = x.astype(wide_dtype(dtype)), b.dims(x)[-1] == 1
     if inverse and onesided:  # a frequency stands for its mirror image too
-        gain = gain * b.where((source == 0) | (2 * source == length), 1.0, 2.0)
-    # Exactly 0 at half turns: the sign of a stray imaginary part would move a phase by a whole turn.
-    sine = b.where(2 * source * target % at_least(b, length, 1) == 0, 0, b.sin(angle))
-    cos, sin = (b.cos(angle) * gain).astype(wide), (sine * gain).astype(wide)
-    parts = [x[..., :given, i].astype(wide) for i in range(b.dims(x)[-1])]
-    real, imaginary = parts[0] @ cos, parts[0] @ sin
-    if len(parts) == 2:
-        real, imaginary = real - parts[1] @ sin, imaginary + parts[1] @ cos
-    return b.stack([real] if inverse and onesided else [real, imaginary], -1).astype(x.dtype)
+        x = x[..., :half, :]
+        x = b.where(_is_own_mirror(b, b.dims(x)[-2], length), x, 2 * x)
+    y = b.emit(FourierOp, x, b.size_value(length), inverse=inverse)
+    if onesided:
+        y = y[..., :1] if inverse else y[..., :half, :]
+    if is_real is not False and not (inverse and onesided):
+        # Exactly 0 there: the sign of a stray imaginary part would move a phase by a whole turn.
+        y = b.where(_is_own_mirror(b, b.dims(y)[-2], length) & (b.arange(2) == 1) & is_real, 0, y)
+    return (y / b.value(length).astype(y.dtype) if inverse else y).astype(dtype)
+
+
+def _is_own_mirror(b: Builder, count: Any, length: Any) -> Value:
+    """A column that marks the lowest and the highest of the first `count` frequencies."""
+    frequency = b.arange(count)[:, None]
+    return (frequency == 0) | (2 * frequency == length)
 
 
 @rule("DFT")
