@@ -144,10 +144,14 @@ class Value:
         return f"<pir.Value {self.type}>"
 
     def __bool__(self) -> bool:
-        raise self.builder.error("a value has no truth until the run: use Builder.if_, while_ or where, and & | ~")
+        raise self.builder.error(
+            "a value has no truth until the run: write the function under pir.jit, or use Builder.if_, while_ or where, and & | ~"
+        )
 
     def _has_no_elements(self, *_: Any, **__: Any) -> Any:
-        raise self.builder.error("a value has no elements until the run: use the builder's functions, such as while_")
+        raise self.builder.error(
+            "a value has no elements until the run: write the function under pir.jit, or use the builder's functions, such as while_"
+        )
 
     __array__ = __float__ = __int__ = __index__ = _has_no_elements
 

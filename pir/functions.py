@@ -73,9 +73,15 @@ def attention(query: Any, key: Any, value: Any, mask: Any = None, *, causal: boo
     """`softmax(query @ key.mT * scale) @ value`, on [..., positions, features]. `scale` is `features ** -0.5` by default.
 
     A bool `mask` is true where a query may see a key, and any other is added to the scores. With `causal`, the queries
-    are the last of the keys' positions, and none sees a later key.
+    are the last of the keys' positions, and none sees a later key. A query that sees no key gives zeros. The axis before
+    the positions is the heads, of which keys and values may have fewer: neighbouring heads of the queries share them.
     """
     (query, key, value), dtype = _floats(query, key, value)
+    if query.ndim > 2:
+        heads = query.shape[-3]
+        key, value = (
+            x.repeat(heads // x.shape[-3], -3) if x.ndim > 2 and 1 < x.shape[-3] < heads else x for x in (key, value)
+        )
     scores = query @ key.mT * query.dtype.type(query.shape[-1] ** -0.5 if scale is None else scale)
     if mask is not None:
         mask = np.asarray(mask)
@@ -83,8 +89,9 @@ def attention(query: Any, key: Any, value: Any, mask: Any = None, *, causal: boo
     if causal:
         queries, keys = query.shape[-2], key.shape[-2]
         scores = np.where(np.tri(queries, keys, keys - queries, bool), scores, -np.inf)
-    weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
-    return (weights / weights.sum(-1, keepdims=True) @ value).astype(dtype)
+    top = scores.max(-1, keepdims=True, initial=-np.inf)
+    weights = np.exp(scores - np.where(top == -np.inf, 0, top))
+    return (weights / np.maximum(weights.sum(-1, keepdims=True), 1) @ value).astype(dtype)
 
 
 @_dispatched

@@ -130,6 +130,7 @@ CASES = {
         F.logsumexp(x * 900); F.logsumexp(f, 1, keepdims=True); F.logsumexp(i); F.logsumexp(e, 0); F.logsumexp(t, (0, 1))
         F.gelu(x); F.gelu(h); F.gelu(f, approximate=True); F.attention(t, x, y); F.attention(f, f, f, scale=2)
         F.attention(x, a, p, m | (k == 0)); F.attention(t, a, p, y); F.attention(x[1:], a, p, causal=True)
+        F.attention(a, x, y, causal=True); F.attention(x, a, p, k[:3, None] > 0); F.attention(t[[0, 1, 1, 0]], t, t * 2)
         special.erf(f); special.expit(x); special.softmax(x); special.log_softmax(f, 1); special.logsumexp(x, 0)
     """,
     "methods": """

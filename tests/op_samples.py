@@ -220,8 +220,8 @@ add(
 
 
 def transformed(x, length, inverse=False):
-    """The discrete Fourier transform, of pairs of reals."""
-    z = x.astype(float) @ np.array([1, 1j])[: x.shape[-1]]
+    """The discrete Fourier transform of pairs of reals, in long doubles so that its own rounding does not count."""
+    z = x.astype(np.longdouble) @ np.array([1, 1j])[: x.shape[-1]]
     z = np.fft.ifft(z, length, norm="forward") if inverse else np.fft.fft(z, length)
     return np.stack([z.real, z.imag], -1).astype(x.dtype)
 

@@ -179,6 +179,9 @@ def test_the_forms_for_arrays():
     assert_matches(F.attention(x, y, x), scipy.special.softmax(x @ y.T / 2, 1) @ x)
     assert_matches(F.attention(x, y, x, causal=True)[1:2], F.attention(x[1:2], y[:2], x[:2]))
     assert_matches(F.attention(x[2:], y, x, causal=True), F.attention(x[2:], y, x))
+    assert not F.attention(p, y, x, causal=True)[0].any()
+    heads, shared = np.stack([x, y, 2 * x, 2 * y]), np.stack([y, x])
+    assert_matches(F.attention(heads, shared, shared)[1:3], [F.attention(y, y, y), F.attention(2 * x, x, x)])
     assert_matches(F.solve_triangular(p, v, lower=True), np.linalg.solve(np.tril(p), v))
 
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from pir.dialects.builder import Builder
 from pir.dialects.reduce import wide_dtype
-from pir.dialects.types import BOOL
 from pir.dialects.value import Axes, Value
 from pir.formats.compose import activations, indexing
+from pir.formats.compose.attention import attention
 from pir.formats.compose.reductions import log_sum_exp
 from pir.numpy.operands import as_value, of_rank, promote, size_of
 from pir.numpy.table import rule
@@ -37,18 +36,11 @@ def _gelu(b: Builder, x: Value, *, approximate: bool = False) -> Value:
 def _attention(
     b: Builder, query: Value, key: Value, value: Value, mask: Any = None, *, causal: bool = False, scale: Any = None
 ) -> Value:
-    operands = promote(b, query, key, value, 0.0)[:3]
-    dtype = operands[0].dtype
-    query, key, value = (of_rank(b, x, 2).astype(wide := wide_dtype(dtype)) for x in operands)
-    factor = 1 / b.sqrt(b.dim(query, -1)) if scale is None else scale
-    scores = query @ key.mT * of_rank(b, as_value(b, factor, wide), 0, 0)
-    if mask is not None:
-        mask = as_value(b, mask)
-        scores = b.where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask.astype(wide)
-    if causal:
-        queries, keys = b.dims(query)[-2], b.dims(key)[-2]
-        scores = b.where(b.arange(keys) <= b.arange(queries)[:, None] + (keys - queries), scores, -math.inf)
-    return (b.softmax(scores) @ value).astype(dtype)
+    query, key, value, _ = promote(b, query, key, value, 0.0)
+    mask = None if mask is None else as_value(b, mask)
+    scale = None if scale is None else of_rank(b, as_value(b, scale), 0, 0)
+    offset = b.dims(of_rank(b, key, 2))[-2] - b.dims(of_rank(b, query, 2))[-2]
+    return attention(b, query, key, value, mask, scale=scale, causal=bool(causal), offset=offset)
 
 
 @rule("softmax", home="scipy.special")

@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 
 from pir.dialects.base import CompositeOp, ViewOp
 from pir.dialects.internal import FusedOp
+from pir.dialects.sorting import ArgSortPartOp
 from pir.executor.compile.cpu.support import WITH_SCRATCH, can_hold, has_native_form
 from pir.executor.compile.cpu.values import in_register, is_fixed
 from pir.executor.compile.instructions import (
@@ -24,11 +25,16 @@ MOST_INSTRUCTIONS = 1000
 
 
 def make_kernels_native(region: InstructionList) -> None:
-    """Wraps each fused op and each product on its own. Leaving products to BLAS would set its threads against ours."""
+    """Wraps each op whose reference kernel is missing or far slower, on its own.
+
+    Products are among them, since leaving those to BLAS would set its threads against ours.
+    """
     for index, instruction in enumerate(region.instructions):
         for inner in instruction.regions:
             make_kernels_native(inner)
-        if isinstance(instruction.op, (FusedOp, CompositeOp, *WITH_SCRATCH)) and has_native_form(instruction.op):
+        if isinstance(instruction.op, (FusedOp, CompositeOp, ArgSortPartOp, *WITH_SCRATCH)) and has_native_form(
+            instruction.op
+        ):
             region.instructions[index] = wrapped([instruction])
 
 
