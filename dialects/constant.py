@@ -24,7 +24,7 @@ from xdsl.traits import (
 
 from pir.dialects.base import Ints, LiteralOp, Setting
 from pir.dialects.plain import with_plain
-from pir.dialects.settings import ResultType
+from pir.dialects.settings import ResultType, Strings
 from pir.dialects.sizes import Size
 from pir.dialects.types import DType, TensorType, Type, tensor_type
 from pir.dtypes import kind_of
@@ -128,13 +128,17 @@ class ConstantOp(StoredOp):
 class WeightOp(StoredOp):
     """A tensor kept outside the program's text, under `key`. A `trainable` one is never folded or repacked.
 
-    An `anonymous` one is only a large constant: users cannot ask for it by its key.
+    An `anonymous` one is only a large constant: users cannot ask for it by its key. A weight from PyTorch has a `role`
+    unless it is a parameter that trains: "frozen", "buffer", or "constant" if `state_dict` leaves it out. `aliases` are the
+    other names of a tied one.
     """
 
     name = "pir.weight"
     key: Setting[str] = Setting(str)
     trainable: Setting[bool] = Setting(bool, False)
     anonymous: Setting[bool] = Setting(bool, False)
+    role: Setting[str] = Setting(str, "")
+    aliases: Setting[Strings] = Setting(Strings, ())
     value = opt_prop_def(AnyElements)
     """The elements, in a file in the generic form. In memory they are in the module's `weights`."""
 

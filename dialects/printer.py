@@ -72,6 +72,8 @@ def format_setting(value: Any) -> str:
         return DTYPE_NAMES[value]
     if isinstance(value, str):
         return quote(value)
+    if isinstance(value, tuple) and value and isinstance(value[0], str):
+        return f"[{', '.join(map(quote, value))}]"
     return repr(value) if isinstance(value, float) else json.dumps(value)
 
 

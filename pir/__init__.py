@@ -9,7 +9,7 @@ from pir.ports import Port
 
 if TYPE_CHECKING:
     from pir import functions, random
-    from pir.api import compile, load, load_executable
+    from pir.api import compile, from_torch, load, load_executable
     from pir.builder import Builder
     from pir.capture import jit
     from pir.dialects.program import Program
@@ -31,6 +31,7 @@ __all__ = [
     "compile",
     "custom_gradient",
     "functions",
+    "from_torch",
     "grad",
     "jit",
     "load",
@@ -41,7 +42,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "pir.api": ("compile", "load", "load_executable"),
+    "pir.api": ("compile", "from_torch", "load", "load_executable"),
     "pir.builder": ("Builder",),
     "pir.capture": ("jit",),
     "pir.dialects.program": ("Program",),

@@ -21,11 +21,19 @@ DEVICES = ("cpu", "cuda")
 
 
 def load(path: str | os.PathLike[str]) -> Program:
-    """Reads text IR, an ONNX model or a Paddle PIR export."""
+    """Reads text IR, an ONNX model, a PyTorch export or a Paddle PIR export."""
     with forks.GATE:
         from pir.formats.load import load_module
 
     return load_module(path).program()
+
+
+def from_torch(exported_program: Any) -> Program:
+    """Imports what `torch.export.export` gives, as `load` would after `torch.export.save`. The weights are copied."""
+    with forks.GATE:
+        from pir.formats.torch.live import import_exported
+
+    return import_exported(exported_program).program()
 
 
 def load_executable(path: str | os.PathLike[str], threads: int | None = None) -> Executable:

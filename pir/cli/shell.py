@@ -17,7 +17,9 @@ from pir.errors import LeakError, PirError, suggestion
 
 FAILED, USAGE, LEAKED, INTERRUPTED = 1, 2, 3, 130
 
-PROGRAM_HELP = "text IR (.pir, .mlir, or - for standard input), an ONNX model (.onnx) or a Paddle export (.json)"
+PROGRAM_HELP = (
+    "text IR (.pir, .mlir, or - for standard input), or a model from ONNX (.onnx), PyTorch (.pt2) or Paddle (.json)"
+)
 
 
 class Parser(argparse.ArgumentParser):

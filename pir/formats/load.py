@@ -15,7 +15,9 @@ from pir.formats.text.encoding import decode
 from pir.formats.text.parser import parse
 
 PADDLE_SUFFIXES = (".json", ".pdmodel")
-PROGRAM_SUFFIXES = (*TEXT_SUFFIXES, ".onnx", *PADDLE_SUFFIXES)
+TORCH_SUFFIXES = (".pt2", ".pt", ".pth")
+"""The last two are mostly pickles, which the reader explains."""
+PROGRAM_SUFFIXES = (*TEXT_SUFFIXES, ".onnx", ".pt2", *PADDLE_SUFFIXES)
 WEIGHT_SUFFIXES = (".safetensors", ".pdiparams")
 COMPILED_SUFFIX, COMPILED_MARK = ".pirc", b"\x89PIRC"
 
@@ -34,6 +36,10 @@ def load_module(source: str | os.PathLike[str]) -> Module:
         from pir.formats.paddle import load_paddle
 
         return load_paddle(path)
+    if path.suffix.lower() in TORCH_SUFFIXES and not path.is_dir():
+        from pir.formats.torch import load_pt2
+
+        return load_pt2(path)
     if path.suffix.lower() != ".onnx" or path.is_dir():
         raise LoadError(_unknown_kind(path), Place(str(path)))
     from pir.formats.onnx import load_onnx
@@ -83,7 +89,8 @@ def _unknown_kind(path: Path) -> str:
     if path.suffix.lower() in WEIGHT_SUFFIXES:
         return "this file holds weights alone: give the program that goes with it"
     found = f"unknown suffix {path.suffix!r}" if path.suffix else "the file has no suffix"
-    return f"{found}: pir reads text IR (.pir, .mlir), ONNX models (.onnx) and Paddle exports (.json)"
+    kinds = "text IR (.pir, .mlir), ONNX models (.onnx), PyTorch exports (.pt2) and Paddle exports (.json)"
+    return f"{found}: pir reads {kinds}"
 
 
 def read_text(path: Path | None) -> str:

@@ -308,6 +308,8 @@ class _Parser:
         s.expect("=")
         if s.at('"'):
             return key, s.string()
+        if key == "aliases" and s.accept("["):
+            return key, tuple(s.items("]", s.string))
         if not (s.at_number or s.at("[")):
             return key, s.dtype()
         value = s.literal()

@@ -1,0 +1,89 @@
+"""Walks a graph's nodes, and hands each to its rule."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from pir.dialects.graph import set_hint
+from pir.dialects.value import Value
+from pir.errors import LoadError
+from pir.formats.torch.aliases import Tensor
+from pir.formats.torch.control import CONTROL
+from pir.formats.torch.document import Graph, Name, Node
+from pir.formats.torch.draft import Draft
+from pir.formats.torch.rules import Call, Number, Rule, in_place, rule_for
+
+
+def values_of(x: Any) -> Any:
+    return [values_of(item) for item in x] if isinstance(x, list) else x.value if isinstance(x, Tensor) else x
+
+
+class Importer:
+    def __init__(self, draft: Draft) -> None:
+        self.draft, self.b, self.writes = draft, draft.b, draft.writes
+
+    def convert(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+        """The outputs for `inputs`. Each of either is a `Tensor`, a number or None."""
+        if len(inputs) != len(graph.inputs):
+            raise LoadError(f"a graph of {len(graph.inputs)} inputs is given {len(inputs)}")
+        known = {name.name: x for name, x in zip(graph.inputs, inputs, strict=True) if isinstance(name, Name)}
+
+        def looked_up(x: Any) -> Any:
+            if isinstance(x, Name) and x.name not in known:
+                raise LoadError(f"{x.name!r} is used before anything makes it")
+            return known[x.name] if isinstance(x, Name) else [*map(looked_up, x)] if isinstance(x, list) else x
+
+        for node in graph.nodes:
+            with self.b.located(node.place):
+                try:
+                    results = self._node(node, [looked_up(x) for _, x in node.arguments])
+                    known.update((name.name, results[i]) for i, name in enumerate(node.results) if name)
+                except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
+                    raise LoadError(f"the arguments of {node.op} do not fit together ({error})") from error
+        return looked_up(graph.outputs)
+
+    def _node(self, node: Node, arguments: list[Any]) -> list[Any]:
+        if node.op in CONTROL:
+            results = CONTROL[node.op](self, node, *arguments[: sum(not name for name, _ in node.arguments)])
+            return [x if isinstance(x, Tensor) else self.item(x, name) for x, name in zip(results, node.results)]  # noqa: B905
+        rule = rule_for(node)
+        assert rule is not None
+        n = Call(self.draft, node, {name: x for (name, _), x in zip(node.arguments, arguments, strict=True)})
+        results = rule.apply(n, values_of(arguments))
+        target = n.arguments.get("out") or (n.first if in_place(node.op) and (n.copies or not rule.shares) else None)
+        if target is not None:
+            self.writes.write(target, self.b.value(results[0]).astype(target.stored.dtype))
+            return [target]
+        return [self._result(n, rule, i, results[i], name) if name else None for i, name in enumerate(node.results)]
+
+    def _result(self, n: Call, rule: Rule, index: int, x: Any, name: Name) -> Any:
+        if x is None:  # only PyTorch's own backward pass reads it
+            return None
+        result = self.item(x, name)
+        if n.copies or not (rule.shares and n.first.declared and name.declared):
+            return result
+        if not rule.shares(n.first.declared, name.declared):
+            return result
+        base = n.base or n.first
+        if result.stored.ssa is base.value.ssa and base.declared == name.declared:
+            return base
+        others = values_of(list(n.arguments.values())[1:])
+        return Tensor(result.stored, name.declared, base, functools.partial(self._again, n, rule, index, others))
+
+    def _again(self, n: Call, rule: Rule, index: int, others: list[Any], base: Value) -> Value:
+        return rule.apply(n, [base, *others])[index]
+
+    def item(self, x: Any, name: Name | None) -> Any:
+        """A result as the export declares it: a tensor of that dtype and those static sizes, or a number."""
+        if name is None or name.declared is None:
+            if not isinstance(x, Value):
+                return x
+            x = x.astype({"int": "int64", "float": "float64"}.get(name.kind if name else "", x.dtype))
+            return Number(self.b, x.ssa) if x.const is None else x.const.item()
+        x = self.b.value(x).astype(name.declared.dtype)
+        x = self.b.refine(Value(self.b, x.ssa), name.declared.shape)
+        if x.op and x.op.place is self.b.place and x.const is None:
+            set_hint(x.ssa, name.name)
+        return Tensor(x, name.declared)

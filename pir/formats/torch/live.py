@@ -1,0 +1,46 @@
+"""Imports an `ExportedProgram` that is in memory, by way of the JSON that saving it would write."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from pir.dialects.program import Module
+from pir.errors import InputError, LoadError, Place
+from pir.formats.torch.document import dtype_named, read_document
+from pir.formats.torch.model import build, refuse_missing_ops
+
+_PLACE = Place("<exported program>")
+
+
+def import_exported(exported: Any) -> Module:
+    torch: Any = sys.modules.get("torch")  # whoever holds an export has imported it
+    if torch is None or not isinstance(exported, torch.export.ExportedProgram):
+        raise InputError(f"from_torch takes what torch.export.export gives, not a {type(exported).__name__}")
+    document = read_document(_as_json(exported), "the exported program", _PLACE)
+    refuse_missing_ops(document, _PLACE)
+    distinct: dict[Any, np.ndarray] = {}
+    tensors = {}
+    for name, x in {**exported.state_dict, **exported.constants}.items():
+        if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_meta:
+            raise LoadError(f"{name!r} is not a plain tensor with elements, but a {type(x).__name__}", _PLACE)
+        identity = (x.data_ptr(), x.dtype, x.shape, x.stride(), x.requires_grad) if x.numel() else name
+        if identity not in distinct:
+            copy = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x.detach())  # the model may go on training
+            dtype = dtype_named(str(x.dtype).removeprefix("torch."))
+            distinct[identity] = copy.reshape(-1).view(torch.uint8).numpy().view(dtype).reshape(x.shape)
+        tensors[name] = distinct[identity]
+    return build(document, tensors, _PLACE)
+
+
+def _as_json(exported: Any) -> bytes:
+    serde: Any = __import__("torch._export.serde.serialize", fromlist=["serialize"])
+    try:
+        return serde.serialize(
+            exported, serialize_state_dict=False, serialize_constants=False, serialize_example_inputs=False
+        ).exported_program
+    except serde.SerializeError as error:
+        cause = str(error).strip().splitlines()[-1]
+        raise LoadError(f"PyTorch cannot write this program out, so it cannot be imported: {cause}", _PLACE) from None

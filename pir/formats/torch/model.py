@@ -1,0 +1,91 @@
+"""From an export to a module."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from pir.dialects.program import Module
+from pir.errors import LoadError, Place, UnsupportedError
+from pir.formats.torch import (  # noqa: F401  (each enters its rules)
+    ops_activation,
+    ops_create,
+    ops_index,
+    ops_layers,
+    ops_linalg,
+    ops_loss,
+    ops_math,
+    ops_numbers,
+    ops_random,
+    ops_reduce,
+    ops_shape,
+    ops_view,
+    ops_window,
+)
+from pir.formats.torch.archive import opened
+from pir.formats.torch.control import CONTROL
+from pir.formats.torch.document import Document, Name, Node, walk
+from pir.formats.torch.draft import Draft
+from pir.formats.torch.importer import Importer
+from pir.formats.torch.rules import RULES, rule_for
+from pir.formats.torch.signature import Signature, port
+from pir.ports import Port
+
+
+def supported_ops() -> dict[str, list[str]]:
+    """By family. Names without a dot are ATen's, and stand for their in-place twins too."""
+    families: dict[str, set[str]] = {"control": set(CONTROL)}
+    for name, rule in RULES.items():
+        family = rule.convert.__module__.rpartition("ops_")[2]
+        families.setdefault(family, set()).add(name if family == "numbers" else name.partition(".")[0])
+    return {family: sorted(names) for family, names in sorted(families.items())}
+
+
+def load_pt2(path: str | os.PathLike[str]) -> Module:
+    place = Place(str(path))
+    with opened(Path(path)) as archive:
+        listing, document = archive.listing(), archive.document()
+        refuse_missing_ops(document, place)
+        try:
+            tensors = archive.tensors(listing)
+        except LoadError as error:
+            raise error.at(place) from None
+    return build(document, tensors, place)
+
+
+def build(document: Document, tensors: dict[str, np.ndarray], place: Place) -> Module:
+    """It empties `tensors`: the draft lives on until it is collected, and must not keep the weights."""
+    draft = Draft()
+    signature = Signature(draft, document, tensors)
+    with draft.b.located(place):
+        module = draft.b.finish(signature.outputs(Importer(draft).convert(document.graph, signature.inputs())))
+    tensors.clear()
+    draft.b.weights.clear()
+    return module
+
+
+def _lack(node: Node) -> str:
+    """How to name what is missing for this node, or "" if nothing is."""
+    if node.op in CONTROL:
+        return ""
+    name = f"aten.{node.op}" if node.overload else node.op
+    if (rule := rule_for(node)) is None:
+        return name
+    return f"{name} with {' and '.join(unknown)}" if (unknown := rule.unknown(node)) else ""
+
+
+def refuse_missing_ops(document: Document, place: Place) -> None:
+    if missing := set(filter(None, map(_lack, walk(document.graph)))):
+        names = ", ".join(name if name.isprintable() else repr(name) for name in sorted(missing))
+        advice = "; run_decompositions() rewrites many as core ones" if "aten." in names else ""
+        ports: tuple[list[Port], list[Port]] = [], []
+        sides = (document.inputs, document.graph.inputs), (document.outputs, document.graph.outputs)
+        for found, (specs, items) in zip(ports, sides, strict=True):
+            for spec, x in zip(specs, items, strict=True):
+                if spec.kind.startswith("user_") and isinstance(x, Name):
+                    with suppress(LoadError):  # a port cannot describe a dtype that pir lacks
+                        found.append(port(spec, x))
+        raise UnsupportedError(f"the model has ops that are not supported: {names}{advice}", place, *ports)

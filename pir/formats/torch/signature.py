@@ -1,0 +1,149 @@
+"""A program's inputs, weights and outputs, under PyTorch's names."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, cast
+
+import numpy as np
+
+from pir.dialects.constant import WeightOp
+from pir.dialects.types import TensorType, as_dtype
+from pir.dialects.value import Value
+from pir.errors import LoadError
+from pir.formats.compose.sizes import Size
+from pir.formats.torch import symbols
+from pir.formats.torch.aliases import Tensor
+from pir.formats.torch.document import Document, Name, Spec, Symbolic
+from pir.formats.torch.draft import Draft
+from pir.formats.torch.rules import Number
+from pir.ports import Port
+
+_STORED = ("parameter", "buffer", "tensor_constant")
+_NUMBERS = {"int": "int64", "float": "float64", "bool": "bool"}
+_LIFTED = "lifted_tensor_"
+"""Starts the name that an export gives a tensor that `forward` writes out."""
+
+
+def port(spec: Spec, x: Name) -> Port:
+    if x.declared is None:
+        return Port(spec.name or x.name, (), as_dtype(_NUMBERS[x.kind]), False)
+    shape = tuple(n if isinstance(n, int) else symbols.bare_symbol(n) or None for n in x.declared.sizes)
+    return Port(spec.name or x.name, shape, x.declared.dtype, False)
+
+
+class Signature:
+    def __init__(self, draft: Draft, document: Document, tensors: Mapping[str, np.ndarray]) -> None:
+        self.draft, self.b, self.document, self.tensors = draft, draft.b, document, tensors
+        self._weights: dict[int, tuple[Value, Tensor]] = {}
+        """By the identity of their arrays, which tied ones share."""
+        self._given: dict[str, tuple[str, Value, Tensor]] = {}
+        """The tensors among the inputs, by their names in the graph."""
+        self._sizes: list[tuple[str, Size, int | Symbolic]] = []
+        self._by_path: dict[str, Size] = {}
+
+    def inputs(self) -> list[Any]:
+        """What the graph takes."""
+        paths, items = iter(self.document.paths), []
+        for spec, x in zip(self.document.inputs, self.document.graph.inputs, strict=True):
+            if spec.kind in _STORED and isinstance(x, Name):
+                items.append(self._weight(spec, x))
+            elif spec.kind in ("user_input", "constant_input"):
+                path = "L" + "".join(f"[{key!r}]" for key in next(paths, ()))
+                items.append(self._input(port(spec, x), x, path) if isinstance(x, Name) else x)
+            else:
+                raise LoadError(f"the input {spec.name!r} is a {spec.kind}, which pir cannot take")
+        self._check_sizes()
+        return items
+
+    def _weight(self, spec: Spec, x: Name) -> Tensor:
+        if (array := self.tensors.get(spec.name)) is None:
+            raise LoadError(f"the {spec.kind.replace('_', ' ')} {spec.name!r} is not stored")
+        if x.declared is None or (x.declared.dtype, x.declared.shape) != (array.dtype, array.shape):
+            raise LoadError(f"{spec.name!r} is stored with another dtype or shape than the graph has for it")
+        if spec.kind == "tensor_constant" and spec.name.rpartition(".")[2].startswith(_LIFTED):
+            return Tensor(self.b.constant(array), x.declared)
+        if id(array) in self._weights:
+            value, tensor = self._weights[id(array)]
+            cast(WeightOp, value.op).aliases += (spec.name,)
+            return tensor
+        value = self.b.weight(spec.name, array)
+        if spec.kind != "parameter":
+            cast(WeightOp, value.op).role = "buffer" if spec.kind == "buffer" and spec.persistent else "constant"
+        elif not x.declared.requires_grad:
+            cast(WeightOp, value.op).role = "frozen"
+        self._weights[id(array)] = value, (tensor := Tensor(value, x.declared))
+        return tensor
+
+    def _input(self, given: Port, x: Name, path: str) -> Any:
+        shape = given.shape or ()
+        type_ = TensorType(given.dtype, [n if isinstance(n, int) else None for n in shape])
+        value = self.b.add_input(given.name, type_, [n if isinstance(n, str) else "" for n in shape])
+        if x.declared is None:
+            self._by_path[path] = value
+            self._sizes += [(f"input {given.name!r}", value, x.symbolic)] if x.symbolic else []
+            return Number(self.b, value.ssa)
+        for axis, (size, declared) in enumerate(zip(self.b.dims(value), x.declared.sizes, strict=True)):
+            self._by_path[f"{path}.size()[{axis}]"] = size
+            self._sizes.append((f"axis {axis} of input {given.name!r}", size, declared))
+        self._given[x.name] = given.name, value, (tensor := Tensor(value, x.declared))
+        return tensor
+
+    def _check_sizes(self) -> None:
+        """The graph is right only for the sizes that the export assumed."""
+        draft, known = self.draft, self.draft.symbols
+        for what, size, declared in self._sizes:
+            if (name := symbols.bare_symbol(declared)) and name not in known:
+                known[name] = size
+                self._check_range(what, size, name)
+        for what, size, declared in self._sizes:
+            if isinstance(declared, Symbolic) and not symbols.bare_symbol(declared):
+                with suppress(symbols.Unreadable):
+                    self._solve(what, size, declared)
+                    draft.insist(size == draft.size(declared), f"{what} has a size that the export does not allow")
+        for guard in self.document.guards:
+            with suppress(symbols.Unreadable):
+                draft.insist(symbols.compute(self.b, guard, self._by_path), f"the export assumes that {guard}")
+
+    def _solve(self, what: str, size: Size, declared: Symbolic) -> None:
+        """A derived size is `slope * symbol + start`, and may be all that gives the symbol."""
+        for name in set(symbols.symbols_in(declared)) - self.draft.symbols.keys():
+            start, second = (symbols.compute(self.b, declared.text, {name: n}) for n in (0, 1))
+            self.draft.symbols[name] = (size - start) // (second - start)
+            self._check_range(f"the size from which {what} is derived", self.draft.symbols[name], name)
+
+    def _check_range(self, what: str, size: Size, symbol: str) -> None:
+        """As in PyTorch, a lower bound of 2 is not held to: tracing assumes it of every size."""
+        low, high = self.document.ranges.get(symbol, (None, None))
+        if low is not None and low > 2:
+            self.draft.insist(size >= low, f"{what} is below {low}, the least that the export allows")
+        if high is not None and high < 2**62:
+            self.draft.insist(size <= high, f"{what} is above {high}, the most that the export allows")
+
+    def outputs(self, items: list[Any]) -> list[tuple[str, Value]]:
+        """The model's outputs, and then the inputs that it has changed. Weights that it has changed are assigned."""
+        b = self.b
+        values = [x.value if isinstance(x, Tensor) else x for x in items]
+        outputs = []
+        for spec, x in zip(self.document.outputs, values, strict=True):
+            if spec.kind.endswith("_mutation"):
+                self.draft.writes.write(self._changed(spec), x)
+            elif x is not None and not isinstance(x, str):
+                outputs.append((f"grad_{spec.name}" if spec.kind.startswith("gradient") else spec.name, b.value(x)))
+        outputs += [(f"new_{name}", x.value) for name, old, x in self._given.values() if x.value is not old]
+        for old, x in self._weights.values():
+            if x.value is not old:
+                b.assign(old, self._checked(x.value))
+        return [(name, self._checked(x)) for name, x in outputs]
+
+    def _checked(self, x: Value) -> Value:
+        verdict = self.draft.verdict.value
+        return x if verdict.const is not None else self.b.check(x, verdict == 0, "an assertion of the model's failed")
+
+    def _changed(self, spec: Spec) -> Tensor:
+        if spec.kind == "user_input_mutation" and spec.name in self._given:
+            return self._given[spec.name][2]
+        if id(self.tensors.get(spec.name)) in self._weights:
+            return self._weights[id(self.tensors[spec.name])][1]
+        raise LoadError(f"the model changes {spec.name!r}, which it does not have")
