@@ -186,6 +186,7 @@ def _graph(graph: dict[str, Any], file: str) -> Graph:
         if op.startswith("aten."):
             _, op, overload = op.split(".")
         module = entry["metadata"].get("nn_module_stack", "").rpartition(";")[2].split(",")[1:2]
+        module = [path for path in module if not path.startswith("_empty_nn_module")]
         name = next((x.name for x in results if x), op)
         arguments = [(_typed(item["name"], str), argument(item["arg"])) for item in entry["inputs"]]
         return Node(op, overload, arguments, results, Place(file, node="/".join(filter(None, [*module, name]))))

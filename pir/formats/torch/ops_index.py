@@ -23,8 +23,10 @@ def _raised(x: Value) -> Value:
 
 
 def _unsigned(n: Call, index: Value) -> Value:
-    """For the ops that do not count from the end. What is negative becomes too large, which the access then refuses."""
-    return n.b.where(index < 0, extreme(I64, True), index.astype(I64))
+    """For the ops that do not count from the end."""
+    if index.const is not None and (index.const >= 0).all():
+        return index
+    return n.b.check(index, index.min() >= 0, "an index is negative")
 
 
 def _key(indices: list[Value | None]) -> tuple[Any, ...]:
