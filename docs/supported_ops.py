@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import onnx
 
-from pir.formats import paddle
+from pir.formats import paddle, torch
 from pir.formats.onnx.rules import MICROSOFT, RULES
 from pir.formats.onnx.standard import DOMAINS, schema_with_body
 
@@ -44,6 +44,14 @@ def page() -> str:
         ),
         paragraph(f"These standard ops are refused: {names({s.name for s in schemas} - by_body)}."),
         paragraph(f"Of ONNX Runtime's own ops (`{MICROSOFT}`), these are imported: {names(runtime)}."),
+        "## PyTorch",
+        paragraph(
+            "[PyTorch](pytorch.md) describes the importer. A name without a dot is ATen's. It stands for the op's "
+            "in-place twin too, and that of a view for its `_copy` twin."
+        ),
+        "\n".join(
+            ["| Family | Ops |", "|---|---|", *(f"| {k} | {names(v)} |" for k, v in torch.supported_ops().items())]
+        ),
         "## Paddle",
         paragraph(f"[Paddle models](paddle.md) describes the importer. It has {names(paddle.supported_ops())}."),
     ]
