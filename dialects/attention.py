@@ -10,7 +10,7 @@ from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def
 from pir.dialects.base import CompositeOp, Setting, common_dtype
 from pir.dialects.gradient import Gradients
 from pir.dialects.reduce import wide_dtype
-from pir.dialects.sizes import Sizes, Spec
+from pir.dialects.sizes import Size, Sizes, Spec
 from pir.dialects.slicing import END
 from pir.dialects.types import BOOL, I64, AnyTensor
 from pir.errors import VerifyError
@@ -72,47 +72,56 @@ class AttentionOp(CompositeOp):
             s.fits(x.shape, (*rows, keys))
         return Spec((*rows, v.shape[3]), dtype)
 
+    def operations(self, out: Spec, q: Spec, k: Spec, *_: Spec) -> Size:
+        """As if no key were hidden."""
+        return 2 * math.prod(out.shape[:3]) * k.shape[2] * (q.shape[3] + out.shape[3])
+
     def expand(self, b: Builder, q: Value, k: Value, v: Value, scale: Value, *limits: Value) -> Value:
         q = _checked(b, q, k, v) if self.can_fail() else q
         dtype, (q, k, v) = q.dtype, (x.astype(scale.dtype) for x in (q, k, v))
-        weights = self.weights(b, self.capped(b, _product(b, q, k.mT) * scale), *limits)
-        return _product(b, weights, v).astype(dtype)
-
-    def capped(self, b: Builder, scores: Value) -> Value:
-        return self.softcap * b.tanh(scores / self.softcap) if self.softcap else scores
-
-    def weights(self, b: Builder, scores: Value, first: Value, end: Value, *mask: Value) -> Value:
-        """How much each query takes from each key."""
-        for x in mask:
-            scores = b.where(x, scores, -math.inf) if x.dtype == BOOL else scores + x.astype(scores.dtype)
-        if (seen := _within(b, b.dim(scores, 3), first, end)) is not None:
-            scores = b.where(seen, scores, -math.inf)
-        top = scores.max(3, keepdims=True)
-        if self.guard == "empty":
-            top = b.where(top == -math.inf, 0, top)
-        powers = b.exp(scores - top)
-        total = powers.sum(3, keepdims=True)
-        if self.guard == "empty":
-            total = b.where(total == 0, 1, total)
-        weights = powers * (1 / total)
-        return b.where(total == total, weights, 0) if self.guard == "nan" else weights
+        scores = masked(b, capped(b, grouped_product(b, q, k.mT) * scale, self.softcap), *limits)
+        return grouped_product(b, weights_for(b, scores, self.guard), v).astype(dtype)
 
     def vjp(
         self, b: GradientBuilder, g: Value, out: Value, q: Value, k: Value, v: Value, scale: Value, *limits: Value
     ) -> Gradients:
         """The weights are computed again, so that nothing of their size is kept from the forward pass."""
         dtype, (g, q, k, v) = q.dtype, (x.astype(scale.dtype) for x in (g, q, k, v))
-        products = _product(b, q, k.mT)
-        scores = self.capped(b, products * scale)
-        weights, of_weights = self.weights(b, scores, *limits), _product(b, g, v.mT)
+        products = grouped_product(b, q, k.mT)
+        scores = capped(b, products * scale, self.softcap)
+        weights, of_weights = weights_for(b, masked(b, scores, *limits), self.guard), grouped_product(b, g, v.mT)
         of_scores = weights * (of_weights - (of_weights * weights).sum(3, keepdims=True))
         of_mask = [None if x.dtype == BOOL else b.unbroadcast(of_scores, x).astype(x.dtype) for x in limits[2:]]
         if self.softcap:
             of_scores = of_scores * (1 - (scores / self.softcap) ** 2)
-        of_q = _product(b, of_scores, k) * scale
+        of_q = grouped_product(b, of_scores, k) * scale
         of_k = (_by_group(b, of_scores, k).mT @ _by_group(b, q, k)) * scale
         of_v = _by_group(b, weights, k).mT @ _by_group(b, g, k)
         return [*(x.astype(dtype) for x in (of_q, of_k, of_v)), (of_scores * products).sum(), None, None, *of_mask]
+
+
+def capped(b: Builder, scores: Value, softcap: float) -> Value:
+    return softcap * b.tanh(scores / softcap) if softcap else scores
+
+
+def masked(b: Builder, scores: Value, first: Value, end: Value, *mask: Value) -> Value:
+    for x in mask:
+        scores = b.where(x, scores, -math.inf) if x.dtype == BOOL else scores + x.astype(scores.dtype)
+    seen = _within(b, b.dim(scores, 3), first, end)
+    return scores if seen is None else b.where(seen, scores, -math.inf)
+
+
+def weights_for(b: Builder, scores: Value, guard: str) -> Value:
+    """How much each query takes from each key."""
+    top = scores.max(3, keepdims=True)
+    if guard == "empty":
+        top = b.where(top == -math.inf, 0, top)
+    powers = b.exp(scores - top)
+    total = powers.sum(3, keepdims=True)
+    if guard == "empty":
+        total = b.where(total == 0, 1, total)
+    weights = powers * (1 / total)
+    return b.where(total == total, weights, 0) if guard == "nan" else weights
 
 
 def _checked(b: Builder, q: Value, k: Value, v: Value) -> Value:
@@ -147,7 +156,7 @@ def _by_group(b: Builder, x: Value, shared: Value) -> Value:
     return x.reshape(batch, groups, heads // b.maximum(groups, 1) * rows, size)
 
 
-def _product(b: Builder, x: Value, shared: Value) -> Value:
+def grouped_product(b: Builder, x: Value, shared: Value) -> Value:
     """The matrix of each head of `x`, times that of its group in `shared`."""
     product = _by_group(b, x, shared) @ shared
     return product.reshape(*b.dims(x)[:3], b.dim(shared, 3)) if _is_grouped(x, shared) else product

@@ -8,15 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from xdsl.ir import SSAValue
+from xdsl.ir import BlockArgument, SSAValue
 
 from pir.dialects.base import Op, TensorOp
 from pir.dialects.control import IfOp, WhileOp, YieldOp
 from pir.dialects.elementwise import ElementwiseOp
+from pir.dialects.index import ScatterOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.reduce import ReduceOp
-from pir.dialects.slicing import ConcatOp, PadOp
+from pir.dialects.shape import CheckOp, RefineOp
+from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
 from pir.dialects.types import tensor_type
+
+_KEEPERS = (RefineOp, CheckOp, ScatterOp, SetSliceOp)
 
 
 def reusable(op: Op, dying: Collection[SSAValue]) -> list[list[SSAValue]]:
@@ -55,6 +59,13 @@ def _could_match(operand: SSAValue, result: SSAValue) -> bool:
     return all(m is None or n is None or m == n for m, n in zip(a.shape, b.shape, strict=True))
 
 
+def before_updates(value: SSAValue) -> SSAValue:
+    """The value whose memory and strides `value` may have kept, through checks and updates in place."""
+    while isinstance(value.owner, _KEEPERS):
+        value = value.owner.operands[0]
+    return value
+
+
 def grows(op: Op) -> bool:
     """Whether `op` extends a loop value for the next trip, as a KV cache does. Its result then gets room to spare."""
     if not isinstance(op, ConcatOp) or list(op.operands).count(op.operands[0]) > 1:
@@ -65,10 +76,12 @@ def grows(op: Op) -> bool:
         for use in value.uses:
             user, parent = use.operation, use.operation.parent_op()
             if isinstance(user, YieldOp) and isinstance(parent, WhileOp):
-                return tensor_type(op.operands[0]).shape[op.axis] is None
+                # A preallocated cache has a static length, and is extended by nothing.
+                sized = op.result if isinstance(op.operands[0], BlockArgument) else op.operands[0]
+                return tensor_type(sized).shape[op.axis] is None
             if isinstance(user, YieldOp) and isinstance(parent, IfOp):
                 later = parent.results[use.index]
-            elif isinstance(user, ConcatOp) and use.index == 0 and user.axis == op.axis:
+            elif use.index == 0 and (isinstance(user, _KEEPERS) or isinstance(user, ConcatOp) and user.axis == op.axis):
                 later = user.result
             else:
                 continue

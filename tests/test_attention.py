@@ -138,6 +138,15 @@ def test_keys_whose_elements_are_not_adjacent():
     assert_matches(actual, [reference(**data)], **CLOSE)
 
 
+def test_axes_before_the_heads_broadcast():
+    b, data = pir.Builder(), operands(3, 5, batch=6)
+    data |= {"k": data["k"][:3], "v": data["v"][:3], "lengths": np.int64([[5], [2]])}
+    inputs = {name: b.input(name, x.dtype, [None] * x.ndim) for name, x in data.items()}
+    out = attention(b, **inputs | {"q": inputs["q"].reshape(2, 3, 6, 3, 32)})
+    expected = reference(data["q"], *(np.tile(data[name], (2, 1, 1, 1)) for name in "kv"), lengths=[5] * 3 + [2] * 3)
+    assert_matches(run(b.build(out), data, 0), [expected.reshape(2, 3, 6, 3, 16)], **CLOSE)
+
+
 def test_results_do_not_depend_on_the_threads():
     causal = program(operands(1, 1), causal=True, offset=500)
     one, three = (checked(causal, threads=threads) for threads in (1, 3))

@@ -52,6 +52,7 @@ from pir.executor.compile.instructions import OpInstruction
 from pir.executor.compile.nest import Nest
 from pir.executor.runtime.layout import WORD, Header
 from pir.ownership import pins
+from pir.passes.inplace import before_updates
 
 
 class OpEmitter(ValueEmitter):
@@ -213,10 +214,13 @@ class OpEmitter(ValueEmitter):
 
     def _updated(self, op: TensorOp, instruction: OpInstruction) -> Tensor:
         """The first operand, in memory that may be written."""
-        x = self.get(op.operands[0])
-        return self.output(
-            instruction, 0, self.result_spec(op), x.dense_order() if isinstance(x, Tensor) else None, fill=x
-        )
+        x, spec = self.get(source := op.operands[0]), self.result_spec(op)
+        order = x.dense_order() if isinstance(x, Tensor) else None
+        may_have_grown = isinstance(before_updates(source).owner, ConcatOp) and source in instruction.reuses[0]
+        if may_have_grown and order is None and isinstance(x, Tensor) and x.owner is not None:
+            self.reference(source, instruction.releases)  # it keeps its strides, and so its room to spare
+            return moves.copy_unless(self, x.owner[Header.COUNT] == 1, x, op.result)
+        return self.output(instruction, 0, spec, order, fill=x)
 
     def set_slice(self, op: SetSliceOp, instruction: OpInstruction) -> Sequence[Operand]:
         out, bounds = self._updated(op, instruction), [self.size(value) for value in op.operands[2:]]

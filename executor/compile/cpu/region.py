@@ -40,6 +40,7 @@ from pir.executor.compile.instructions import (
     YieldInstruction,
 )
 from pir.executor.runtime.layout import WORD, Context, Header, NumPyArray, Request
+from pir.passes.inplace import before_updates
 
 SMALL = 16 << 10
 """Temporaries up to this size always go into the arena."""
@@ -303,7 +304,7 @@ class Region(OpEmitter):
             return next(layout for layout in ("strided", "rows", "dense") if layout in inner)
         return (
             "rows"
-            if op in self.growing
+            if before_updates(value).owner in self.growing
             else "strided"
             if isinstance(op, SliceOp | TransposeOp | BroadcastOp)
             else "dense"

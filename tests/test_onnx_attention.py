@@ -1,0 +1,187 @@
+"""The attention ops of ONNX and of ONNX Runtime, against ONNX Runtime; and their caches in a native loop."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx_support import assert_as_onnxruntime, imported, normal, session, single
+from support import assert_matches, checked, run
+
+import pir
+
+RUNTIME = {"domain": "com.microsoft"}
+ANGLES = np.arange(64)[:, None] * 0.3 ** np.arange(8)
+COS, SIN = np.cos(ANGLES).astype("f"), np.sin(ANGLES).astype("f")
+
+
+def fed(op, inputs, outputs=1, opset=21, fixed=(), **attributes):
+    """As `single`, but all inputs that are not `fixed` are fed, and the sizes of axis 1 of the heads are static."""
+    proto, _ = single(op, inputs, outputs, opset, **attributes)
+    feed = {f"x{i}": np.asarray(x) for i, x in enumerate(inputs) if x is not None and i not in fixed}
+    kept = [tensor for tensor in proto.graph.initializer if tensor.name not in feed]
+    del proto.graph.input[:], proto.graph.initializer[:]
+    proto.graph.initializer.extend(kept)
+    for name, x in feed.items():
+        shape = [size if axis == x.ndim - 1 >= 2 else None for axis, size in enumerate(x.shape)]
+        kind = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
+        proto.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, shape))
+    return proto, feed
+
+
+def grouped(new, capacity, lengths, packed=False, extra=(), dtype="f", **attributes):
+    """4 heads over 2, of size 16. Each row's cache is filled up to its new tokens."""
+    batch, lengths = len(lengths), np.int32(lengths)
+    qkv = [normal(batch, new, 16 * heads, seed=i) for i, heads in enumerate([8] if packed else [4, 2, 2])]
+    filled = np.arange(capacity or 0)[:, None] < (lengths - new)[:, None, None, None]
+    past = [None if capacity is None else normal(batch, 2, capacity, 16, seed=i) * filled for i in range(2)]
+    inputs = [*qkv, *[None] * (3 - len(qkv)), *past, lengths - 1, lengths.max(), *extra]
+    inputs = [x.astype(dtype) if x is not None and x.dtype.kind == "f" else x for x in inputs]
+    return fed("GroupQueryAttention", inputs, 3, fixed=(7, 8), num_heads=4, kv_num_heads=2, **attributes, **RUNTIME)
+
+
+ROTARY = {"extra": [COS, SIN], "do_rotary": 1}
+GROUPED = {
+    "prompt": (5, None, [5, 5], {}),
+    "empty past": (5, 0, [5], {"packed": True, **ROTARY}),
+    "token": (1, 20, [21, 21], {"packed": True, "scale": 0.3, **ROTARY}),
+    "ragged": (1, 20, [21, 7], {"rotary_interleaved": 1, **ROTARY}),
+    "preallocated": (1, 40, [21, 7], {"softcap": 1.5, "local_window_size": 9}),
+    "second prompt": (6, 40, [19], {"local_window_size": 4, **ROTARY}),
+    "positions": (1, 9, [10, 10], {"do_rotary": 1, "extra": [COS, SIN, np.int64([[3], [50]])]}),
+    "prompt positions": (3, 0, [3], {"do_rotary": 1, "extra": [COS, SIN, np.int64([[7, 3, 50]])]}),
+    "bias": (3, 9, [12], {"extra": [None, None, None, normal(1, 4, 3, 12)]}),
+    "both ways": (4, 0, [4], {"causal": 0}),
+}
+
+
+@pytest.mark.parametrize("case", GROUPED)
+def test_group_query_attention(case):
+    *sizes, options = GROUPED[case]
+    assert_as_onnxruntime(*grouped(*sizes, **options), level=2 * (case == "ragged"))
+
+
+def test_a_padded_first_prompt():
+    proto, feed = grouped(5, 0, [5, 3], **ROTARY)
+    for actual, expected in zip(run(imported(proto), feed, 0), session(proto).run(None, feed), strict=True):
+        assert_matches([actual[0], actual[1, ..., :3, :]], [expected[0], expected[1, ..., :3, :]])
+
+
+def test_norms_of_the_queries_and_the_keys():
+    weights = normal(16), normal(16, seed=1)
+    proto, feed = grouped(3, 4, [7], extra=[COS, SIN, *[None] * 5, *weights], do_rotary=1, qk_norm_epsilon=0.1)
+    plain, normed = grouped(3, 4, [7], **ROTARY)
+    for name, weight in zip(("x0", "x1"), weights, strict=True):
+        x = feed[name].reshape(1, 3, -1, 16)
+        normed[name] = (x / np.sqrt((x * x).mean(3, keepdims=True) + 0.1) * weight).reshape(1, 3, -1)
+    assert_matches(run(imported(proto), feed, 0), session(plain).run(None, normed))
+
+
+def test_a_float16_cache():
+    assert_as_onnxruntime(*grouped(1, 20, [21], dtype="float16", **ROTARY))
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"smooth_softmax": 1}, "smooth_softmax"),
+        ({"extra": [*[None] * 4, normal(4)]}, "head_sink"),
+        ({"k_quant_type": "PER_TENSOR"}, "k_quant_type"),
+        ({"sliding_window_cache": 1}, "sliding_window_cache"),
+    ],
+)
+def test_the_rest_is_refused_by_name(options, name):
+    with pytest.raises(pir.PirError, match=f"'{name}' is not supported"):
+        imported(grouped(1, 4, [5], **options)[0])
+
+
+@pytest.mark.parametrize("lengths", [[9], [0]])
+def test_lengths_outside_the_cache_are_refused(lengths):
+    proto, feed = grouped(2, 4, [6])
+    with pytest.raises(pir.PirError, match="'seqlens_k' must be"):
+        run(imported(proto), feed | {"x5": np.int32(lengths)}, 0)
+
+
+MASKS = {
+    "none": None,
+    "ends": np.int32([7, 0]),
+    "ends and starts": np.int32([7, 6, 2, 0]),
+    "keys": np.int32(normal(2, 7) > 0),
+    "pairs": np.int32(normal(2, 3, 7) > 0),
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_projecting_attention(mask):
+    inputs = [normal(2, 3, 8), normal(8, 36) / 3, normal(36), MASKS[mask], normal(2, 2, 3, 4, 4)]
+    options = {"unidirectional": int(mask == "none"), "mask_filter_value": -100.0}
+    assert_as_onnxruntime(*fed("Attention", inputs, 2, fixed=(1, 2), num_heads=3, **options, **RUNTIME))
+
+
+def test_projecting_attention_with_narrower_values_and_a_bias():
+    inputs = [normal(2, 3, 8), normal(8, 30) / 3, normal(30), np.int32([3, 2]), None, normal(1, 3, 3, 3)]
+    assert_as_onnxruntime(*single("Attention", inputs, num_heads=3, qkv_hidden_sizes=[12, 12, 6], scale=0.2, **RUNTIME))
+
+
+@pytest.mark.parametrize("mask", ["none", "ends", "keys", "pairs"])
+def test_multi_head_attention(mask):
+    qkv, past = ([normal(2, *shape, seed=i) for i in range(3)] for shape in ((3, 12), (3, 4, 4)))
+    inputs = [*qkv, normal(36), MASKS[mask], normal(2, 1, 3, 7), *past[:2]]
+    options = {"unidirectional": int(mask == "none"), "mask_filter_value": -100.0}
+    assert_as_onnxruntime(*fed("MultiHeadAttention", inputs, 3, num_heads=3, **options, **RUNTIME))
+
+
+def test_multi_head_attention_takes_heads_that_are_split_or_packed():
+    q, k, v = (normal(2, 5, 3, 4, seed=i) for i in range(3))
+    flat = [x.reshape(2, 5, 12) for x in (q, k, v)]
+    split = [flat[0], k.swapaxes(1, 2), v.swapaxes(1, 2), np.pad(normal(12), (0, 24))]
+    assert_as_onnxruntime(*single("MultiHeadAttention", split, num_heads=3, **RUNTIME))
+    proto, feed = single("MultiHeadAttention", flat, num_heads=3, **RUNTIME)
+    for inputs in ([np.stack([q, k, v], 3)], [flat[0], np.stack([k, v], 3)]):  # ONNX Runtime has these only on a GPU
+        packed, data = single("MultiHeadAttention", inputs, num_heads=3, **RUNTIME)
+        assert_matches(run(imported(packed), data, 0), session(proto).run(None, feed))
+
+
+@pytest.mark.parametrize("interleaved", [0, 1])
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [((2, 3, 32), {}), ((2, 2, 3, 16), {}), ((2, 3, 48), {"num_heads": 2, "rotary_embedding_dim": 16})],
+)
+def test_rotary_embeddings(shape, options, interleaved):
+    x, positions, options = normal(*shape), np.int64([[4, 5, 6], [0, 9, 2]]), options | {"interleaved": interleaved}
+    for ids in (positions, np.int64([11])):
+        assert_as_onnxruntime(*fed("RotaryEmbedding", [x, ids, COS, SIN], fixed=(2, 3), **options, **RUNTIME))
+    options |= {"num_heads": 2} if x.ndim == 3 else {}
+    assert_as_onnxruntime(*single("RotaryEmbedding", [x, COS, SIN, positions], opset=23, **options))
+
+
+def test_the_standard_attention_with_a_cache():
+    qkv, past = [normal(2, heads, 3, 8, seed=i) for i, heads in enumerate([4, 2, 2])], normal(2, 2, 2, 5, 8)
+    assert_as_onnxruntime(*fed("Attention", [*qkv, normal(3, 8), *past], 3, 23, is_causal=1, softcap=2.0), level=2)
+
+
+def decoding(step, batch, capacity):
+    """A native loop over `step`, whose rows start with caches of `starts` positions."""
+    b = pir.Builder()
+    tokens, starts = b.input("tokens", "float32", [None, batch, 1, 128]), b.input("starts", "int32", [batch])
+    past = [b.input(name, "float32", [batch, 2, capacity, 16]) for name in ("k", "v")]
+
+    def trip(i, total, k, v):
+        lengths = starts + i.astype("int32")
+        out, k, v = step(x0=tokens[i], x3=k, x4=v, x5=lengths, x6=lengths.max() + 1)
+        k, v = (b.refine(x, [batch, 2, capacity, 16]) for x in (k, v))
+        return i + 1, total + out.sum(), k, v
+
+    return b.build(*b.while_(lambda i, *_: i < b.dim(tokens, 0), trip, (0, np.float32(0), *past))[1:])
+
+
+@pytest.mark.parametrize(("starts", "length", "capacity"), [([1], 1, None), ([1, 3], 3, None), ([1, 3], 70, 70)])
+def test_a_loop_writes_each_token_into_the_cache_in_place(starts, length, capacity):
+    proto, _ = grouped(1, 1, [2], packed=True, **ROTARY)
+    batch, peer, starts = len(starts), session(proto), np.int32(starts)
+    k = v = normal(batch, 2, length, 16) * (np.arange(length)[:, None] < starts[:, None, None, None])
+    feed, total = {"tokens": normal(60, batch, 1, 128), "starts": starts, "k": k, "v": v}, np.float32(0)
+    for i, token in enumerate(feed["tokens"]):
+        lengths = {"x5": starts + i, "x6": np.array(starts.max() + i + 1)}
+        out, k, v = peer.run(None, {"x0": token, "x3": k, "x4": v, **lengths})
+        total += out.sum()
+    exe = checked(decoding(imported(proto), batch, capacity), threads=1)
+    assert_matches(exe.run(feed), [total, k, v])
