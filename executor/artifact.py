@@ -137,7 +137,7 @@ class ErrorSite(NamedTuple):
 
 
 class SendSite(NamedTuple):
-    """A point where machine code hands over an item."""
+    """A point where machine code shows tensors to Python: an item, or what it is about to overwrite."""
 
     form: str
     parts: tuple[tuple[np.dtype[Any], int | None], ...]
@@ -204,6 +204,8 @@ class Artifact:
     """Each with its slot."""
     assigned: list[str]
     """The weights that a run assigns. The last outputs are their new values, which the caller does not get."""
+    overwritten: list[str]
+    """The others that it assigns, and writes where they lie."""
     body: Body
     streams: bool
     slots: int

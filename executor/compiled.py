@@ -11,6 +11,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -75,6 +76,7 @@ class Compiled:
         )
         self.recipe, self.trainable, self.anonymous = source.recipe, source.trainable, source.anonymous
         self.ports = [port for port, _, _ in self.artifact.inputs]
+        self.assigns = bool(self.artifact.assigned or self.artifact.overwritten)
         self.names = {port.name for port in self.ports}
         self._slots: dict[str, list[int]] = {name: [] for name in source.trainable}
         for slot, literal in self.artifact.literals.items():
@@ -82,6 +84,8 @@ class Compiled:
                 self._slots[literal.source].append(slot)
         self._on_device: dict[str, Array] = {}
         """The trainable weights whose newest values are only on the device."""
+        if overwritten := self.artifact.overwritten:  # the program, or a mapped file, must not see the writes
+            self.train({name: self._source.weights[name] for name in overwritten})
 
     @functools.cached_property
     def compilation(self) -> Compilation:
@@ -92,7 +96,9 @@ class Compiled:
     @property
     def source(self) -> Source:
         """The program with its current weights."""
-        return self._source.with_weights({name: self.device.copy(x, HOST) for name, x in self._on_device.items()})
+        with self.runner.journal.lock if self.runner.journal else nullcontext():
+            changing = self._on_device | {name: self._source.weights[name] for name in self.artifact.overwritten}
+            return self._source.with_weights({name: self.device.copy(x, HOST) for name, x in changing.items()})
 
     @property
     def weight_table(self) -> WeightTable:
@@ -100,6 +106,9 @@ class Compiled:
         return self._source.weights
 
     def weight(self, name: str) -> Array:
+        if self.runner.journal and name in self.artifact.overwritten:
+            with self.runner.journal.lock:
+                return self._source.weights[name].copy()
         if slots := self._slots.get(name):
             return self.runner.arrays[slots[0]]
         array = self._source.weights[name]
@@ -120,20 +129,19 @@ class Compiled:
                 on_host[name] = copies[HOST]
             else:
                 on_device[name] = copies[self.device.memory]
-        source = self._source.with_weights(on_host)
-        self._source, self._on_device, self.runner.weights, self.runner.arrays = (
-            source,
-            on_device,
-            source.weights,
-            frame,
-        )
+        source, runner = self._source.with_weights(on_host), self.runner
+        # No call comes between these, so Ctrl-C finds all of them done or none.
+        self._source, self._on_device, runner.weights, runner.arrays = source, on_device, source.weights, frame
+        if runner.journal is not None:
+            runner.journal.entries = []
 
     def commit(self, results: list[Any]) -> list[Any]:
         """Takes the new values of the assigned weights off a run's results, and gives the rest."""
-        if not (names := self.artifact.assigned):
+        if not self.assigns:
             return results
-        self.train(dict(zip(names, results[-len(names) :], strict=True)), self.device.memory)
-        return results[: -len(names)]
+        count = len(results) - len(self.artifact.assigned)
+        self.train(dict(zip(self.artifact.assigned, results[count:], strict=True)), self.device.memory)
+        return results[:count]
 
     def weight_arrays(self) -> list[Array]:
         """Each array that holds weights or constants, perhaps more than once, and no view of one."""

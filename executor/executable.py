@@ -70,7 +70,7 @@ class Executable:
         self._pools = Pools(functools.partial(options.pool, options.memory_limit))
         self._weight_bytes: tuple[int, int] | None = None
         self._renewal = _Renewal()
-        self._turns = Turns() if program.artifact.assigned else None
+        self._turns = Turns() if program.assigns else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         source = self._compiled.source
@@ -100,7 +100,9 @@ class Executable:
         if self._turns is None:
             return self._choose_and_run(inputs, timeout)
         with self._turns.turn(timeout) as left:
-            return self._choose_and_run(inputs, left)
+            journal = self._compiled.runner.journal
+            with journal.transaction() if journal else nullcontext():
+                return self._choose_and_run(inputs, left)
 
     def stream(
         self, inputs: Mapping[str, Any] | None = None, timeout: float | None = None

@@ -200,6 +200,80 @@ def test_every_stored_form(tmp_path):
         assert_counts(pir.load_executable(path, threads=1), done=3)
 
 
+TABLE = np.arange(2 * 300 * 128, dtype="f4").reshape(2, 300, 128)
+EDITS = {
+    "a row": lambda put, w, i: put(w, np.s_[:, i], -1),
+    "a sum": lambda put, w, i: put(w, np.s_[1, i], w[1, i] + w[0, 0]),
+    "twice": lambda put, w, i: put(put(w, np.s_[:, i : i + 9 : 2], -1), np.s_[0, i + 2], -2),
+    "scattered": lambda put, w, i: put(w, np.s_[:, i + np.array([0, 7, -50]), 3], -1),
+    "nothing": lambda put, w, i: put(w, np.s_[:, i:i], -1),
+    "shifted, which overlaps": lambda put, w, i: put(w, np.s_[:, 1:], w[:, :-1]),
+}
+
+
+def cache(edit, reads_old=False):
+    b = pir.Builder()
+    w, runs = b.state("w", TABLE), b.state("runs", 0)
+    i, k, n = (b.input(name, "int64") for name in "ikn")
+    b.assign(w, new := edit(b.update, w, i))
+    b.assign(runs, runs + 1)
+    total = b.while_(lambda j, _: j < n, lambda j, total: (j + 1, total + new[1, k]), (0, new[0, k]))[1]
+    return b.build(total, *[w[:, 5]] * reads_old)
+
+
+def put(x, key, value):
+    x = x.copy()
+    x[key] = value
+    return x
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_a_cache_is_written_where_it_lies_and_put_back_if_the_run_fails(name):
+    exe, table = checked(program := cache(EDITS[name]), threads=1), TABLE
+    for i in (5, 6):
+        seen, old, table = exe.weights["w"], table, EDITS[name](put, table, i)
+        assert_matches(exe.run({"i": i, "k": i, "n": 1}), [table[0, i] + table[1, i]])
+        assert (exe.memory_stats().peak_bytes < TABLE.nbytes // 8) == ("overlaps" not in name)
+        with pytest.raises(RunError, match="out of range"):
+            exe.run({"i": 20, "k": 300, "n": 1})
+        with pytest.raises(RunTimeoutError):
+            exe.run({"i": 30, "k": 0, "n": 2**60}, timeout=0.01)
+        assert_matches([seen, exe.weights["w"], exe.weights["runs"]], [old, table, i - 4], rtol=0, atol=0)
+    assert_matches(program.weights["w"], np.arange(TABLE.size, dtype="f4").reshape(TABLE.shape), rtol=0, atol=0)
+    assert exe.memory_stats().weight_bytes < 1.1 * TABLE.nbytes
+
+
+def test_a_write_that_fails_half_way_is_put_back():
+    exe = checked(cache(EDITS["scattered"]), threads=1)
+    with pytest.raises(RunError, match="out of range"):
+        exe.run({"i": 295, "k": 0, "n": 0})
+    assert_matches(exe.weights["w"], TABLE, rtol=0, atol=0)
+
+
+def test_a_cache_whose_old_elements_are_returned_is_copied():
+    exe = checked(cache(EDITS["a row"], reads_old=True), threads=1)
+    assert_matches(exe.run({"i": 5, "k": 0, "n": 0})[1], TABLE[:, 5])
+    assert (exe.weights["w"][:, 5] == -1).all()
+
+
+def test_a_cache_in_files_profiles_and_threads(tmp_path):
+    exe = pir.compile(cache(EDITS["a sum"]), threads=1)
+    exe.save(path := tmp_path / "a.pirc")
+    exe.profile({"i": 5, "k": 0, "n": 0}, repeat=1)
+
+    def visit(_):
+        loaded.run({"i": 5, "k": 0, "n": 1000})
+        with pytest.raises(RunError):
+            loaded.run({"i": 6, "k": 300, "n": 0})
+        return (loaded.weights["w"][1, 6] == TABLE[1, 6]).all()
+
+    loaded = pir.load_executable(path, threads=1)
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(visit, range(40)))
+    for other, runs in ((exe, 0), (pir.load_executable(path), 0), (pickle.loads(pickle.dumps(loaded)), 40)):
+        assert_matches(other.weights["w"], put(TABLE, np.s_[1, 5], TABLE[1, 5] + runs * TABLE[0, 0]), rtol=0, atol=0)
+
+
 def test_the_builder_refuses():
     b = pir.Builder()
     w = b.state("w", np.zeros(3, "f4"))

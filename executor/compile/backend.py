@@ -27,6 +27,11 @@ class Backend:
         """What the passes need to know."""
         return Target("cpu", has_native_form if self.options.opt_level else has_reference_kernel)
 
+    def keeps_journal(self) -> bool:
+        """Whether a run may write into its weights. Only native regions note what they overwrite."""
+        options = self.options
+        return options.device == "cpu" and options.opt_level == 2 and options.native_regions and options.inplace
+
     def group(self, module: Module, plan: Plan) -> None:
         """Replaces stretches of instructions by the ones that run them. The CPU compiles each plain `NativeInstruction`."""
         if self.options.opt_level == 2 and self.options.native_regions:

@@ -11,7 +11,7 @@ from pir.dialects.control import ProgramOp, walk
 from pir.dialects.conv import ConvolutionOp
 from pir.dialects.effects import first_send
 from pir.dialects.linalg import MatMulOp
-from pir.dialects.program import Module
+from pir.dialects.program import Module, port_of
 from pir.dialects.state import assigns_to_outputs
 from pir.dialects.types import ArrayType, type_of
 from pir.executor.artifact import Artifact, Body, Bound, Branch, Call, Fit, Fitted, Loop, Move, Record, Send
@@ -32,6 +32,7 @@ from pir.executor.compile.instructions import (
 )
 from pir.executor.compile.literals import Literals
 from pir.executor.compile.lower import lower
+from pir.executor.compile.overwrites import take_overwrites
 from pir.executor.compile.slots import Slots
 from pir.passes.autodiff import has_gradients
 from pir.passes.pipeline import optimise
@@ -65,8 +66,8 @@ class Lowered:
         self.backend, options = backend, backend.options
         self.streams = first_send(module.body) is not None
         has_fits = has_gradients(module) and not self.streams
-        self.assigned = [weight.key for weight in assigns_to_outputs(op)]
-        self.ports = module.program().inputs, module.program().outputs
+        inputs, outputs = module.program().inputs, module.program().outputs
+        assigned = {weight.key: port_of(weight.key, weight.type) for weight in assigns_to_outputs(op)}
         trainable = {item.key for item in walk(module.body) if isinstance(item, WeightOp) and item.trainable}
         flipped = {name for name, entry in weights.entries.items() if entry.transposed}
         self.literals = Literals(module.weights, [name for name in weights if name not in trainable], flipped)
@@ -74,7 +75,13 @@ class Lowered:
         limited = options.memory_limit is not None
         self.fitter = Fitter(module, options, fit, tried) if limited and has_fits else None
         optimise(module, backend.target(), options.opt_level, options.inplace, limited, self.fitter)
-        self.plan = lower(module, inplace=options.inplace and options.opt_level > 0)
+        # A stream's weights may be read between its items, and a fit may run the program twice.
+        journals = assigned and backend.keeps_journal() and not (self.streams or self.fitter)
+        self.overwritten = take_overwrites(op, [*assigned]) if journals else {}
+        self.assigned = [key for key in assigned if key not in self.overwritten]
+        self.ports = inputs, outputs + [assigned[key] for key in self.assigned]
+        overwrites = {update for updates in self.overwritten.values() for update in updates}
+        self.plan = lower(module, options.inplace and options.opt_level > 0, overwrites)
         backend.group(module, self.plan)
         self.slots = Slots()
         self.timers = TimerTable() if options.timed else None
@@ -100,6 +107,7 @@ def finish(lowered: Lowered) -> Compilation:
         inputs=inputs,
         outputs=outputs,
         assigned=lowered.assigned,
+        overwritten=[*lowered.overwritten],
         body=body,
         streams=lowered.streams,
         slots=len(slots),

@@ -47,6 +47,8 @@ class OpInstruction(Instruction):
     """For each output, the inputs whose memory it takes if the run finds one with no other owner and the same shape."""
     grows: bool = False
     """Whether a concat appends to its first input where that has room, and otherwise leaves room for the next."""
+    overwrites: bool = False
+    """Whether it updates a weight where that lies, after telling the journal."""
 
 
 @dataclass(eq=False)
@@ -127,6 +129,7 @@ def describe(plan: Plan) -> str:
         if isinstance(instruction, OpInstruction):
             reused = list(dict.fromkeys(value for values in instruction.reuses for value in values))
             text = f" reuse({names(reused)})" * bool(reused) + " grow" * instruction.grows
+            text += " overwrite" * instruction.overwrites
         return text + f" release({names(instruction.releases)})" * bool(instruction.releases)
 
     def transfer(word: str, move: YieldInstruction) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from xdsl.ir import Block, SSAValue
 
@@ -26,10 +26,11 @@ from pir.passes.inplace import grows, reusable
 from pir.passes.liveness import Liveness
 
 
-def lower(module: Module, inplace: bool) -> Plan:
+def lower(module: Module, inplace: bool, overwrites: Collection[Op] = ()) -> Plan:
     returned = module.op.end.operands
     outputs = _stand_ins(returned, [f"out{i}" for i in range(len(returned))])
-    return Plan(module.body.args, outputs, _Lowering(Liveness(module.body), inplace).block(module.body, outputs))
+    lowering = _Lowering(Liveness(module.body), inplace, overwrites)
+    return Plan(module.body.args, outputs, lowering.block(module.body, outputs))
 
 
 def _stand_ins(like: Values, names: Sequence[str]) -> Values:
@@ -41,8 +42,8 @@ def _stand_ins(like: Values, names: Sequence[str]) -> Values:
 
 
 class _Lowering:
-    def __init__(self, liveness: Liveness, inplace: bool) -> None:
-        self.liveness, self.inplace = liveness, inplace
+    def __init__(self, liveness: Liveness, inplace: bool, overwrites: Collection[Op]) -> None:
+        self.liveness, self.inplace, self.overwrites = liveness, inplace, overwrites
 
     def block(self, block: Block, targets: Values) -> InstructionList:
         instructions = [self.op(op, targets) for op in ops_of(block) if not isinstance(op, LiteralOp)]
@@ -64,4 +65,4 @@ class _Lowering:
             return WhileInstruction(op, inputs, op.results, releases, enter=enter, body=self.block(op.body, state))
         dying = set(releases) if self.inplace else set()
         growing = grows(op) and inputs[0] in dying
-        return OpInstruction(op, inputs, op.results, releases, reusable(op, dying), growing)
+        return OpInstruction(op, inputs, op.results, releases, reusable(op, dying), growing, op in self.overwrites)

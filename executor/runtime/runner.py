@@ -18,6 +18,7 @@ from pir.executor.runtime.cpu.library import Linker
 from pir.executor.runtime.device import Device
 from pir.executor.runtime.frame import Frame, Sender, Step
 from pir.executor.runtime.interpreter import Interpreter, Observer
+from pir.executor.runtime.journal import Journal
 from pir.executor.runtime.leaks import leak_error
 from pir.executor.runtime.memory import HOST, Memory
 from pir.executor.runtime.pool import Pool
@@ -56,6 +57,7 @@ class Runner:
                 placed[key] = array if key[2] is HOST else device.place(array, key[2])
             self.arrays[slot], self.owners[slot] = placed[key], BORROWED
 
+        self.journal = journal = Journal() if artifact.overwritten else None
         native = None
         if code := artifact.code:
             literals = [literal and self._array(literal) for literal in code.literals]
@@ -67,7 +69,7 @@ class Runner:
             if isinstance(record, Reference):
                 return services.reference(record, self.memory_of(record.outputs[0]))
             assert isinstance(record, Call) and native
-            return native.step(record)
+            return native.step(record, journal)
 
         def sender(record: Record) -> Sender | None:
             return native.sender(record) if native and isinstance(record, Call) and record.sends else None

@@ -45,13 +45,20 @@ class Stash:
         self.lent: dict[int, Buffer] = {}
         self.on_ask: Callable[[], None] | None = None
         """While a native call is under way: what to do whenever it comes back to Python. It may raise."""
+        self.on_write: Callable[[int, int], None] | None = None
+        """And what to do before it overwrites a part of a weight, given the number of a site and a record's address."""
         self.origins: Sequence[Origin | None] = ()
 
     def __call__(self, size: int, origin: int) -> int:
-        """Native code calls this for a block of `size`, and gets its header. A size of 0 only asks whether to stop."""
+        """Native code calls this for a block of `size`, and gets its header. A size of 0 only asks whether to stop.
+
+        A negative one is for `on_write`.
+        """
         assert self.on_ask is not None
         self.on_ask()
-        if not size:
+        if size < 0 and self.on_write:
+            self.on_write(-1 - size, origin)
+        if size <= 0:
             return 1
         pool, words = self.pool, self.words
         pool.live, pool.peak = words[Context.LIVE], words[Context.PEAK]

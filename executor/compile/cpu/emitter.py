@@ -283,6 +283,21 @@ class Emitter(Sizes):
         self.f.store(tensor.data, x)
         return tensor
 
+    def show(self, parts: Sequence[Any], form: str = "") -> tuple[int, Val]:
+        """Writes down for Python where tensors lie. A tensor array is given as its header and its dtype.
+
+        Gives the number of a `SendSite`, and the address of the record.
+        """
+        words: list[Int] = []
+        for x in parts:
+            is_tensor = isinstance(x, Tensor)
+            words += (x.data, *x.shape, *(stride * x.dtype.itemsize for stride in x.strides)) if is_tensor else x[:1]
+        record = self.cell("shown", WORD * max(1, len(words)))
+        for index, word in enumerate(words):
+            record[index] = word
+        site = SendSite(form, tuple((x.dtype, len(x.shape)) if isinstance(x, Tensor) else (x[1], None) for x in parts))
+        return self.shared.sends.setdefault(site, len(self.shared.sends)), self.f.convert("ptrtoint", record, I64)
+
     # Kernels
 
     def outline(

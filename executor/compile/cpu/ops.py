@@ -28,7 +28,7 @@ from pir.dialects.shape import DimOp, IotaOp, ReshapeOp
 from pir.dialects.sizes import Spec, dense_strides, is_
 from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
 from pir.dialects.sorting import SortingOp, SuppressOp
-from pir.dialects.types import I32, tensor_type
+from pir.dialects.types import I32, I64, tensor_type
 from pir.errors import VerifyError
 from pir.executor.compile.cpu import (
     arrays,
@@ -215,6 +215,9 @@ class OpEmitter(ValueEmitter):
     def _updated(self, op: TensorOp, instruction: OpInstruction) -> Tensor:
         """The first operand, in memory that may be written."""
         x, spec = self.get(source := op.operands[0]), self.result_spec(op)
+        if instruction.overwrites:
+            assert isinstance(x, Tensor)
+            return self.retain(x)
         order = x.dense_order() if isinstance(x, Tensor) else None
         may_have_grown = isinstance(before_updates(source).owner, ConcatOp) and source in instruction.reuses[0]
         if may_have_grown and order is None and isinstance(x, Tensor) and x.owner is not None:
@@ -222,10 +225,18 @@ class OpEmitter(ValueEmitter):
             return moves.copy_unless(self, x.owner[Header.COUNT] == 1, x, op.result)
         return self.output(instruction, 0, spec, order, fill=x)
 
+    def _journal(self, target: Tensor, indices: Sequence[Tensor] = ()) -> None:
+        """Lets the run's journal keep `target[indices]`."""
+        number, address = self.show([target, *indices])
+        self.fail_if(self.f.call("pir_ask", I64, self.context, -1 - number, address) == 0)
+
     def set_slice(self, op: SetSliceOp, instruction: OpInstruction) -> Sequence[Operand]:
         out, bounds = self._updated(op, instruction), [self.size(value) for value in op.operands[2:]]
         offset, strides = op.part_strides(self, out.spec, out.strides, bounds)
-        moves.copy(self, out.view(offset, op.part(self, out.spec, bounds)[1], strides), self.get(op.operands[1]))
+        part = out.view(offset, op.part(self, out.spec, bounds)[1], strides)
+        if instruction.overwrites:
+            self._journal(part)
+        moves.copy(self, part, self.get(op.operands[1]))
         return [out]
 
     def gather(self, op: GatherOp, instruction: OpInstruction) -> Sequence[Operand]:
@@ -248,6 +259,9 @@ class OpEmitter(ValueEmitter):
     def scatter(self, op: ScatterOp, instruction: OpInstruction) -> Sequence[Operand]:
         out, (_, updates, *indices) = self._updated(op, instruction), op.operands
         shape = op.picked_shape(self, out.spec, [*map(self.spec, indices)])
+        if instruction.overwrites:
+            turned = [(*axes[op.axis :], *axes[: op.axis]) for axes in (out.shape, out.strides)]
+            self._journal(out.view(0, *turned), [self.tensor(value, cell) for cell, value in enumerate(indices)])
         indexing.gather_or_scatter(self, op, op.axis, out, self.get(updates), [*map(self.get, indices)], shape)
         return [out]
 

@@ -20,7 +20,6 @@ from pir.dialects.shape import BroadcastOp, TransposeOp
 from pir.dialects.sizes import dense_strides, is_
 from pir.dialects.slicing import SliceOp
 from pir.dialects.types import I64, tensor_type, type_of
-from pir.executor.artifact import SendSite
 from pir.executor.compile import arena
 from pir.executor.compile.cpu import moves
 from pir.executor.compile.cpu.code import PTR, Int, Unit, Val
@@ -39,7 +38,7 @@ from pir.executor.compile.instructions import (
     WhileInstruction,
     YieldInstruction,
 )
-from pir.executor.runtime.layout import WORD, Context, Header, NumPyArray, Request
+from pir.executor.runtime.layout import Context, Header, NumPyArray, Request
 from pir.passes.inplace import before_updates
 
 SMALL = 16 << 10
@@ -170,21 +169,10 @@ class Region(OpEmitter):
 
     def _send(self, instruction: SendInstruction) -> None:
         """Tells Python where the item's parts lie, and stops until it has copied them and is asked for more."""
-        f, words, parts = self.f, list[Any](), []
-        for index, value in enumerate(instruction.inputs):
-            if is_array(value):
-                words.append(self.get(value))
-                parts.append((type_of(value).dtype, None))
-            else:
-                x = self.tensor(value, cell=index)
-                words += (x.data, *x.shape, *(stride * x.dtype.itemsize for stride in x.strides))
-                parts.append((x.dtype, len(x.shape)))
-        record = self.cell("item", WORD * max(1, len(words)))
-        for index, word in enumerate(words):
-            record[index] = word
-        number = self.shared.sends.setdefault(SendSite(instruction.form, tuple(parts)), len(self.shared.sends))
-        address = f.convert("ptrtoint", record, I64)
-        with f.when(f.call("pir_suspend", I64, self.context, Request.ITEM, number, address) == 0, rare=True):
+        inputs = enumerate(instruction.inputs)
+        parts = [(self.get(x), type_of(x).dtype) if is_array(x) else self.tensor(x, cell=index) for index, x in inputs]
+        number, address = self.show(parts, instruction.form)
+        with self.f.when(self.f.call("pir_suspend", I64, self.context, Request.ITEM, number, address) == 0, rare=True):
             self._release_all()
             self.fail_if(True)
         self.forget(instruction.releases)

@@ -21,6 +21,7 @@ from pir.executor.runtime.cpu.team import MOST_THREADS, TEAM
 from pir.executor.runtime.device import Device
 from pir.executor.runtime.frame import Frame, Sender, Step
 from pir.executor.runtime.interpreter import FAILURES, located
+from pir.executor.runtime.journal import Journal
 from pir.executor.runtime.layout import DETAIL_WORDS, Context, Request, view_at
 from pir.executor.runtime.memory import HOST
 from pir.executor.runtime.pool import Pool
@@ -42,7 +43,7 @@ class NativeProgram:
         self.threads = min(device.threads or usable_cores(), MOST_THREADS) if code.is_parallel else 1
         self.table = (ctypes.c_int64 * (len(literals) + 1))(*(0 if x is None else HOST.address(x) for x in literals))
 
-    def step(self, call: Call) -> Step:
+    def step(self, call: Call, journal: Journal | None) -> Step:
         function, edge = Entry(address := self.image.address(call.function)), _Edge(call)
         frame_bytes = stack.frame_bytes(address)
 
@@ -51,6 +52,8 @@ class NativeProgram:
                 stack.check(frame_bytes)
             io, pool = edge.enter(frame), frame.pool
             self._start(pool)
+            if journal:
+                pool.stash.on_write = lambda number, record: journal.note(*self._shown(number, record, pool))
             try:
                 function(pool.stash.address, self.table, io)
             except FAILURES as error:
@@ -99,7 +102,7 @@ class NativeProgram:
                     answer = pool.stash(first, second)
                 else:
                     answer = 1
-                    yield self._item(first, Address(second), pool)
+                    yield self._item(first, second, pool)
                     if TEAM.threads < self.threads:  # the process has forked
                         TEAM.hire(self.threads)
             except BaseException:
@@ -107,17 +110,20 @@ class NativeProgram:
                 raise
             kind, first, second = fiber.resume(answer)
 
-    def _item(self, number: int, record: Address, pool: Pool) -> Any:
+    def _shown(self, number: int, record: int, pool: Pool) -> list[Any]:
         """`record` has a header for each tensor array; and for a tensor its address, its sizes and its strides in bytes."""
-        (types, nested), words, parts = self.sends[number], pool.stash.words, list[Any]()
-        numbers = map(record.__getitem__, itertools.count())
-        for dtype, rank in types:
+        numbers, parts = map(Address(record).__getitem__, itertools.count()), list[Any]()
+        for dtype, rank in self.sends[number][0]:
             if rank is None:
                 parts.append(HostArray(pool, dtype, next(numbers)))
             else:
                 address, *axes = itertools.islice(numbers, 1 + 2 * rank)
                 shape, strides = axes[:rank], axes[rank:]
                 parts.append(np.empty(shape, dtype) if 0 in shape else view_at(address, shape, dtype, strides))
+        return parts
+
+    def _item(self, number: int, record: int, pool: Pool) -> Any:
+        parts, nested, words = self._shown(number, record, pool), self.sends[number][1], pool.stash.words
         pool.stash(0, 0)  # the time that copies take is not metered
         pool.live, pool.peak = words[Context.LIVE], words[Context.PEAK]
         copies = copied_out(parts, self.device, pool)
@@ -144,7 +150,8 @@ class NativeProgram:
 
 def _stop(pool: Pool) -> None:
     words = pool.stash.words
-    pool.stash.on_ask, pool.live, pool.peak = None, words[Context.LIVE], words[Context.PEAK]
+    pool.stash.on_ask = pool.stash.on_write = None
+    pool.live, pool.peak = words[Context.LIVE], words[Context.PEAK]
 
 
 class _Edge:

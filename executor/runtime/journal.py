@@ -1,0 +1,46 @@
+"""What a run has overwritten in its weights, so that a run which fails leaves them as they were."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from pir import forks
+
+
+class Journal:
+    """Whoever reads such a weight holds `lock`, and takes a copy. A run commits by emptying `entries`."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.entries: list[tuple[np.ndarray, Any, np.ndarray]] = []
+        forks.watch(self)
+
+    def note(self, target: np.ndarray, *indices: np.ndarray) -> None:
+        """Comes before a write to `target[indices]`. An index that is out of range is for that write to refuse."""
+        sizes = zip(indices, target.shape, strict=False)
+        key = tuple(np.clip(index.astype(np.int64), -size, size - 1) for index, size in sizes)
+        self.entries.append((target, key, target[key].copy()))
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self.lock:
+            try:
+                yield
+            finally:
+                self._undo()
+
+    def _undo(self) -> None:
+        while self.entries:
+            target, key, old = self.entries[-1]
+            target[key] = old
+            self.entries.pop()
+
+    def after_fork(self) -> None:
+        """A run of another of the parent's threads will never end here."""
+        self.lock = threading.RLock()
+        self._undo()
