@@ -344,7 +344,7 @@ def sweep(block: Block) -> None:
     while op is not None:
         previous = op.prev_op
         named = isinstance(op, WeightOp) and not op.anonymous
-        if not named and not any(result.uses for result in op.results) and not has_effects(op):
+        if not named and not any(result.uses for result in op.results) and not has_effects(cast(Op, op)):
             block.erase_op(op)
         elif is_control(op):
             for region in op.regions:

@@ -252,7 +252,7 @@ class Executable:
 
 
 def _check_timeout(timeout: Any) -> None:
-    if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
+    if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):  # type: ignore[operator]
         raise InputError(f"timeout must be a number of seconds, not {timeout!r}")
 
 

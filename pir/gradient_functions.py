@@ -97,7 +97,7 @@ class GradientFunction:
         differentiate(module, module.op.names[: len(given)], self._value, others=True)
         outputs = inline(b, module.program(), [*given, *b.wrap(closed)])
         for weight in reversed(assigned.values()):
-            b.assign(*b.wrap(weight.results), outputs.pop())
+            b.assign(b.wrap(weight.results)[0], outputs.pop())
         loss, outputs = outputs[: self._value], outputs[self._value :]
         gradients = filled(variables, outputs)
         return [*loss, *(gradients[name] for name in self._names), *filled(others, outputs[len(given) :])]

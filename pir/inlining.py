@@ -27,7 +27,9 @@ def inline(b: Builder, program: Program, arguments: Sequence[Value]) -> list[Val
     """
     body = program._op.body
     twins: dict[SSAValue, SSAValue] = {old: x.ssa for old, x in zip(body.args, arguments, strict=True)}
-    weights = {op.result: b.shared.value(program, op) for op in walk(body) if isinstance(op, WeightOp)}
+    weights: dict[SSAValue, Value] = {
+        op.result: b.shared.value(program, op) for op in walk(body) if isinstance(op, WeightOp)
+    }
     twins |= {old: (x if cast(WeightOp, x.op).anonymous else b.current(x)).ssa for old, x in weights.items()}
 
     def define(olds: Sequence[SSAValue], news: Sequence[SSAValue]) -> None:

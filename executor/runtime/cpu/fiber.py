@@ -53,7 +53,7 @@ class Fiber:
         own[_LINK], own[_STACK], own[_STACK_SIZE] = ctypes.addressof(self._caller), bottom, size
         libc.makecontext(own, pointer(function), len(arguments), *map(pointer, arguments))
         self.request = request = (ctypes.c_int64 * Request.WORDS)()
-        request[Request.SWITCH] = ctypes.cast(self._switch, pointer).value
+        request[Request.SWITCH] = ctypes.cast(self._switch, pointer).value or 0
         request[Request.OWN], request[Request.CALLER] = ctypes.addressof(own), own[_LINK]
 
     def resume(self, answer: int) -> list[int]:
