@@ -72,7 +72,7 @@ class Op(IRDLOperation, metaclass=_OpClass):
     BARRIER: ClassVar[bool] = False
     """Passes must not merge it with its twin, fold it, or move it out of a loop."""
     EFFECT: ClassVar[bool] = False
-    """It has no results, and is there for what it does. Passes must neither drop it, nor move it."""
+    """It is there for what it does, and not for a result. Passes must neither drop it, nor move it."""
     FLAT: ClassVar[bool] = False
     """Its gradient is zero wherever it has one, as that of `floor` is."""
 

@@ -17,17 +17,18 @@ from xdsl.irdl import (
 )
 from xdsl.traits import (
     IsolatedFromAbove,
+    MemoryWriteEffect,
     NoMemoryEffect,
     Pure,
 )
 
-from pir.dialects.base import Op, TensorOp, ops_of
+from pir.dialects.base import Ints, Op, Setting, TensorOp, ops_of
 from pir.dialects.constant import ConstantOp
 from pir.dialects.control import RegionOp, terminator
 from pir.dialects.elementwise import UnaryOp
 from pir.dialects.kernel import Array, Kernel, Scalar
 from pir.dialects.sizes import Sizes, Spec
-from pir.dialects.types import AnyTensor, Type, accepts, tensor_type, type_of
+from pir.dialects.types import SIZE, AnyTensor, AnyValue, Type, accepts, tensor_type, type_of
 from pir.errors import PirError, VerifyError
 
 
@@ -134,3 +135,29 @@ class FusedOp(RegionOp, TensorOp):
         specs: dict[SSAValue, Any] = dict(zip(self.body.args, operands, strict=True))
         infer_ops(s, self.members, specs)
         return [specs[value] for value in self.outputs]
+
+
+@irdl_op_definition
+class PauseOp(Op):
+    """Stands between a forward and a backward pass: the run hands over its operands, and waits for their gradients.
+
+    The first result is a 0 for the program to return, so that the op stays. The others are the gradients of the
+    operands at the places `wanted`, and have their shapes.
+    """
+
+    name = "pir.pause"
+    values = var_operand_def(AnyValue)
+    res = var_result_def(AnyValue)
+    traits = traits_def(MemoryWriteEffect())
+    wanted: Setting[Ints] = Setting(Ints)
+    INTERNAL = BARRIER = EFFECT = True
+
+    @property
+    def models(self) -> list[SSAValue]:
+        """For each result after the first, the operand whose shape it has."""
+        return [self.operands[i] for i in self.wanted]
+
+    def types(self) -> Sequence[Type]:
+        if not all(0 <= i < len(self.operands) for i in self.wanted):
+            raise VerifyError(f"it has {len(self.operands)} operands, but wants {list(self.wanted)}")
+        return [SIZE, *map(type_of, self.models)]

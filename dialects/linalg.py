@@ -14,6 +14,7 @@ from pir.dialects.base import TensorOp, common_dtype
 from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.reduce import wide_dtype
+from pir.dialects.shape import TransposeOp
 from pir.dialects.sizes import Size, Sizes, Spec
 from pir.dialects.types import AnyTensor
 from pir.errors import VerifyError
@@ -53,12 +54,18 @@ class MatMulOp(TensorOp):
             k.xp.copyto(out, product, casting="same_kind")
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, y: Value) -> Gradients:
-        if y.rank == 2 and x.rank > 2:  # one tall product, not a matrix for each of the batch and then their sum
-            rows = b.count(g, range(g.rank - 1))
-            of_y = x.reshape(rows, b.dim(x, -1)).mT @ g.reshape(rows, b.dim(g, -1))
-        else:
-            of_y = b.unbroadcast(x.mT @ g, y, out, skip=2)
-        return [b.unbroadcast(g @ y.mT, x, out, skip=2), of_y]
+        tall = y.rank == 2 and x.rank > 2  # one tall product, not a matrix for each of the batch and then their sum
+        left, right = (v.reshape(b.count(g, range(g.rank - 1)), b.dim(v, -1)) if tall else v for v in (x, g))
+        of_y = _laid_out_as(y, self, left.mT, right)
+        of_x = _laid_out_as(x, self, g, y.mT)
+        return [b.unbroadcast(of_x, x, out, skip=2), of_y if tall else b.unbroadcast(of_y, y, out, skip=2)]
+
+
+def _laid_out_as(operand: Value, user: MatMulOp, x: Value, y: Value) -> Value:
+    """`x @ y`. For an operand such as `w.T`, it is made as a transpose too, so that the gradient of `w` is row-major."""
+    op = operand.op
+    flipped = isinstance(op, TransposeOp) and op.parent is user.parent and op.perm[-2] == operand.rank - 1
+    return (y.mT @ x.mT).mT if flipped else x @ y
 
 
 def _suits_blas(x: Array) -> bool:

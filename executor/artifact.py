@@ -63,6 +63,14 @@ class Send(Record):
 
 
 @dataclass(eq=False)
+class Pause(Record):
+    """Hands its inputs to the caller, who gives their gradients. `origins` are for the inputs, and `ports` for the outputs."""
+
+    origins: tuple[Origin, ...]
+    ports: tuple[Port, ...]
+
+
+@dataclass(eq=False)
 class Branch(Record):
     then: Body
     otherwise: Body

@@ -13,7 +13,7 @@ from xdsl.ir import Block, SSAValue
 
 from pir.dialects.base import Op, TensorOp, ops_of, static_size
 from pir.dialects.control import IfOp, ProgramOp, is_control, terminator
-from pir.dialects.internal import FusedOp
+from pir.dialects.internal import FusedOp, PauseOp
 from pir.dialects.shape import DimOp
 from pir.dialects.sizes import UNKNOWN, Size, Sizes, Spec, Unknown, known
 from pir.dialects.types import SIZE, TensorType, type_of
@@ -97,6 +97,8 @@ class Shapes(Sizes):
             first, second = (terminator(block).operands for block in op.blocks)
             pairs = [(self._shapes.get(a, ()), self._shapes.get(b, ())) for a, b in zip(first, second, strict=True)]
             return [[m if m is n else UNKNOWN for m, n in zip(a, b, strict=False)] for a, b in pairs]
+        if isinstance(op, PauseOp):
+            return [(), *(self._shapes.get(value, ()) for value in op.models)]
         if not isinstance(op, TensorOp) or op.SIZED_BY_DATA or not all(v in self._shapes for v in op.operands):
             return []
         if isinstance(op, FusedOp):  # its results may share a size that only a member makes

@@ -9,7 +9,7 @@ from pir.ports import Port
 
 if TYPE_CHECKING:
     from pir import functions, random
-    from pir.api import compile, from_torch, load, load_executable
+    from pir.api import compile, from_torch, load, load_executable, to_torch
     from pir.builder import Builder
     from pir.capture import jit
     from pir.dialects.program import Program
@@ -38,11 +38,12 @@ __all__ = [
     "load_executable",
     "random",
     "stop_gradient",
+    "to_torch",
     "value_and_grad",
 ]
 
 _HOMES = {
-    "pir.api": ("compile", "from_torch", "load", "load_executable"),
+    "pir.api": ("compile", "from_torch", "load", "load_executable", "to_torch"),
     "pir.builder": ("Builder",),
     "pir.capture": ("jit",),
     "pir.dialects.program": ("Program",),

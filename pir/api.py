@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pir import forks
-from pir.errors import InputError, suggestion
+from pir.errors import InputError, PirError, suggestion
 from pir.executor import pirc
 from pir.executor.executable import Executable
 from pir.executor.options import Options
@@ -16,6 +17,7 @@ from pir.units import parse_bytes
 
 if TYPE_CHECKING:
     from pir.dialects.program import Program
+    from pir.torch_module import TorchModule
 
 DEVICES = ("cpu", "cuda")
 
@@ -59,18 +61,49 @@ def compile(
     check_leaks: bool = False,
 ) -> Executable:
     """Compiles a program. `threads` defaults to the cores that the process may use."""
+    _check_program(program, "compile")
+    return build(program, _options(device, threads, opt_level, memory_limit, inplace, check_leaks))
+
+
+def to_torch(program: Program, **options: Any) -> TorchModule:
+    """A `torch.nn.Module` whose forward and backward passes run in pir. It has copies of the weights, under their names.
+
+    The options are those of `compile`. `memory_limit` holds across both passes together.
+    """
+    _check_program(program, "to_torch")
+    known = {name: item.default for name, item in inspect.signature(compile).parameters.items() if name != "program"}
+    for name in options.keys() - known.keys():
+        raise InputError(f"there is no option {name!r}{suggestion(name, known) or f'; there are {list(known)}'}")
+    checked = _options(**known | options)
+    with forks.GATE:
+        try:
+            from pir.torch_module import TorchModule
+        except ModuleNotFoundError as error:
+            if error.name != "torch":
+                raise
+            raise PirError("to_torch needs PyTorch, which is not installed: pip install torch") from None
+    return TorchModule(program, checked)
+
+
+def _check_program(program: object, function: str) -> None:
     with forks.GATE:
         from pir.dialects.program import Program
 
     if not isinstance(program, Program):
-        raise InputError(f"compile takes a Program, from pir.load or Builder.build, not a {type(program).__name__}")
+        found = type(program).__name__
+        raise InputError(f"{function} takes a Program, from pir.load or Builder.build, not a {found}")
+
+
+def _options(
+    device: str, threads: int | None, opt_level: int, memory_limit: int | str | None, inplace: bool, check_leaks: bool
+) -> Options:
     if device not in DEVICES:
         raise InputError(f"unknown device {device!r}: there are 'cpu' and 'cuda'{suggestion(str(device), DEVICES)}")
     if opt_level not in (0, 1, 2):
         raise InputError(f"opt_level must be 0, 1 or 2, not {opt_level!r}")
     threads = None if threads is None else _checked_threads(threads)
     limit = None if memory_limit is None else parse_bytes(memory_limit)
-    return build(program, Options(device, threads, int(opt_level), limit, bool(inplace), bool(check_leaks)))
+    return Options(device, threads, int(opt_level), limit, bool(inplace), bool(check_leaks))
 
 
 def _checked_threads(threads: object) -> int:

@@ -104,6 +104,10 @@ class RunTimeoutError(RunError):
     """A run was stopped at its time limit."""
 
 
+class BackwardError(PirError, RuntimeError):
+    """The backward pass of a PyTorch module cannot be made. Autograd's own errors are `RuntimeError`s too."""
+
+
 class LeakError(PirError):
     """A buffer outlived its run."""
 

@@ -10,11 +10,12 @@ from pir.dialects.constant import ConstantOp, WeightOp
 from pir.dialects.control import ProgramOp, walk
 from pir.dialects.conv import ConvolutionOp
 from pir.dialects.effects import first_send
+from pir.dialects.internal import PauseOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.program import Module, port_of
 from pir.dialects.state import assigns_to_outputs
 from pir.dialects.types import ArrayType, type_of
-from pir.executor.artifact import Artifact, Body, Bound, Branch, Call, Fit, Fitted, Loop, Move, Record, Send
+from pir.executor.artifact import Artifact, Body, Bound, Branch, Call, Fit, Fitted, Loop, Move, Pause, Record, Send
 from pir.executor.compile.backend import Backend
 from pir.executor.compile.cpu import fallbacks, generate
 from pir.executor.compile.cpu.timing import TimerTable
@@ -109,7 +110,7 @@ def finish(lowered: Lowered) -> Compilation:
         assigned=lowered.assigned,
         overwritten=[*lowered.overwritten],
         body=body,
-        streams=lowered.streams,
+        streams=lowered.streams or any(isinstance(record, Pause) for record in body.instructions),
         slots=len(slots),
         on_device=frozenset(slot for value, slot in slots.items() if value in lowered.backend.on_device),
         literals=literals,
@@ -156,5 +157,8 @@ class _Writer:
             sends = any(isinstance(item, SendInstruction) for item in instruction.code.walk())
             return Call(*slots.fields(instruction), self.functions[instruction], results, sends)
         assert isinstance(instruction, OpInstruction)
+        if isinstance(instruction.op, PauseOp):
+            ports = tuple(port_of("gradient", type_of(value)) for value in instruction.outputs)
+            return Pause(*slots.fields(instruction), tuple(map(slots.origin, instruction.inputs)), ports)
         self.ops.append(instruction.op)
         return slots.reference(instruction, len(self.ops) - 1)

@@ -211,6 +211,13 @@ def copied_out(parts: Sequence[Array | TensorArray], device: Device, pool: Pool)
     return copies
 
 
+def can_leave(array: Array, owner: Owner) -> bool:
+    """Whether `hand_over` would let this very block go, if nothing else held it."""
+    if not isinstance(owner, Buffer) or owner.lent or _is_small(array, owner):
+        return False
+    return bool(array.flags.c_contiguous) and _about_fills(array, owner) and _is_writable(array)
+
+
 def _about_fills(array: Array, buffer: Buffer) -> bool:
     return buffer.size <= array.nbytes + array.nbytes // 3 + SMALL_OUTPUT
 

@@ -196,6 +196,9 @@ class Pool:
         self.reclaim()
         self.shrink()
 
+    def free_idle(self) -> None:
+        self._evict(self.reserved)
+
     def shrink(self) -> int:
         """Gives every idle block back to the system, and returns their size."""
         before = self.reserved + self.records

@@ -32,6 +32,16 @@ class Pools:
         self.peak, pool.thread = pool.peak, None
         self._idle.append(pool)
 
+    def drop(self, pool: Pool) -> None:
+        """In place of `put_back`: the pool and its memory are not kept."""
+        self.peak = pool.peak
+        self.all.remove(pool)
+        pool.free_idle()
+
+    @property
+    def has_idle(self) -> bool:
+        return bool(self._idle)
+
     def shrink(self) -> int:
         pools = []
         try:

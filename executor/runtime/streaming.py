@@ -6,11 +6,12 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from typing import Any
 
-from pir.executor.artifact import Body, Branch, Loop, Record, Send
+from pir.executor.artifact import Body, Branch, Loop, Pause, Record, Send
 from pir.executor.runtime.boundary import copied_out
 from pir.executor.runtime.device import Device
 from pir.executor.runtime.frame import Frame, Sender, Step
 from pir.executor.runtime.interpreter import FAILURES, Interpreter, Observer, located
+from pir.executor.runtime.pausing import pause_sender
 from pir.items import nester
 
 
@@ -71,6 +72,8 @@ class StreamingInterpreter(Interpreter):
         return self._leaf(record)
 
     def _leaf(self, record: Record) -> Sender | None:
+        if isinstance(record, Pause):
+            return pause_sender(record, self.device)
         return _send(record, self.device) if isinstance(record, Send) else self.native(record)
 
 

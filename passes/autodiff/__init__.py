@@ -46,11 +46,10 @@ def differentiate(module: Module, wrt: Sequence[str], value: bool = False, other
     if send := first_send(module.body):
         raise InputError("a stream has no gradient: differentiate the part that computes the loss", send.place)
     unfuse(module)
-    _gather_literals(module)
+    gather_literals(module)
     assigned = assigns_to_outputs(module.op)
     variables = {name: _variable(module, name) for name in wrt}
-    _hoist_views(module)
-    _find_appends(module)
+    prepare(module)
     end = module.op.end
     count = len(end.operands) - len(assigned)
     if not count or kind_of(type_of(end.operands[0]).dtype) != "f":
@@ -60,19 +59,20 @@ def differentiate(module: Module, wrt: Sequence[str], value: bool = False, other
     with b.ahead_of(end):
         loss = _total(b, b.of(end.operands[0])).ssa
     after = list(zip(end.names, end.operands, strict=True))[1 if others else count :]
-    _set_outputs(module, [("loss", loss), *after])
+    set_outputs(module, [("loss", loss), *after])
     prune(module.body)
     _mark_state(loss, [x for _, x in after])
 
+    one = b.constant(1, type_of(loss).dtype).ssa
     checks = set() if value else checks_under(loss)
-    gradients = dict(zip(variables, Reversal(module, loss, list(variables.values())).program(), strict=True))
+    gradients = dict(zip(variables, Reversal(module, [(loss, one)], list(variables.values())).program(), strict=True))
     if checks:
         gradients[wrt[0]] = after_checks(b, checks, gradients[wrt[0]])
     for name, gradient in gradients.items():
         if not gradient.name_hint:
             set_hint(gradient, PREFIX + name)
     outputs = [*[("loss", loss)] * value, *((PREFIX + name, gradients[name]) for name in wrt), *after]
-    _set_outputs(module, _distinct(outputs))
+    set_outputs(module, distinct(outputs))
     prune(module.body)
     outputs_to_assigns(module.op, assigned)
     used = {op.key for op in ops_of(module.body) if isinstance(op, WeightOp)}
@@ -80,7 +80,13 @@ def differentiate(module: Module, wrt: Sequence[str], value: bool = False, other
     verify(module.op)
 
 
-def _distinct(outputs: Sequence[tuple[str, SSAValue]]) -> list[tuple[str, SSAValue]]:
+def prepare(module: Module) -> None:
+    """The rewrites that make a backward pass cheaper."""
+    _hoist_views(module)
+    _find_appends(module)
+
+
+def distinct(outputs: Sequence[tuple[str, SSAValue]]) -> list[tuple[str, SSAValue]]:
     """Where a name comes again, it gets the first of the suffixes _1, _2, ... that gives a new one."""
     taken, named = {name for name, _ in outputs}, dict[str, SSAValue]()
     for name, x in outputs:
@@ -91,7 +97,7 @@ def _distinct(outputs: Sequence[tuple[str, SSAValue]]) -> list[tuple[str, SSAVal
     return list(named.items())
 
 
-def _set_outputs(module: Module, outputs: Sequence[tuple[str, SSAValue]]) -> None:
+def set_outputs(module: Module, outputs: Sequence[tuple[str, SSAValue]]) -> None:
     old = module.op.end
     erase(old)
     module.body.add_op(ReturnOp.make([x for _, x in outputs], {"names": tuple(name for name, _ in outputs)}, old.place))
@@ -103,7 +109,7 @@ def _total(b: Counting, x: Value) -> Value:
     return (x if x.ranked else x.reshape(-1)).sum()
 
 
-def _gather_literals(module: Module) -> None:
+def gather_literals(module: Module) -> None:
     """Puts constants and weights first in the program, where the backward pass sees them, and each weight once.
 
     The run's entropy goes there too: a loop that runs again must draw the same numbers.

@@ -16,12 +16,12 @@ from pir.dtypes import kind_of
 from pir.passes.autodiff.flow import following, initial, reachable, sources
 
 
-def active_values(loss: SSAValue, wrt: Sequence[SSAValue]) -> set[SSAValue]:
-    users = defaultdict(list)
-    for value in reachable([loss], _smooth_sources):
+def active_values(losses: Sequence[SSAValue], wrt: Sequence[SSAValue]) -> set[SSAValue]:
+    users, losses = defaultdict(list), [loss for loss in losses if kind_of(type_of(loss).dtype) == "f"]
+    for value in reachable(losses, _smooth_sources):
         for source in _smooth_sources(value):
             users[source].append(value)
-    return reachable([value for value in wrt if value in users or value is loss], users.__getitem__)
+    return reachable([value for value in wrt if value in users or value in losses], users.__getitem__)
 
 
 def _smooth_sources(value: SSAValue) -> list[SSAValue]:

@@ -128,6 +128,13 @@ class Backward(Counting, GradientBuilder):
             return ArrayType(element if element.ranked else TensorType(x.dtype, [None]))
         return x.type if x.ranked else TensorType(x.dtype, [None])
 
+    def as_gradient(self, g: Value, x: Value) -> Value:
+        """The inverse of `as_output`."""
+        if isinstance(x.type, ArrayType):
+            empty = self.no_gradients(x)
+            return self.repeat(self.length(g), [empty], lambda i, to: [self.append(to, self.stored(g[i], x))])[0]
+        return g if x.ranked else g.reshape(-1)
+
     def as_output(self, g: Value, x: Value) -> Value:
         """The gradient of `x` in the very shape of `x`."""
         if isinstance(x.type, ArrayType):

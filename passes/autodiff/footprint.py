@@ -13,7 +13,7 @@ from pir.dialects.constant import ConstantOp
 from pir.dialects.control import IfOp, WhileOp, is_control, terminator, walk
 from pir.dialects.conv import ConvFiltersOp, ConvolutionOp, ConvOp
 from pir.dialects.evaluate import evaluate
-from pir.dialects.internal import FusedOp, UnpinOp
+from pir.dialects.internal import FusedOp, PauseOp, UnpinOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.shape import DimOp
 from pir.dialects.sizes import UNKNOWN, Size, Sizes, Spec, known
@@ -81,6 +81,8 @@ class Footprint:
                 self._numbers[op.result] = op.array
             elif isinstance(op, UnpinOp):
                 self._inherit(op.results, op.operands)
+            elif isinstance(op, PauseOp):
+                self._inherit(op.results[1:], op.models)
             elif isinstance(op, IfOp):
                 for branch in op.blocks:
                     self._visit(branch)

@@ -39,10 +39,12 @@ from pir.passes.rewrite import move_before
 
 
 class Reversal:
-    def __init__(self, module: Module, loss: SSAValue, wrt: Sequence[SSAValue]) -> None:
+    """`seeds` has the gradient of each value from which the backward pass starts, in the very shape of that value."""
+
+    def __init__(self, module: Module, seeds: Sequence[tuple[SSAValue, SSAValue]], wrt: Sequence[SSAValue]) -> None:
         self.b = Backward(module)
-        self.root, self.loss, self.wrt = module.body, loss, wrt
-        self._active = active_values(loss, wrt)
+        self.root, self.seeds, self.wrt = module.body, seeds, wrt
+        self._active = active_values([value for value, _ in seeds], wrt)
         self._certainty = Certainty()
         self._forward = set(blocks_under(module.body))
         self._gradients: set[SSAValue] = set()
@@ -51,16 +53,22 @@ class Reversal:
         """Adds the backward pass to the end of the program, and gives the gradients of `wrt`."""
         b, sums, end = self.b, self._sums(), terminator(self.root)
 
-        def build() -> list[Value]:
-            sums.add(self.loss, Gradient(b.constant(1, type_of(self.loss).dtype), b.constant(True)))
+        def build(*late: Value) -> list[Value]:
+            given = dict(zip(computed, late, strict=True))
+            for value, g in self.seeds:
+                sums.add(value, Gradient(b.as_gradient(given.get(g, b.of(g)), b.of(value)), b.constant(True)))
             self._block(self.root, sums)
             return [b.as_output(self._take_clean(sums, value).amount, b.of(value)) for value in self.wrt]
 
-        backward = b.region([], build)
+        # Until the cut is made, a seed that is no constant must not look like a value of the forward pass.
+        computed = [g for _, g in self.seeds if not is_literal(g)]
+        backward = b.region([*map(type_of, computed)], build)
         given = {*self.root.args, *end.operands}
         residuals = self._residuals(self.root, backward, lambda value: value in given)
         residuals.choose()
         residuals.connect({}, barriers=True)
+        for stand_in, g in zip(backward.args, computed, strict=True):
+            stand_in.replace_all_uses_with(g)
         *ops, last = ops_of(backward)
         for op in ops:
             move_before(op, end)
