@@ -36,7 +36,8 @@ def minilm(arguments: argparse.Namespace, runtime: str, **options: Any) -> Workl
 
     settings = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
     if arguments.quick:
-        model, shape = BertModel(BertConfig(100, 32, 1, 2, 64, **settings)), (8, 16)
+        tiny = {"vocab_size": 99, "hidden_size": 24, "num_hidden_layers": 1, "intermediate_size": 48}
+        model, shape = BertModel(BertConfig(**tiny, **settings)), (8, 16)
     else:
         model, shape = AutoModel.from_pretrained(MINILM, **settings), (arguments.batch, arguments.length)
     words = model.train().config.vocab_size

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pir.dialects.base import ops_of
+from pir.dialects.base import Op, ops_of
 from pir.dialects.bits import EntropyOp
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import terminator
@@ -41,7 +41,8 @@ def make_pure(module: Module) -> tuple[list[WeightOp], list[str], bool]:
     weights.sort(key=lambda op: order[op.key])
     draws = [op for op in ops_of(body) if isinstance(op, EntropyOp)]
     inputs = list(zip(module.op.names, body.args, strict=True))
-    for name, ops in [*((op.key, [op]) for op in weights), *[("entropy", draws)] * bool(draws)]:
+    groups: list[tuple[str, Sequence[Op]]] = [(op.key, [op]) for op in weights]
+    for name, ops in [*groups, ("entropy", draws)] if draws else groups:
         inputs.append((name, x := body.insert_arg(ops[0].result.type, len(body.args))))
         set_hint(x, name)
         for op in ops:
