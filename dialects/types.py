@@ -123,7 +123,10 @@ class TensorType:
     @property
     def shape(self) -> Shape:
         if self.data[1] is None:
-            raise VerifyError(f"the rank of a {self} is unknown; give it one with pir.refine or pir.reshape")
+            raise VerifyError(
+                f"the rank of a {self} is unknown, as it is where branches or a loop's trips give different ranks; "
+                "make those agree, or give it one with pir.refine or pir.reshape"
+            )
         return self.data[1]
 
     @cached_property

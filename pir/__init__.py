@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from pir.executor.executable import Executable, MemoryStats
     from pir.executor.profile import Profile
     from pir.overrides import custom_gradient, stop_gradient
+    from pir.state import State
     from pir.training import grad, value_and_grad
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Port",
     "Profile",
     "Program",
+    "State",
     "Value",
     "compile",
     "custom_gradient",
@@ -51,6 +53,7 @@ _HOMES = {
     "pir.executor.executable": ("Executable", "MemoryStats"),
     "pir.executor.profile": ("Profile",),
     "pir.overrides": ("custom_gradient", "stop_gradient"),
+    "pir.state": ("State",),
     "pir.training": ("grad", "value_and_grad"),
 }
 

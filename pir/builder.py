@@ -15,7 +15,7 @@ from pir.dialects.control import TerminatorOp
 from pir.dialects.program import Program
 from pir.dialects.types import ArrayType, TensorType, as_dtype
 from pir.dialects.value import Value
-from pir.errors import NOWHERE, Place
+from pir.errors import NOWHERE, Place, VerifyError
 from pir.numpy import refusal, rule_for
 from pir.sharing import SharedWeights
 
@@ -65,6 +65,14 @@ class Builder(builder.Builder):
                     "this value is used outside the branch or loop body that made it; return it from there"
                 )
         return super().value(x, dtype)
+
+    def integer(self, number: Any) -> int:
+        if isinstance(number, Value) and self.interpreter is not None:
+            raise self.error(
+                "this integer must be known before the run, as an axis must, but it depends on an argument; "
+                "fix that argument with a closure or functools.partial"
+            )
+        return super().integer(number)
 
     def numpy_call(self, function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
         if (rule := rule_for(function)) is None:
@@ -120,9 +128,21 @@ class Builder(builder.Builder):
             if len(results) != len(carried):
                 raise self.error(f"the loop has {len(carried)} values, but its body returns {len(results)}")
             following = [self._like(new, old) for new, old in zip(results, carried, strict=True)]
+            for index, (old, new) in enumerate(zip(carried, following, strict=True)):
+                change = f"loop value {index} starts as a {old.type}, but the body makes it a {new.type}"
+                if new.dtype != old.dtype:
+                    raise self.error(f"{change}: start it as {new.dtype}, or cast it in the body")
+                if old.ranked and new.ranked and new.rank != old.rank:
+                    reshaped.append(f"{change}: start it with its final shape, as in np.zeros_like(x)")
             return [condition(*following), *following]
 
-        results = self.loop(self.value(condition(*values)), values, trip)
+        reshaped: list[str] = []
+        try:
+            results = self.loop(self.value(condition(*values)), values, trip)
+        except VerifyError:
+            if reshaped:  # only a body that needs no rank can do without one
+                raise self.error(reshaped[0]) from None
+            raise
         return tuple(results) if isinstance(initial, tuple | list) else results[0]
 
     def _like(self, x: Any, other: Value) -> Value:

@@ -9,8 +9,10 @@ from typing import Any
 from pir import api
 from pir.builder import Builder
 from pir.dialects.array import ArrayCreateOp
+from pir.dialects.base import ops_of
 from pir.dialects.bits import EntropyOp
 from pir.dialects.control import walk
+from pir.dialects.effects import AssignOp, weight_of
 from pir.dialects.program import Program
 from pir.dialects.types import ArrayType, TensorType, Type, type_of
 from pir.dialects.value import Value
@@ -20,6 +22,7 @@ from pir.executor.runtime.device import Device
 from pir.executor.source import Source
 from pir.inlining import inline
 from pir.ports import Port, show_shape
+from pir.state import State, Tie, run_tied
 from pir.tracing import builder_of
 from pir.variants import Variant
 
@@ -29,23 +32,69 @@ def call(program: Program, positional: tuple[Any, ...], inputs: Mapping[str, Any
     if positional:
         names = ", ".join(f"{port.name}=..." for port in program.inputs)
         raise InputError(f"a program takes its inputs by name, as in program({names})", (b or Builder()).place)
-    if b is None:
-        if "executable" not in program._kept:
-            program._kept["executable"] = api.compile(program)
-        return program._kept["executable"].run(inputs)
+    if b is not None:
+        return included(b, program, inputs, {})
+    if weights := _weights_among(program, inputs):
+        return _run_with(_variant(program, inputs), weights, inputs)
+    if "executable" not in program._kept:
+        state = own_state(program)
+        program._kept["executable"] = api.compile(program), [Tie(state, key, key, None, True) for key in state]
+    return run_tied(*program._kept["executable"], inputs)
+
+
+def own_state(program: Program) -> State:
+    """The weights that a program assigns, as its calls have left them: those on arrays, and those in jit functions."""
+    if "state" not in program._kept:
+        keys = [weight_of(op.weight).key for op in ops_of(program._op.body) if isinstance(op, AssignOp)]
+        program._kept.setdefault("state", State({key: program._weights[key] for key in keys}))
+    return program._kept["state"]
+
+
+def included(b: Builder, program: Program, inputs: Mapping[str, Any], state: dict[str, Value]) -> list[Value]:
+    """Adds a call to `b`. `state` has values for weights that the program assigns, and gets their new ones."""
     with b.located(b.place):
         b._check_open()
         program = _variant(program, inputs)
-        check_names(inputs, ports := program.inputs)
+        given = {key: _tensor(b, inputs[key], *_weight_port(program, key)) for key in _weights_among(program, inputs)}
+        check_names({name: x for name, x in inputs.items() if name not in given}, ports := program.inputs)
         for op in walk(program._op.body):
             if isinstance(op, EntropyOp):
                 raise InputError(
                     f"this program draws random numbers without a seed, at {op.place}, so each call in one run would "
                     "draw the same ones; give that op a seed, or draw them with pir.random"
                 )
+            if isinstance(op, AssignOp) and (key := weight_of(op.weight).key) in given:
+                raise InputError(f"the program assigns its weight {key!r}, so a call cannot replace it")
         types = map(type_of, program._op.body.args)
         arguments = [_argument(b, inputs[port.name], port, type_) for port, type_ in zip(ports, types, strict=True)]
-        return inline(b, program, _tied(b, arguments, ports))
+        outputs = inline(b, program, _tied(b, arguments, ports), given := given | state)
+        state.update({key: given[key] for key in state})
+        return outputs
+
+
+def _weights_among(program: Program, inputs: Mapping[str, Any]) -> tuple[str, ...]:
+    """The keywords that name no input but a weight, which they replace for this call."""
+    others = inputs.keys() - program._op.names
+    return tuple(key for key in program.weights if key in others) if others else ()
+
+
+def _weight_port(program: Program, key: str) -> tuple[Port, TensorType]:
+    weight, transposed = program._weights.entries[key]
+    shape = weight.shape[:: -1 if transposed else 1]
+    return Port(key, shape, weight.dtype), TensorType(weight.dtype, shape)
+
+
+def _run_with(program: Program, weights: tuple[str, ...], inputs: Mapping[str, Any]) -> list[Any]:
+    """Runs a twin of `program` that has `weights` as further inputs."""
+    weights = tuple(key for key in weights if key not in program._op.names)
+    if (key := ("twin", weights)) not in program._kept:
+        if own_state(program):
+            raise InputError("on plain arrays, a program that assigns weights takes only its inputs")
+        b, op = Builder(), program._op
+        types = [*map(type_of, op.body.args), *(_weight_port(program, name)[1] for name in weights)]
+        values = {name: b.add_input(name, type_) for name, type_ in zip((*op.names, *weights), types, strict=True)}
+        program._kept[key] = api.compile(b.build(*included(b, program, values, {})))
+    return program._kept[key].run(inputs)
 
 
 def _variant(program: Program, inputs: Mapping[str, Any]) -> Program:

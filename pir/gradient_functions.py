@@ -13,6 +13,7 @@ from typing import Any, cast
 from xdsl.ir import Block, SSAValue
 
 from pir.builder import Builder
+from pir.capture import JitFunction, Refusal, jit
 from pir.dialects.base import Op, ops_of
 from pir.dialects.constant import ConstantOp
 from pir.dialects.control import ProgramOp, ReturnOp, captures, terminator, walk
@@ -21,7 +22,7 @@ from pir.dialects.program import Module, Program
 from pir.dialects.state import assigned_in, thread_state
 from pir.dialects.value import Value
 from pir.dtypes import kind_of
-from pir.errors import InputError, suggestion
+from pir.errors import InputError, PirError, suggestion
 from pir.inlining import inline
 from pir.passes.autodiff import differentiate
 from pir.passes.autodiff.flow import substitute
@@ -42,6 +43,7 @@ class GradientFunction:
             raise InputError(f"the parameters of {function!r} have no names: wrap it in a function") from None
         self.__name__ = "value_and_" * value + f"grad_{getattr(function, '__name__', 'function')}"
         self._function, self._names, self._owner, self._value, self._others = function, names, owner, value, others
+        self._compiled = jit(self, **function.options if isinstance(function, JitFunction) else {})
         known = self.__signature__.parameters
         for name in names if owner is None else ():
             if name not in known:
@@ -51,9 +53,7 @@ class GradientFunction:
     def __call__(self, /, *args: Any, **kwargs: Any) -> list[Any]:
         b = builder_of(args, kwargs, _closed_over(self._function))
         if b is None:
-            with tracing(b := Builder()):
-                results = self(*args, **kwargs)
-            return filled(results, b.build(*values_in(results))())
+            return self._on_arrays(args, kwargs)
         with b.located(b.place):
             try:
                 bound = self.__signature__.bind(*args, **kwargs)
@@ -61,6 +61,20 @@ class GradientFunction:
                 raise InputError(str(error)) from None
             bound.apply_defaults()
             return self._traced(b, bound)
+
+    def _on_arrays(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """A function that pir.jit refuses, as for lack of its source, can still be run on values, once for each call."""
+        try:
+            return self._compiled(*args, **kwargs)
+        except Refusal as refusal:
+            if isinstance(self._function, JitFunction):
+                raise
+            try:
+                with tracing(b := Builder()):
+                    results = self(*args, **kwargs)
+            except (PirError, TypeError):
+                raise refusal from None
+        return filled(results, b.build(*values_in(results))())
 
     def _traced(self, b: Builder, bound: inspect.BoundArguments) -> list[Any]:
         if self._owner is None:

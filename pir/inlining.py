@@ -11,7 +11,7 @@ from pir.builder import Builder
 from pir.dialects.base import Op, ops_of
 from pir.dialects.constant import WeightOp, is_literal
 from pir.dialects.control import is_control, walk
-from pir.dialects.effects import AssignOp
+from pir.dialects.effects import AssignOp, weight_of
 from pir.dialects.names import set_name
 from pir.dialects.program import Program
 from pir.dialects.shape import RefineOp
@@ -20,16 +20,21 @@ from pir.dialects.value import Value
 from pir.errors import VerifyError
 
 
-def inline(b: Builder, program: Program, arguments: Sequence[Value]) -> list[Value]:
+def inline(
+    b: Builder, program: Program, arguments: Sequence[Value], given: dict[str, Value] | None = None
+) -> list[Value]:
     """The outputs of `program` for `arguments`, whose types its inputs must accept.
 
-    It reads its weights as they are at the call, and its effects become the builder's.
+    It reads its weights as they are at the call, and its effects become the builder's. `given` has values that take the
+    place of some weights, and gets what is assigned to those.
     """
-    body = program._op.body
+    body, given = program._op.body, {} if given is None else given
     twins: dict[SSAValue, SSAValue] = {old: x.ssa for old, x in zip(body.args, arguments, strict=True)}
+    weight_ops = [op for op in walk(body) if isinstance(op, WeightOp)]
     weights: dict[SSAValue, Value] = {
-        op.result: b.shared.value(program, op) for op in walk(body) if isinstance(op, WeightOp)
+        op.result: b.shared.value(program, op) for op in weight_ops if op.key not in given
     }
+    twins |= {op.result: given[op.key].ssa for op in weight_ops if op.key in given}
     twins |= {old: (x if cast(WeightOp, x.op).anonymous else b.current(x)).ssa for old, x in weights.items()}
 
     def define(olds: Sequence[SSAValue], news: Sequence[SSAValue]) -> None:
@@ -40,7 +45,9 @@ def inline(b: Builder, program: Program, arguments: Sequence[Value]) -> list[Val
     def copy_ops(block: Block) -> list[Value]:
         *ops, end = ops_of(block)
         for op in ops:
-            if isinstance(op, AssignOp):
+            if isinstance(op, AssignOp) and op.weight not in weights:
+                given[weight_of(op.weight).key] = b.wrap([twins[op.value]])[0]
+            elif isinstance(op, AssignOp):
                 b.assign(weights[op.weight], *b.wrap([twins[op.value]]))
             elif not isinstance(op, WeightOp):
                 define(op.results, [x.ssa for x in b.insert(copy(op))])

@@ -15,6 +15,7 @@ from pir.capture.objects import (
     Array,
     Cell,
     Dict,
+    Either,
     Elements,
     Items,
     List,
@@ -161,6 +162,10 @@ def cells_in(flow: Flow, x: Any) -> Iterator[Cell]:
     if isinstance(x, Cell):
         yield x
     content = flow.read(x) if isinstance(x, List | Dict) else x
+    if isinstance(content, Items):
+        yield content.memory
+    if isinstance(content, Either):
+        content = content.options
     if isinstance(content, tuple | dict):
         for item in content.values() if isinstance(content, dict) else content:
             yield from cells_in(flow, item)
@@ -211,7 +216,7 @@ def _apply(flow: Flow, function: Any, rule: Any, name: str, args: tuple[Any, ...
     views = rule is None or (rule.views and _may_share(name, kwargs))
     aliases = aliases_in(flow, operands) if views else set()
     if name in _READ_ONLY and not (name == "diag" and getattr(args[0], "ndim", 1) == 1):
-        aliases.add(Cell(None, f"the result of {name}, which is read-only"))
+        aliases.add(flow.frozen(f"the result of {name}, which is read-only"))
     rank_0_array = name in _GIVE_ARRAYS or function is np.copy or (name in _KEEP_KIND and isinstance(args[0], Array))
 
     def make(x: Any) -> Any:

@@ -22,6 +22,7 @@ from pir.capture.objects import (
     Made,
     Refusal,
     Scalar,
+    Stateful,
     class_of,
     identity,
     is_number,
@@ -35,11 +36,12 @@ from pir.dialects.value import Value
 from pir.errors import InputError
 
 ARGUMENT = "an argument"
+ARRAYS = (np.ndarray, np.memmap)
 Rebuild = Callable[[Iterator[Any]], Any]
 
 
 def _is_array(x: Any) -> bool:
-    return type(x) in (np.ndarray, np.memmap) or hasattr(type(x), "__cuda_array_interface__")
+    return type(x) in ARRAYS or hasattr(type(x), "__cuda_array_interface__")
 
 
 def outline(x: Any, inputs: list[Any]) -> Hashable:
@@ -60,8 +62,12 @@ def outline(x: Any, inputs: list[Any]) -> Hashable:
     return identity(x)
 
 
-def add_inputs(flow: Flow, x: Any, name: str, names: list[str]) -> Any:
+def add_inputs(flow: Flow, x: Any, name: str, names: list[str], what: str, other: Callable[[Any], Any]) -> Any:
     """What stands for an argument. `names` gets the name of each input that it needs, in the order of `outline`."""
+
+    def part(item: Any, label: Any) -> Any:
+        return add_inputs(flow, item, f"{name}.{label}", names, what, other)
+
     if _is_array(x) or type(x) in NUMBERS or isinstance(x, np.number | np.bool_):
         like = x if _is_array(x) else np.asarray(x)
         if like.dtype.newbyteorder("=") not in DTYPE_NAMES:
@@ -70,19 +76,19 @@ def add_inputs(flow: Flow, x: Any, name: str, names: list[str]) -> Any:
             name += "_"
         names.append(name)
         value = flow.b.add_input(name, TensorType(as_dtype(like.dtype), [None] * like.ndim))
-        return Array(value, f"the argument {name!r}") if _is_array(x) else Scalar(value, type(x) in NUMBERS)
+        return Array(value, what) if _is_array(x) else Scalar(value, type(x) in NUMBERS)
     if type(x) is list or is_tuple(x):
         labels = getattr(x, "_fields", range(len(x)))
-        items = [add_inputs(flow, item, f"{name}.{label}", names) for label, item in zip(labels, x, strict=True)]
-        return List(Elements(items), f"the argument {name!r}") if type(x) is list else retuple(type(x), items)
+        items = [part(item, label) for label, item in zip(labels, x, strict=True)]
+        return List(Elements(items), what) if type(x) is list else retuple(type(x), items)
     if type(x) is dict and is_plain(tuple(x)):
-        entries = {key: add_inputs(flow, item, f"{name}.{key}", names) for key, item in x.items()}
-        return Dict(entries, f"the argument {name!r}")
+        entries = {key: part(item, key) for key, item in x.items()}
+        return Dict(entries, what)
     if isinstance(x, np.ndarray | dict | list):
         raise InputError(
             f"argument {name!r} is a {type(x).__name__}; pass a plain array, list, or dict with plain keys"
         )
-    return x
+    return other(x)
 
 
 def from_values(x: Any) -> Any:
@@ -112,6 +118,9 @@ def _content(flow: Flow, x: Any) -> Any:
 def add_outputs(flow: Flow, x: Any, outputs: list[Value]) -> Rebuild:
     """Adds the values of a result to `outputs`, and gives what makes the result of their arrays."""
     content = _content(flow, x)
+    if isinstance(x, Stateful):
+        state = x.state
+        return lambda results: state
     if is_number(x) or is_numpy(x):
         outputs.append(flow.value(x))
         return next
@@ -140,7 +149,23 @@ def add_outputs(flow: Flow, x: Any, outputs: list[Value]) -> Rebuild:
 
 
 def _row(layout: forms.Kind, arrays: Iterator[Any]) -> Any:
-    return retuple(layout[1], [_row(part, arrays) for part in layout[2]]) if layout[0] == "tuple" else next(arrays)
+    if layout[0] == "tuple":
+        return retuple(layout[1], [_row(part, arrays) for part in layout[2]])
+    return [next(arrays) for _ in range(1 + (layout[0] == "mixed"))][0]
+
+
+def send(flow: Flow, item: Any, pack: Callable[[Any], Any]) -> bool:
+    """Hands an item to the caller. Python's caller would see a later write to it, so there can be none."""
+    values = pack(item)
+    if (checks := flow.checks.content) is True:
+        flow.b.send(values)
+    else:
+        flow.b.branch(flow.value(checks), lambda: flow.b.send(values) or [], list)
+    handed = flow.frozen(f"what line {flow.place.line} has yielded", "yield a copy")
+    handed.pair(
+        alias for cell in arrays.cells_in(flow, item) if not isinstance(cell, Stateful) for alias in cell.aliases
+    )
+    return True
 
 
 def checked(flow: Flow, value: Value) -> Value:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pir.calling import included, own_state
 from pir.capture import arrays, containers, numbers, operators, prelude
 from pir.capture.flow import Flow
 from pir.capture.frames import Function
@@ -21,7 +22,10 @@ from pir.capture.objects import (
     Array,
     Cell,
     Dict,
+    Either,
     Elements,
+    Generator,
+    Items,
     List,
     Made,
     Method,
@@ -45,8 +49,7 @@ if TYPE_CHECKING:
 
 _PURE = {getattr(builtins, name) for name in "abs bin bool chr complex divmod float format frozenset hex int ord pow range repr round sorted str".split()}  # fmt: skip
 """Python runs these itself, where their arguments are known."""
-CONSUMERS = {*prelude.FUNCTIONS, tuple, sorted}
-"""They use up an iterable at once, so a generator expression may stand for a list."""
+_GIVE_SCALARS = ("pir.random", "pir.overrides")
 _NOT_FOR_PROGRAMS = ("pir.api", "pir.builder", "pir.dialects", "pir.executor", "pir.onnx_backend")
 
 
@@ -87,14 +90,21 @@ def call(t: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str,
         return t.run(t.function_of(function), args, kwargs)
     if not isinstance(function, type | Made) and _is_users(inspect.getattr_static(type(function), "__call__", None)):
         return t.call(t.outside.attribute(type(function), "__call__", "__call__"), function, *args, **kwargs)
+    if args and isinstance(args[0], Generator):
+        if function is enumerate:
+            return t.call(prelude.numbered, *args, **kwargs)
+        if function is sorted or (isinstance(function, BuiltinMethodType) and function.__name__ == "join"):
+            args = t.drained(args[0]), *args[1:]
     if isinstance(function, Hashable) and function in prelude.FUNCTIONS:
         return t.call(prelude.FUNCTIONS[function], *args, **kwargs)
     if isinstance(function, type) and issubclass(function, tuple) and "__new__" not in _own_names(function):
-        return function(*args, **kwargs) if function is not tuple else tuple(_unpacked(t, *args))
+        return function(*args, **kwargs) if function is not tuple else tuple(t.unpacked(*args or [()]))
     if isinstance(function, Method) and is_tuple(function.owner):
         return function.owner._replace(*args, **kwargs)
     if isinstance(function, Method) and isinstance(function.owner, List | Dict):
         return _container_method(t, function.owner, function.name, args, kwargs)
+    if isinstance(function, type) and function in _WALKS and not (function is range and is_plain(args)):
+        return _WALKS[function](t, *args, **kwargs)
     return t.each(
         lambda args, values: _primitive(t, function, args, dict(zip(kwargs, values, strict=True))),
         args,
@@ -105,10 +115,6 @@ def call(t: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str,
 def _own_names(cls: type) -> set[str]:
     """What a subclass of a tuple or of a named tuple defines."""
     return {name for base in cls.__mro__[:-2] if "_make" not in vars(base) for name in vars(base)}
-
-
-def _unpacked(t: Interpreter, items: Any = ()) -> list[Any]:
-    return containers.unpacked(t, items)
 
 
 def _primitive(t: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -166,20 +172,43 @@ def _rule(function: Any) -> Any:
 def _pirs(t: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A program, or one of pir's own functions, which all work on values."""
     operands = args, tuple(kwargs.values())
-    given, values = arrays.lowered(t, operands, lambda x: x if callable(x) else arrays.column_of(x))
+
+    def other(x: Any) -> Any:
+        if isinstance(x, Partial):
+            inner, first, named = arrays.lowered(t, (x.function, x.args, Dict(x.kwargs)), other)
+            return functools.partial(inner, *first, **named)
+        return arrays.column_of(x) if isinstance(x, Items | Made | Either) and not callable(x) else x
+
+    given, values = arrays.lowered(t, operands, other)
     named = dict(zip(kwargs, values, strict=True))
     aliases = set() if isinstance(function, Program) else arrays.aliases_in(t, operands)
-    for port in function.inputs if isinstance(function, Program) else ():
-        if isinstance(x := named.get(port.name), Value) and x.weak and np.can_cast(x.dtype, port.dtype, "same_kind"):
-            named[port.name] = numbers.fitted(t, Value(t.b, x.ssa), port.dtype)
 
-    def make(x: Any) -> Array:
+    def make(x: Any) -> Any:
+        if isinstance(x, Value) and not x.rank and _module_of(function) in _GIVE_SCALARS:
+            return Scalar(x, False)
         array = Array(x)
         if any(alias.content is x for alias in aliases):
             array.pair(aliases)
         return array
 
-    return arrays.raised(function(*given, **named), make, lambda x: x)
+    result = _program(t, function, named) if isinstance(function, Program) and not args else function(*given, **named)
+    return arrays.raised(result, make, lambda x: x)
+
+
+def _program(t: Interpreter, program: Program, inputs: dict[str, Any]) -> list[Value]:
+    if program.streams:
+        raise Refusal("this program sends items; call the generator that it was made from, or use a builder")
+    for port in program.inputs:  # as in a run, a Python number takes the input's dtype
+        if isinstance(x := inputs.get(port.name), Value) and x.weak and np.can_cast(x.dtype, port.dtype, "same_kind"):
+            inputs[port.name] = numbers.fitted(t, Value(t.b, x.ssa), port.dtype)
+    if not (state := own_state(program)):
+        return included(t.b, program, inputs, {})
+    held = t.outside.taken(state, "")
+    weights = {key: t.value(entry) for key, entry in t.read(held).items()}
+    outputs = included(t.b, program, inputs, weights)
+    for key, value in weights.items():
+        containers.store(t, held, key, Array(value))
+    return outputs
 
 
 def _container_method(t: Interpreter, x: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -251,23 +280,26 @@ def _getattr(t: Interpreter, x: Any, name: str, *default: Any) -> Any:
     return attribute(t, x, name)
 
 
+_WALKS: dict[type, Callable[..., Any]] = {
+    enumerate: containers.enumerated,
+    range: containers.span,
+    reversed: containers.backwards,
+    zip: containers.zipped,
+}
+"""What these make cannot leave a branch, so they themselves take an argument that is one of several things."""
 _BUILTINS: dict[Any, Callable[..., Any]] = {
     abs: lambda flow, x: operators.unary(flow, operator.abs, x),
     bool: lambda flow, x: operators.as_object(operators.truth(flow, x)),
     callable: lambda flow, x: callable(x) or isinstance(x, Method),
-    enumerate: containers.enumerated,
     float: lambda flow, x: Scalar(flow.value(_scalar(flow, x)).astype(F64), True),
     getattr: _getattr,
     int: lambda flow, x: Scalar(numbers.fitted(flow, flow.value(_scalar(flow, x)), I64), True),
     isinstance: _isinstance,
     len: lambda flow, x: containers.number(containers.length(flow, x)),
     pow: lambda flow, x, y: operators.binary(flow, operator.pow, x, y),
-    range: containers.span,
-    reversed: containers.backwards,
     round: _round,
     slice: lambda flow, *bounds: slice(*bounds),
     type: _type,
-    zip: containers.zipped,
     np.ndim: lambda flow, x: len(_shape(flow, x)),
     np.shape: lambda flow, x: _shape(flow, x),
     np.size: lambda flow, x, axis=None: (

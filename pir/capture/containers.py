@@ -8,24 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from pir.capture import arrays, forms
+from pir.capture import arrays, forms, states
 from pir.capture.flow import Flow
 from pir.capture.objects import (
     NUMBERS,
     Array,
     Cell,
     Dict,
+    Either,
     Elements,
+    Generator,
     Items,
     List,
     Lost,
     Refusal,
     Scalar,
+    Stateful,
     Walk,
     class_of,
     is_plain,
     is_tuple,
-    leaves,
 )
 from pir.dialects.types import I64
 from pir.dialects.value import Value
@@ -37,6 +39,8 @@ def number(x: int | Value) -> Any:
 
 def index(flow: Flow, x: Any) -> Any:
     """`operator.index(x)`: an int, or a value."""
+    if isinstance(x, Either):
+        x = flow.each(lambda x: number(index(flow, x)), x)
     if isinstance(x, Array) and not x.ndim:
         x = arrays.load(flow, x, ())
     if not issubclass(class_of(x), int | np.integer):
@@ -52,6 +56,8 @@ def key_of(x: Any) -> Any:
 
 def length(flow: Flow, x: Any) -> Any:
     """An int, or a value."""
+    if isinstance(x, Either):
+        return index(flow, flow.each(lambda x: number(length(flow, x)), x))
     if isinstance(x, Array):
         if not x.ndim:
             raise TypeError("an array of rank 0 has no length")
@@ -122,14 +128,12 @@ def _element(items: Items, values: Sequence[Value]) -> Any:
     return forms.from_layout(items.layout, iter(values), items.memory.aliases)
 
 
-def _items(flow: Flow, x: List) -> Items:
-    content = flow.read(x)
-    if isinstance(content, Items):
-        return content
+def _items(flow: Flow, x: List, *more: Any) -> Items:
+    """The elements of `x` in columns, whose layout holds `more` too."""
+    content, describe = flow.read(x), forms.Describer(flow, -1, ())
     if not content:
         raise IndexError("the list is empty")
-    form = forms.growing([forms.Describer(flow, -1, ())(content)], "the data")
-    packer = forms.Packer(flow)
+    form, packer = forms.growing([describe(content), describe(Elements(more))], "the data"), forms.Packer(flow)
     packer.add(form, content)
     if isinstance(items := forms.Unpacker(packer.values).take(form), Lost):
         raise Refusal(items.reason)
@@ -138,18 +142,16 @@ def _items(flow: Flow, x: List) -> Items:
 
 
 def _put(flow: Flow, x: List, item: Any, edit: Any) -> None:
-    items = _items(flow, x)
-    if (layout := forms.layout_of(item)) != items.layout:
-        kinds = f"{forms.spelled(items.layout)} and {forms.spelled(layout)}"
-        raise Refusal(f"the length of this list depends on the data, so it cannot hold both {kinds}")
-    memory = Cell(None)
-    memory.pair(items.memory.aliases | arrays.aliases_in(flow, item))
-    columns = [edit(column, flow.value(leaf)) for column, leaf in zip(items.columns, leaves(item), strict=True)]
-    flow.write(x, Items(layout, tuple(columns), memory))
+    items = _items(flow, x, item)
+    items.memory.pair(arrays.aliases_in(flow, item))
+    columns = tuple(map(edit, items.columns, forms.to_layout(flow, items.layout, item)))
+    flow.write(x, Items(items.layout, columns, items.memory))
 
 
 def store(flow: Flow, x: List | Dict, key: Any, item: Any) -> None:
     content = flow.read(x)
+    if isinstance(x, Stateful):
+        return flow.each(lambda item: states.store(flow, x, key_of(key), item), item)
     if isinstance(x, Dict):
         return flow.write(x, content | {key_of(key): item})
     if isinstance(key, slice):
@@ -186,17 +188,25 @@ def pop(flow: Flow, x: List, key: Any = -1) -> Any:
     return _element(items, values)
 
 
+def use_up(flow: Flow, x: Walk | Generator) -> None:
+    if x.unused is not None:
+        flow.read(x.unused)
+        flow.write(x.unused, Lost(f"this {x.cls.__name__} has been used already; make a list of it, or a new one"))
+
+
 def walk(flow: Flow, x: Any) -> Walk:
     """`iter(x)`."""
+    if isinstance(x, Generator):
+        raise Refusal("a generator cannot be used here in a jit function; make a list of it first")
     if isinstance(x, Walk):
-        if x.unused is not None:
-            flow.read(x.unused)
-            flow.write(x.unused, Lost(f"this {x.cls.__name__} has been used already; make a list of it, or a new one"))
+        use_up(flow, x)
         return x
     if isinstance(x, Dict):
         return entries(flow, x, "keys")
     if isinstance(x, range):
         return span(flow, x.start, x.stop, x.step)
+    if isinstance(x, Either):
+        return Walk(list, lambda: length(flow, x), lambda i: flow.each(lambda x: walk(flow, x).item(i), x), True)
     length(flow, x)
     if isinstance(x, Array):
         return Walk(np.ndarray, lambda: length(flow, x), lambda i: arrays.load(flow, x, i), True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from types import BuiltinMethodType
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -17,13 +16,14 @@ from pir.capture.frames import Frame, Function
 from pir.capture.objects import (
     UNBOUND,
     Array,
+    Consumer,
     Dict,
     Either,
     Elements,
+    Generator,
     Items,
     List,
     Lost,
-    Method,
     Refusal,
     Scalar,
     is_plain,
@@ -68,16 +68,17 @@ _SPELLED = {
     "ClassDef": "`class`",
     "Set": "a set, but after `in`",
     "SetComp": "a set",
-    "GeneratorExp": "a generator expression here; write a list comprehension",
+    "Yield": "a `yield` inside an expression; make it a statement of its own",
+    "YieldFrom": "a `yield from` inside an expression; make it a statement of its own",
 }
 
 
 class Expressions(Flow):
     frame: Frame
 
-    def __init__(self, b: Builder) -> None:
+    def __init__(self, b: Builder, changing: frozenset[Hashable]) -> None:
         super().__init__(b)
-        self.outside = Outside()
+        self.outside = Outside(self, changing)
 
     @property
     def whole(self) -> Interpreter:
@@ -213,8 +214,12 @@ class Expressions(Flow):
                 items.append(self.visit(node))
         return items
 
+    def drained(self, x: Any) -> Any:
+        """A list in the place of a generator, for what uses up an iterable at once."""
+        return self.call(list, x) if isinstance(x, Generator) else x
+
     def unpacked(self, x: Any, count: int | None = None) -> list[Any]:
-        items = self.each(lambda x: tuple(containers.unpacked(self, x, count)), x)
+        items = self.each(lambda x: tuple(containers.unpacked(self, self.drained(x), count)), x)
         if isinstance(items, Either):
             raise Refusal("the number of these items depends on the data")
         return list(items)
@@ -246,53 +251,67 @@ class Expressions(Flow):
         return format(x, self.visit(node.format_spec) if node.format_spec else "")
 
     def on_Call(self, node: ast.Call) -> Any:
-        function = self.visit(node.func)
-        consumes = isinstance(function, Hashable) and function in calls.CONSUMERS
-        consumes |= isinstance(function, Method | BuiltinMethodType) and _name(function) in ("extend", "update", "join")
-        if consumes and node.args and isinstance(node.args[0], ast.GeneratorExp):
-            args = [self.listed(node.args[0]), *self._items(node.args[1:])]
+        if isinstance(method := node.func, ast.Attribute):
+            owner = self.visit(method.value)
+            if isinstance(owner, Either):  # a method cannot leave the branch that has looked it up
+                args, kwargs = self._arguments(node)
+                return self.each(
+                    lambda x: self.call(calls.attribute(self.whole, x, method.attr), *args, **kwargs), owner
+                )
+            function = calls.attribute(self.whole, owner, method.attr)
         else:
-            args = self._items(node.args)
+            function = self.visit(node.func)
+        args, kwargs = self._arguments(node)
+        return self.call(function, *args, **kwargs)
+
+    def _arguments(self, node: ast.Call) -> tuple[list[Any], dict[str, Any]]:
+        args = self._items(node.args)
         kwargs: dict[str, Any] = {}
         for keyword in node.keywords:
             more = {keyword.arg: self.visit(keyword.value)} if keyword.arg else self._entries(keyword.value)
             if twice := kwargs.keys() & more.keys():
                 raise TypeError(f"the argument {min(twice)!r} is given twice")
             kwargs |= more
-        return self.call(function, *args, **kwargs)
+        return args, kwargs
 
-    def listed(self, node: ast.GeneratorExp) -> List:
-        with self.sealed("a generator expression"):
-            return self.on_ListComp(node)
+    def on_GeneratorExp(self, node: ast.GeneratorExp) -> Generator:
+        return Generator(self._comprehension(node.generators, lambda: self.whole.hand_over(self.visit(node.elt))))
 
-    def on_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> List:
+    def on_ListComp(self, node: ast.ListComp) -> List:
         result = List(Elements())
-        self._comprehend(node.generators, lambda: containers.append(self, result, self.visit(node.elt)))
+        self._comprehension(node.generators, lambda: containers.append(self, result, self.visit(node.elt)))(None)
         return result
 
     def on_DictComp(self, node: ast.DictComp) -> Dict:
+        def add() -> None:
+            containers.store(self, result, self.visit(node.key), self.visit(node.value))
+
         result = Dict({})
-        self._comprehend(
-            node.generators, lambda: containers.store(self, result, self.visit(node.key), self.visit(node.value))
-        )
+        self._comprehension(node.generators, add)(None)
         return result
 
-    def _comprehend(self, clauses: Sequence[ast.comprehension], add: Callable[[], None]) -> None:
+    def _comprehension(
+        self, clauses: Sequence[ast.comprehension], add: Callable[[], None]
+    ) -> Callable[[Consumer | None], None]:
+        """Evaluates the first iterable, and gives what runs the rest."""
+        outer, first = self.frame, self.visit(clauses[0].iter)
+        names = frozenset(n.id for clause in clauses for n in ast.walk(clause.target) if isinstance(n, ast.Name))
+
         def nest(level: int, items: Any) -> None:
             clause, last = clauses[level], level + 1 == len(clauses)
 
-            def trip() -> None:
+            def trip(item: Any) -> None:
+                self.whole.assign(clause.target, item)
                 keeps = self.test(ast.BoolOp(ast.And(), clause.ifs)) if clause.ifs else True
                 inner = add if last else lambda: nest(level + 1, self.visit(clauses[level + 1].iter))
                 self.branch(keeps, inner, lambda: None)
 
-            self.whole.iterate(clause.target, items, trip)
+            self.whole.iterate(clause, items, trip)
 
-        first = self.visit(clauses[0].iter)
-        names = {n.id for clause in clauses for n in ast.walk(clause.target) if isinstance(n, ast.Name)}
-        with self.whole.entered(Frame(self.frame.home, self.frame, names)):
-            nest(0, first)
+        def run(consumer: Consumer | None) -> None:
+            frame = Frame(outer.home, outer, names)
+            frame.shared, frame.consumer = names, consumer
+            with self.whole.entered(frame):
+                nest(0, first)
 
-
-def _name(method: Any) -> str:
-    return method.name if isinstance(method, Method) else method.__name__
+        return run

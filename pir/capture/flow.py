@@ -10,16 +10,17 @@ from typing import Any
 
 from xdsl.ir import Block
 
+from pir.builder import Builder
 from pir.capture.forms import FLAG, NOTHING, Describer, Form, Packer, Unpacker, join, types_of
 from pir.capture.heap import Heap
 from pir.capture.objects import DEAD, Cell, Either, Lost, Refusal, Scalar, is_tuple, retuple, tick
-from pir.dialects.builder import Builder
 from pir.dialects.control import IfOp, WhileOp, YieldOp
 from pir.dialects.value import Value
 from pir.errors import PirError, Place
 
 Truth = bool | Value
 MOST_STEPS = 200_000
+MOST_ROUNDS = 64
 PYTHON_ERRORS = (ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError)
 
 
@@ -154,8 +155,7 @@ class Flow(Heap):
     def loop(self, condition: Truth, trip: Callable[[], Truth]) -> None:
         """Runs `trip` while the condition holds. It gives the next condition.
 
-        The trip is traced until what it leaves fits the forms that it began with. Forms only widen, and each has few
-        steps to go, so this ends.
+        The trip is traced until what it leaves fits the forms that it began with. Forms only widen, so a few rounds do.
         """
         place, since = self.place, tick()
         describe, where = Describer(self, since, self.b.scopes), f"the loop on line {place.line}"
@@ -167,7 +167,7 @@ class Flow(Heap):
             self._unpack(list(carried), list(carried.values()), self.b.wrap(block.args), links)
             return trip()
 
-        while True:
+        for _ in range(MOST_ROUNDS):
             block = Block(arg_types=[type_.attribute for form in carried.values() for type_ in types_of(form)])
             path = self._path(functools.partial(traced, block), block, since, ())
             wider = {cell: describe(cell.content) for cell in path.written if cell not in carried}
@@ -185,6 +185,8 @@ class Flow(Heap):
             else:
                 carried, entry = wider, self._pack(list(wider.values()), [cell.content for cell in wider])
                 links = entry.links(since)
+        else:
+            raise Refusal("what this loop carries from trip to trip does not settle on one structure", place)
         operands = [x.ssa for x in (self.b.value(condition), *entry.values)]
         values = self.b.insert(WhileOp.make(operands, at=place, blocks=[block]))
         self._unpack(list(carried), list(carried.values()), values, links)

@@ -6,9 +6,9 @@ stays in Python. The rest becomes the op's values: `Packer` turns an object into
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from pir.capture.objects import (
     Lost,
     Made,
     Scalar,
+    Stateful,
     class_of,
     identity,
     is_number,
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
 MOST_OPTIONS = 6
 FLAG = TensorType(BOOL, ())
 Kind = tuple[Any, ...]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Form:
 
 
 NOTHING = Form(("dead",))
+_FLAGS = Form(("tensor",), type=ArrayType(FLAG))
 
 
 def lost(reason: str) -> Form:
@@ -76,7 +79,7 @@ def kind_of(x: Any) -> Kind:
         return "scalar", np.dtype(class_of(x))
     if is_tuple(x):
         return "tuple", type(x), len(x)
-    if isinstance(x, List | Dict):
+    if type(x) in (List, Dict):
         return (class_of(x).__name__,)
     return "constant", identity(x), "no value" if x is UNBOUND else repr(x)[:40]
 
@@ -86,9 +89,11 @@ def spelled(kind: Kind) -> str:
         case ("number", cls):
             return f"a Python {cls.__name__}"
         case ("scalar", dtype):
-            return f"a {dtype} scalar"
+            return f"a scalar of {dtype}"
+        case ("mixed", dtype):
+            return f"a Python number or a scalar of {dtype}"
         case ("array", dtype, rank):
-            return f"a {dtype} array of rank {rank}"
+            return f"an array of {dtype} with rank {rank}"
         case ("tuple", _, int(length)):
             return f"a tuple of {length}"
         case ("tuple", _, parts):
@@ -98,14 +103,51 @@ def spelled(kind: Kind) -> str:
     return f"a {kind[0]}"
 
 
-def layout_of(x: Any) -> Kind:
-    """The kind of `x`, with the kinds of all that is in its tuples."""
-    return ("tuple", type(x), tuple(map(layout_of, x))) if is_tuple(x) else kind_of(x)
+# A list whose length only the run knows has a layout: the kind of an element, with the kinds of all that is in its tuples.
+# Each number or array in it has a column. Where Python's numbers mix with NumPy's scalars of the same dtype, as in
+# [0, x.argmax()], the layout is "mixed", and a second column says which each one is.
+
+
+def merged(a: Kind, b: Kind) -> Kind | None:
+    """The layout that holds the elements of both."""
+    if a != b and a[0] == b[0] == "tuple" and a[1] is b[1] and len(a[2]) == len(b[2]):
+        parts = tuple(map(merged, a[2], b[2]))
+        return None if None in parts else ("tuple", a[1], parts)
+    if a != b and {a[0], b[0]} <= {"number", "scalar", "mixed"} and np.dtype(a[1]) == np.dtype(b[1]):
+        return "mixed", np.dtype(a[1])
+    return a if a == b else None
+
+
+def _leaves(layout: Kind) -> list[Kind]:
+    return [leaf for part in layout[2] for leaf in _leaves(part)] if layout[0] == "tuple" else [layout]
+
+
+def _widened(columns: Iterable[T], old: Kind, new: Kind, flags: Callable[[T, bool], T]) -> tuple[T, ...]:
+    """The columns for a wider layout. `flags` makes the second column of one whose numbers are all Python's, or none."""
+    rest, result = iter(columns), []
+    for before, after in zip(_leaves(old), _leaves(new), strict=True):
+        result.append(next(rest))
+        if after[0] == "mixed":
+            result.append(next(rest) if before == after else flags(result[-1], before[0] == "number"))
+    return tuple(result)
+
+
+def to_layout(heap: Heap, layout: Kind, x: Any) -> list[Value]:
+    """What an element puts in each column."""
+    if layout[0] == "tuple":
+        return [value for part, item in zip(layout[2], x, strict=True) for value in to_layout(heap, part, item)]
+    if isinstance(x, Either):
+        (flag, first), (_, second) = x.options
+        return [heap.b.where(flag, heap.value(first), heap.value(second)), flag if is_number(first) else ~flag]
+    return [heap.value(x), heap.value(is_number(x))][: 1 + (layout[0] == "mixed")]
 
 
 def from_layout(layout: Kind, values: Iterator[Value], aliases: set[Cell]) -> Any:
     if layout[0] == "tuple":
         return retuple(layout[1], [from_layout(part, values, aliases) for part in layout[2]])
+    if layout[0] == "mixed":
+        x, python = next(values), next(values)
+        return Either(((python, Scalar(x, True)), (~python, Scalar(x, False))))
     if layout[0] != "array":
         return Scalar(next(values), layout[0] == "number")
     array = Array(next(values))
@@ -145,7 +187,7 @@ class Describer:
         if is_number(x) or (is_numpy(x) and not isinstance(x, Array)):
             form = Form(kind_of(x), type=TensorType(np.dtype(class_of(x)), ()))
             return form if isinstance(x, Scalar) and not self._visible(x.value) else _kept(form, x)
-        if isinstance(x, Cell):
+        if isinstance(x, Cell) and not isinstance(x, Stateful):
             form = Form(kind_of(x), (self(self.heap.peek(x)),))
             return _kept(form, x) if x.born < self.since else form
         inner = isinstance(x, Made) and x.born > self.since
@@ -192,11 +234,16 @@ def growing(contents: Sequence[Form], where: str) -> Form:
         return lost(f"the length of this list depends on {where}, but {failed[0].item.reason}")
     result = rows[0]
     for row in rows:
-        if row.kind != result.kind:
+        if (layout := merged(result.kind[1], row.kind[1])) is None:
             kinds = f"{spelled(result.kind[1])} and {spelled(row.kind[1])}"
             return lost(f"the length of this list depends on {where}, so it cannot hold both {kinds}")
-        result = join(result, row, where)
+        x, y = (Form(("items", layout), _widened(n.parts, n.kind[1], layout, lambda *_: _FLAGS)) for n in (result, row))
+        result = join(x, y, where)
     return result
+
+
+def _mixed(either: Form) -> Kind | None:
+    return merged(*(option.kind for option in either.parts)) if len(either.parts) == 2 else None
 
 
 def _as_items(element: Form) -> Form:
@@ -206,8 +253,12 @@ def _as_items(element: Form) -> Form:
         parts = [_as_items(part) for part in element.parts]
         if failed := [part for part in parts if part.name == "lost"]:
             return failed[0]
-        layout = "tuple", element.kind[1], tuple(part.kind[1] for part in parts)
-        return Form(("items", layout), tuple(column for part in parts for column in part.parts))
+        layouts = tuple(part.kind[1] for part in parts)
+        return Form(
+            ("items", ("tuple", element.kind[1], layouts)), tuple(column for part in parts for column in part.parts)
+        )
+    if element.name == "either" and all(n.type for n in element.parts) and (layout := _mixed(element)):
+        return Form(("items", layout), (*_as_items(element.parts[0]).parts, _FLAGS))
     tensor = element.parts[0] if element.name == "array" else element
     if isinstance(tensor.type, TensorType):
         return Form(("items", element.kind), (Form(("tensor",), type=ArrayType(tensor.type)),))
@@ -267,14 +318,18 @@ class Packer:
     def _items(self, form: Form, x: Items | Elements) -> None:
         if isinstance(x, Items):
             self.sources.append({x.memory})
-            self.values += x.columns
+            self.values += _widened(x.columns, x.layout, form.kind[1], self._flags)
             return
         self.sources.append({leaf.root for item in x for leaf in leaves(item) if isinstance(leaf, Array)})
-        for index, type_ in enumerate(types_of(form)):
-            column = self._zero(type_)
-            for item in x:
-                column = self.b.append(column, self.heap.value(list(leaves(item))[index]))
-            self.values.append(column)
+        columns = [self._zero(type_) for type_ in types_of(form)]
+        for item in x:
+            columns = list(map(self.b.append, columns, to_layout(self.heap, form.kind[1], item)))
+        self.values += columns
+
+    def _flags(self, column: Value, flag: bool) -> Value:
+        b, count = self.b, self.b.length(column)
+        start = [b.value(0), b.array(BOOL, ())]
+        return b.loop(count > 0, start, lambda i, flags: [i + 1 < count, i + 1, b.append(flags, flag)])[1]
 
     def _blank(self, form: Form) -> None:
         if _has_cell(form):

@@ -10,7 +10,7 @@ from inspect import Parameter
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from pir.capture.objects import DEAD, UNBOUND, Cell, Made
+from pir.capture.objects import DEAD, UNBOUND, Cell, Consumer, Made
 from pir.capture.source import Definition
 from pir.errors import Place
 
@@ -42,6 +42,9 @@ class Frame:
         self.globals: frozenset[str] = frozenset()
         self.shared: frozenset[str] = frozenset()
         """The variables that an inner function may read after this one has returned."""
+        self.live: dict[ast.stmt, frozenset[str]] = {}
+        self.consumer: Consumer | None = None
+        """What takes the items, if this is a generator's frame."""
         self.state = Cell(RUNNING)
         """Or else "break", "continue" or "return", while the statements that those skip are passed."""
         self.result = Cell(DEAD)

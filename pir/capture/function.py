@@ -5,23 +5,26 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterator
+from collections import abc
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any, TypeVar, overload
 
 from pir import api, forks
 from pir.builder import Builder
-from pir.capture import boundary
+from pir.capture import boundary, states
 from pir.capture.calls import Compiling
 from pir.capture.flow import PYTHON_ERRORS, Raised, TooLong, Unreachable, message_of
 from pir.capture.interpreter import Interpreter
-from pir.capture.objects import Refusal
+from pir.capture.objects import Generator, Refusal
 from pir.capture.outside import Guards
 from pir.dialects.program import Program
 from pir.dialects.value import Value
 from pir.errors import NOWHERE, InputError, PirError, Place, suggestion
 from pir.executor.executable import Executable
+from pir.state import Tie, run_tied, stream_tied
 from pir.tracing import builder_of, tracing, values_in
 
 T = TypeVar("T")
@@ -30,12 +33,17 @@ MOST_COMPILATIONS = 32
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
 
-def _interpreted(builder: Callable[[], Builder], place: Place, run: Callable[[Interpreter], T]) -> T:
+def _interpreted(
+    builder: Callable[[], Builder],
+    place: Place,
+    run: Callable[[Interpreter], T],
+    changing: frozenset[Hashable] = frozenset(),
+) -> T:
     """`run`, tried again with one more loop unrolled for as long as it fails, since it may need that loop's counter."""
     unrolled: frozenset[ast.AST] = frozenset()
     failure = None
     while True:
-        t = Interpreter(b := builder(), unrolled)
+        t = Interpreter(b := builder(), unrolled, changing)
         t.place, b.interpreter = place, t
         try:
             with tracing(b):
@@ -60,21 +68,29 @@ def trace(builder: Builder, function: Callable[..., Any], /, *args: Any, **kwarg
 
     def run(t: Interpreter) -> Any:
         try:
-            return t.on_values(function, args, kwargs)
+            result = t.on_values(function, args, kwargs)
         except Unreachable:
             raise Raised("this function raises an error on every path") from None
+        if outermost and t.outside.states:
+            raise Refusal(
+                "in a builder, a jit function cannot use a State or a program that assigns; use Builder.state"
+            )
+        return result
 
-    return run(builder.interpreter) if builder.interpreter else _interpreted(lambda: builder, builder.place, run)
+    outermost = builder.interpreter is None
+    return _interpreted(lambda: builder, builder.place, run) if outermost else run(builder.interpreter)
 
 
 @dataclass(frozen=True)
-class _Compilation:
-    executable: Executable
+class _Traced:
+    """What a call needs besides the executable."""
+
     names: list[str]
-    rebuild: boundary.Rebuild
     guards: Guards
-    held: list[Any]
-    """The arguments that its key knows by address."""
+    ties: list[Tie]
+    rebuild: boundary.Rebuild
+    yields: dict[str, boundary.Rebuild] | None
+    """For a generator: what makes an item, by the label that its arrays come with."""
 
 
 class JitFunction(Compiling):
@@ -82,14 +98,15 @@ class JitFunction(Compiling):
 
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._options = options
-        self._compilations: dict[Hashable, _Compilation] = {}
-        code = getattr(function, "__code__", None)
+        self.options = options
+        self._compilations: dict[Hashable, tuple[Executable, _Traced]] = {}
+        code = getattr(inspect.unwrap(function), "__code__", None)
         self._place = NOWHERE if code is None else Place(code.co_filename, code.co_firstlineno)
         try:
             self._signature = inspect.signature(function, follow_wrapped=not inspect.isfunction(function))
         except ValueError:
             self._signature = _ANY_ARGUMENTS
+        self._positional = [p.name for p in self._signature.parameters.values() if p.kind < p.VAR_POSITIONAL]
 
     def __repr__(self) -> str:
         return f"<pir.jit of {self.__wrapped__!r}>"
@@ -98,33 +115,47 @@ class JitFunction(Compiling):
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if (builder := builder_of(args, kwargs)) is not None:
+        arguments, key, inputs = self._outlined(args, kwargs)
+        found = self._compilations.get(key)
+        if (builder := builder_of(*(() if found else (args, kwargs)))) is not None:
             return trace(builder, self.__wrapped__, *args, **kwargs)
-        bound, key, inputs = self._outlined(args, kwargs)
-        compilation = self._compilations.get(key)
-        if compilation is None or not compilation.guards.hold():
-            compilation = self._compiled(key, bound, compilation)
-        return compilation.rebuild(iter(compilation.executable.run(dict(zip(compilation.names, inputs, strict=True)))))
+        if found is None or (more := found[1].guards.inputs()) is None:
+            found = self._compiled(key, arguments, found)
+            if (more := found[1].guards.inputs()) is None:
+                raise Refusal("something that this function reads from outside differs at each reading", self._place)
+        executable, traced = found
+        feed = dict(zip(traced.names, inputs + more, strict=True))
+        if traced.yields is not None:
+            return _streamed(executable, traced, feed)
+        return traced.rebuild(iter(run_tied(executable, traced.ties, feed)))
 
     def program(self, /, *args: Any, **kwargs: Any) -> Program:
         """The program for arguments of these dtypes and ranks. Its outputs are the result's arrays and numbers, in order."""
-        bound = self._outlined(args, kwargs)[0]
+        arguments = self._outlined(args, kwargs)[0]
 
         def run(t: Interpreter) -> Program:
-            outputs = list(values_in(boundary.to_values(t, self._result(t, bound, []))))
-            if not outputs:
+            result, streams = self._result(t, arguments, lambda item: boundary.to_values(t, item))
+            outputs = list(values_in(boundary.to_values(t, result)))
+            ties = [tie for x in t.outside.states for tie in states.closed(t, x)]
+            if not (outputs or streams or any(tie.assigned for tie in ties)):
                 raise Refusal("a program needs an output, and this function returns no array and no number")
-            return t.b.build(*outputs)
+            return t.b.build(*outputs or _verdict(t))
 
         return _interpreted(Builder, self._place, run)
 
-    def _outlined(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[inspect.BoundArguments, Hashable, list[Any]]:
+    @property
+    def executables(self) -> list[Executable]:
+        """The compilations that are kept, oldest first."""
+        return [executable for executable, _ in self._compilations.values()]
+
+    def _outlined(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Hashable, list[Any]]:
         inputs: list[Any] = []
         try:
-            bound = self._signature.bind(*args, **kwargs)
-            return bound, boundary.outline(bound.arguments, inputs), inputs
+            if kwargs or len(args) != len(self._positional):
+                arguments = self._signature.bind(*args, **kwargs).arguments
+            else:
+                arguments = dict(zip(self._positional, args, strict=True))
+            return arguments, (*arguments, *[boundary.outline(x, inputs) for x in arguments.values()]), inputs
         except TypeError as error:
             raise InputError(f"the arguments do not fit: {error}", Builder().place) from None
         except RecursionError:
@@ -132,44 +163,70 @@ class JitFunction(Compiling):
         except InputError as error:
             raise error.at(Builder().place) from None
 
-    def _result(self, t: Interpreter, bound: inspect.BoundArguments, names: list[str]) -> Any:
-        given = {name: boundary.add_inputs(t, x, name, names) for name, x in bound.arguments.items()}
+    def _result(self, t: Interpreter, arguments: dict[str, Any], pack: Callable[[Any], Any]) -> tuple[Any, bool]:
+        """What the function returns, and whether it is a generator. `pack` makes values of what that yields."""
+        given = {name: t.outside.input(x, name, f"the argument {name!r}") for name, x in arguments.items()}
         for name, parameter in self._signature.parameters.items():
             if parameter.kind is parameter.VAR_KEYWORD and name in given:
                 given[name] = given[name].content
-        traced = inspect.BoundArguments(self._signature, given)  # type: ignore[arg-type]
+        bound, streams = inspect.BoundArguments(self._signature, given), False  # type: ignore[arg-type]
         try:
-            result = t.call(self.__wrapped__, *traced.args, **traced.kwargs)
+            result = t.call(self.__wrapped__, *bound.args, **bound.kwargs)
+            if streams := isinstance(result, Generator):
+                result = result.run(lambda item: boundary.send(t, item, pack))
         except Unreachable:
             result = False  # no run gets this far
         t.place = t.returned_at or self._place
-        return result
+        return result, streams
 
-    def _compiled(self, key: Hashable, bound: inspect.BoundArguments, stale: _Compilation | None) -> _Compilation:
-        def run(t: Interpreter) -> tuple[Program, list[str], boundary.Rebuild, Guards]:
-            names: list[str] = []
+    def _compiled(
+        self, key: Hashable, arguments: dict[str, Any], stale: tuple[Executable, _Traced] | None
+    ) -> tuple[Executable, _Traced]:
+        def run(t: Interpreter) -> tuple[Program, _Traced]:
+            yields: dict[str, boundary.Rebuild] = {}
+
+            def pack(item: Any) -> list[Any]:
+                values: list[Any] = [label := str(len(yields))]
+                yields[label] = boundary.add_outputs(t, item, values)
+                return values
+
+            result, streams = self._result(t, arguments, pack)
             outputs: list[Value] = []
-            rebuild = boundary.add_outputs(t, self._result(t, bound, names), outputs)
-            if t.checks.content is not True or not outputs:
-                outputs.append(t.value(t.checks.content))
-            return t.b.build(*outputs), names, rebuild, t.outside.guards
+            rebuild = boundary.add_outputs(t, result, outputs)
+            ties = [tie for x in t.outside.states for tie in states.closed(t, x)]
+            t.outside.guards.keep(arguments)  # the key knows some of them by address
+            traced = _Traced(t.outside.names, t.outside.guards, ties, rebuild, yields if streams else None)
+            return t.b.build(*[*outputs, *_verdict(t)] or [True]), traced
 
         with forks.GATE:
-            if (fresh := self._compilations.get(key)) is not None and fresh is not stale and fresh.guards.hold():
+            if (fresh := self._compilations.get(key)) is not None and fresh is not stale:
                 return fresh  # another thread has made it
-            program, *rest = _interpreted(Builder, self._place, run)
-            made = _Compilation(api.compile(program, **self._options), *rest, list(_objects(bound.arguments)))  # type: ignore[call-arg, arg-type]
+            made = None
+            if stale is not None:
+                with suppress(PirError):  # what has changed may have to be a constant
+                    made = _interpreted(Builder, self._place, run, stale[1].guards.changing())
+            program, traced = made or _interpreted(Builder, self._place, run)
+            fresh = api.compile(program, **self.options), traced
             others = [item for item in self._compilations.items() if item[0] != key]
-            self._compilations = dict([*others, (key, made)][-MOST_COMPILATIONS:])
-            return made
+            self._compilations = dict([*others, (key, fresh)][-MOST_COMPILATIONS:])
+            return fresh
 
 
-def _objects(x: Any) -> Iterator[Any]:
-    if isinstance(x, tuple | list | dict):
-        for item in x.items() if isinstance(x, dict) else x:
-            yield from _objects(item)
-    if isinstance(boundary.outline(x, []), int):
-        yield x
+def _verdict(t: Interpreter) -> list[Value]:
+    """An output that keeps the function's checks in the program, if it has any."""
+    return [] if t.checks.content is True else [t.value(t.checks.content)]
+
+
+def _streamed(executable: Executable, traced: _Traced, feed: dict[str, Any]) -> abc.Generator[Any, None, Any]:
+    def unpack(item: list[Any]) -> Any:
+        assert traced.yields is not None
+        return traced.yields[item[0]](iter(item[1:]))
+
+    if executable.streams:
+        outputs = yield from stream_tied(executable, traced.ties, feed, unpack)
+    else:  # no run reaches a yield
+        outputs = run_tied(executable, traced.ties, feed)
+    return traced.rebuild(iter(outputs))
 
 
 @overload

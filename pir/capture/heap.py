@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from pir.builder import Builder
 from pir.capture.objects import Cell, Items, Lost, Refusal, Scalar, View, class_of, tick
-from pir.dialects.builder import Builder
 from pir.dialects.graph import INLINE_ELEMENTS
 from pir.dialects.value import Value
 from pir.dtypes import kind_of
@@ -23,7 +23,14 @@ class Heap:
         self._journals: list[dict[Cell, Any]] = []
         """For each open region, what the cells that it has written held before."""
         self._seal: tuple[int, str] = (-1, "")
+        self._frozen: dict[str, Cell] = {}
         self._large: dict[int, tuple[np.ndarray, Value]] = {}
+
+    def frozen(self, what: str, advice: str = Cell.advice) -> Cell:
+        """A partner that forbids writes. Each tracing of a loop's body gets the same one."""
+        cell = self._frozen.setdefault(what, Cell(None, what))
+        cell.advice = advice
+        return cell
 
     def peek(self, cell: Cell) -> Any:
         """The content, which may be lost."""
@@ -51,13 +58,16 @@ class Heap:
         for alias in (cell, *cell.partners):
             if alias.frozen:
                 verb = "writes" if alias is cell else "may write"
-                raise Refusal(f"this {verb} to {alias.frozen}, which a jit function cannot change; work on a copy")
-            if alias.born < self._seal[0]:
-                raise Refusal(f"{self._seal[1]} cannot change what was made outside it")
+                raise Refusal(f"this {verb} to {alias.frozen}, which a jit function cannot change; {alias.advice}")
+            self.check_seal(alias)
         for partner in cell.partners:
             reason = f"this may share its memory with the {class_of(cell).__name__} that line {self.place.line} changes"
             self.set(partner, Lost(f"{reason}; copy one of the two before that line"))
         self.set(cell, content)
+
+    def check_seal(self, cell: Cell) -> None:
+        if cell.born < self._seal[0]:
+            raise Refusal(f"{self._seal[1]} cannot change what was made outside it")
 
     @contextmanager
     def undone(self, since: int) -> Iterator[dict[Cell, Any]]:

@@ -10,7 +10,7 @@ import ast
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
@@ -25,9 +25,11 @@ from pir.capture.objects import (
     UNBOUND,
     Array,
     Cell,
+    Consumer,
     Dict,
     Either,
     Elements,
+    Generator,
     List,
     Refusal,
     Scalar,
@@ -50,8 +52,8 @@ def _both(x: Truth, y: Truth) -> Truth:
 
 
 class Interpreter(Expressions):
-    def __init__(self, b: Builder, unrolled: frozenset[ast.AST]) -> None:
-        super().__init__(b)
+    def __init__(self, b: Builder, unrolled: frozenset[ast.AST], changing: frozenset[Hashable]) -> None:
+        super().__init__(b, changing)
         self.unrolled = unrolled
         self.rolled: dict[ast.AST, int] = {}
         """The loops that could have been unrolled, and their trips."""
@@ -85,15 +87,19 @@ class Interpreter(Expressions):
     def run(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         bound = function.__signature__.bind(*args, **kwargs)
         bound.apply_defaults()
-        names, globals_, shared = source.names_of(function.node)
-        frame = Frame(function.home, function.parent, {*names, *bound.arguments})
-        frame.globals, frame.shared = globals_, shared
-        for name, x in bound.arguments.items():
-            frame.variables[name].content = Dict(x) if type(x) is dict else x
-        with self.entered(frame):
-            self.block(source.body_of(function.node))
-            self.while_running(lambda: self.leave(None))
-        return frame.result.content
+        scope = source.scope_of(function.node)
+
+        def body(consumer: Consumer | None) -> Any:
+            frame = Frame(function.home, function.parent, {*scope.local, *bound.arguments})
+            frame.globals, frame.shared, frame.live, frame.consumer = scope.globals, scope.shared, scope.live, consumer
+            for name, x in bound.arguments.items():
+                frame.variables[name].content = Dict(x) if type(x) is dict else x
+            with self.entered(frame):
+                self.block(scope.body)
+                self.while_running(lambda: self.leave(None))
+            return frame.result.content
+
+        return Generator(body) if scope.yields else body(None)
 
     def on_values(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call from the builder's side: it takes values and gives values."""
@@ -151,9 +157,18 @@ class Interpreter(Expressions):
     def block(self, statements: Sequence[ast.stmt]) -> None:
         for i, statement in enumerate(statements):
             if self.frame.state.content != RUNNING:
-                return self.while_running(functools.partial(self.block, statements[i:]))
+                self.while_running(functools.partial(self.block, statements[i:]))
+                return self._forget(statements[-1])
             self.spend(1)
             self.visit(statement)
+            self._forget(statement)
+
+    def _forget(self, statement: ast.stmt) -> None:
+        """Drops the variables that nothing reads after `statement`."""
+        frame = self.frame
+        for name in sorted(frame.variables.keys() - frame.live[statement] - frame.shared):
+            if frame.variables[name].content is not DEAD:
+                self.set(frame.variables[name], DEAD)
 
     def on_Pass(self, node: ast.stmt) -> None:
         pass
@@ -161,7 +176,17 @@ class Interpreter(Expressions):
     on_Global = on_Nonlocal = on_Pass
 
     def on_Expr(self, node: ast.Expr) -> None:
-        self.visit(node.value)
+        if isinstance(node.value, ast.Yield):
+            self.hand_over(node.value.value and self.visit(node.value.value))
+        elif isinstance(node.value, ast.YieldFrom):
+            self.iterate(node, self.visit(node.value.value), self.hand_over)
+        else:
+            self.visit(node.value)
+
+    def hand_over(self, item: Any) -> None:
+        """`yield item`. The generator ends here if its consumer has left its loop."""
+        assert self.frame.consumer is not None
+        self.branch(self.frame.consumer(item), lambda: None, lambda: self.leave(None))
 
     def on_FunctionDef(self, node: ast.FunctionDef) -> None:
         decorators = [self.visit(decorator) for decorator in node.decorator_list]
@@ -215,7 +240,7 @@ class Interpreter(Expressions):
         star = next((i for i, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
 
         def fitted(x: Any) -> tuple[Any, ...]:
-            items = containers.unpacked(self, x, len(targets) if star is None else None)
+            items = containers.unpacked(self, self.drained(x), len(targets) if star is None else None)
             if star is not None and (stop := star + len(items) - len(targets) + 1) >= star:
                 items[star:stop] = [List(Elements(items[star:stop]))]
             if len(items) != len(targets):
@@ -226,8 +251,7 @@ class Interpreter(Expressions):
             self.assign(target.value if isinstance(target, ast.Starred) else target, item)
 
     def on_Assign(self, node: ast.Assign) -> None:
-        unpacks = len(node.targets) == 1 and isinstance(node.targets[0], ast.Tuple)
-        x = self.listed(node.value) if unpacks and isinstance(node.value, ast.GeneratorExp) else self.visit(node.value)
+        x = self.visit(node.value)
         for target in node.targets:
             self.assign(target, x)
 
@@ -321,18 +345,39 @@ class Interpreter(Expressions):
         self._after(node.orelse)
 
     def on_For(self, node: ast.For) -> None:
-        self.iterate(node.target, self.visit(node.iter), lambda: self.block(node.body))
+        def trip(item: Any) -> None:
+            self.assign(node.target, item)
+            self.block(node.body)
+
+        self.iterate(node, self.visit(node.iter), trip)
         self._after(node.orelse)
 
-    def iterate(self, target: ast.expr, items: Any, body: Callable[[], None]) -> None:
+    def _consume(self, items: Generator, body: Callable[[Any], None]) -> None:
+        frame, place = self.frame, self.place
+
+        def consumer(item: Any) -> Truth:
+            with self.entered(frame):
+                self._become(RUNNING)
+                inner, self.place = self.place, place
+                body(item)
+                self.place = inner
+                self._resume("continue")
+                return self._is(RUNNING)
+
+        containers.use_up(self, items)
+        items.run(consumer)
+
+    def iterate(self, node: ast.AST, items: Any, body: Callable[[Any], None]) -> None:
+        """Runs `body` on each item, for the loop at `node`."""
         if isinstance(items, Either):
-            return self.each(lambda items: self.iterate(target, items, body), items)
+            return self.each(lambda items: self.iterate(node, items, body), items)
+        if isinstance(items, Generator):
+            return self._consume(items, body)
         steps, copies = containers.walk(self, items), self._copies
 
         def trip(position: Any) -> None:
             self.spend(1)
-            self.assign(target, steps.item(position))
-            body()
+            body(steps.item(position))
 
         for done in itertools.count():
             if self._is(RUNNING) is False or isinstance(size := steps.length(), Value):
@@ -341,7 +386,7 @@ class Interpreter(Expressions):
                 return None
             if size > MOST_UNROLLED * (1 if steps.uniform else 4):
                 break
-            if steps.uniform and size * copies > SHORT and size > 1 and target not in self.unrolled:
+            if steps.uniform and size * copies > SHORT and size > 1 and node not in self.unrolled:
                 break
             self._copies = copies * size if steps.uniform else copies
             try:
@@ -361,7 +406,7 @@ class Interpreter(Expressions):
         def test() -> Truth:
             return _both(self._is(RUNNING), counter.content.value < steps.length())
 
-        self._repeat(target, None if isinstance(size, Value) else size, test, counted)
+        self._repeat(node, None if isinstance(size, Value) else size, test, counted)
 
 
 def _text(node: ast.AST) -> str:

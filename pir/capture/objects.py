@@ -10,6 +10,7 @@ import enum
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from types import GeneratorType
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ import numpy as np
 from pir.dialects.value import Value
 from pir.dtypes import kind_of
 from pir.errors import PirError
+from pir.state import State, Tie
 
 NUMBERS = (bool, int, float)
 PLAIN = (*NUMBERS, complex, str, bytes, type(None), type(...), range, frozenset)
@@ -82,6 +84,9 @@ class Made:
 
 
 class Cell(Made):
+    advice = "work on a copy"
+    """What to do instead of writing to it, if it is frozen."""
+
     def __init__(self, content: Any, frozen: str = "") -> None:
         super().__init__()
         self.content = content
@@ -136,6 +141,16 @@ class Dict(Cell):
     """Holds a dict."""
 
 
+class Stateful(Dict):
+    """Stands for a `pir.State`. `weights` has a tie and a weight for each entry."""
+
+    advice = "a State only takes new values for the keys that it has"
+
+    def __init__(self, state: State, weights: list[tuple[Tie, Any]], content: dict[str, Any]) -> None:
+        super().__init__(content, "the keys of a State")
+        self.state, self.weights = state, weights
+
+
 class Elements(tuple):
     pass
 
@@ -158,6 +173,18 @@ class Walk(Made):
         super().__init__()
         self.cls, self.length, self.item, self.uniform = cls, length, item, uniform
         self.unused = Cell(True) if issubclass(cls, Iterator) else None
+
+
+Consumer = Callable[[Any], Any]
+"""Takes an item of a generator, and says whether it wants another: a bool, or a value."""
+
+
+class Generator(Made):
+    """Its code runs when something iterates over it, with that loop's body in the place of each `yield`."""
+
+    def __init__(self, run: Callable[[Consumer], Any]) -> None:
+        super().__init__()
+        self.run, self.cls, self.unused = run, GeneratorType, Cell(True)
 
 
 class Method(Made):
@@ -215,11 +242,10 @@ def identity(x: Any) -> Hashable:
 
 def class_of(x: Any) -> type:
     """What `type` gives for the object that `x` stands for."""
-    if isinstance(x, Scalar | Walk):
+    if isinstance(x, Scalar | Walk | Generator):
         return x.cls
-    return next(
-        (cls for ours, cls in ((Array, np.ndarray), (List, list), (Dict, dict)) if isinstance(x, ours)), type(x)
-    )
+    classes = (Array, np.ndarray), (List, list), (Stateful, State), (Dict, dict)
+    return next((cls for ours, cls in classes if isinstance(x, ours)), type(x))
 
 
 def leaves(x: Any) -> Iterator[Any]:

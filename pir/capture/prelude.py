@@ -6,6 +6,7 @@ import builtins
 import functools
 import math
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 _NONE = object()
@@ -81,7 +82,7 @@ def _dict(items: Any = (), /, **named: Any) -> Any:
 
 
 def update(entries: Any, items: Any = (), /, **named: Any) -> None:
-    for key, item in items.items() if isinstance(items, dict) else items:
+    for key, item in items.items() if isinstance(items, Mapping) else items:
         entries[key] = item
     for key, item in named.items():
         entries[key] = item
@@ -100,6 +101,12 @@ def setdefault(entries: Any, key: Any, default: Any = None, /) -> Any:
 def extend(items: Any, more: Any, /) -> None:
     for item in list(more) if isinstance(more, list) else more:
         items.append(item)
+
+
+def numbered(items: Any, /, start: Any = 0) -> Any:
+    for item in items:
+        yield start, item
+        start += 1
 
 
 def joined(first: Any, second: Any) -> Any:

@@ -7,11 +7,13 @@ import ast
 import dis
 import inspect
 import linecache
+import sys
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
+from pir.capture.liveness import Names, live_after
 from pir.capture.objects import Refusal
 
 Definition = ast.FunctionDef | ast.Lambda
@@ -23,12 +25,12 @@ _OPERATORS = ("BINARY_OP", "COMPARE_OP", "IS_OP", "CONTAINS_OP")
 @lru_cache(256)
 def definition(code: CodeType, file: str) -> tuple[Definition, list[str]]:
     """The tree that `code` was compiled from, and the lines of its file. Equal code may be in two files."""
-    if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
-        raise Refusal(
-            f"{code.co_name} has a `yield`, and pir.jit takes no generators; append to a list, and return that"
-        )
+    if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        raise Refusal(f"{code.co_name} is `async`, which pir.jit does not take")
     linecache.checkcache(file)
     lines = linecache.getlines(file)
+    if file == "<string>" and sys.argv[:1] == ["-c"]:
+        lines = sys.orig_argv[-len(sys.argv)].splitlines(keepends=True)
     if not lines:
         raise Refusal(
             f"pir.jit needs the source of {code.co_name}, and {file} has none; define it in a file or a notebook"
@@ -106,19 +108,27 @@ def _own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
             yield from _own_nodes(ast.iter_child_nodes(node))
 
 
-def body_of(node: Definition) -> list[ast.stmt]:
-    return [ast.copy_location(ast.Return(node.body), node.body)] if isinstance(node, ast.Lambda) else node.body
+class Scope(NamedTuple):
+    """What a function's text says about it."""
+
+    body: list[ast.stmt]
+    local: Names
+    globals: Names
+    shared: Names
+    """What the functions and the generator expressions inside it use, and so may read at any time."""
+    live: dict[ast.stmt, Names]
+    yields: bool
 
 
 @lru_cache(1024)
-def names_of(node: Definition) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
-    """The names that a function binds, those that it declares global, and those that functions inside it use."""
-    own = list(_own_nodes(body_of(node)))
-    if any(isinstance(n, ast.Yield | ast.YieldFrom) for n in own):
-        raise Refusal("this function has a `yield`, and pir.jit takes no generators; append to a list, and return that")
+def scope_of(node: Definition) -> Scope:
+    body = [ast.copy_location(ast.Return(node.body), node.body)] if isinstance(node, ast.Lambda) else node.body
+    own = list(_own_nodes(body))
     bound = {n.id for n in own if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Load)}
     bound |= {n.name for n in own if isinstance(n, ast.FunctionDef)}
     declared = {name for n in own if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}
-    globals_ = {name for n in own if isinstance(n, ast.Global) for name in n.names}
-    shared = {n.id for f in own if isinstance(f, _SCOPES) for n in ast.walk(f) if isinstance(n, ast.Name)}
-    return frozenset(bound - declared), frozenset(globals_), frozenset(shared)
+    globals_ = frozenset(name for n in own if isinstance(n, ast.Global) for name in n.names)
+    inner = [n for f in own if isinstance(f, (*_SCOPES, ast.GeneratorExp)) for n in ast.walk(f)]
+    shared = frozenset(n.id for n in inner if isinstance(n, ast.Name))
+    yields = any(isinstance(n, ast.Yield | ast.YieldFrom) for n in own)
+    return Scope(body, frozenset(bound - declared), globals_, shared, live_after(body), yields)

@@ -1,0 +1,38 @@
+"""Compares a jit function with the plain one."""
+
+import copy
+
+import numpy as np
+
+import pir
+
+
+def assert_same(got, expected, path="result"):
+    """`got` is `expected`, with arrays for its numbers."""
+    if isinstance(expected, bool | int | float | np.generic | np.ndarray):
+        expected = np.asarray(expected)
+        assert isinstance(got, np.ndarray), f"{path} is {got!r}, not {expected!r}"
+        assert (got.dtype, got.shape) == (expected.dtype, expected.shape), f"{path} is {got!r}, not {expected!r}"
+        if expected.dtype.kind == "f":
+            tolerance = 1e-5 if expected.itemsize < 8 else 1e-10
+            np.testing.assert_allclose(got, expected, tolerance, tolerance, err_msg=path)
+        else:
+            np.testing.assert_array_equal(got, expected, path)
+    elif isinstance(expected, tuple | list | dict):
+        assert type(got) is type(expected) and len(got) == len(expected), f"{path} is {got!r}, not {expected!r}"
+        if isinstance(expected, dict):
+            assert list(got) == list(expected)
+        for key in expected if isinstance(expected, dict) else range(len(expected)):
+            assert_same(got[key], expected[key], f"{path}[{key!r}]")
+    else:
+        assert got == expected, f"{path} is {got!r}, not {expected!r}"
+
+
+def agree(function, *calls, **options):
+    """Each call gives the same result as the plain function, and leaves the same arguments. Gives the jit function."""
+    compiled = pir.jit(function, **{"threads": 1, "opt_level": 0, "check_leaks": True} | options)
+    for call in calls:
+        ours, theirs = (copy.deepcopy(call if isinstance(call, tuple) else (call,)) for _ in range(2))
+        assert_same(compiled(*ours), function(*theirs))
+        np.testing.assert_equal(ours, theirs)
+    return compiled
