@@ -80,3 +80,26 @@ pir.program version 1 (%alive: tensor<100x100xf32>) {
   %most = pir.reduce_max %both {axes = [0, 1]}
   pir.return %first, %again, %sum, %most
 }
+
+// -----
+
+// A few bytes for each row are kept beside rows of 4 KiB. With a size of their own, they could be the larger.
+// CHECK-LABEL: (%dwarfed:
+// CHECK:      %rows = pir.iota %n
+// CHECK:      %others = pir.iota %m
+// CHECK:      %wide = pir.matmul
+// CHECK-NEXT: %more_others = pir.iota %m
+// CHECK-NEXT: %c = pir.gather %wide, %rows
+pir.program version 1 (%dwarfed: tensor<?x1024xf32>, %w: tensor<1024x1024xf32>, %m: tensor<i64>) {
+  %n = pir.dim %dwarfed {axis = 0}
+  %rows = pir.iota %n
+  %a = pir.gather %dwarfed, %rows {axis = 0}
+  %others = pir.iota %m
+  %b = pir.reduce_sum %others {axes = [0]}
+  %wide = pir.matmul %a, %w
+  %more_rows = pir.iota %n
+  %more_others = pir.iota %m
+  %c = pir.gather %wide, %more_rows {axis = 0}
+  %d = pir.reduce_max %more_others {axes = [0]}
+  pir.return %b, %c, %d
+}

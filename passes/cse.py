@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import functools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable
 
 from xdsl.ir import Block, SSAValue
 
 from pir.dialects.base import LiteralOp, Op, ViewOp, ops_of
 from pir.dialects.constant import is_literal
 from pir.dialects.control import block_of, is_control
+from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.program import Module
-from pir.dialects.types import type_of
+from pir.dialects.sizes import known
+from pir.dialects.types import TensorType, type_of
 from pir.passes.base import ProgramPass
 from pir.passes.cost import allocates, estimated_bytes, result_bytes, worth_keeping
 from pir.passes.rewrite import ancestor_in, is_movable, move_before, replace
+from pir.passes.symbolic import Shapes
 
 
 class CSEPass(ProgramPass):
@@ -22,12 +28,52 @@ class CSEPass(ProgramPass):
     name = "pir-cse"
 
     def run(self, module: Module) -> None:
-        _Merging(module.body).block(module.body)
+        _Merging(module).block(module.body)
+
+
+class _Allowance:
+    """Lets a block keep values that are dwarfed, whatever the sizes of a run, by one that it has made anyway.
+
+    So a transformer's layers share their positions and masks, which have a few bytes for each token.
+    """
+
+    SHARE = 8
+
+    def __init__(self, shapes: Callable[[], Shapes]) -> None:
+        self.shapes, self.made, self.kept, self.spent = shapes, list[SSAValue](), set[Op](), 0
+        self.largest: dict[tuple[int, ...], int] = {}
+        """For each combination of dynamic sizes, the most bytes that a value has had for each of their elements."""
+
+    def measure(self, value: SSAValue) -> tuple[tuple[int, ...], int]:
+        shape = self.shapes()[value]
+        static = math.prod(filter(known, shape)) * type_of(value).dtype.itemsize
+        return tuple(sorted(id(size) for size in shape if not known(size))), static
+
+    def grant(self, op: Op) -> bool:
+        if op in self.kept or not all(map(_is_dynamic, op.results)):
+            return op in self.kept
+        while self.made:
+            symbols, nbytes = self.measure(self.made.pop())
+            self.largest[symbols] = max(self.largest.get(symbols, 0), nbytes)
+        needs = [*map(self.measure, op.results)]
+        wanted, total = Counter[int](), self.spent + sum(nbytes for _, nbytes in needs)
+        for symbols, _ in needs:
+            wanted |= Counter(symbols)
+        if any(total * self.SHARE <= nbytes and wanted <= Counter(key) for key, nbytes in self.largest.items()):
+            self.kept.add(op)
+            self.spent = total
+        return op in self.kept
+
+
+def _is_dynamic(value: SSAValue) -> bool:
+    return isinstance(type_ := type_of(value), TensorType) and type_.ranked and type_.size is None
 
 
 class _Merging:
-    def __init__(self, root: Block) -> None:
-        self.root = root
+    def __init__(self, module: Module) -> None:
+        self.root = module.body
+        shapes = functools.cache(lambda: Shapes(module.op))
+        self.allowances = defaultdict[Block, _Allowance](lambda: _Allowance(shapes))
         self.literals: dict[Hashable, Op] = {}
         self.available: dict[Hashable, Op] = {}
         """The ops in scope, by what they compute."""
@@ -59,6 +105,8 @@ class _Merging:
                     shadowed.append((key, earlier))
                     self.available[key] = op
             counts.append(counts[-1] + (op.parent is block and allocates(op)))
+            if counts[-1] > counts[-2] and not isinstance(op, ElementwiseOp) and not is_control(op):
+                self.allowances[block].made += filter(_is_dynamic, op.results)
         for key, earlier in reversed(shadowed):
             if earlier is None:
                 del self.available[key]
@@ -103,7 +151,9 @@ class _Merging:
         if anchor is not op:
             return False  # it would be held through a whole loop, or for a branch that is not taken
         counts = self.allocations[earlier.parent]
-        return counts[here] == counts[dies + 1] or self.freed_sooner(op) >= result_bytes(op)
+        if counts[here] == counts[dies + 1] or self.freed_sooner(op) >= result_bytes(op):
+            return True
+        return self.allowances[earlier.parent].grant(earlier)
 
     def freed_sooner(self, op: Op) -> int:
         """The bytes of the operands that are held only for `op` and its twin."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
@@ -106,7 +107,7 @@ class Pool:
 
     def _allocate(self, form: Form) -> Buffer:
         # Native code has looked in its stash before it asks; the interpreter has not.
-        if self.stash.lent and (self.stash.on_ask is None or self.reserved + form.size > self.bound(form.size)):
+        if self.stash.lent and self.stash.on_ask is None:
             self._flush_stash()
             if bucket := self.idle[form.key]:
                 return bucket.pop()
@@ -127,22 +128,28 @@ class Pool:
         return buffer
 
     def _evict(self, amount: int) -> None:
-        """Frees at least `amount` idle bytes, if there are as many: the smallest block that is enough, or the largest."""
-        self._flush_stash()
+        """Frees at least `amount` idle bytes, if there are as many. The stash comes last: native code is reusing its blocks."""
+        if (rest := self._free(amount)) > 0:
+            self._flush_stash()
+            self._free(rest)
+        # Freed blocks stay resident as holes in the C heap. Under a limit, that would defeat its purpose.
+        if self.limit is not None and self._untrimmed > max(32 << 20, self.limit >> 4):
+            HOST.trim()
+            self._untrimmed = 0
+
+    def _free(self, amount: int) -> int:
+        """Takes the smallest idle block that is enough, or else the largest. Gives what is left of `amount`."""
         keys = sorted(key for key, bucket in self.idle.items() if bucket)
         self.idle = defaultdict(list, {key: self.idle[key] for key in keys})
         while amount > 0 and keys:
-            key = next((key for key in keys if key >= amount), keys[-1])
+            key = keys[min(bisect.bisect_left(keys, amount), len(keys) - 1)]
             buffer = self.idle[key].pop()
             if not self.idle[key]:
                 keys.remove(key)
             self._forget(buffer)
             amount -= buffer.size
             self._untrimmed += buffer.size
-        # Freed blocks stay resident as holes in the C heap. Under a limit, that would defeat its purpose.
-        if self.limit is not None and self._untrimmed > max(32 << 20, self.limit >> 4):
-            HOST.trim()
-            self._untrimmed = 0
+        return amount
 
     def _flush_stash(self) -> None:
         for buffer in self.stash.flush() if self.stash.lent else ():

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pir.dialects.base import TensorOp, ViewOp
+from pir.dialects.base import Op, TensorOp, ViewOp
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import walk
 from pir.dialects.program import Module
@@ -26,6 +26,13 @@ from pir.executor.runtime.cpu.host import host
 
 Text = tuple[str, bool]
 """LLVM IR that is compiled on its own, and whether it is worth the time to optimise."""
+BYTES_PER_LINE = 100
+"""A loop that reads this much of its weights for each line of its code spends next to no time between its kernels."""
+
+
+def _weight_bytes(loop: Op) -> int:
+    weights = {value.owner for op in loop.walk() for value in op.operands}
+    return sum(op.type.nbytes or 0 for op in weights if isinstance(op, WeightOp))
 
 
 @dataclass
@@ -43,7 +50,7 @@ class Generated:
         return [
             f"{code.loop.place}: this loop, with the code around it, is past {OPTIMISED_LINES:,} machine operations, {slow}"
             for code in self.regions.values()
-            if code.loop and not code.is_hot
+            if code.loop and not code.is_hot and _weight_bytes(code.loop) < BYTES_PER_LINE * code.lines
         ]
 
     def routines(self) -> list[Text]:

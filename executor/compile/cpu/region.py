@@ -54,6 +54,7 @@ class NativeCode:
     is_hot: bool
     loop: Op | None
     """The first loop in it."""
+    lines: int
     arena_bytes: int
     arena_lower_bound: int
 
@@ -65,7 +66,7 @@ def native_code(shared: Shared, instruction: NativeInstruction, name: str, write
     if region.arena_wastes_memory():
         region = write(shared, name, lambda value, size: value not in escaping and size <= SMALL, instruction)
     bound = arena.most_live(list(region.in_arena))
-    return NativeCode(name, region.unit, region.is_hot, region.loop, region.arena_bytes, bound)
+    return NativeCode(name, region.unit, region.is_hot, region.loop, region.lines, region.arena_bytes, bound)
 
 
 def _escaping(instruction: NativeInstruction) -> set[SSAValue]:
@@ -129,7 +130,8 @@ class Region(OpEmitter):
         f.lines.append("br label %exit")
         f.start("exit")
         f.call("PyEval_RestoreThread", None, self.context.pointer(Context.THREAD_STATE))
-        self.is_hot = self.loop is not None and len(f.lines) < OPTIMISED_LINES
+        self.lines = len(f.lines)
+        self.is_hot = self.loop is not None and self.lines < OPTIMISED_LINES
         self.finish()
 
     def _release_arena(self) -> None:
