@@ -1,5 +1,7 @@
 """Exporting small PyTorch functions, and comparing the imported programs with them."""
 
+import logging
+
 import numpy as np
 import pytest
 from support import assert_matches, run
@@ -9,6 +11,8 @@ from pir.dtypes import named
 
 torch = pytest.importorskip("torch")
 AUTO = torch.export.Dim.AUTO
+# Otherwise pytest gives this logger a handler, and PyTorch then describes each tensor to it, which is slow.
+logging.getLogger("torch.__trace").propagate = True
 
 
 class Function(torch.nn.Module):
@@ -27,7 +31,8 @@ def as_module(function):
 def array(x):
     if not isinstance(x, torch.Tensor):
         return np.asarray(x)
-    x = x.detach().clone()
+    x = x.detach().resolve_conj().resolve_neg().clone()
+    x = torch.view_as_real(x) if x.is_complex() else x
     return x.view(torch.int16).numpy().view(named("bfloat16")) if x.dtype == torch.bfloat16 else x.numpy()
 
 

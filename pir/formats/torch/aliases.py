@@ -85,6 +85,11 @@ class Writes:
             part = step(whole)
         finally:
             b.simplify = simplify
+        if isinstance(
+            part.op, slicing.ConcatOp
+        ):  # it joins a complex tensor's parts: see where each element comes from
+            positions = step(b.arange(b.count(whole)).reshape(b.dims(whole)))
+            return b.scatter(whole.reshape(-1), [positions], new).reshape(b.dims(whole))
         while part.ssa is not whole.ssa:
             new, part = _undo(b, part, new), part.source(0)
         return new

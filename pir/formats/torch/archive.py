@@ -111,13 +111,14 @@ class Archive:
         return tensors
 
     def _tensor(self, storage: np.ndarray, meta: Any, key: str, entry: str) -> np.ndarray:
-        size = meta.dtype.itemsize
+        size = meta.dtype.itemsize * (1 + meta.is_complex)
+        strides = [n * size for n in meta.strides] + [meta.dtype.itemsize] * meta.is_complex
         try:
             if 0 in meta.sizes:
-                return np.empty(meta.sizes, meta.dtype)
+                return np.empty(meta.held, meta.dtype)
             if not storage.size:
                 raise ValueError
-            view = np.ndarray(meta.sizes, meta.dtype, storage, meta.offset * size, [n * size for n in meta.strides])
+            view = np.ndarray(meta.held, meta.dtype, storage, meta.offset * size, strides)
         except (TypeError, ValueError, OverflowError):
             problem = f"the entry {entry!r} has {storage.size} bytes, too few for {key!r} of shape {list(meta.sizes)}"
             raise LoadError(problem, self._place) from None

@@ -18,6 +18,7 @@ _DTYPES = {
     **{28: "uint16", 34: "uint32", 35: "uint64"},
     **dict.fromkeys(range(29, 34), "float8"),
 }
+_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 
 
 class Symbolic(NamedTuple):
@@ -37,8 +38,18 @@ class Declared(NamedTuple):
     requires_grad: bool
 
     @property
+    def is_complex(self) -> bool:
+        return self.element in _PARTS
+
+    @property
     def dtype(self) -> DType:
+        """That of each part, if it is complex."""
         return dtype_named(self.element)
+
+    @property
+    def held(self) -> tuple[int | None, ...]:
+        """The shape in pir, where a complex number is a last axis of 2."""
+        return self.shape + (2,) * self.is_complex
 
     @property
     def shape(self) -> tuple[int | None, ...]:
@@ -62,6 +73,12 @@ class Node(NamedTuple):
     """Each is a `Name`, a `Graph`, a plain value or a list. Control flow's have no names."""
     results: list[Name | None]
     place: Place
+
+    @property
+    def is_complex(self) -> bool:
+        """Whether it takes or gives a complex tensor."""
+        items = [item for _, x in self.arguments for item in (x if isinstance(x, list) else [x])] + self.results
+        return any(isinstance(x, Name) and x.declared and x.declared.is_complex for x in items)
 
     @property
     def graphs(self) -> list[Graph]:
@@ -94,9 +111,9 @@ class Document(NamedTuple):
 
 
 def dtype_named(element: str) -> DType:
-    if element.startswith(("complex", "float8")):
+    if element.startswith("float8"):
         raise LoadError(f"pir has no {element} tensors")
-    return as_dtype(element)
+    return as_dtype(_PARTS.get(element, element))
 
 
 def walk(graph: Graph) -> Iterator[Node]:

@@ -13,11 +13,24 @@ from pir.formats.torch.aliases import Tensor
 from pir.formats.torch.control import CONTROL
 from pir.formats.torch.document import Graph, Name, Node
 from pir.formats.torch.draft import Draft
-from pir.formats.torch.rules import Call, Number, Rule, in_place, rule_for
+from pir.formats.torch.pairs import Complex
+from pir.formats.torch.rules import Absent, Call, Number, Rule, in_place, rule_for
 
 
 def values_of(x: Any) -> Any:
-    return [values_of(item) for item in x] if isinstance(x, list) else x.value if isinstance(x, Tensor) else x
+    if isinstance(x, Absent):
+        raise x.refusal()
+    if isinstance(x, list):
+        return [values_of(item) for item in x]
+    return _as_taken(x.value, x) if isinstance(x, Tensor) else x
+
+
+def _as_taken(x: Value, like: Tensor) -> Value | Complex:
+    return Complex.of(x) if like.declared and like.declared.is_complex else x
+
+
+def _as_held(x: Any) -> Any:
+    return x.joined() if isinstance(x, Complex) else x
 
 
 class Importer:
@@ -48,10 +61,13 @@ class Importer:
         if node.op in CONTROL:
             results = CONTROL[node.op](self, node, *arguments[: sum(not name for name, _ in node.arguments)])
             return [x if isinstance(x, Tensor) else self.item(x, name) for x, name in zip(results, node.results)]  # noqa: B905
+        absent = [x for x in arguments if isinstance(x, Absent)]
+        if absent and not any(name and name.declared for name in node.results):  # the export's own assertions on it
+            return absent[:1] * len(node.results)
         rule = rule_for(node)
         assert rule is not None
         n = Call(self.draft, node, {name: x for (name, _), x in zip(node.arguments, arguments, strict=True)})
-        results = rule.apply(n, values_of(arguments))
+        results = [*map(_as_held, rule.apply(n, values_of(arguments)))]
         target = n.arguments.get("out") or (n.first if in_place(node.op) and (n.copies or not rule.shares) else None)
         if target is not None:
             self.writes.write(target, self.b.value(results[0]).astype(target.stored.dtype))
@@ -59,8 +75,8 @@ class Importer:
         return [self._result(n, rule, i, results[i], name) if name else None for i, name in enumerate(node.results)]
 
     def _result(self, n: Call, rule: Rule, index: int, x: Any, name: Name) -> Any:
-        if x is None:  # only PyTorch's own backward pass reads it
-            return None
+        if x is None:
+            return Absent(n.node.op)
         result = self.item(x, name)
         if n.copies or not (rule.shares and n.first.declared and name.declared):
             return result
@@ -73,7 +89,7 @@ class Importer:
         return Tensor(result.stored, name.declared, base, functools.partial(self._again, n, rule, index, others))
 
     def _again(self, n: Call, rule: Rule, index: int, others: list[Any], base: Value) -> Value:
-        return rule.apply(n, [base, *others])[index]
+        return _as_held(rule.apply(n, [_as_taken(base, n.first), *others])[index])
 
     def item(self, x: Any, name: Name | None) -> Any:
         """A result as the export declares it: a tensor of that dtype and those static sizes, or a number."""
@@ -83,7 +99,7 @@ class Importer:
             x = x.astype({"int": "int64", "float": "float64"}.get(name.kind if name else "", x.dtype))
             return Number(self.b, x.ssa) if x.const is None else x.const.item()
         x = self.b.value(x).astype(name.declared.dtype)
-        x = self.b.refine(Value(self.b, x.ssa), name.declared.shape)
+        x = self.b.refine(Value(self.b, x.ssa), name.declared.held)
         if x.op and x.op.place is self.b.place and x.const is None:
             set_hint(x.ssa, name.name)
         return Tensor(x, name.declared)

@@ -30,7 +30,8 @@ def import_exported(exported: Any) -> Module:
         if identity not in distinct:
             copy = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x.detach())  # the model may go on training
             dtype = dtype_named(str(x.dtype).removeprefix("torch."))
-            distinct[identity] = copy.reshape(-1).view(torch.uint8).numpy().view(dtype).reshape(x.shape)
+            shape = (*x.shape, 2) if x.is_complex() else x.shape
+            distinct[identity] = copy.reshape(-1).view(torch.uint8).numpy().view(dtype).reshape(shape)
         tensors[name] = distinct[identity]
     return build(document, tensors, _PLACE)
 

@@ -12,6 +12,7 @@ from pir.dialects.program import Module
 from pir.errors import LoadError, Place, UnsupportedError
 from pir.formats.torch import (  # noqa: F401  (each enters its rules)
     ops_activation,
+    ops_complex,
     ops_create,
     ops_index,
     ops_layers,
@@ -30,14 +31,14 @@ from pir.formats.torch.control import CONTROL
 from pir.formats.torch.document import Document, Name, Node, walk
 from pir.formats.torch.draft import Draft
 from pir.formats.torch.importer import Importer
-from pir.formats.torch.rules import RULES, rule_for
+from pir.formats.torch.rules import COMPLEX_RULES, RULES, rule_for
 from pir.formats.torch.signature import Signature, port
 from pir.ports import Port
 
 
 def supported_ops() -> dict[str, list[str]]:
     """By family. Names without a dot are ATen's, and stand for their in-place twins too."""
-    families: dict[str, set[str]] = {"control": set(CONTROL)}
+    families: dict[str, set[str]] = {"control": set(CONTROL), "complex": set(COMPLEX_RULES)}
     for name, rule in RULES.items():
         family = rule.convert.__module__.rpartition("ops_")[2]
         families.setdefault(family, set()).add(name if family == "numbers" else name.partition(".")[0])
@@ -73,7 +74,7 @@ def _lack(node: Node) -> str:
         return ""
     name = f"aten.{node.op}" if node.overload else node.op
     if (rule := rule_for(node)) is None:
-        return name
+        return f"{name} on complex tensors" if node.is_complex else name
     return f"{name} with {' and '.join(unknown)}" if (unknown := rule.unknown(node)) else ""
 
 

@@ -10,7 +10,7 @@ from pir.dialects.value import Value
 from pir.dtypes import kind_of
 from pir.formats.compose.indexing import put_along, take_along
 from pir.formats.compose.searching import search_sorted
-from pir.formats.compose.sizes import Size
+from pir.formats.compose.sizes import Size, along
 from pir.formats.torch.aliases import detached
 from pir.formats.torch.rules import Call, Scalar, one_of, rule, scaled
 
@@ -123,13 +123,25 @@ rule("scatter_add")(lambda n, x, dim, index, source, /: scatter(n, x, dim, index
 def index_reduce(
     n: Call, x: Value, dim: int, index: Value, source: Value, reduce: str | None, /, include_self: bool = True
 ) -> Value:
-    index = _raised(index) if n.node.op.startswith("index_fill") else _unsigned(n, _raised(index))
+    index = _unsigned(n, _raised(index))
     return _combined(n, x, lambda y, new, mode: n.b.scatter(y, [index], new, dim, mode), source, reduce, include_self)
 
 
-@rule("index_copy index_fill", wide=False)
-def index_copy(n: Call, x: Value, dim: int, index: Value, source: Scalar, /) -> Value:
-    return index_reduce(n, x, dim, index, n.b.value(source), None)
+rule("index_copy", wide=False)(lambda n, x, dim, index, source, /: index_reduce(n, x, dim, index, source, None))
+
+
+@rule("index_fill", wide=False)
+def index_fill(n: Call, x: Value, dim: int, index: Value, value: Scalar, /) -> Value:
+    """By a mask, so that a position that is named twice counts once in the gradient."""
+    b = n.b
+    chosen = b.scatter(b.zeros([b.dims(_raised(x))[dim]], BOOL), [index], True)
+    return b.where(along(b, chosen, dim, x.rank) if x.rank else chosen[0], n.cast(value, x.dtype), x)
+
+
+@rule("put", wide=False)
+def put(n: Call, x: Value, index: Value, source: Value, /, accumulate: bool = False) -> Value:
+    flat = n.b.scatter(x.reshape(-1), [index.reshape(-1)], source.reshape(-1), mode="add" if accumulate else "set")
+    return flat.reshape(n.b.dims(x))
 
 
 @rule("index_add")

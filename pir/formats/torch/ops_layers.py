@@ -98,7 +98,15 @@ def batch_norm(
     if running_mean is None or running_var is None:
         raise LoadError("outside training, it needs running statistics")
     result = norms.batch_norm(b, x, weight, bias, running_mean, running_var, eps)
-    return result, None, None, running_mean, running_var
+    return result, *[b.zeros([0], x.dtype)] * 2, running_mean, running_var
+
+
+@rule("_batch_norm_with_update _batch_norm_with_update_functional _batch_norm_no_update")
+def batch_norm_with_reserve(
+    n: Call, x: Value, weight: Maybe, bias: Maybe, mean: Maybe, var: Maybe, momentum: float, eps: float, /
+) -> Any:
+    results = batch_norm(n, x, weight, bias, mean, var, "with_update" in n.node.op, momentum, eps)
+    return *results[:3], n.b.zeros([0], "uint8"), *results[3:]
 
 
 @rule("instance_norm")

@@ -58,6 +58,14 @@ def bilinear(n: Call, x: Value, y: Value, weight: Value, /, bias: Value | None =
     return product if bias is None else product + bias
 
 
+@rule("kron")
+def kron(n: Call, x: Value, y: Value, /) -> Value:
+    b, rank = n.b, max(x.rank, y.rank)
+    x, y = (b.unsqueeze(n.cast(z), range(rank - z.rank)) for z in (x, y))
+    product = b.unsqueeze(x, range(1, 2 * rank, 2)) * b.unsqueeze(y, range(0, 2 * rank, 2))
+    return product.reshape([i * j for i, j in zip(b.dims(x), b.dims(y), strict=True)])
+
+
 @rule("linalg_cross cross")
 def cross(n: Call, x: Value, y: Value, /, dim: int | None = None) -> Value:
     if dim is None:
@@ -97,7 +105,12 @@ def cosine_similarity(n: Call, x: Value, y: Value, /, dim: int = 1, eps: float =
 
 # Linear systems
 
-rule("linalg_det det")(lambda n, x, /: linalg.determinant(n.b, x))
+
+@rule("linalg_det det")
+def determinant(n: Call, x: Value, /) -> Value:
+    return n.b.ones(n.b.dims(x)[:-2], x.dtype) if x.shape[-1] == 0 else linalg.determinant(n.b, x)
+
+
 rule("linalg_inv inverse")(lambda n, x, /: n.numpy("linalg.inv", x))
 rule("linalg_cholesky cholesky")(lambda n, x, /, upper=False: _cholesky(n, x, upper))
 
@@ -124,3 +137,9 @@ def solve_triangular(n: Call, a: Value, y: Value, /, upper: bool, left: bool = T
     if unitriangular:
         a = n.b.where(n.numpy("eye", n.b.dims(a)[-1], dtype=bool), 1, a)
     return NUMPY_RULES["pir.functions.solve_triangular"](n.b, a, y, lower=not upper)
+
+
+@rule("cholesky_solve")
+def cholesky_solve(n: Call, y: Value, factor: Value, /, upper: bool = False) -> Value:
+    lower = factor.mT if upper else factor
+    return solve_triangular(n, lower.mT, solve_triangular(n, lower, y, upper=False), upper=True)

@@ -158,3 +158,15 @@ def triplet(
     if swap:
         far = n.b.minimum(far, pairwise_distance(n, positive, negative, p, eps))
     return _reduced(clamp(n, margin + pairwise_distance(n, anchor, positive, p, eps) - far, min=0), reduction)
+
+
+@rule("multi_margin_loss")
+def multi_margin(
+    n: Call, x: Value, target: Value, /, p: int = 1, margin: float = 1, weight: Maybe = None, reduction: int = _MEAN
+) -> Value:
+    b, x = n.b, x if x.rank else x[None]
+    classes = target[:, None] if x.rank > 1 else target.reshape(1)
+    gaps = b.where(b.arange(b.dims(x)[-1]) == classes, 0, b.relu(margin - take_along(b, x, classes, -1) + x))
+    gaps = gaps if p == 1 else gaps * gaps
+    losses = _reduced((gaps if weight is None else gaps * weight[classes]).mean(-1), reduction)
+    return losses.reshape(b.dims(target)) if reduction == _NONE else losses

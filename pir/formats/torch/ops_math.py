@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pir.dialects.elementwise import DivOp
-from pir.dialects.types import BOOL
+from pir.dialects.types import BOOL, F64
 from pir.dialects.value import Value
 from pir.dtypes import finfo, kind_of
 from pir.formats.compose import floats
@@ -80,6 +80,8 @@ _test("isneginf", lambda b, x: x.floating() == -math.inf)
 _test("signbit", lambda b, x: floats.sign_bit(x.floating()))
 unary("bitwise_not", lambda b, x: ~x)
 unary("sign sgn", lambda b, x: x if x.dtype == BOOL else b.where(x == x, b.sign(x), 0))
+unary("conj_physical", lambda b, x: x)
+unary("angle", lambda b, x: math.pi * b.relu(-b.sign(x)))
 unary("rsqrt", lambda b, x: 1 / b.sqrt(x))
 unary("frac", lambda b, x: x - FORMULAS["trunc"](b, x))
 unary("sigmoid special_expit", lambda b, x: b.sigmoid(x))
@@ -96,6 +98,18 @@ def x_log_y(x: Value, y: Value) -> Value:
 
 
 _binary("xlogy special_xlogy", lambda b, x, y: x_log_y(x, y))
+
+
+@rule("lgamma special_gammaln")
+def log_gamma(n: Call, x: Value, /) -> Value:
+    """Stirling's series at 10 more, where it is exact enough; and Euler's reflection below a half."""
+    b, x = n.b, x.astype(F64)
+    y = b.where(x < 0.5, 1 - x, x)
+    z, terms = y + 10, [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188]
+    series = sum((term / z ** (2 * i + 1) for i, term in enumerate(terms)), (z - 0.5) * b.log(z) - z)
+    right = series + math.log(math.tau) / 2 - b.log(math.prod((y + i) / z for i in range(10))) - 10 * b.log(z)
+    sine = b.sin(math.pi * b.where(x < 0.5, abs(x - b.round(x)), 0.5))
+    return b.where(abs(x) == math.inf, math.inf, b.where(x < 0.5, b.log(math.pi / sine) - right, right))
 
 
 @rule("add")

@@ -12,6 +12,7 @@ from pir.formats.compose.sizes import at_least, at_most, pick
 from pir.formats.torch import layouts
 from pir.formats.torch.document import Declared
 from pir.formats.torch.rules import Call, Scalar, one_of, rule
+from pir.formats.torch.symbols import Unreadable
 
 _OPERATORS = "add sub mul truediv floordiv mod pow eq ne lt le gt ge and_ or_ lshift rshift"
 
@@ -44,8 +45,12 @@ def _layout(n: Call) -> Declared:
     return n.first.declared
 
 
-rule("sym_stride")(lambda n, x, /, dim: n.draft.size(_layout(n).strides[dim]))
-rule("sym_storage_offset")(lambda n, x, /: n.draft.size(_layout(n).offset))
+@rule("sym_stride sym_storage_offset", wide=False)
+def stride(n: Call, x: Value, /, dim: int | None = None) -> Scalar:
+    try:
+        return n.draft.size(_layout(n).offset if dim is None else _layout(n).strides[dim])
+    except Unreadable:
+        return None
 
 
 @rule("sym_is_contiguous")

@@ -94,3 +94,8 @@ def multinomial(n: Call, x: Value, count: Size, /, replacement: bool = False) ->
         return indexing.top_k(b, x / -b.log1p(-_uniform(n, b.dims(x), F64)), count)[1]
     edges = x.cumsum(-1)
     return search_sorted(b, edges, _uniform(n, [*b.dims(x)[:-1], count], F64) * edges[..., -1:], right=True)
+
+
+@rule("rrelu")
+def rrelu(n: Call, x: Value, /, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> Value:
+    return n.b.where(x > 0, x, x * (uniform(n, x, lower, upper) if training else (lower + upper) / 2))

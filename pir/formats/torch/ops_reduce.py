@@ -8,8 +8,9 @@ from typing import Any
 
 from pir.dialects.types import I64
 from pir.dialects.value import Value
+from pir.errors import UnsupportedError
 from pir.formats.compose import floats, indexing, reductions, selection
-from pir.formats.compose.sizes import Size, along
+from pir.formats.compose.sizes import Size, along, is_number
 from pir.formats.torch.rules import Call, Dims, Scalar, rule
 
 
@@ -80,12 +81,26 @@ def norm(n: Call, x: Value, /, p: float | None = None, dim: Dims = None, keepdim
 def linalg_norm(n: Call, x: Value, /, ord: Any = None, dim: Dims = None, keepdim: bool = False) -> Value:
     if ord in (None, "fro") or len(n.axes(x, dim)) < 2:
         return vector_norm(n, x, 2 if ord in (None, "fro") else ord, dim, keepdim)
+    if ord in ("nuc", 2, -2):
+        raise UnsupportedError(f"the matrix norm {ord!r} needs singular values, which pir does not compute")
     return n.numpy("linalg.norm", n.cast(x), ord, dim, keepdim)
 
 
 @rule("linalg_matrix_norm")
 def matrix_norm(n: Call, x: Value, /, ord: Any = "fro", dim: Dims = (-2, -1), keepdim: bool = False) -> Value:
     return linalg_norm(n, x, ord, dim, keepdim)
+
+
+@rule("renorm")
+def renorm(n: Call, x: Value, p: float, dim: int, limit: float, /) -> Value:
+    norms = p_norm(x, p, [axis for axis in range(x.rank) if axis != n.b.axis(dim, x.rank)], True)
+    return x * n.b.where(norms > limit, limit / (norms + 1e-7), 1)
+
+
+@rule("sum_to_size")
+def sum_to_size(n: Call, x: Value, size: list[Size], /) -> Value:
+    x = n.cast(x).sum(range(x.rank - len(size)))
+    return x.sum([axis for axis, count in enumerate(size) if is_number(count, 1)], keepdims=True)
 
 
 # Along one axis

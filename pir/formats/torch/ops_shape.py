@@ -8,7 +8,7 @@ from typing import Any
 from pir.dialects.value import Value
 from pir.formats.compose import layout
 from pir.formats.compose.sizes import Size, at_least, flip, is_number, move_axis
-from pir.formats.torch.ops_view import bounds, in_memory, strided_positions
+from pir.formats.torch.ops_view import at_least_rank, bounds, in_memory, strided_positions
 from pir.formats.torch.rules import Call, Ints, Scalar, one_of, rule, view
 
 
@@ -26,6 +26,7 @@ def cat(n: Call, parts: list[Value], /, dim: int = 0) -> Value:
 rule("stack", wide=False)(lambda n, parts, /, dim=0: n.b.stack(_alike(n, parts), dim))
 rule("vstack row_stack", wide=False)(lambda n, parts, /: n.numpy("vstack", _alike(n, parts)))
 rule("hstack column_stack", wide=False)(lambda n, parts, /: n.numpy(n.node.op, _alike(n, parts)))
+rule("atleast_1d atleast_2d atleast_3d", wide=False)(lambda n, parts, /: [at_least_rank(n, x) for x in parts])
 rule("broadcast_tensors", wide=False)(lambda n, parts, /: n.numpy("broadcast_arrays", *parts))
 rule("meshgrid", wide=False)(lambda n, parts, /, indexing="ij": n.numpy("meshgrid", *parts, indexing=indexing))
 rule("repeat tile", wide=False)(lambda n, x, counts, /: n.numpy("tile", x, counts))
@@ -41,6 +42,19 @@ rule("diagflat", wide=False)(lambda n, x, /, offset=0: n.numpy("diag", x.reshape
 @rule("roll", wide=False)
 def roll(n: Call, x: Value, shifts: list[Size], /, dims: Ints = ()) -> Value:
     return n.numpy("roll", x, shifts, dims) if dims else n.numpy("roll", x, shifts[0])
+
+
+@rule("block_diag", wide=False)
+def block_diagonal(n: Call, parts: list[Value], /) -> Value:
+    blocks = [n.b.unsqueeze(x, range(2 - x.rank)) for x in _alike(n, parts)]
+    widths = [n.b.dims(x)[1] for x in blocks]
+    return n.b.concat([n.b.pad(x, [(0, 0), (sum(widths[:i]), sum(widths[i + 1 :]))]) for i, x in enumerate(blocks)])
+
+
+@rule("cartesian_prod", wide=False)
+def cartesian_product(n: Call, parts: list[Value], /) -> Value:
+    columns = [x.reshape(-1) for x in n.numpy("meshgrid", *parts, indexing="ij")]
+    return n.b.stack(columns, 1) if len(parts) > 1 else parts[0]
 
 
 @rule("rot90", wide=False)

@@ -13,7 +13,7 @@ from pir.formats.torch.aliases import detached
 from pir.formats.torch.layouts import is_dense, is_viewable, memory_order, same_place
 from pir.formats.torch.rules import Call, Dims, Ints, view
 
-view("alias lift_fresh resolve_conj resolve_neg conj positive")(lambda n, x, /: x)
+view("alias lift_fresh resolve_conj resolve_neg conj real")(lambda n, x, /: x)
 view("detach")(lambda n, x, /: detached(n.b, x))
 view("contiguous", same_place)(lambda n, x, /: x)
 view("type_as", same_place)(lambda n, x, other, /: x)
@@ -39,8 +39,13 @@ view("reshape", is_viewable)(lambda n, x, sizes, /: _reshaped(n, x, sizes))
 view("view_as reshape_as", is_viewable)(lambda n, x, other, /: _reshaped(n, x, n.b.dims(other)))
 view("ravel", is_viewable)(lambda n, x, /: flatten(n, x))
 view("unsqueeze")(lambda n, x, /, dim: n.b.unsqueeze(x, dim))
-view("atleast_1d.default")(lambda n, x, /: x if x.rank else x[None])
-view("atleast_2d.default")(lambda n, x, /: n.b.unsqueeze(x, range(2 - x.rank)))
+
+
+@view("atleast_1d.default atleast_2d.default atleast_3d.default")
+def at_least_rank(n: Call, x: Value, /) -> Value:
+    rank = int(n.node.op[-2])
+    x = n.b.unsqueeze(x, range(min(rank, 2) - x.rank))
+    return x[..., None] if x.rank < rank else x
 
 
 @view("view.dtype")

@@ -12,7 +12,7 @@ from pir.dialects.value import Value
 from pir.formats.compose import norms, sampling, windows
 from pir.formats.compose.indexing import take_along
 from pir.formats.compose.resize import Method, Target, resize
-from pir.formats.compose.sizes import Size, along
+from pir.formats.compose.sizes import Size, along, at_least
 from pir.formats.compose.windows import Window
 from pir.formats.torch.rules import Call, Ints, one_of, rule, spread
 
@@ -263,7 +263,9 @@ def upsample(
             x = b.gather(x, [_nearest(n, b.dims(x)[axis], size, factor, "exact" in op)], axis)
         return x
     smooths = op.endswith("_aa")
-    coordinates = "align_corners" if align_corners else "half_pixel"
+    coordinates = "align_corners" if align_corners and not smooths else "half_pixel"
+    if align_corners and smooths:  # it takes the scale of the corners, and yet maps the pixels' centres
+        factors = [(b.value(new) - 1) / at_least(b, old - 1, 1) for old, new in zip(b.dims(x)[2:], sizes, strict=True)]
     method = Method(
         "cubic" if "cubic" in op else "linear", coordinates, "", -0.5 if smooths else -0.75, smooths, smooths
     )

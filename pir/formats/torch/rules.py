@@ -10,11 +10,11 @@ wider one, and need not read `dtype`.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -51,6 +51,15 @@ class Number(Value):
 
     __slots__ = ()
     weak = True
+
+
+class Absent(NamedTuple):
+    """A result that pir does not compute: a stride that depends on data, or what only PyTorch's backward pass reads."""
+
+    op: str
+
+    def refusal(self) -> LoadError:
+        return LoadError(f"it needs a result of {self.op} that pir does not compute")
 
 
 class Call:
@@ -108,16 +117,20 @@ class Call:
         return self.b.axes(None if dim is None or dim == [] or not x.rank else dim, x.rank)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Rule:
     convert: Callable[..., Any]
     wide: bool
     """Floats of 16 bits arrive as float32, so that only the results are rounded, as in PyTorch's kernels."""
     shares: Shares | None
     """For a view: whether a result shares the elements of the first argument."""
+    like: Rule | None = None
+    """The rule whose arguments it takes. It then gets them as they come, all by position."""
 
     @functools.cached_property
     def _parameters(self) -> tuple[int, set[str]]:
+        if self.like:
+            return self.like._parameters
         parameters = list(inspect.signature(self.convert).parameters.values())[1:]
         count = sum(parameter.kind is parameter.POSITIONAL_ONLY for parameter in parameters)
         return count, {parameter.name for parameter in parameters[count:]}
@@ -129,6 +142,8 @@ class Rule:
         return [name for name in given if not {name, f"{name}_"} & names and name not in _IDLE]
 
     def apply(self, n: Call, values: Sequence[Any]) -> list[Any]:
+        if self.like:
+            return self.convert(n, *values)
         count, names = self._parameters
         values = [_widened(x) for x in values] if self.wide else values
         keys = [name if name in names else f"{name}_" for name, _ in n.node.arguments]
@@ -145,6 +160,8 @@ def _widened(x: Any) -> Any:
 
 RULES: dict[str, Rule] = {}
 """By an op's name, or by "name.overload" for an overload that differs from the others."""
+COMPLEX_RULES: dict[str, Rule] = {}
+"""For the nodes that take or give a complex tensor."""
 
 
 def rule(names: str, wide: bool = True) -> Callable[[F], F]:
@@ -175,13 +192,14 @@ def in_place(op: str) -> bool:
 
 
 def rule_for(node: Node) -> Rule | None:
-    op = node.op
-    if in_place(op) and op not in RULES:
+    op, rules = node.op, COMPLEX_RULES if node.is_complex else RULES
+    if in_place(op) and op not in rules:
         op = f"__{op[3:]}" if op.startswith("__") else op[:-1]
-    found = RULES.get(f"{op}.{node.overload}") or RULES.get(op)
-    if found is None and (found := RULES.get(op.removesuffix("_copy"))):
-        return Rule(found.convert, False, None) if found.shares else None
-    return found
+    if f"{op}.{node.overload}" in RULES:  # the other overloads' rule would be wrong, on complex tensors too
+        return rules.get(f"{op}.{node.overload}")
+    if op not in rules and (found := rules.get(op.removesuffix("_copy"))) and found.shares:
+        return dataclasses.replace(found, shares=None)
+    return rules.get(op)
 
 
 def one_of(table: dict[Any, Any], key: Any, what: str) -> Any:

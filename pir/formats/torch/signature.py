@@ -17,7 +17,7 @@ from pir.formats.torch import symbols
 from pir.formats.torch.aliases import Tensor
 from pir.formats.torch.document import Document, Name, Spec, Symbolic
 from pir.formats.torch.draft import Draft
-from pir.formats.torch.rules import Number
+from pir.formats.torch.rules import Absent, Number
 from pir.ports import Port
 
 _STORED = ("parameter", "buffer", "tensor_constant")
@@ -30,7 +30,14 @@ def port(spec: Spec, x: Name) -> Port:
     if x.declared is None:
         return Port(spec.name or x.name, (), as_dtype(_NUMBERS[x.kind]), False)
     shape = tuple(n if isinstance(n, int) else symbols.bare_symbol(n) or None for n in x.declared.sizes)
-    return Port(spec.name or x.name, shape, x.declared.dtype, False)
+    return Port(spec.name or x.name, shape + (2,) * x.declared.is_complex, x.declared.dtype, False)
+
+
+def _guards_names(path: tuple[str | int, ...]) -> list[str]:
+    """What a guard may call an input. To the signature, the items of `*args` are args_0, args_1, ..."""
+    stem, _, number = str(path[0]).rpartition("_")
+    paths = [path, (stem, int(number), *path[1:])] if number.isdecimal() and len(number) < 9 else [path]
+    return ["L" + "".join(f"[{key!r}]" for key in keys) for keys in paths]
 
 
 class Signature:
@@ -50,8 +57,8 @@ class Signature:
             if spec.kind in _STORED and isinstance(x, Name):
                 items.append(self._weight(spec, x))
             elif spec.kind in ("user_input", "constant_input"):
-                path = "L" + "".join(f"[{key!r}]" for key in next(paths, ()))
-                items.append(self._input(port(spec, x), x, path) if isinstance(x, Name) else x)
+                names = _guards_names(next(paths, ("",)))
+                items.append(self._input(port(spec, x), x, names) if isinstance(x, Name) else x)
             else:
                 raise LoadError(f"the input {spec.name!r} is a {spec.kind}, which pir cannot take")
         self._check_sizes()
@@ -60,7 +67,7 @@ class Signature:
     def _weight(self, spec: Spec, x: Name) -> Tensor:
         if (array := self.tensors.get(spec.name)) is None:
             raise LoadError(f"the {spec.kind.replace('_', ' ')} {spec.name!r} is not stored")
-        if x.declared is None or (x.declared.dtype, x.declared.shape) != (array.dtype, array.shape):
+        if x.declared is None or (x.declared.dtype, x.declared.held) != (array.dtype, array.shape):
             raise LoadError(f"{spec.name!r} is stored with another dtype or shape than the graph has for it")
         if spec.kind == "tensor_constant" and spec.name.rpartition(".")[2].startswith(_LIFTED):
             return Tensor(self.b.constant(array), x.declared)
@@ -76,16 +83,16 @@ class Signature:
         self._weights[id(array)] = value, (tensor := Tensor(value, x.declared))
         return tensor
 
-    def _input(self, given: Port, x: Name, path: str) -> Any:
+    def _input(self, given: Port, x: Name, names: list[str]) -> Any:
         shape = given.shape or ()
         type_ = TensorType(given.dtype, [n if isinstance(n, int) else None for n in shape])
         value = self.b.add_input(given.name, type_, [n if isinstance(n, str) else "" for n in shape])
         if x.declared is None:
-            self._by_path[path] = value
+            self._by_path |= dict.fromkeys(names, value)
             self._sizes += [(f"input {given.name!r}", value, x.symbolic)] if x.symbolic else []
             return Number(self.b, value.ssa)
-        for axis, (size, declared) in enumerate(zip(self.b.dims(value), x.declared.sizes, strict=True)):
-            self._by_path[f"{path}.size()[{axis}]"] = size
+        for axis, (size, declared) in enumerate(zip(self.b.dims(value), x.declared.sizes, strict=False)):
+            self._by_path |= {f"{name}.size()[{axis}]": size for name in names}
             self._sizes.append((f"axis {axis} of input {given.name!r}", size, declared))
         self._given[x.name] = given.name, value, (tensor := Tensor(value, x.declared))
         return tensor
@@ -127,6 +134,8 @@ class Signature:
         values = [x.value if isinstance(x, Tensor) else x for x in items]
         outputs = []
         for spec, x in zip(self.document.outputs, values, strict=True):
+            if isinstance(x, Absent):
+                raise x.refusal()
             if spec.kind.endswith("_mutation"):
                 self.draft.writes.write(self._changed(spec), x)
             elif x is not None and not isinstance(x, str):

@@ -37,10 +37,14 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": lambda b, *xs: sum(xs[1:], xs[0]),
     "Mul": lambda b, *xs: math.prod(xs[1:], start=xs[0]),
     "Pow": lambda b, x, y: b.value(x) ** y,
+    "sym_float": lambda b, x: b.value(x).astype("float64"),
+    "trunc": lambda b, x: b.value(x).astype("int64"),
+    "floor": lambda b, x: b.floor(x).astype("int64"),
+    "ceil": lambda b, x: b.ceil(x).astype("int64"),
     **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda b, x, y: x // y),
     **dict.fromkeys(("Mod", "PythonMod"), lambda b, x, y: x % y),
-    **dict.fromkeys(("Max", "max"), lambda b, *xs: functools.reduce(functools.partial(at_least, b), xs)),
-    **dict.fromkeys(("Min", "min"), lambda b, *xs: functools.reduce(functools.partial(at_most, b), xs)),
+    **dict.fromkeys(("Max", "max", "sym_max"), lambda b, *xs: functools.reduce(functools.partial(at_least, b), xs)),
+    **dict.fromkeys(("Min", "min", "sym_min"), lambda b, *xs: functools.reduce(functools.partial(at_most, b), xs)),
 }
 
 
@@ -92,7 +96,9 @@ def compute(b: Builder, text: str, known: Mapping[str, Size]) -> Size:
                 return of(ast.BoolOp(ast.And(), [ast.Compare(left, [op], [right]) for left, op, right in pairs]))
             case ast.BoolOp(op, operands):
                 return functools.reduce(_OPERATORS[type(op)], map(of, operands))
-            case ast.Call(ast.Name(name), operands) if name in _FUNCTIONS:
+            case ast.Call(ast.Name(name) | ast.Attribute(ast.Name("math" | "torch"), name), operands) if (
+                name in _FUNCTIONS
+            ):
                 return _FUNCTIONS[name](b, *map(of, operands))
         return known[_symbol(node) or ast.unparse(node)]
 

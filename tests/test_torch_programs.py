@@ -1,0 +1,250 @@
+"""What an imported PyTorch program computes: control flow, sizes, writes, state and gradients."""
+
+import copy
+
+import numpy as np
+import pytest
+from support import assert_matches, checked, run
+from torch_support import array, assert_agrees, assert_gradients_agree, export, feed, randn, torch
+
+import pir
+from pir.errors import InputError, RunError
+from pir.formats.torch.rules import COMPLEX_RULES, RULES
+
+nn, F = torch.nn, torch.nn.functional
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+
+
+def imported(function, *inputs, dynamic=False):
+    return pir.from_torch(export(function, *inputs, dynamic=dynamic))
+
+
+def test_core_aten_has_rules():
+    names = [name.removeprefix("aten::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    core = []
+    for op, _, overload in (name.partition(".") for name in names):
+        if torch.Tag.core in getattr(getattr(torch.ops.aten, op), overload or "default").tags:
+            core.append((op.removesuffix("_"), overload or "default"))
+    known = RULES | COMPLEX_RULES
+    assert len(core) > 150
+    assert [op for op, overload in core if op not in known and f"{op}.{overload}" not in known] == []
+
+
+# Control flow
+
+
+def shrinking(x):
+    def step(trips, y):
+        return trips + 1, torch.cond(y.max() > 4, lambda y: y / 2, lambda y: y.tanh() * x.cos(), (y,))
+
+    trips, y = torch.while_loop(lambda trips, y: y.abs().max() > 0.5, step, (torch.tensor(0), x.clone()))
+    return y, trips
+
+
+def shrinking_in_python(x):
+    y, trips = x, torch.tensor(0)
+    while y.abs().max() > 0.5:
+        y, trips = y / 2 if y.max() > 4 else y.tanh() * x.cos(), trips + 1
+    return y, trips
+
+
+def test_a_branch_in_a_loop_with_its_gradient():
+    program = imported(shrinking, randn(3), dynamic=True)
+    for x in torch.tensor([20.0, -3, 7, 1]), torch.tensor([0.1, 0.2]):
+        assert_agrees(program, shrinking_in_python, x, level=2)
+        assert_gradients_agree(program, shrinking_in_python, x)
+
+
+def test_scan_and_map():
+    from torch._higher_order_ops import map, scan
+
+    def function(x, start):
+        last, rows = scan(lambda total, row: (total * 0.5 + row, total * row), start, x)
+        return map(lambda row, last: (row * last).sum(), rows, last), last
+
+    def in_python(x, total):
+        rows = []
+        for row in x:
+            rows.append(total * row)
+            total = total * 0.5 + row
+        return (torch.stack(rows) * total).sum(1), total
+
+    program = imported(function, randn(4, 3), randn(3), dynamic=True)
+    assert_agrees(program, in_python, randn(6, 2), randn(2))
+    assert_gradients_agree(program, in_python, randn(6, 2), randn(2))
+
+
+def test_a_loop_writes_to_a_tensor_that_it_captures():
+    def function(x, cache):
+        def step(i, y):
+            cache.index_copy_(0, i[None], y[None])
+            return i + 1, y + cache.sum(0)
+
+        return torch.while_loop(lambda i, y: i < 3, step, (torch.tensor(0), x))[1]
+
+    with torch.no_grad():
+        program = imported(function, torch.ones(1), torch.zeros(4, 1))
+    cache = np.zeros((4, 1), "float32")
+    y, new = run(program, {"xs_0": np.ones(1, "float32"), "xs_1": cache})
+    assert [port.name for port in program.outputs] == ["out0", "new_xs_1"]
+    assert (y.tolist(), new[:, 0].tolist(), cache.any()) == ([13], [1, 2, 5, 0], False)
+
+
+# Sizes
+
+
+def test_sizes_that_depend_on_data():
+    def function(x, count):
+        n = count.item()
+        torch._check(n >= 1, lambda: "too few")
+        kept = x[x > 0]
+        return kept.repeat(2), torch.arange(n) * kept.shape[0], x.nonzero(), x.shape[0] // 2, x.select(0, n)
+
+    program = imported(function, randn(4, 3), torch.tensor(2), dynamic=True)
+    assert_agrees(program, function, randn(5, 4), torch.tensor(3), level=2)
+    with pytest.raises(RunError, match="assertion failed"):
+        run(program, feed(program, [randn(5, 4), torch.tensor(0)]))
+
+
+class Sum(nn.Module):
+    def forward(self, x, y):
+        return x.sum() + y.sum()
+
+
+def test_a_run_is_held_to_the_sizes_that_the_export_allows():
+    n = torch.export.Dim("n", min=3, max=6)
+    exported = torch.export.export(Sum(), (randn(4), randn(9)), dynamic_shapes=[{0: n}, {0: 2 * n + 1}])
+    exe = checked(pir.from_torch(exported), 0)
+    assert exe.run({"x": [1] * 5, "y": [1] * 11})[0] == 16
+    for x, y, message in (2, 5, "below 3"), (7, 15, "above 6"), (5, 12, "axis 0 of input 'y'"):
+        with pytest.raises(RunError, match=message):
+            exe.run({"x": [1] * x, "y": [1] * y})
+
+
+def test_a_branch_that_python_took_on_a_size_is_checked():
+    exe = checked(imported(lambda x: x + 1 if x.shape[0] % 3 else x - 1, randn(4), dynamic=True), 0)
+    assert exe.run({"xs_0": [0] * 5})[0].tolist() == [1] * 5
+    with pytest.raises(RunError, match="the export assumes"):
+        exe.run({"xs_0": [0] * 6})
+
+
+def test_a_negative_token_is_refused():
+    program = imported(nn.Embedding(4, 2), torch.tensor([1, 2]))
+    with pytest.raises(RunError, match="an index is negative"):
+        run(program, {"input": [1, -1]}, 0)
+
+
+# Writes
+
+
+def through_views(x):
+    y = x * 1
+    row, column, flat = y[1], y.t()[2], y.view(-1)
+    row.mul_(2)
+    column[1:] += row[:2]
+    y.diagonal().fill_(7)
+    flat[::5].neg_()
+    y[:, 2:].copy_(y.chunk(2, 1)[0] * 3)
+    y.t().reshape(-1).zero_()  # a copy
+    y.t().contiguous().zero_()
+    y.double().zero_()
+    y.float().unsqueeze(0)[0, 0].add_(1)  # no copy
+    y[y > 6] = -1
+    y.as_strided((2,), (3,), 1).sub_(5)
+    return y * y, row + 0, column + 0, flat.sum()
+
+
+def past_autograd(x):
+    y = x * 2
+    with torch.no_grad():
+        y.clamp_(-1, 1)
+        scale = y.abs().sum()
+    y.detach()[0].mul_(3)
+    return y * scale + x.detach() * x + (x.round() - x).detach()
+
+
+def complex_slices(x):
+    spectrum = torch.fft.rfft(x)
+    kept = torch.zeros(3, 3, dtype=torch.complex64)
+    kept[:, :2] = spectrum[:, :2] * torch.polar(x[:, :2].abs(), x[:, 2:])
+    return torch.fft.irfft(kept), spectrum
+
+
+@pytest.mark.parametrize("function", [through_views, past_autograd, complex_slices])
+def test_writes(function):
+    program = imported(function, x := randn(3, 4))
+    assert_agrees(program, function, x, level=1)
+    assert_gradients_agree(program, function, x)
+
+
+def test_writes_after_decomposing():
+    program = pir.from_torch(export(through_views, x := randn(3, 4)).run_decompositions())
+    assert_agrees(program, through_views, x)
+
+
+# State and layers
+
+
+@pytest.mark.parametrize("decomposed", [False, True])
+def test_batch_norm_in_training_moves_its_buffers(decomposed):
+    model = nn.BatchNorm1d(3, momentum=0.3)
+    exported = export(copy.deepcopy(model), randn(4, 3, 2))
+    program = pir.from_torch(exported.run_decompositions() if decomposed else exported)
+    exe = checked(program, threads=1)
+    for x in randn(4, 3, 2), randn(4, 3, 2) * 2 + 1:
+        assert_matches(exe.run({"input": array(x)}), [array(model(x))])
+    for name, buffer in model.named_buffers():
+        assert_matches(exe.weights[name], array(buffer))
+    assert_gradients_agree(program, model, x)
+
+
+def test_dropout_draws_anew_in_each_op_trip_and_run():
+    from torch._higher_order_ops import map
+
+    program = imported(lambda x: (F.dropout(x, 0.25), map(lambda row: F.dropout(row, 0.25), x)), torch.ones(2, 2000))
+    exe, inputs = (
+        checked(pir.value_and_grad(program, "xs_0", other_outputs=True), 0),
+        feed(program, [torch.ones(2, 2000)]),
+    )
+    (total, gradient, rows), again = exe.run(inputs), exe.run(inputs)
+    assert_matches(total, gradient.sum())  # the backward pass has the same mask
+    masks = [*gradient, *rows, *again[1]]
+    assert len({mask.tobytes() for mask in masks}) == 6
+    for mask in masks:
+        assert set(mask) == {0, np.float32(4 / 3)} and 0.68 < (mask > 0).mean() < 0.82
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(3, 4, num_layers=2, bidirectional=True, batch_first=True, proj_size=2),
+        lambda: nn.GRU(3, 4),
+        lambda: nn.RNN(3, 4, nonlinearity="relu", bias=False),
+        lambda: nn.TransformerEncoderLayer(3, 1, 4),
+    ],
+    ids=["lstm", "gru", "rnn", "transformer"],
+)
+def test_layers(make):
+    torch.manual_seed(0)
+    program = imported(model := make().eval(), x := randn(2, 2, 3))
+    assert_agrees(program, model, x)
+    assert_gradients_agree(program, model, x)
+
+
+def test_bfloat16_is_rounded_after_each_op():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.SiLU(), nn.RMSNorm(8)).bfloat16()
+    program = imported(model, x := randn(3, 4).bfloat16())
+    assert program.weights["0.weight"].dtype.name == "bfloat16"
+    assert_agrees(program, model, x, level=2)
+    assert_agrees(imported(lambda x: (x + 256 - 256, x == 0.1), x), lambda x: (x + 256 - 256, x == 0.1), x)
+
+
+def test_from_torch_copies_the_weights_and_takes_only_exports():
+    program = imported(model := nn.Linear(2, 2), randn(2))
+    before = array(model.weight)
+    nn.init.zeros_(model.weight)
+    assert_matches(program.weights["weight"], before)
+    with pytest.raises(InputError, match="not a Linear"):
+        pir.from_torch(model)
