@@ -71,11 +71,11 @@
 
 // -----
 
-// PIR:  generic_errors.mlir:[[# @LINE + 4]]:{{[0-9]+}}: pir.cast: unknown element type bf16
-// XDSL: unknown element type bf16
+// PIR:  generic_errors.mlir:[[# @LINE + 4]]:{{[0-9]+}}: pir.cast: unknown element type f80
+// XDSL: unknown element type f80
 "pir.program"() <{names = ["x", "i", "c"], dims = [[], [], []]}> ({
 ^bb0(%x: tensor<4xf32>, %i: tensor<i64>, %c: tensor<i1>):
-  %y = "pir.cast"(%x) <{to = f16}> : (tensor<4xf32>) -> tensor<4xbf16>
+  %y = "pir.cast"(%x) <{to = f16}> : (tensor<4xf32>) -> tensor<4xf80>
   "pir.return"() <{names = []}> : () -> ()
 }) : () -> ()
 
