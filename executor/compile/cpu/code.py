@@ -105,6 +105,12 @@ class Val:
     def __neg__(self) -> Int:
         return 0 - self
 
+    @property
+    def number(self) -> float | None:
+        """What a floating-point constant is."""
+        digits = self.ref.partition("0x")[2][:16]
+        return struct.unpack(">d", bytes.fromhex(digits))[0] if digits else None
+
     def bit_length(self) -> Int:
         return 64 - self.f.call("llvm.ctlz.i64", I64, self, False)
 

@@ -15,7 +15,16 @@ from pir.dialects.window import Window
 from pir.executor.compile.cpu import gemm
 from pir.executor.compile.cpu.code import PTR, Function, Int, Val
 from pir.executor.compile.cpu.emitter import Emitter
-from pir.executor.compile.cpu.loops import Stream, ceil_div, each_index, merge_loops, span, unravel, vector_lanes
+from pir.executor.compile.cpu.loops import (
+    Stream,
+    ceil_div,
+    each_index,
+    merge_loops,
+    span,
+    unravel,
+    vector_lanes,
+    widths,
+)
 from pir.executor.compile.cpu.moves import copied
 from pir.executor.compile.cpu.nests import finish_elements
 from pir.executor.compile.cpu.panels import Scratch, packed_weight, rearranged
@@ -98,13 +107,11 @@ def run_product(
         )
         for i, stream in enumerate(epilogue.streams)
     ]
-    lanes = vector_lanes()
-    whole = known(n.size) and n.size % lanes == 0 and gemm.BLOCK_PANELS * gemm.panel_width(factors.sums) % lanes == 0
     arguments = (
         [f.value(axis.size) for axis in batch],
         [f.value(axis.size) for axis in m],
         streams,
-        [lanes] if whole else [lanes, 1],
+        widths(n.size, vector_lanes()),  # each block starts at a multiple of the widest
     )
     name, block = e.outline(
         ("epilogue", epilogue.nest.signature()),

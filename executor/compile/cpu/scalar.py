@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from pir.dialects.types import BOOL, F16, F32, F64, I32, I64, DType
 from pir.dtypes import is_half, kind_of
 from pir.executor.compile.cpu import functions
@@ -52,12 +54,20 @@ class Lanes:
         if primitive == "neg":
             return f.pure(f"fneg {x}", x.dtype, self.lanes)
         if primitive in ("min", "max"):
-            chosen = f.select(self._compare("lt" if primitive == "min" else "gt", *operands), *operands)
-            return f.select(self._compare("ne", x, x), x, chosen)
+            return self._extreme(primitive, *operands)
         if primitive in functions.INLINE:
             return functions.INLINE[primitive](functions.Real(self, x)).value
         name = primitive + "f" * (x.dtype == F32)
         return f.pack([f.call(name, x.dtype, f.part(x, lane, 1)) for lane in range(self.lanes)])
+
+    def _extreme(self, primitive: str, x: Val, y: Val) -> Val:
+        """NaN wins, and a tie gives `y`. A clamp to a constant takes fewer instructions for that."""
+        f, beats, bound = self.f, "lt" if primitive == "min" else "gt", y.number
+        if bound is None or math.isnan(bound):
+            return f.select(self._compare("ne", x, x), x, f.select(self._compare(beats, x, y), x, y))
+        if bound:  # only zeros can tie and yet differ
+            return f.select(self._compare(beats, y, x), y, x)
+        return f.select(f.pure(f"fcmp u{beats} {x}, {y.ref}", BOOL, self.lanes), x, y)
 
     def _integer(self, primitive: str, x: Val, *rest: Val) -> Val:
         f, signed, zero = self.f, x.dtype.kind == "i", self.constant(0, x.dtype)
