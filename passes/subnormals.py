@@ -7,25 +7,28 @@ import numpy as np
 from pir.dialects.builder import Builder
 from pir.dialects.control import walk
 from pir.dialects.conv import ConvOp, ConvTransposeOp
+from pir.dialects.elementwise import AddOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.program import Module
 from pir.dialects.types import F32, tensor_type
 from pir.passes.base import ProgramPass
 
+PRODUCTS = ConvOp, ConvTransposeOp, MatMulOp
 SAMPLES = 2048
 """This many elements of a weight are looked at."""
 SMALLEST_NORMAL, ORDINARY = 2.0**-126, 2.0**-20
 
 
 class FlushSubnormalsPass(ProgramPass):
-    """Takes the subnormal numbers in a product's constant float32 weights for zero, if others there are 2^100 times as large."""
+    """Takes the subnormal numbers in a product's float32 weight and bias for zero, beside others 2^100 times as large."""
 
     name = "pir-flush-subnormals"
 
     def run(self, module: Module) -> None:
         b = Builder(module)
         for op in walk(module.body):
-            if isinstance(op, ConvOp | ConvTransposeOp | MatMulOp) and tensor_type(op.result).dtype == F32:
+            is_bias = isinstance(op, AddOp) and isinstance(op.operands[0].owner, PRODUCTS)
+            if (is_bias or isinstance(op, PRODUCTS)) and tensor_type(op.result).dtype == F32:
                 weights = b.known(b.wrap(op.operands)[1])
                 if weights is not None and weights.size and _is_slowed(weights):
                     with b.ahead_of(op):

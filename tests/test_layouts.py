@@ -5,10 +5,10 @@ import pytest
 from support import assert_matches, checked, run
 
 import pir
-from pir.dialects.conv import ConvOp
+from pir.dialects.conv import ConvOp, ConvTransposeOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.pool import MaxPoolOp
-from pir.executor.compile.cpu import loops
+from pir.executor.compile.cpu import loops, strips
 from pir.executor.executable import parts_of
 
 RNG = np.random.default_rng(0)
@@ -69,7 +69,44 @@ def test_subnormal_weights_are_taken_for_zero_only_beside_ordinary_ones(scale, f
     w = (RNG.standard_normal((64, 64)) * scale).astype("float32")
     w[:, ::2] = 1e-40
     b = pir.Builder()
-    exe = checked(b.build(b.input("x", "float32", [2, 64]) @ b.weight("w", w)), threads=1)
+    exe = checked(b.build(b.input("x", "float32", [2, 64]) @ b.weight("w", w) + w[0]), threads=1)
     (y,) = exe.run({"x": np.ones((2, 64), "float32")})
     assert (y[:, ::2] == 0).all() == flushed and (exe.weights["w"] == w).all()
-    np.testing.assert_allclose(y[0, 1::2] / scale, w.sum(0)[1::2] / scale, atol=1e-4)
+    np.testing.assert_allclose(y[0, 1::2] / scale, (w.sum(0) + w[0])[1::2] / scale, atol=1e-4)
+
+
+WINDOWS = [
+    ([70], [7], {"pads": (3, 3)}),
+    ([131], [3], {"pads": (9, 0), "dilations": (5,)}),
+    ([40], [2], {"pads": (7, 8), "strides": (3,)}),
+    ([33, 9], [3, 3], {"pads": (1, 1, 1, 1)}),
+    ([41, 6], [4, 2], {"pads": (0, 2, 1, 0), "strides": (2, 2)}),
+    ([19, 3, 4], [1, 2, 3], {"pads": (1, 0, 1, 2, 1, 1), "strides": (1, 2, 1)}),
+]
+
+
+@pytest.mark.parametrize("sizes, kernel, settings", WINDOWS)
+@pytest.mark.parametrize("dynamic, dtype, channels", [(False, "float32", 1), (True, "float64", 2)])
+def test_thin_convolutions_and_strips(sizes, kernel, settings, dynamic, dtype, channels, monkeypatch):
+    """To few or many channels, and back again, with an epilogue that reads another image."""
+    monkeypatch.setattr(strips, "STRIP_BYTES", 300)
+    monkeypatch.setattr(strips, "OVERLAPS", 1)
+    b, ones = pir.Builder(), [1] * len(sizes)
+
+    def weight(*shape):
+        return b.constant((RNG.standard_normal(shape) / 8).astype(dtype))
+
+    x = b.input("x", dtype, [None, 2, *[None] * len(sizes)] if dynamic else [2, 2, *sizes])
+    deep = b.emit(ConvOp, x, weight(21, 2, *ones))
+    other = b.emit(ConvOp, deep, weight(21, 21, *kernel), **settings)
+    y = b.tanh(b.emit(ConvOp, deep, weight(channels, 21, *kernel), **settings) + other[:, :channels])
+    back = b.emit(ConvTransposeOp, other, weight(21, channels, *kernel), *b.dims(x)[2:], **settings)
+    program, inputs = b.build(y * y.sum(), back.sum(0)), {"x": RNG.standard_normal((2, 2, *sizes)).astype(dtype)}
+    assert_matches(checked(program, threads=1).run(inputs), run(program, inputs, 0))
+
+
+def test_a_large_image_is_not_padded_whole():
+    b = pir.Builder()
+    exe = checked(b.build(conv(b, b.input("x", "float32", [1, 32, None, None]), 8)), threads=1)
+    (y,) = exe.run({"x": (x := np.ones((1, 32, 400, 200), "float32"))})
+    assert (y[:, :, 1:-1] == y[:, :, 1:2]).all() and exe.memory_stats().peak_bytes < y.nbytes + x.nbytes // 8

@@ -89,7 +89,7 @@ def _reduced(x: Real) -> tuple[Val, Real]:
     n, size = shifted - magic, x.value.dtype.itemsize
     r = n.times_plus(-LN2_LOW[size], n.times_plus(-LN2_HIGH[size], x))
     series = r.polynomial([1 / math.factorial(k) for k in range(2, 8 if x.single else 14)])
-    return shifted.bits() - magic.bits(), (r * r).times_plus(series, r)
+    return shifted.bits() - magic.bits(), (r * series).times_plus(r, r)  # a tiny r * r would underflow, slowly
 
 
 def _expm1(x: Real) -> Real:

@@ -41,6 +41,7 @@ from pir.executor.compile.cpu import (
     products,
     sorting,
     systems,
+    thin,
     windows,
 )
 from pir.executor.compile.cpu.code import Int, Val
@@ -145,6 +146,8 @@ class OpEmitter(ValueEmitter):
             out = Tensor(epilogue.streams[0].data, tuple(shape), dense_strides(shape), a.dtype)
             done = plain and large.multiplied(self, a, b, out)
             self.f.branch(done, lambda: None, lambda: products.matmul(self, a, b, shape, epilogue))
+        elif isinstance(op, ConvOp | ConvTransposeOp) and thin.suits(op, a, shape):
+            thin.convolve(self, op, a, b, shape, epilogue)
         elif isinstance(op, ConvOp):
             (windows.depthwise if windows.is_depthwise(op) else products.conv)(self, op, a, b, shape, epilogue)
         elif isinstance(op, ConvTransposeOp):

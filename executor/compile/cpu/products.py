@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from pir.dialects.conv import ConvolutionOp
 from pir.dialects.shape import broadcast_strides
-from pir.dialects.sizes import is_, known
+from pir.dialects.sizes import is_
 from pir.dialects.types import I64
 from pir.dialects.window import Window
 from pir.executor.compile.cpu import gemm
@@ -28,6 +28,7 @@ from pir.executor.compile.cpu.loops import (
 from pir.executor.compile.cpu.moves import copied
 from pir.executor.compile.cpu.nests import finish_elements
 from pir.executor.compile.cpu.panels import Scratch, packed_weight, rearranged
+from pir.executor.compile.cpu.strips import each_strip, padded_order
 from pir.executor.compile.cpu.tensor import Tensor, channels_last
 from pir.executor.compile.cpu.tiles import storage_of
 from pir.executor.compile.nest import Nest
@@ -172,10 +173,8 @@ class _Scratch(Scratch):
         """An image with its padding."""
         if all(is_(width, 0) for width in (*before, *after)):
             return x
-        few = known(x.shape[1]) and x.shape[1] < vector_lanes() and x.dtype.itemsize > 1
         sizes = [low + size + high for low, size, high in zip(before, x.shape[2:], after, strict=True)]
-        order = x.likely_order() if few else channels_last(len(x.shape))
-        return self.padded(x, (*x.shape[:2], *sizes), [0, 0, *before], order)
+        return self.padded(x, (*x.shape[:2], *sizes), [0, 0, *before], padded_order(x))
 
     def in_fours(self, x: Tensor, axis: int, groups: int = 1) -> Tensor:
         """Bytes that are adjacent along `axis`, and of which each group can be read four at a time."""
@@ -196,8 +195,19 @@ def conv(
     e: Emitter, op: ConvolutionOp, image: Tensor, filters: Tensor, shape: Sequence[Int], epilogue: Epilogue
 ) -> None:
     window = op.window(image, filters.shape[2:])
+
+    def strip(x: Tensor, first: Int, count: Int) -> None:
+        streams = [stream._replace(data=stream.moved([0, 0, first]).data) for stream in epilogue.streams]
+        _unpadded_conv(e, op, x, filters, (*shape[:2], count, *shape[3:]), Epilogue(epilogue.nest, streams))
+
+    each_strip(e, image, window, shape, strip)
+
+
+def _unpadded_conv(
+    e: Emitter, op: ConvolutionOp, x: Tensor, filters: Tensor, shape: Sequence[Int], epilogue: Epilogue
+) -> None:
+    window = op.window(x, filters.shape[2:])
     with _Scratch(e) as scratch:
-        x = scratch.framed(image, window.before, window.after)
         in_bytes = storage_of(x.dtype, filters.dtype).group > 1
         x, w = (scratch.in_fours(x, 1, op.groups), filters) if in_bytes else (x, scratch.with_last(filters, 0))
         channels, width = w.shape[1], w.shape[0] // op.groups
