@@ -34,6 +34,14 @@ def test_the_overheads_fill_their_tables():
     assert {"1", "static", "dynamic", "10", "100"} <= set(labels)
 
 
+def test_a_research_program_agrees_with_its_twin():
+    pytest.importorskip("jax")
+    import research
+
+    assert [row[0] for row in rows("research.py", "kalman", "--seconds", "0")[2:]] == ["kalman"]
+    assert not research.agree("kalman", [1817.92], [1817.93])
+
+
 def test_a_wrong_result_gives_no_figure(tmp_path):
     from harness import Harness
 

@@ -175,6 +175,25 @@ def writes_through_aliases_and_views(x):
 
 
 @on(ON_VECTORS)
+def numbers_and_scalars_in_one_list(x):
+    picks = [0]
+    with np.errstate(all="ignore"):
+        for i in map(abs, range(len(x) - 1)):
+            picks.append(x[i:].argmax() + picks[-1] if i % 2 else i)
+    return np.array(picks), picks, x.astype(np.float32) * picks[-1]
+
+
+@on(ON_VECTORS)
+def swaps_two_buffers(x):
+    old, new = x.copy(), np.zeros_like(x)
+    for _ in range(len(x)):
+        new[1:] = old[:-1] + 1
+        new[0] = old[-1]
+        old, new = new, old
+    return old, new, [np.broadcast_to(x, (2, len(x))) for _ in x][-1]
+
+
+@on(ON_VECTORS)
 def masks_and_rows(x):
     m = x[:, None] * x
     m[m < 0] = 0

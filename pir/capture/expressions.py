@@ -61,7 +61,6 @@ OPERATORS: dict[type, Callable[..., Any]] = {
 }
 _SPELLED = {
     "Try": "`try`: a run cannot go on after an error; test for the case with `if`",
-    "With": "`with`",
     "Match": "`match`; use `if`",
     "Import": "`import`; import at the top of the file",
     "ImportFrom": "`import`; import at the top of the file",

@@ -15,6 +15,8 @@ from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
+import numpy as np
+
 from pir.builder import Builder
 from pir.capture import arrays, boundary, containers, operators, prelude, source
 from pir.capture.expressions import OPERATORS, Expressions
@@ -208,6 +210,16 @@ class Interpreter(Expressions):
 
     def on_If(self, node: ast.If) -> None:
         self.branch(self.test(node.test), lambda: self.block(node.body), lambda: self.block(node.orelse))
+
+    def on_With(self, node: ast.With) -> None:
+        """A program never warns about floats, so an `errstate` that does not raise changes nothing."""
+        for item in node.items:
+            call = item.context_expr
+            if not isinstance(call, ast.Call) or item.optional_vars or self.visit(call.func) is not np.errstate:
+                raise Refusal("a jit function cannot have `with`, but for np.errstate")
+            if any(self.visit(keyword.value) not in ("ignore", "warn") for keyword in call.keywords):
+                raise Refusal("in a jit function, np.errstate takes only 'ignore' and 'warn'")
+        self.block(node.body)
 
     def on_Assert(self, node: ast.Assert) -> None:
         if __debug__:

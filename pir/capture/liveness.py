@@ -29,6 +29,8 @@ def live_after(body: Sequence[ast.stmt]) -> dict[ast.stmt, Names]:
             table[node] = live | jumps
             if isinstance(node, ast.If):
                 live = _read(node.test) | before(node.body, live, jumps) | before(node.orelse, live, jumps)
+            elif isinstance(node, ast.With):
+                live = _read(*node.items) | before(node.body, live, jumps)
             elif isinstance(node, ast.While | ast.For):
                 live = before_loop(node, live | before(node.orelse, live, jumps))
             elif isinstance(node, ast.Break | ast.Continue):

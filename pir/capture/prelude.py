@@ -75,6 +75,12 @@ def _list(items: Any = (), /) -> Any:
     return [item for item in items]
 
 
+def _map(function: Any, /, *columns: Any) -> Any:
+    if len(columns) == 1:
+        return (function(item) for item in columns[0])
+    return (function(*row) for row in zip(*columns))  # noqa: B905
+
+
 def _dict(items: Any = (), /, **named: Any) -> Any:
     result: dict[Any, Any] = {}
     update(result, items, **named)
@@ -134,6 +140,7 @@ FUNCTIONS: dict[Any, Any] = {
     builtins.all: _all,
     builtins.divmod: _divmod,
     builtins.list: _list,
+    builtins.map: _map,
     builtins.dict: _dict,
     math.prod: _prod,
     functools.reduce: _reduce,
