@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 WORD = 8
-STASH_LISTS = 61
+SMALL_LISTS = 32
+"""Each of the smallest sizes has a list of free blocks to itself. All other sizes share the rest."""
+STASH_LISTS = SMALL_LISTS + 61
 DETAIL_WORDS = 128
 
 

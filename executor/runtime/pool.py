@@ -129,9 +129,11 @@ class Pool:
 
     def _evict(self, amount: int) -> None:
         """Frees at least `amount` idle bytes, if there are as many. The stash comes last: native code is reusing its blocks."""
-        if (rest := self._free(amount)) > 0:
-            self._flush_stash()
-            self._free(rest)
+        rest = self._free(amount)
+        for small_too in (False, True):  # a loop's tapes go through thousands of small ones
+            if rest > 0:
+                self._flush_stash(small_too)
+                rest = self._free(rest)
         # Freed blocks stay resident as holes in the C heap. Under a limit, that would defeat its purpose.
         if self.limit is not None and self._untrimmed > max(32 << 20, self.limit >> 4):
             HOST.trim()
@@ -151,8 +153,8 @@ class Pool:
             self._untrimmed += buffer.size
         return amount
 
-    def _flush_stash(self) -> None:
-        for buffer in self.stash.flush() if self.stash.lent else ():
+    def _flush_stash(self, small_too: bool = True) -> None:
+        for buffer in self.stash.flush(small_too) if self.stash.lent else ():
             self.idle[buffer.key].append(buffer)
 
     def _forget(self, buffer: Buffer) -> None:

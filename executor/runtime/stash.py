@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from pir.executor.artifact import Origin
-from pir.executor.runtime.layout import STASH_LISTS, WORD, Context, Header, view_at
+from pir.executor.runtime.layout import SMALL_LISTS, STASH_LISTS, WORD, Context, Header, view_at
 from pir.executor.runtime.memory import HOST, Form, shared_form
 from pir.executor.runtime.values import BORROWED, Buffer, Owner, Supplier
 from pir.kernel import Array, DType
@@ -126,10 +126,10 @@ class Stash:
         number = buffer.header[Header.ORIGIN] if buffer.lent else -1
         return self.origins[number] if 0 <= number < len(self.origins) else buffer.origin
 
-    def flush(self) -> list[Buffer]:
+    def flush(self, small_too: bool) -> list[Buffer]:
         """Gives up the free blocks."""
-        buffers = []
-        for index, address in enumerate(self.words[Context.STASH : Context.STASH + STASH_LISTS], Context.STASH):
+        buffers, first = [], Context.STASH + (0 if small_too else SMALL_LISTS)
+        for index, address in enumerate(self.words[first : Context.STASH + STASH_LISTS], first):
             if address:
                 self.words[index] = 0
             while address:

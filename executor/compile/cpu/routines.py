@@ -14,7 +14,7 @@ from pir.dialects.types import I32, I64
 from pir.executor.compile.cpu import team
 from pir.executor.compile.cpu.code import PTR, SHARED, Function, Int, Unit, Val
 from pir.executor.runtime import array_rules
-from pir.executor.runtime.layout import STASH_LISTS, WORD, Context, Header, Request
+from pir.executor.runtime.layout import SMALL_LISTS, STASH_LISTS, WORD, Context, Header, Request
 from pir.executor.runtime.pool import CheckedPool
 from pir.ownership import ALIGNMENT, in_steps, size_class
 
@@ -29,7 +29,9 @@ def fill_bytes(f: Function, pointer: Val, nbytes: Int, byte: int) -> None:
 
 
 def _stash_list(context: Val, size: Val) -> Val:
-    return context.at(Context.STASH + size // ALIGNMENT % STASH_LISTS)
+    steps = size // ALIGNMENT
+    shared = SMALL_LISTS + steps % (STASH_LISTS - SMALL_LISTS)
+    return context.at(Context.STASH + size.f.select(steps < SMALL_LISTS, steps, shared))
 
 
 def _define_suspend(unit: Unit) -> None:
