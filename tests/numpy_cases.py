@@ -79,6 +79,9 @@ CASES = {
         np.var(x); np.var(i, 1, ddof=1); np.std(f, 0, keepdims=True); np.std(t, -1, ddof=1); np.var(v, ddof=9); np.std(h)
         np.average(x, 1, w); np.average(i, weights=u); np.average(f, 0); np.average(f, -1, k); np.average(i, 0, abs(f))
         np.nansum(odd[:2]); np.nansum(i, 0); np.nanmean(odd[5:]); np.nanmean(x, 1)
+        np.nanmax(odd[5:]); np.nanmin(odd[:, None], 1, keepdims=True); np.nanmax(i, 0); np.nanmin(x, 0)
+        np.cov(x); np.cov(v); np.cov(v, w, bias=True); np.cov(x, y, False, ddof=0); np.cov(i); np.cov(f, rowvar=False)
+        np.corrcoef(x); np.corrcoef(v, w); np.corrcoef(v)
         np.median(x); np.median(i, 0); np.median(t, (0, 2), keepdims=True); np.median(odd); np.median(f, 1)
         np.quantile(x, 0.3); np.quantile(f, 0.3, 1); np.quantile(t, [0.0, 0.45, 1.0], 1, keepdims=True)
         np.quantile(x, s); np.quantile(odd, 0.5); np.percentile(u, 40); np.percentile(f, [10, 90], 0)
@@ -93,6 +96,7 @@ CASES = {
         np.hstack([v, s]); np.hstack([x, f]); np.column_stack([v, x.T]); np.split(x, 2, 1); np.split(v, [1, n])
         np.array_split(x, 3, -1); np.tile(v, (n, 2)); np.tile(x, 2); np.repeat(x, 2); np.repeat(x, n, 0)
         np.repeat(x, k, 1); np.repeat(v, [2]); np.flip(x); np.flip(t, 1); np.roll(x, n); np.roll(x, (1, -5), (0, 1))
+        np.flipud(v); np.fliplr(t)
         np.roll(e, 1, 0); np.roll(x, 1, (0, 1)); np.pad(x, 1); np.pad(i, (1, n), constant_values=7)
         np.pad(x, [(0, 1), (2, 0)], "edge"); np.pad(v, 6, "reflect"); np.pad(v, (n, 5), "wrap")
     """,

@@ -13,6 +13,7 @@ from pir.executor.compile.cpu import systems
 from pir.executor.compile.cpu.systems import BLOCK_COLUMNS, INLINE_ROWS
 from pir.executor.runtime import blas
 from pir.executor.runtime.cpu.host import host
+from pir.executor.runtime.stash import Stash
 
 F = pir.functions
 FUNCTIONS = {
@@ -71,7 +72,7 @@ def test_only_a_large_matrix_needs_the_library(rows):
     assert code.host.blas_bits == host().blas_bits * (rows > INLINE_ROWS)
 
 
-def test_a_kalman_filter_and_its_gradient_stay_native():
+def test_a_kalman_filter_and_its_gradient_stay_native(monkeypatch):
     b, rng = pir.Builder(), np.random.default_rng(0)
     seen, f, h = b.input("seen", float, [None, None]), b.input("f", float, [None, None]), rng.normal(size=(2, 3))
 
@@ -83,9 +84,19 @@ def test_a_kalman_filter_and_its_gradient_stay_native():
         return t + 1, mean + gain @ error, spread - gain @ h @ spread, loss
 
     program = b.build(b.while_(lambda t, *_: t < b.dim(seen, 0), step, (0, np.zeros(3), np.eye(3), np.float64(0)))[3])
-    arrays, slope = {"seen": rng.normal(size=(4, 2)), "f": rng.normal(size=(3, 3))}, pir.value_and_grad(program, ["f"])
+    arrays, slope = (
+        {"seen": rng.normal(size=(4, 2)), "f": rng.normal(size=(3, 3)) / 3},
+        pir.value_and_grad(program, ["f"]),
+    )
     assert is_all_native(exe := checked(slope, threads=1))
     assert_matches(exe.run(arrays), run(slope, arrays, 0))
+    # Its tapes go through thousands of small blocks, which native code must not ask Python for again and again.
+    arrays["seen"] = rng.normal(size=(2000, 2))
+    exe.run(arrays)
+    asks, take = [], Stash.__call__
+    monkeypatch.setattr(Stash, "__call__", lambda self, size, origin: asks.append(size) or take(self, size, origin))
+    exe.run(arrays)
+    assert np.count_nonzero(asks) < 2 * len(arrays["seen"])
 
 
 def test_first_and_second_gradients_by_lapack():

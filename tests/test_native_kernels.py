@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_info
 import pir
 from pir.dialects.conv import ConvFiltersOp, ConvTransposeOp
 from pir.dialects.kernel import Kernel
-from pir.executor.compile.cpu import large
+from pir.executor.compile.cpu import large, small
 from pir.executor.compile.instructions import NativeInstruction
 from pir.executor.runtime import blas
 
@@ -80,6 +80,24 @@ def test_one_matmul_kernel_serves_every_shape_and_layout(dtype):
         x, y, bias = normal(m, k, dtype=dtype), normal(k, n, dtype=dtype), normal(n, dtype=dtype)
         outputs = exe.run({"x": x, "y": y, "bias": bias, "xt": x.T, "yt": y.T})
         assert_matches(outputs, [np.maximum(x @ y + bias, 0), x @ y], **tolerance(dtype, 10))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_small_products_in_a_loop(dtype):
+    fixed = normal(small.SMALL, 5, dtype=dtype)
+
+    def function(b, x, y, bias):
+        def step(i, first, second):
+            return i + 1, b.tanh((x + i.astype(dtype)) @ y.T + bias), (fixed + i.astype(dtype)).T @ fixed
+
+        return b.while_(lambda i, *_: i < 2, step, (0, x, fixed))[1:]
+
+    inputs = {name: normal(1, 1, dtype=dtype) for name in ("x", "y", "bias")}
+    exe = checked(program(function, inputs, True), threads=1)
+    for m, n, k in itertools.product((0, 1, 3, small.SMALL, small.SMALL + 1), repeat=3):
+        x, y, bias = (normal(*shape, dtype=dtype) for shape in ((m, k), (n, k), (1, n)))
+        expected = np.tanh((x + 1) @ y.T + bias), (fixed + 1).T @ fixed
+        assert_matches(exe.run({"x": x, "y": y, "bias": bias}), expected)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

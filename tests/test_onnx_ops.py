@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx_support import assert_as_onnxruntime, imported, model, normal, single
-from support import assert_matches, checked, run, to_host
+from support import assert_matches, checked, is_all_native, run, to_host
 
 import pir
 from pir import onnx_backend
@@ -291,6 +291,17 @@ def test_initializers_are_weights_under_their_names():
     assert sorted(executable.weights) == ["scale", "w", "w.2"]
     executable.weights["scale"] = np.float32(10)
     assert_matches(executable.run({"c": False, "x": [1, 1]}), [np.float32([30, 40])])
+
+
+def test_draws_sorts_suppression_and_transforms_are_native():
+    text = """g(float[B, N] x, float[1, M, 4] boxes, float[1, C, M] scores, float[1, L, 1] wave, int64[1] k, int64 hop,
+                bool training) => (u, n, coin, m, d, at, distinct, kept, spectrum, frames) {
+        u = RandomUniformLike(x)   n = RandomNormalLike(x)   coin = Bernoulli(x)   m = Multinomial(x)
+        d = Dropout(x, half, training)   top, at = TopK(x, k)   distinct = Unique(x)
+        kept = NonMaxSuppression(boxes, scores, k, half, half)
+        spectrum = DFT(wave)   frames = STFT(wave, hop, "", hop)
+    }"""
+    assert is_all_native(checked(imported(model(text, half=np.float32(0.5))), threads=1))
 
 
 def test_random_numbers_have_their_distributions(level, device):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from paddle_support import Export, array, tensor
-from support import checked, to_host
+from support import checked, is_all_native, to_host
 
 import pir
 
@@ -21,6 +21,7 @@ def runner(e, tmp_path, level, device):
     def build(*outputs):
         e.fetch(*outputs)
         executable = checked(pir.load(e.save(tmp_path)), level, device)
+        assert (level, device) != (2, "cpu") or is_all_native(executable)
         return lambda **feeds: to_host(executable.run(e.feeds | feeds))
 
     return build

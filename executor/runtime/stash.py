@@ -126,7 +126,7 @@ class Stash:
         number = buffer.header[Header.ORIGIN] if buffer.lent else -1
         return self.origins[number] if 0 <= number < len(self.origins) else buffer.origin
 
-    def flush(self, small_too: bool) -> list[Buffer]:
+    def flush(self, small_too: bool = True) -> list[Buffer]:
         """Gives up the free blocks."""
         buffers, first = [], Context.STASH + (0 if small_too else SMALL_LISTS)
         for index, address in enumerate(self.words[first : Context.STASH + STASH_LISTS], first):

@@ -55,7 +55,7 @@ def _argwhere(b: Builder, a: Value) -> Value:
 def _unravel_index(b: Builder, indices: Value, shape: Any) -> tuple[Value, ...]:
     if kind_of(indices.dtype) == "f":
         raise b.error(f"a {indices.type} cannot be an index")
-    rest, coordinates = indices.astype(I64), []
+    rest, coordinates = indices.astype(I64), list[Value]()
     for size in reversed(shape_of(b, shape)):
         rest, position = divmod(rest, size)
         coordinates.insert(0, position)

@@ -90,8 +90,9 @@ def _norm(b: Builder, x: Value, ord: Any = None, axis: Axes = None, keepdims: bo
         raise b.error(f"`ord={ord!r}` is not a norm that pir has; it must be known before the run")
     if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2)):
         result = b.sqrt((wide * wide).sum(axes, True))
-    elif len(axes) == 2:
+    elif len(axes) == 2 or isinstance(ord, str):
         one_of(b, "ord", ord, None, "fro", 1, -1, math.inf, -math.inf)
+        ord = float(ord)
         rows, columns = axis if isinstance(axis, Sequence) else axes
         result = _bound(b, abs(wide).sum(rows if abs(ord) == 1 else columns, True), axes, ord)
     elif abs(ord) == math.inf:

@@ -16,8 +16,8 @@ from pir.dialects.value import Axes, Value
 from pir.dtypes import kind_of
 from pir.formats.compose.indexing import take_along
 from pir.formats.compose.reductions import log_sum_exp, scan
-from pir.formats.compose.sizes import Size, along, at_least, require
-from pir.numpy.operands import as_value, of_rank, on_axis, operand, promote, result_type, weak_type
+from pir.formats.compose.sizes import Size, along, at_least, is_number, require
+from pir.numpy.operands import as_value, of_rank, on_axis, operand, promote, result_type, size_of, weak_type
 from pir.numpy.table import one_of, rule
 from pir.numpy.ufuncs import apply
 
@@ -185,6 +185,44 @@ def _nansum(b: Builder, a: Value, axis: Axes = None, dtype: Any = None, *, keepd
 def _nanmean(b: Builder, a: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
     x = a.astype(wide_dtype(dtype := _float_dtype(b, a, None)))
     return (_nansum(b, x, axis, keepdims=keepdims) / (x == x).sum(axis, keepdims).astype(x.dtype)).astype(dtype)
+
+
+def _enter_skipping(how: str, extreme: Callable[..., Value], neutral: float) -> None:
+    @rule(f"nan{how}")
+    def skipping(b: Builder, a: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
+        if kind_of(a.dtype) != "f":
+            return extreme(b, a, axis, keepdims=keepdims)
+        result = extreme(b, b.where(a == a, a, neutral), axis, keepdims=keepdims)
+        return b.where((a == a).any(axis, keepdims), result, math.nan)
+
+
+_enter_skipping("max", largest, -math.inf)
+_enter_skipping("min", smallest, math.inf)
+
+
+@rule("cov")
+def _cov(b: Builder, m: Value, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Value:
+    def variables_of(x: Value) -> Value:
+        if x.rank == 1 or rowvar:
+            return x[None] if x.rank == 1 else x
+        # NumPy's releases differ on whether to turn a single row.
+        return require(b, x.T, b.dims(x)[0] != 1, "with `rowvar=False`, a matrix needs more than one row")
+
+    x = b.concat([variables_of(of_rank(b, as_value(b, x, F64), 1, 2)) for x in (m, y) if x is not None])
+    variables, count = b.dims(x)
+    centred, lost = x - x.mean(1, True), int(not bias) if ddof is None else size_of(b, ddof)
+    result = centred @ centred.T / as_value(b, at_least(b, count - lost, 0), F64)
+    if is_number(variables, 1):
+        return result[0, 0]
+    return require(b, result, variables != 1, "one variable gives a scalar, but a rank cannot depend on the run")
+
+
+@rule("corrcoef")
+def _corrcoef(b: Builder, x: Value, y: Any = None, rowvar: bool = True) -> Value:
+    if not (c := _cov(b, x, y, rowvar)).rank:
+        return c / c
+    deviations = b.sqrt(b.gather(c, [b.arange(b.dim(c, 0))] * 2))
+    return b.clip(c / deviations[:, None] / deviations, -1, 1)
 
 
 def _order_statistic(b: Builder, a: Value, axis: Axes, keepdims: bool, read: Callable[[Value, Size], Value]) -> Value:

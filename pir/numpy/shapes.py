@@ -215,6 +215,16 @@ def _flip(b: Builder, m: Value, axis: Axes = None) -> Value:
     return b.slice(m, dict.fromkeys(b.axes(axis, m.rank), slice(None, None, -1)))
 
 
+@rule("flipud", views=True)
+def _flipud(b: Builder, m: Value) -> Value:
+    return _flip(b, m, 0)
+
+
+@rule("fliplr", views=True)
+def _fliplr(b: Builder, m: Value) -> Value:
+    return _flip(b, m, 1)
+
+
 @rule("roll")
 def _roll(b: Builder, a: Value, shift: Any, axis: Any = None) -> Value:
     if axis is None:

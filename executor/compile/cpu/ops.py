@@ -39,6 +39,7 @@ from pir.executor.compile.cpu import (
     moves,
     panels,
     products,
+    small,
     sorting,
     systems,
     thin,
@@ -144,8 +145,12 @@ class OpEmitter(ValueEmitter):
         elif isinstance(op, MatMulOp):
             plain = len(epilogue.nest.ops) == 1 and b.literal not in self.shared.packed
             out = Tensor(epilogue.streams[0].data, tuple(shape), dense_strides(shape), a.dtype)
-            done = plain and large.multiplied(self, a, b, out)
-            self.f.branch(done, lambda: None, lambda: products.matmul(self, a, b, shape, epilogue))
+
+            def not_small() -> None:
+                done = plain and large.multiplied(self, a, b, out)
+                self.f.branch(done, lambda: None, lambda: products.matmul(self, a, b, shape, epilogue))
+
+            self.f.branch(small.suits(op, a, shape), lambda: small.matmul(self, a, b, shape, epilogue), not_small)
         elif isinstance(op, ConvOp | ConvTransposeOp) and thin.suits(op, a, shape):
             thin.convolve(self, op, a, b, shape, epilogue)
         elif isinstance(op, ConvOp):

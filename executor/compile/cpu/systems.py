@@ -179,16 +179,16 @@ def solve_triangular(e: Emitter, op: SolveTriangularOp, a: Tensor, out: Tensor) 
 
             def by_loops(step: Val) -> None:
                 i = step if lower else n - 1 - step
-                row, solved = matrix.moved([i]), (0, i) if lower else (i + 1, n)
-                f.loop(*solved, lambda j: _update(f, line(i), 0, width, m, _less(row.load(j), line(j))))
+                row, (low, high) = matrix.moved([i]), (0, i) if lower else (i + 1, n)
+                f.loop(low, high, lambda j: _update(f, line(i), 0, width, m, _less(row.load(j), line(j))))
                 _update(f, line(i), 0, width, m, _over(row.load(i)))
 
             def by_library() -> None:
                 down, across = matrix.strides
                 by_rows, name = across == 1, f"pir_cblas_{_letter(dtype)}trs"
-                forms = f.select(by_rows == lower, _LOWER, _UPPER), f.select(by_rows, _AS_IT_IS, _TRANSPOSED)
+                half, turn = f.select(by_rows == lower, _LOWER, _UPPER), f.select(by_rows, _AS_IT_IS, _TRANSPOSED)
                 order, left, *forms = (
-                    Lanes(f).cast(f.value(x), I32) for x in (_ROW_MAJOR, _LEFT, *forms, _ANY_DIAGONAL)
+                    Lanes(f).cast(f.value(x), I32) for x in (_ROW_MAJOR, _LEFT, half, turn, _ANY_DIAGONAL)
                 )
                 size, count, pitch, step = _integers(f, n, width, f.select(by_rows, down, across), m)
                 operands = matrix.data, pitch, line(0).data, step
