@@ -55,7 +55,8 @@ def top_k(x: Any, k: Any, axis: int = -1, *, largest: bool = True) -> tuple[Any,
 def logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     """`log(sum(exp(a)))`, without overflow."""
     (a,), dtype = _floats(a)
-    return np.logaddexp.reduce(a, axis, np.float64, keepdims=keepdims).astype(dtype)
+    reduce: Any = np.logaddexp.reduce  # its stubs take only a literal `keepdims`
+    return reduce(a, axis, np.float64, keepdims=keepdims).astype(dtype)
 
 
 @_dispatched
