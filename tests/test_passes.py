@@ -137,6 +137,19 @@ def test_batched_products_and_stacked_rows_are_right_for_any_number_of_trips():
         exe.run({"xs": data, "n": 51})
 
 
+@pytest.mark.parametrize("rows, products", [(1, 2), (4, 8), (40, 30), (0, 2)])
+def test_a_cell_that_is_written_as_a_loop_reads_its_input_matrix_once_for_several_trips(rows, products):
+    """Batch first and of any batch size, with a matrix that is an input and is transposed in the loop."""
+    b = pir.Builder()
+    xs, w = b.input("xs", "float32", [None, None, 256]), b.input("w", "float32", [1024, 256])
+    start = b.zeros([b.dim(xs, 0), 1024], "float32")
+    program = b.build(*repeat(b, b.dim(xs, 1), lambda i, h: [b.tanh(xs[:, i] @ w.T + h)], start))
+    inputs = {"xs": RNG.random((rows, 30, 256), np.float32) - 0.5, "w": RNG.random((1024, 256), np.float32) / 16}
+    exe = checked(program, threads=1)
+    assert_matches(exe.run(inputs), run(program, inputs, 0))
+    assert [op.calls for op in exe.profile(inputs, repeat=1).ops if op.kind == "matmul"] == [products]
+
+
 def test_regions_nested_to_the_limit_survive_every_pass():
     """Every loop's value changes shape, so inferring each inner loop afresh on each round would never end."""
     lines = ["pir.program version 1 (%x: tensor<2xf32>, %c: tensor<i1>) {", "%v0 = pir.neg %x : tensor<?xf32>"]
