@@ -11,7 +11,7 @@ import pir
 from pir.errors import InputError, RunError
 from pir.formats.torch.rules import COMPLEX_RULES, RULES
 
-nn, F = torch.nn, torch.nn.functional
+nn, F, aten = torch.nn, torch.nn.functional, torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 
@@ -53,6 +53,13 @@ def test_a_branch_in_a_loop_with_its_gradient():
     for x in torch.tensor([20.0, -3, 7, 1]), torch.tensor([0.1, 0.2]):
         assert_agrees(program, shrinking_in_python, x, level=2)
         assert_gradients_agree(program, shrinking_in_python, x)
+
+
+def test_a_loop_counts_with_a_python_number():
+    def function(x):
+        return torch.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, y * 2 + i), (0, x))
+
+    assert_matches(run(imported(function, randn(1)), {"xs_0": [1]}, 0), [np.int64(3), np.float32([12])])
 
 
 def test_scan_and_map():
@@ -121,11 +128,14 @@ def test_a_run_is_held_to_the_sizes_that_the_export_allows():
             exe.run({"x": [1] * x, "y": [1] * y})
 
 
-def test_a_branch_that_python_took_on_a_size_is_checked():
-    exe = checked(imported(lambda x: x + 1 if x.shape[0] % 3 else x - 1, randn(4), dynamic=True), 0)
-    assert exe.run({"xs_0": [0] * 5})[0].tolist() == [1] * 5
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_branch_that_python_took_on_a_size_is_checked(strict):
+    exported = export(lambda x: x + 1 if x.shape[0] % 3 else x - 1, randn(4), dynamic=True, strict=strict)
+    exe = checked(program := pir.from_torch(exported), 0)
+    name = program.inputs[0].name
+    assert exe.run({name: [0] * 5})[0].tolist() == [1] * 5
     with pytest.raises(RunError, match="the export assumes"):
-        exe.run({"xs_0": [0] * 6})
+        exe.run({name: [0] * 6})
 
 
 def test_a_negative_token_is_refused():
@@ -248,3 +258,45 @@ def test_from_torch_copies_the_weights_and_takes_only_exports():
     assert_matches(program.weights["weight"], before)
     with pytest.raises(InputError, match="not a Linear"):
         pir.from_torch(model)
+
+
+def _norms_backward(g, x, w):
+    _, mean, inverse = aten.native_layer_norm(x, [4], w, w, 1e-5)
+    _, means, inverses = aten.native_group_norm(x, w, w, 2, 4, 4, 2, 1e-5)
+    return (
+        aten.native_layer_norm_backward(g, x, [4], mean, inverse, w, w, [True] * 3),
+        aten.native_group_norm_backward(g, x, means, inverses, w, 2, 4, 4, 2, [True] * 3),
+    )
+
+
+def _windows_backward(g, x, w):
+    return (
+        aten.convolution_backward(g, x, w, [4], [2, 1], [1, 0], [1, 2], False, [0, 0], 2, [True] * 3),
+        aten.convolution_backward(x, g, w, [4], [2, 1], [1, 0], [1, 2], True, [1, 0], 2, [True] * 3),
+        aten.avg_pool2d_backward(g, x, [3, 3], [2, 1], [1, 0], False, False, None),
+        aten._adaptive_avg_pool2d_backward(g, x),
+        aten.embedding_dense_backward(g[0, 0], torch.tensor([1, 2, 2]), 5, 1, True),
+    )
+
+
+def _others(x, y):
+    return (
+        F.fold(x, (4, 5), 2, padding=1, stride=2),
+        F.affine_grid(x[:, :2, :3], (2, 1, 3, 4), False),
+        torch.atan2(y, y + 1, out=torch.empty(2, 3)),
+        torch.lstm_cell(y, (y[:, :2], y[:, 1:]), x[0, :, :3], x[1, :, :2]),
+        torch._weight_norm(x, y[:, :1, None], 0),
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (_norms_backward, [(2, 4, 4), (2, 4, 4), (4,)]),
+        (_windows_backward, [(2, 4, 3, 3), (2, 4, 6, 5), (4, 2, 3, 2)]),
+        (_others, [(2, 8, 9), (2, 3)]),
+    ],
+)
+def test_ops_that_pytorch_has_no_samples_of(function, shapes):
+    inputs = [randn(*shape).add(i).sin() for i, shape in enumerate(shapes)]
+    assert_agrees(imported(function, *inputs), function, *inputs)

@@ -44,12 +44,12 @@ def copies(inputs):
     return tuple(x.clone() if isinstance(x, torch.Tensor) else x for x in inputs)
 
 
-def export(function, *inputs, dynamic=False):
+def export(function, *inputs, dynamic=False, strict=False):
     """With `dynamic`, every size that can be is left open."""
     shapes = tuple([AUTO] * x.dim() for x in inputs) if dynamic else None
     if dynamic and not isinstance(function, torch.nn.Module):
         shapes = (shapes,)
-    return torch.export.export(as_module(function), copies(inputs), dynamic_shapes=shapes)
+    return torch.export.export(as_module(function), copies(inputs), dynamic_shapes=shapes, strict=strict)
 
 
 def feed(program, inputs):

@@ -141,7 +141,7 @@ def _only(union: dict[str, Any]) -> tuple[str, Any]:
 
 
 def _typed(value: Any, kind: type) -> Any:
-    if type(value) is not kind or (kind is int and not -(2**63) <= value < 2**64):
+    if type(value) is not kind or (isinstance(value, int) and not -(2**63) <= value < 2**64):
         raise ValueError(f"{value!r} is not a valid {kind.__name__}")
     return value
 
@@ -191,6 +191,8 @@ def _graph(graph: dict[str, Any], file: str) -> Graph:
                 return complex(float(value["real"]), float(value["imag"]))
             case "tensors" | "ints" | "floats" | "sym_ints" | "sym_floats" | "sym_bools" | "optional_tensors":
                 return [argument({tag[:-1]: item}) for item in value]
+            case "string_to_argument":  # a list of several kinds, from `live`
+                return [*map(argument, value.values())]
             case "custom_obj":
                 raise LoadError(f"{value['name']!r} is an object of the class {value['class_fqn']}, which is pickled")
         return value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from typing import Any
 
@@ -37,11 +38,29 @@ def import_exported(exported: Any) -> Module:
 
 
 def _as_json(exported: Any) -> bytes:
-    serde: Any = __import__("torch._export.serde.serialize", fromlist=["serialize"])
+    serde: Any = importlib.import_module("torch._export.serde.serialize")
+    writer = serde.GraphModuleSerializer(exported.graph_signature, exported.module_call_graph)
+    plain = writer.serialize_input
+
+    def argument(x: Any, arg_type: Any = None) -> Any:
+        """PyTorch has no form for a list that mixes tensors and numbers, as the values of a loop with a counter do."""
+        try:
+            return plain(x, arg_type)
+        except serde.SerializeError:
+            if not isinstance(x, list | tuple):
+                raise
+            return serde.Argument.create(as_string_to_argument={str(i): plain(item) for i, item in enumerate(x)})
+
+    writer.serialize_input = argument
     try:
-        return serde.serialize(
-            exported, serialize_state_dict=False, serialize_constants=False, serialize_example_inputs=False
-        ).exported_program
-    except serde.SerializeError as error:
-        cause = str(error).strip().splitlines()[-1]
-        raise LoadError(f"PyTorch cannot write this program out, so it cannot be imported: {cause}", _PLACE) from None
+        program = serde.ExportedProgram(
+            graph_module=writer.serialize(exported.graph_module),
+            opset_version={},
+            range_constraints=serde.serialize_range_constraints(exported.range_constraints),
+            schema_version=serde.SchemaVersion(*serde.SCHEMA_VERSION),
+            guards_code=exported._guards_code,
+        )
+    except (serde.SerializeError, AssertionError, NotImplementedError) as error:
+        cause = f"{type(error).__name__}: {error}".strip().splitlines()[-1]
+        raise LoadError(f"PyTorch cannot write this program out, so it cannot be imported ({cause})", _PLACE) from error
+    return serde._to_json_bytes(program)

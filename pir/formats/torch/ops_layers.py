@@ -65,15 +65,16 @@ def native_group_norm(
 def _follow(n: Call, x: Value, axes: Sequence[int], momentum: float) -> list[Maybe]:
     """Moves the running statistics toward those of `x`, and gives them."""
     mean, variance = norms.moments(n.b, x, axes)
-    count, moved = n.cast(n.b.count(x, axes)), []
+    count = n.cast(n.b.count(x, axes))
+    moved: list[Maybe] = []
     for name, seen in ("running_mean", mean), ("running_var", variance * count / (count - 1)):
         if (running := n.arguments.get(name)) is None:
             moved.append(None)
             continue
         new = n.cast(running.value) * (1 - momentum) + seen.mean([0, *range(2, x.rank)]) * momentum
-        moved.append(detached(n.b, new.astype(running.value.dtype)))
+        moved.append(new := detached(n.b, new.astype(running.value.dtype)))
         if not n.node.op.endswith("_functional"):
-            n.draft.writes.write(running, moved[-1])
+            n.draft.writes.write(running, new)
     return moved
 
 

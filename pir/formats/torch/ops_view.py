@@ -37,7 +37,6 @@ def _reshaped(n: Call, x: Value, sizes: list[Size]) -> Value:
 view("view _unsafe_view")(lambda n, x, sizes, /: _reshaped(n, x, sizes))
 view("reshape", is_viewable)(lambda n, x, sizes, /: _reshaped(n, x, sizes))
 view("view_as reshape_as", is_viewable)(lambda n, x, other, /: _reshaped(n, x, n.b.dims(other)))
-view("ravel", is_viewable)(lambda n, x, /: flatten(n, x))
 view("unsqueeze")(lambda n, x, /, dim: n.b.unsqueeze(x, dim))
 
 
@@ -55,7 +54,7 @@ def view_dtype(n: Call, x: Value, /) -> Value:
     return x if x.dtype == n.declared.dtype else n.b.emit(BitCastOp, x, to=n.declared.dtype)
 
 
-@view("flatten", is_viewable)
+@view("flatten ravel", is_viewable)
 def flatten(n: Call, x: Value, /, start_dim: int = 0, end_dim: int = -1) -> Value:
     sizes = n.b.dims(x) or [1]
     first, end = n.b.axis(start_dim, len(sizes)), n.b.axis(end_dim, len(sizes)) + 1

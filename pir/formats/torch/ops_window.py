@@ -201,8 +201,8 @@ def average_pool_backward(
     n: Call, g: Value, x: Value, kernel: Ints, stride: Ints, padding: Ints, ceil: bool, pads: bool, divisor: Any, /
 ) -> Value:
     def pool(y: Value, axis: int) -> Value:
-        numbers = [spread(each, 2)[axis] for each in (kernel, stride or kernel, padding)]
-        window = _window(*numbers, 1, 1, ceil)  # type: ignore[call-arg, arg-type]
+        taps, step, width = (spread(each, 2)[axis] for each in (kernel, stride or kernel, padding))
+        window = _window(taps, step, width, 1, 1, ceil)
         return windows.sum_pool(n.b, y, window) if divisor else windows.average_pool(n.b, y, window, pads)
 
     return _spread_back(n, g, x, pool) / (divisor or 1)
@@ -288,7 +288,7 @@ def grid_sample(n: Call, x: Value, grid: Value, interpolation: int, padding: int
 @rule("affine_grid_generator")
 def affine_grid(n: Call, theta: Value, size: list[Size], align_corners: bool, /) -> Value:
     b, sizes = n.b, size[2:]
-    lines = []
+    lines: list[Value] = []
     for axis, count in enumerate(sizes):
         line = n.cast(2 * b.arange(count) + 1 - count) / n.cast(b.maximum(count - int(align_corners), 1))
         lines.insert(0, b.broadcast_to(along(b, line, axis, len(sizes)), sizes))

@@ -33,10 +33,12 @@ def port(spec: Spec, x: Name) -> Port:
     return Port(spec.name or x.name, shape + (2,) * x.declared.is_complex, x.declared.dtype, False)
 
 
-def _guards_names(path: tuple[str | int, ...]) -> list[str]:
+def _guards_names(position: int, path: tuple[str | int, ...]) -> list[str]:
     """What a guard may call an input. To the signature, the items of `*args` are args_0, args_1, ..."""
     stem, _, number = str(path[0]).rpartition("_")
-    paths = [path, (stem, int(number), *path[1:])] if number.isdecimal() and len(number) < 9 else [path]
+    paths = [path, ("flat_args", position)]
+    if number.isdecimal() and len(number) < 9:
+        paths.append((stem, int(number), *path[1:]))
     return ["L" + "".join(f"[{key!r}]" for key in keys) for keys in paths]
 
 
@@ -52,12 +54,12 @@ class Signature:
 
     def inputs(self) -> list[Any]:
         """What the graph takes."""
-        paths, items = iter(self.document.paths), []
+        paths, items = enumerate(self.document.paths), []
         for spec, x in zip(self.document.inputs, self.document.graph.inputs, strict=True):
             if spec.kind in _STORED and isinstance(x, Name):
                 items.append(self._weight(spec, x))
             elif spec.kind in ("user_input", "constant_input"):
-                names = _guards_names(next(paths, ("",)))
+                names = _guards_names(*next(paths, (-1, ("",))))
                 items.append(self._input(port(spec, x), x, names) if isinstance(x, Name) else x)
             else:
                 raise LoadError(f"the input {spec.name!r} is a {spec.kind}, which pir cannot take")

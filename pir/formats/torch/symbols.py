@@ -32,20 +32,21 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.And: operator.and_,
     ast.Or: operator.or_,
 }
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FORMULAS: dict[str, Callable[..., Any]] = {
     "Integer": lambda b, x: x,
     "Add": lambda b, *xs: sum(xs[1:], xs[0]),
     "Mul": lambda b, *xs: math.prod(xs[1:], start=xs[0]),
     "Pow": lambda b, x, y: b.value(x) ** y,
+    "FloorDiv CleanDiv": lambda b, x, y: x // y,
+    "Mod PythonMod": lambda b, x, y: x % y,
+    "Max max sym_max": lambda b, *xs: functools.reduce(functools.partial(at_least, b), xs),
+    "Min min sym_min": lambda b, *xs: functools.reduce(functools.partial(at_most, b), xs),
     "sym_float": lambda b, x: b.value(x).astype("float64"),
     "trunc": lambda b, x: b.value(x).astype("int64"),
     "floor": lambda b, x: b.floor(x).astype("int64"),
     "ceil": lambda b, x: b.ceil(x).astype("int64"),
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda b, x, y: x // y),
-    **dict.fromkeys(("Mod", "PythonMod"), lambda b, x, y: x % y),
-    **dict.fromkeys(("Max", "max", "sym_max"), lambda b, *xs: functools.reduce(functools.partial(at_least, b), xs)),
-    **dict.fromkeys(("Min", "min", "sym_min"), lambda b, *xs: functools.reduce(functools.partial(at_most, b), xs)),
 }
+_FUNCTIONS = {name: formula for names, formula in _FORMULAS.items() for name in names.split()}
 
 
 class Unreadable(LoadError):
