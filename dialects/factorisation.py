@@ -79,6 +79,8 @@ class FactoringOp(CompositeOp):
             if (same := own == other) is not True:
                 a = b.check(a, same, "a matrix is not square, or does not suit its right-hand side")
         a, *sides = (b.refine(x, [*result.shape[:-1], x.shape[-1]]) for x in (a, *sides))
+        if result.shape[-2] == 0:  # a loop's body could not be built
+            return b.broadcast_to(a.sum(), b.dims(sides[0] if sides else a))
         return self.by_rows(b, rows, a, *sides)
 
     def by_rows(self, b: Builder, rows: Size, *operands: Any, **_: Any) -> Value:

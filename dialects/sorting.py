@@ -88,6 +88,8 @@ class SuppressOp(CompositeOp):
         count = b.dim(low, 0)
         low, high = b.refine(low, [None, 2]), b.refine(high, [None, 2])
         high = b.check(high, b.dim(high, 0) == count, "the corners are not both [count, 2]")
+        if 0 in (low.shape[0], high.shape[0]):  # a loop's body could not be built
+            return high.any(1)
         area, each = (high - low).prod(1), b.arange(count)
 
         def keep_best(found: Value, alive: Value, kept: Value) -> list[Value]:

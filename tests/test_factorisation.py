@@ -164,4 +164,6 @@ def test_on_a_gpu(gpu):  # noqa: F811
 
     arrays = system(5)
     assert_matches(run(program_of(three, arrays, True), arrays, 0, "cuda"), three(**arrays))
+    arrays = system(0)
+    assert_matches(run(program_of(each, arrays), arrays, 0, "cuda"), each(**arrays))
     assert_not_stretched(0, "cuda")

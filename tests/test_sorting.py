@@ -118,6 +118,13 @@ def test_suppression(level, dtype):
         assert_matches(exe.run(given), [suppressed(**given)])
 
 
+def test_no_boxes(level):
+    b = pir.Builder()
+    boxes = b.input("boxes", "float32", [0, 2])
+    program = b.build(op("suppress")(b, boxes, boxes, np.float32(0.5), 3))
+    assert_matches(run(program, {"boxes": np.zeros((0, 2), "float32")}, level), [np.zeros(0, bool)])
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_on_a_gpu(gpu):  # noqa: F811
     b, rows = pir.Builder(), rows_of("float32", 40)
