@@ -93,3 +93,48 @@ pir.program version 1 (%residual: tensor<65536xf32>) {
   %y = pir.add %sum, %c
   pir.return %y
 }
+
+// -----
+
+// A residual waits as bytes, and is decoded in the kernel of the product that it is added to.
+// CHECK-LABEL: (%bytes:
+// CHECK:      %q = pir.fused
+// CHECK:        pir.yield
+// CHECK-NEXT: } : tensor<64x64xui8>
+// CHECK-NEXT: %y = pir.fused
+// CHECK-NEXT:   pir.cast
+// CHECK-NEXT:   pir.integer_matmul
+pir.program version 1 (%bytes: tensor<64x64xui8>, %w: tensor<64x64xi8>) {
+  %first = pir.integer_matmul %bytes, %w
+  %q = pir.cast %first {to = ui8}
+  %residual = pir.cast %q {to = i32}
+  %second = pir.integer_matmul %q, %w
+  %y = pir.add %second, %residual
+  pir.return %y
+}
+
+// -----
+
+// A product's kernel takes in no operand that is as large as what it is made from.
+// CHECK-LABEL: (%floats:
+// CHECK-NEXT: %residual = pir.exp
+// CHECK-NEXT: %y = pir.fused
+pir.program version 1 (%floats: tensor<64x64xf32>) {
+  %residual = pir.exp %floats
+  %product = pir.matmul %floats, %floats
+  %y = pir.add %product, %residual
+  pir.return %y
+}
+
+// -----
+
+// Two windows that shrink a dynamic axis alike are known to give one size, so their sum joins the convolution.
+// CHECK-LABEL: (%image:
+// CHECK-NEXT: %sums = pir.sum_pool
+// CHECK-NEXT: %y = pir.fused
+pir.program version 1 (%image: tensor<1x4x?xf32>, %filters: tensor<4x4x3xf32>) {
+  %sums = pir.sum_pool %image {kernel = [1], strides = [2]}
+  %features = pir.conv %image, %filters {strides = [2], pads = [1, 1]}
+  %y = pir.add %features, %sums
+  pir.return %y
+}

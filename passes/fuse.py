@@ -4,7 +4,8 @@ A group works over one *domain*, a shape. It is one of:
 
 - elementwise ops on the domain, and reductions of it along one set of axes, with elementwise ops on the reduced rows:
   this covers softmax and layer norm;
-- a matmul or a convolution, followed by elementwise ops such as a bias and an activation;
+- a matmul or a convolution, followed by elementwise ops such as a bias and an activation, and by those that
+  decode or spread out their other operands;
 - elementwise ops followed by a pad, which then write straight into the padded result.
 
 Slices, transposes and broadcasts need no fusing: they are views, and kernels read through their strides.
@@ -12,6 +13,7 @@ Slices, transposes and broadcasts need no fusing: they are views, and kernels re
 
 from __future__ import annotations
 
+import bisect
 import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -22,17 +24,19 @@ from pir.dialects.base import Ints, Op, ops_of
 from pir.dialects.constant import ConstantOp, is_literal
 from pir.dialects.control import YieldOp, blocks_under, has_effects, reads
 from pir.dialects.conv import ConvOp
-from pir.dialects.elementwise import ElementwiseOp
+from pir.dialects.elementwise import CastOp, ElementwiseOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.names import set_name
 from pir.dialects.program import Module
-from pir.dialects.quantised import NARROW_PRODUCTS
+from pir.dialects.quantised import I8, NARROW_PRODUCTS, U8
 from pir.dialects.reduce import ReduceOp, reduced_shape
 from pir.dialects.sizes import Size, known
 from pir.dialects.slicing import PadOp
+from pir.dialects.types import type_of
 from pir.passes.base import DevicePass
 from pir.passes.cost import SMALL, allocates, estimated_bytes
+from pir.passes.rewrite import ancestor_in
 from pir.passes.symbolic import Shapes, same_shape, same_size
 
 MOST_OPS, MOST_INPUTS = 96, 24
@@ -87,6 +91,15 @@ class _Group:
         inside = {*self.ops, also_inside}
         return [op.result for op in self.ops if any(use.operation not in inside for use in op.result.uses)]
 
+    def widens(self) -> bool:
+        """Whether it only works elementwise, and gives more than it reads: it decodes bytes, or spreads out vectors."""
+        plain = self.domain is not None and not (self.anchored or self.axes)
+        return plain and 2 * sum(map(estimated_bytes, self.inputs())) < estimated_bytes(self.ops[-1].result)
+
+
+def _widens_bytes(op: Op) -> bool:
+    return isinstance(op, CastOp) and type_of(op.operands[0]).dtype in (I8, U8) and op.to.itemsize > 1
+
 
 def _is_inlined(value: SSAValue) -> bool:
     """Whether a kernel has this operand in its code."""
@@ -98,6 +111,8 @@ class _BlockFusion:
         self.block, self.shapes, self.supports = block, shapes, supports
         self.groups: dict[Op, _Group] = {}
         self.position: dict[Op, int] = {}
+        self.anchors: list[int] = []
+        """The positions of the products."""
         self.last_allocation = -1
         """The position of the latest op that makes a large tensor and will not vanish into a later kernel."""
         self.last_effect = -1
@@ -106,6 +121,7 @@ class _BlockFusion:
     def run(self) -> None:
         ops = ops_of(self.block)
         self.position = {op: index for index, op in enumerate(ops)}
+        self.anchors = [index for index, op in enumerate(ops) if isinstance(op, ANCHORS)]
         for op in ops:
             self.visit(op)
         groups = list(dict.fromkeys(group.current for group in self.groups.values()))
@@ -126,6 +142,8 @@ class _BlockFusion:
             group.anchored = isinstance(op, ANCHORS)
             group.axes = op.axes if isinstance(op, ReduceOp) else ()
             group.domain = self.shapes[op.operands[0] if isinstance(op, ReduceOp | PadOp) else op.result]
+            if any(producer.anchored for producer in producers):
+                producers.sort(key=_Group.widens)  # an anchor joins only a lone op, so it goes before those
             for producer in () if group.anchored else producers:
                 if self.may_merge(producer, group, op) and not self.would_cycle(producer, group):
                     self.merge(producer, group)
@@ -141,7 +159,11 @@ class _BlockFusion:
             return False
         if producer.last < self.last_effect or (producer.axes and group.axes and producer.axes != group.axes):
             return False
-        if group.anchored or (producer.anchored and (len(group.ops) > 1 or not isinstance(op, ElementwiseOp))):
+        if producer.anchored and (len(group.ops) > 1 or not isinstance(op, ElementwiseOp)):
+            return False
+        if group.anchored and not (producer.widens() and not producer.outputs(also_inside=op)):
+            return False
+        if self.decodes_too_soon(producer, op):
             return False
         made = set(producer.ops)
         inputs = group.inputs()
@@ -156,13 +178,24 @@ class _BlockFusion:
             )
         return self.domains_agree(producer, group, op) and not self.would_hold_more(producer)
 
+    def decodes_too_soon(self, producer: _Group, op: Op) -> bool:
+        """Whether `op` starts to decode bytes for a reader that comes after another product. They wait as bytes."""
+        if not _widens_bytes(op):
+            return False
+        while isinstance(user := op.result.get_user_of_unique_use(), ElementwiseOp) and user.parent is self.block:
+            if not all(v is op.result or is_literal(v) or estimated_bytes(v) <= SMALL for v in user.operands):
+                break
+            op = user
+        last = max((self.position[ancestor_in(self.block, use.operation)] for use in op.result.uses), default=0)
+        return bisect.bisect_right(self.anchors, producer.last) < bisect.bisect_left(self.anchors, last)
+
     def domains_agree(self, producer: _Group, group: _Group, op: Op) -> bool:
         assert producer.domain is not None and group.domain is not None
         if same_shape(producer.domain, group.domain):
             return True
         if producer.axes:
             return len(group.ops) == 1 and not group.axes and same_shape(group.domain, self.row(producer))
-        if producer.anchored or len(producer.domain) != len(group.domain):
+        if producer.anchored or group.anchored or len(producer.domain) != len(group.domain):
             return False
         # Dynamic sizes may differ by broadcasting. That is harmless for values that stay inside the kernel.
         pairs = zip(producer.domain, group.domain, strict=True)
@@ -203,7 +236,7 @@ class _BlockFusion:
         if producer.axes:
             group.domain = producer.domain
         group.ops = sorted(producer.ops + group.ops, key=self.position.__getitem__)
-        group.axes, group.anchored = group.axes or producer.axes, producer.anchored
+        group.axes, group.anchored = group.axes or producer.axes, group.anchored or producer.anchored
         producer.merged_into = group
         group.users = {user.current for user in group.users | producer.users} - {group}
 

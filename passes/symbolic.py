@@ -13,10 +13,14 @@ from xdsl.ir import Block, SSAValue
 
 from pir.dialects.base import Op, TensorOp, ops_of, static_size
 from pir.dialects.control import IfOp, ProgramOp, is_control, terminator
+from pir.dialects.conv import ConvOp
 from pir.dialects.internal import FusedOp, PauseOp
+from pir.dialects.pool import PoolOp
+from pir.dialects.quantised import NarrowConvOp
 from pir.dialects.shape import DimOp
 from pir.dialects.sizes import UNKNOWN, Size, Sizes, Spec, Unknown, known
 from pir.dialects.types import SIZE, TensorType, type_of
+from pir.dialects.window import Window
 from pir.errors import PirError
 
 
@@ -110,6 +114,18 @@ class Shapes(Sizes):
         operands: list[Any] = [Spec(self._shapes[v], type_of(v).dtype) for v in tensors]
         operands += [self._numbers[v] if v in self._numbers else static_size(v) for v in sizes if type_of(v) == SIZE]
         try:
-            return [spec.shape for spec in op.specs(self, operands)]
+            shapes: list[Sequence[Size]] = [spec.shape for spec in op.specs(self, operands)]
         except PirError:
             return []  # the op fails if it ever runs
+        if isinstance(op, ConvOp | NarrowConvOp) or (isinstance(op, PoolOp) and not op.ceil):
+            window = op.window(operands[0], op.kernel if isinstance(op, PoolOp) else operands[1].shape[2:])
+            return [self._under(window, operands[0].shape, shapes[0])]
+        return shapes
+
+    def _under(self, window: Window, image: Sequence[Size], found: Sequence[Size]) -> list[Size]:
+        """Windows that lose as much of an axis, and take the same steps along it, give the same size."""
+        shape = list(found)
+        for axis, (taps, stride, dilation, before, after) in enumerate(zip(*window[:5], strict=True), 2):
+            if shape[axis] is UNKNOWN and isinstance(image[axis], Symbol):
+                shape[axis] = self._symbol([(image[axis].parts, (taps - 1) * dilation - before - after, stride)])
+        return shape

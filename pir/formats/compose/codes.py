@@ -18,6 +18,7 @@ from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import F32, DType
 from pir.dialects.value import Value
 from pir.dtypes import is_half
+from pir.formats.compose.sharing import SharingBuilder
 from pir.formats.compose.sizes import move_axis
 
 MOST_STEPS = 32
@@ -137,8 +138,12 @@ def saturated(b: Builder, x: Value, zero: Value | None, dtype: DType, bits: int 
     return b.clip(shifted, low, low + count - 1).astype(dtype)
 
 
-def dynamically_quantised(b: Builder, x: Value) -> Quantised:
+def dynamically_quantised(b: SharingBuilder, x: Value) -> Quantised:
     """`x` in bytes that span its own range, which is widened to hold 0."""
+    return b.shared_result(("bytes", x.ssa), lambda: _in_own_range(b, x))
+
+
+def _in_own_range(b: Builder, x: Value) -> Quantised:
     lows, highs = x, x
     if x.rank:  # rows first, which the kernel that makes `x` can often do
         lows, highs = x.min(-1, keepdims=True), x.max(-1, keepdims=True)

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from pir.dialects.builder import Builder
 from pir.dialects.quantised import I8, U8, BlockMatMulOp, IntegerConvOp, IntegerMatMulOp
 from pir.dialects.types import F32, I32, DType
 from pir.dialects.value import Value
 from pir.formats.compose import windows
 from pir.formats.compose.codes import Quantised, centred, is_constant, zero_point
+from pir.formats.compose.sharing import SharingBuilder
 from pir.formats.compose.sizes import move_axis
 
 BYTES = (I8, U8)
@@ -32,14 +32,15 @@ def _other_sign(dtype: DType) -> DType:
     return U8 if dtype == I8 else I8
 
 
-def _flipped(b: Builder, codes: Value, zero: Value | None) -> Codes:
+def _flipped(b: SharingBuilder, codes: Value, zero: Value | None) -> Codes:
     """The same numbers in bytes of the other sign."""
     dtype = _other_sign(codes.dtype)
     top = b.constant(np.array(128, U8).view(dtype))
-    return codes.astype(dtype) ^ top, top if zero is None else zero_point(b, zero.astype(dtype) ^ top)
+    flipped = b.shared_result(("flipped", codes.ssa), lambda: codes.astype(dtype) ^ top)
+    return flipped, top if zero is None else zero_point(b, zero.astype(dtype) ^ top)
 
 
-def _paired(b: Builder, x: Codes, y: Codes) -> tuple[Codes, Codes]:
+def _paired(b: SharingBuilder, x: Codes, y: Codes) -> tuple[Codes, Codes]:
     """One of each sign. A weight stays as it is."""
     for codes, zero in (x, y):
         if codes.dtype not in BYTES:
@@ -51,25 +52,27 @@ def _paired(b: Builder, x: Codes, y: Codes) -> tuple[Codes, Codes]:
     return (x, _flipped(b, *y)) if is_constant(x[0]) and not is_constant(y[0]) else (_flipped(b, *x), y)
 
 
-def _column_sums(b: Builder, codes: Value) -> Value:
+def _column_sums(b: SharingBuilder, codes: Value) -> Value:
     """Those of a weight are a product with ones, which folds without widening the weight."""
     if codes.size is None or not is_constant(codes):
         return codes.astype(I32).sum(-2, keepdims=True)
     return b.emit(IntegerMatMulOp, np.ones((1, b.dims(codes)[-2]), _other_sign(codes.dtype)), codes)
 
 
-def _row_sums(b: Builder, codes: Value) -> Value:
-    return _column_sums(b, codes.mT).mT if is_constant(codes) else codes.astype(I32).sum(-1, keepdims=True)
+def _row_sums(b: SharingBuilder, codes: Value) -> Value:
+    if is_constant(codes):
+        return _column_sums(b, codes.mT).mT
+    return b.shared_result(("row sums", codes.ssa), lambda: codes.astype(I32).sum(-1, keepdims=True))
 
 
-def _weight_term(b: Builder, sums: Value, count: Any, zero: Value | None, other_zero: Value) -> Value:
+def _weight_term(b: SharingBuilder, sums: Value, count: Any, zero: Value | None, other_zero: Value) -> Value:
     """`a * sum(w - c)`, from `sum(w)` over `count` terms."""
     if zero is not None:
         sums = sums - zero.astype(I32) * b.value(count).astype(I32)
     return sums * other_zero.astype(I32)
 
 
-def integer_matmul(b: Builder, left: Codes, right: Codes) -> Value:
+def integer_matmul(b: SharingBuilder, left: Codes, right: Codes) -> Value:
     """The exact int32 product. The zero points may differ for each row on the left, and each column on the right."""
     if right[0].rank == 1:
         return b.squeeze(integer_matmul(b, left, (right[0][:, None], right[1])), -1)
@@ -88,12 +91,12 @@ def _less(total: Value, terms: list[Value]) -> Value:
     return total
 
 
-def _per_filter(b: Builder, x: Value) -> Value:
+def _per_filter(b: SharingBuilder, x: Value) -> Value:
     """What broadcasts against filters, made to broadcast against their results."""
     return move_axis(b, x, 0, 1) if x.rank else x
 
 
-def _window_sums(b: Builder, x: Value, filters: Value, window: windows.Window, groups: int) -> Value:
+def _window_sums(b: SharingBuilder, x: Value, filters: Value, window: windows.Window, groups: int) -> Value:
     """What filters of ones would give."""
     if groups == 1:
         return windows.sum_pool(b, x.sum(1, keepdims=True), window)
@@ -107,7 +110,7 @@ def _is_small_depthwise(filters: Value, groups: int) -> bool:
     return groups > 1 and filters.shape[:2] == (groups, 1) and (filters.size or 0) <= groups * EXACT_TERMS
 
 
-def integer_conv(b: Builder, image: Codes, weight: Codes, window: windows.Window, groups: int = 1) -> Value:
+def integer_conv(b: SharingBuilder, image: Codes, weight: Codes, window: windows.Window, groups: int = 1) -> Value:
     """The exact int32 convolution. The image has one zero point, and the filters may have one each."""
     (x, x_zero), (filters, zero) = _paired(b, image, weight)
     if _is_small_depthwise(filters, groups):  # there are no channels for a dot product to run along
@@ -129,7 +132,7 @@ def _is_bytes(x: Quantised, *uniform: int) -> bool:
     return x.codes.dtype in BYTES and not (x.block or x.packed) and x.is_uniform(*uniform)
 
 
-def rescaled_matmul(b: Builder, x: Quantised, y: Quantised) -> Value:
+def rescaled_matmul(b: SharingBuilder, x: Quantised, y: Quantised) -> Value:
     """The product of the decoded operands, in float32, by way of the exact product of their codes."""
     factor = x.scale.astype(F32) * y.scale.astype(F32)
     if factor.rank and min(x.codes.rank, y.codes.rank) == 1:
@@ -137,7 +140,7 @@ def rescaled_matmul(b: Builder, x: Quantised, y: Quantised) -> Value:
     return integer_matmul(b, (x.codes, x.zero), (y.codes, y.zero)).astype(F32) * factor
 
 
-def matmul(b: Builder, x: Value, y: Value, left: Quantised | None, right: Quantised | None) -> Value:
+def matmul(b: SharingBuilder, x: Value, y: Value, left: Quantised | None, right: Quantised | None) -> Value:
     """`x @ y`, where `left` and `right` are what these were decoded from. Nothing is rounded."""
     if x.dtype == F32:
         if left and right and _is_bytes(left, -1) and _is_bytes(right, -min(2, y.rank)):
@@ -158,7 +161,7 @@ def _has_blocks(w: Quantised) -> bool:
     return w.axis == 1 if w.block else w.is_uniform(1)
 
 
-def block_matmul(b: Builder, x: Value, w: Quantised) -> Value:
+def block_matmul(b: SharingBuilder, x: Value, w: Quantised) -> Value:
     """`x @ w.T`, on views of the weight. A last block that is shorter than the others is a product of its own."""
     (columns, depth), zero = b.dims(w.codes), w.zero
     data, bits, _, offset = w.packed or (w.codes, 8, 1, 0)
@@ -179,7 +182,7 @@ def block_matmul(b: Builder, x: Value, w: Quantised) -> Value:
 
 
 def packed_matmul(
-    b: Builder, x: Value, codes: Value, scales: Value, zeros: Value | None, bits: int, rounded: bool = False
+    b: SharingBuilder, x: Value, codes: Value, scales: Value, zeros: Value | None, bits: int, rounded: bool = False
 ) -> Value:
     """`pir.block_matmul`, of a vector too."""
     if x.rank == 1:
@@ -189,7 +192,7 @@ def packed_matmul(
 
 
 def conv(
-    b: Builder,
+    b: SharingBuilder,
     x: Value,
     filters: Value,
     window: windows.Window,

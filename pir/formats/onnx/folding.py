@@ -9,17 +9,17 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from pir.dialects.base import Op, TensorOp
-from pir.dialects.builder import Builder
 from pir.dialects.logic import EqualOp
 from pir.dialects.shape import DimOp, ReshapeOp, SqueezeOp, TransposeOp, UnsqueezeOp
 from pir.dialects.slicing import SHAPE_VECTOR, ConcatOp, SliceOp
 from pir.dialects.types import I64, SIZE, TensorType
 from pir.dialects.value import Value
+from pir.formats.compose.sharing import SharingBuilder
 
 _MOVES = (ConcatOp, ReshapeOp, SliceOp, SqueezeOp, TransposeOp, UnsqueezeOp)
 
 
-class FoldingBuilder(Builder):
+class FoldingBuilder(SharingBuilder):
     """Simplifies each op, and builds an op on sizes only once: making an op costs far more than looking it up."""
 
     def __init__(self) -> None:
