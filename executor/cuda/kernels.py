@@ -13,6 +13,7 @@ from pir.dialects.index import GatherOp, ScatterOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.pool import ArgMaxPoolOp, PoolOp
+from pir.dialects.quantised import NARROW_PRODUCTS
 from pir.dialects.reduce import ArgExtremeOp, CumSumOp, ReduceOp
 from pir.dialects.shape import IotaOp
 from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
@@ -31,11 +32,12 @@ def _single(record: Callable[..., None]) -> Callable[[Op], Recorder]:
     return lambda op: lambda calls, outs, operands: record(calls, op, *outs, *operands)
 
 
-def _product(calls: CallList, op: Op, out: Layout, a: Layout, b: Layout) -> None:
-    record_product(calls, op, Epilogue.storing(out), a, b)
+def _product(calls: CallList, op: Op, out: Layout, *factors: Layout) -> None:
+    record_product(calls, op, Epilogue.storing(out), *factors)
 
 
 KERNELS: dict[type, Callable[[Op], Recorder]] = {
+    **dict.fromkeys(NARROW_PRODUCTS, _single(_product)),
     ArgExtremeOp: _single(moves.arg_extreme),
     ArgMaxPoolOp: _single(windows.argmax_pool),
     BitCastOp: _single(moves.bitcast),

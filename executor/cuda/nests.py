@@ -10,10 +10,12 @@ from xdsl.ir import SSAValue
 from pir.dialects.base import Op
 from pir.dialects.constant import ConstantOp
 from pir.dialects.conv import ConvOp
+from pir.dialects.quantised import BlockMatMulOp, NarrowConvOp
 from pir.dialects.reduce import ReduceOp
 from pir.dialects.sizes import Sizes
 from pir.dialects.types import tensor_type
 from pir.executor.compile.nest import Nest
+from pir.executor.cuda.blocks import block_matmul
 from pir.executor.cuda.calls import CallList
 from pir.executor.cuda.layout import ZERO, Layout
 from pir.executor.cuda.matmul import Epilogue, matmul
@@ -23,11 +25,13 @@ from pir.executor.cuda.source import Code
 from pir.executor.cuda.windows import conv
 
 
-def record_product(calls: CallList, op: Op, epilogue: Epilogue, a: Layout, b: Layout) -> None:
-    if isinstance(op, ConvOp):
-        conv(calls, op, epilogue, a, b)
+def record_product(calls: CallList, op: Op, epilogue: Epilogue, *factors: Layout) -> None:
+    if isinstance(op, ConvOp | NarrowConvOp):
+        conv(calls, op, epilogue, *factors)
+    elif isinstance(op, BlockMatMulOp):
+        block_matmul(calls, op, epilogue, *factors)
     else:
-        matmul(calls, epilogue, a, b)
+        matmul(calls, epilogue, *factors)
 
 
 class NestKernel:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pir.dialects.base import Ints
 from pir.dialects.conv import ConvFiltersOp, ConvOp, ConvTransposeOp
 from pir.dialects.pool import ArgMaxPoolOp, PoolOp
+from pir.dialects.quantised import NarrowConvOp
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import I64
 from pir.dialects.window import Window
@@ -15,7 +16,7 @@ from pir.dtypes import kind_of
 from pir.errors import MemoryLimitError
 from pir.executor.cuda.calls import CallList
 from pir.executor.cuda.layout import ZERO, Layout, row_major
-from pir.executor.cuda.matmul import SMALL_PRODUCT, Epilogue, matmul, write_sum_of_products
+from pir.executor.cuda.matmul import SMALL_PRODUCT, Epilogue, matmul, sums_of, write_sum_of_products
 from pir.executor.cuda.moves import copy, search
 from pir.executor.cuda.scalars import Term
 from pir.executor.cuda.source import Code
@@ -114,19 +115,20 @@ def _channels_first(x: Layout) -> Layout:
     return x.transposed(1, 0, *range(2, len(x.shape)))
 
 
-def conv(calls: CallList, op: ConvOp, epilogue: Epilogue, image: Layout, filters: Layout) -> None:
+def conv(calls: CallList, op: ConvOp | NarrowConvOp, epilogue: Epilogue, image: Layout, filters: Layout) -> None:
     window, shape, groups = op.window(image, filters.shape[2:]), epilogue.operands[0].shape, op.groups
     depth, each = math.prod(filters.shape[1:]), shape[1] // groups
-    if kind_of(image.dtype) != "f" or each < 4 or math.prod(shape) * depth <= 4 * SMALL_PRODUCT:
+    integers = kind_of(image.dtype) != "f" and image.dtype == filters.dtype
+    if integers or each < 4 or math.prod(shape) * depth <= 4 * SMALL_PRODUCT:
         _direct(
             calls, window, epilogue.each(lambda x: x.split(1, groups)), image.split(1, groups), filters.split(0, groups)
         )
         return
-    weights, top = _matrices(calls, filters, groups, each), calls.top
-    for first, count, row, rows in _pieces(shape, groups * depth, image.dtype.itemsize):
+    weights, sums, top = _matrices(calls, filters, groups, each), sums_of(image.dtype, filters.dtype), calls.top
+    for first, count, row, rows in _pieces(shape, groups * depth, sums.itemsize):
         positions = (rows, *shape[3:])
         columns = _columns(calls, window, image.part(0, first, count), positions, row, groups)
-        product = calls.scratch((groups, each, columns.shape[2]), image.dtype)
+        product = calls.scratch((groups, each, columns.shape[2]), sums)
         matmul(calls, Epilogue.storing(product), weights, columns)
         parts = [x.part(0, first, count).part(2, row, rows) for x in epilogue.operands]
         epilogue._replace(operands=parts).finish(
