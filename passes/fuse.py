@@ -179,13 +179,15 @@ class _BlockFusion:
         return self.domains_agree(producer, group, op) and not self.would_hold_more(producer)
 
     def decodes_too_soon(self, producer: _Group, op: Op) -> bool:
-        """Whether `op` starts to decode bytes for a reader that comes after another product. They wait as bytes."""
+        """Whether `op` starts to decode bytes for a reader that cannot join `producer`. They wait as bytes."""
         if not _widens_bytes(op):
             return False
         while isinstance(user := op.result.get_user_of_unique_use(), ElementwiseOp) and user.parent is self.block:
             if not all(v is op.result or is_literal(v) or estimated_bytes(v) <= SMALL for v in user.operands):
                 break
             op = user
+        if producer.anchored and isinstance(user, ReduceOp):
+            return True
         last = max((self.position[ancestor_in(self.block, use.operation)] for use in op.result.uses), default=0)
         return bisect.bisect_right(self.anchors, producer.last) < bisect.bisect_left(self.anchors, last)
 

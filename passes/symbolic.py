@@ -25,7 +25,7 @@ from pir.errors import PirError
 
 
 class Symbol(Unknown):
-    """A size that is not negative: the broadcast of the sizes in `parts`. Arithmetic on it is `UNKNOWN`."""
+    """A size that is not negative: the broadcast of the sizes in `parts`. Arithmetic that changes it is `UNKNOWN`."""
 
     def __init__(self, parts: frozenset[Hashable]) -> None:
         self.parts = parts
@@ -33,7 +33,11 @@ class Symbol(Unknown):
     def _absorb(self, *_: Any) -> Any:
         return UNKNOWN
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _absorb
+    def __add__(self, other: Any) -> Any:
+        return self if known(other) and other == 0 else UNKNOWN
+
+    __radd__ = __add__
+    __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _absorb
     __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __lt__ = __le__ = __gt__ = __ge__ = _absorb
     __hash__ = object.__hash__
 

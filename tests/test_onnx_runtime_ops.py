@@ -143,6 +143,9 @@ def test_matmul_n_bits_rounds_only_at_accuracy_level_4(level):
     for zeros, accuracy in [(None, 4), ("packed", 4), ("float", 4), ("float", 0), (None, 1)]:
         weight, settings = n_bits(4, 32, 96, zeros)
         check("MatMulNBits", [100 * normal(3, 96), *weight], level=level, accuracy_level=accuracy, **settings)
+    for bits, block, depth in [(8, 16, 48), (8, 64, 100), (4, 128, 200), (2, 64, 128), (2, 16, 64)][: 5 - 2 * level]:
+        weight, settings = n_bits(bits, block, depth, "packed")
+        check("MatMulNBits", [100 * normal(3, depth), *weight], level=level, accuracy_level=4, **settings)
 
 
 def test_matmul_n_bits_of_a_vector_with_flat_scales_and_of_no_weight():
@@ -184,6 +187,25 @@ def test_integer_products(x_dtype, dtype, columns):
     bias, output = integers(np.int32, 12, low=-999, high=999), [np.float32(0.3), middle(x_dtype, -5)]
     check("QGemm", [x[0], x_scale, x_zero, w, factor, zero], alpha=0.5)
     check("QGemm", [x[0].T, x_scale, x_zero, w.T, factor, zero, bias, *output], transA=1, transB=1)
+
+
+@BYTES
+def test_quantised_attention(dtype):
+    layer = [integers(np.uint8, 2, 5, 8), weights(dtype, 8, 24), normal(24), scales()]
+    check("QAttention", [*layer, scales() / 2], num_heads=2, unidirectional=1)
+    zeros = [middle(np.uint8, 9), weights(dtype, 24)]
+    check("QAttention", [*layer, scales(24) / 2, np.int32([5, 3]), *zeros], num_heads=2)
+    check("QAttention", [*layer, scales(24) / 2, None, *zeros, normal(2, 2, 2, 3, 4)], 2, num_heads=2, unidirectional=1)
+
+
+@pytest.mark.parametrize("segmented", [False, True])
+def test_quantised_embedding_norm(segmented):
+    ids, segments = (integers(np.int32, 2, 5, low=0, high=high) for high in (10, 1))
+    tables = [integers(np.uint8, *shape, seed=i) for i, shape in enumerate([(11, 8), (7, 8), (2, 8), (8,), (8,)])]
+    parameters = [*scales(5), *integers(np.uint8, 5)]
+    inputs = [ids, segments, *tables, np.int32([[1, 1, 1, 0, 0], [1] * 5]), *parameters]
+    given = [x if segmented or i not in (1, 4, 10, 15) else None for i, x in enumerate(inputs)]
+    check("QEmbedLayerNormalization", given, 2, epsilon=1e-5)
 
 
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])

@@ -82,5 +82,10 @@ class Node:
             return self.decoded(source.transposed(self.b, perm))
         return narrow_like(self.b.transpose(x, perm), x)
 
+    def gathered(self, x: Value, indices: Value, axis: int = 0) -> Value:
+        if source := self.quantised(x):
+            return self.decoded(source.gathered(self.b, indices, axis))
+        return self.b.gather(x, [indices], axis)
+
     def matmul(self, x: Value, y: Value) -> Value:
         return quantised.matmul(self.b, x, y, self.quantised(x), self.quantised(y))

@@ -18,8 +18,7 @@ from pir.formats.onnx.rules import choice, rule
 
 @rule("Gather", float16="exact")
 def gather(n: Node, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    source = n.quantised(x)
-    return n.decoded(source.gathered(n.b, indices, axis)) if source else n.b.gather(x, [indices], axis)
+    return n.gathered(x, indices, axis)
 
 
 @rule("GatherElements", float16="exact")

@@ -103,7 +103,7 @@ def embed_norm(
 
     def rows(table: Value, indices: Value) -> Value:
         indices = require(b, indices, indices >= 0, "an id is negative")
-        return b.gather(as_stored(table), [indices]).astype(table.dtype)
+        return n.gathered(as_stored(table), indices).astype(table.dtype)
 
     total = rows(words, ids) + rows(positions, b.arange(length) if position_ids is None else position_ids)
     if segments is not None and segment_ids is not None:

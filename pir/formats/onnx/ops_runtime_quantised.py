@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from pir.dialects.quantised import U8
 from pir.dialects.types import F32, I32
@@ -12,9 +13,10 @@ from pir.formats.compose import activations, codes, quantised, windows
 from pir.formats.compose.codes import Packed
 from pir.formats.compose.sizes import move_axis
 from pir.formats.onnx.node import Node
+from pir.formats.onnx.ops_attention import projecting_attention
 from pir.formats.onnx.ops_layers import window_of
 from pir.formats.onnx.ops_quantised import described, matmul_integer, requantised, spread, zero_of
-from pir.formats.onnx.ops_runtime_layers import biased
+from pir.formats.onnx.ops_runtime_layers import biased, embed_norm
 from pir.formats.onnx.rules import MICROSOFT, Ints, refuse, rule
 from pir.formats.onnx.sub_byte import Narrow
 
@@ -57,7 +59,8 @@ def matmul_n_bits(
     else:
         zeros = codes.as_stored(zeros).reshape(N, blocks)
     weight, scales = weight.reshape(N, blocks, block_size * bits // 8), codes.as_stored(scales).reshape(N, blocks)
-    rounded = accuracy_level == 4 and whole  # ONNX Runtime has no integer kernel for zero points that are floats
+    # The level only allows rounding. ONNX Runtime does it where it has an integer kernel.
+    rounded = accuracy_level == 4 and whole and (bits > 2 or 32 <= block_size <= 128)
     return biased(quantised.packed_matmul(b, x, weight, scales, zeros, bits, rounded), bias)
 
 
@@ -144,6 +147,55 @@ def qgemm(
     return codes.saturated(
         n.b, total.astype(F32) * (factor / n.scalar(scale)), zero_of(n, zero, total, None), zero.dtype
     )
+
+
+@rule("QAttention", domain=MICROSOFT)
+def quantised_attention(
+    n: Node,
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    weights_scale: Value,
+    mask_index: Value | None = None,
+    x_zero: Value | None = None,
+    weights_zero: Value | None = None,
+    past: Value | None = None,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: int = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> list[Value]:
+    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    x, weights = _decoded(n, x, x_scale, x_zero), n.decoded(described(n, weights, weights_scale, weights_zero, -1))
+    options: dict[str, Any] = {"mask_filter_value": mask_filter_value, "scale": scale, "unidirectional": unidirectional}
+    return projecting_attention(n, x, weights, bias, mask_index, past, num_heads=num_heads, **options)
+
+
+@rule("QEmbedLayerNormalization", domain=MICROSOFT)
+def quantised_embed_norm(
+    n: Node,
+    ids: Value,
+    segment_ids: Value | None,
+    words: Value,
+    positions: Value,
+    segments: Value | None,
+    scale: Value,
+    shift: Value,
+    mask: Value | None,
+    *parameters: Value | None,
+    epsilon: float = 1e-12,
+) -> list[Value]:
+    """`parameters` has the scale of each of the five weights, and then their zero points."""
+    stored: list[Any] = [words, positions, segments, scale, shift]
+    for i, (x, factor, zero) in enumerate(zip(stored, parameters[:5], parameters[5:], strict=True)):
+        if x is not None and factor is None:
+            raise LoadError(f"input {9 + i} is missing")
+        stored[i] = None if x is None or factor is None else _decoded(n, x, factor, zero)
+    return embed_norm(n, ids, segment_ids, *[*stored, mask], epsilon=epsilon)[:2]
 
 
 def _decoded(n: Node, x: Value, scale: Value, zero: Value | None) -> Value:
