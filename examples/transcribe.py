@@ -70,7 +70,8 @@ def transcriber(encoder: pir.Program, decoder: pir.Program, config: dict[str, An
         given = {"input_ids": ids, "encoder_hidden_states": audio, "use_cache_branch": np.array([cached])}
         results = dict(zip(outputs, decoder(**given, **cache), strict=True))
         fresh = own if cached else own + crossed  # the keys and values of the audio are computed once
-        return results["logits"][0, -1], cache | {n: results[n.replace("past_key_values", "present")] for n in fresh}
+        present = {name: results[name.replace("past_key_values", "present")] for name in fresh}
+        return results["logits"][0, -1], {**cache, **present}
 
     @pir.jit
     def transcribe(samples, language):
