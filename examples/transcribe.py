@@ -45,7 +45,8 @@ def mel_filters(count: int) -> np.ndarray:
 def log_mel(samples, basis, filters):
     """The encoder's input for up to 30 seconds: [1, mels, frames]."""
     padded = np.pad(np.pad(samples, (0, CHUNK - len(samples))), WINDOW // 2, mode="reflect")
-    parts = padded[np.arange(FRAMES)[:, None] * HOP + np.arange(WINDOW)] @ basis
+    frames = padded.reshape(-1, HOP // 2)[2 * np.arange(FRAMES)[:, None] + np.arange(5)]  # a window is five half hops
+    parts = frames.reshape(FRAMES, WINDOW) @ basis
     power = parts[:, : len(filters)] ** 2 + parts[:, len(filters) :] ** 2
     logs = np.log10(np.maximum(power @ filters, 1e-10))
     return ((np.maximum(logs, logs.max() - 8) + 4) / 4).T[None]
