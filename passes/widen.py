@@ -1,6 +1,6 @@
 """Lets products read 16-bit floats and bytes where they lie, so that no weight is ever whole in float32.
 
-    %wide = pir.cast %w {dtype = f32}
+    %wide = pir.cast %w {to = f32}
     %y = pir.matmul %x, %wide
 becomes
     %y = pir.widening_matmul %x, %w

@@ -57,6 +57,17 @@ def test_integer_products_are_exact(features):
         assert_matches(results, [data[name][:rows].astype("i") @ w for _, name, w in expected])
 
 
+@pytest.mark.parametrize("dtype", ["int32", "uint64"])
+def test_products_of_wide_integers_are_native_and_wrap(dtype):
+    b = pir.Builder()
+    x, y = (b.input(name, dtype, [None, None]) for name in "xy")
+    exe = checked(b.build(x @ y.T))
+    for m, k, n in [(20, 300, 70), (1, 33, 40), (3, 2, 3)]:
+        x, y = (rng.integers(0, np.iinfo(dtype).max, (rows, k), dtype) for rows in (m, n))
+        assert_matches(exe.run({"x": x, "y": y}), [x @ y.T])
+    assert not exe.profile({"x": x, "y": y}, repeat=1).not_native
+
+
 def test_integer_products_of_two_inputs():
     b = pir.Builder()
     x, y = b.input("x", "uint8", [2, 1, None, None]), b.input("y", "int8", [3, None, None])

@@ -197,7 +197,7 @@ def _define_tile(f: Function, blocks: Blocks, rows: int) -> None:
                     )
 
                 for term in range(blocks.per_word):
-                    totals = tiles.add_products(f, totals, step(term))
+                    totals = tiles.add_products(totals, step(term))
                 return totals
 
             def some_words(word: Int, totals: Tile) -> Tile:

@@ -28,7 +28,7 @@ from pir.dialects.shape import DimOp, IotaOp, ReshapeOp
 from pir.dialects.sizes import Spec, dense_strides, is_
 from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
 from pir.dialects.sorting import SortingOp, SuppressOp
-from pir.dialects.types import I32, I64, tensor_type
+from pir.dialects.types import F32, F64, I32, I64, tensor_type
 from pir.errors import VerifyError
 from pir.executor.compile.cpu import (
     arrays,
@@ -143,7 +143,7 @@ class OpEmitter(ValueEmitter):
         elif isinstance(op, NarrowMatMulOp):
             products.matmul(self, a, b, shape, epilogue)
         elif isinstance(op, MatMulOp):
-            plain = len(epilogue.nest.ops) == 1 and b.literal not in self.shared.packed
+            plain = len(epilogue.nest.ops) == 1 and a.dtype in (F32, F64) and b.literal not in self.shared.packed
             out = Tensor(epilogue.streams[0].data, tuple(shape), dense_strides(shape), a.dtype)
 
             def not_small() -> None:

@@ -14,6 +14,11 @@ _FLOAT_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "c
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
+def times_plus(x: Val, y: Val, total: Val) -> Val:
+    """A term of a product. For floats it may round only once."""
+    return x.f.intrinsic("fmuladd", x, y, total) if kind_of(x.dtype) == "f" else x * y + total
+
+
 class Lanes:
     """Implements `Scalar` on `lanes` elements at once. An operand of one lane is repeated."""
 

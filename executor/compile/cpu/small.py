@@ -13,6 +13,7 @@ from pir.executor.compile.cpu.emitter import Emitter
 from pir.executor.compile.cpu.loops import Stream
 from pir.executor.compile.cpu.nests import finish_elements
 from pir.executor.compile.cpu.products import Epilogue
+from pir.executor.compile.cpu.scalar import times_plus
 from pir.executor.compile.cpu.tensor import Tensor
 
 SMALL = 8
@@ -45,7 +46,7 @@ def matmul(e: Emitter, a: Tensor, b: Tensor, shape: Sequence[Int], epilogue: Epi
         def multiply(i: Val) -> None:
             def term(k: Val, total: Val) -> Val:
                 line = f.load(factors.at(k * SMALL, size), dtype, SMALL)
-                return f.intrinsic("fmuladd", f.splat(a.moved([i]).load(k), SMALL), line, total)
+                return times_plus(f.splat(a.moved([i]).load(k), SMALL), line, total)
 
             f.store(sums.at(i * SMALL, size), f.loop(0, depth, term, zeros))
 

@@ -37,8 +37,8 @@ from pir.executor.runtime.cpu.host import converts_float16
 MOST_PHASES = 64
 """A transposed convolution is one product for each combination of positions within its strides."""
 
-FLOAT_PRODUCTS = (MatMulOp, conv.ConvOp, conv.ConvTransposeOp, conv.ConvFiltersOp)
-PRODUCTS = (*FLOAT_PRODUCTS, *NARROW_PRODUCTS)
+PLAIN_PRODUCTS = (MatMulOp, conv.ConvOp, conv.ConvTransposeOp, conv.ConvFiltersOp)
+PRODUCTS = (*PLAIN_PRODUCTS, *NARROW_PRODUCTS)
 
 WITH_SCRATCH = (*PRODUCTS, AttentionOp)
 """The ops that share one block of scratch. They are compiled at -O1 too."""
@@ -49,10 +49,11 @@ class KernelRow(NamedTuple):
     accepts: Callable[[Any], bool] = lambda op: True
 
 
-def _is_float_product(op: Op) -> bool:
+def _is_plain_product(op: Op) -> bool:
     result = tensor_type(op.result)
     phases = math.prod(op.strides) if isinstance(op, conv.ConvTransposeOp) else 1
-    return result.dtype in (F32, F64) and len(result.shape) <= MOST_AXES and phases <= MOST_PHASES
+    wide = result.dtype in (F32, F64) or (isinstance(op, MatMulOp) and result.dtype.itemsize >= 4)
+    return wide and len(result.shape) <= MOST_AXES and phases <= MOST_PHASES
 
 
 def _is_narrow_product(op: Op) -> bool:
@@ -69,7 +70,7 @@ def _is_single_or_double(op: Op) -> bool:
 
 KERNELS: dict[type[Op], KernelRow] = {
     **dict.fromkeys((FusedOp, ElementwiseOp, ReduceOp, PoolOp), KernelRow(OpEmitter.nest)),
-    **dict.fromkeys(FLOAT_PRODUCTS, KernelRow(OpEmitter.nest, _is_float_product)),
+    **dict.fromkeys(PLAIN_PRODUCTS, KernelRow(OpEmitter.nest, _is_plain_product)),
     **dict.fromkeys(NARROW_PRODUCTS, KernelRow(OpEmitter.nest, _is_narrow_product)),
     **dict.fromkeys((ArgExtremeOp, CumSumOp), KernelRow(OpEmitter.along_axis)),
     array.ArrayOp: KernelRow(OpEmitter.tensor_array),

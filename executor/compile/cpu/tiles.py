@@ -16,7 +16,7 @@ from pir.executor.compile.cpu.byte_dots import Step, Tile, add_dots
 from pir.executor.compile.cpu.code import PTR, Function, Int, Unit, Val, tree_map
 from pir.executor.compile.cpu.gemm import BLOCK_DEPTH, FEW_ROWS, TILE_ROWS, Axes, Product, Task, panel_width
 from pir.executor.compile.cpu.loops import ceil_div, span
-from pir.executor.compile.cpu.scalar import Lanes
+from pir.executor.compile.cpu.scalar import Lanes, times_plus
 
 THIN = 4
 """Up to this many rows or columns, dot products beat packing B."""
@@ -200,12 +200,12 @@ def prefetch(f: Function, pointer: Val, nbytes: int) -> None:
         f.call("llvm.prefetch.p0", None, pointer.at(offset, 1), *(f.constant(n, I32) for n in (0, 3, 1)))
 
 
-def add_products(f: Function, totals: Tile, step: Step) -> Tile:
-    """One term of floats."""
+def add_products(totals: Tile, step: Step) -> Tile:
+    """One term."""
     columns, new = step.columns(), []
     for index, row in enumerate(totals):
         x = step.row(index)
-        new.append([f.intrinsic("fmuladd", x, y, total) for y, total in zip(columns, row, strict=True)])
+        new.append([times_plus(x, y, total) for y, total in zip(columns, row, strict=True)])
     return new
 
 
@@ -238,9 +238,7 @@ def _define_tile(f: Function, storage: Storage, rows: int) -> None:
                 lambda row: f.splat(f.load(starts[row].at(offset, a_size), dtype), lanes),
             )
             new = (
-                add_products(f, totals, step)
-                if storage.group == 1
-                else add_dots(f, totals, [step], storage.b == np.uint8)
+                add_products(totals, step) if storage.group == 1 else add_dots(f, totals, [step], storage.b == np.uint8)
             )
             return new, line.at(b_step, b_size)
 
@@ -304,7 +302,7 @@ def _define_dots(f: Function, storage: Storage) -> None:
 
         def term(k: Val, width: int, totals: Any) -> Any:
             factor, pairs = f.load(x.at(k, dtype.itemsize), dtype, width), zip(vectors, totals, strict=True)
-            return [f.intrinsic("fmuladd", factor, storage.load(y.at(k, size), width), total) for y, total in pairs]
+            return [times_plus(factor, storage.load(y.at(k, size), width), total) for y, total in pairs]
 
         zeros = [[f.constant(0, dtype, width)] * many for width in (lanes, 1)]
         s = Lanes(f)
