@@ -16,6 +16,7 @@ from pir.errors import MemoryLimitError, RunError
 from pir.executor.options import Options
 from pir.executor.runtime.memory import Memory
 from pir.executor.runtime.pool import CheckedPool, Pool
+from pir.executor.runtime.stash import Stash
 from pir.ownership import size_class
 
 XY = {"x": X, "y": Y}
@@ -278,6 +279,21 @@ exe.run({"n": 4096})
 high = resident()
 print(exe.try_shrink_memory() >> 20, high - before, resident() - before)
 """
+
+
+def test_a_second_run_finds_the_blocks_of_a_long_tape_where_it_left_them(monkeypatch):
+    def orbit(x):
+        for _ in range(1000):
+            x = np.sin(x * np.cos(x))
+        return x
+
+    asked, ask = [], Stash.__call__
+    monkeypatch.setattr(Stash, "__call__", lambda stash, size, origin: asked.append(size) or ask(stash, size, origin))
+    slope = pir.jit(pir.grad(orbit, "x"), threads=1)
+    for _ in range(3):
+        asked.clear()
+        slope(np.ones(8))
+    assert 0 < np.count_nonzero(asked) < 100
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
