@@ -20,6 +20,7 @@ from pir.dialects.types import AnyTensor
 from pir.errors import VerifyError
 
 if TYPE_CHECKING:
+    from pir.dialects.builder import Builder
     from pir.dialects.gradient_builder import GradientBuilder
     from pir.dialects.value import Value
 
@@ -52,6 +53,10 @@ class MatMulOp(TensorOp):
         k.matmul(a, b, product)
         if product is not out:
             k.xp.copyto(out, product, casting="same_kind")
+
+    def simplify(self, b: Builder, x: Value, y: Value) -> Value | None:
+        """An outer product sums nothing, and as a multiplication it can be fused. Gradients of vectors make many."""
+        return x * y if x.shape[-1] == y.shape[-2] == 1 else None
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, y: Value) -> Gradients:
         tall = y.rank == 2 and x.rank > 2  # one tall product, not a matrix for each of the batch and then their sum

@@ -16,6 +16,18 @@ pir.program version 1 (%ieee: tensor<4xf32>) {
 
 // -----
 
+// An outer product is a multiplication. A depth that only the run knows stays a product.
+// CHECK-LABEL: (%column:
+// CHECK:      pir.mul %column, %row
+// CHECK-NEXT: pir.matmul %wide, %row
+pir.program version 1 (%column: tensor<4x1xf32>, %wide: tensor<4x?xf32>, %row: tensor<1x3xf32>) {
+  %outer = pir.matmul %column, %row
+  %inner = pir.matmul %wide, %row
+  pir.return %outer, %inner
+}
+
+// -----
+
 // A type is narrowed, which makes a size constant, which narrows the next type.
 // CHECK-LABEL: (%narrow:
 // CHECK: %y = pir.exp %narrow : tensor<6xf32>
