@@ -33,8 +33,9 @@ def f(x, y, n):
     grid = x[:, None] + y
     ns, ms, rows = [n], [], [x + 1]
     box = {"v": x - y, "n": 0}
+    log = [{"v": x * 3, "n": 1}]
 """
-EVERYTHING = [*ARRAYS, *NUMBERS, *LISTS, "grid", "rows", "box"]
+EVERYTHING = [*ARRAYS, *NUMBERS, *LISTS, "grid", "rows", "box", "log"]
 
 
 def arguments(seed):
@@ -145,6 +146,7 @@ class Writer:
             "rows[0][{at}] = {number}",
             "box['v'] = {array}",
             "box['v'] *= -1",
+            self.r.choice(["log.append(box)", "log.append(dict(box))", "box = log[-1]", "log[0]['n'] += 1"]),
             "box['n'] += int({number})",
         )
 

@@ -194,6 +194,20 @@ def swaps_two_buffers(x):
 
 
 @on(ON_VECTORS)
+def records_in_growing_lists(x):
+    history, pairs = [{"i": -1, "at": (x, x[0])}], []
+    for i in range(len(x)):
+        history.append({"i": i, "at": (history[-1]["at"][0] * 2, x[i])})
+        pairs.append([i, x[i]])
+    return history, pairs, np.array(pairs), x.tolist(), next((i for i, item in pairs if item > 3), None)
+
+
+@on(ON_VECTORS)
+def facts_of_arrays(x):
+    return x.nbytes, x.size, x.shape, x.item(-1), x[None].item(0, 0), math.log(len(x), 2), np.isscalar(x[0])
+
+
+@on(ON_VECTORS)
 def masks_and_rows(x):
     m = x[:, None] * x
     m[m < 0] = 0

@@ -35,6 +35,15 @@ def reads_what_may_have_been_written(x, n):
 
 
 @CASES.append
+def changes_a_record_of_a_growing_list(x, n):
+    record, records = {"n": 0}, []
+    for _ in range(n):
+        records.append(record)
+    record["n"] = 1
+    return records  # may share its memory
+
+
+@CASES.append
 def changes_a_list_outside(x, n):
     SEEN.append(n)  # 'SEEN', from outside the function
 

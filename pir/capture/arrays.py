@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from pir.capture import numbers
 from pir.capture.flow import Flow
+from pir.capture.forms import cells_in, plain_row
 from pir.capture.objects import (
     Array,
     Cell,
     Dict,
-    Either,
     Elements,
     Items,
     List,
@@ -103,6 +103,14 @@ def known(flow: Flow, x: Any) -> Any:
     raise Unknown
 
 
+def is_known(flow: Flow, x: Any) -> bool:
+    try:
+        known(flow, x)
+    except Unknown:
+        return False
+    return True
+
+
 def lowered(flow: Flow, x: Any, other: Callable[[Any], Any]) -> Any:
     """`x` as the builder takes it. `other` gets what is neither numbers nor a container of known length."""
     if isinstance(x, Scalar):
@@ -131,11 +139,18 @@ def column_of(x: Any) -> Value:
     """The tensor array of a list whose length only the run knows."""
     if not isinstance(x, Items):
         raise Refusal(f"this takes arrays and numbers, and not a {class_of(x).__name__}")
-    if x.layout[0] == "tuple":
-        raise Refusal(
-            "a list of tuples whose length only the run knows cannot become an array; keep a list for each part"
-        )
-    return x.columns[0]
+    if x.layout[0] != "tuple":
+        return x.columns[0]
+    b, count = x.columns[0].builder, x.columns[0].builder.length(x.columns[0])
+
+    def row(i: Any) -> Value:
+        return as_value(b, plain_row(x.layout, (column[i] for column in x.columns)))
+
+    def trip(i: Value, rows: Value) -> list[Value]:
+        return [i + 1 < count, i + 1, b.append(rows, row(i))]
+
+    like = row(0)  # for its type only: nothing reads it
+    return b.loop(count > 0, [b.value(0), b.array(like.dtype, like.shape)], trip)[1]
 
 
 def raised(x: Any, make: Callable[[Any], Any], other: Callable[[Any], Any] | None = None) -> Any:
@@ -157,20 +172,6 @@ def raised(x: Any, make: Callable[[Any], Any], other: Callable[[Any], Any] | Non
     return x if is_plain(x) or other is None else other(x)
 
 
-def cells_in(flow: Flow, x: Any) -> Iterator[Cell]:
-    """The cells in `x`, at any depth."""
-    if isinstance(x, Cell):
-        yield x
-    content = flow.read(x) if isinstance(x, List | Dict) else x
-    if isinstance(content, Items):
-        yield content.memory
-    if isinstance(content, Either):
-        content = content.options
-    if isinstance(content, tuple | dict):
-        for item in content.values() if isinstance(content, dict) else content:
-            yield from cells_in(flow, item)
-
-
 def aliases_in(flow: Flow, x: Any) -> set[Cell]:
     return {alias for cell in cells_in(flow, x) if isinstance(cell, Array) for alias in cell.aliases}
 
@@ -185,8 +186,10 @@ def call(flow: Flow, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def call_method(flow: Flow, x: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if name == "item" and not args and not is_plain(x):
-        return _item(flow, x)
+    if name == "item" and not is_plain(x):
+        flat = call(flow, np.ravel, (x,), {}) if len(args) == 1 and is_number(args[0]) else x
+        x = load(flow, flat, args[0] if len(args) == 1 else args) if args else x
+        return x.item() if is_plain(x) else _item(flow, x)
     if name in ("fill", "sort") and isinstance(x, Array):
         return store(flow, x, ..., call(flow, np.sort if name == "sort" else np.full_like, (x, *args), kwargs))
     if (rule := method_for(name)) is None and name not in ("item", "tolist"):
@@ -244,14 +247,15 @@ def _apply(flow: Flow, function: Any, rule: Any, name: str, args: tuple[Any, ...
     growing = [cell for cell in cells_in(flow, operands) if isinstance(cell.content, Items)]
     if not growing:
         return raised(build(flow.b.array_stack), make)
-    column = column_of(flow.read(growing[0]))
+    filled = flow.b.length(flow.read(growing[0]).columns[0]) > 0
     if function in _JOINS and args[:1] == (growing[0],):
-        flow.require(flow.b.length(column) > 0, f"ValueError: np.{name} needs at least one array")
+        flow.require(filled, f"ValueError: np.{name} needs at least one array")
+        column = column_of(flow.read(growing[0]))
         return make(_joined(flow, function, column, *lowered(flow, args[1:], column_of), **kwargs))
     if args[:1] != (growing[0],) or len(growing) > 1:
         raise Refusal(f"np.{name} cannot take a list here whose length only the run knows; pass np.array of it")
     return flow.branch(  # NumPy takes an empty list for a vector of float64
-        flow.b.length(column) > 0,
+        filled,
         lambda: raised(build(flow.b.array_stack), make),
         lambda: _apply(flow, function, rule, name, (List(Elements()), *args[1:]), kwargs),
     )
@@ -345,6 +349,7 @@ def attribute(flow: Flow, x: Any, name: str) -> Any:
     facts: dict[str, Callable[[], Any]] = {
         "dtype": lambda: dtype,
         "itemsize": lambda: dtype.itemsize,
+        "nbytes": lambda: _size(flow, x, dtype.itemsize),
         "ndim": lambda: getattr(x, "ndim", 0),
         "shape": lambda: shape_of(flow, x),
         "size": lambda: _size(flow, x),
@@ -356,7 +361,7 @@ def attribute(flow: Flow, x: Any, name: str) -> Any:
     return facts[name]()
 
 
-def _size(flow: Flow, x: Any) -> Any:
+def _size(flow: Flow, x: Any, unit: int = 1) -> Any:
     sizes = [size.value if isinstance(size, Scalar) else size for size in shape_of(flow, x)]
-    size = functools.reduce(operator.mul, sizes) if sizes else 1
+    size = functools.reduce(operator.mul, sizes, unit)
     return Scalar(size, True) if isinstance(size, Value) else size

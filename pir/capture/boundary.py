@@ -137,7 +137,7 @@ def add_outputs(flow: Flow, x: Any, outputs: list[Value]) -> Rebuild:
         outputs += content.columns
         layout, width = content.layout, len(content.columns)
         return lambda results: [
-            _row(layout, iter(row)) for row in zip(*[next(results) for _ in range(width)], strict=True)
+            forms.plain_row(layout, iter(row)) for row in zip(*[next(results) for _ in range(width)], strict=True)
         ]
     if isinstance(x, Dict):
         entries = {key: add_outputs(flow, item, outputs) for key, item in content.items()}
@@ -146,12 +146,6 @@ def add_outputs(flow: Flow, x: Any, outputs: list[Value]) -> Rebuild:
         cls, items = class_of(x), [add_outputs(flow, item, outputs) for item in content]
         return lambda results: retuple(cls, [item(results) for item in items])
     return lambda results: x
-
-
-def _row(layout: forms.Kind, arrays: Iterator[Any]) -> Any:
-    if layout[0] == "tuple":
-        return retuple(layout[1], [_row(part, arrays) for part in layout[2]])
-    return [next(arrays) for _ in range(1 + (layout[0] == "mixed"))][0]
 
 
 def send(flow: Flow, item: Any, pack: Callable[[Any], Any]) -> bool:
@@ -163,7 +157,7 @@ def send(flow: Flow, item: Any, pack: Callable[[Any], Any]) -> bool:
         flow.b.branch(flow.value(checks), lambda: flow.b.send(values) or [], list)
     handed = flow.frozen(f"what line {flow.place.line} has yielded", "yield a copy")
     handed.pair(
-        alias for cell in arrays.cells_in(flow, item) if not isinstance(cell, Stateful) for alias in cell.aliases
+        alias for cell in forms.cells_in(flow, item) if not isinstance(cell, Stateful) for alias in cell.aliases
     )
     return True
 
@@ -187,7 +181,7 @@ def to_values(flow: Flow, result: Any) -> Any:
         if is_number(x) or is_numpy(x) or isinstance(content, Items):
             values = content.columns if isinstance(content, Items) else [flow.value(x)]
             values = [checked(flow, value) if first and first.pop() else value for value in values]
-            return _row(content.layout, iter(values)) if isinstance(content, Items) else values[0]
+            return forms.plain_row(content.layout, iter(values)) if isinstance(content, Items) else values[0]
         if isinstance(x, Dict):
             return {key: convert(item) for key, item in content.items()}
         return retuple(class_of(x), [*map(convert, content)]) if isinstance(x, List) or is_tuple(x) else x

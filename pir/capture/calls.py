@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import functools
 import inspect
+import math
 import operator
 import sys
 from collections.abc import Callable, Hashable
@@ -121,6 +122,8 @@ def _primitive(t: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dic
     if not callable(function) and not isinstance(function, Method):
         raise TypeError(f"a {class_of(function).__name__} is not callable")
     if isinstance(function, Method):
+        if function.name == "tolist" and not arrays.is_known(t, function.owner):
+            return t.call(prelude.tolist, function.owner)
         return arrays.call_method(t, function.owner, function.name, args, kwargs)
     module, name = _module_of(function), getattr(function, "__name__", type(function).__name__)
     hashable = isinstance(function, Hashable)
@@ -137,6 +140,8 @@ def _primitive(t: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dic
         return _BUILTINS[function](t, *args, **kwargs)
     if hashable and function in arrays.UFUNCS:
         return operators.unary(t, function, *args) if len(args) == 1 else t.binary(function, *args)
+    if function is math.log and len(args) == 2:
+        return t.binary(operator.truediv, *(t.call(function, x) for x in args))
     if module == "math" and not kwargs:
         operands = [t.value(_scalar(t, x)) for x in args]
         return numbers.of_math(t, name, operands, lambda ufunc, xs: _rule(ufunc)(t.b, *xs))
@@ -158,7 +163,7 @@ def _primitive(t: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dic
         )
     if "random" in f"{module} {_module_of(getattr(function, '__self__', None))}":
         raise Refusal(f"{name} would give the same numbers in every call; draw them with pir.random, or pass them in")
-    if isinstance(function, type) and module != "builtins":
+    if isinstance(function, type) and module not in ("builtins", "itertools"):
         raise Refusal(f"a jit function cannot make a {name}; keep state in tuples, named tuples, lists and dicts")
     raise Refusal(f"a jit function cannot call {name} with these arguments: it may have effects, or need their values")
 
@@ -300,6 +305,7 @@ _BUILTINS: dict[Any, Callable[..., Any]] = {
     round: _round,
     slice: lambda flow, *bounds: slice(*bounds),
     type: _type,
+    np.isscalar: lambda flow, x: isinstance(x, Scalar) or np.isscalar(x),
     np.ndim: lambda flow, x: len(_shape(flow, x)),
     np.shape: lambda flow, x: _shape(flow, x),
     np.size: lambda flow, x, axis=None: (

@@ -143,7 +143,7 @@ def _items(flow: Flow, x: List, *more: Any) -> Items:
 
 def _put(flow: Flow, x: List, item: Any, edit: Any) -> None:
     items = _items(flow, x, item)
-    items.memory.pair(arrays.aliases_in(flow, item))
+    items.memory.pair(alias for cell in forms.cells_in(flow, item) for alias in cell.aliases)
     columns = tuple(map(edit, items.columns, forms.to_layout(flow, items.layout, item)))
     flow.write(x, Items(items.layout, columns, items.memory))
 

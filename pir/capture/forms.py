@@ -31,7 +31,6 @@ from pir.capture.objects import (
     is_number,
     is_numpy,
     is_tuple,
-    leaves,
     retuple,
 )
 from pir.dialects import types
@@ -96,21 +95,23 @@ def spelled(kind: Kind) -> str:
             return f"an array of {dtype} with rank {rank}"
         case ("tuple", _, int(length)):
             return f"a tuple of {length}"
-        case ("tuple", _, parts):
-            return f"({', '.join(map(spelled, parts))})"
+        case ("tuple", frame, parts):
+            name = f"dict of {frame}" if isinstance(frame, tuple) else frame.__name__
+            return f"a {name} ({', '.join(map(spelled, parts))})"
         case ("constant", _, text):
             return text
     return f"a {kind[0]}"
 
 
-# A list whose length only the run knows has a layout: the kind of an element, with the kinds of all that is in its tuples.
+# A list whose length only the run knows has a layout: the kind of an element, with the kinds of all that is in it.
+# A container's is ("tuple", frame, parts), where the frame is its class, or for a dict its keys.
 # Each number or array in it has a column. Where Python's numbers mix with NumPy's scalars of the same dtype, as in
 # [0, x.argmax()], the layout is "mixed", and a second column says which each one is.
 
 
 def merged(a: Kind, b: Kind) -> Kind | None:
     """The layout that holds the elements of both."""
-    if a != b and a[0] == b[0] == "tuple" and a[1] is b[1] and len(a[2]) == len(b[2]):
+    if a != b and a[0] == b[0] == "tuple" and a[1] == b[1] and len(a[2]) == len(b[2]):
         parts = tuple(map(merged, a[2], b[2]))
         return None if None in parts else ("tuple", a[1], parts)
     if a != b and {a[0], b[0]} <= {"number", "scalar", "mixed"} and np.dtype(a[1]) == np.dtype(b[1]):
@@ -135,24 +136,56 @@ def _widened(columns: Iterable[T], old: Kind, new: Kind, flags: Callable[[T, boo
 def to_layout(heap: Heap, layout: Kind, x: Any) -> list[Value]:
     """What an element puts in each column."""
     if layout[0] == "tuple":
-        return [value for part, item in zip(layout[2], x, strict=True) for value in to_layout(heap, part, item)]
+        content = heap.read(x) if isinstance(x, Cell) else x
+        items = content.values() if isinstance(content, dict) else content
+        return [value for part, item in zip(layout[2], items, strict=True) for value in to_layout(heap, part, item)]
     if isinstance(x, Either):
         (flag, first), (_, second) = x.options
         return [heap.b.where(flag, heap.value(first), heap.value(second)), flag if is_number(first) else ~flag]
     return [heap.value(x), heap.value(is_number(x))][: 1 + (layout[0] == "mixed")]
 
 
-def from_layout(layout: Kind, values: Iterator[Value], aliases: set[Cell]) -> Any:
+def framed(layout: Kind, parts: list[Any]) -> Any:
+    """The plain container of a layout."""
+    return dict(zip(layout[1], parts, strict=True)) if isinstance(layout[1], tuple) else retuple(layout[1], parts)
+
+
+def plain_row(layout: Kind, columns: Iterator[Any]) -> Any:
+    """An element in plain containers, of one entry from each column."""
     if layout[0] == "tuple":
-        return retuple(layout[1], [from_layout(part, values, aliases) for part in layout[2]])
+        return framed(layout, [plain_row(part, columns) for part in layout[2]])
+    return [next(columns) for _ in range(1 + (layout[0] == "mixed"))][0]
+
+
+def from_layout(layout: Kind, values: Iterator[Value], aliases: set[Cell]) -> Any:
     if layout[0] == "mixed":
         x, python = next(values), next(values)
         return Either(((python, Scalar(x, True)), (~python, Scalar(x, False))))
-    if layout[0] != "array":
+    if layout[0] in ("number", "scalar"):
         return Scalar(next(values), layout[0] == "number")
-    array = Array(next(values))
-    array.pair(aliases)
-    return array
+    if layout[0] == "array":
+        cell: Cell = Array(next(values))
+    elif is_tuple(row := framed(layout, [from_layout(part, values, aliases) for part in layout[2]])):
+        return row
+    else:
+        cell = Dict(row) if isinstance(row, dict) else List(Elements(row))
+    cell.pair(aliases)
+    aliases.add(cell)
+    return cell
+
+
+def cells_in(heap: Heap, x: Any) -> Iterator[Cell]:
+    """The cells in `x`, at any depth."""
+    if isinstance(x, Cell):
+        yield x
+    content = heap.read(x) if isinstance(x, List | Dict) else x
+    if isinstance(content, Items):
+        yield content.memory
+    if isinstance(content, Either):
+        content = content.options
+    if isinstance(content, tuple | dict):
+        for item in content.values() if isinstance(content, dict) else content:
+            yield from cells_in(heap, item)
 
 
 class Describer:
@@ -249,14 +282,14 @@ def _mixed(either: Form) -> Kind | None:
 def _as_items(element: Form) -> Form:
     if element.name == "lost":
         return element
-    if element.name == "tuple" and element.parts:
-        parts = [_as_items(part) for part in element.parts]
+    content = element.parts[0] if element.name in ("list", "dict") else element
+    if content.name in ("tuple", "elements", "entries") and content.parts:
+        frame = content.kind[1] if content is element else content.item if element.name == "dict" else list
+        parts = [_as_items(part) for part in content.parts]
         if failed := [part for part in parts if part.name == "lost"]:
             return failed[0]
         layouts = tuple(part.kind[1] for part in parts)
-        return Form(
-            ("items", ("tuple", element.kind[1], layouts)), tuple(column for part in parts for column in part.parts)
-        )
+        return Form(("items", ("tuple", frame, layouts)), tuple(column for part in parts for column in part.parts))
     if element.name == "either" and all(n.type for n in element.parts) and (layout := _mixed(element)):
         return Form(("items", layout), (*_as_items(element.parts[0]).parts, _FLAGS))
     tensor = element.parts[0] if element.name == "array" else element
@@ -265,7 +298,7 @@ def _as_items(element: Form) -> Form:
     if tensor.name == "lost":
         return tensor
     found = " or ".join(spelled(option.kind) for option in _options(element))
-    return lost(f"it holds {found}: such a list takes numbers, arrays or tuples of them, all of one kind")
+    return lost(f"it holds {found}: such a list takes numbers, arrays, or containers of a fixed size, all of one kind")
 
 
 def types_of(form: Form) -> Iterator[Type]:
@@ -320,7 +353,7 @@ class Packer:
             self.sources.append({x.memory})
             self.values += _widened(x.columns, x.layout, form.kind[1], self._flags)
             return
-        self.sources.append({leaf.root for item in x for leaf in leaves(item) if isinstance(leaf, Array)})
+        self.sources.append({cell.root for cell in cells_in(self.heap, x)})
         columns = [self._zero(type_) for type_ in types_of(form)]
         for item in x:
             columns = list(map(self.b.append, columns, to_layout(self.heap, form.kind[1], item)))

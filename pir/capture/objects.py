@@ -246,11 +246,3 @@ def class_of(x: Any) -> type:
         return x.cls
     classes = (Array, np.ndarray), (List, list), (Stateful, State), (Dict, dict)
     return next((cls for ours, cls in classes if isinstance(x, ours)), type(x))
-
-
-def leaves(x: Any) -> Iterator[Any]:
-    if is_tuple(x):
-        for item in x:
-            yield from leaves(item)
-    else:
-        yield x

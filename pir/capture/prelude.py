@@ -6,7 +6,7 @@ import builtins
 import functools
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 _NONE = object()
@@ -81,6 +81,20 @@ def _map(function: Any, /, *columns: Any) -> Any:
     return (function(*row) for row in zip(*columns))  # noqa: B905
 
 
+def _next(items: Any, default: Any = _NONE, /) -> Any:
+    if not isinstance(items, Iterator):
+        raise TypeError("next() takes an iterator")
+    for item in items:
+        return item
+    if default is _NONE:
+        raise StopIteration
+    return default
+
+
+def tolist(x: Any) -> Any:
+    return [tolist(row) for row in x] if x.ndim else x.item()
+
+
 def _dict(items: Any = (), /, **named: Any) -> Any:
     result: dict[Any, Any] = {}
     update(result, items, **named)
@@ -141,6 +155,7 @@ FUNCTIONS: dict[Any, Any] = {
     builtins.divmod: _divmod,
     builtins.list: _list,
     builtins.map: _map,
+    builtins.next: _next,
     builtins.dict: _dict,
     math.prod: _prod,
     functools.reduce: _reduce,
