@@ -39,7 +39,8 @@ def call(program: Program, positional: tuple[Any, ...], inputs: Mapping[str, Any
     if "executable" not in program._kept:
         state = own_state(program)
         program._kept["executable"] = api.compile(program), [Tie(state, key, key, None, True) for key in state]
-    return run_tied(*program._kept["executable"], inputs)
+    executable, ties = program._kept["executable"]
+    return run_tied(executable, ties, inputs)
 
 
 def own_state(program: Program) -> State:

@@ -145,7 +145,8 @@ def containers_as_state(x):
             state["low"], state["at"] = x[i], state["at"]._replace(x=i)
         state["sums"][0] += x
         state["sums"][1] = state["sums"][1] - i
-    return state
+        state |= {"low": state["low"] + 0.5}
+    return state | {"x": x}
 
 
 @on(ON_VECTORS)
@@ -244,3 +245,25 @@ def test_functions_of_integers(function):
 @pytest.mark.parametrize("function", ON_VECTORS)
 def test_functions_of_vectors(function):
     agree(function, *VECTORS)
+
+
+def writes_in_a_loop(x, n):
+    state = {"grid": x.reshape(-1, 100) * 2}
+    for i in range(n):
+        grid = state["grid"]
+        if grid[i, 0] < 0:
+            break
+        if i % 3 == 0:
+            continue
+        row = grid[i + 1]
+        row *= 0.5
+        grid[[i, i + 2]] = grid[[i + 2, i]]
+        grid[i][1:] -= row[:-1]
+    return state["grid"].sum()
+
+
+@pytest.mark.filterwarnings("error")  # a loop that is not native warns
+def test_writes_in_a_native_loop_copy_nothing():
+    x = np.linspace(0, 1, 100_000)
+    (exe,) = agree(writes_in_a_loop, (x, 30), opt_level=2).executables
+    assert exe.memory_stats().peak_bytes < 1.1 * x.nbytes

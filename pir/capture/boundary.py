@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ def _is_array(x: Any) -> bool:
     return type(x) in ARRAYS or hasattr(type(x), "__cuda_array_interface__")
 
 
-def outline(x: Any, inputs: list[Any]) -> Hashable:
+def outline(x: Any, inputs: list[Any]) -> Any:
     """What a compilation depends on in an argument. `inputs` gets the arrays and numbers, in order."""
     cls = type(x)
     if cls is np.ndarray or _is_array(x):
@@ -151,10 +151,7 @@ def add_outputs(flow: Flow, x: Any, outputs: list[Value]) -> Rebuild:
 def send(flow: Flow, item: Any, pack: Callable[[Any], Any]) -> bool:
     """Hands an item to the caller. Python's caller would see a later write to it, so there can be none."""
     values = pack(item)
-    if (checks := flow.checks.content) is True:
-        flow.b.send(values)
-    else:
-        flow.b.branch(flow.value(checks), lambda: flow.b.send(values) or [], list)
+    flow.branch(flow.value(flow.checks.content), lambda: flow.b.send(values), lambda: None)  # after the checks so far
     handed = flow.frozen(f"what line {flow.place.line} has yielded", "yield a copy")
     handed.pair(
         alias for cell in forms.cells_in(flow, item) if not isinstance(cell, Stateful) for alias in cell.aliases

@@ -171,7 +171,8 @@ class Expressions(Flow):
         if len(parts) == 1:
             return first
         paths = [lambda: self._chain(op, parts[1:], evaluate), lambda: first]
-        return self.branch(operators.truth(self, first), *(paths if isinstance(op, ast.And) else paths[::-1]))
+        then, otherwise = paths if isinstance(op, ast.And) else paths[::-1]
+        return self.branch(operators.truth(self, first), then, otherwise)
 
     def on_IfExp(self, node: ast.IfExp) -> Any:
         return self.branch(self.test(node.test), lambda: self.visit(node.body), lambda: self.visit(node.orelse))

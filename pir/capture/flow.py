@@ -76,12 +76,13 @@ class Flow(Heap):
 
     def _path(self, run: Callable[..., Any], block: Block, since: int, errors: tuple[type[Exception], ...]) -> Path:
         """An error of Python's own fails only the runs that take this path."""
+        caught: tuple[type[Exception], ...] = (Raised, *PYTHON_ERRORS, *errors)
         with self.b.inside(block), self.undone(since) as written:
             try:
                 result, fails = run(), False
             except Unreachable:
                 result, fails = DEAD, True
-            except (Raised, *PYTHON_ERRORS, *errors) as error:
+            except caught as error:
                 self.require(self.b.value(False), message_of(error))
                 result, fails = DEAD, True
         return Path(

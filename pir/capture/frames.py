@@ -73,7 +73,7 @@ class Function(Made):
         args = node.args
         positional = [arg.arg for arg in (*args.posonlyargs, *args.args)]
         given = dict(zip(positional[::-1], defaults[::-1], strict=False)) | keyword_defaults
-        kinds = [
+        kinds: list[tuple[Sequence[ast.arg | None], Any]] = [
             (args.posonlyargs, Parameter.POSITIONAL_ONLY),
             (args.args, Parameter.POSITIONAL_OR_KEYWORD),
             ([args.vararg], Parameter.VAR_POSITIONAL),

@@ -169,7 +169,7 @@ class JitFunction(Compiling):
         for name, parameter in self._signature.parameters.items():
             if parameter.kind is parameter.VAR_KEYWORD and name in given:
                 given[name] = given[name].content
-        bound, streams = inspect.BoundArguments(self._signature, given), False  # type: ignore[arg-type]
+        bound, streams = inspect.BoundArguments(self._signature, given), False
         try:
             result = t.call(self.__wrapped__, *bound.args, **bound.kwargs)
             if streams := isinstance(result, Generator):
@@ -196,7 +196,7 @@ class JitFunction(Compiling):
             ties = [tie for x in t.outside.states for tie in states.closed(t, x)]
             t.outside.guards.keep(arguments)  # the key knows some of them by address
             traced = _Traced(t.outside.names, t.outside.guards, ties, rebuild, yields if streams else None)
-            return t.b.build(*[*outputs, *_verdict(t)] or [True]), traced
+            return t.b.build(*[*outputs, *_verdict(t)] or [t.value(True)]), traced
 
         with forks.GATE:
             if (fresh := self._compilations.get(key)) is not None and fresh is not stale:

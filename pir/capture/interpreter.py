@@ -279,6 +279,8 @@ class Interpreter(Expressions):
                 arrays.operate_in_place(self, op, x, other)
             elif isinstance(x, List) and op is operator.add and not isinstance(other, Array):
                 self.call(prelude.extend, x, other)
+            elif type(x) is Dict and op is operator.or_:
+                self.call(prelude.update, x, other)
             elif isinstance(x, Cell):
                 raise Refusal(f"this operator cannot change a {class_of(x).__name__} in a jit function")
             else:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import GeneratorType
 from typing import Any
@@ -229,7 +229,7 @@ def retuple(cls: Any, items: Iterable[Any]) -> Any:
     return getattr(cls, "_make", cls)(items)
 
 
-def identity(x: Any) -> Hashable:
+def identity(x: Any) -> Any:
     """Equal for two objects only if nothing tells them apart: not for 1 and 1.0, or for 0.0 and -0.0."""
     if isinstance(x, float | complex | np.number | np.bool_):
         return type(x), np.asarray(x).tobytes()

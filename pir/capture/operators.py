@@ -91,6 +91,8 @@ def binary(flow: Flow, op: Callable[..., Any], x: Any, y: Any) -> Any:
         parts = [tuple(containers.unpacked(flow, n)) if isinstance(n, List) else n for n in (x, y)]
         if not any(isinstance(n, Scalar) for n in parts):
             return List(Elements(op(*parts))) if isinstance(sequences[0], List) else op(*parts)
+    if op is operator.or_ and type(x) is Dict is type(y):
+        return Dict(flow.read(x) | flow.read(y))
     if op in (operator.eq, operator.ne):
         same = _equal(flow, x, y)
         return as_object(same if op is operator.eq else negated(same))

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from pir.capture.flow import Flow
 
 Read = Callable[[], Any]
+_CHANGEABLE = (np.ndarray, list, tuple, dict, FunctionType)
 _GONE = (AttributeError, LookupError, ValueError, InputError, RecursionError)
 
 
@@ -47,7 +48,7 @@ class Guards:
     """A read is a constant of the program until it has changed once. From then on it is an input, if it can be one."""
 
     def __init__(self) -> None:
-        self._constants: dict[Hashable, tuple[Read, Hashable]] = {}
+        self._constants: dict[Hashable, tuple[Read, Hashable, Any]] = {}
         self._inputs: dict[Hashable, tuple[Read, Hashable]] = {}
         self._held: list[Any] = []
 
@@ -56,7 +57,7 @@ class Guards:
             self._inputs[key] = read, boundary.outline(x, [])
             self.keep(x)
         elif key not in self._constants:
-            self._constants[key] = read, snapshot(x, self._held)
+            self._constants[key] = read, snapshot(x, self._held), _CHANGEABLE if isinstance(x, _CHANGEABLE) else x
 
     def keep(self, x: Any) -> None:
         """Keeps alive what the outline of `x` knows by address."""
@@ -81,9 +82,10 @@ class Guards:
         return frozenset([*self._inputs, *(key for key, entry in self._constants.items() if not _holds(*entry))])
 
 
-def _holds(read: Read, seen: Hashable) -> bool:
+def _holds(read: Read, seen: Hashable, fixed: Any) -> bool:
+    """`fixed` is the object that was read, if its snapshot cannot change."""
     try:
-        return snapshot(read(), []) == seen
+        return (x := read()) is fixed or snapshot(x, []) == seen
     except _GONE:
         return False
 
@@ -103,7 +105,7 @@ class Outside:
 
     def name(self, function: FunctionType, name: str) -> Any:
         """A variable of the scopes around `function`."""
-        names, builtins, free = function.__globals__, function.__builtins__, function.__code__.co_freevars  # type: ignore[attr-defined]
+        names, builtins, free = function.__globals__, function.__builtins__, function.__code__.co_freevars
         if name in free and function.__closure__:
             return self.attribute(function.__closure__[free.index(name)], "cell_contents", name)
         if name not in names and name not in builtins:

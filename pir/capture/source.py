@@ -122,6 +122,7 @@ class Scope(NamedTuple):
 
 @lru_cache(1024)
 def scope_of(node: Definition) -> Scope:
+    body: list[ast.stmt]
     body = [ast.copy_location(ast.Return(node.body), node.body)] if isinstance(node, ast.Lambda) else node.body
     own = list(_own_nodes(body))
     bound = {n.id for n in own if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Load)}
