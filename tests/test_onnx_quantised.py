@@ -101,8 +101,8 @@ def test_a_dequantised_weight_is_multiplied_as_it_is_stored(dtype):
 
 @pytest.mark.parametrize("dtype", [np.int8, int4])
 def test_weights_whose_scales_vary_in_other_ways(dtype):
-    for axis, block in ((1, 4), (0, 0), (0, 3)):
-        proto, feed = weight_only(dtype, (21, 7), axis, block, PLAIN)
+    for (axis, block), zeros in itertools.product([(1, 4), (0, 0), (0, 3)], (False, True)):
+        proto, feed = weight_only(dtype, (21, 7), axis, block, PLAIN, zeros)
         assert_matches(run(imported(proto), feed, 0), defined(proto, feed))
 
 
@@ -115,6 +115,50 @@ def test_narrow_weights_take_no_more_than_their_bits(dtype, bits, tmp_path):
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 512 * 256 * (bits + 2) // 8
     exe = checked(pir.load(tmp_path / "narrow.pir"), threads=1)
     assert_matches(exe.run(feed), defined(proto, feed), atol=0.05)
+    assert_narrow(exe, 512 * 256 * bits // 8)
+
+
+def assert_narrow(exe, code_bytes):
+    """The codes are held once, with room for their scales, and no run holds them widened."""
+    stats = exe.memory_stats()
+    assert stats.weight_bytes < 1.25 * code_bytes and stats.peak_bytes < 2 * code_bytes
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits", "axis", "block", "zeros"),
+    [(np.uint8, 8, 1, 0, True), (np.int8, 8, 0, 0, False), (int4, 4, 0, 128, True), (uint4, 4, None, 0, True)],
+)
+def test_other_forms_of_weight_stay_narrow_when_compiled(dtype, bits, axis, block, zeros):
+    proto, feed = weight_only(dtype, (1100, 512), axis, block, PLAIN, zeros)
+    exe = checked(imported(proto), threads=1)
+    assert_matches(exe.run(feed), defined(proto, feed))
+    assert_narrow(exe, 1100 * 512 * bits // 8)
+
+
+def test_products_of_one_input_share_its_rounding_and_fold_their_column_sums():
+    text = """g (float[M, 512] x) => (float[M, 512] y) {
+        a = com.microsoft.DynamicQuantizeMatMul(x, first, scale, zero)
+        b = com.microsoft.DynamicQuantizeMatMul(x, second, scale, zero)
+        y = Mul(a, b)
+    }"""
+    first, second = (integers(np.uint8, 512, 512, seed=seed) for seed in range(2))
+    proto = model(text, first=first, second=second, scale=scales(512) / 30, zero=integers(np.uint8, 512))
+    program, feed = imported(proto), {"x": normal(3, 512)}
+    assert [names_in(program).count(name) for name in ("reduce_max", "reduce_sum")] == [2, 1]  # rows, then all
+    exe = checked(program, threads=1)
+    assert_matches(exe.run(feed), literally(proto, feed))
+    assert_narrow(exe, 2 * 512 * 512)
+
+
+def test_sixteen_bit_activations_leave_the_weights_narrow():
+    net = Qdq(np.int16)
+    net.weight("w1", 8, 3, 3), net.weight("w2", 5, 8 * 7)
+    net.pair("a", "Identity(x)", 1e-4)
+    net.pair("b", "Conv(a, w1)", 1e-4)
+    net.lines += ["c = Flatten(b)", "y = Gemm<transB = 1>(c, w2)"]
+    proto, feed = net.model("float[N, 3, 9] x", "float[N, 5] y"), {"x": normal(2, 3, 9)}
+    assert_matches(run(program := imported(proto), feed, 0), literally(proto, feed))
+    assert "block_matmul" in names_in(program)
 
 
 def test_a_packed_weight_serves_calls_that_compile_once_more(tmp_path):

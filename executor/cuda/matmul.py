@@ -6,6 +6,7 @@ A narrow factor stays as it is stored. A generated kernel widens it in registers
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from pir.dialects.types import F32, F64, I32, I64, DType
@@ -120,13 +121,14 @@ def _widened(calls: CallList, epilogue: Epilogue, a: Layout, b: Layout) -> None:
         Epilogue.storing(wide := calls.scratch(x.shape, dtype)).finish(calls, x)
         return wide
 
-    epilogue = epilogue._replace(write=_OfWholeSums(epilogue.write)) if whole else epilogue
+    epilogue = Epilogue(_OfWholeSums(epilogue.write), epilogue.operands, epilogue.outputs) if whole else epilogue
     column_bytes = b.size // b.shape[-1] * dtype.itemsize
     in_pieces(calls, epilogue, converted(a), column_bytes, lambda *span: converted(b.part(len(b.shape) - 1, *span)))
     calls.top = top
 
 
-class _OfWholeSums(NamedTuple):
+@dataclass(frozen=True)
+class _OfWholeSums:
     """An epilogue of int32 sums that are held as floats. Equal ones share a kernel."""
 
     write: Callable[[Code, Term], None]

@@ -98,6 +98,8 @@ class Quantised(NamedTuple):
     def gathered(self, b: Builder, indices: Value, axis: int) -> Quantised:
         """The codes at `indices` on `axis`, with their scales and zero points. No other code is unpacked."""
         axis, dims, packed = b.axis(axis, self.codes.rank), b.dims(self.codes), self.packed
+        if indices.dtype.kind not in "iu":
+            raise b.error(f"indices must be integers, found a {indices.type}")
         indices, across = b.signed(indices), bool(self.block) and axis == self.axis
 
         def positions() -> Value:

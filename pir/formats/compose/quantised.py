@@ -147,6 +147,8 @@ def matmul(b: SharingBuilder, x: Value, y: Value, left: Quantised | None, right:
             return rescaled_matmul(b, left, right)
         if right and y.rank == 2 and _has_blocks(weight := right.transposed(b)):
             return block_matmul(b, x, weight)
+        if right and _is_bytes(right, -1) and right.zero is None and y.rank == 2:  # a scale for each term
+            return (x * right.scale.astype(F32).reshape(-1)) @ right.codes.astype(F32)
         if left and _has_blocks(left):
             return block_matmul(b, y, left) if y.rank == 1 else block_matmul(b, y.mT, left).mT
     return x @ y

@@ -195,7 +195,8 @@ def quantised_embed_norm(
         if x is not None and factor is None:
             raise LoadError(f"input {9 + i} is missing")
         stored[i] = None if x is None or factor is None else _decoded(n, x, factor, zero)
-    return embed_norm(n, ids, segment_ids, *[*stored, mask], epsilon=epsilon)[:2]
+    stored.append(mask)
+    return embed_norm(n, ids, segment_ids, *stored, epsilon=epsilon)[:2]
 
 
 def _decoded(n: Node, x: Value, scale: Value, zero: Value | None) -> Value:
