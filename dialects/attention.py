@@ -29,7 +29,7 @@ class AttentionOp(CompositeOp):
 
     `q` is [batch, heads, queries, size], `k` is [batch, groups, keys, size] and `v` is [batch, groups, keys, any size].
     Neighbouring heads share a group. `first` and `end` broadcast to [batch, heads, queries], and `mask` to
-    [batch, heads, queries, keys]; a bool mask is true for the keys that are seen. A `softcap` other than 0 turns each
+    [batch, heads, queries, keys]; where a bool mask is false, the score is `fill`. A `softcap` other than 0 turns each
     scaled product `s` into `softcap * tanh(s / softcap)`, before the mask.
 
     `guard` says which queries give zeros in place of NaN: those that see no key (`empty`), all whose softmax is NaN
@@ -45,6 +45,7 @@ class AttentionOp(CompositeOp):
     end = operand_def(AnyTensor)
     mask = opt_operand_def(AnyTensor)
     softcap: Setting[float] = Setting(float, 0.0)
+    fill: Setting[float] = Setting(float, -math.inf)
     guard: Setting[str] = Setting(str, "empty")
 
     def infer(self, s: Sizes, q: Spec, k: Spec, v: Spec, scale: Spec, first: Spec, end: Spec, *mask: Spec) -> Spec:
@@ -52,6 +53,8 @@ class AttentionOp(CompositeOp):
             raise VerifyError(f"the guard {self.guard!r} is not one of {', '.join(GUARDS)}")
         if not 0 <= self.softcap < math.inf:
             raise VerifyError(f"the softcap must be finite and not negative, found {self.softcap}")
+        if not self.fill < math.inf:
+            raise VerifyError(f"the fill must be a number or -inf, found {self.fill}")
         if not q.rank == k.rank == v.rank == 4:
             raise VerifyError(f"needs queries, keys and values of rank 4, found {q.rank}, {k.rank} and {v.rank}")
         dtype = common_dtype("f", q, k, v)
@@ -79,7 +82,7 @@ class AttentionOp(CompositeOp):
     def expand(self, b: Builder, q: Value, k: Value, v: Value, scale: Value, *limits: Value) -> Value:
         q = _checked(b, q, k, v) if self.can_fail() else q
         dtype, (q, k, v) = q.dtype, (x.astype(scale.dtype) for x in (q, k, v))
-        scores = masked(b, capped(b, grouped_product(b, q, k.mT) * scale, self.softcap), *limits)
+        scores = masked(b, capped(b, grouped_product(b, q, k.mT) * scale, self.softcap), *limits, fill=self.fill)
         return grouped_product(b, weights_for(b, scores, self.guard), v).astype(dtype)
 
     def vjp(
@@ -89,9 +92,14 @@ class AttentionOp(CompositeOp):
         dtype, (g, q, k, v) = q.dtype, (x.astype(scale.dtype) for x in (g, q, k, v))
         products = grouped_product(b, q, k.mT)
         scores = capped(b, products * scale, self.softcap)
-        weights, of_weights = weights_for(b, masked(b, scores, *limits), self.guard), grouped_product(b, g, v.mT)
+        weights, of_weights = (
+            weights_for(b, masked(b, scores, *limits, fill=self.fill), self.guard),
+            grouped_product(b, g, v.mT),
+        )
         of_scores = weights * (of_weights - (of_weights * weights).sum(3, keepdims=True))
         of_mask = [None if x.dtype == BOOL else b.unbroadcast(of_scores, x).astype(x.dtype) for x in limits[2:]]
+        if self.mask and limits[2].dtype == BOOL and self.fill != -math.inf:
+            of_scores = b.where(limits[2], of_scores, 0)
         if self.softcap:
             of_scores = of_scores * (1 - (scores / self.softcap) ** 2)
         of_q = grouped_product(b, of_scores, k) * scale
@@ -104,9 +112,9 @@ def capped(b: Builder, scores: Value, softcap: float) -> Value:
     return softcap * b.tanh(scores / softcap) if softcap else scores
 
 
-def masked(b: Builder, scores: Value, first: Value, end: Value, *mask: Value) -> Value:
+def masked(b: Builder, scores: Value, first: Value, end: Value, *mask: Value, fill: float = -math.inf) -> Value:
     for x in mask:
-        scores = b.where(x, scores, -math.inf) if x.dtype == BOOL else scores + x.astype(scores.dtype)
+        scores = b.where(x, scores, fill) if x.dtype == BOOL else scores + x.astype(scores.dtype)
     seen = _within(b, b.dim(scores, 3), first, end)
     return scores if seen is None else b.where(seen, scores, -math.inf)
 

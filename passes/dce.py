@@ -8,6 +8,7 @@ from pir.dialects.base import Op, ops_of
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import IfOp, WhileOp, is_control, terminator, walk
 from pir.dialects.program import Module
+from pir.dialects.shape import DimOp
 from pir.passes.base import ProgramPass
 from pir.passes.rewrite import erase, keep_results
 
@@ -36,7 +37,12 @@ def _with_effects(root: Block) -> set[Operation]:
     return found
 
 
-def _live_values(module: Module, effects: set[Operation]) -> set[SSAValue]:
+def read_values(module: Module) -> set[SSAValue]:
+    """The live values, less those that are only measured."""
+    return _live_values(module, _with_effects(module.body), DimOp)
+
+
+def _live_values(module: Module, effects: set[Operation], ignored: type[Op] | tuple[()] = ()) -> set[SSAValue]:
     """Works back from the outputs, so a loop value that feeds only itself is found dead."""
     live: set[SSAValue] = set()
     visited: set[Op] = set()
@@ -57,7 +63,7 @@ def _live_values(module: Module, effects: set[Operation]) -> set[SSAValue]:
                 pending += source.operands[0], source.operands[1 + index]
         elif isinstance(op, IfOp):
             pending += op.operands[0], *(terminator(block).operands[index] for block in op.blocks)
-        elif isinstance(op, Op) and op not in visited:
+        elif isinstance(op, Op) and op not in visited and not isinstance(op, ignored):
             visited.add(op)
             pending += op.operands
     return live

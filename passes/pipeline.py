@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from pir.dialects.base import Op
 from pir.dialects.program import Module
+from pir.passes.attention import FuseAttentionPass
 from pir.passes.base import ProgramPass
 from pir.passes.batch_rows import BatchRowsPass
 from pir.passes.canonicalize import CanonicalizePass, FoldNormPass, FoldPass
@@ -37,6 +38,7 @@ PASSES: dict[str, type[ProgramPass]] = {
     cls.name.removeprefix(PREFIX): cls
     for cls in (
         UnfusePass,
+        FuseAttentionPass,
         ExpandPass,
         GuardPass,
         CanonicalizePass,
@@ -75,7 +77,9 @@ class Target:
 
 def level_passes(target: Target, level: int, inplace: bool, limited: bool, fit: Pass | None) -> list[Pass]:
     """The whole pipeline of a device. `fit` has the last word on the order of the kernels, to meet a memory limit."""
-    passes: list[Pass] = [UnfusePass(), ExpandPass().asking(target.has_kernel), GuardPass()]
+    passes: list[Pass] = [UnfusePass()]
+    passes += [FuseAttentionPass().asking(target.has_kernel)] * (level > 0 and target.device == "cpu")
+    passes += [ExpandPass().asking(target.has_kernel), GuardPass()]
     if level:
         passes += [CanonicalizePass(fold=True), WidenPass().asking(target.has_kernel), DCEPass(), LICMPass(), CSEPass()]
         passes += [NarrowSortsPass()] * (target.device == "cpu")  # a GPU sorts it all for each part

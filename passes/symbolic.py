@@ -60,7 +60,7 @@ class Shapes(Sizes):
         super().__init__()
         self._symbols: dict[frozenset[Hashable], Symbol] = {}
         self._shapes: dict[SSAValue, tuple[Size, ...]] = {}
-        self._numbers: dict[SSAValue, Symbol] = {}
+        self._numbers: dict[SSAValue, Size] = {}
         for value, dims in zip(program.body.args, program.dims, strict=True):
             self._define(value, [self._symbol([name]) if name else UNKNOWN for name in dims])
         self._visit(program.body)
@@ -97,8 +97,11 @@ class Shapes(Sizes):
             found = self._infer(op)
             for index, result in enumerate(op.results):
                 self._define(result, found[index] if found else ())
-            if isinstance(op, DimOp) and isinstance(size := self[op.operands[0]][op.axis], Symbol):
-                self._numbers[op.result] = size
+            self._note_number(op)
+
+    def _note_number(self, op: Op) -> None:
+        if isinstance(op, DimOp) and isinstance(size := self[op.operands[0]][op.axis], Symbol):
+            self._numbers[op.result] = size
 
     def _infer(self, op: Op) -> list[Sequence[Size]]:
         if isinstance(op, IfOp):

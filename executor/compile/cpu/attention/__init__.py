@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from xdsl.ir import SSAValue
+
 from pir.dialects.attention import AttentionOp
-from pir.dialects.shape import TransposeOp
+from pir.dialects.shape import DimOp, RefineOp, TransposeOp
 from pir.executor.compile.cpu.attention import rows, tiles
 from pir.executor.compile.cpu.attention.problem import Problem
 from pir.executor.compile.cpu.code import Val
@@ -30,12 +32,16 @@ def attention(e: ValueEmitter, op: AttentionOp, instruction: OpInstruction) -> S
         streams += [stream_of(e, e.get(value), out.shape[:3]) for value in (op.first, op.end)]
         mask = stream_of(e, e.tensor(op.mask, 3), (*out.shape[:3], keys)) if op.mask else None
         sizes = batch, groups, heads // f.max(groups, 1), queries, keys, size, value_size
-        p = Problem._make([*streams, mask, scale, *sizes, op.softcap, op.guard])
+        p = Problem._make([*streams, mask, scale, *sizes, op.softcap, op.fill, op.guard])
         f.branch(rows.suits(p), lambda: rows.launch(e, p), lambda: tiles.launch(e, p))
     return [out]
 
 
 def _order(op: AttentionOp) -> Order | None:
     """The result is stored as its user transposes it, so that joining the heads copies nothing."""
-    user = op.result.get_user_of_unique_use()
-    return user.perm if isinstance(user, TransposeOp) and user.perm[3] == 3 else None
+    value: SSAValue = op.result
+    while len(users := [use.operation for use in value.uses if not isinstance(use.operation, DimOp)]) == 1:
+        if not isinstance(user := users[0], RefineOp):
+            return user.perm if isinstance(user, TransposeOp) and user.perm[3] == 3 else None
+        value = user.result
+    return None

@@ -41,6 +41,7 @@ class Problem(NamedTuple):
     size: Int
     value_size: Int
     softcap: float
+    fill: float
     guard: str
 
     @property
@@ -63,9 +64,9 @@ class Problem(NamedTuple):
         return functions.tanh(scores / self.softcap) * self.softcap if self.softcap else scores
 
     def masked(self, scores: Real, bias: Real) -> Real:
-        """A key that a bool mask hides counts for nothing, whatever its score."""
+        """A key that a bool mask hides gets the fill, whatever its score."""
         assert self.mask
-        return scores.unless(bias < 0, -math.inf) if self.mask.dtype == BOOL else scores + bias
+        return scores.unless(bias < 0, self.fill) if self.mask.dtype == BOOL else scores + bias
 
     def normaliser(self, total: Real) -> Callable[[Real], Real]:
         """What turns a weighted sum of values into the result, given the sum of the weights."""

@@ -15,7 +15,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from pir.dialects.types import I32, I64, DType
+from pir.dialects.types import BOOL, I32, I64, DType
 from pir.executor.compile.cpu.attention.problem import (
     NEGLIGIBLE,
     Problem,
@@ -172,7 +172,7 @@ class _Tile:
 
     def read_mask(self, keys: Stream, key: Val, count: Int) -> tuple[Int, Int]:
         """Whether the block can change any row, and whether its mask does anything, which is then in `bias`."""
-        f, p, x = self.f, self.p, self.x
+        f, p = self.f, self.p
         assert p.mask
         mask, one = p.mask, Vectors(f, p.dtype, 1)
         data = mask.data.at(key * mask.strides[3], mask.dtype.itemsize)
@@ -199,7 +199,11 @@ class _Tile:
             return is_negligible(high + bound)
 
         hidden = high.equals(-math.inf).value
-        matters = f.branch((hidden == 0) & is_negligible(high), despite_the_scores, lambda: hidden) == 0
+        if mask.dtype != BOOL:
+            hidden = f.branch((hidden == 0) & is_negligible(high), despite_the_scores, lambda: hidden)
+        elif p.fill != -math.inf:
+            hidden = hidden & is_negligible(one(p.fill))
+        matters = hidden == 0
         has_bias = (low.equals(0).value & high.equals(0).value) == 0
         with f.when(matters & has_bias):
             self.turn_in(self.bias, data, self.mask_rows, count, mask)
@@ -358,7 +362,9 @@ def _extremes(dtype: DType, stored: DType, has_table: bool, f: Function, *argume
         offset, (before, extremes) = where[row] if has_table else where * row, state
         line = Stream(data.at(offset, stored.itemsize), stored, (across,))
         is_new = (row == 0) | (offset != before)
-        return offset, f.branch(is_new, lambda: _each_element(f, line, length, x.lanes, extend, extremes), lambda: extremes)
+        return offset, f.branch(
+            is_new, lambda: _each_element(f, line, length, x.lanes, extend, extremes), lambda: extremes
+        )
 
     _, (wide, narrow) = f.loop(0, rows, scan, (0, [(y(math.inf).value, y(-math.inf).value) for y in (x, one)]))
     for i, primitive in enumerate(("min", "max")):

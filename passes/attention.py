@@ -1,0 +1,360 @@
+"""Finds attention that is spelled out, as exporters write it.
+
+    %products = pir.matmul %q, %k_transposed
+    %scores = pir.add (pir.mul %products, %scale), %mask
+    %out = pir.matmul (pir.softmax %scores), %v
+becomes
+    %out = pir.attention %q, %k, %v, %scale, %zero, %end, %mask {guard = "none"}
+
+The scale may be on the queries, the keys or the products. A softcap, masks by `add` or `select`, a guard against NaN,
+reshapes that merge or split the axes before the last two, and repeats of grouped heads are all taken in.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from xdsl.ir import Operation
+
+from pir.dialects.attention import AttentionOp
+from pir.dialects.base import Op
+from pir.dialects.builder import Builder
+from pir.dialects.constant import is_literal
+from pir.dialects.control import walk
+from pir.dialects.elementwise import AddOp, DivOp, MulOp
+from pir.dialects.linalg import MatMulOp
+from pir.dialects.logic import NotEqualOp, SelectOp
+from pir.dialects.math import TanhOp
+from pir.dialects.nn import SoftmaxOp
+from pir.dialects.program import Module
+from pir.dialects.shape import BroadcastOp, DimOp, ReshapeOp, TransposeOp
+from pir.dialects.sizes import Size, is_, known
+from pir.dialects.slicing import END
+from pir.dialects.types import F32, F64, I64, TensorType
+from pir.dialects.value import Value
+from pir.errors import VerifyError
+from pir.passes.base import DevicePass
+from pir.passes.dce import DCEPass, read_values
+from pir.passes.extents import Extents
+from pir.passes.rewrite import base_of, forward
+from pir.passes.symbolic import same_shape, same_size
+
+ABSORBING = -1e30
+"""Adding a score to a number below this leaves it as it is, so a `select` of it can join an added mask."""
+MOST_MASKS = 4
+FEWEST_QUERIES = 16
+"""Keys that are stored transposed suit only the kernel for many queries."""
+
+Shape = Sequence[Size]
+
+
+class FuseAttentionPass(DevicePass):
+    """Turns attention that is spelled out into one op, if the device has a kernel for it."""
+
+    name = "pir-fuse-attention"
+
+    def run(self, module: Module) -> None:
+        ops = list(walk(module.body))
+        if not any(isinstance(op, SoftmaxOp) for op in ops):
+            return
+        b = Builder(module, simplify=True)
+        products = [op for op in ops if isinstance(op, MatMulOp) and _Chain.of(b, op)]
+        if products:
+            _Fusion(b, module, self.has_kernel or (lambda op: True)).run(products)
+
+
+class _Mask(NamedTuple):
+    value: Value
+    at: Value
+    """The scores that it makes."""
+    fill: float | None = None
+    """For a `select`: the score where `value` is `hides`."""
+    hides: bool = False
+
+
+def _number(b: Builder, x: Value) -> float | None:
+    return float(array.item()) if x.size == 1 and (array := b.known(x)) is not None else None
+
+
+def _scaled(x: Value) -> tuple[Value, Value, bool] | None:
+    """What `x` is a multiple of, the factor, and whether that divides."""
+    for side in (1, 0) if isinstance(x.op, MulOp) else (1,) if isinstance(x.op, DivOp) else ():
+        factor, source = x.source(side), x.source(1 - side)
+        if factor.size == 1 and factor.rank <= source.rank:
+            return source, factor, isinstance(x.op, DivOp)
+    return None
+
+
+@dataclass
+class _Chain:
+    """The ops between the two products, which are found from the second one backwards."""
+
+    values: list[Value] = field(default_factory=list)
+    """Their results. The last is the first product."""
+    tests: list[Value] = field(default_factory=list)
+    masks: list[_Mask] = field(default_factory=list)
+    """The outermost first."""
+    factors: list[tuple[Value, bool]] = field(default_factory=list)
+    softcap: float = 0.0
+    guard: str = "none"
+
+    @staticmethod
+    def of(b: Builder, product: MatMulOp) -> _Chain | None:
+        chain, (x, _) = _Chain(), b.wrap(product.operands)
+        x = chain.reshapes(x)
+        if isinstance(x.op, SelectOp):
+            test, zero, weights = b.wrap(x.op.operands)
+            if isinstance(test.op, NotEqualOp) and {*test.op.operands} == {weights.ssa} and _number(b, zero) == 0:
+                chain.values, chain.tests, chain.guard, x = [*chain.values, x], [test], "nan", weights
+        if not (isinstance(x.op, SoftmaxOp) and x.op.axes == (x.rank - 1,) and x.dtype in (F32, F64)):
+            return None
+        chain.values.append(x)
+        return next(chain.masked(b, x.source(0), MOST_MASKS), None)
+
+    def reshapes(self, x: Value) -> Value:
+        while isinstance(x.op, ReshapeOp) and x.source(0).ranked:
+            self.values.append(x)
+            x = x.source(0)
+        return x
+
+    def then(self, x: Value, mask: _Mask | None = None) -> _Chain:
+        masks = [*self.masks, mask] if mask else self.masks
+        return _Chain([*self.values, x], self.tests, masks, [*self.factors], self.softcap, self.guard)
+
+    def masked(self, b: Builder, x: Value, steps: int) -> Iterator[_Chain]:
+        x = self.reshapes(x)
+        if isinstance(x.op, AddOp) and steps:
+            for side in (0, 1):
+                yield from self.then(x, _Mask(x.source(1 - side), x)).masked(b, x.source(side), steps - 1)
+        elif isinstance(x.op, SelectOp) and steps:
+            for side in (1, 2):
+                if (fill := _number(b, x.source(3 - side))) is not None and fill < 0:
+                    mask = _Mask(x.source(0), x, fill, hides=side == 2)
+                    yield from self.then(x, mask).masked(b, x.source(side), steps - 1)
+        elif self.scales(b, x):
+            yield self
+
+    def scales(self, b: Builder, x: Value) -> bool:
+        """Follows the rest, and says whether it ends at a product."""
+        while not isinstance((x := self.reshapes(x)).op, MatMulOp):
+            if (found := _scaled(x)) is None:
+                return False
+            self.values.append(x)
+            x, factor, divides = found
+            if isinstance(x.op, TanhOp):  # c * tanh(s) is a softcap of c on c * s
+                if self.factors or divides or not 0 < (cap := _number(b, factor) or 0) < math.inf:
+                    return False
+                self.values.append(x)
+                self.softcap, x = cap, x.source(0)
+            self.factors.append((factor, divides))
+        self.values.append(x)
+        return True
+
+
+class _Factor(NamedTuple):
+    """An operand of a product, as the matrices of `source`, in their order."""
+
+    source: Value
+    is_transposed: bool
+    lead: Shape
+    """The axes before the last two, as the product sees them."""
+    joined: Shape
+    """What those broadcast to."""
+
+
+class _Fusion:
+    def __init__(self, b: Builder, module: Module, has_kernel: Callable[[Op], bool]) -> None:
+        self.b, self.module, self.has_kernel = b, module, has_kernel
+        self.extents, self.read = Extents(module.op, nonempty=True), read_values(module)
+        self.passed: list[Value] = []
+        """What the new ops may have left without readers."""
+
+    def run(self, products: Sequence[MatMulOp]) -> None:
+        for product in products:
+            chain = _Chain.of(self.b, product)
+            if chain and self.is_private(chain, product):
+                with self.b.ahead_of(product):
+                    self.fuse(chain, product)
+        self.extents.stop_measuring(self.b, [x.ssa for x in self.passed], read_values(self.module))
+        DCEPass().run(self.module)
+
+    def shape(self, x: Value) -> Shape:
+        return self.extents[x.ssa]
+
+    def readers(self, x: Value) -> set[Operation]:
+        users = {use.operation for use in x.ssa.uses if not isinstance(use.operation, DimOp)}
+        return {op for op in users if op.regions or not op.results or not self.read.isdisjoint(op.results)}
+
+    def is_private(self, chain: _Chain, product: MatMulOp) -> bool:
+        """Whether nothing else needs the scores, as a gradient or an output of the weights does."""
+        inner = [*chain.values, *chain.tests]
+        members = {product, *(x.op for x in inner)}
+        taken = {product.b, *(mask.value.ssa for mask in chain.masks)}
+        return product.result in self.read and all(
+            x.op is not None
+            and x.op.parent is product.parent
+            and x.ssa not in taken
+            and self.readers(x) <= members
+            and self.extents.is_derived(x.ssa)
+            for x in inner
+        )
+
+    def regroups(self, old: Shape, new: Shape) -> bool:
+        """Whether a reshape keeps the matrices whole."""
+        return min(len(old), len(new)) >= 2 and same_shape(old[-2:], new[-2:])
+
+    def leads(self, chain: _Chain, out: Value) -> dict[object, Shape] | None:
+        """For each value of the chain, the leading axes that its operands are to be broadcast to."""
+        shape, steps = self.shape(chain.values[-1]), chain.values[::-1]
+        if not any(isinstance(x.op, ReshapeOp) for x in steps):
+            return dict.fromkeys([x.ssa for x in (*steps, out)], self.shape(out)[:-2])
+        leads: dict[object, Shape] = {}
+        for x in steps:
+            if isinstance(x.op, ReshapeOp):  # one that keeps the count shows that no mask before it made more scores
+                new = self.shape(x)
+                if not (self.regroups(shape, new) and same_size(math.prod(shape), math.prod(new))):
+                    return None
+                shape = new
+            elif x.rank != len(shape):
+                return None
+            leads[x.ssa] = shape[:-2]
+        is_whole = same_shape(shape, self.shape(steps[-1])) and same_shape(shape[:-2], self.shape(out)[:-2])
+        return leads | {out.ssa: shape[:-2]} if is_whole else None
+
+    def factor(self, x: Value, joined: Shape, factors: list[tuple[Value, bool]] | None) -> _Factor:
+        """Looks through transposes and regroupings, and through scales, which are added to `factors`."""
+        lead, is_transposed = self.shape(x)[:-2], False
+        while True:
+            self.passed.append(x)
+            if factors is not None and (found := _scaled(x)) and len(self.readers(x)) == 1:
+                x = found[0]
+                factors.append(found[1:])
+            elif isinstance(x.op, TransposeOp) and x.op.perm == (*range(x.rank - 2), x.rank - 1, x.rank - 2):
+                x, is_transposed = x.source(0), not is_transposed
+            elif isinstance(x.op, ReshapeOp) and x.source(0).ranked:
+                if not self.regroups(self.shape(x.source(0)), self.shape(x)):
+                    break
+                x = x.source(0)
+            else:
+                break
+        return _Factor(x, is_transposed, lead, joined)
+
+    def fuse(self, chain: _Chain, product: MatMulOp) -> None:
+        b, first, (out, values) = self.b, chain.values[-1], self.b.wrap([product.result, product.b])
+        if (leads := self.leads(chain, out)) is None or not _can_join(chain.masks):
+            return
+        q, k = (self.factor(first.source(i), leads[first.ssa], chain.factors) for i in range(2))
+        v, (queries, keys) = self.factor(values, leads[out.ssa], None), self.shape(chain.values[0])[-2:]
+        is_stored_transposed = not (k.is_transposed or isinstance(k.source.op, TransposeOp))
+        if is_stored_transposed and not (known(queries) and queries >= FEWEST_QUERIES):
+            return
+        if any(is_literal(base_of(x.source.ssa)) for x in (k, v)):
+            return  # a product packs its weights
+        lead = self.batch_and_heads(q)
+        try:
+            k, v, shared = self.grouped(k._replace(is_transposed=not k.is_transposed), v, lead)
+            operands = [self.laid_out(q, lead, queries), self.laid_out(k, shared, keys), self.laid_out(v, shared)]
+            scale = b.constant(1, out.dtype)
+            for factor, divides in chain.factors:
+                scale = scale / factor.reshape(()) if divides else scale * factor.reshape(())
+            mask, fill = self.one_mask(chain.masks, leads, lead)
+            operands += [scale, b.constant(0, I64), b.constant(END, I64), *mask]
+            settings = {"softcap": chain.softcap, "guard": chain.guard, "fill": fill}
+            (result,) = b.insert(op := AttentionOp.make([x.ssa for x in operands], settings, product.place))
+        except VerifyError:
+            return  # the shapes are proved not to fit: leave the ops to say so, if they ever run
+        if self.has_kernel(op):
+            self.passed += chain.values
+            self.stand_in(result, [*lead, queries, self.shape(out)[-1]], out)
+
+    def stand_in(self, result: Value, shape: Shape, out: Value) -> None:
+        readers = [*self.readers(out)]
+        if (
+            len(readers) == 1
+            and isinstance(readers[0], ReshapeOp)
+            and same_shape(self.extents[readers[0].result], shape)
+        ):
+            self.passed.append(out)  # the heads are split again, as they already are
+            (out,) = self.b.wrap(readers[0].results)
+        result = self.b.narrowed(self.reshaped(result, shape, self.shape(out)), out.type)
+        self.extents.note(result.ssa, self.shape(out))
+        self.read.add(result.ssa)
+        forward(out.ssa, result.ssa)
+
+    def batch_and_heads(self, q: _Factor) -> Shape:
+        """Heads that were merged with the batch are split again, since merging them takes a copy."""
+        lead = q.joined
+        if len(lead) == 1 and q.source.rank == 4 and same_shape(q.lead, lead):
+            return self.shape(q.source)[:2]
+        return [math.prod(lead[:-1]), lead[-1]] if len(lead) > 1 else [math.prod(lead), 1]
+
+    def grouped(self, k: _Factor, v: _Factor, lead: Shape) -> tuple[_Factor, _Factor, Shape]:
+        """The keys and values with each group only once, and their batch and groups."""
+        keys, values = self.unrepeated(k, lead), self.unrepeated(v, lead)
+        if keys and values and same_shape(keys.joined, values.joined):
+            return keys, values, keys.joined
+        if all(len(x.joined) > 1 and same_size(x.joined[-1], lead[1]) and is_([1, *x.lead][-1], 1) for x in (k, v)):
+            k, v = (x._replace(joined=[*x.joined[:-1], 1]) for x in (k, v))
+            return k, v, [lead[0], 1]
+        return k, v, lead
+
+    def unrepeated(self, x: _Factor, lead: Shape) -> _Factor | None:
+        """What `x` is made from, if it repeats each group for its heads."""
+        if not (isinstance(x.source.op, BroadcastOp) and x.source.rank == (one := x.source.source(0)).rank == 5):
+            return None
+        batch, groups, repeats, *matrix = self.shape(x.source)
+        own = [batch, groups * repeats]
+        fits = same_shape(x.lead, own) and len(x.joined) == 2 and same_shape(x.joined, lead)
+        fits = fits or (same_shape(x.lead, x.joined) and same_size(batch, lead[0]))
+        if not (fits and one.shape[2] == 1 and same_size(own[1], lead[1])):
+            return None
+        once = self.b.squeeze(self.broadcast(one, self.shape(one), [batch, groups, 1, *matrix]), 2)
+        self.extents.note(once.ssa, [batch, groups, *matrix])
+        return _Factor(once, x.is_transposed, [batch, groups], [lead[0], groups])
+
+    def sizes(self, shape: Shape) -> list[Size]:
+        return [self.extents.build(self.b, size) for size in shape]
+
+    def reshaped(self, x: Value, old: Shape, new: Shape) -> Value:
+        return x if same_shape(old, new) else self.b.reshape(x, self.sizes(new))
+
+    def broadcast(self, x: Value, old: Shape, new: Shape) -> Value:
+        return x if same_shape(old, new) else self.b.broadcast_to(x, self.sizes(new))
+
+    def laid_out(self, x: _Factor, lead: Shape, rows: Size | None = None) -> Value:
+        """With the two leading axes `lead`. A mask may have stretched its rows to `rows`."""
+        source, shape = x.source, list(self.shape(x.source))
+        if x.is_transposed:
+            source, shape = source.mT, [*shape[:-2], shape[-1], shape[-2]]
+        matrix, stretched = shape[-2:], [shape[-2] if rows is None else rows, shape[-1]]
+        if not same_shape(seen := [*x.lead, *matrix], whole := [*x.joined, *stretched]):
+            source, shape = self.broadcast(self.reshaped(source, shape, seen), seen, whole), whole
+        source = self.reshaped(source, shape, shape := [*lead, *stretched])
+        # A kernel is much the better for knowing the number and the size of the heads.
+        sizes = [size if known(size) else own for size, own in zip(shape, source.shape, strict=True)]
+        return self.b.narrowed(source, TensorType(source.dtype, sizes))
+
+    def one_mask(self, masks: Sequence[_Mask], leads: dict[object, Shape], lead: Shape) -> tuple[list[Value], float]:
+        """The op's mask, if it has one, and its fill."""
+        b, total = self.b, None
+        for mask in reversed(masks):
+            x, shape, joined = mask.value, self.shape(mask.value), leads[mask.at.ssa]
+            if all(is_(size, 1) for size in shape[:-2]) and x.rank > 4:
+                x = b.squeeze(x, range(x.rank - 2))
+            elif not (len(joined) == 2 and same_shape(joined, lead)) and not all(is_(size, 1) for size in shape[:-2]):
+                x = self.laid_out(_Factor(x, False, shape[:-2], joined), lead)
+            if mask.fill is None:
+                total = x if total is None else total + x
+            elif len(masks) == 1:
+                return [~x if mask.hides else x], mask.fill
+            else:
+                scores = b.constant(0, mask.at.dtype) if total is None else total
+                total = b.where(x, mask.fill, scores) if mask.hides else b.where(x, scores, mask.fill)
+        return [] if total is None else [total], -math.inf
+
+
+def _can_join(masks: Sequence[_Mask]) -> bool:
+    return len(masks) < 2 or all(mask.fill is None or mask.fill < ABSORBING for mask in masks)
