@@ -24,6 +24,7 @@ from pir.passes.narrow_sorts import NarrowSortsPass
 from pir.passes.placement import FuseOnDevicePass, GatherRowsPass, PlacePass
 from pir.passes.schedule import SchedulePass
 from pir.passes.sink import SinkPass
+from pir.passes.slice_products import SliceProductsPass
 from pir.passes.stack_rows import StackRowsPass
 from pir.passes.subnormals import FlushSubnormalsPass
 from pir.passes.unpin import UnpinPass
@@ -46,6 +47,7 @@ PASSES: dict[str, type[ProgramPass]] = {
         CSEPass,
         DCEPass,
         LICMPass,
+        SliceProductsPass,
         NarrowSortsPass,
         FoldNormPass,
         WidenPass,
@@ -82,6 +84,7 @@ def level_passes(target: Target, level: int, inplace: bool, limited: bool, fit: 
     passes += [ExpandPass().asking(target.has_kernel), GuardPass()]
     if level:
         passes += [CanonicalizePass(fold=True), WidenPass().asking(target.has_kernel), DCEPass(), LICMPass(), CSEPass()]
+        passes += [SliceProductsPass()]
         passes += [NarrowSortsPass()] * (target.device == "cpu")  # a GPU sorts it all for each part
         passes += [FoldNormPass(), *[FlushSubnormalsPass()] * (target.device == "cpu")]
         passes += [DCEPass(), SinkPass(outermost=fit is None)]
