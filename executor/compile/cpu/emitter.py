@@ -145,11 +145,15 @@ class Emitter(Sizes):
         """The check that `check_size` makes in the interpreter. Afterwards, arithmetic on these sizes cannot wrap."""
         static = math.prod(size or 1 for size in shape if known(size)) * itemsize
         key = ("bounded", *sorted(size.ref for size in shape if not known(size)))
-        if static <= MOST_BYTES and (len(key) == 1 or static <= self.f.known.get(key, 0)):
+        if static <= MOST_BYTES and len(key) == 1:
             return
+        while key in self.f.known:  # each larger bound has a key of its own, so that it ends with its branch
+            if static <= min(self.f.known[key], MOST_BYTES):
+                return
+            key = (*key, "larger")
         total = self.product(self.f.max(size, 1) for size in shape if not known(size))
         self.fail_if(total > MOST_BYTES // static, TOO_LARGE, [shape], out_of_memory=True)
-        self.f.known.setdefault(key, static)
+        self.f.known[key] = static
 
     def fail_if(
         self, condition: Int, message: str = "", details: Sequence[Any] = (), out_of_memory: bool = False

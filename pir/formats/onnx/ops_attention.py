@@ -239,10 +239,10 @@ def group_query_attention(
                 apart(), (q_norm_weight, k_norm_weight), (q_norm_epsilon, k_norm_epsilon), strict=True
             )
         ]
-    queries, total, lengths = b.dims(v)[1], n.size(total_sequence_length), seqlens_k.astype(I64).reshape(-1) + 1
-    starts = pick(
-        b, total == queries, b.zeros_like(lengths), lengths - queries
-    )  # a first prompt may be padded at its end
+    queries, total, lengths = b.dims(v)[1], n.size(total_sequence_length), seqlens_k.astype(I64) + 1
+    lengths = lengths if lengths.rank == 1 else lengths.reshape(-1)
+    # A first prompt may be padded at its end.
+    starts = pick(b, total == queries, b.zeros_like(lengths), lengths - queries)
     message = "'seqlens_k' must be from the number of new tokens to 'total_sequence_length', less 1"
     starts = b.check(starts, (starts >= 0) & (lengths >= 0) & (lengths <= total), message)
     places = starts[:, None] + b.arange(queries)
@@ -370,7 +370,8 @@ def projecting_attention(
 ) -> list[Value]:
     refuse(past_present_share_buffer=past_present_share_buffer, past_sequence_length=past_sequence_length)
     refuse(do_rotary=do_rotary)
-    b, projected = n.b, x @ weights if bias is None else x @ weights + bias
+    b, projected = n.b, n.matmul(x, weights)
+    projected = projected if bias is None else projected + bias
     if len(set(qkv_hidden_sizes)) > 1:
         first, second, _ = qkv_hidden_sizes
         parts = projected[..., :first], projected[..., first : first + second], projected[..., first + second :]
