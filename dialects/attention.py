@@ -13,12 +13,12 @@ from pir.dialects.reduce import wide_dtype
 from pir.dialects.sizes import Size, Sizes, Spec
 from pir.dialects.slicing import END
 from pir.dialects.types import BOOL, I64, AnyTensor
+from pir.dialects.value import Value
 from pir.errors import VerifyError
 
 if TYPE_CHECKING:
     from pir.dialects.builder import Builder
     from pir.dialects.gradient_builder import GradientBuilder
-    from pir.dialects.value import Value
 
 GUARDS = ("empty", "nan", "none")
 
@@ -28,7 +28,7 @@ class AttentionOp(CompositeOp):
     """`softmax(scale * q @ k.mT + mask) @ v`, where each query sees the keys from its `first` up to its `end`.
 
     `q` is [batch, heads, queries, size], `k` is [batch, groups, keys, size] and `v` is [batch, groups, keys, any size].
-    Neighbouring heads share a group. `first` and `end` broadcast to [batch, heads, queries], and `mask` to
+    Neighbouring heads share a group, and float32 queries may have 16-bit keys and values. `first` and `end` broadcast to [batch, heads, queries], and `mask` to
     [batch, heads, queries, keys]; where a bool mask is false, the score is `fill`. A `softcap` other than 0 turns each
     scaled product `s` into `softcap * tanh(s / softcap)`, before the mask.
 
@@ -57,7 +57,8 @@ class AttentionOp(CompositeOp):
             raise VerifyError(f"the fill must be a number or -inf, found {self.fill}")
         if not q.rank == k.rank == v.rank == 4:
             raise VerifyError(f"needs queries, keys and values of rank 4, found {q.rank}, {k.rank} and {v.rank}")
-        dtype = common_dtype("f", q, k, v)
+        dtype = common_dtype("f", q, *(x for x in (k, v) if wide_dtype(x.dtype) != q.dtype))
+        common_dtype("f", k, v)
         if scale.rank or scale.dtype != wide_dtype(dtype):
             raise VerifyError(f"the scale must be a tensor of {wide_dtype(dtype)} and rank 0, found a {scale.type()}")
         misfit = "queries {}, keys {} and values {} do not fit together", q.shape, k.shape, v.shape
@@ -89,7 +90,7 @@ class AttentionOp(CompositeOp):
         self, b: GradientBuilder, g: Value, out: Value, q: Value, k: Value, v: Value, scale: Value, *limits: Value
     ) -> Gradients:
         """The weights are computed again, so that nothing of their size is kept from the forward pass."""
-        dtype, (g, q, k, v) = q.dtype, (x.astype(scale.dtype) for x in (g, q, k, v))
+        dtypes, (g, q, k, v) = (q.dtype, k.dtype, v.dtype), (x.astype(scale.dtype) for x in (g, q, k, v))
         products = grouped_product(b, q, k.mT)
         scores = capped(b, products * scale, self.softcap)
         weights, of_weights = (
@@ -105,7 +106,7 @@ class AttentionOp(CompositeOp):
         of_q = grouped_product(b, of_scores, k) * scale
         of_k = (_by_group(b, of_scores, k).mT @ _by_group(b, q, k)) * scale
         of_v = _by_group(b, weights, k).mT @ _by_group(b, g, k)
-        return [*(x.astype(dtype) for x in (of_q, of_k, of_v)), (of_scores * products).sum(), None, None, *of_mask]
+        return [*map(Value.astype, (of_q, of_k, of_v), dtypes), (of_scores * products).sum(), None, None, *of_mask]
 
 
 def capped(b: Builder, scores: Value, softcap: float) -> Value:

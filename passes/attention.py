@@ -24,7 +24,7 @@ from pir.dialects.base import Op
 from pir.dialects.builder import Builder
 from pir.dialects.constant import is_literal
 from pir.dialects.control import walk
-from pir.dialects.elementwise import AddOp, DivOp, MulOp
+from pir.dialects.elementwise import AddOp, CastOp, DivOp, MulOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.logic import NotEqualOp, SelectOp
 from pir.dialects.math import TanhOp
@@ -35,6 +35,7 @@ from pir.dialects.sizes import Size, is_, known
 from pir.dialects.slicing import END
 from pir.dialects.types import F32, F64, I64, TensorType
 from pir.dialects.value import Value
+from pir.dtypes import is_half
 from pir.errors import VerifyError
 from pir.passes.base import DevicePass
 from pir.passes.dce import DCEPass, read_values
@@ -224,8 +225,9 @@ class _Fusion:
         is_whole = same_shape(shape, self.shape(steps[-1])) and same_shape(shape[:-2], self.shape(out)[:-2])
         return leads | {out.ssa: shape[:-2]} if is_whole else None
 
-    def factor(self, x: Value, joined: Shape, factors: list[tuple[Value, bool]] | None) -> _Factor:
-        """Looks through transposes and regroupings, and through scales, which are added to `factors`."""
+    def factor(self, x: Value, joined: Shape, factors: list[tuple[Value, bool]] | None, narrow: bool = True) -> _Factor:
+        """Looks through transposes and regroupings, through scales, which go to `factors`, and, if it may be `narrow`,
+        through a cast from 16 bits."""
         lead, is_transposed = self.shape(x)[:-2], False
         while True:
             self.passed.append(x)
@@ -234,6 +236,10 @@ class _Fusion:
                 factors.append(found[1:])
             elif isinstance(x.op, TransposeOp) and x.op.perm == (*range(x.rank - 2), x.rank - 1, x.rank - 2):
                 x, is_transposed = x.source(0), not is_transposed
+            elif isinstance(x.op, BroadcastOp) and same_shape(self.shape(x.source(0)), self.shape(x)):
+                x = x.source(0)
+            elif narrow and isinstance(x.op, CastOp) and x.dtype == F32 and is_half(x.source(0).dtype):
+                x = x.source(0)
             elif isinstance(x.op, ReshapeOp) and x.source(0).ranked:
                 if not self.regroups(self.shape(x.source(0)), self.shape(x)):
                     break
@@ -246,7 +252,7 @@ class _Fusion:
         b, first, (out, values) = self.b, chain.values[-1], self.b.wrap([product.result, product.b])
         if (leads := self.leads(chain, out)) is None or not _can_join(chain.masks):
             return
-        q, k = (self.factor(first.source(i), leads[first.ssa], chain.factors) for i in range(2))
+        q, k = (self.factor(first.source(i), leads[first.ssa], chain.factors, i == 1) for i in range(2))
         v, (queries, keys) = self.factor(values, leads[out.ssa], None), self.shape(chain.values[0])[-2:]
         is_stored_transposed = not (k.is_transposed or isinstance(k.source.op, TransposeOp))
         if is_stored_transposed and not (known(queries) and queries >= FEWEST_QUERIES):
@@ -257,6 +263,8 @@ class _Fusion:
         try:
             k, v, shared = self.grouped(k._replace(is_transposed=not k.is_transposed), v, lead)
             operands = [self.laid_out(q, lead, queries), self.laid_out(k, shared, keys), self.laid_out(v, shared)]
+            if operands[1].dtype != operands[2].dtype:
+                operands = [x.astype(out.dtype) for x in operands]
             scale = b.constant(1, out.dtype)
             for factor, divides in chain.factors:
                 scale = scale / factor.reshape(()) if divides else scale * factor.reshape(())

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from xdsl.ir import BlockArgument, SSAValue
+from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from pir.dialects.base import Op, TensorOp
 from pir.dialects.control import IfOp, WhileOp, YieldOp
@@ -66,7 +66,7 @@ def before_updates(value: SSAValue) -> SSAValue:
     return value
 
 
-def grows(op: Op) -> bool:
+def grows(op: Operation) -> bool:
     """Whether `op` extends a loop value for the next trip, as a KV cache does. Its result then gets room to spare."""
     if not isinstance(op, ConcatOp) or list(op.operands).count(op.operands[0]) > 1:
         return False

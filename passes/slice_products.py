@@ -84,6 +84,8 @@ def _rows(op: Op, axis: int) -> Rows | None:
         rows = dict.fromkeys(range(1 + (axis < -2)), axis)
     elif isinstance(op, CheckOp | RefineOp) or (isinstance(op, BlockMatMulOp) and axis < -1):
         rows = {0: axis}
+    elif isinstance(op, SliceOp):
+        rows = None if axis + _rank(op.x) in op.axes else {0: axis}
     elif isinstance(op, ReduceOp | IndexOp):
         rank, gone = _rank(op.operands[0]), op.axes if isinstance(op, ReduceOp) else (op.axis,)
         own = [i for i in range(rank) if i not in gone or _rank(op.result) == rank][axis]

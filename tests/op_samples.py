@@ -262,6 +262,14 @@ add(
         q, k, v, np.triu(np.full([q.shape[2]] * 2, -np.inf, q.dtype), 1), lambda scores: 2 * np.tanh(scores / 2)
     ),
 )
+add(
+    "attention/fill",
+    [real(1, 2, 3, 4), real(1, 2, N, 4), real(1, 2, N, 4), flags(3, N)],
+    lambda b, q, k, v, seen: op("attention", fill=-1.0)(
+        b, q, k, v, b.constant(0.5, np.promote_types(q.dtype, "float32")), 0, 1 << 40, seen
+    ),
+    lambda q, k, v, seen: _attention(q, k, v, cap=lambda scores: np.where(seen, scores, scores.dtype.type(-1))),
+)
 
 # Constants and shapes
 

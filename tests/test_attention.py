@@ -13,7 +13,7 @@ from pir.dialects.attention import AttentionOp
 from pir.dtypes import named
 from pir.errors import PirError
 from pir.executor.runtime.cpu.host import host
-from pir.formats.compose.attention import attention
+from pir.formats.compose.attention import attend, attention
 
 CLOSE = {"rtol": 1e-5, "atol": 1e-5}
 LENGTHS = [(1, 1), (1, 16), (1, 37), (2, 64), (1, 700), (5, 3), (17, 65), (70, 130), (0, 4), (3, 0)]
@@ -129,6 +129,12 @@ def test_views_are_read_in_place_in_linear_memory(queries):
     expected = reference(heads[:, :4, :queries], heads[:, 4:6], heads[:, 6:, ::-1]).sum((1, 3))
     assert_matches(exe.run({"x": x}), [expected], **CLOSE)
     assert exe.memory_stats().peak_bytes < queries * 64 * 4 + (48 << 10)  # the result, and scratch
+
+
+def test_float32_queries_over_a_float16_cache(level):
+    b, data = pir.Builder(), operands(2, 40, dtype="float16") | {"q": operands(2, 40)["q"]}
+    out = attend(b, *(b.input(name, x.dtype, [None, x.shape[1], None, x.shape[3]]) for name, x in data.items()))
+    assert_matches(run(b.build(out), data, level, threads=1), [reference(**data)], **CLOSE)
 
 
 def test_keys_whose_elements_are_not_adjacent():

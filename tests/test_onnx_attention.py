@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from onnx_support import assert_as_onnxruntime, imported, normal, session, single
+from onnx_support import assert_as_onnxruntime, imported, model, normal, session, single
 from support import assert_matches, checked, run
 
 import pir
@@ -158,7 +158,7 @@ def test_the_standard_attention_with_a_cache():
     assert_as_onnxruntime(*fed("Attention", [*qkv, normal(3, 8), *past], 3, 23, is_causal=1, softcap=2.0), level=2)
 
 
-def decoding(step, batch, capacity):
+def decoding(step, batch, capacity, outputs=3):
     """A native loop over `step`, whose rows start with caches of `starts` positions."""
     b = pir.Builder()
     tokens, starts = b.input("tokens", "float32", [None, batch, 1, 128]), b.input("starts", "int32", [batch])
@@ -170,11 +170,11 @@ def decoding(step, batch, capacity):
         k, v = (b.refine(x, [batch, 2, capacity, 16]) for x in (k, v))
         return i + 1, total + out.sum(), k, v
 
-    return b.build(*b.while_(lambda i, *_: i < b.dim(tokens, 0), trip, (0, np.float32(0), *past))[1:])
+    return b.build(*b.while_(lambda i, *_: i < b.dim(tokens, 0), trip, (0, np.float32(0), *past))[1 : 1 + outputs])
 
 
 @pytest.mark.parametrize(("starts", "length", "capacity"), [([1], 1, None), ([1, 3], 3, None), ([1, 3], 70, 70)])
-def test_a_loop_writes_each_token_into_the_cache_in_place(starts, length, capacity):
+def test_a_loop_writes_each_token_into_the_cache(starts, length, capacity):
     proto, _ = grouped(1, 1, [2], packed=True, **ROTARY)
     batch, peer, starts = len(starts), session(proto), np.int32(starts)
     k = v = normal(batch, 2, length, 16) * (np.arange(length)[:, None] < starts[:, None, None, None])
@@ -185,3 +185,50 @@ def test_a_loop_writes_each_token_into_the_cache_in_place(starts, length, capaci
         total += out.sum()
     exe = checked(decoding(imported(proto), batch, capacity), threads=1)
     assert_matches(exe.run(feed), [total, k, v])
+
+
+def assert_holds_each_cache_once(exe, feed):
+    """A token that copied one of the two caches would need room for a third."""
+    exe.run(feed)
+    assert 2 * feed["k"].nbytes <= exe.memory_stats().peak_bytes < 2.5 * feed["k"].nbytes
+
+
+@pytest.mark.parametrize(("starts", "capacity"), [([2040], None), ([7, 2040], None), ([7, 100], 2040)])
+def test_no_token_copies_the_cache(starts, capacity):
+    step, batch = imported(grouped(1, 1, [2], packed=True)[0]), len(starts)
+    cache = normal(batch, 2, 2040, 16)
+    feed = {"tokens": normal(5, batch, 1, 128), "starts": np.int32(starts), "k": cache, "v": cache}
+    assert_holds_each_cache_once(checked(decoding(step, batch, capacity, 1), threads=1), feed)
+
+
+@pytest.mark.parametrize(("stored", "used"), [("float", "float"), ("float16", "float16"), ("float", "float16")])
+def test_no_token_copies_a_cache_that_is_spelled_out(stored, used):
+    to = {"float": 1, "float16": 10}
+    proto = model(f"""step ({used}[?, 2, 1, 16] x, {stored}[?, 2, ?, 16] k, {stored}[?, 2, ?, 16] v)
+        => ({used}[?, 2, 1, 16] y, {stored}[?, 2, ?, 16] k3, {stored}[?, 2, ?, 16] v3) {{
+        new = Tanh(x)
+        k1 = Cast <to = {to[used]}> (k)
+        v1 = Cast <to = {to[used]}> (v)
+        k2 = Concat <axis = 2> (k1, new)
+        v2 = Concat <axis = -2> (v1, new)
+        turned = Transpose <perm = [0, 1, 3, 2]> (k2)
+        scores = MatMul(new, turned)
+        weights = Softmax(scores)
+        y = MatMul(weights, v2)
+        k3 = Cast <to = {to[stored]}> (k2)
+        v3 = Cast <to = {to[stored]}> (v2)
+    }}""")
+    step, b, peer = imported(proto), pir.Builder(), session(proto)
+    stored, used = (onnx.helper.tensor_dtype_to_np_dtype(to[name]) for name in (stored, used))
+    feed = {"tokens": normal(5, 1, 2, 1, 16).astype(used), **dict.fromkeys("kv", normal(1, 2, 2040, 16).astype(stored))}
+    tokens, *past = (b.input(name, x.dtype, [None, *x.shape[1:2], None, *x.shape[3:]]) for name, x in feed.items())
+
+    def trip(i, _, k, v):
+        return i + 1, *step(x=tokens[i], k=k, v=v)
+
+    exe = checked(b.build(b.while_(lambda i, *_: i < 5, trip, (0, tokens[0], *past))[1]), threads=1)
+    assert_holds_each_cache_once(exe, feed)
+    k = v = feed["k"]
+    for token in feed["tokens"]:
+        y, k, v = peer.run(None, {"x": token, "k": k, "v": v})
+    assert_matches(exe.run(feed), [y])

@@ -66,6 +66,16 @@ def row_major(e: Emitter, x: Tensor, value: SSAValue) -> Tensor:
     return copy_unless(e, holds, x, value, strides)
 
 
+def reshaped_if_need_be(e: Emitter, x: Tensor, shape: Sequence[Int], value: SSAValue) -> Tensor:
+    """Trades a reference to `x` for one in `shape`. If that proves to be its own, it keeps its strides, as a cache must."""
+    is_same: Int = True
+    for old, new in zip(x.shape, shape, strict=True):
+        is_same = is_same & (old == new)
+    x = copy_unless(e, is_same | x.is_row_major(), x, value)
+    strides = [e.f.select(is_same, *pair) for pair in zip(x.strides, dense_strides(shape), strict=True)]
+    return x.view(0, shape, strides)
+
+
 def join(e: Emitter, target: Tensor, parts: Sequence[Operand], axis: int, start: Int = 0) -> None:
     for part in parts:
         length = 1 if isinstance(part, Val) else part.shape[axis]

@@ -54,7 +54,7 @@ from pir.executor.compile.instructions import OpInstruction
 from pir.executor.compile.nest import Nest
 from pir.executor.runtime.layout import WORD, Header
 from pir.ownership import pins
-from pir.passes.inplace import before_updates
+from pir.passes.inplace import before_updates, grows
 
 
 class OpEmitter(ValueEmitter):
@@ -170,6 +170,8 @@ class OpEmitter(ValueEmitter):
                 return [x]
             x = self.boxed(x, op.result)
         found = op.restride(self, x.spec, x.strides, spec, *sizes)
+        if found is None and len(x.shape) == spec.rank and any(grows(use.operation) for use in op.result.uses):
+            return [moves.reshaped_if_need_be(self, x, spec.shape, op.result)]
         if isinstance(op, ReshapeOp) and (found is None or x.is_row_major() is True):
             if x.is_row_major() is False and x.owner is None:
                 x = moves.copied(self, x, op.result)

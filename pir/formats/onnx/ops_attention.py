@@ -253,8 +253,8 @@ def group_query_attention(
             position_ids = pick(b, total == queries, position_ids[:1, :1] + places, position_ids)
         cos, sin = _angles(b, places if position_ids is None else position_ids, cos, sin)
         parts = [rotate(b, x, cos, sin, bool(rotary_interleaved)) for x in parts]
-    q, k, v = (_swapped(x.astype(dtype)) for x in (*apart(), v))
-    present = _written(b, past_key, k, places, total), _written(b, past_value, v, places, total)
+    q, k, v = map(_swapped, (*apart(), v))
+    present = [_written(b, past, new.astype(dtype), places, total) for past, new in ((past_key, k), (past_value, v))]
     out = attend(
         b,
         q,

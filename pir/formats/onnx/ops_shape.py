@@ -12,7 +12,7 @@ from pir.dialects.shape import DimOp, ReshapeToOp
 from pir.dialects.slicing import END
 from pir.dialects.types import F32, F64, I64, MAX_RANK
 from pir.dialects.value import Value
-from pir.dtypes import kind_of
+from pir.dtypes import is_half, kind_of
 from pir.errors import LoadError, VerifyError
 from pir.formats.compose import layout
 from pir.formats.compose.sizes import all_static, at_least, is_dim, pick, require
@@ -20,6 +20,7 @@ from pir.formats.onnx import proto
 from pir.formats.onnx.axes import dropped, marks, per_axis, spread
 from pir.formats.onnx.items import AnyRank
 from pir.formats.onnx.node import Node
+from pir.formats.onnx.precision import before_rounding, half_of, mark_of, marked
 from pir.formats.onnx.rules import Floats, Ints, Texts, choice, rule
 from pir.formats.onnx.tensors import dtype_of, read_tensor
 
@@ -171,11 +172,17 @@ def tile(n: Node, x: Value, repeats: Value) -> Value:
     return layout.tile(n.b, x, n.sizes(repeats if repeats.size is not None else n.b.refine(repeats, [x.rank])))
 
 
-@rule("Concat", float16="exact", one_rank=True)
+@rule("Concat", float16="own", one_rank=True)
 def concat(n: Node, first: Value, *rest: Value, axis: int) -> Value:
+    if declared := next(filter(None, map(mark_of, (first, *rest))), None):
+        if is_half(first.dtype) and first.shape[axis] is None:  # a cache, which a step must not convert whole
+            first = before_rounding(first)
+            rest = tuple(x.astype(first.dtype) if half_of(x) else x for x in rest)
+        else:
+            first, rest = n.branches.widened(first), tuple(map(n.branches.widened, rest))
     if any(x.dtype != first.dtype for x in rest):
         raise VerifyError(f"its inputs differ in dtype: {', '.join(str(x.dtype) for x in (first, *rest))}")
-    return n.importer.empties.concat([first, *rest], axis)
+    return marked(n.importer.empties.concat([first, *rest], axis), declared)
 
 
 @rule("Split", float16="exact", moves=True)
