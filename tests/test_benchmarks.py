@@ -1,5 +1,6 @@
 """The benchmark harness runs, and its checks can fail. No figure here is a time."""
 
+import os
 import subprocess
 import sys
 
@@ -32,6 +33,11 @@ def test_the_comparison_fills_its_table():
 def test_the_overheads_fill_their_tables():
     labels = [row[0] for row in rows("overheads.py", "chain", "instruction", "appends", "compilation", "--quick")]
     assert {"1", "static", "dynamic", "10", "100"} <= set(labels)
+
+
+@pytest.mark.skipif(not os.environ.get("PIR_TEST_MODELS"), reason="slow: set PIR_TEST_MODELS=1")
+def test_attention_agrees_with_its_peers():
+    assert [row[0] for row in rows("attention.py", "decode-30", "--seconds", "0")[2:]] == ["decode-30"]
 
 
 def test_a_research_program_agrees_with_its_twin():
