@@ -1,6 +1,7 @@
 """What a run holds, what it copies, and what the pool keeps, also when allocation fails."""
 
 import itertools
+import platform
 import subprocess
 import sys
 
@@ -302,3 +303,21 @@ def test_shrinking_brings_the_resident_size_back_after_one_huge_request():
     assert done.returncode == 0, done.stderr
     returned, grown, left = map(int, done.stdout.split())
     assert returned >= 120 and grown >= 120 and left <= 10
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's allocator")
+def test_the_pages_of_many_outputs_are_not_faulted_in_again_by_every_run(tmp_path):
+    """In a fresh process, since what glibc keeps depends on all that it has seen."""
+    b = pir.Builder()
+    x = b.input("x", "float32", [25_000])
+    pir.compile(b.build(*(x + i for i in range(1, 41))), threads=1).save(tmp_path / "p.pirc")
+    script = """
+import resource, sys, numpy as np, pir
+exe, inputs = pir.load_executable(sys.argv[1], threads=1), {"x": np.ones(25_000, "float32")}
+for _ in range(4):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    exe.run(inputs)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+    done = subprocess.run([sys.executable, "-c", script, tmp_path / "p.pirc"], capture_output=True, check=True)
+    assert int(done.stdout) < 100  # the outputs have 1,000 pages

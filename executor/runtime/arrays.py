@@ -14,14 +14,13 @@ import numpy as np
 
 from pir.executor.artifact import Origin
 from pir.executor.runtime import array_rules as rules
-from pir.executor.runtime.layout import ALL_MEMORY, WORD, view_at
+from pir.executor.runtime.layout import WORD, WORDS, view_at
 from pir.executor.runtime.memory import HOST, Form, Memory, shared_form
 from pir.executor.runtime.pool import Pool
 from pir.executor.runtime.values import Owner
 from pir.kernel import Array, DType
 
 Handle = tuple[Array, Owner]
-_WORDS = memoryview(ALL_MEMORY).cast("B").cast("q")
 _BYTE = np.dtype(np.uint8)
 
 
@@ -117,13 +116,13 @@ class Address(int):
     __slots__ = ()
 
     def __getitem__(self, word: int) -> int:
-        return _WORDS[(self >> 3) + word - 1]
+        return WORDS[(self >> 3) + word - 1]
 
     def __setitem__(self, word: int, value: int) -> None:
-        _WORDS[(self >> 3) + word - 1] = value
+        WORDS[(self >> 3) + word - 1] = value
 
     def pointer(self, word: int) -> Address:
-        return Address(_WORDS[(self >> 3) + word - 1])
+        return Address(WORDS[(self >> 3) + word - 1])
 
     def at(self, index: int, itemsize: int = WORD) -> Address:
         return Address(self + index * itemsize)

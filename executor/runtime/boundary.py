@@ -191,6 +191,8 @@ def hand_over(frame: Frame, outputs: Sequence[tuple[int, Origin, Memory]], devic
             results.append(own(array, owner, value, memory))
     if pool.scratch:
         pool.drop_scratch()
+    if len(leaving) > 1:
+        pool.expect_to_lose(sum(buffer.size for buffer in leaving))
     for buffer in leaving:  # only now, so that all outputs count toward the peak and the limit
         if _is_small(buffer.raw, buffer):
             buffer.release(pool)

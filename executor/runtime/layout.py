@@ -64,6 +64,13 @@ class NumPyArray:
 
 
 ALL_MEMORY: Any = (ctypes.c_char * (1 << 62)).from_address(WORD)
+WORDS = memoryview(ALL_MEMORY).cast("B").cast("q")
+"""The word at `address` is `WORDS[address // WORD - 1]`."""
+
+
+def address_of(array: np.ndarray) -> int:
+    """Several times as quick as NumPy's own ways to ask."""
+    return WORDS[id(array) // WORD - 1 + NumPyArray.DATA]
 
 
 def view_at(address: int, shape: Sequence[int], dtype: np.dtype[Any], strides: Sequence[int] | None = None) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -13,8 +14,11 @@ from typing import Any
 import numpy as np
 
 from pir.errors import MemoryLimitError
+from pir.executor.runtime.layout import address_of
 from pir.kernel import Array, DType, Kernel
 from pir.ownership import ALIGNMENT, MOST_BYTES, TOO_LARGE, size_class
+
+LARGEST_HINT = 31 << 20
 
 
 class Memory:
@@ -30,7 +34,7 @@ class Memory:
             raw = np.empty(size + ALIGNMENT, np.uint8)
         except ValueError:
             raise MemoryError from None
-        start = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % ALIGNMENT
+        start = -address_of(raw) % ALIGNMENT
         return raw[start : start + size]
 
     def view(self, raw: Array, shape: Sequence[int], dtype: DType) -> Array:
@@ -38,7 +42,7 @@ class Memory:
         return np.ndarray(shape, dtype, raw)
 
     def address(self, array: Array) -> int:
-        return int(array.__array_interface__["data"][0])
+        return address_of(array)
 
     def discard(self, raw: Array) -> None:
         """Gives the pages of a block back to the system, though something that will never read it refers to it."""
@@ -48,6 +52,15 @@ class Memory:
             ctypes.CDLL(None).madvise(
                 ctypes.c_void_p(self.address(raw) + start), ctypes.c_size_t(length), mmap.MADV_DONTNEED
             )
+
+    def expect(self, nbytes: int) -> None:
+        """Tells the allocator that blocks of this many bytes in all are freed and taken again from run to run.
+
+        glibc would give their pages back each time, and fault them in again. It keeps twice as much as the largest
+        block that it has seen freed, up to `LARGEST_HINT`, so freeing an untouched one is all that it takes.
+        """
+        with contextlib.suppress(MemoryError):
+            np.empty(min(nbytes, LARGEST_HINT), np.uint8)
 
     def trim(self) -> None:
         """Asks the allocator to give its free pages back to the system. Only glibc needs to be asked."""

@@ -54,7 +54,7 @@ class Pool:
         """The thread of the run that is under way, and its frame's lists, which must not keep memory if it fails."""
         self._entries = 0
         self._memories: set[Memory] = set()
-        self._untrimmed = 0
+        self._untrimmed = self._most_lost = 0
 
     @staticmethod
     def slack(highest: int) -> int:
@@ -179,6 +179,12 @@ class Pool:
         """Lets a block with one reference leave the pool, as an output."""
         self.live -= buffer.size
         self._forget(buffer)
+
+    def expect_to_lose(self, nbytes: int) -> None:
+        """Notes the size of all outputs of a run, which the next one will have to allocate again."""
+        if nbytes > self._most_lost and self.limit is None and self._memories == {HOST}:
+            HOST.expect(nbytes)
+            self._most_lost = nbytes
 
     def start(self) -> None:
         self.highest = max(self.highest, self.peak)
