@@ -7,6 +7,7 @@ A *form* is a Python literal of tuples, lists, dicts, strings and None, in which
 from __future__ import annotations
 
 import ast
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -54,4 +55,6 @@ def nester(form: str, count: int) -> Callable[[Sequence[Any]], Any]:
     numbers = flattened(tree)[0]
     if any(type(number) is not int for number in numbers) or numbers != list(range(count)):
         raise VerifyError(f"its form must number the {count} operands in order from 0, but is {form[:80]!r}")
+    if not form:
+        return operator.itemgetter(0) if count == 1 else tuple
     return lambda tensors: _mapped(tensors.__getitem__, tree)

@@ -16,12 +16,15 @@ ALIGNMENT = 64
 MOST_BYTES = 1 << 56
 """No tensor is larger, even a view, and even with its sizes of 0 counted as 1. So sums of sizes never wrap around."""
 TOO_LARGE = "out of memory: shape {} is too large"
+MANY_GROWING, GROWTH_BYTES = 8, 64 << 10
+"""Each move of a growing value costs native code a call of Python. Where this many grow together, as a model's caches
+do, they take larger steps while they are small."""
 PIN_RATIO, PIN_FLOOR = 8, 1024
 BLOCK_RECORD_BYTES = 1024
 """About what Python spends on the objects of one block."""
 
 
-def in_steps(n: Int, bits: int, least: int, larger: Larger = max) -> Int:
+def in_steps(n: Int, bits: int, least: Int, larger: Larger = max) -> Int:
     """`n`, rounded up to a multiple of `least` that has at most `bits` significant bits."""
     step = larger(1 << larger(larger(n - 1, 0).bit_length() - bits, 0), least)
     return (n + step - 1) & -step
@@ -32,9 +35,13 @@ def size_class(nbytes: Int, larger: Larger = max) -> Int:
     return larger(in_steps(nbytes, 6, ALIGNMENT, larger), ALIGNMENT)
 
 
-def spare_length(length: Int, larger: Larger = max) -> Int:
-    """The length to make room for when a value grows: 4 steps to each doubling, so at most 25% over."""
-    return in_steps(length, 3, 1, larger)
+def spare_length(length: Int, larger: Larger = max, stride: Int = 0) -> Int:
+    """The length to make room for when a value grows: 4 steps to each doubling, so at most 25% over.
+
+    With a `stride`, it doubles instead, for as long as that adds no more than this length.
+    """
+    least = 1 << (larger(0 - larger(1 - length, 0 - stride), 1).bit_length() - 1)
+    return in_steps(length, 3, least, larger)
 
 
 def may_take_over(size: Int, nbytes: Int) -> Int:

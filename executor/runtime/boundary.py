@@ -202,15 +202,18 @@ def hand_over(frame: Frame, outputs: Sequence[tuple[int, Origin, Memory]], devic
 
 
 def copied_out(parts: Sequence[Array | TensorArray], device: Device, pool: Pool) -> list[Any]:
-    """Copies that are the caller's for good. Like outputs, they count toward the peak and the limit until they leave."""
+    """Copies that are the caller's for good. Large ones count toward the peak and the limit until they leave."""
 
     def copy(array: Array) -> Array:
-        pool.charge(array.nbytes)
-        return device.copy(array, device.memory)
+        return array.copy() if device.memory is HOST else device.copy(array, device.memory)
 
-    copies = [[*map(copy, part.tensors())] if isinstance(part, TensorArray) else copy(part) for part in parts]
-    pool.drop_scratch()
-    return copies
+    nbytes = 0
+    for part in parts:
+        nbytes += sum(x.nbytes for x in part.tensors()) if isinstance(part, TensorArray) else part.nbytes
+    if nbytes > SMALL_OUTPUT:
+        pool.charge(nbytes)
+        pool.drop_scratch()
+    return [[*map(copy, part.tensors())] if isinstance(part, TensorArray) else copy(part) for part in parts]
 
 
 def can_leave(array: Array, owner: Owner) -> bool:

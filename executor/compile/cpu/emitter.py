@@ -10,6 +10,7 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
+from pir.dialects.base import Op
 from pir.dialects.program import Module
 from pir.dialects.sizes import Sizes, Spec, dense_strides, known
 from pir.dialects.types import BOOL, I64, DType, tensor_type
@@ -88,6 +89,8 @@ class Emitter(Sizes):
         """Each temporary in the arena, and what stands in the text for its offset."""
         self.in_pool: list[Lifetime] = []
         self.allocates_dynamically = False
+        self.growing: set[Op] = set()
+        """The concats in this function that leave room to spare."""
         self.holders: Counter[Lifetime] = Counter()
         self.borrowed = self.context.at(Context.BORROWED)
 

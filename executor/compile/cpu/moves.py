@@ -17,7 +17,7 @@ from pir.executor.compile.cpu.nests import run_nest
 from pir.executor.compile.cpu.tensor import Operand, Order, Tensor
 from pir.executor.compile.nest import Nest
 from pir.executor.runtime.layout import Header
-from pir.ownership import may_grow_into, spare_length
+from pir.ownership import GROWTH_BYTES, MANY_GROWING, may_grow_into, spare_length
 
 
 @functools.cache
@@ -94,7 +94,8 @@ def grown(e: Emitter, spec: Spec, parts: Sequence[Operand], axis: int, value: SS
         return Tensor(header.pointer(Header.DATA), spec.shape, dense_strides(room), spec.dtype, header)
 
     def move() -> Val:
-        header = e.take(e.product([spare_length(length, f.max), row]), value)
+        stride = GROWTH_BYTES // row if len(e.growing) >= MANY_GROWING else 0
+        header = e.take(e.product([spare_length(length, f.max, stride), row]), value)
         join(e, start_of(header), [first], axis)
         return header
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
+import struct
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from pir.errors import MemoryLimitError, PirError, RunError, describe
 from pir.executor.artifact import Call, Hole, MachineCode
 from pir.executor.runtime.array_rules import retain
-from pir.executor.runtime.arrays import Address, HostArray
+from pir.executor.runtime.arrays import HostArray
 from pir.executor.runtime.boundary import copied_out
 from pir.executor.runtime.cpu import library, stack
 from pir.executor.runtime.cpu.cores import usable_cores
@@ -22,7 +22,7 @@ from pir.executor.runtime.device import Device
 from pir.executor.runtime.frame import Frame, Sender, Step
 from pir.executor.runtime.interpreter import FAILURES, located
 from pir.executor.runtime.journal import Journal
-from pir.executor.runtime.layout import DETAIL_WORDS, Context, Request, view_at
+from pir.executor.runtime.layout import ALL_MEMORY, DETAIL_WORDS, WORD, Context, Request, view_at
 from pir.executor.runtime.memory import HOST
 from pir.executor.runtime.pool import Pool
 from pir.items import nester
@@ -112,14 +112,16 @@ class NativeProgram:
 
     def _shown(self, number: int, record: int, pool: Pool) -> list[Any]:
         """`record` has a header for each tensor array; and for a tensor its address, its sizes and its strides in bytes."""
-        numbers, parts = map(Address(record).__getitem__, itertools.count()), list[Any]()
+        parts: list[Any] = []
         for dtype, rank in self.sends[number][0]:
+            count = 1 + 2 * (rank or 0)
+            first, *axes = struct.unpack_from(f"{count}q", ALL_MEMORY, record - WORD)
+            record += count * WORD
             if rank is None:
-                parts.append(HostArray(pool, dtype, next(numbers)))
+                parts.append(HostArray(pool, dtype, first))
             else:
-                address, *axes = itertools.islice(numbers, 1 + 2 * rank)
-                shape, strides = axes[:rank], axes[rank:]
-                parts.append(np.empty(shape, dtype) if 0 in shape else view_at(address, shape, dtype, strides))
+                shape = axes[:rank]
+                parts.append(np.empty(shape, dtype) if 0 in shape else view_at(first, shape, dtype, axes[rank:]))
         return parts
 
     def _item(self, number: int, record: int, pool: Pool) -> Any:
