@@ -134,5 +134,5 @@ class Shapes(Sizes):
         shape = list(found)
         for axis, (taps, stride, dilation, before, after) in enumerate(zip(*window[:5], strict=True), 2):
             if shape[axis] is UNKNOWN and isinstance(image[axis], Symbol):
-                shape[axis] = self._symbol([(image[axis].parts, (taps - 1) * dilation - before - after, stride)])
+                shape[axis] = self._symbol([(id(image[axis]), (taps - 1) * dilation - before - after, stride)])
         return shape

@@ -15,6 +15,8 @@ from support import assert_matches, checked, run
 import pir
 from pir.dialects.control import walk
 from pir.dialects.program import Module
+from pir.passes.extents import Extents
+from pir.passes.symbolic import Shapes
 
 BYTES = [np.uint8, np.int8]
 PAIRS = pytest.mark.parametrize(("x_dtype", "dtype"), list(itertools.product(BYTES, BYTES)))
@@ -288,3 +290,12 @@ def test_what_cannot_be_decoded_is_refused(nodes, message):
     proto = model(f"g (float[8, 2] x) => (float[8, 2] y) {{ {nodes} }}", codes=integers(int4, 8, 2), scale=scales(3, 2))
     with pytest.raises(pir.PirError, match=message):
         imported(proto)
+
+
+def test_both_analyses_of_sizes_see_that_window_sums_match_their_convolution():
+    inputs = [integers(np.uint8, 1, 4, 9), integers(np.uint8, 6, 4, 3), np.uint8(3), np.uint8(5)]
+    module = Module.view(imported(single("ConvInteger", inputs, strides=[2], pads=[1, 1])[0]))
+    results = {op.name: op.results[0] for op in walk(module.body) if op.results}
+    for shapes in (Shapes(module.op), Extents(module.op, nonempty=True)):
+        sums, features = shapes[results["pir.sum_pool"]], shapes[results["pir.integer_conv"]]
+        assert sums[2] is features[2] and sums[2] is not shapes[results["pir.pad"]][2]
