@@ -1,5 +1,6 @@
 """What a jit function compiles for, what it reads from outside, and what it calls."""
 
+import pickle
 import subprocess
 import sys
 import threading
@@ -97,6 +98,17 @@ def test_methods_and_attributes():
     assert first(3) == 6 and second(3).tolist() == [0, 6]
     first.scale = 5.0
     assert first(3) == 30
+
+
+@pir.jit(**QUICK)
+def doubled(x):
+    return 2 * x
+
+
+def test_it_can_be_pickled():
+    assert pickle.loads(pickle.dumps(doubled)) is doubled
+    twin = pickle.loads(pickle.dumps(agree(shrink, (np.ones(2), 0.5))))
+    assert_same(twin(np.ones(3), 0.1), shrink(np.ones(3), 0.1))
 
 
 def test_threads_may_call_at_once():

@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+from cuda_support import emulated, gpu  # noqa: F401
 from jit_support import assert_same
 
 import pir
@@ -211,3 +212,16 @@ def test_a_state_takes_only_what_fits():
         assert_same(state["w"], np.full(3, 7, np.float32))
     with pytest.raises(pir.PirError, match="not an array"):
         pir.State({"nested": {"w": 1}})
+
+
+def test_a_generator_with_state_on_a_gpu(gpu):  # noqa: F811
+    def decay(state, x, n):
+        for i in range(n):
+            state["w"] = state["w"] * 0.5 + x
+            if state["w"].sum() > 9:
+                break
+            yield i, state["w"] + 1
+
+    ours, theirs, x = fresh(), fresh(), np.arange(1, 4, dtype=np.float32)
+    items = [tuple(part.get() for part in item) for item in pir.jit(decay, device="cuda")(ours, x, 5)]
+    assert_same((items, ours["w"]), (list(decay(theirs, x, 5)), theirs["w"]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import sys
 from collections import abc
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -110,6 +111,13 @@ class JitFunction(Compiling):
 
     def __repr__(self) -> str:
         return f"<pir.jit of {self.__wrapped__!r}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Without the compilations. Where it has taken its function's name, it is pickled by that name."""
+        name = getattr(self, "__name__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return JitFunction, (self.__wrapped__, self.options)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)

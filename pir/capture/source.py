@@ -43,7 +43,8 @@ def definition(code: CodeType, file: str) -> tuple[Definition, list[str]]:
         found = sorted(found, key=lambda node: (node.lineno, node.col_offset))[-1:]
     if not found:
         raise Refusal(
-            f"the source of {code.co_name} in {file} is not what Python compiled; has the file changed since?"
+            f"the source of {code.co_name} in {file} is not what Python compiled; has the file changed since, "
+            "or does it use a class's __private name?"
         )
     return found[0], lines
 
