@@ -10,7 +10,7 @@ The slice moves up through every op that treats those rows apart, and whose othe
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from xdsl.ir import Operation, SSAValue
 
@@ -44,19 +44,30 @@ class SliceProductsPass(ProgramPass):
     name = "pir-slice-products"
 
     def run(self, module: Module) -> None:
-        parts = [op for op in walk(module.body) if isinstance(op, SliceOp | IndexOp)]
-        found = [(op, axis) for op in reversed(parts) if (axis := _axis(op)) and _has_product(_region(op, axis))]
-        if not found:
-            return
-        b, extents, passed = Builder(module, simplify=True), Extents(module.op, nonempty=False), set[Operation]()
-        for op, axis in found:
-            region = _region(op, axis, extents)
-            if op not in passed and _has_product(region):
-                with b.ahead_of(op):
-                    _Slicing(b, extents, op, axis).move_ahead_of(region)
-                passed.update(region)
-        extents.stop_measuring(b, [op.results[0] for op in walk(module.body) if op in passed], read_values(module))
-        DCEPass().run(module)
+        waiting = set(walk(module.body))
+        while waiting:  # each round uses up one part of a chain such as `x[0, -1]`
+            waiting = _slice_products(module, waiting)
+
+
+def _slice_products(module: Module, ops: Collection[object]) -> set[Op]:
+    """Moves the parts among `ops`. Gives the ops that were built anew as one went by, which may be parts themselves."""
+    parts = [op for op in walk(module.body) if isinstance(op, SliceOp | IndexOp) and op in ops]
+    found = [(op, axis) for op in reversed(parts) if (axis := _axis(op)) and _has_product(_region(op, axis))]
+    if not found:
+        return set()
+    b, extents, passed = Builder(module, simplify=True), Extents(module.op, nonempty=False), set[Operation]()
+    rebuilt: set[Op] = set()
+    for op, axis in found:
+        region = _region(op, axis, extents)
+        if op not in passed and _has_product(region):
+            with b.ahead_of(op):
+                (slicing := _Slicing(b, extents, op, axis)).move_ahead_of(region)
+            passed.update(region)
+            twins = (slicing.made[old.result, own].op for old, (own, _) in region.items() if old in parts)
+            rebuilt.update(filter(None, twins))
+    extents.stop_measuring(b, [op.results[0] for op in walk(module.body) if op in passed], read_values(module))
+    DCEPass().run(module)
+    return rebuilt
 
 
 def _rank(value: SSAValue) -> int:

@@ -187,6 +187,14 @@ def test_only_the_rows_that_are_read_are_multiplied(kind, part):
     assert sorted(rows) == ([1, 7] if kind == "integer" else [2, 2] if part == "measured" else [1, 1])
 
 
+@pytest.mark.parametrize("part", [lambda y: y[0, -1], lambda y: y[1][-1], lambda y: y[:, -1][0]])
+def test_each_index_of_a_chain_moves_ahead(part):
+    b, x, w = pir.Builder(), normal(2, 9, 8), normal(8, 4000)
+    exe = checked(b.build(part(b.input("x", "float32", [None, None, 8]) @ w)), 1, threads=1)
+    assert_matches(exe.run({"x": x}), [part(x @ w)])
+    assert exe.memory_stats().peak_bytes < 1.5 * 4 * 4000
+
+
 def test_a_product_that_is_needed_whole_stays_and_a_bad_index_is_refused():
     assert len(found(after(SliceProductsPass(), decoder("float", "last", whole=True)), PRODUCTS)) == 2
     feed = {"x": normal(2, 7, 32), "shift": normal(7, 32), "i": np.int64(7)}
