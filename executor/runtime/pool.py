@@ -130,10 +130,14 @@ class Pool:
     def _evict(self, amount: int) -> None:
         """Frees at least `amount` idle bytes, if there are as many. The stash comes last: native code is reusing its blocks."""
         rest = self._free(amount)
-        for small_too in (False, True):  # a loop's tapes go through thousands of small ones
-            if rest > 0:
-                self._flush_stash(small_too)
-                rest = self._free(rest)
+        if rest > 0:
+            self._flush_stash(small_too=False)
+            rest = self._free(rest)
+        # A loop's tapes go through thousands of small ones, and native code would have to ask for each again.
+        while rest > 0 and self.stash.lent and (buffer := self.stash.surrender()) is not None:
+            self._forget(buffer)
+            rest -= buffer.size
+            self._untrimmed += buffer.size
         # Freed blocks stay resident as holes in the C heap. Under a limit, that would defeat its purpose.
         if self.limit is not None and self._untrimmed > max(32 << 20, self.limit >> 4):
             HOST.trim()

@@ -137,6 +137,15 @@ class Stash:
                 buffer.lent, address = False, buffer.header[Header.NEXT]
         return buffers
 
+    def surrender(self) -> Buffer | None:
+        """Gives up one of the small free blocks: the largest."""
+        for index in reversed(range(Context.STASH, Context.STASH + SMALL_LISTS)):
+            if address := self.words[index]:
+                buffer = self.lent.pop(address)
+                buffer.lent, self.words[index] = False, buffer.header[Header.NEXT]
+                return buffer
+        return None
+
     def reset(self) -> None:
         self.words[Context.STASH : Context.STASH + STASH_LISTS] = [0] * STASH_LISTS
         self.words[Context.SITE] = self.words[Context.FAULT] = self.words[Context.SCRATCH] = 0
