@@ -55,8 +55,11 @@ class MatMulOp(TensorOp):
             k.xp.copyto(out, product, casting="same_kind")
 
     def simplify(self, b: Builder, x: Value, y: Value) -> Value | None:
-        """An outer product sums nothing, and as a multiplication it can be fused. Gradients of vectors make many."""
-        return x * y if x.shape[-1] == y.shape[-2] == 1 else None
+        if x.shape[-1] == y.shape[-2] == 1:  # an outer product, as gradients of vectors make, can then be fused
+            return x * y
+        if x.rank == 2 and y.shape == (x.shape[1], 1) and _is_small_constant(b, x):
+            return (y.reshape(1, -1) @ x.T).reshape(-1, 1)  # on the right, it is packed once
+        return None
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, y: Value) -> Gradients:
         tall = y.rank == 2 and x.rank > 2  # one tall product, not a matrix for each of the batch and then their sum
@@ -64,6 +67,12 @@ class MatMulOp(TensorOp):
         of_y = _laid_out_as(y, self, left.mT, right)
         of_x = _laid_out_as(x, self, g, y.mT)
         return [b.unbroadcast(of_x, x, out, skip=2), of_y if tall else b.unbroadcast(of_y, y, out, skip=2)]
+
+
+def _is_small_constant(b: Builder, x: Value) -> bool:
+    """A weight of several rows, small enough that it does not matter if it is held in two layouts."""
+    elements = b.known(x.source(0) if isinstance(x.op, TransposeOp) else x)
+    return elements is not None and x.shape[0] != 1 and 64 < elements.size <= 4096
 
 
 def _laid_out_as(operand: Value, user: MatMulOp, x: Value, y: Value) -> Value:

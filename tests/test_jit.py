@@ -267,3 +267,8 @@ def test_writes_in_a_native_loop_copy_nothing():
     x = np.linspace(0, 1, 100_000)
     (exe,) = agree(writes_in_a_loop, (x, 30), opt_level=2).executables
     assert exe.memory_stats().peak_bytes < 1.1 * x.nbytes
+
+
+def test_a_small_constant_matrix_times_a_vector():
+    matrix = np.arange(200.0).reshape(20, 10) / 99
+    agree(lambda s: matrix.T @ np.sin(matrix @ (np.arange(10) * s)), 0.5, opt_level=2)
