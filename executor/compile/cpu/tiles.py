@@ -20,6 +20,8 @@ from pir.executor.compile.cpu.scalar import Lanes, times_plus
 
 THIN = 4
 """Up to this many rows or columns, dot products beat packing B."""
+FAR_BYTES, NEAR_ELEMENTS = 1 << 10, 32 << 10
+"""A transposed A is copied if its terms are this far apart, unless all of it is no larger than this."""
 AHEAD = 2 << 10
 """With one or two rows, a narrow B is fetched this many bytes before it is read."""
 
@@ -60,7 +62,7 @@ class Storage(NamedTuple):
         if self.widens:
             define_tiles(unit, self.plain, self._replace(b=self.a))
         if self.group == 1:
-            _define_pack(Function(unit, f"pir_pack_{self.name}", [PTR, PTR, PTR, I64, I64, I64]), self)
+            _define_pack(Function(unit, f"pir_pack_{self.name}", [PTR, PTR, PTR, I64, I64, I64, I64]), self)
             _define_dots(Function(unit, f"pir_dots_{self.name}", [PTR, I64, PTR, PTR, PTR, I64, I64]), self)
 
     def is_packed(self, product: Val) -> Int:
@@ -79,7 +81,24 @@ class Storage(NamedTuple):
         apart = many | (product[Product.B_STRIDE] != 1) | (product[Product.AXES] != 1)
         return product.f.select(self.is_packed(product), self.widens and many, apart)
 
+    def copies_a(self, product: Val) -> Int:
+        """The terms of a transposed A lie a row apart, and so in few sets of the cache and on many pages."""
+        if self.group > 1:
+            return False
+        m, k = product.pointer(Product.M_AXES), product.at(Product.AXES)
+        transposed = (m[Axes.RANK] == 1) & (m[Axes.A] == 1) & (k[Axes.A] * self.a.itemsize >= FAR_BYTES)
+        return transposed & (product[Product.M] > FEW_ROWS) & (product[Product.K] * k[Axes.A] > NEAR_ELEMENTS)
+
+    def copy_pitch(self, product: Val) -> Int:
+        """The elements from one term to the next in the copy of A: an odd number of cache lines."""
+        line = 64 // self.a.itemsize
+        return (ceil_div(product[Product.ROWS], line) | 1) * line
+
     def packed_terms(self, f: Function, product: Val) -> Int:
+        of_a = f.select(self.copies_a(product), f.min(product[Product.K], BLOCK_DEPTH) * self.copy_pitch(product), 0)
+        return self.terms_of_b(f, product) + of_a
+
+    def terms_of_b(self, f: Function, product: Val) -> Int:
         width = panel_width(self.sums)
         last = f.select(self.is_packed(product), 0, f.select(product[Product.N] % width == 0, 0, width))
         columns = f.select(self.is_thin(product), 0, f.select(self.packs(product), product[Product.COLUMNS], last))
@@ -128,6 +147,7 @@ def _by_tiles(f: Function, storage: Storage, task: Task, k: Val) -> None:
     total, k_axes, (table, other) = product[Product.K], product.at(Product.AXES), task.tables
     depth, panels, stride = f.min(BLOCK_DEPTH, total - k), ceil_div(task.columns, width), product[Product.B_STRIDE]
     gemm.offsets(f, storage, table, k, depth, k_axes, Axes.A)
+    task = task._replace(a=f.branch(storage.copies_a(product), lambda: _copy_a(f, storage, task, depth), lambda: task.a))
 
     def from_packing(done: Int) -> None:
         strip = Strip(task.packing, panels - done // width, width, depth * width)
@@ -168,10 +188,32 @@ def _by_tiles(f: Function, storage: Storage, task: Task, k: Val) -> None:
         with f.when(done < task.columns):
             gemm.offsets(f, storage, other, k, depth, k_axes, Axes.B)
             source = b.at((task.column + done) * stride, size)
-            f.call(f"pir_pack_{storage.name}", None, task.packing, source, other, depth, stride, task.columns - done)
+            runs = f.select((k_axes[Axes.RANK] == 1) & (k_axes[Axes.B] == 1), depth, 0)
+            sizes = depth, runs, stride, task.columns - done
+            f.call(f"pir_pack_{storage.name}", None, task.packing, source, other, *sizes)
             from_packing(done)
 
     f.branch(storage.is_packed(product), packed, unpacked)
+
+
+def _copy_a(f: Function, storage: Storage, task: Task, depth: Int) -> Val:
+    """Copies the terms in the task's first table, and points the table at them. Gives what then stands for A."""
+    size, pitch, table, first = storage.a.itemsize, storage.copy_pitch(task.product), task.tables[0], task.row_offsets[0]
+    copy = task.packing.at(storage.terms_of_b(f, task.product), size)
+
+    def term(k: Val) -> None:
+        source, target = task.a.at(table[k] + first, size), copy.at(k * pitch, size)
+        span(
+            f,
+            0,
+            task.rows,
+            [panel_width(storage.a) // 2, 1],
+            lambda i, lanes, _: f.store(target.at(i, size), f.load(source.at(i, size), storage.a, lanes)),
+        )
+        table[k] = k * pitch
+
+    f.loop(0, depth, term)
+    return copy.at(-first, size)
 
 
 def _by_dots(f: Function, storage: Storage, task: Task) -> None:
@@ -258,10 +300,11 @@ def _define_tile(f: Function, storage: Storage, rows: int) -> None:
 
 
 def _define_pack(f: Function, storage: Storage) -> None:
-    """Copies `columns` columns of B into panels, and fills the last panel with zeros."""
-    panels, b, k_offsets, depth, stride, columns = f.arguments
+    """Copies `columns` columns of B into panels, and fills the last panel with zeros. The first `runs` terms are adjacent."""
+    panels, b, k_offsets, depth, runs, stride, columns = f.arguments
     size, dtype, width = storage.b.itemsize, storage.sums, panel_width(storage.sums)
-    whole = columns // width
+    whole, lanes = columns // width, width // 2
+    squared = runs & -lanes
 
     def place(panel: Int, k: Int, column: Int = 0) -> Val:
         return panels.at((panel * depth + k) * width + column, dtype.itemsize)
@@ -271,6 +314,12 @@ def _define_pack(f: Function, storage: Storage) -> None:
         f.loop(0, whole, lambda p: f.store(place(p, k), storage.load(line.at(p * width, size), width)))
 
     def spread(panel: Val) -> None:
+        def square(column: Val, k: Val) -> None:
+            corner = b.at((panel * width + column) * stride + k_offsets[k], size)
+            rows = [storage.load(corner.at(i * stride, size), lanes) for i in range(lanes)]
+            for i, row in enumerate(Lanes(f, lanes).transposed(rows)):
+                f.store(place(panel, k + i, column), row)
+
         def quarter(column: Val) -> None:
             lines = [b.at((panel * width + column + i) * stride, size) for i in range(4)]
 
@@ -278,8 +327,9 @@ def _define_pack(f: Function, storage: Storage) -> None:
                 offset = k_offsets[k]
                 f.store(place(panel, k, column), f.pack([storage.load(x.at(offset, size)) for x in lines]))
 
-            f.loop(0, depth, gather)
+            f.loop(squared, depth, gather)
 
+        f.loop(0, width, lambda column: f.loop(0, squared, lambda k: square(column, k), step=lanes), step=lanes)
         f.loop(0, width, quarter, step=4)
 
     def ragged(k: Val) -> None:
