@@ -22,6 +22,9 @@ from pir.executor.source import Source
 if TYPE_CHECKING:
     from pir.dialects.program import Program
 
+KEPT_BYTES = 16 << 20
+"""More than this is not kept for the next step, since the optimiser and the other layers need memory until then."""
+
 Inputs = Mapping[str, Any]
 Run = Generator[Exchange, None, list[Any]]
 
@@ -51,7 +54,7 @@ class Halves:
         return outputs, Paused(self, compiled, inputs, run, exchange, [_zeros_like(outputs[i]) for i in self.wanted])
 
     def _run(self, compiled: Compiled, inputs: Inputs) -> Run:
-        """Only the pool of a run that ends is kept, and only one: a layer may be paused a thousand times at once."""
+        """Of the runs that end, one pool is kept if it is small: a layer may be paused a thousand times at once."""
         pool, ended = self.pools.claim(), False
         run = compiled.runner.stream(inputs, None, pool, compiled.options.check_leaks)
         try:
@@ -66,7 +69,8 @@ class Halves:
             return gradients
         finally:
             run.close()
-            (self.pools.put_back if ended and not self.pools.has_idle else self.pools.drop)(pool)
+            keeps = ended and pool.reserved <= KEPT_BYTES and not self.pools.has_idle
+            (self.pools.put_back if keeps else self.pools.drop)(pool)
 
     def refit(self, failed: Compiled, inputs: Inputs, given: Sequence[Any], shortage: MemoryLimitError) -> list[Any]:
         """Makes both passes again, on leaner plans until one fits. That plan is kept."""

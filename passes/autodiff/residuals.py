@@ -27,6 +27,7 @@ from pir.dialects.slicing import PadOp
 from pir.dialects.types import ArrayType, TensorType, tensor_type, type_of
 from pir.ownership import PIN_RATIO
 from pir.passes.autodiff.flow import prune, reachable, substitute
+from pir.passes.autodiff.slopes import join_slopes
 from pir.passes.cost import SMALL, estimated_bytes
 from pir.passes.rewrite import move_before
 
@@ -52,8 +53,10 @@ class Residuals:
         self.forward, self.backward, self.is_forward, self.is_free = forward, backward, is_forward, is_free
         self.moved: set[Op] = set()
         prune(backward)
+        join_slopes(backward, lambda value: is_forward(value) and value not in gradients)
         self._move_forward(gradients)
         self._again: set[SSAValue] = set()
+        self._shielded: dict[SSAValue, SSAValue] = {}
 
     def _move_forward(self, gradients: Collection[SSAValue]) -> None:
         """Moves the ops that read no gradient, such as a mask or a size, to the forward block: the cut may keep theirs."""
@@ -121,8 +124,10 @@ class Residuals:
             return False
         if not tensor_type(largest := max(tensors, key=estimated_bytes)).ranked:
             return False
-        self.backward.insert_op_before(barrier := BarrierOp.make([largest], at=op.place), op)
-        op.operands = [barrier.result if value is largest else value for value in op.operands]
+        if largest not in self._shielded:
+            self.backward.insert_op_before(barrier := BarrierOp.make([largest], at=op.place), op)
+            self._shielded[largest] = barrier.result
+        op.operands = [self._shielded[value] if value is largest else value for value in op.operands]
         return True
 
 
