@@ -34,8 +34,16 @@ def derive(b: Builder, key: Value, *numbers: Any) -> Value:
 def uniform(b: Builder, key: Value, shape: Sequence[Size], dtype: DType) -> Value:
     """Numbers from 0 up to, and never reaching, 1."""
     digits = finfo(dtype).nmant + 1
-    whole = _bits(b, key, b.arange(math.prod(shape))) >> (64 - digits)
-    return (whole.astype(I64).astype(wide_dtype(dtype)) * 2.0**-digits).astype(dtype).reshape(shape)
+    whole = _bits(b, key, _positions(b, shape)) >> (64 - digits)
+    return (whole.astype(I64).astype(wide_dtype(dtype)) * 2.0**-digits).astype(dtype)
+
+
+def _positions(b: Builder, shape: Sequence[Size]) -> Value:
+    """Each element's place in row-major order. As a sum of rows and columns, it fuses into its user and takes no memory."""
+    if len(shape) < 2:
+        return b.arange(math.prod(shape)).reshape(shape)
+    *lead, last = shape
+    return (b.arange(math.prod(lead)) * last).reshape([*lead, 1]) + b.arange(last)
 
 
 def normal(b: Builder, key: Value, shape: Sequence[Size], dtype: DType) -> Value:
