@@ -21,6 +21,7 @@ from pir.executor.compile.cpu.loops import Stream, ceil_div, each_index, merge_l
 from pir.executor.compile.cpu.scalar import Lanes
 from pir.executor.compile.cpu.team import PARALLEL_CYCLES
 from pir.executor.compile.cpu.tensor import Operand, Order, Tensor, row_major
+from pir.executor.compile.cpu.tiles import prefetch
 from pir.executor.compile.nest import Nest
 from pir.executor.runtime.layout import WORD
 
@@ -30,6 +31,8 @@ SHARES = 32
 """How many partial results a reduction of a whole tensor has. It is fixed, so that threads do not change a sum."""
 LONG_SUM = 512
 """A float32 sum of more terms than this in one lane is kept in float64."""
+ROWS_AHEAD = 12
+"""A walk down long columns fetches this far ahead. The CPU does not, where each row is on another page."""
 
 Known = dict[SSAValue, Val]
 
@@ -274,13 +277,14 @@ class _Kernel:
             terms = self.elements(streams, i, lanes, dict(known), [op.operands[0] for op in reductions], store)
             return [s.op(op.COMBINE, t, s.cast(x, t.dtype)) for op, t, x in zip(reductions, totals, terms, strict=True)]
 
+        def down(index: list[Int], totals: Sequence[Val]) -> list[Val]:
+            for x in streams if loops.long_sums and index and lanes > 1 else ():
+                if x.in_memory and is_(x.strides[-1], 1) and not is_(x.strides[-2], 0):
+                    prefetch(f, x.moved([*index[:-1], index[-1] + ROWS_AHEAD]).data, lanes * x.dtype.itemsize)
+            return accumulate([x.moved(index) for x in streams], 0, lanes, totals)
+
         if loops.across:
-            return nested(
-                f,
-                ranges,
-                lambda index, t: accumulate([x.moved(index) for x in streams], 0, lanes, t),
-                identities(lanes),
-            )
+            return nested(f, ranges, down, identities(lanes))
 
         def along(index: list[Int], states: Any) -> Any:
             row = [stream.moved(index) for stream in streams]
