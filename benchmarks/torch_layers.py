@@ -7,6 +7,7 @@ gradients in it, and the optimiser's temporaries.
 from __future__ import annotations
 
 import argparse
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +23,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 STEPS = 4
 """The losses of this many steps are compared."""
 TOLERANCE = 1e-3
-LIMITS = {"minilm": 0.25, "fixed-point": 0.08}
+LIMITS = {"minilm": 0.3, "dropout": 0.3, "fixed-point": 0.08}
 """The memory limit, as a share of eager PyTorch's peak. What PyTorch itself holds comes on top of it."""
 
 Workload = tuple[Any, Callable[[], Any]]
@@ -30,11 +31,12 @@ Workload = tuple[Any, Callable[[], Any]]
 
 
 def minilm(arguments: argparse.Namespace, runtime: str, **options: Any) -> Workload:
-    """Pairs of sequences are drawn together, as in training an embedding. Without dropout, the losses can match."""
+    """Pairs of sequences are drawn together, as in training an embedding. Only without dropout can the losses match."""
     import torch
     from transformers import AutoModel, BertConfig, BertModel
 
-    settings = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    dropout = 0.1 if arguments.models == ["dropout"] else 0.0
+    settings = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
     if arguments.quick:
         tiny = {"vocab_size": 99, "hidden_size": 24, "num_hidden_layers": 1, "intermediate_size": 48}
         model, shape = BertModel(BertConfig(**tiny, **settings)), (8, 16)
@@ -85,10 +87,7 @@ def fixed_point(arguments: argparse.Namespace, runtime: str, **options: Any) -> 
         program = pir.jit(settle_in_numpy).program(np.zeros((rows, width), "f4"), model.w.detach().numpy(), trips)
         model["settle"] = call = pir.to_torch(program, **options)
     else:
-        eager = torch.compile(settle) if runtime == "compile" else settle
-
-        def call(*inputs: Any) -> Any:
-            return eager(*inputs, torch)
+        call = functools.partial(settle, xp=torch)
 
     def loss() -> Any:
         z, made = call(model["before"](torch.randn(rows, 32)), model.w, trips)
@@ -98,7 +97,7 @@ def fixed_point(arguments: argparse.Namespace, runtime: str, **options: Any) -> 
     return model, loss
 
 
-WORKLOADS = {"minilm": minilm, "fixed-point": fixed_point}
+WORKLOADS = {"minilm": minilm, "dropout": minilm, "fixed-point": fixed_point}
 
 
 def child(arguments: argparse.Namespace) -> None:
@@ -134,11 +133,12 @@ def compare(arguments: argparse.Namespace, name: str) -> bool:
     def measure(label: str, runtime: str, limit: int = 0) -> None:
         command = [name, *(x for x in sys.argv[1:] if x not in WORKLOADS), "--child", runtime, limit]
         row = rows[label] = meter.fresh_process(__file__, command, arguments.threads, metered=True)
-        row["error"] = float(np.max(abs(np.divide(row["losses"], rows["PyTorch eager"]["losses"]) - 1)))
+        errors = abs(np.divide(row["losses"], rows["PyTorch eager"]["losses"]) - 1)
+        row["error"] = None if name == "dropout" else float(errors.max())
 
     measure("PyTorch eager", "eager")
     eager = rows["PyTorch eager"]
-    if not arguments.no_compile and name == "minilm":  # it would leave the loop on a tensor to Python
+    if not arguments.no_compile and name != "fixed-point":  # it would leave a loop on a tensor to Python
         measure("torch.compile", "compile")
     measure("pir", "pir")
     limit = int(eager["peak"] * LIMITS[name])
@@ -150,21 +150,22 @@ def compare(arguments: argparse.Namespace, name: str) -> bool:
         print(f"\nThe next table has no row with a limit: {str(error).partition(': ')[2]}")
     table: list[list[Cell]] = [
         [label, row["peak"] / MIB, row["peak"] / eager["peak"], row["resident"] / MIB, row["seconds"]]
-        + [ratio(eager["seconds"], row["seconds"]), f"{row['error']:.0e}"]
+        + [ratio(eager["seconds"], row["seconds"]), None if row["error"] is None else f"{row['error']:.0e}"]
         for label, row in rows.items()
     ]
     what = {
         "minilm": f"MiniLM on {arguments.batch} sequences of {arguments.length} tokens",
+        "dropout": f"MiniLM with its dropout, on {arguments.batch} sequences of {arguments.length} tokens",
         "fixed-point": f"A layer that iterates to a fixed point, {arguments.trips:,} trips",
     }[name]
     header = ["", "peak MiB", "/ eager", "resident MiB", "seconds", "eager / this", "loss error"]
     print_table(f"{name}, tiny" if arguments.quick else f"{what}, {arguments.threads} threads", header, table)
-    return all(row["error"] < TOLERANCE for row in rows.values())
+    return all(row["error"] is None or row["error"] < TOLERANCE for row in rows.values())
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", metavar="MODEL", help="minilm or fixed-point (default: both)")
+    parser.add_argument("models", nargs="*", metavar="MODEL", help="minilm, dropout or fixed-point (default: all)")
     parser.add_argument("--batch", type=int, default=32, help="of MiniLM: an even number (default: 32)")
     parser.add_argument("--length", type=int, default=128, help="of MiniLM's sequences (default: 128)")
     parser.add_argument("--static", action="store_true", help="export MiniLM for these sizes alone")

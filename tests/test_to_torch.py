@@ -377,4 +377,4 @@ def test_the_benchmark_runs():
     pytest.importorskip("transformers")
     command = [sys.executable, ROOT / "benchmarks" / "torch_layers.py", "--quick", "--no-compile", "--threads", "1"]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0 and len(re.findall(r"(?m)^\| pir +\|", done.stdout)) == 2, done.stdout + done.stderr
+    assert done.returncode == 0 and len(re.findall(r"(?m)^\| pir +\|", done.stdout)) == 3, done.stdout + done.stderr
