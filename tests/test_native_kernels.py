@@ -209,3 +209,13 @@ def test_an_absurd_shape_fails_its_allocation():
     with pytest.raises(pir.PirError, match="out of memory"):
         exe.run({"n": 2**32, "x": [1.0]})
     assert exe.run({"n": 2, "x": [1.0]})[0].shape == (2, 2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_products_of_transposed_operands_around_the_edges_of_their_copies(dtype):
+    b = pir.Builder()
+    x, y = (b.input(name, dtype, [None, None]) for name in "xy")
+    exe = checked(b.build(x.T @ y.T, x[::-1, 3:].T @ y[:, ::-1].T, x.T[:, ::2] @ y.T[::2]), 2, threads=3)
+    for m, k, n in [(256, 129, 32), (263, 300, 45), (401, 513, 130), (300, 15, 64), (16, 16, 33)]:
+        x, y = (RNG.integers(-3, 4, shape).astype(dtype) for shape in ((k, m), (n, k)))
+        assert_matches(exe.run({"x": x, "y": y}), [x.T @ y.T, x[:, 3:].T @ y.T, x.T[:, ::2] @ y.T[::2]], 0, 0)

@@ -264,3 +264,11 @@ def test_a_large_need_is_estimated_without_taking_it(monkeypatch):
         pir.compile(step, opt_level=0, memory_limit=1000).run(inputs)
     limit = int(re.search(r"about (\d+) bytes", str(caught.value))[1])
     assert peak(pir.compile(step, opt_level=0, memory_limit=limit), inputs) > 0.8 * limit
+
+
+def test_the_slope_of_an_activation_is_one_tensor():
+    b, inputs = pir.Builder(), {"x": normal(512, 16), "u": normal(16, 256, scale=0.3), "v": normal(256, 16)}
+    x, u, v = (b.input(name, "f", array.shape) for name, array in inputs.items())
+    h = x @ u
+    program = pir.grad(b.build(b.tanh(0.5 * h * (1 + b.erf(h * 0.5**0.5)) @ v)), ["u", "v"])
+    assert peak(checked(program, 2, threads=1), inputs) < 3 * 512 * 256 * 4
