@@ -321,3 +321,15 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
 """
     done = subprocess.run([sys.executable, "-c", script, tmp_path / "p.pirc"], capture_output=True, check=True)
     assert int(done.stdout) < 100  # the outputs have 1,000 pages
+
+
+def test_blocks_for_many_outputs_are_allocated_together_as_they_grow(monkeypatch):
+    b = pir.Builder()
+    x = b.input("x", "float32", [None])
+    exe, asked, usual = checked(b.build(*(x + i for i in range(1, 41))), threads=1), [], Pool.take
+    monkeypatch.setattr(Pool, "take", lambda pool, *rest: (asked.append(size), usual(pool, *rest))[1])
+    for size in (5000, 4900, 5200, 100_000, 3000):
+        outputs = exe.run({"x": np.zeros(size, "float32")})
+        assert all((y == i).all() for i, y in enumerate(outputs, 1)) and exe.memory_stats().live_bytes == 0
+        assert exe.memory_stats().reserved_bytes < 100_000
+    assert asked.count(5000) >= 40 and asked.count(4900) == 1 and asked.count(5200) <= 3

@@ -145,6 +145,7 @@ def _copied(array: Array, form: Form, origin: Origin, device: Device, pool: Pool
 
 SMALL_OUTPUT = 4096
 """Copying this many bytes out costs less than allocating the block again in the next run."""
+MANY_OUTPUTS = 4
 ARRAY_OBJECT_BYTES = 160
 """About what NumPy spends on a small array, beside its elements."""
 
@@ -191,13 +192,13 @@ def hand_over(frame: Frame, outputs: Sequence[tuple[int, Origin, Memory]], devic
             results.append(own(array, owner, value, memory))
     if pool.scratch:
         pool.drop_scratch()
-    if len(leaving) > 1:
-        pool.expect_to_lose(sum(buffer.size for buffer in leaving))
     for buffer in leaving:  # only now, so that all outputs count toward the peak and the limit
         if _is_small(buffer.raw, buffer):
             buffer.release(pool)
         else:
             pool.detach(buffer)
+    if len(leaving) >= MANY_OUTPUTS:
+        pool.expect_to_lose(leaving)
     return results
 
 

@@ -1,10 +1,12 @@
 """The records that Python and native code share. Each is an array of 64-bit words, and these are the positions."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+
+from pir.ownership import ALIGNMENT, Int
 
 WORD = 8
 SMALL_LISTS = 32
@@ -54,6 +56,12 @@ class Request:
     KIND, FIRST, SECOND, ANSWER, SWITCH, OWN, CALLER, WORDS = range(8)
     DONE, ASK, ITEM = range(3)
     """The kinds. `ASK` has the arguments of the stash; `ITEM` has the number of a send, and the address of its parts."""
+
+
+def stash_list(size: Int, smaller: Callable[[Int, Int], Int] = min) -> Int:
+    """The word of `Context` at which the free blocks of `size` are listed."""
+    steps = size // ALIGNMENT
+    return Context.STASH + smaller(steps, SMALL_LISTS + steps % (STASH_LISTS - SMALL_LISTS))
 
 
 class NumPyArray:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import weakref
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pir.errors import MemoryLimitError
@@ -55,6 +56,8 @@ class Pool:
         self._entries = 0
         self._memories: set[Memory] = set()
         self._untrimmed = self._most_lost = 0
+        self._lost: dict[int, int] = {}
+        """How many blocks of each size left with the last outputs."""
 
     @staticmethod
     def slack(highest: int) -> int:
@@ -184,11 +187,27 @@ class Pool:
         self.live -= buffer.size
         self._forget(buffer)
 
-    def expect_to_lose(self, nbytes: int) -> None:
-        """Notes the size of all outputs of a run, which the next one will have to allocate again."""
-        if nbytes > self._most_lost and self.limit is None and self._memories == {HOST}:
+    def expect_to_lose(self, outputs: Sequence[Buffer]) -> None:
+        """Notes the blocks that leave with a run's outputs, since the next run will have to allocate their like."""
+        if self._memories != {HOST}:
+            return
+        self._lost = Counter(buffer.size for buffer in outputs if buffer.raw is None)
+        nbytes = sum(size * count for size, count in self._lost.items())
+        if nbytes > self._most_lost and self.limit is None:
             HOST.expect(nbytes)
             self._most_lost = nbytes
+
+    def spares(self, form: Form) -> Iterator[Buffer]:
+        """Free blocks for the other outputs of about this size, as far as the pool may hold idle ones.
+
+        A decoder returns a cache for each layer. Coming back to Python for each, with the caches cold, is slow.
+        """
+        like = next((size for size in self._lost if abs(size - form.size) <= size // 8), 0)
+        with contextlib.suppress(MemoryLimitError):
+            for _ in range(self._lost.pop(like, 0) - 1 - len(self.idle[form.key])):
+                if self.reserved + self.charged + form.size > self.bound(0):
+                    break
+                yield self._allocate(form)
 
     def start(self) -> None:
         self.highest = max(self.highest, self.peak)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
 
 from pir.executor.artifact import Origin
-from pir.executor.runtime.layout import SMALL_LISTS, STASH_LISTS, WORD, Context, Header, view_at
+from pir.executor.runtime.layout import SMALL_LISTS, STASH_LISTS, WORD, Context, Header, stash_list, view_at
 from pir.executor.runtime.memory import HOST, Form, shared_form
 from pir.executor.runtime.values import BORROWED, Buffer, Owner, Supplier
 from pir.kernel import Array, DType
@@ -27,6 +27,8 @@ class Lender(Supplier, Protocol):
     poisons: bool
 
     def take(self, form: Form, origin: Origin | None) -> Buffer: ...
+
+    def spares(self, form: Form) -> Iterator[Buffer]: ...
 
 
 class Stash:
@@ -62,7 +64,10 @@ class Stash:
             return 1
         pool, words = self.pool, self.words
         pool.live, pool.peak = words[Context.LIVE], words[Context.PEAK]
-        header = self.hand_over(pool.take(shared_form((size,), _BYTE, HOST), self.origins[origin]))
+        header = self.hand_over(pool.take(form := shared_form((size,), _BYTE, HOST), self.origins[origin]))
+        for spare in pool.spares(form):
+            address, head = self.lend(spare), stash_list(size)
+            spare.header[Header.COUNT], spare.header[Header.NEXT], words[head] = 0, words[head], address
         words[Context.LIVE], words[Context.PEAK] = pool.live, pool.peak
         return header
 

@@ -14,7 +14,7 @@ from pir.dialects.types import I32, I64
 from pir.executor.compile.cpu import team
 from pir.executor.compile.cpu.code import PTR, SHARED, Function, Int, Unit, Val
 from pir.executor.runtime import array_rules
-from pir.executor.runtime.layout import SMALL_LISTS, STASH_LISTS, WORD, Context, Header, Request
+from pir.executor.runtime.layout import WORD, Context, Header, Request, stash_list
 from pir.executor.runtime.pool import CheckedPool
 from pir.ownership import ALIGNMENT, in_steps, size_class
 
@@ -26,12 +26,6 @@ ASK_NANOSECONDS = 10_000_000
 
 def fill_bytes(f: Function, pointer: Val, nbytes: Int, byte: int) -> None:
     f.call("memset", PTR, pointer, f.constant(byte, I32), nbytes)
-
-
-def _stash_list(context: Val, size: Val) -> Val:
-    steps = size // ALIGNMENT
-    shared = SMALL_LISTS + steps % (STASH_LISTS - SMALL_LISTS)
-    return context.at(Context.STASH + size.f.select(steps < SMALL_LISTS, steps, shared))
 
 
 def _define_suspend(unit: Unit) -> None:
@@ -99,7 +93,7 @@ def _define_take(unit: Unit) -> None:
         header = link.pointer(0)
         return f.branch(header != 0, lambda: header[Header.SIZE] != size, lambda: False)
 
-    link = f.repeat(_stash_list(context, size), is_other, lambda link: link.pointer(0).at(Header.NEXT))
+    link = f.repeat(context.at(stash_list(size, f.min)), is_other, lambda link: link.pointer(0).at(Header.NEXT))
     header = link.pointer(0)
     with f.when(header == 0, rare=True):
         f.leave(f.convert("inttoptr", f.call("pir_ask", I64, context, size, origin), PTR))
@@ -120,7 +114,7 @@ def _define_release(unit: Unit) -> None:
         size = header[Header.SIZE]
         with f.when(context[Context.POISON] != 0, rare=True):
             fill_bytes(f, header.pointer(Header.DATA), size, CheckedPool.POISON)
-        head = _stash_list(context, size)
+        head = context.at(stash_list(size, f.min))
         header[Header.NEXT], head[0] = head[0], header
         context[Context.LIVE] = context[Context.LIVE] - size
 
