@@ -64,7 +64,8 @@ def measure(real: Compiled, inputs: Mapping[str, Any], repeat: int, timeout: flo
         for op, reason, loop, is_cause in fallbacks(timed.compiled.compilation.plan, real.options)
     ]
     ops = [_row(key, row, " itself" * isinstance(key, WhileInstruction)) for key, row in totals.items()]
-    return Profile(*(sorted(rows, key=lambda row: -row.seconds) for rows in (ops, loops)), outside)
+    ops, loops = (sorted(rows, key=lambda row: -row.seconds) for rows in (ops, loops))
+    return Profile(ops, loops, outside)
 
 
 def _within(loop: WhileInstruction) -> list[Instruction]:
@@ -106,10 +107,8 @@ class _Timed:
                 calls, row = self.totals[CALLS], self.totals[key]
                 calls.seconds = max(calls.seconds - timer[Timer.NANOSECONDS] / 1e9, 0)
                 row.seconds += max(timer[Timer.NANOSECONDS] - least * timer[Timer.READINGS], 0) / 1e9
-                row.calls, row.operations, row.nbytes = (
-                    timer[Timer.CALLS] or int(key is None),
-                    *timer[Timer.OPERATIONS :],
-                )
+                row.calls = 1 if key is None else timer[Timer.CALLS]
+                row.operations, row.nbytes = timer[Timer.OPERATIONS], timer[Timer.BYTES]
                 row.shapes = tuple(tuple(map(int, itertools.islice(sizes, rank))) for rank in ranks)
         return self.totals
 

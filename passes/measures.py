@@ -5,7 +5,7 @@ from __future__ import annotations
 from xdsl.ir import Block, SSAValue
 
 from pir.dialects.base import Op, ops_of
-from pir.dialects.control import block_of, is_control, terminator, walk
+from pir.dialects.control import is_control, terminator, walk
 from pir.dialects.internal import FusedOp
 from pir.dialects.program import Module
 from pir.dialects.shape import DimOp, MeasureOp
@@ -52,7 +52,8 @@ def _drop_measured_outputs(module: Module) -> None:
                 kept.remove(value)
         terminator(op.body).operands = [op.outputs[value.index] for value in kept]
         narrower = FusedOp.make(op.operands, at=op.place, blocks=[op.regions[0].detach_block(op.body)])
-        block_of(op.result).insert_op_before(narrower, op)
+        assert op.parent
+        op.parent.insert_op_before(narrower, op)
         for old, new in zip(kept, narrower.results, strict=True):
             forward(old, new)
         erase(op)

@@ -73,7 +73,7 @@ def test_the_trace_sees_what_native_kernels_free():
     inputs = {"prompt": np.ones((32, 256), np.float32), "mix": np.ones((256, 256), np.float32), "steps": 170}
     (trace := Trace()).run(parts_of(pir.compile(pir.load(ROOT / "examples" / "attention.pir")))[0], inputs, 600)
     assert sum(nbytes for nbytes, _ in trace.peak.alive.values()) <= trace.peak.nbytes
-    assert max(life.count for value, life in trace.lifetimes.items() if value and value.name_hint == "scaled") == 170
+    assert max(life.count for value, life in trace.lifetimes.items() if value and value.name_hint == "query") == 170
 
 
 def test_it_names_what_splits_a_native_region(monkeypatch):
