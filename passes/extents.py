@@ -31,14 +31,14 @@ class Extent(Symbol):
     def __init__(self, table: Extents, number: int, atoms: Counter[Hashable]) -> None:
         self.table, self.number, self.atoms = table, number, atoms
 
-    def __mul__(self, other: Size) -> Size:  # type: ignore[override]
+    def __mul__(self, other: Size) -> Size:
         if isinstance(other, Extent):
             return self.table.extent(self.number * other.number, self.atoms + other.atoms)
         return self.table.extent(self.number * other, self.atoms) if known(other) and other > 0 else UNKNOWN
 
-    __rmul__ = __mul__  # type: ignore[assignment]
+    __rmul__ = __mul__
 
-    def __floordiv__(self, other: Size) -> Size:  # type: ignore[override]
+    def __floordiv__(self, other: Size) -> Size:
         number, atoms = (other.number, other.atoms) if isinstance(other, Extent) else (other, Counter())
         if known(number) and number > 0 and self.number % number == 0 and atoms <= self.atoms:
             return self.table.extent(self.number // number, self.atoms - atoms)

@@ -255,10 +255,12 @@ def group_query_attention(
         parts = [rotate(b, x, cos, sin, bool(rotary_interleaved)) for x in parts]
     q, k, v = map(_swapped, (*apart(), v))
     present = [_written(b, past, new.astype(dtype), places, total) for past, new in ((past_key, k), (past_value, v))]
+    k, v = (x[:, :, :total] for x in present)
     out = attend(
         b,
         q,
-        *(x[:, :, :total] for x in present),
+        k,
+        v,
         None if attention_bias is None else _in(wide, attention_bias)[..., :total],
         scale=scale or None,
         causal=bool(causal),
@@ -336,10 +338,12 @@ def multi_head_attention(
             (ready if x.rank == 4 and parts else parts).append(x if x.rank == 4 else _heads(b, x, num_heads))
     if len(parts) + len(ready) != 3:
         raise LoadError("its inputs do not hold one query, one key and one value")
-    start: Size = 0
-    for i, x in enumerate(parts if bias is not None else ()):
-        heads, size = b.dims(x)[2:]
-        parts[i], start = x + _in(dtype, bias)[start : start + heads * size].reshape(heads, size), start + heads * size
+    if bias is not None:
+        start: Size = 0
+        for i, x in enumerate(parts):
+            heads, size = b.dims(x)[2:]
+            parts[i] = x + _in(dtype, bias)[start : start + heads * size].reshape(heads, size)
+            start = start + heads * size
     q, k, v = *map(_swapped, parts), *ready
     k, v = _extended(b, past_key, k), _extended(b, past_value, v)
     options = {"scale": scale or None, "causal": bool(unidirectional)}

@@ -51,9 +51,9 @@ class Problem(NamedTuple):
 
     def general(self, f: Function) -> Problem:
         """With the counts and the outer strides as arguments, so that one kernel serves many shapes."""
-        streams = [x and x.general(3) for x in self[:7]]
-        counts = {name: f.value(getattr(self, name)) for name in ("batch", "groups", "queries", "keys")}
-        return self._replace(**dict(zip(self._fields, streams, strict=False)), **counts)
+        changes: dict[str, Any] = {name: x.general(3) for name, x in self._asdict().items() if isinstance(x, Stream)}
+        changes |= {name: f.value(getattr(self, name)) for name in ("batch", "groups", "queries", "keys")}
+        return self._replace(**changes)
 
     def bounds(self, f: Function, index: Sequence[Int]) -> tuple[Int, Int]:
         """The keys that one query sees, as a range within those that there are."""
