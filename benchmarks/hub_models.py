@@ -195,3 +195,25 @@ def make(root: Path, name: str) -> Path:
     for index, (label, inputs) in enumerate(MODELS[family].inputs().items()):
         np.savez(folder / f"inputs_{index}_{label}.npz", **{key: x for key, x in inputs.items() if key in wanted})
     return folder
+
+
+def input_sets(folder: Path) -> list[Path]:
+    """From small to large. A decoder's random cache gives way to a real one: on noise, any rounding changes the logits."""
+    sets = sorted(folder.glob("inputs_*.npz"))
+    for index, path in enumerate(sets):
+        with np.load(path) as inputs:
+            if PAST[0] in inputs and inputs[PAST[0]].size:
+                sets[index] = path.with_name(f"real_{path.name}")
+                if not sets[index].exists():
+                    np.savez(sets[index], **_with_real_cache(dict(inputs), make(folder.parent, "smol-fp32")))
+    return sets
+
+
+def _with_real_cache(inputs: Inputs, exact: Path) -> Inputs:
+    import onnxruntime
+
+    past, new = inputs[PAST[0]].shape[2], inputs["input_ids"].shape[1]
+    ids, session = decoder_step(past + new, 0)["input_ids"], onnxruntime.InferenceSession(exact / "model.onnx")
+    prompt = decoder_step(past, 0)
+    _, *cache = session.run(None, {port.name: prompt[port.name] for port in session.get_inputs()})
+    return inputs | {"input_ids": ids[:, past:], **dict(zip(PAST, cache, strict=True))}

@@ -78,7 +78,7 @@ class Comparison:
 
     def add(self, name: str) -> None:
         folder = hub_models.make(self.args.folder, name)
-        model, sets = folder / "model.onnx", sorted(folder.glob("inputs_*.npz"))
+        model, sets = folder / "model.onnx", hub_models.input_sets(folder)
         with tempfile.TemporaryDirectory() as temporary:
             scratch, exact = Path(temporary), exact_results(folder, sets, Path(temporary))
             engines = {THEIRS: Engine("onnxruntime", model), OURS: compiled(folder, "host", {})}
