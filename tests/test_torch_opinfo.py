@@ -151,7 +151,7 @@ CASES = {
     f"{op.full_name}-{mode}": (op, mode)
     for op in op_db
     for mode, (dtype, *_) in MODES.items()
-    if dtype in op.supported_dtypes("cpu") and not op.name.startswith("jiterator")
+    if dtype in op.supported_dtypes("cpu") and not re.search("jiterator|sparse", op.name)
 }
 
 

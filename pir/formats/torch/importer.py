@@ -16,6 +16,9 @@ from pir.formats.torch.draft import Draft
 from pir.formats.torch.pairs import Complex
 from pir.formats.torch.rules import Absent, Call, Number, Rule, in_place, rule_for
 
+_MISFITS = (TypeError, ValueError, LookupError, ArithmeticError, AttributeError, AssertionError, StopIteration)
+"""What a rule raises on arguments of a kind that PyTorch would not have written."""
+
 
 def values_of(x: Any) -> Any:
     if isinstance(x, Absent):
@@ -53,7 +56,7 @@ class Importer:
                 try:
                     results = self._node(node, [looked_up(x) for _, x in node.arguments])
                     known.update((name.name, results[i]) for i, name in enumerate(node.results) if name)
-                except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
+                except _MISFITS as error:
                     raise LoadError(f"the arguments of {node.op} do not fit together ({error})") from error
         return looked_up(graph.outputs)
 

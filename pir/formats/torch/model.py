@@ -28,7 +28,7 @@ from pir.formats.torch import (  # noqa: F401  (each enters its rules)
 )
 from pir.formats.torch.archive import opened
 from pir.formats.torch.control import CONTROL
-from pir.formats.torch.document import Document, Name, Node, walk
+from pir.formats.torch.document import Document, Name, Node, parsing, walk
 from pir.formats.torch.draft import Draft
 from pir.formats.torch.importer import Importer
 from pir.formats.torch.rules import COMPLEX_RULES, RULES, rule_for
@@ -61,7 +61,7 @@ def build(document: Document, tensors: dict[str, np.ndarray], place: Place) -> M
     """It empties `tensors`: the draft lives on until it is collected, and must not keep the weights."""
     draft = Draft()
     signature = Signature(draft, document, tensors)
-    with draft.b.located(place):
+    with parsing("the graph's signature", place), draft.b.located(place):
         module = draft.b.finish(signature.outputs(Importer(draft).convert(document.graph, signature.inputs())))
     tensors.clear()
     draft.b.weights.clear()
@@ -87,6 +87,6 @@ def refuse_missing_ops(document: Document, place: Place) -> None:
         for found, (specs, items) in zip(ports, sides, strict=True):
             for spec, x in zip(specs, items, strict=True):
                 if spec.kind.startswith("user_") and isinstance(x, Name):
-                    with suppress(LoadError):  # a port cannot describe a dtype that pir lacks
+                    with suppress(LoadError, KeyError):  # a port cannot describe a dtype that pir lacks
                         found.append(port(spec, x))
         raise UnsupportedError(f"the model has ops that are not supported: {names}{advice}", place, *ports)

@@ -53,7 +53,7 @@ def arange(n: Call, first: Scalar, /, end: Scalar = None, step: Scalar = 1) -> V
 
 @rule("linspace")
 def linspace(n: Call, start: Scalar, end: Scalar, steps: Size, /) -> Value:
-    if kind_of(n.dtype) != "f" and n.node.op == "linspace":
+    if kind_of(n.dtype) != "f":
         start, end = n.cast(start), n.cast(end)
     start, end, i = n.cast(start, F64), n.cast(end, F64), n.b.arange(steps)
     step = (end - start) / at_least(n.b, steps - 1, 1)

@@ -46,9 +46,9 @@ def tensordot(n: Call, x: Value, y: Value, left: Ints, right: Ints, /) -> Value:
     return n.numpy("tensordot", x, y, (left, right))
 
 
-@rule("linear")
+@rule("linear", wide=False)
 def linear(n: Call, x: Value, weight: Value, /, bias: Value | None = None) -> Value:
-    product = _product(n, x, weight.T)
+    product = _product(n, x, weight.T)  # the cast comes last, where a product can take it in
     return product if bias is None else product + n.cast(bias)
 
 
