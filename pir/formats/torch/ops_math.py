@@ -141,7 +141,10 @@ def power(n: Call, x: Scalar, y: Scalar, /) -> Value:
     x = n.cast(x)
     if not isinstance(y, Value) and y in (2, 3):
         return x * x if y == 2 else x * x * x
-    return x ** n.cast(y)
+    y = n.cast(y)
+    if kind_of(x.dtype) != "i":
+        return x**y
+    return n.b.where((y < 0) & (abs(x) != 1), 0, x ** n.b.where(y < 0, y & 1, y))  # a negative power is truncated
 
 
 @rule("addcmul")

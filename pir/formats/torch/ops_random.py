@@ -9,12 +9,14 @@ from pir.dialects.types import F32, F64, I64
 from pir.dialects.value import Value
 from pir.formats.compose import activations, indexing, random
 from pir.formats.compose.searching import search_sorted
-from pir.formats.compose.sizes import Size
+from pir.formats.compose.sizes import Size, is_number
 from pir.formats.torch.aliases import detached
 from pir.formats.torch.rules import Call, Scalar, rule, view
 
 
 def _uniform(n: Call, sizes: Sequence[Size], dtype: Any = F32) -> Value:
+    if any(is_number(size, 0) for size in sizes):
+        return n.b.zeros(sizes, dtype)
     return random.uniform(n.b, n.draft.fresh_key(), sizes, dtype)
 
 
@@ -24,7 +26,8 @@ def _normal(n: Call, sizes: Sequence[Size]) -> Value:
 
 def dropped(n: Call, x: Value, p: float, sizes: Sequence[Size] | None = None) -> tuple[Value, Value]:
     """`x` after dropout, and which elements were kept."""
-    kept = _uniform(n, n.b.dims(x) if sizes is None else sizes) >= p
+    sizes = n.b.dims(x) if sizes is None else sizes
+    kept = _uniform(n, sizes) >= p if p < 1 else n.b.zeros(sizes, bool)
     return x * n.b.where(kept, n.cast(1 / (1 - p) if p < 1 else 0), 0), kept
 
 
