@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -66,7 +67,7 @@ _complex_rule("real", view=True)(lambda n, x, /: x.real)
 _complex_rule("imag", view=True)(lambda n, x, /: x.imag)
 _complex_rule("complex")(lambda n, x, y, /: Complex(x, y))
 _complex_rule("polar")(_polar)
-_complex_rule("conj _conj conj_physical")(lambda n, x, /: x.conjugate())
+_complex_rule("conj _conj conj_physical _conj_physical")(lambda n, x, /: x.conjugate())
 _complex_rule("abs")(lambda n, x, /: floats.hypot(n.b, x.real, x.imag))
 _complex_rule("angle")(lambda n, x, /: floats.angle(n.b, x.imag, x.real))
 _complex_rule("exp")(lambda n, x, /: _polar(n, n.b.exp(x.real), x.imag))
@@ -97,10 +98,20 @@ def divide(n: Call, x: Any, y: Any, /) -> Complex:
 
 @_complex_rule("einsum")
 def einsum(n: Call, equation: str, operands: list[Any], /, path: Any = None) -> Complex:
-    if len(operands) != 2:
-        raise LoadError("on complex tensors, it must have two operands")
-    x, y = (_complex(n, z) for z in operands)
-    return x.times(y, lambda left, right: linalg.einsum(n.b, equation, [left, right]))
+    """One real product for each choice of parts. Each imaginary part in it turns it by a quarter."""
+    if len(operands) > 6:
+        raise LoadError("on complex tensors, it may have at most 6 operands")
+    quarters = [n.cast(0)] * 4
+    for choice in itertools.product((False, True), repeat=len(operands)):
+        parts = [n.cast(part_of(x, imaginary)) for x, imaginary in zip(operands, choice, strict=True)]
+        quarters[sum(choice) % 4] += linalg.einsum(n.b, equation, parts)
+    return Complex(quarters[0] - quarters[2], quarters[1] - quarters[3])
+
+
+@_complex_rule("constant_pad_nd")
+def pad(n: Call, x: Complex, widths: list[Size], /, value: Any = 0) -> Complex:
+    fill = _complex(n, value)
+    return Complex(*(ops_shape.pad(n, part_of(x, i), widths, value=part_of(fill, i)) for i in (False, True)))
 
 
 # Fourier transforms
