@@ -32,7 +32,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.And: operator.and_,
     ast.Or: operator.or_,
 }
-_FORMULAS: dict[str, Callable[..., Any]] = {
+_FORMULAS: dict[str, Any] = {
     "Integer": lambda b, x: x,
     "Add": lambda b, *xs: sum(xs[1:], xs[0]),
     "Mul": lambda b, *xs: math.prod(xs[1:], start=xs[0]),
