@@ -6,6 +6,7 @@ A name is a model and a form, such as `minilm-int8`. `NAMES` has the usual ones,
 from __future__ import annotations
 
 import importlib.util
+import os
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from hub_forms import FORMS
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime sends telemetry by default
 
 Inputs = dict[str, np.ndarray]
 SMOL, LAYERS = "HuggingFaceTB/SmolLM2-135M-Instruct", 30

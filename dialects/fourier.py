@@ -46,7 +46,8 @@ class FourierOp(TensorOp):
         k.xp.copyto(out[..., : x.shape[-2], : x.shape[-1]], x[..., :length, :])
         numbers = out.view(np.result_type(out.dtype, np.complex64))[..., 0]
         k.charge(5 * out.nbytes if out.dtype == F32 else out.nbytes)  # NumPy may work on a copy in double precision
-        k.xp.copyto(numbers, k.xp.fft.ifft(numbers, norm="forward") if self.inverse else k.xp.fft.fft(numbers))
+        result = k.xp.fft.ifft(numbers, norm="forward") if self.inverse else k.xp.fft.fft(numbers)
+        k.xp.copyto(out, result[..., None].view(out.dtype))
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, length: Value) -> Gradients:
         size, parts = b.dims(x)[-2:]

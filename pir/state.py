@@ -60,13 +60,13 @@ class State(Mapping[str, Any]):
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
-    def _type(self, key: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    def _shape_and_dtype(self, key: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
         if key not in self._types:
             raise UnknownWeightError(f"this State has no entry {key!r}{suggestion(str(key), self)}")
         return self._types[key]
 
     def __getitem__(self, key: str) -> Any:
-        self._type(key)
+        self._shape_and_dtype(key)
         with self._lock:
             array = self._versions[key]()
         array = array if isinstance(array, np.ndarray) else array.get()
@@ -74,7 +74,7 @@ class State(Mapping[str, Any]):
         return array if array.ndim else array[()]
 
     def __setitem__(self, key: str, value: Any) -> None:
-        array = np.empty(*self._type(key))
+        array = np.empty(*self._shape_and_dtype(key))
         try:
             np.copyto(array, value)
         except (TypeError, ValueError, OverflowError) as error:

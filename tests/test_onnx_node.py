@@ -94,6 +94,8 @@ def check(case, variant, level, device):
     prepared = onnx_backend.prepare(model, device, opt_level=level, check_leaks=True)
     for inputs, expected in data:
         outputs = list(prepared.run(inputs))
+        # ONNX's own runner allows bfloat16 two units in the last place, since the cases' 1e-3 is less than one.
+        rtol = 2**-6 if any(str(getattr(x, "dtype", "")) == "bfloat16" for x in expected) else case.rtol
         if how == "random":
             assert [(x.shape, x.dtype) for x in outputs] == [(x.shape, x.dtype) for x in expected]
         elif how == "rounding":
@@ -102,9 +104,9 @@ def check(case, variant, level, device):
                 with pytest.raises(AssertionError):
                     assert_matches(outputs, expected, case.rtol, case.atol)
         elif (variant, level, device) == (as_given, 0, "cpu"):
-            assert_matches(outputs, expected, case.rtol, case.atol)
+            assert_matches(outputs, expected, rtol, case.atol)
         else:  # fused kernels round differently, so they are held to the product's tolerance if that is wider
-            assert_matches(outputs, expected, max(case.rtol, 2e-3), max(case.atol, 1e-4))
+            assert_matches(outputs, expected, max(rtol, 2e-3), max(case.atol, 1e-4))
 
 
 def check_all(cases, variant, level, device):

@@ -31,16 +31,16 @@ def definition(code: CodeType, file: str) -> tuple[Definition, list[str]]:
     lines = linecache.getlines(file)
     if file == "<string>" and sys.argv[:1] == ["-c"]:
         lines = sys.orig_argv[-len(sys.argv)].splitlines(keepends=True)
-    if not lines:
-        raise Refusal(
-            f"pir.jit needs the source of {code.co_name}, and {file} has none; define it in a file or a notebook"
-        )
     found = [node for node in _candidates(lines, code) if _matches(node, code)]
     if len(found) > 1:  # lambdas on one line: the innermost one that covers all the instructions
         spans = [(line, start, end) for line, _, start, end in code.co_positions() if end]
         starts = [(line, start) for line, start, _ in spans]
         found = [node for node in found if (node.lineno, node.col_offset) <= min(starts, default=(0, 0))]
         found = sorted(found, key=lambda node: (node.lineno, node.col_offset))[-1:]
+    if not found and (not lines or file == "<string>"):  # `eval` and `python -c` give their text that one name
+        raise Refusal(
+            f"pir.jit needs the source of {code.co_name}, and {file} has none; define it in a file or a notebook"
+        )
     if not found:
         raise Refusal(
             f"the source of {code.co_name} in {file} is not what Python compiled; has the file changed since, "

@@ -33,7 +33,7 @@ def opened(flow: Flow, state: State, others: Sequence[Stateful]) -> Stateful:
 
 
 def store(flow: Flow, x: Stateful, key: Any, item: Any) -> None:
-    b, (shape, dtype) = flow.b, x.state._type(key)
+    b, (shape, dtype) = flow.b, x.state._shape_and_dtype(key)
     given = arrays.lowered(flow, item, lambda items: b.array_stack(arrays.column_of(items)))
     if not np.can_cast(found := result_type(b, np.zeros((), dtype), given), dtype, "same_kind"):
         raise Refusal(f"the entry {key!r} has dtype {dtype}, and cannot take {found}; cast it first")
