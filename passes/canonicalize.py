@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from pir.dialects.array import ArrayCreateOp
-from pir.dialects.base import LiteralOp, Op, ops_of
+from pir.dialects.base import LiteralOp, Op, ViewOp, ops_of
 from pir.dialects.builder import Builder
 from pir.dialects.constant import constant_of, is_literal
 from pir.dialects.control import IfOp, TerminatorOp, WhileOp, terminator
@@ -75,6 +75,14 @@ def _can_stand_for(new: SSAValue, old: SSAValue) -> bool:
     return isinstance(type_of(old), TensorType) or new.type == old.type or isinstance(new.owner, ArrayCreateOp)
 
 
+def _ops_between(first: Operation | None, last: Operation) -> list[Operation]:
+    ops, op = [], last.prev_op
+    while op is not first and op is not None:
+        ops.append(op)
+        op = op.prev_op
+    return ops[::-1]
+
+
 class _Sweep:
     def __init__(self, module: Module, simplify: bool, fold: bool) -> None:
         self.b = Builder(module, simplify=True)
@@ -102,6 +110,7 @@ class _Sweep:
         literal = all(map(is_literal, operands))
         if not literal and not (self.simplify and type(op).simplify is not Op.simplify):
             return
+        before = op.prev_op
         with self.b.ahead_of(op):
             values = self.folder.fold(op) if literal and self.folder else None
             if values is None and self.simplify:
@@ -110,9 +119,13 @@ class _Sweep:
                 except VerifyError:
                     return  # the simpler form fails for certain, so leave the op to say why if it ever runs
         if values is not None:
+            added = _ops_between(before, op)
             replace(op, [x.ssa for x in values])
             if self.folder:
                 self.folder.discard(operands)
+                for new in added:  # such as the transpose of a weight
+                    if isinstance(new, ViewOp) and all(map(is_literal, new.operands)):
+                        self.plain(new)
 
     def failing(self, type_: TensorType, message: str) -> Value:
         """Stands for a result of an op that is now proved to fail. That is no error until a run gets there."""

@@ -30,6 +30,8 @@ BLOCK_ROWS, BLOCK_DEPTH, BLOCK_PANELS = 96, 256, 4
 """A task's block has up to `BLOCK_ROWS` rows of `BLOCK_PANELS` panels. Its tiles sum `BLOCK_DEPTH` terms at a time."""
 PACKING_ROWS = 192
 """Where B is packed on the way, taller blocks spread that cost."""
+SLIM_BYTES = 256
+"""The most that one term of a block's packed panels should take."""
 STACK_BYTES = 8 << 10
 """Scratch of up to this size is on the thread's stack. More comes from the pool."""
 
@@ -216,11 +218,14 @@ def _define_product(f: Function, factors: Factors) -> None:
     count = ceil_div(n, PACKING_ROWS // FEW_ROWS * narrow * threads) * threads
     wide = f.max(narrow, ceil_div(panels, count) * width)
     columns = f.select((m <= FEW_ROWS) & ((packs | f.value(factors.is_thin(product))) == 0), wide, narrow)
-    columns = f.min(columns, panels * width)
+    # Panels that need no packing are reread for each tile of rows, so fewer of them are taken through more rows.
+    slim = (m > FEW_ROWS) & (packs == 0) & (narrow * size > SLIM_BYTES)
+    columns = f.min(f.select(slim, narrow // 2, columns), panels * width)
     column_blocks = ceil_div(n, columns)
     wanted = f.select(threads > 1, ceil_div(4 * threads, batches * column_blocks), 1)
     row_blocks = f.max(
-        ceil_div(m, f.select(packs, PACKING_ROWS, BLOCK_ROWS)), f.min(wanted, ceil_div(m, 8 * TILE_ROWS))
+        ceil_div(m, f.select(packs, PACKING_ROWS, f.select(slim, 2 * BLOCK_ROWS, BLOCK_ROWS))),
+        f.min(wanted, ceil_div(m, 8 * TILE_ROWS)),
     )
     product[Product.ROWS] = rows = ceil_div(m, row_blocks * TILE_ROWS) * TILE_ROWS
     product[Product.COLUMNS], product[Product.COLUMN_BLOCKS] = columns, column_blocks
