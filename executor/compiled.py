@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from pir import forks
+from pir.collecting import collector_paused
 from pir.errors import CompileWarning
 from pir.executor import cache, frozen
 from pir.executor.artifact import Artifact, Fit, Fitted, Reference
@@ -160,7 +161,8 @@ def build(
     source: Source, options: Options, fit: Fit = FIRST_FIT, tried: Collection[Fitted] = (), op: ProgramOp | None = None
 ) -> Compiled:
     """`op` is the source's program, if it is at hand. A fit whose outcome is among `tried` raises `TriedBefore`."""
-    with forks.GATE:
+    nbytes = sum(weight.nbytes for weight in source.weights.distinct())
+    with forks.GATE, nullcontext() if nbytes > 1 << 20 else collector_paused():  # garbage may hold weights
         key = _cache_key(source, options, fit) if options.is_cached and cache.folder() else None
         device, compilation = None, None
         if not (bundle := key and not tried and _read(key)):
@@ -176,7 +178,7 @@ def build(
         compiled = Compiled(source, options, fit, bundle, device)
         if compilation and options.observer:
             compiled.compilation = compilation
-        if sum(weight.nbytes for weight in source.weights.distinct()) > 8 << 20:
+        if nbytes > 8 << 20:
             HOST.trim()  # the old layouts of the weights have left holes in the heap
         return compiled
 

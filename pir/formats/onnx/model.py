@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import mmap
 import os
 from collections.abc import Iterator, Mapping
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pir.collecting import collector_paused
 from pir.dialects.program import Module, Port, port_of
 from pir.dialects.shape import ReshapeToOp
 from pir.dialects.types import ArrayType, TensorType, Type, accepts
@@ -56,19 +56,16 @@ def reimport(recipe: Recipe, key: Variant, weights: Mapping[str, np.ndarray]) ->
 
 @contextmanager
 def _importing(path: Path | None) -> Iterator[None]:
-    place, collecting = Place(str(path or "")), gc.isenabled()
-    gc.disable()  # nearly all that an import makes stays, so looking for garbage among it is time lost
+    place = Place(str(path or ""))
     try:
-        yield
+        with collector_paused():
+            yield
     except PirError as error:
         raise error.at(place) from None
     except RecursionError:
         raise LoadError("subgraphs and function calls are nested too deep to import", place) from None
     except MemoryError:
         raise LoadError("there is not enough memory to load the model", place) from None
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _decoded(source: wire.Source) -> tuple[proto.Model, proto.Graph]:
