@@ -10,9 +10,12 @@ import pytest
 from support import assert_matches, checked, run, through_interpreter
 
 import pir
+from pir.api import build
 from pir.executor.compile.arena import Lifetime, most_live, place
 from pir.executor.compile.cpu import jit
 from pir.executor.compile.instructions import IfInstruction, NativeInstruction, WhileInstruction
+from pir.executor.options import Options
+from pir.executor.runtime.pool import Pool
 
 MIB = 1 << 20
 
@@ -194,3 +197,20 @@ def test_an_input_that_native_code_frees_is_really_freed(in_array):
     finally:
         tracemalloc.stop()
     assert outside <= exe.memory_stats().peak_bytes + 2 * MIB
+
+
+def test_a_cache_grows_in_place_after_a_kernel_has_taken_a_view_of_it():
+    b, taken = pir.Builder(), []
+
+    def trip(i, cache):
+        return i + 1, b.concat([cache, b.tanh(cache.T * 0.5).sum(1)[None]])
+
+    class Counting(Pool):
+        def take(self, form, origin):
+            taken.append(form.nbytes)
+            return super().take(form, origin)
+
+    _, cache = b.while_(lambda i, _: i < 200, trip, (0, b.input("x", "float32", [None, 64])))
+    exe = build(b.build(cache.sum()), Options(opt_level=1, pool=Counting))
+    exe.run({"x": np.ones((8, 64), np.float32)})
+    assert 0 < sum(nbytes > 2048 for nbytes in taken) < 50

@@ -203,6 +203,7 @@ def growing_step(record: Reference, op: ConcatOp, memory: Memory) -> Step:
         (form,) = forms_for(k, parts)
         first, buffer, length = parts[0], frame.owners[inputs[0]], form.shape[axis]
         row = max(1, math.prod(form.shape[:axis] + form.shape[axis + 1 :]) * form.dtype.itemsize)
+        frame.pool.stash.settle(buffer)  # a kernel may have been handed a view of it
         roomy = buffer.count == 1 and not buffer.lent and may_grow_into(buffer.size, length * row)
         if roomy and _same_layout(memory, first, start(buffer, form, row, first.shape[axis])):
             buffer.count, buffer.origin = 2, origin

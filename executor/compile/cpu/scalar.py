@@ -176,16 +176,20 @@ class Lanes:
         total = self.across(primitive, Lanes(f, half).op(primitive, f.part(x, 0, half), f.part(x, half, half)))
         return Lanes(f).op(primitive, total, f.part(x, x.lanes - 1, 1)) if x.lanes % 2 else total
 
-    def transposed(self, rows: Sequence[Val]) -> list[Val]:
-        """A square of vectors. Each round swaps the odd runs of lanes in one row with the even runs in a later one."""
-        rows, lanes = list(rows), self.lanes
+    def exchanged(self, a: Val, b: Val, distance: int) -> tuple[Val, Val]:
+        """Swaps each odd run of `distance` lanes in `a` with the even run before it in `b`."""
+        lanes = self.lanes
 
-        def picked(a: Val, b: Val, distance: int, shift: int) -> Val:
+        def picked(shift: int) -> Val:
             picks = ", ".join(f"i32 {shift + (lanes + i - distance if i & distance else i)}" for i in range(lanes))
             return self.f.pure(f"shufflevector {a}, {b}, <{lanes} x i32> <{picks}>", a.dtype, lanes)
 
-        for distance in (1 << bit for bit in range(lanes.bit_length() - 1)):
-            for i in (i for i in range(lanes) if not i & distance):
-                a, b = rows[i], rows[i + distance]
-                rows[i], rows[i + distance] = picked(a, b, distance, 0), picked(a, b, distance, distance)
+        return picked(0), picked(distance)
+
+    def transposed(self, rows: Sequence[Val]) -> list[Val]:
+        """A square of vectors."""
+        rows = list(rows)
+        for distance in (1 << bit for bit in range(self.lanes.bit_length() - 1)):
+            for i in (i for i in range(self.lanes) if not i & distance):
+                rows[i], rows[i + distance] = self.exchanged(rows[i], rows[i + distance], distance)
         return rows

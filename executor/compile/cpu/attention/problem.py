@@ -105,25 +105,8 @@ class Vectors:
     def across(self, primitive: str, x: Real) -> Val:
         return self.s.across(primitive, x.value)
 
-    def exchanged(self, a: Real, b: Real, distance: int) -> tuple[Real, Real]:
-        """Swaps each odd run of `distance` lanes in `a` with the even run before it in `b`."""
-
-        def picked(shift: int) -> Real:
-            picks = ", ".join(
-                f"i32 {shift + (self.lanes + i - distance if i & distance else i)}" for i in range(self.lanes)
-            )
-            text = f"shufflevector {a.value}, {b.value}, <{self.lanes} x i32> <{picks}>"
-            return self(self.f.pure(text, self.dtype, self.lanes))
-
-        return picked(0), picked(distance)
-
     def transposed(self, rows: Sequence[Real]) -> list[Real]:
-        """A square of vectors."""
-        rows = list(rows)
-        for distance in (1 << bit for bit in range(self.lanes.bit_length() - 1)):
-            for i in (i for i in range(self.lanes) if not i & distance):
-                rows[i], rows[i + distance] = self.exchanged(rows[i], rows[i + distance], distance)
-        return rows
+        return [*map(self, self.s.transposed([row.value for row in rows]))]
 
 
 def larger(top: Real, x: Real) -> Real:

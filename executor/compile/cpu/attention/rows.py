@@ -140,7 +140,7 @@ class _Part:
             return [[*map(x, terms)] for terms in zip(*totals, strict=True)]
 
         def added(a: Real, b: Real, distance: int) -> Real:
-            even, odd = x.exchanged(a, b, distance)
+            even, odd = map(x, x.s.exchanged(a.value, b.value, distance))
             return even + odd
 
         def fold(terms: Sequence[Real]) -> Real:
