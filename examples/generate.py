@@ -9,6 +9,7 @@ FOLDER has a `tokenizer.json`, and an ONNX decoder with a KV cache, as ONNX Runt
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import re
 import sys
@@ -92,6 +93,13 @@ def generation_program(model: Path, config: dict[str, Any], ends: Sequence[int])
     return generator(pir.load(model), ends, config).program(np.zeros((1, 1), np.int64), 1, 1.0, 1, 0)
 
 
+def read_tokenizer(folder: Path) -> Any:
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from tokenizers 1.0 on
+
+
 def end_tokens(config: dict[str, Any], tokenizer: Any) -> list[int]:
     if (ends := config.get("eos_token_id")) is not None:
         return [ends] if isinstance(ends, int) else ends
@@ -103,13 +111,14 @@ def pieces(tokenizer: Any, prompt: Sequence[int], tokens: Iterable[Any]) -> Iter
     """Text as soon as it is whole: a character may take several tokens."""
     from tokenizers.decoders import DecodeStream
 
-    stream = DecodeStream(list(prompt), skip_special_tokens=True)
-    return filter(None, (stream.step(tokenizer, int(token)) for token in tokens))
+    if hasattr(tokenizer, "decode_stream"):
+        step = DecodeStream(tokenizer, list(prompt), skip_special_tokens=True).step
+    else:
+        step = functools.partial(DecodeStream(list(prompt), skip_special_tokens=True).step, tokenizer)
+    return filter(None, (step(int(token)) for token in tokens))
 
 
 def main() -> None:
-    from tokenizers import Tokenizer
-
     parser = argparse.ArgumentParser(description="Continue a prompt, and print the text as it comes.")
     parser.add_argument("prompt")
     parser.add_argument("folder", type=Path, help="it has the model and its tokenizer.json")
@@ -124,7 +133,7 @@ def main() -> None:
     if not args.temperature >= 0 or args.top_k < 1:
         parser.error("--temperature must be 0 or more, and --top-k 1 or more")
     try:
-        tokenizer = Tokenizer.from_file(str(args.folder / "tokenizer.json"))
+        tokenizer = read_tokenizer(args.folder)
     except Exception as error:  # the library raises no narrower class
         sys.exit(f"cannot read {args.folder / 'tokenizer.json'}: {error}")
     if not (ids := tokenizer.encode(args.prompt).ids):

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from generate import pieces
+from generate import pieces, read_tokenizer
 from speech_segments import RATE, read_audio
 
 import pir
@@ -99,8 +99,6 @@ def transcriber(encoder: pir.Program, decoder: pir.Program, config: dict[str, An
 
 
 def main() -> None:
-    from tokenizers import Tokenizer
-
     parser = argparse.ArgumentParser(description="Print what is said in a WAV file, as it is recognised.")
     parser.add_argument("wav", type=Path)
     parser.add_argument("folder", type=Path, help="a Whisper model, as Optimum exports it to ONNX")
@@ -115,7 +113,7 @@ def main() -> None:
     try:
         config = json.loads((args.folder / "config.json").read_bytes())
         config |= json.loads((args.folder / "generation_config.json").read_bytes())
-        tokenizer = Tokenizer.from_file(str(args.folder / "tokenizer.json"))
+        tokenizer = read_tokenizer(args.folder)
     except Exception as error:  # tokenizers raises no narrower class
         sys.exit(f"cannot read the configuration and the tokenizer in {args.folder}: {error}")
     language = config.get("lang_to_id", {"<|en|>": -1}).get(f"<|{args.language}|>") if args.language else -1

@@ -47,7 +47,9 @@ def join_slopes(block: Block, is_forward: Callable[[SSAValue], bool]) -> None:
         elif isinstance(op, AddOp) and not is_half(type_of(op.result).dtype):
             (g, first), (other, second) = map(peeled, op.operands)
             if g is other and first and second:
-                factors = ([x for link in chain[::-1] for x in link.operands if is_fixed(x)] for chain in (first, second))
+                factors = (
+                    [x for link in chain[::-1] for x in link.operands if is_fixed(x)] for chain in (first, second)
+                )
                 terms = [functools.reduce(functools.partial(before, op, MulOp), each) for each in factors]
                 replace(op, [before(op, MulOp, g, before(op, AddOp, *terms))])
                 for link in (*first, *second):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable
 from types import BuiltinMethodType, FunctionType, MethodType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import xxhash
@@ -105,7 +105,7 @@ class Outside:
 
     def name(self, function: FunctionType, name: str) -> Any:
         """A variable of the scopes around `function`."""
-        names, builtins, free = function.__globals__, function.__builtins__, function.__code__.co_freevars  # type: ignore[attr-defined]
+        names, builtins, free = function.__globals__, cast(Any, function).__builtins__, function.__code__.co_freevars
         if name in free and function.__closure__:
             return self.attribute(function.__closure__[free.index(name)], "cell_contents", name)
         if name not in names and name not in builtins:

@@ -147,7 +147,9 @@ def _by_tiles(f: Function, storage: Storage, task: Task, k: Val) -> None:
     total, k_axes, (table, other) = product[Product.K], product.at(Product.AXES), task.tables
     depth, panels, stride = f.min(BLOCK_DEPTH, total - k), ceil_div(task.columns, width), product[Product.B_STRIDE]
     gemm.offsets(f, storage, table, k, depth, k_axes, Axes.A)
-    task = task._replace(a=f.branch(storage.copies_a(product), lambda: _copy_a(f, storage, task, depth), lambda: task.a))
+    task = task._replace(
+        a=f.branch(storage.copies_a(product), lambda: _copy_a(f, storage, task, depth), lambda: task.a)
+    )
 
     def from_packing(done: Int) -> None:
         strip = Strip(task.packing, panels - done // width, width, depth * width)
@@ -198,7 +200,12 @@ def _by_tiles(f: Function, storage: Storage, task: Task, k: Val) -> None:
 
 def _copy_a(f: Function, storage: Storage, task: Task, depth: Int) -> Val:
     """Copies the terms in the task's first table, and points the table at them. Gives what then stands for A."""
-    size, pitch, table, first = storage.a.itemsize, storage.copy_pitch(task.product), task.tables[0], task.row_offsets[0]
+    size, pitch, table, first = (
+        storage.a.itemsize,
+        storage.copy_pitch(task.product),
+        task.tables[0],
+        task.row_offsets[0],
+    )
     copy = task.packing.at(storage.terms_of_b(f, task.product), size)
 
     def term(k: Val) -> None:
