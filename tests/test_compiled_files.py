@@ -169,6 +169,19 @@ def test_the_frozen_file_of_version_1_opens():
     assert_matches(exe.weights["w"], W, rtol=0, atol=0)
 
 
+def test_the_frozen_file_with_narrow_weights_state_and_items_opens():
+    with pytest.warns(CompileWarning):
+        exe = pir.load_executable(DATA / "compiled_1_narrow.pirc")
+    x, codes = np.arange(70, dtype="uint8")[None], (np.arange(37 * 48) % 253).reshape(37, 3, 16)
+    blocks = (np.stack([codes & 15, codes >> 4], -1).reshape(37, 3, 32) - 8) * (np.arange(111) % 5 + 1).reshape(
+        37, 3, 1
+    )
+    whole, blocked = exe.stream({"x": x})
+    np.testing.assert_array_equal(whole, x @ (np.arange(70 * 37) % 251 - 125).reshape(70, 37))
+    np.testing.assert_array_equal(blocked, x @ blocks.reshape(37, 96)[:, :70].T)
+    assert exe.weights["runs"] == 6
+
+
 @pytest.mark.parametrize("name", ["executable", "fitted"])
 def test_the_frozen_pickles_of_the_first_layout_open(name):
     exe = pickle.loads((DATA / f"{name}_266d435.pickle").read_bytes())
