@@ -147,11 +147,11 @@ class _Weight:
 
     def fetch_codes(self, cell: Int, word: Int, count: int) -> None:
         start = self.codes.at((cell * self.blocks.words + word) * self.width, 4)
-        tiles.prefetch(self.f, start.at(tiles.AHEAD, 1), 4 * count * self.width)
+        self.f.prefetch(start.at(tiles.AHEAD, 1), 4 * count * self.width)
 
     def fetch_scales(self, cell: Int) -> None:
         size = self.blocks.scales.itemsize
-        tiles.prefetch(self.f, self.scales.at(cell * self.width, size).at(tiles.AHEAD // 4, 1), size * self.width)
+        self.f.prefetch(self.scales.at(cell * self.width, size).at(tiles.AHEAD // 4, 1), size * self.width)
 
 
 def _define_tile(f: Function, blocks: Blocks, rows: int) -> None:

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pir.dialects.quantised import I8
 from pir.dialects.types import I32, DType
 from pir.executor.compile.cpu.code import Function, Val, element_type, vector_of
 from pir.executor.runtime.cpu.host import host, is_x86
 
-I8, I16 = np.dtype(np.int8), np.dtype(np.int16)
+I16 = np.dtype(np.int16)
 Tile = Sequence[Sequence[Val]]
 """A vector of sums for each row and column."""
 

@@ -307,6 +307,11 @@ class Function:
             return self._bfloat16(self.pure(f"shl {bits}, {self.constant(16, I32, lanes).ref}", I32, lanes))
         return self.emit(text, dtype, lanes)
 
+    def prefetch(self, pointer: Val, nbytes: int = 1) -> None:
+        """Starts to fetch the cache lines of `nbytes` from `pointer` on, for reading."""
+        for offset in range(0, nbytes, 64):
+            self.call("llvm.prefetch.p0", None, pointer.at(offset, 1), *(self.constant(n, I32) for n in (0, 3, 1)))
+
     def store(self, pointer: Val, x: Val) -> None:
         stored, ref = vector_of(element_type(x.dtype, in_memory=True), x.lanes), x.ref
         if is_bfloat16(x.dtype):

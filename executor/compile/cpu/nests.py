@@ -21,7 +21,6 @@ from pir.executor.compile.cpu.loops import Stream, ceil_div, each_index, merge_l
 from pir.executor.compile.cpu.scalar import Lanes
 from pir.executor.compile.cpu.team import PARALLEL_CYCLES
 from pir.executor.compile.cpu.tensor import Operand, Order, Tensor, row_major
-from pir.executor.compile.cpu.tiles import prefetch
 from pir.executor.compile.nest import Nest
 from pir.executor.runtime.layout import WORD
 
@@ -280,7 +279,7 @@ class _Kernel:
         def down(index: list[Int], totals: Sequence[Val]) -> list[Val]:
             for x in streams if loops.long_sums and index and lanes > 1 else ():
                 if x.in_memory and is_(x.strides[-1], 1) and not is_(x.strides[-2], 0):
-                    prefetch(f, x.moved([*index[:-1], index[-1] + ROWS_AHEAD]).data, lanes * x.dtype.itemsize)
+                    f.prefetch(x.moved([*index[:-1], index[-1] + ROWS_AHEAD]).data, lanes * x.dtype.itemsize)
             return accumulate([x.moved(index) for x in streams], 0, lanes, totals)
 
         if loops.across:

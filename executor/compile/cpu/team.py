@@ -120,8 +120,7 @@ def _define_worker(f: Function) -> None:
 
     def work() -> int:
         arguments = f.convert("inttoptr", _read(f, team.at(ARGUMENTS)), PTR)
-        for line in range(PREFETCHED_LINES):  # the caller has just written them: fetch them together, not one by one
-            f.call("llvm.prefetch.p0", None, arguments.at(64 * line, 1), *(f.constant(n, I32) for n in (0, 3, 1)))
+        f.prefetch(arguments, 64 * PREFETCHED_LINES)  # the caller has just written them: fetch them together
         f.call("pir_help", I64, number + 1)
         return 0
 

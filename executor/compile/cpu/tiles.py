@@ -244,11 +244,6 @@ def _by_dots(f: Function, storage: Storage, task: Task) -> None:
     f.branch(not storage.widens and task.columns < task.rows, lambda: f.loop(0, task.columns, one_column), by_rows)
 
 
-def prefetch(f: Function, pointer: Val, nbytes: int) -> None:
-    for offset in range(0, nbytes, 64):
-        f.call("llvm.prefetch.p0", None, pointer.at(offset, 1), *(f.constant(n, I32) for n in (0, 3, 1)))
-
-
 def add_products(totals: Tile, step: Step) -> Tile:
     """One term."""
     columns, new = step.columns(), []
@@ -281,7 +276,7 @@ def _define_tile(f: Function, storage: Storage, rows: int) -> None:
         def term(k: Int, state: Any) -> Any:
             (totals, line), offset = state, k_offsets[k]
             for p in range(count * (rows <= 2 and storage.a != storage.b)):
-                prefetch(f, line.at(p * panel_step, b_size).at(AHEAD, 1), width * b_size)
+                f.prefetch(line.at(p * panel_step, b_size).at(AHEAD, 1), width * b_size)
             step = Step(
                 lambda: [storage.load(line.at(p * panel_step, b_size).at(at, b_size), lanes) for p, at in vectors],
                 lambda row: f.splat(f.load(starts[row].at(offset, a_size), dtype), lanes),

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from pir.dialects.types import BOOL, F32, I64, DType
+from pir.dialects.types import BOOL, F32, DType
 from pir.executor.compile.cpu import functions
 from pir.executor.compile.cpu.code import PTR, Function, Int, Val
 from pir.executor.compile.cpu.emitter import Emitter
@@ -135,11 +135,3 @@ def scratch(e: Emitter, nbytes: Int) -> Val:
     header = e.f.call("pir_scratch", PTR, e.context, nbytes)
     e.fail_if(header == 0)
     return header.pointer(Header.DATA)
-
-
-def routine(e: Emitter, f: Function, key: Hashable, body: Callable[..., Any], *arguments: Int) -> None:
-    """Calls `body(f, *arguments)` from a kernel, as a function of its own, which has all the registers to itself."""
-    values = [f.value(x) for x in arguments]
-    assert all(x.dtype in (PTR, I64) for x in values)
-    name, _ = e.outline(key, (), [x.dtype for x in values], lambda g, _, *rest: body(g, *rest))
-    f.call(name, None, f.constant(0, PTR), *values)

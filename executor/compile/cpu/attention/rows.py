@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pir.dialects.sizes import is_, known
-from pir.dialects.types import I32
 from pir.executor.compile.cpu.attention.problem import Problem, Vectors, finite_top, larger, scratch, weight
 from pir.executor.compile.cpu.code import Function, Int, Val
 from pir.executor.compile.cpu.emitter import Emitter
@@ -110,8 +109,7 @@ class _Part:
         """A vector of a key or a value. It also starts to fetch the same from the one `later` elements on."""
         f, itemsize = self.f, line.dtype.itemsize
         if i * itemsize % CACHE_LINE == 0:
-            address = line.data.at(later, itemsize).at(i, itemsize)
-            f.call("llvm.prefetch.p0", None, address, *(f.constant(n, I32) for n in (0, 3, 1)))
+            f.prefetch(line.data.at(later, itemsize).at(i, itemsize))
         return self.x(line.load(i, self.x.lanes))
 
     def score(self, indices: Sequence[Any], keys: Stream, key: Val, start: Val) -> None:

@@ -22,7 +22,6 @@ from pir.executor.compile.cpu.attention.problem import (
     Vectors,
     finite_top,
     larger,
-    routine,
     scratch,
     weight,
 )
@@ -31,6 +30,7 @@ from pir.executor.compile.cpu.emitter import Emitter
 from pir.executor.compile.cpu.functions import Real
 from pir.executor.compile.cpu.loops import Stream, ceil_div, span, unravel
 from pir.executor.compile.cpu.scalar import Lanes
+from pir.executor.compile.cpu.scratch import routine
 from pir.executor.compile.cpu.team import threads_for
 from pir.executor.runtime.cpu.host import host, vector_bytes, vector_registers
 from pir.executor.runtime.layout import WORD
@@ -118,8 +118,9 @@ class _Tile:
         self.call(_turn_out, [p.out.dtype], *arguments)
 
     def call(self, body: Callable[..., None], settings: list[Any], *arguments: Int) -> None:
-        settings = [self.p.dtype, *settings]
-        routine(self.e, self.f, (body, *settings), functools.partial(body, *settings), *arguments)
+        """As a function of its own, `body` has all the registers to itself."""
+        settings, dtypes = [self.p.dtype, *settings], [self.f.value(x).dtype for x in arguments]
+        routine(self.e, (body, *settings), dtypes, functools.partial(body, *settings))(self.f, *arguments)
 
     def each_line(self, lines: Val, row: Val, count: Int, change: Callable[[Real], Real]) -> None:
         x = self.x
