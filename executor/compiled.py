@@ -10,15 +10,15 @@ import dataclasses
 import functools
 import sys
 import warnings
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from pir import forks
 from pir.collecting import collector_paused
-from pir.errors import CompileWarning
+from pir.errors import CompileWarning, LoadError
 from pir.executor import cache, frozen
 from pir.executor.artifact import Artifact, Fit, Fitted, Reference
 from pir.executor.options import Options
@@ -30,7 +30,8 @@ from pir.executor.runtime.memory import HOST, Memory
 from pir.executor.runtime.runner import Runner, Services
 from pir.executor.source import Source
 from pir.kernel import Array
-from pir.weights import Weight, WeightTable, is_mapped
+from pir.mapping import is_mapped
+from pir.weights import Weight, WeightTable
 
 if TYPE_CHECKING:
     from pir.dialects.base import Op
@@ -85,6 +86,8 @@ class Compiled:
                 self._slots[literal.source].append(slot)
         self._on_device: dict[str, Array] = {}
         """The trainable weights whose newest values are only on the device."""
+        self.last_commit = object()
+        """Another object after each run that has assigned the weights."""
         if overwritten := self.artifact.overwritten:  # the program, or a mapped file, must not see the writes
             self.train({name: self._source.weights[name] for name in overwritten})
 
@@ -94,9 +97,15 @@ class Compiled:
         with forks.GATE:
             return _compile(self.source, _backend(self.options), self.fit)
 
+    def reading_weights(self) -> AbstractContextManager[object]:
+        """Surrounds all that reads them, and fails if their file has been written to."""
+        return self._source.file or nullcontext()
+
     @property
     def source(self) -> Source:
         """The program with its current weights."""
+        if self._source.file:
+            self._source.file.check()
         with self.runner.journal.lock if self.runner.journal else nullcontext():
             changing = self._on_device | {name: self._source.weights[name] for name in self.artifact.overwritten}
             return self._source.with_weights({name: self.device.copy(x, HOST) for name, x in changing.items()})
@@ -107,6 +116,12 @@ class Compiled:
         return self._source.weights
 
     def weight(self, name: str) -> Array:
+        """An array that never changes."""
+        with self.reading_weights():
+            array = self._weight(name)
+            return array.copy() if is_mapped(array) else array
+
+    def _weight(self, name: str) -> Array:
         if self.runner.journal and name in self.artifact.overwritten:
             with self.runner.journal.lock:
                 return self._source.weights[name].copy()
@@ -131,8 +146,10 @@ class Compiled:
             else:
                 on_device[name] = copies[self.device.memory]
         source, runner = self._source.with_weights(on_host), self.runner
+        commit = self.last_commit if given_away is None else object()
         # No call comes between these, so Ctrl-C finds all of them done or none.
         self._source, self._on_device, runner.weights, runner.arrays = source, on_device, source.weights, frame
+        self.last_commit = commit
         if runner.journal is not None:
             runner.journal.entries = []
 
@@ -181,6 +198,19 @@ def build(
         if nbytes > 8 << 20:
             HOST.trim()  # the old layouts of the weights have left holes in the heap
         return compiled
+
+
+@contextmanager
+def needing_the_compiler(purpose: str) -> Iterator[None]:
+    """A compiled file runs without the compiler's packages, so a service may not have them."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        if package in ("", "pir"):
+            raise
+        advice = "install pir with its dependencies, or make the file again with pir-compile, for this machine"
+        raise LoadError(f"the package {package} is needed {purpose}, but is missing: {advice}") from None
 
 
 def plan_for(program: Program, options: Options) -> Plan:

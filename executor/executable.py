@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import threading
 import time
 from collections.abc import Generator, Mapping
-from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
@@ -17,7 +17,7 @@ import numpy as np
 
 from pir import forks
 from pir.errors import InputError, MemoryLimitError, RunError
-from pir.executor.compiled import Compiled, build, weight_bytes
+from pir.executor.compiled import Compiled, build, needing_the_compiler, weight_bytes
 from pir.executor.options import Options
 from pir.executor.runtime.boundary import Named, as_array, check_names, check_shape, copied_in
 from pir.executor.runtime.memory import HOST
@@ -74,7 +74,7 @@ class Executable:
 
     def __reduce__(self) -> tuple[Any, ...]:
         source = self._compiled.source
-        fields = source.text, source.weights.arrays(), sorted(source.trainable), sorted(source.anonymous)
+        fields = source.text, source.own_arrays(), sorted(source.trainable), sorted(source.anonymous)
         return _unpickle, (*fields, source.recipe and source.recipe.to_plain(), self._compiled.options.public())
 
     @property
@@ -99,10 +99,17 @@ class Executable:
             raise InputError("this program sends items as it runs: take them with `for item in exe.stream(inputs)`")
         if self._turns is None:
             return self._choose_and_run(inputs, timeout)
-        with self._turns.turn(timeout) as left:
-            journal = self._compiled.runner.journal
-            with journal.transaction() if journal else nullcontext():
-                return self._choose_and_run(inputs, left)
+        return self._turns.run(functools.partial(self._run_or_undo, inputs), timeout)
+
+    def _run_or_undo(self, inputs: Mapping[str, Any], timeout: float | None) -> list[Any]:
+        journal = self._compiled.runner.journal
+        if journal is None:
+            return self._choose_and_run(inputs, timeout)
+        with journal.lock:
+            try:
+                return self._choose_and_run(inputs, timeout)
+            finally:
+                journal.undo()
 
     def stream(
         self, inputs: Mapping[str, Any] | None = None, timeout: float | None = None
@@ -115,24 +122,25 @@ class Executable:
         _check_timeout(timeout)
         if not compiled.artifact.streams:
             raise InputError("this program sends no items: `exe.run(inputs)` gives its outputs")
-        return self._stream(copied_in(inputs, compiled.ports, compiled.device), timeout)
+        start = functools.partial(self._stream, copied_in(inputs, compiled.ports, compiled.device))
+        return self._turns.stream(start, timeout) if self._turns else start(timeout)
 
     def _stream(self, inputs: Mapping[str, Any], timeout: float | None) -> Generator[Any, None, list[Any]]:
-        turns = self._turns
-        with turns.turn(timeout) if turns else nullcontext(timeout) as left:
-            compiled, pool, lock = self._compiled, self._pools.claim(), turns and turns.lock
-            try:
-                with closing(compiled.runner.stream(inputs, left, pool, compiled.options.check_leaks)) as items:
-                    while True:
-                        try:
-                            ready = [next(items)]
-                        except StopIteration as end:
-                            return compiled.commit(end.value)
-                        yield ready.pop()  # no name here keeps the item
-                        if turns:
-                            turns.take_up(lock)
-            finally:
-                self._pools.put_back(pool)
+        compiled, pool = self._compiled, self._pools.claim()
+        items = compiled.runner.stream(inputs, timeout, pool, compiled.options.check_leaks)
+        try:
+            while True:
+                with compiled.reading_weights():
+                    try:
+                        ready = [next(items)]
+                    except StopIteration as end:
+                        results = end.value
+                        break
+                yield ready.pop()  # no name here keeps the item
+            return compiled.commit(results)
+        finally:
+            items.close()
+            self._pools.put_back(pool)
 
     def _choose_and_run(self, inputs: Mapping[str, Any], timeout: float | None) -> list[Any]:
         compiled = self._compiled
@@ -152,14 +160,16 @@ class Executable:
             check_names(inputs, compiled.ports)
         pool = self._pools.claim()
         try:
-            return compiled.commit(compiled.runner.run(inputs, timeout, pool, compiled.options.check_leaks))
+            with compiled.reading_weights():
+                results = compiled.runner.run(inputs, timeout, pool, compiled.options.check_leaks)
+            return compiled.commit(results)
         finally:
             self._pools.put_back(pool)
 
     def _refit(
         self, failed: Compiled, inputs: Mapping[str, Any], deadline: float | None, shortage: MemoryLimitError
     ) -> list[Any]:
-        with forks.GATE:
+        with forks.GATE, needing_the_compiler("to fit the memory limit"):
             from pir.executor.fitting import refit
 
         def attempt(compiled: Compiled, pool: Pool | None) -> list[Any] | None:
@@ -192,10 +202,11 @@ class Executable:
         raise failure
 
     def _add_variant(self, key: Variant) -> Compiled:
-        with self._renewal.lock, forks.GATE:
+        with self._renewal.lock, forks.GATE, needing_the_compiler("for inputs of this kind"):
             if key not in self._variants:
                 program = self._compiled.source.variant(key)
-                variant = build(Source.of(program), self._compiled.options, op=program._op)
+                source = dataclasses.replace(Source.of(program), file=self._compiled.source.file)
+                variant = build(source, self._compiled.options, op=program._op)
                 self._variants = dict([*self._variants.items(), (key, variant)][-MOST_VARIANTS:])
                 self._weight_bytes = None
             return self._variants[key]
@@ -212,7 +223,7 @@ class Executable:
             _check_timeout(timeout)
         else:
             self.run(inputs, timeout)  # checks the call, and finds the variant and the fit that serve it
-        with forks.GATE:
+        with forks.GATE, needing_the_compiler("for a profile"):
             from pir.executor.profiling import measure
         return measure(serving(self, inputs), inputs, repeat, timeout)
 
@@ -232,13 +243,20 @@ class Executable:
         return Weights(lambda: self._compiled, self._replace_weights)
 
     def _replace_weights(self, arrays: dict[str, Array]) -> None:
-        with self._turns.turn() if self._turns else nullcontext(), self._renewal.lock:
+        if self._turns:
+            self._turns.run(lambda _: self._replace_now(arrays))
+        else:
+            self._replace_now(arrays)
+
+    def _replace_now(self, arrays: dict[str, Array]) -> None:
+        with self._renewal.lock:
             old = self._compiled
             if old.trainable.issuperset(arrays):
                 old.train(arrays)
             else:
                 source = old.source.with_weights({name: old.device.copy(array, HOST) for name, array in arrays.items()})
-                self._compiled = build(source, old.options, old.fit)
+                with needing_the_compiler("to replace these weights"):
+                    self._compiled = build(source, old.options, old.fit)
             self._variants, self._weight_bytes = {}, None
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -270,6 +288,17 @@ class _Renewal:
 def parts_of(executable: Executable) -> tuple[Compiled, Pools]:
     """For pir's own tools."""
     return executable._compiled, executable._pools
+
+
+def stream_out_of_turn(executable: Executable, inputs: Mapping[str, Any]) -> Generator[Any, None, list[Any]]:
+    """`Executable.stream`, for a caller that ends the stream itself if the weights change between its items."""
+    compiled = executable._compiled
+    return executable._stream(copied_in(inputs, compiled.ports, compiled.device), None)
+
+
+def last_commit(executable: Executable) -> object:
+    """Another object after each run that has assigned the weights."""
+    return executable._compiled.last_commit
 
 
 def serving(executable: Executable, inputs: Mapping[str, Any]) -> Compiled:

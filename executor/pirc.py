@@ -11,7 +11,6 @@ import json
 import mmap
 import os
 import struct
-import time
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -25,14 +24,15 @@ from pir.dtypes import named, spelling
 from pir.errors import CompileWarning, LoadError, Place
 from pir.executor import cache, frozen
 from pir.executor.artifact import Fit
-from pir.executor.compiled import FIRST_FIT, Bundle, Compiled, build
+from pir.executor.compiled import FIRST_FIT, Bundle, Compiled, build, needing_the_compiler
 from pir.executor.options import Options
 from pir.executor.runtime.cpu.host import shortfall
 from pir.executor.source import Source
 from pir.files import check_readable, reading, write_files
+from pir.mapping import MappedFile, fingerprint, is_settled
 from pir.ownership import ALIGNMENT
 from pir.variants import Recipe
-from pir.weights import Excerpt, FileMapping, Layout, Panels, Weight, WeightRef, WeightTable
+from pir.weights import Excerpt, Layout, Panels, Weight, WeightRef, WeightTable
 
 MAGIC, VERSION = b"\x89PIRC\r\n\x1a", 1
 HEADER = struct.Struct("<8sQQQ16s16s")
@@ -78,7 +78,7 @@ def save(compiled: Compiled, path: Path) -> None:
     source, bundle = compiled.source, compiled.bundle
 
     def write(draft: Path) -> None:
-        with draft.open("wb") as file:
+        with draft.open("wb") as file, compiled.reading_weights():
             writer, numbers = _Writer(file), {weight: i for i, weight in enumerate(source.weights.distinct())}
             index: dict[str, Any] = {
                 "program": writer.blob(source.text),
@@ -105,7 +105,7 @@ def save(compiled: Compiled, path: Path) -> None:
 # Reading
 
 
-def _verified(path: Path) -> tuple[mmap.mmap, int]:
+def _verified(path: Path) -> tuple[MappedFile, int]:
     """The file, mapped, and where its index starts."""
     check_readable(path)
     with reading(path), path.open("rb", buffering=0) as file:
@@ -129,20 +129,24 @@ def _verified(path: Path) -> tuple[mmap.mmap, int]:
         if size != length:
             problem = "cut short" if size < length else "damaged, and too long"
             raise LoadError(f"the compiled file is {problem}: it has {size:,} bytes, but was written with {length:,}")
+        mapped = MappedFile(path, file, _is_sound)  # first, so that a write during the check shows afterwards
         _check_body(file, digest)
-        return FileMapping(file.fileno(), 0, access=mmap.ACCESS_READ), index
+        mapped.check()
+        return mapped, index
+
+
+def _is_sound(pages: mmap.mmap) -> bool:
+    digest = HEADER.unpack_from(pages)[4]
+    return bool(xxhash.xxh3_128_digest(memoryview(pages)[HEADER.size :]) == digest)
 
 
 def _check_body(file: io.FileIO, digest: bytes) -> None:
     """The cache remembers a file that passed, until the system says that it has changed."""
     status = os.fstat(file.fileno())
-    key = cache.key(
-        "sound", digest, status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    )
+    key = cache.key("sound", digest, status.st_dev, status.st_ino, *fingerprint(status))
     if cache.read(key) is not None:
         return
-    # A second change within one tick of the file system's clock would not show.
-    settled = time.time_ns() - status.st_ctime_ns > (10**8 if status.st_ctime_ns % 10**9 else 3 * 10**9)
+    settled = is_settled(status)
     # Reading, and not the mapping, so that pages which no run needs do not become part of the process.
     found, chunk = xxhash.xxh3_128(), memoryview(bytearray(CHUNK))
     while count := file.readinto(chunk):
@@ -168,9 +172,14 @@ def _weight(memory: mmap.mmap, row: dict[str, Any]) -> Weight:
 def load(path: Path, quietly: bool = False, **changes: Any) -> Compiled:
     """`changes` replace the options that the file was compiled with."""
     try:
-        memory, start = _verified(path)
+        return _load(path, quietly, changes)
     except LoadError as error:
         raise error.at(Place(str(path))) from None
+
+
+def _load(path: Path, quietly: bool, changes: dict[str, Any]) -> Compiled:
+    file, start = _verified(path)
+    memory = file.pages
     index = json.loads(memory[start:])
 
     def blob(name: str) -> bytes:
@@ -182,7 +191,7 @@ def load(path: Path, quietly: bool = False, **changes: Any) -> Compiled:
         {name: WeightRef(weights[number], flipped) for name, (number, flipped) in index["names"].items()}
     )
     recipe = Recipe.from_plain(index["recipe"]) if index["recipe"] else None
-    source = Source(blob("program"), table, frozenset(index["trainable"]), frozenset(index["anonymous"]), recipe)
+    source = Source(blob("program"), table, frozenset(index["trainable"]), frozenset(index["anonymous"]), recipe, file)
     options = replace(saved := Options(**index["options"]), **changes)
     spacing, share, shapes = index["fit"]
     fit = Fit(spacing, share, tuple(None if shape is None else tuple(shape) for shape in shapes))
@@ -196,11 +205,13 @@ def load(path: Path, quietly: bool = False, **changes: Any) -> Compiled:
     else:
         artifact, ops = frozen.loads(blob("artifact"))
         if not (reason := shortfall(artifact.code.host) if artifact.code else ""):
-            with forks.GATE:
+            with forks.GATE, needing_the_compiler("for the ops that have no machine code"):
                 return Compiled(
                     source, options, fit, Bundle(artifact, [_weight(memory, row) for row in index["made"]], ops)
                 )
+    with needing_the_compiler(f"to compile this file again, because {reason or 'it is for a GPU'}"):
+        compiled = build(source, options, fit)
     if reason and not quietly:
         advice = "Save it again, or use pir-compile, for a quick start."
-        warnings.warn(f"{path} is being compiled again, because {reason}. {advice}", CompileWarning, stacklevel=3)
-    return build(source, options, fit)
+        warnings.warn(f"{path} is being compiled again, because {reason}. {advice}", CompileWarning, stacklevel=4)
+    return compiled

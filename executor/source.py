@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pir.mapping import MappedFile, is_mapped
 from pir.variants import Recipe, Variant
 from pir.weights import Weight, WeightRef, WeightTable
 
@@ -23,6 +25,8 @@ class Source:
     anonymous: frozenset[str]
     """The weights that are only large constants, and that users do not see."""
     recipe: Recipe | None
+    file: MappedFile | None = None
+    """Where the weights are mapped from, if they are."""
 
     @staticmethod
     def of(program: Program) -> Source:
@@ -48,6 +52,11 @@ class Source:
         from pir.dialects.program import Program
 
         return Program(self.op(), WeightTable(dict(self.weights.entries)), self.recipe)
+
+    def own_arrays(self) -> dict[str, np.ndarray]:
+        """The weights, which no later write to their file can change."""
+        with self.file or nullcontext():
+            return {name: x.copy() if is_mapped(x) else x for name, x in self.weights.arrays().items()}
 
     def with_weights(self, arrays: dict[str, np.ndarray]) -> Source:
         weights = WeightTable(self.weights.entries | {name: WeightRef(Weight.of(x)) for name, x in arrays.items()})

@@ -70,7 +70,7 @@ class Weights(Mapping[str, Array]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes all weights to a safetensors file."""
-        write_weights(Path(path), self._current().source.weights.arrays())
+        write_weights(Path(path), self._current().source.own_arrays())
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Replaces the weights that a safetensors file names."""

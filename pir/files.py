@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from pir.drafts import draft_folder
 from pir.errors import LoadError, Place, WriteError, suggestion
 
 Writer = Callable[[Path], object]
@@ -89,8 +90,8 @@ def write_files(writers: Mapping[Path, Writer]) -> None:
             check_writable(path)
             with _writing(path):
                 target = path if _is_stream(path) else Path(os.path.realpath(path))  # a link stays a link
-                home = None if _is_stream(path) else target.parent
-                draft = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".pir-", dir=home))) / "new"
+                home = Path(tempfile.gettempdir()) if _is_stream(path) else target.parent
+                draft = stack.enter_context(draft_folder(home)) / "new"
                 draft.touch()
                 mode = (target if target.is_file() else draft).stat().st_mode
                 write(draft)
@@ -112,7 +113,7 @@ def _put_in_place(drafts: Mapping[Path, Path]) -> None:
                     try:
                         os.link(target, old)
                     except OSError:  # a file system without hard links
-                        os.replace(target, old)
+                        shutil.copy2(target, old)
                     undo.callback(os.replace, old, target)
                 else:
                     undo.callback(target.unlink, missing_ok=True)

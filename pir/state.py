@@ -2,24 +2,55 @@
 
 from __future__ import annotations
 
-import functools
 import threading
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import numpy as np
 
 from pir import forks
 from pir.errors import InputError, RunError, suggestion
+from pir.executor.executable import Executable, last_commit, stream_out_of_turn
+from pir.executor.runtime.foreign import refuse_mask
 from pir.executor.weights import UnknownWeightError
 
-if TYPE_CHECKING:
-    from pir.executor.executable import Executable
+T = TypeVar("T")
 
-Version = Callable[[], Any]
-"""Fetches an array from wherever it is. Each change makes a new one."""
+
+class _Own:
+    """An entry's array, which the State itself holds."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+        self.stamp: Hashable = object()
+        """Equal only as long as the elements are."""
+
+    def fetch(self) -> np.ndarray:
+        return self.array.view()
+
+
+class _Held:
+    """An entry that is a weight of an executable.
+
+    It becomes one before a run, while the two are equal. So the run's own commit, which Ctrl-C cannot tear, is the State's.
+    """
+
+    def __init__(self, executable: Executable, weight: str, stamp: Hashable) -> None:
+        self.executable, self.weight = executable, weight
+        self._first_stamp, self._first_commit = stamp, last_commit(executable)
+
+    @property
+    def stamp(self) -> Hashable:
+        commit = last_commit(self.executable)
+        return self._first_stamp if commit is self._first_commit else commit
+
+    def fetch(self) -> np.ndarray:
+        array = self.executable.weights[self.weight]
+        return array.copy() if isinstance(array, np.ndarray) else array.get()
+
+
+Version = _Own | _Held
 
 
 class State(Mapping[str, Any]):
@@ -36,7 +67,7 @@ class State(Mapping[str, Any]):
         self._types: dict[str, tuple[tuple[int, ...], np.dtype[Any]]] = {}
         for key, x in arrays.items():
             array = _own_array(key, x)
-            self._types[key], self._versions[key] = (array.shape, array.dtype), array.view
+            self._types[key], self._versions[key] = (array.shape, array.dtype), _Own(array)
         self.after_fork()
         forks.watch(self)
 
@@ -44,7 +75,8 @@ class State(Mapping[str, Any]):
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return State, (dict(self), self.prefix)
+        with self._lock:
+            return State, (dict(self), self.prefix)
 
     def __repr__(self) -> str:
         return f"<pir.State of {list(self)}>"
@@ -68,96 +100,116 @@ class State(Mapping[str, Any]):
     def __getitem__(self, key: str) -> Any:
         self._shape_and_dtype(key)
         with self._lock:
-            array = self._versions[key]()
-        array = array if isinstance(array, np.ndarray) else array.get()
+            array = self._versions[key].fetch()
         array.flags.writeable = False
         return array if array.ndim else array[()]
 
     def __setitem__(self, key: str, value: Any) -> None:
+        self.update({key: value})
+
+    def update(self, arrays: Mapping[str, Any]) -> None:
+        """Replaces several entries: all of them, or none if one does not fit."""
+        versions = {key: _Own(self._fitted(key, value)) for key, value in arrays.items()}
+        with self._lock:
+            self._versions.update(versions)
+
+    def _fitted(self, key: str, value: Any) -> np.ndarray:
         array = np.empty(*self._shape_and_dtype(key))
         try:
+            refuse_mask(value)
             np.copyto(array, value)
         except (TypeError, ValueError, OverflowError) as error:
             raise InputError(f"this does not fit the entry {key!r}: {error}") from None
-        with self._lock:
-            self._versions[key] = array.view
-
-    def update(self, arrays: Mapping[str, Any]) -> None:
-        for key, value in arrays.items():
-            self[key] = value
+        return array
 
 
 def _own_array(key: str, x: Any) -> np.ndarray:
+    try:
+        refuse_mask(x)
+    except ValueError as error:
+        raise InputError(f"the entry {key!r} cannot be kept: {error}") from None
     with suppress(ValueError):
         if (array := np.array(x)).dtype.kind not in "OSUcmM":
             return array
     raise InputError(f"the entry {key!r} is not an array of real numbers; make a State for each dict")
 
 
-@dataclass
 class Tie:
-    """An entry of a state, as a weight of one executable."""
+    """An entry of a state, as a weight of one executable. `version` is the one that the weight starts as."""
 
-    state: State
-    key: str
-    weight: str
-    version: Version | None
-    """The one that the executable has."""
-    assigned: bool = False
+    def __init__(self, state: State, key: str, weight: str, version: Version | None, assigned: bool = False) -> None:
+        self.state, self.key, self.weight, self.assigned = state, key, weight, assigned
+        self.stamp = version.stamp if version else None
+        """That of the elements which the executable was last given."""
 
+    @property
+    def current(self) -> Version:
+        return self.state._versions[self.key]
 
-@contextmanager
-def _locked(ties: Sequence[Tie]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for state in sorted({tie.state for tie in ties}, key=id):
-            stack.enter_context(state._lock)
-        yield
+    def is_held_by(self, executable: Executable) -> bool:
+        version = self.current
+        return isinstance(version, _Held) and version.executable is executable
 
 
-def _refresh(executable: Executable, ties: Sequence[Tie]) -> None:
-    """Before a run: gives the executable what has changed elsewhere."""
-    if stale := [tie for tie in ties if tie.version is not tie.state._versions[tie.key]]:
+def _states_of(ties: Sequence[Tie]) -> list[State]:
+    """In the order in which all threads lock them."""
+    return sorted({tie.state for tie in ties}, key=id)
+
+
+def _locking(states: Sequence[State], action: Callable[[], T]) -> T:
+    """Each lock has a `with` statement of its own, which Ctrl-C cannot leave half done."""
+    if not states:
+        return action()
+    with states[0]._lock:
+        return _locking(states[1:], action)
+
+
+def _prepare(executable: Executable, ties: Sequence[Tie]) -> None:
+    """Before a run: gives the executable what has changed elsewhere, and lets it hold what it will assign."""
+    elsewhere = [tie for tie in ties if not tie.is_held_by(executable)]
+    stale = [tie for tie in elsewhere if tie.stamp != tie.current.stamp]
+    if stale:
         executable.weights.update({tie.weight: tie.state[tie.key] for tie in stale})
-        for tie in stale:
-            tie.version = tie.state._versions[tie.key]
-
-
-def _adopt(executable: Executable, ties: Sequence[Tie]) -> None:
-    """After a run: what it has assigned is now the state, and stays where it is."""
-    for tie in ties:
+    for tie in elsewhere:
+        tie.stamp = tie.current.stamp
         if tie.assigned:
-            tie.version = tie.state._versions[tie.key] = functools.partial(_fetch, executable, tie.weight)
-
-
-def _fetch(executable: Executable, weight: str) -> Any:
-    return executable.weights[weight].copy()
+            tie.state._versions[tie.key] = _Held(executable, tie.weight, tie.stamp)
 
 
 def run_tied(executable: Executable, ties: Sequence[Tie], inputs: Mapping[str, Any]) -> list[Any]:
-    if not ties:
+    def run() -> list[Any]:
+        _prepare(executable, ties)
         return executable.run(inputs)
-    with _locked(ties):
-        _refresh(executable, ties)
-        outputs = executable.run(inputs)
-        _adopt(executable, ties)
-        return outputs
+
+    return _locking(_states_of(ties), run)
 
 
 def stream_tied(
     executable: Executable, ties: Sequence[Tie], inputs: Mapping[str, Any], unpack: Callable[[Any], Any]
 ) -> Generator[Any, None, list[Any]]:
-    """The run has read the state at its start, so it cannot go on once that has changed."""
-    with _locked(ties):
-        _refresh(executable, ties)
-        versions = [tie.version for tie in ties]
-    with closing(executable.stream(inputs)) as items:
+    """The run has read the state at its start, so it cannot go on once that has changed.
+
+    That is also why it need not wait for its turn: of two that overlap, the one that ends later fails.
+    """
+    items, states = stream_out_of_turn(executable, inputs), _states_of(ties)
+    first_stamps: list[list[Hashable]] = []
+
+    def advance() -> Any:
+        stamps = [tie.current.stamp for tie in ties]
+        if not first_stamps:
+            first_stamps.append(stamps)
+        elif stamps != first_stamps[0]:
+            raise RunError("a State that this generator uses has been changed between its items")
+        _prepare(executable, ties)
+        return unpack(next(items))
+
+    try:
         while True:
-            with _locked(ties):
-                if any(tie.state._versions[tie.key] is not seen for tie, seen in zip(ties, versions, strict=True)):
-                    raise RunError("a State that this generator uses has been changed between its items")
-                try:
-                    ready = [unpack(next(items))]
-                except StopIteration as end:
-                    _adopt(executable, ties)
-                    return end.value
+            try:
+                ready = [_locking(states, advance)]
+            except StopIteration as end:
+                outputs: list[Any] = end.value
+                return outputs
             yield ready.pop()  # no name here keeps the item
+    finally:
+        items.close()

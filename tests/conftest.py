@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from support import DEVICES
@@ -7,7 +8,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before any test imports ONNX Runtim
 
 
 def pytest_configure(config):
-    """Keeps the code that tests compile out of the user's own cache."""
+    # A job in the background starts with SIGINT ignored, and the tests of Ctrl-C would wait for it in vain.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    # The code that tests compile stays out of the user's own cache.
     if cache := getattr(config, "cache", None):
         os.environ.setdefault("PIR_CACHE_DIR", str(cache.mkdir("compiled")))
 

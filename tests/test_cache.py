@@ -105,3 +105,19 @@ def test_a_loop_that_is_too_large_to_optimise_is_reported_on_every_start(transla
     for _ in range(2):
         with pytest.warns(CompileWarning, match=r"test_cache.py:\d+.*not optimised"):
             assert pir.compile(loop).run({"x": 1}) == [128]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="the modes are POSIX's")
+def test_what_others_can_write_is_not_trusted(tmp_path, monkeypatch):
+    monkeypatch.setenv("PIR_CACHE_DIR", str(tmp_path))
+    cache.write(name := cache.key("entry"), b"code")
+    (entry,) = tmp_path.iterdir()
+    tmp_path.chmod(0o777)
+    with pytest.warns(CompileWarning, match="others can write"):
+        assert cache.read(name) is None
+        cache.write(cache.key("another"), b"code")
+    assert list(tmp_path.iterdir()) == [entry]
+    tmp_path.chmod(0o755)
+    assert cache.read(name) == b"code"
+    entry.chmod(0o666)
+    assert cache.read(name) is None

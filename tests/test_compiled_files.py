@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import time
@@ -258,3 +259,76 @@ def test_a_file_that_changes_after_it_was_checked_is_checked_again(path, monkeyp
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(LoadError, match="damaged"):
         pir.load_executable(path)
+
+
+def other_weights(path):
+    other = path.with_name("other.pirc")
+    exe = pir.load_executable(path)
+    exe.weights["w"] = 2 * W
+    exe.save(other)
+    return other
+
+
+def patch_one_byte(path):
+    time.sleep(0.02)  # the file system's clock has ticks
+    status = path.stat()
+    with path.open("r+b") as file:
+        file.seek(status.st_size // 2)
+        byte = file.read(1)
+        file.seek(status.st_size // 2)
+        file.write(bytes([byte[0] ^ 1]))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+OVERWRITES = {
+    "copied over": lambda path: shutil.copyfile(other_weights(path), path),
+    "cut short": lambda path: os.truncate(path, 10),
+    "patched, with its old time": patch_one_byte,
+}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows does not let a mapped file be cut")
+@pytest.mark.parametrize("overwrite", OVERWRITES.values(), ids=OVERWRITES)
+def test_a_file_that_is_overwritten_in_place_is_not_used(path, overwrite):
+    exe = pir.load_executable(path)
+    read_before = exe.weights["w"]
+    overwrite(path)
+    uses = [
+        lambda: exe.run(INPUTS),
+        lambda: exe.profile(INPUTS),
+        lambda: exe.weights["w"],
+        lambda: exe.weights.update({"v": V}),
+        lambda: exe.weights.save(path.with_name("w.safetensors")),
+        lambda: exe.save(path.with_name("copy.pirc")),
+        lambda: pickle.dumps(exe),
+    ]
+    for use in uses:
+        with pytest.raises(LoadError, match=f"{path.name}: the file was overwritten"):
+            use()
+    assert np.array_equal(read_before, W)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows does not let an open file be replaced")
+def test_a_file_that_is_touched_or_replaced_by_renaming_still_serves(path):
+    exe = pir.load_executable(path)
+    before = exe.run(INPUTS)
+    for change in (lambda: os.utime(path), lambda: path.chmod(0o600), lambda: other_weights(path).replace(path)):
+        change()
+        assert_matches(exe.run(INPUTS), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("missing", ["xdsl", "llvmlite"])
+def test_a_stale_file_names_the_missing_compiler(path, missing):
+    code = f"""
+import sys
+sys.modules[{missing!r}] = None
+import pir
+from pir.executor import frozen
+frozen.build_id = lambda: "a later release"
+try:
+    pir.load_executable(sys.argv[1])
+except pir.errors.LoadError as error:
+    print(error)
+"""
+    done = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True, check=True)
+    assert f"{path}: the package {missing} is needed to compile this file again, because another release" in done.stdout

@@ -54,7 +54,7 @@ def test_an_output_is_not_freed_under_a_reader_on_another_stream(machine, reader
     assert_matches(read, [2 * X])
 
 
-def test_dropped_outputs_are_freed_in_batches_and_large_ones_at_once(machine):
+def test_dropped_outputs_are_freed_in_batches_and_large_ones_before_the_next_run(machine):
     allocator, exe, most = sys.modules["pir.executor.cuda.allocator"], doubling(), 0
     for _ in range(3 * allocator.ASIDE_BLOCKS):
         exe.run({"x": X})
@@ -63,6 +63,7 @@ def test_dropped_outputs_are_freed_in_batches_and_large_ones_at_once(machine):
     large = device.open_gpu().allocate(allocator.ASIDE_BYTES + 1)
     address = large.data.ptr
     del large
+    exe.run({"x": X})
     assert address not in machine.blocks
 
 
@@ -115,13 +116,16 @@ def test_a_failed_capture_falls_back_on_plain_launches(machine, disturbed):
     assert (machine.graph_launches == 0) == disturbed and machine.captured is None
 
 
-def test_an_output_dropped_during_a_capture_is_freed_later(machine):
-    gpu = device.open_gpu()
-    large = gpu.allocate(20 << 20)
+def test_memory_that_is_dropped_during_a_capture_does_not_spoil_it_and_is_freed_later(machine):
+    gpu, exe = device.open_gpu(), doubling()
+    held = [gpu.allocate(20 << 20), exe, *(exe.run({"x": X}) for _ in range(100))]
+    del exe
     machine.begin_capture(None)
-    del large
-    assert len(machine.blocks) == 1
-    machine.captured = None
+    before = machine.waits, len(machine.freed)
+    held.clear()
+    gc.collect()
+    machine.end_capture()  # raises if it was spoiled
+    assert (machine.waits, len(machine.freed)) == before
     gpu.trim()
     assert not machine.blocks
 

@@ -9,6 +9,7 @@ import pytest
 from support import assert_matches, checked, to_host
 
 import pir
+from pir.errors import InputError
 
 
 def affine():
@@ -138,3 +139,21 @@ def test_inputs_are_not_kept(level):
     exe.run({"pixels": x, "offset": Y})
     del x
     assert alive() is None
+
+
+def test_a_mask_is_never_dropped():
+    b = pir.Builder()
+    exe = pir.compile(b.build(b.input("x", "float64", [None, 2]).sum() + b.weight("w", np.ones(2))))
+    state, row = pir.State({"s": np.ones(2)}), np.ma.array([1.0, 2.0], mask=[False, True])
+    uses = [
+        lambda: exe.run({"x": row[None]}),
+        lambda: exe.run({"x": [row, row]}),
+        lambda: exe.run({"x": [[1.0, np.ma.masked]]}),
+        lambda: exe.weights.update({"w": row}),
+        lambda: state.update({"s": row}),
+        lambda: pir.State({"s": row}),
+    ]
+    for use in uses:
+        with pytest.raises(InputError, match="masked elements"):
+            use()
+    assert_matches(exe.run({"x": np.ma.array([[1.0, 2.0]])}), [np.array([4.0, 4.0])])

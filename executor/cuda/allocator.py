@@ -1,13 +1,15 @@
 """A GPU's memory, from a stream-ordered pool of the driver: taking it never waits for the GPU.
 
 The driver orders a free on our stream alone. But a block that has outlived the run which made it may be an output,
-which the caller's work on any stream of any GPU may still be reading when its last reference goes. Such blocks are
-set aside, and freed together after one wait for all of that work.
+which the caller's work on any stream of any GPU may still be reading when its last reference goes. And that may be while
+the caller captures a graph, which a wait or any use of our stream would spoil. So such a block is only set aside, with no
+call of CUDA. When pir is next asked to use the GPU, they are freed together, after one wait for all of that work.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import sys
 import threading
 from typing import Any
@@ -20,7 +22,7 @@ from pir.executor.cuda.contexts import selected, wait_for_every_stream
 KEPT_BYTES = 128 << 20
 """How much freed memory the driver may keep for us, until a shrink. Each run's outputs come out of it."""
 ASIDE_BYTES, ASIDE_BLOCKS = 16 << 20, 64
-"""The most that is set aside."""
+"""The most that may stay aside when a run starts."""
 
 
 class Visit(threading.local):
@@ -50,13 +52,14 @@ class Allocator:
     def give(self, address: int, size: int, token: object) -> None:
         if token is not None and token is self.visit.token:
             runtime.freeAsync(address, 0)
-            return
-        self._aside.append((address, size))
+        else:
+            self._aside.append((address, size))
+
+    def flush_if_full(self) -> None:
         if len(self._aside) > ASIDE_BLOCKS or sum(size for _, size in self._aside.copy()) > ASIDE_BYTES:
-            try:
+            # CUDA refuses the wait while another thread captures a graph, so the next run tries again.
+            with contextlib.suppress(runtime.CUDARuntimeError):
                 self.flush()
-            except runtime.CUDARuntimeError:
-                pass  # CUDA refuses the wait while a graph is being captured, so the next block tries again
 
     def flush(self) -> None:
         """Frees what was set aside."""

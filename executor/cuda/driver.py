@@ -113,6 +113,8 @@ class CupyGpu(Gpu):
             with selected(self._number):
                 if (stream := cupy.cuda.get_current_stream()).ptr:
                     stream.synchronize()  # the caller's arrays may still be being written there
+                if self._allocator:
+                    self._allocator.flush_if_full()
                 with cupy.cuda.Stream.null:
                     try:
                         self._visit.token = object()

@@ -12,6 +12,7 @@ from pir.errors import InputError, MemoryLimitError, suggestion
 from pir.executor.artifact import Origin
 from pir.executor.runtime.arrays import TensorArray, new_array
 from pir.executor.runtime.device import Device
+from pir.executor.runtime.foreign import refuse_mask
 from pir.executor.runtime.frame import Frame
 from pir.executor.runtime.memory import HOST, Form, Memory
 from pir.executor.runtime.pool import Pool
@@ -55,6 +56,7 @@ def as_array(value: Any, port: Port, device: Device, what: str = "input") -> Arr
 
 
 def _from_python(value: Any, port: Port) -> np.ndarray:
+    refuse_mask(value)
     found = np.asarray(value)
     if hasattr(value, "__array__"):
         return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from typing import Any
 
 import numpy as np
@@ -29,9 +30,22 @@ def exportable(tensor: Any) -> Any:
     return tensor
 
 
+def refuse_mask(value: Any) -> None:
+    """NumPy's conversions drop a mask, also that of an array in a list, and would give the numbers under it."""
+    if "numpy.ma" not in sys.modules:
+        return
+    if isinstance(value, list | tuple):
+        for item in value:
+            if not isinstance(item, int | float):
+                refuse_mask(item)
+    elif isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError("it has masked elements, which pir would not skip: use its filled() or compressed() method")
+
+
 def host_array(value: Any) -> np.ndarray | None:
     """An array or a tensor as a NumPy array: a copy only if it lies on a GPU. None for anything else."""
     if isinstance(value, np.ndarray | np.generic):
+        refuse_mask(value)
         return np.asarray(value)
     if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):
         return value.get()

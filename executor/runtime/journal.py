@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -26,15 +24,7 @@ class Journal:
         key = tuple(np.clip(index.astype(np.int64), -size, size - 1) for index, size in sizes)
         self.entries.append((target, key, target[key].copy()))
 
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
-        with self.lock:
-            try:
-                yield
-            finally:
-                self._undo()
-
-    def _undo(self) -> None:
+    def undo(self) -> None:
         while self.entries:
             target, key, old = self.entries[-1]
             target[key] = old
@@ -43,4 +33,4 @@ class Journal:
     def after_fork(self) -> None:
         """A run of another of the parent's threads will never end here."""
         self.lock = threading.RLock()
-        self._undo()
+        self.undo()
