@@ -26,7 +26,6 @@ from pir.passes.schedule import SchedulePass
 from pir.passes.sink import SinkPass
 from pir.passes.slice_products import SliceProductsPass
 from pir.passes.stack_rows import StackRowsPass
-from pir.passes.subnormals import FlushSubnormalsPass
 from pir.passes.unpin import UnpinPass
 from pir.passes.widen import WidenPass
 
@@ -51,7 +50,6 @@ PASSES: dict[str, type[ProgramPass]] = {
         NarrowSortsPass,
         FoldNormPass,
         WidenPass,
-        FlushSubnormalsPass,
         SinkPass,
         BatchRowsPass,
         StackRowsPass,
@@ -86,7 +84,6 @@ def level_passes(target: Target, level: int, inplace: bool, limited: bool, fit: 
         passes += [CanonicalizePass(fold=True), WidenPass().asking(target.has_kernel), DCEPass(), LICMPass(), CSEPass()]
         passes += [SliceProductsPass()]
         passes += [NarrowSortsPass()] * (target.device == "cpu")  # a GPU sorts it all for each part
-        passes += [FoldNormPass(), *[FlushSubnormalsPass()] * (target.device == "cpu")]
         passes += [DCEPass(), SinkPass(outermost=fit is None)]
         # The order decides what fusion may join without holding more; and only after it is it known what takes memory.
         order: list[Pass] = [HoistMeasuresPass(), SchedulePass()]

@@ -64,17 +64,6 @@ def test_a_residual_block_of_dynamic_size_is_one_kernel_for_each_convolution_wit
     assert not any(op.name == "pir.add" for op in kernels)
 
 
-@pytest.mark.parametrize("scale, flushed", [(1, True), (1e-30, False)])
-def test_subnormal_weights_are_taken_for_zero_only_beside_ordinary_ones(scale, flushed):
-    w = (RNG.standard_normal((64, 64)) * scale).astype("float32")
-    w[:, ::2] = 1e-40
-    b = pir.Builder()
-    exe = checked(b.build(b.input("x", "float32", [2, 64]) @ b.weight("w", w) + w[0]), threads=1)
-    (y,) = exe.run({"x": np.ones((2, 64), "float32")})
-    assert (y[:, ::2] == 0).all() == flushed and (exe.weights["w"] == w).all()
-    np.testing.assert_allclose(y[0, 1::2] / scale, (w.sum(0) + w[0])[1::2] / scale, atol=1e-4)
-
-
 WINDOWS = [
     ([70], [7], {"pads": (3, 3)}),
     ([131], [3], {"pads": (9, 0), "dilations": (5,)}),
