@@ -22,8 +22,8 @@ from gguf_model import make_q4_0
 from tables import Cell, print_table, ratio
 
 import pir
-from pir.executor import cache, frozen
 from pir.executor.runtime.cpu.host import host
+from pir.executor.store import cache, frozen
 
 HERE, MIB = Path(__file__).parent, 1 << 20
 EXAMPLE = HERE.parent / "examples" / "generate.py"

@@ -21,8 +21,8 @@ import numpy as np
 from model_worker import Engine, Worker, WorkerError, kernel_figure
 from tables import Cell, geometric_mean, print_table, ratio
 
-from pir.executor import cache, frozen
 from pir.executor.runtime.cpu.host import host
+from pir.executor.store import cache, frozen
 
 MIB, SHARERS = 1 << 20, 8
 TABLES = ("error", "time", "avx2", "start", "memory", "model-file", "sharing")

@@ -22,12 +22,12 @@ import numpy as np
 
 import pir
 from pir.api import build
+from pir.base.units import format_bytes
 from pir.errors import InputError, MemoryLimitError, RunError, RunTimeoutError
 from pir.executor.options import Options
 from pir.executor.runtime.memory import Form
 from pir.executor.runtime.pool import Pool
 from pir.executor.runtime.values import Buffer
-from pir.units import format_bytes
 
 WIDTH, ROUNDS, WARM_ROUNDS = 16, 10, 2
 LIMIT, MOST_GROWTH = 8 << 20, 4 << 20

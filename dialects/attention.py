@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING
 from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def
 
 from pir.dialects.base import CompositeOp, Setting, common_dtype
+from pir.dialects.building.value import Value
 from pir.dialects.gradient import Gradients
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.sizes import Size, Sizes, Spec
 from pir.dialects.slicing import END
 from pir.dialects.types import BOOL, I64, AnyTensor
-from pir.dialects.value import Value
 from pir.errors import VerifyError
 
 if TYPE_CHECKING:
-    from pir.dialects.builder import Builder
+    from pir.dialects.building.builder import Builder
     from pir.dialects.gradient_builder import GradientBuilder
 
 GUARDS = ("empty", "nan", "none")

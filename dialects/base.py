@@ -12,6 +12,7 @@ from xdsl.irdl import IRDLOperation, OperandDef, OptionalDef, VariadicDef, resul
 from xdsl.traits import NoMemoryEffect, Pure
 from xdsl.utils.exceptions import VerifyException
 
+from pir.base.dtypes import kind_of
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.locations import location_of, place_of
 from pir.dialects.settings import REQUIRED, ResultType
@@ -20,14 +21,13 @@ from pir.dialects.settings import Setting as Setting
 from pir.dialects.sizes import UNKNOWN, Size, Sizes, Spec
 from pir.dialects.traits import Simplifies, SpeculatableUnlessItCanFail
 from pir.dialects.types import F32, SIZE, AnyTensor, DType, TensorType, Type, accepts, tensor_type, type_of
-from pir.dtypes import kind_of
 from pir.errors import NOWHERE, Place, VerifyError, suggestion
 
 if TYPE_CHECKING:
-    from pir.dialects.builder import Builder
+    from pir.dialects.building.builder import Builder
+    from pir.dialects.building.value import Value
     from pir.dialects.gradient import Gradients
     from pir.dialects.gradient_builder import GradientBuilder
-    from pir.dialects.value import Value
 
 OPS: dict[str, type[Op]] = {}
 """Every op by name. Declaring a class with a `name` enters it."""

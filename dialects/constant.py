@@ -22,12 +22,12 @@ from xdsl.traits import (
     ConstantLike,
 )
 
+from pir.base.dtypes import kind_of
 from pir.dialects.base import Ints, LiteralOp, Setting
 from pir.dialects.plain import with_plain
 from pir.dialects.settings import ResultType, Strings
 from pir.dialects.sizes import Size
 from pir.dialects.types import DType, TensorType, Type, tensor_type
-from pir.dtypes import kind_of
 from pir.errors import VerifyError
 
 MOST_DENSE = 100

@@ -22,8 +22,8 @@ from pir.dialects.window import Key, Window, WindowOp
 from pir.errors import VerifyError
 
 if TYPE_CHECKING:
+    from pir.dialects.building.value import Value
     from pir.dialects.gradient_builder import GradientBuilder
-    from pir.dialects.value import Value
 
 
 class ConvolutionOp(WindowOp):

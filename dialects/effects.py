@@ -8,12 +8,12 @@ from xdsl.ir import Block, SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, result_def, traits_def, var_operand_def
 from xdsl.traits import HasParent, MemoryReadEffect, MemoryWriteEffect
 
+from pir.base.items import nester
 from pir.dialects.base import Op, Setting
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import ProgramOp, walk
 from pir.dialects.types import AnyTensor, AnyValue, Type, type_of
 from pir.errors import VerifyError
-from pir.items import nester
 
 
 @irdl_op_definition

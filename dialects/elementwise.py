@@ -15,18 +15,18 @@ from xdsl.traits import (
     Pure,
 )
 
+from pir.base.dtypes import is_bfloat16, kind_of
 from pir.dialects.base import Setting, TensorOp, common_dtype
 from pir.dialects.constant import constant_of
 from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel, Scalar
 from pir.dialects.sizes import Sizes, Spec
 from pir.dialects.types import AnyTensor, DType, as_dtype, tensor_type
-from pir.dtypes import is_bfloat16, kind_of
 
 if TYPE_CHECKING:
-    from pir.dialects.builder import Builder
+    from pir.dialects.building.builder import Builder
+    from pir.dialects.building.value import Value
     from pir.dialects.gradient_builder import GradientBuilder
-    from pir.dialects.value import Value
 
 
 class ElementwiseOp(TensorOp):

@@ -21,9 +21,9 @@ from pir.dialects.types import F32, F64, AnyTensor, tensor_type
 from pir.errors import VerifyError
 
 if TYPE_CHECKING:
-    from pir.dialects.builder import Builder
+    from pir.dialects.building.builder import Builder
+    from pir.dialects.building.value import Value
     from pir.dialects.gradient_builder import GradientBuilder
-    from pir.dialects.value import Value
 
 
 def _result(s: Sizes, a: Spec, *sides: Spec) -> Spec:

@@ -15,8 +15,8 @@ from pir.dialects.types import F32, F64, AnyTensor, SizeTensor
 from pir.errors import VerifyError
 
 if TYPE_CHECKING:
+    from pir.dialects.building.value import Value
     from pir.dialects.gradient_builder import GradientBuilder
-    from pir.dialects.value import Value
 
 
 @irdl_op_definition

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from pir.dialects.value import Value
+    from pir.dialects.building.value import Value
 
 
 class Tile(NamedTuple):

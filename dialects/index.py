@@ -22,9 +22,9 @@ from pir.dialects.types import BOOL, I64, AnyTensor, SizeTensor
 from pir.errors import RunError, VerifyError
 
 if TYPE_CHECKING:
-    from pir.dialects.builder import Builder
+    from pir.dialects.building.builder import Builder
+    from pir.dialects.building.value import Value
     from pir.dialects.gradient_builder import GradientBuilder
-    from pir.dialects.value import Value
 
 
 class IndexedOp(TensorOp):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Protocol, TypeVar
 
+from pir.base.kernel import Array, Kernel
 from pir.dialects.types import DType
-from pir.kernel import Array, Kernel
 
 __all__ = ["Array", "Kernel", "Scalar"]
 

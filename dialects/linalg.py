@@ -20,9 +20,9 @@ from pir.dialects.types import AnyTensor
 from pir.errors import VerifyError
 
 if TYPE_CHECKING:
-    from pir.dialects.builder import Builder
+    from pir.dialects.building.builder import Builder
+    from pir.dialects.building.value import Value
     from pir.dialects.gradient_builder import GradientBuilder
-    from pir.dialects.value import Value
 
 
 def product_shape(s: Sizes, a: Spec, b: Spec) -> tuple[Size, ...]:

@@ -14,8 +14,8 @@ from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
 
 if TYPE_CHECKING:
+    from pir.dialects.building.value import Value
     from pir.dialects.gradient_builder import GradientBuilder
-    from pir.dialects.value import Value
 
 
 class FloatOp(UnaryOp):

@@ -16,9 +16,9 @@ from pir.dialects.sizes import Sizes, Spec
 from pir.dialects.types import AnyTensor
 
 if TYPE_CHECKING:
-    from pir.dialects.builder import Builder
+    from pir.dialects.building.builder import Builder
+    from pir.dialects.building.value import Value
     from pir.dialects.gradient_builder import GradientBuilder
-    from pir.dialects.value import Value
 
 
 class RescalingOp(CompositeOp):

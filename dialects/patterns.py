@@ -9,14 +9,14 @@ from xdsl.ir import Operation
 from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
 
 from pir.dialects.base import LiteralOp, Op
-from pir.dialects.builder import Builder
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.constant import is_literal
 from pir.dialects.control import ProgramOp, walk
 from pir.dialects.internal import FusedOp
 from pir.dialects.names import set_name
 from pir.dialects.program import Module
 from pir.dialects.types import type_of
-from pir.dialects.value import Value
 from pir.errors import VerifyError
 
 

@@ -22,8 +22,8 @@ from pir.dialects.types import BOOL, I32, AnyTensor, DType
 from pir.dialects.window import WindowOp
 
 if TYPE_CHECKING:
+    from pir.dialects.building.value import Value
     from pir.dialects.gradient_builder import GradientBuilder
-    from pir.dialects.value import Value
 
 
 class SlidingOp(WindowOp):

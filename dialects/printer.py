@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Block
 
+from pir.base.dtypes import kind_of
 from pir.dialects.base import Op, ops_of
+from pir.dialects.building.graph import INLINE_ELEMENTS
 from pir.dialects.constant import ConstantOp, WeightOp, looks_anonymous
 from pir.dialects.control import IfOp, RegionOp, ReturnOp, WhileOp
-from pir.dialects.graph import INLINE_ELEMENTS
 from pir.dialects.names import Names
 from pir.dialects.program import Module
 from pir.dialects.types import DTYPE_NAMES, type_of
-from pir.dtypes import kind_of
 
 FORMAT_VERSION = 1
 

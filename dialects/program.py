@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Block, Region, SSAValue
 
-from pir.dialects import portable
+from pir.base.ports import Port
 from pir.dialects.base import ops_of
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import ProgramOp, walk
 from pir.dialects.effects import first_send
 from pir.dialects.names import set_name
+from pir.dialects.stored import portable
 from pir.dialects.types import ArrayType, Type, type_of
 from pir.errors import InputError
-from pir.ports import Port
-from pir.weights import WeightTable
+from pir.weights.table import WeightTable
 
 
 def port_of(name: str, type_: Type, dims: Sequence[str] = ()) -> Port:
@@ -50,7 +50,9 @@ class Program:
 
     def __call__(self, /, *positional: Any, **inputs: Any) -> list[Any]:
         """The outputs for inputs by name. In a builder or a jit function they are values; elsewhere the program runs."""
-        return importlib.import_module("pir.calling").call(self, positional, inputs)  # it stands above the compiler
+        return importlib.import_module("pir.building.calling").call(
+            self, positional, inputs
+        )  # it stands above the compiler
 
     def _identity(self, name: str) -> Hashable:
         """The same for a weight in every program that has it from another. Equal elements do not make one weight."""
@@ -79,7 +81,7 @@ class Program:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes text IR, and the large weights to the `.safetensors` file of the same name."""
-        from pir.dialects.saving import save
+        from pir.dialects.stored.saving import save
 
         if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fsdecode(path):
             raise InputError(f"save takes the path of a file, not {path!r}")
@@ -195,13 +197,13 @@ def copied(program: ProgramOp) -> ProgramOp:
 
 def _unpickle(data: bytes, weights: dict[str, np.ndarray], recipe: Any) -> Program:
     if recipe is not None:
-        from pir.variants import Recipe
+        from pir.building.variants import Recipe
 
         recipe = Recipe.from_plain(recipe)
     return Program(portable.loads(data), weights, recipe)
 
 
 def _restore(settings: dict[str, Any], place: Any, body: tuple[Any, ...], weights: dict[str, np.ndarray]) -> Program:
-    from pir.dialects.old_pickles import unflatten
+    from pir.dialects.stored.old_pickles import unflatten
 
     return Program(unflatten(settings, place, body), weights)

@@ -18,9 +18,9 @@ from pir.dialects.types import F32, F64, I32, I64, AnyTensor, DType
 from pir.errors import VerifyError
 
 if TYPE_CHECKING:
-    from pir.dialects.builder import Builder
+    from pir.dialects.building.builder import Builder
+    from pir.dialects.building.value import Value
     from pir.dialects.gradient_builder import GradientBuilder
-    from pir.dialects.value import Value
 
 I8, U8 = np.dtype(np.int8), np.dtype(np.uint8)
 

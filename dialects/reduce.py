@@ -11,17 +11,17 @@ from xdsl.irdl import (
     operand_def,
 )
 
+from pir.base.dtypes import is_half, kind_of
 from pir.dialects.base import Ints, Setting, TensorOp, check_axes, check_axis, common_dtype
 from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.sizes import Sizes, Spec
 from pir.dialects.types import F32, I64, AnyTensor, DType
-from pir.dtypes import is_half, kind_of
 
 if TYPE_CHECKING:
-    from pir.dialects.builder import Builder
+    from pir.dialects.building.builder import Builder
+    from pir.dialects.building.value import Value
     from pir.dialects.gradient_builder import GradientBuilder
-    from pir.dialects.value import Value
 
 
 def reduced_shape(shape: tuple[Any, ...], axes: Ints, keepdims: bool) -> tuple[Any, ...]:

@@ -21,9 +21,9 @@ from pir.dialects.types import I64, AnyTensor, SizeTensor, TensorType, Type, acc
 from pir.errors import RunError, VerifyError
 
 if TYPE_CHECKING:
-    from pir.dialects.builder import Builder
+    from pir.dialects.building.builder import Builder
+    from pir.dialects.building.value import Value
     from pir.dialects.gradient_builder import GradientBuilder
-    from pir.dialects.value import Value
 
 Strides = Sequence[Size]
 

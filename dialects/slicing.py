@@ -12,6 +12,7 @@ from xdsl.irdl import (
     var_operand_def,
 )
 
+from pir.base.dtypes import kind_of
 from pir.dialects.base import Ints, Setting, TensorOp, ViewOp, check_axes, check_axis, common_dtype
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.gradient import Gradients, Part, Tile
@@ -19,13 +20,12 @@ from pir.dialects.kernel import Array, Kernel
 from pir.dialects.shape import BroadcastOp, ReshapeOp, Strides, UnsqueezeOp
 from pir.dialects.sizes import Size, Sizes, Spec, is_, known
 from pir.dialects.types import AnyTensor, SizeTensor
-from pir.dtypes import kind_of
 from pir.errors import VerifyError
 
 if TYPE_CHECKING:
-    from pir.dialects.builder import Builder
+    from pir.dialects.building.builder import Builder
+    from pir.dialects.building.value import Value
     from pir.dialects.gradient_builder import GradientBuilder
-    from pir.dialects.value import Value
 
 END = 2**63 - 1
 """A bound past the end of any axis; `-END` lies before the start of any."""

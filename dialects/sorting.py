@@ -14,8 +14,8 @@ from pir.dialects.types import BOOL, I64, AnyTensor, SizeTensor
 from pir.errors import VerifyError
 
 if TYPE_CHECKING:
-    from pir.dialects.builder import Builder
-    from pir.dialects.value import Value
+    from pir.dialects.building.builder import Builder
+    from pir.dialects.building.value import Value
 
 
 class SortingOp(AlongAxisOp):

@@ -16,11 +16,11 @@ from xdsl.ir import Attribute, Data, SSAValue, TypeAttribute
 from xdsl.irdl import base, eq, irdl_attr_definition
 from xdsl.rewriter import Rewriter
 
+from pir.base.dtypes import is_bfloat16, named
+from pir.base.ports import MAX_RANK as MAX_RANK
 from pir.dialects.names import set_name
 from pir.dialects.plain import PLAIN, with_plain
-from pir.dtypes import is_bfloat16, named
 from pir.errors import VerifyError
-from pir.ports import MAX_RANK as MAX_RANK
 
 if TYPE_CHECKING:
     from xdsl.parser import AttrParser

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pir.base.ports import Port
 from pir.errors import Place
-from pir.ports import Port
-from pir.weights import Excerpt, Panels
+from pir.weights.table import Excerpt, Panels
 
 SlotNumbers = tuple[int, ...]
 
@@ -59,7 +59,7 @@ class Move(Record):
 @dataclass(eq=False)
 class Send(Record):
     form: str
-    """How its inputs are nested in the item: see `pir.items`."""
+    """How its inputs are nested in the item: see `pir.base.items`."""
 
 
 @dataclass(eq=False)

@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from pir import forks
-from pir.collecting import collector_paused
+from pir.base import forks
+from pir.base.collecting import collector_paused
+from pir.base.kernel import Array
+from pir.base.mapping import is_mapped
 from pir.errors import CompileWarning, LoadError
-from pir.executor import cache, frozen
 from pir.executor.artifact import Artifact, Fit, Fitted, Reference
 from pir.executor.options import Options
 from pir.executor.runtime.cpu.host import host, is_x86
@@ -29,9 +30,8 @@ from pir.executor.runtime.frame import Step
 from pir.executor.runtime.memory import HOST, Memory
 from pir.executor.runtime.runner import Runner, Services
 from pir.executor.source import Source
-from pir.kernel import Array
-from pir.mapping import is_mapped
-from pir.weights import Weight, WeightTable
+from pir.executor.store import cache, frozen
+from pir.weights.table import Weight, WeightTable
 
 if TYPE_CHECKING:
     from pir.dialects.base import Op
@@ -277,6 +277,6 @@ def _linker() -> Linker:
         from pir.executor.runtime.cpu.elf import Image
 
         return Image
-    from pir.executor.compile.cpu.jit import Engine
+    from pir.executor.compile.cpu.llvm.objects import Engine
 
     return Engine

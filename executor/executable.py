@@ -15,7 +15,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pir import forks
+from pir.base import forks
+from pir.base.kernel import Array
+from pir.base.ports import Port
+from pir.building.variants import Recipe, Variant
 from pir.errors import InputError, MemoryLimitError, RunError
 from pir.executor.compiled import Compiled, build, needing_the_compiler, weight_bytes
 from pir.executor.options import Options
@@ -26,14 +29,11 @@ from pir.executor.runtime.pools import Pools
 from pir.executor.source import Source
 from pir.executor.turns import Turns
 from pir.executor.weights import Weights
-from pir.kernel import Array
-from pir.ports import Port
-from pir.variants import Recipe, Variant
-from pir.weights import WeightTable
+from pir.weights.table import WeightTable
 
 if TYPE_CHECKING:
     from pir.dialects.program import Program
-    from pir.executor.profile import Profile
+    from pir.executor.profiling.profile import Profile
 
 MOST_VARIANTS = 8
 """How many further compilations of a model are kept. Past that, the oldest goes."""
@@ -170,7 +170,7 @@ class Executable:
         self, failed: Compiled, inputs: Mapping[str, Any], deadline: float | None, shortage: MemoryLimitError
     ) -> list[Any]:
         with forks.GATE, needing_the_compiler("to fit the memory limit"):
-            from pir.executor.fitting import refit
+            from pir.executor.training.fitting import refit
 
         def attempt(compiled: Compiled, pool: Pool | None) -> list[Any] | None:
             left = None if deadline is None else max(0, deadline - time.monotonic())
@@ -224,7 +224,7 @@ class Executable:
         else:
             self.run(inputs, timeout)  # checks the call, and finds the variant and the fit that serve it
         with forks.GATE, needing_the_compiler("for a profile"):
-            from pir.executor.profiling import measure
+            from pir.executor.profiling.timed_run import measure
         return measure(serving(self, inputs), inputs, repeat, timeout)
 
     def memory_stats(self) -> MemoryStats:
@@ -261,7 +261,7 @@ class Executable:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a compiled file, which `pir.load_executable` opens, whole or not at all."""
-        from pir.executor import pirc
+        from pir.executor.store import pirc
 
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"save takes the path of a file, not a {type(path).__name__}")

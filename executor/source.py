@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pir.mapping import MappedFile, is_mapped
-from pir.variants import Recipe, Variant
-from pir.weights import Weight, WeightRef, WeightTable
+from pir.base.mapping import MappedFile, is_mapped
+from pir.building.variants import Recipe, Variant
+from pir.weights.table import Weight, WeightRef, WeightTable
 
 if TYPE_CHECKING:
     from pir.dialects.control import ProgramOp
@@ -30,9 +30,9 @@ class Source:
 
     @staticmethod
     def of(program: Program) -> Source:
-        from pir.dialects import portable
         from pir.dialects.constant import WeightOp
         from pir.dialects.control import walk
+        from pir.dialects.stored import portable
 
         ops = [op for op in walk(program._op.body) if isinstance(op, WeightOp)]
         trainable = frozenset(op.key for op in ops if op.trainable)
@@ -44,7 +44,7 @@ class Source:
         )
 
     def op(self) -> ProgramOp:
-        from pir.dialects import portable
+        from pir.dialects.stored import portable
 
         return portable.loads(self.text)
 

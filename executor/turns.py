@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
-from pir import forks
+from pir.base import forks
 from pir.errors import RunError, RunTimeoutError
 
 T = TypeVar("T")

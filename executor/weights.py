@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from pir.base.kernel import Array
+from pir.base.ports import Port
 from pir.errors import InputError, PirError, suggestion
 from pir.executor.compiled import Compiled
 from pir.executor.runtime.boundary import as_array, check_shape
-from pir.kernel import Array
-from pir.ports import Port
-from pir.storage import read_weights, write_weights
-from pir.weights import WeightRef
+from pir.weights.storage import read_weights, write_weights
+from pir.weights.table import WeightRef
 
 
 class UnknownWeightError(InputError, KeyError):

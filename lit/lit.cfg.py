@@ -1,4 +1,4 @@
-"""Runs each .pir and .mlir file here through pir-opt or xdsl-opt, and FileCheck: `lit lit/`, or `pytest tests/test_lit.py`."""
+"""Runs each .pir and .mlir file here through pir-opt or xdsl-opt, and FileCheck: `lit lit/`, or `pytest tests/passes/test_lit.py`."""
 
 import atexit
 import os

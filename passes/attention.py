@@ -19,9 +19,11 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation
 
+from pir.base.dtypes import is_half
 from pir.dialects.attention import AttentionOp
 from pir.dialects.base import Op
-from pir.dialects.builder import Builder
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.constant import is_literal
 from pir.dialects.control import walk
 from pir.dialects.elementwise import AddOp, CastOp, DivOp, MulOp
@@ -34,14 +36,12 @@ from pir.dialects.shape import BroadcastOp, DimOp, ReshapeOp, TransposeOp
 from pir.dialects.sizes import Size, is_, known
 from pir.dialects.slicing import END
 from pir.dialects.types import F32, F64, I64, TensorType
-from pir.dialects.value import Value
-from pir.dtypes import is_half
 from pir.errors import VerifyError
+from pir.passes.analysis.extents import Extents
+from pir.passes.analysis.symbolic import same_shape, same_size
 from pir.passes.base import DevicePass
 from pir.passes.dce import DCEPass, read_values
-from pir.passes.extents import Extents
 from pir.passes.rewrite import base_of, forward
-from pir.passes.symbolic import same_shape, same_size
 
 ABSORBING = -1e30
 """Adding a score to a number below this leaves it as it is, so a `select` of it can join an added mask."""

@@ -17,8 +17,10 @@ import math
 
 from xdsl.ir import OpResult, SSAValue, SSAValues
 
+from pir.base.dtypes import kind_of
 from pir.dialects.base import LiteralOp, ViewOp, ops_of, static_size
-from pir.dialects.builder import Builder
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.control import WhileOp, block_of, terminator, walk
 from pir.dialects.elementwise import AddOp
 from pir.dialects.linalg import MatMulOp
@@ -27,8 +29,6 @@ from pir.dialects.shape import UnsqueezeOp
 from pir.dialects.sizes import is_, known
 from pir.dialects.slicing import IndexOp
 from pir.dialects.types import TensorType, tensor_type
-from pir.dialects.value import Value
-from pir.dtypes import kind_of
 from pir.passes.base import ProgramPass
 from pir.passes.rewrite import replace
 

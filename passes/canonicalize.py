@@ -9,13 +9,13 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from pir.dialects.array import ArrayCreateOp
 from pir.dialects.base import LiteralOp, Op, ViewOp, ops_of
-from pir.dialects.builder import Builder
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.constant import constant_of, is_literal
 from pir.dialects.control import IfOp, TerminatorOp, WhileOp, terminator
 from pir.dialects.program import Module
 from pir.dialects.shape import ReshapeToOp
 from pir.dialects.types import I64, TensorType, tensor_type, type_of
-from pir.dialects.value import Value
 from pir.errors import VerifyError
 from pir.passes.base import ProgramPass
 from pir.passes.fold import Folder

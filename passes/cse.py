@@ -16,10 +16,10 @@ from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.program import Module
 from pir.dialects.sizes import known
 from pir.dialects.types import TensorType, type_of
+from pir.passes.analysis.cost import allocates, estimated_bytes, result_bytes, worth_keeping
+from pir.passes.analysis.symbolic import Shapes
 from pir.passes.base import ProgramPass
-from pir.passes.cost import allocates, estimated_bytes, result_bytes, worth_keeping
 from pir.passes.rewrite import ancestor_in, is_movable, move_before, replace
-from pir.passes.symbolic import Shapes
 
 
 class CSEPass(ProgramPass):

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from pir.dialects.base import CompositeOp, Op, TensorOp
-from pir.dialects.builder import Builder
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.control import walk
 from pir.dialects.internal import FusedOp, TransferOp, UnpinOp
 from pir.dialects.patterns import BuilderPattern
 from pir.dialects.program import Module
 from pir.dialects.shape import CheckOp
-from pir.dialects.value import Value
 from pir.passes.base import DevicePass, ProgramPass
 from pir.passes.rewrite import inline, replace
 

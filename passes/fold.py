@@ -5,12 +5,12 @@ from __future__ import annotations
 from xdsl.ir import SSAValue
 
 from pir.dialects.base import Op
-from pir.dialects.builder import Builder
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.graph import INLINE_ELEMENTS
+from pir.dialects.building.value import Value
 from pir.dialects.constant import WeightOp
-from pir.dialects.graph import INLINE_ELEMENTS
 from pir.dialects.shape import BroadcastOp
 from pir.dialects.types import type_of
-from pir.dialects.value import Value
 from pir.passes.rewrite import erase
 
 FREE_BYTES = 32 << 10

@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from pir.dialects.base import Op
-from pir.dialects.builder import Builder
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.control import walk
 from pir.dialects.conv import ConvOp
 from pir.dialects.elementwise import AddOp, DivOp, MulOp, SubOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.program import Module
 from pir.dialects.types import F32, F64, type_of
-from pir.dialects.value import Value
 from pir.passes.rewrite import forward
 
 LARGEST_SHIFT, LARGEST_SCALE = 256, 1 << 16

@@ -34,10 +34,10 @@ from pir.dialects.reduce import ReduceOp, reduced_shape
 from pir.dialects.sizes import Size, known
 from pir.dialects.slicing import PadOp
 from pir.dialects.types import type_of
+from pir.passes.analysis.cost import SMALL, allocates, estimated_bytes
+from pir.passes.analysis.symbolic import Shapes, same_shape, same_size
 from pir.passes.base import DevicePass
-from pir.passes.cost import SMALL, allocates, estimated_bytes
 from pir.passes.rewrite import ancestor_in
-from pir.passes.symbolic import Shapes, same_shape, same_size
 
 MOST_OPS, MOST_INPUTS = 96, 24
 """Past these a kernel runs out of registers, and its compile time grows faster than its size."""

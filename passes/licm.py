@@ -9,8 +9,8 @@ from pir.dialects.constant import constant_of, is_literal
 from pir.dialects.control import WhileOp, block_of, has_effects, walk
 from pir.dialects.program import Module
 from pir.dialects.types import tensor_type
+from pir.passes.analysis.cost import estimated_bytes, result_bytes, worth_keeping
 from pir.passes.base import ProgramPass
-from pir.passes.cost import estimated_bytes, result_bytes, worth_keeping
 from pir.passes.rewrite import is_movable, move_before
 
 

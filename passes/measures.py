@@ -10,9 +10,9 @@ from pir.dialects.internal import FusedOp
 from pir.dialects.program import Module
 from pir.dialects.shape import DimOp, MeasureOp
 from pir.dialects.types import TensorType, type_of
+from pir.passes.analysis.symbolic import Shapes, Symbol, same_shape
 from pir.passes.base import ProgramPass
 from pir.passes.rewrite import erase, forward, move_before, replace
-from pir.passes.symbolic import Shapes, Symbol, same_shape
 
 
 class HoistMeasuresPass(ProgramPass):

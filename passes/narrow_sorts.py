@@ -16,7 +16,8 @@ from typing import Any
 from xdsl.ir import Operation, SSAValue
 
 from pir.dialects.base import Op, static_size
-from pir.dialects.builder import Builder
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.control import walk
 from pir.dialects.index import GatherOp
 from pir.dialects.patterns import BuilderPattern
@@ -25,9 +26,8 @@ from pir.dialects.sizes import Size, Sizes, is_
 from pir.dialects.slicing import END, IndexOp, SliceOp, slice_range
 from pir.dialects.sorting import ArgSortOp, ArgSortPartOp
 from pir.dialects.types import tensor_type
-from pir.dialects.value import Value
+from pir.passes.analysis.symbolic import Shapes, same_size
 from pir.passes.base import ProgramPass
-from pir.passes.symbolic import Shapes, same_size
 
 MOST_PARTS = 2
 """Each part is found on its own, and a long one costs as much as the whole sort."""

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from xdsl.ir import Block, SSAValue
 
+from pir.base.ownership import PIN_RATIO
 from pir.dialects.array import ArrayAddOp, ArrayCreateOp, ArrayEditOp
 from pir.dialects.base import Op, ViewOp, ops_of
 from pir.dialects.constant import is_literal
@@ -19,11 +20,10 @@ from pir.dialects.control import IfOp, WhileOp, has_effects, is_control
 from pir.dialects.index import ScatterOp
 from pir.dialects.program import Module
 from pir.dialects.slicing import SetSliceOp
-from pir.ownership import PIN_RATIO
+from pir.passes.analysis.cost import SMALL, covered_share, estimated_bytes
+from pir.passes.analysis.inplace import grows, reusable
+from pir.passes.analysis.liveness import Liveness
 from pir.passes.base import ProgramPass
-from pir.passes.cost import SMALL, covered_share, estimated_bytes
-from pir.passes.inplace import grows, reusable
-from pir.passes.liveness import Liveness
 from pir.passes.rewrite import base_of, move_before
 
 

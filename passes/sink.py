@@ -15,8 +15,8 @@ from pir.dialects.control import IfOp, block_of, has_effects, is_control, reads
 from pir.dialects.program import Module
 from pir.dialects.shape import MeasureOp
 from pir.dialects.types import ArrayType
+from pir.passes.analysis.cost import SMALL, allocates, estimated_bytes, result_bytes
 from pir.passes.base import ProgramPass
-from pir.passes.cost import SMALL, allocates, estimated_bytes, result_bytes
 from pir.passes.rewrite import ancestor_in, base_of, move_before
 
 

@@ -15,7 +15,8 @@ from collections.abc import Collection, Sequence
 from xdsl.ir import Operation, SSAValue
 
 from pir.dialects.base import Op, TensorOp, static_size
-from pir.dialects.builder import Builder
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.control import walk
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.program import Module
@@ -25,12 +26,11 @@ from pir.dialects.shape import CheckOp, DimOp, RefineOp
 from pir.dialects.sizes import Size, is_
 from pir.dialects.slicing import END, IndexOp, SliceOp
 from pir.dialects.types import TensorType, tensor_type
-from pir.dialects.value import Value
+from pir.passes.analysis.extents import Extents
+from pir.passes.analysis.symbolic import same_size
 from pir.passes.base import ProgramPass
 from pir.passes.dce import DCEPass, read_values
-from pir.passes.extents import Extents
 from pir.passes.rewrite import forward
-from pir.passes.symbolic import same_size
 
 PRODUCTS = (*MATMULS, BlockMatMulOp)
 

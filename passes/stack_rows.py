@@ -14,13 +14,13 @@ from xdsl.ir import OpResult
 
 from pir.dialects.array import ArrayAppendOp, ArrayCreateOp, ArrayStackOp
 from pir.dialects.base import Op
-from pir.dialects.builder import Builder
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.control import WhileOp, terminator
 from pir.dialects.patterns import BuilderPattern
 from pir.dialects.program import Module
 from pir.dialects.slicing import ConcatOp
 from pir.dialects.types import TensorType, retype, tensor_type
-from pir.dialects.value import Value
 from pir.passes.base import ProgramPass
 from pir.passes.rewrite import replace
 

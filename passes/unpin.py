@@ -9,6 +9,7 @@ from typing import cast
 
 from xdsl.ir import Block, SSAValue, Use
 
+from pir.base.ownership import PIN_FLOOR, PIN_RATIO
 from pir.dialects.array import ArrayAddOp
 from pir.dialects.base import Op, ViewOp, ops_of
 from pir.dialects.constant import is_literal
@@ -17,10 +18,9 @@ from pir.dialects.internal import CopyOp, UnpinOp
 from pir.dialects.program import Module
 from pir.dialects.shape import MeasureOp
 from pir.dialects.types import tensor_type
-from pir.ownership import PIN_FLOOR, PIN_RATIO
+from pir.passes.analysis.cost import allocates, covered_share, estimated_bytes, result_bytes
+from pir.passes.analysis.inplace import reusable
 from pir.passes.base import ProgramPass
-from pir.passes.cost import allocates, covered_share, estimated_bytes, result_bytes
-from pir.passes.inplace import reusable
 from pir.passes.rewrite import ancestor_in, base_of, forward
 
 

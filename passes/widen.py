@@ -12,8 +12,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from pir.base.dtypes import is_half
 from pir.dialects.base import Op, ViewOp
-from pir.dialects.builder import Builder
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.conv import ConvolutionOp, ConvOp
 from pir.dialects.elementwise import CastOp
 from pir.dialects.linalg import MatMulOp
@@ -21,8 +23,6 @@ from pir.dialects.patterns import BuilderPattern
 from pir.dialects.program import Module
 from pir.dialects.quantised import WideningConvOp, WideningMatMulOp
 from pir.dialects.types import F32, type_of
-from pir.dialects.value import Value
-from pir.dtypes import is_half
 from pir.passes.base import DevicePass
 
 NARROW = ("float16", "bfloat16", "int8", "uint8")

@@ -1,24 +1,29 @@
 """pir: a compiler and runtime for tensor programs with real control flow."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from pir import _checkout, forks  # noqa: F401  (`_checkout` must come before the subpackages)
+from pir import _checkout  # noqa: F401  (`_checkout` must come before the subpackages)
+from pir.base import forks
+from pir.base.moved import MovedModules
+from pir.base.ports import Port
 from pir.errors import PirError
-from pir.ports import Port
 
 if TYPE_CHECKING:
     from pir import functions, random
     from pir.api import compile, from_torch, load, load_executable, to_torch
-    from pir.builder import Builder
+    from pir.building.builder import Builder
+    from pir.building.state import State
     from pir.capture import jit
+    from pir.dialects.building.value import Value
     from pir.dialects.program import Program
-    from pir.dialects.value import Value
     from pir.executor.executable import Executable, MemoryStats
-    from pir.executor.profile import Profile
-    from pir.overrides import custom_gradient, stop_gradient
-    from pir.state import State
-    from pir.training import grad, value_and_grad
+    from pir.executor.profiling.profile import Profile
+    from pir.transforms.overrides import custom_gradient, stop_gradient
+    from pir.transforms.training import grad, value_and_grad
+
+sys.meta_path.append(MovedModules())
 
 __all__ = [
     "Builder",
@@ -46,15 +51,15 @@ __all__ = [
 
 _HOMES = {
     "pir.api": ("compile", "from_torch", "load", "load_executable", "to_torch"),
-    "pir.builder": ("Builder",),
+    "pir.building.builder": ("Builder",),
     "pir.capture": ("jit",),
     "pir.dialects.program": ("Program",),
-    "pir.dialects.value": ("Value",),
+    "pir.dialects.building.value": ("Value",),
     "pir.executor.executable": ("Executable", "MemoryStats"),
-    "pir.executor.profile": ("Profile",),
-    "pir.overrides": ("custom_gradient", "stop_gradient"),
-    "pir.state": ("State",),
-    "pir.training": ("grad", "value_and_grad"),
+    "pir.executor.profiling.profile": ("Profile",),
+    "pir.transforms.overrides": ("custom_gradient", "stop_gradient"),
+    "pir.building.state": ("State",),
+    "pir.transforms.training": ("grad", "value_and_grad"),
 }
 
 

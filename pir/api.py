@@ -8,16 +8,16 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pir import forks
+from pir.base import forks
+from pir.base.units import parse_bytes
 from pir.errors import InputError, PirError, suggestion
-from pir.executor import pirc
 from pir.executor.executable import Executable
 from pir.executor.options import Options
-from pir.units import parse_bytes
+from pir.executor.store import pirc
 
 if TYPE_CHECKING:
+    from pir.bridges.torch_module import TorchModule
     from pir.dialects.program import Program
-    from pir.torch_module import TorchModule
 
 DEVICES = ("cpu", "cuda")
 
@@ -77,7 +77,7 @@ def to_torch(program: Program, **options: Any) -> TorchModule:
     checked = _options(**known | options)
     with forks.GATE:
         try:
-            from pir.torch_module import TorchModule
+            from pir.bridges.torch_module import TorchModule
         except ModuleNotFoundError as error:
             if error.name != "torch":
                 raise

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from pir.ports import Port
+from pir.base.ports import Port
 
 
 @dataclass(frozen=True, slots=True)

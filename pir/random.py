@@ -16,14 +16,14 @@ from typing import Any
 
 import numpy as np
 
-from pir.builder import Builder
-from pir.dialects.graph import Graph
+from pir.base.dtypes import kind_of
+from pir.building.builder import Builder
+from pir.building.tracing import mapped, values_in
+from pir.compose import random as streams
+from pir.dialects.building.graph import Graph
+from pir.dialects.building.value import Value
 from pir.dialects.types import F32, F64, I64, as_dtype
-from pir.dialects.value import Value
-from pir.dtypes import kind_of
 from pir.errors import InputError
-from pir.formats.compose import random as streams
-from pir.tracing import mapped, values_in
 
 __all__ = ["categorical", "integers", "normal", "uniform"]
 

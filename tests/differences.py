@@ -13,7 +13,7 @@ import random_programs
 from support import checked, to_host, tolerance
 
 import pir
-from pir.training import grad, value_and_grad
+from pir.transforms.training import grad, value_and_grad
 
 STEP = 1e-6
 

@@ -14,8 +14,8 @@ import numpy as np
 import scipy.special
 
 import pir
+from pir.compose.attention import attention
 from pir.dialects.base import OPS
-from pir.formats.compose.attention import attention
 
 N = "n"
 SMALL = 5

@@ -20,7 +20,7 @@ from support import DEVICES, assert_matches, checked, to_host, tolerance
 import pir
 from pir.dialects.program import Module
 from pir.dialects.verify import verify
-from pir.executor.compile.cpu.support import has_native_form
+from pir.executor.compile.cpu.table import has_native_form
 from pir.passes.pipeline import Target, level_passes
 
 FLOATS = ("float16", "float32", "float64")

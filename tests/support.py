@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from pir.api import build
+from pir.base.dtypes import kind_of
 from pir.dialects.bits import BitCastOp
 from pir.dialects.reduce import wide_dtype
-from pir.dtypes import kind_of
 from pir.executor.compile.instructions import NativeInstruction, OpInstruction, YieldInstruction
 from pir.executor.options import Options
 from pir.executor.runtime.pool import CheckedPool

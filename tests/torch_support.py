@@ -7,7 +7,7 @@ import pytest
 from support import assert_matches, run
 
 import pir
-from pir.dtypes import named
+from pir.base.dtypes import named
 
 torch = pytest.importorskip("torch")
 AUTO = torch.export.Dim.AUTO

@@ -8,8 +8,8 @@ from xdsl.ir import SSAValue
 
 from pir.dialects.factorisation import has_reference_kernel
 from pir.dialects.program import Module
-from pir.executor.compile.cpu import segments
-from pir.executor.compile.cpu.support import has_native_form
+from pir.executor.compile.cpu.region import segments
+from pir.executor.compile.cpu.table import has_native_form
 from pir.executor.compile.instructions import Instruction, Plan
 from pir.executor.compile.slots import Slots
 from pir.executor.options import Options

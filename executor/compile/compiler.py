@@ -18,7 +18,7 @@ from pir.dialects.types import ArrayType, type_of
 from pir.executor.artifact import Artifact, Body, Bound, Branch, Call, Fit, Fitted, Loop, Move, Pause, Record, Send
 from pir.executor.compile.backend import Backend
 from pir.executor.compile.cpu import fallbacks, generate
-from pir.executor.compile.cpu.timing import TimerTable
+from pir.executor.compile.cpu.region.timing import TimerTable
 from pir.executor.compile.fit import Fitter
 from pir.executor.compile.instructions import (
     IfInstruction,
@@ -37,7 +37,7 @@ from pir.executor.compile.overwrites import take_overwrites
 from pir.executor.compile.slots import Slots
 from pir.passes.autodiff import has_gradients
 from pir.passes.pipeline import optimise
-from pir.weights import Weight, WeightTable
+from pir.weights.table import Weight, WeightTable
 
 
 @dataclass

@@ -6,10 +6,10 @@ from pir.dialects.program import Module, Program
 from pir.executor.artifact import Fit
 from pir.executor.compile.backend import Backend
 from pir.executor.compile.compiler import Lowered
-from pir.executor.compile.cpu import jit
-from pir.executor.compile.cpu.code import Unit
+from pir.executor.compile.cpu.llvm import objects
+from pir.executor.compile.cpu.llvm.code import Unit
 from pir.executor.options import Options
-from pir.weights import WeightTable
+from pir.weights.table import WeightTable
 
 
 def native_listing(program: Program, opt_level: int, assembly: bool) -> str:
@@ -19,4 +19,4 @@ def native_listing(program: Program, opt_level: int, assembly: bool) -> str:
     if (generated := lowered.generated()) is None:
         return f"{'#' if assembly else ';'} At -O{opt_level}, no instruction of this program is native code.\n"
     text = Unit.joined([*(code.unit for code in generated.regions.values()), *generated.shared.kernels.values()]).text()
-    return jit.translate((text, jit.features(), True), assembly=True).decode() if assembly else text
+    return objects.translate((text, objects.features(), True), assembly=True).decode() if assembly else text

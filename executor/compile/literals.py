@@ -11,7 +11,7 @@ import numpy as np
 from pir.dialects.constant import ConstantOp, WeightOp
 from pir.dialects.sizes import dense_strides
 from pir.executor.artifact import Literal
-from pir.weights import Excerpt, Weight
+from pir.weights.table import Excerpt, Weight
 
 
 def _address(array: np.ndarray) -> int:

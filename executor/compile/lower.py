@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 from xdsl.ir import Block, SSAValue
 
 from pir.dialects.base import LiteralOp, Op, ops_of
+from pir.dialects.building.graph import set_hint
 from pir.dialects.control import IfOp, TerminatorOp, WhileOp
 from pir.dialects.effects import SendOp
-from pir.dialects.graph import set_hint
 from pir.dialects.program import Module
 from pir.executor.compile.instructions import (
     IfInstruction,
@@ -22,8 +22,8 @@ from pir.executor.compile.instructions import (
     WhileInstruction,
     YieldInstruction,
 )
-from pir.passes.inplace import grows, reusable
-from pir.passes.liveness import Liveness
+from pir.passes.analysis.inplace import grows, reusable
+from pir.passes.analysis.liveness import Liveness
 
 
 def lower(module: Module, inplace: bool, overwrites: Collection[Op] = ()) -> Plan:

@@ -18,7 +18,7 @@ from pir.dialects.index import ScatterOp
 from pir.dialects.internal import UnpinOp
 from pir.dialects.shape import CheckOp, RefineOp
 from pir.dialects.slicing import SetSliceOp
-from pir.executor.compile.cpu.support import has_native_form
+from pir.executor.compile.cpu.table import has_native_form
 from pir.passes.rewrite import ancestor_in
 
 LEAST_BYTES = 128 << 10

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from xdsl.ir import SSAValue
 
-from pir.executor.compile.cpu.segments import make_regions_native
+from pir.executor.compile.cpu.region.segments import make_regions_native
 from pir.executor.compile.instructions import InstructionList, WhileInstruction
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from xdsl.ir import SSAValue
 
+from pir.base.ownership import spare_length
 from pir.dialects.types import DTYPES
 from pir.errors import MemoryLimitError, PirError
 from pir.executor.compile.instructions import Instruction, InstructionList, WhileInstruction
@@ -25,7 +26,6 @@ from pir.executor.reference.steps import may_overwrite
 from pir.executor.runtime.frame import Frame, Step
 from pir.executor.runtime.memory import HOST, Form
 from pir.executor.runtime.values import Buffer
-from pir.ownership import spare_length
 
 SWITCH = "PIR_CUDA_LOOP_KERNELS"
 FUEL = 1 << 16

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pir.base.dtypes import kind_of
 from pir.dialects.types import F32, F64, I32, I64, DType
-from pir.dtypes import kind_of
 from pir.executor.cuda.calls import CallList, Gemm
 from pir.executor.cuda.layout import Layout, merged_loops
 from pir.executor.cuda.moves import copy

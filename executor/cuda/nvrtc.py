@@ -5,7 +5,7 @@ from __future__ import annotations
 from cupy.cuda import nvrtc
 
 from pir.errors import InputError, RunError
-from pir.executor import cache
+from pir.executor.store import cache
 
 OPTIONS = ("--std=c++17", "--fmad=false")
 """Without contraction, `a * b + c` rounds twice, as it does in the reference kernels."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from xdsl.ir import SSAValue
 
+from pir.base.ownership import may_grow_into, may_take_over, spare_length
 from pir.dialects.base import Op, TensorOp, ViewOp
 from pir.dialects.index import IndexedOp
 from pir.dialects.internal import FusedOp
@@ -28,7 +29,6 @@ from pir.executor.cuda.moves import copy
 from pir.executor.cuda.nests import NestKernel
 from pir.executor.runtime.memory import Form, Memory, check_size
 from pir.executor.runtime.values import Buffer
-from pir.ownership import may_grow_into, may_take_over, spare_length
 
 _BYTE = DTYPES["ui8"]
 SLACK = 64 << 10

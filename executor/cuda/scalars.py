@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pir.base.dtypes import is_half, kind_of
 from pir.dialects.types import BOOL, F16, F32, F64, DType
-from pir.dtypes import is_half, kind_of
 
 
 class Term(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from pir.base.dtypes import kind_of
 from pir.dialects.base import Ints
 from pir.dialects.conv import ConvFiltersOp, ConvOp, ConvTransposeOp
 from pir.dialects.pool import ArgMaxPoolOp, PoolOp
@@ -12,7 +13,6 @@ from pir.dialects.quantised import NarrowConvOp
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import I64
 from pir.dialects.window import Window
-from pir.dtypes import kind_of
 from pir.errors import MemoryLimitError
 from pir.executor.cuda.calls import CallList
 from pir.executor.cuda.layout import ZERO, Layout, row_major

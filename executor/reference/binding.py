@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from xdsl.ir import Block, SSAValue
 
-from pir.dialects import portable
 from pir.dialects.array import ArrayOp
 from pir.dialects.base import Op, TensorOp, ViewOp, ops_of
 from pir.dialects.constant import ConstantOp
@@ -14,6 +13,7 @@ from pir.dialects.control import ProgramOp, ReturnOp
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.internal import UnpinOp
 from pir.dialects.slicing import ConcatOp
+from pir.dialects.stored import portable
 from pir.executor.artifact import Reference
 from pir.executor.reference import array_steps, steps
 from pir.executor.runtime.frame import Step

@@ -8,6 +8,7 @@ from contextlib import suppress
 from operator import itemgetter
 from typing import Any
 
+from pir.base.ownership import may_grow_into, may_take_over, pins, spare_length
 from pir.dialects.base import TensorOp, ViewOp
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.internal import UnpinOp
@@ -19,7 +20,6 @@ from pir.executor.artifact import Reference
 from pir.executor.runtime.frame import Frame, Step
 from pir.executor.runtime.memory import Form, Memory, shared_form
 from pir.executor.runtime.values import Buffer
-from pir.ownership import may_grow_into, may_take_over, pins, spare_length
 
 Compute = Callable[..., None]
 """A kernel, called as `TensorOp.compute` is."""

@@ -12,8 +12,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from pir.base.ownership import ALIGNMENT, Int, in_steps, is_loose
 from pir.executor.runtime.layout import WORD, Header
-from pir.ownership import ALIGNMENT, Int, in_steps, is_loose
 
 Pointer = Any
 """`p[i]` is a word, `p.pointer(i)` a word that is a pointer, and `p.at(i)` the address of one."""

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from pir.base.kernel import Array, DType
 from pir.executor.artifact import Origin
 from pir.executor.runtime import array_rules as rules
 from pir.executor.runtime.layout import WORD, WORDS, view_at
 from pir.executor.runtime.memory import HOST, Form, Memory, shared_form
 from pir.executor.runtime.pool import Pool
 from pir.executor.runtime.values import Owner
-from pir.kernel import Array, DType
 
 Handle = tuple[Array, Owner]
 _BYTE = np.dtype(np.uint8)

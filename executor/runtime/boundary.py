@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pir.dtypes import is_bfloat16, kind_of
+from pir.base.dtypes import is_bfloat16, kind_of
+from pir.base.kernel import Array
+from pir.base.ports import Port, show_shape
 from pir.errors import InputError, MemoryLimitError, suggestion
 from pir.executor.artifact import Origin
 from pir.executor.runtime.arrays import TensorArray, new_array
@@ -17,8 +19,6 @@ from pir.executor.runtime.frame import Frame
 from pir.executor.runtime.memory import HOST, Form, Memory
 from pir.executor.runtime.pool import Pool
 from pir.executor.runtime.values import BORROWED, Buffer, Owner
-from pir.kernel import Array
-from pir.ports import Port, show_shape
 
 Named = dict[str, tuple[int, str]]
 """The size of each named dimension in this run, and the input that gave it."""

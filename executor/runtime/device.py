@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from pir.base.kernel import Array
 from pir.executor.runtime import blas
 from pir.executor.runtime.foreign import host_array
 from pir.executor.runtime.memory import HOST, Memory
 from pir.executor.runtime.pool import Pool
-from pir.kernel import Array
 
 
 class Device:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pir.dtypes import named
+from pir.base.dtypes import named
 
 _ON_HOST = (1, 3)
 """DLPack's numbers for the host's plain memory and its pinned memory."""

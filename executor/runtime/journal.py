@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pir import forks
+from pir.base import forks
 
 
 class Journal:

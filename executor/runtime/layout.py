@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pir.ownership import ALIGNMENT, Int
+from pir.base.ownership import ALIGNMENT, Int
 
 WORD = 8
 SMALL_LISTS = 32

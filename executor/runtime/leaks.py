@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from pir.base.units import format_bytes
 from pir.errors import LeakError
 from pir.executor.artifact import Origin
 from pir.executor.runtime.values import Buffer
-from pir.units import format_bytes
 
 
 def describe_value(value: Origin | None) -> str:

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from pir.base.kernel import Array, DType, Kernel
+from pir.base.ownership import ALIGNMENT, MOST_BYTES, TOO_LARGE, size_class
 from pir.errors import MemoryLimitError
 from pir.executor.runtime.layout import address_of
-from pir.kernel import Array, DType, Kernel
-from pir.ownership import ALIGNMENT, MOST_BYTES, TOO_LARGE, size_class
 
 LARGEST_HINT = 31 << 20
 

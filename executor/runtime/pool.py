@@ -9,6 +9,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from pir.base.kernel import Array, DType, Kernel
+from pir.base.ownership import BLOCK_RECORD_BYTES
+from pir.base.units import format_bytes
 from pir.errors import MemoryLimitError
 from pir.executor.artifact import Origin
 from pir.executor.runtime.layout import Header
@@ -16,9 +19,6 @@ from pir.executor.runtime.leaks import list_buffers
 from pir.executor.runtime.memory import HOST, Form, Memory
 from pir.executor.runtime.stash import Stash
 from pir.executor.runtime.values import Buffer
-from pir.kernel import Array, DType, Kernel
-from pir.ownership import BLOCK_RECORD_BYTES
-from pir.units import format_bytes
 
 FREE_RECORDS = 1024
 """The Python objects of this many blocks are not counted."""

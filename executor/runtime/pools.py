@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
-from pir import forks
+from pir.base import forks
 from pir.executor.runtime.pool import Pool
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pir.base.kernel import Array
 from pir.executor.artifact import Artifact, Bound, Call, Literal, Record, Reference
 from pir.executor.runtime.boundary import Named, admit, hand_over
 from pir.executor.runtime.cpu.call import NativeProgram
@@ -24,8 +25,7 @@ from pir.executor.runtime.memory import HOST, Memory
 from pir.executor.runtime.pool import Pool
 from pir.executor.runtime.streaming import StreamingInterpreter
 from pir.executor.runtime.values import BORROWED
-from pir.kernel import Array
-from pir.weights import Layout, Panels, Weight, WeightRef, WeightTable
+from pir.weights.table import Layout, Panels, Weight, WeightRef, WeightTable
 
 
 class Services(NamedTuple):

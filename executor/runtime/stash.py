@@ -9,11 +9,11 @@ from typing import Protocol
 
 import numpy as np
 
+from pir.base.kernel import Array, DType
 from pir.executor.artifact import Origin
 from pir.executor.runtime.layout import SMALL_LISTS, STASH_LISTS, WORD, Context, Header, stash_list, view_at
 from pir.executor.runtime.memory import HOST, Form, shared_form
 from pir.executor.runtime.values import BORROWED, Buffer, Owner, Supplier
-from pir.kernel import Array, DType
 
 _Header = ctypes.c_int64 * Header.WORDS
 _BYTE = np.dtype(np.uint8)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from typing import Any
 
+from pir.base.items import nester
 from pir.executor.artifact import Body, Branch, Loop, Pause, Record, Send
 from pir.executor.runtime.boundary import copied_out
 from pir.executor.runtime.device import Device
 from pir.executor.runtime.frame import Frame, Sender, Step
 from pir.executor.runtime.interpreter import FAILURES, Interpreter, Observer, located
 from pir.executor.runtime.pausing import pause_sender
-from pir.items import nester
 
 
 class StreamingInterpreter(Interpreter):

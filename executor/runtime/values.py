@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Protocol
 
+from pir.base.kernel import Array
 from pir.executor.artifact import Origin
 from pir.executor.runtime.memory import Form
-from pir.kernel import Array
 
 
 class Supplier(Protocol):

@@ -8,20 +8,20 @@ from typing import cast
 
 from xdsl.ir import Block, SSAValue
 
+from pir.base.dtypes import kind_of
 from pir.dialects.array import ArrayAppendOp, ArrayCreateOp, ArrayLengthOp, ArrayWriteOp
 from pir.dialects.base import LiteralOp, ViewOp, ops_of
 from pir.dialects.bits import EntropyOp
+from pir.dialects.building.graph import set_hint
+from pir.dialects.building.value import Value
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import ReturnOp, WhileOp, block_of, walk
 from pir.dialects.effects import first_send
-from pir.dialects.graph import set_hint
 from pir.dialects.program import Module
 from pir.dialects.shape import BroadcastOp, ReshapeOp, SqueezeOp, UnsqueezeOp
 from pir.dialects.state import assigns_to_outputs, outputs_to_assigns
 from pir.dialects.types import ArrayType, type_of
-from pir.dialects.value import Value
 from pir.dialects.verify import verify
-from pir.dtypes import kind_of
 from pir.errors import InputError, suggestion
 from pir.passes.autodiff.backward import Counting
 from pir.passes.autodiff.checks import after_checks, checks_under

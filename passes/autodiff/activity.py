@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterable, Sequence
 
 from xdsl.ir import Block, SSAValue
 
+from pir.base.dtypes import kind_of
 from pir.dialects.array import ArrayOp, ArrayReadOp, ArrayWriteOp
 from pir.dialects.base import Op, ops_of
 from pir.dialects.control import IfOp, WhileOp, terminator
 from pir.dialects.overrides import CustomGradientOp
 from pir.dialects.types import type_of
-from pir.dtypes import kind_of
 from pir.passes.autodiff.flow import following, initial, reachable, sources
 
 

@@ -13,16 +13,16 @@ from collections.abc import Callable, Sequence
 
 from xdsl.ir import SSAValue
 
-from pir.dialects.builder import Builder
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.control import block_of
 from pir.dialects.gradient_builder import GradientBuilder
 from pir.dialects.program import Module
 from pir.dialects.shape import BarrierOp, ReshapeToOp
 from pir.dialects.sizes import Size, known
 from pir.dialects.types import ArrayType, TensorType, Type, join, type_of
-from pir.dialects.value import Value
+from pir.passes.analysis.symbolic import Shapes, same_size
 from pir.passes.autodiff.flow import reachable, sources, values_under
-from pir.passes.symbolic import Shapes, same_size
 
 
 class Counting(Builder):

@@ -18,11 +18,12 @@ from xdsl.ir import Operation, SSAValue
 
 from pir.dialects.array import ArrayAppendOp, ArrayCreateOp, ArrayPopOp
 from pir.dialects.base import ops_of
+from pir.dialects.building.value import Value
 from pir.dialects.control import WhileOp, block_of, terminator, walk
 from pir.dialects.logic import GreaterOp
 from pir.dialects.program import Module
 from pir.dialects.types import SIZE, type_of
-from pir.dialects.value import Value
+from pir.passes.analysis.cost import estimated_bytes
 from pir.passes.autodiff import tapes
 from pir.passes.autodiff.backward import Counting
 from pir.passes.autodiff.flow import (
@@ -36,7 +37,6 @@ from pir.passes.autodiff.flow import (
     reachable,
     sources,
 )
-from pir.passes.cost import estimated_bytes
 from pir.passes.rewrite import forward
 
 

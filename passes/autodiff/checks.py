@@ -14,10 +14,10 @@ from collections.abc import Collection
 from xdsl.ir import Block, Operation, SSAValue
 
 from pir.dialects.base import ops_of
+from pir.dialects.building.value import Value
 from pir.dialects.control import IfOp, WhileOp, add_result, terminator
 from pir.dialects.shape import CheckOp
 from pir.dialects.types import SIZE, ArrayType
-from pir.dialects.value import Value
 from pir.passes.autodiff.backward import Counting
 from pir.passes.autodiff.flow import advance, carry, reachable, sources
 

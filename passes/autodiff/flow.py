@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from xdsl.ir import Block, BlockArgument, OpResult, SSAValue
 
 from pir.dialects.base import Op, ops_of
+from pir.dialects.building.value import Value
 from pir.dialects.constant import WeightOp, constant_of
 from pir.dialects.control import IfOp, WhileOp, add_result, is_control, terminator, walk
 from pir.dialects.elementwise import AddOp, SubOp
 from pir.dialects.types import tensor_type, type_of
-from pir.dialects.value import Value
 from pir.passes.rewrite import erase, keep_results
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
+from pir.dialects.building.value import Value
 from pir.dialects.gradient import Part
 from pir.dialects.logic import AndOp, BitOp, OrOp
 from pir.dialects.types import TensorType
-from pir.dialects.value import Value
 from pir.passes.autodiff.backward import Backward
 from pir.passes.autodiff.reach import Gradient, added, always, implies, never
 

@@ -13,9 +13,9 @@ from collections.abc import Sequence
 
 from pir.dialects.base import Op, ops_of
 from pir.dialects.bits import EntropyOp
+from pir.dialects.building.graph import set_hint
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import terminator
-from pir.dialects.graph import set_hint
 from pir.dialects.internal import PauseOp
 from pir.dialects.program import Module
 from pir.dialects.state import assigns_to_outputs

@@ -20,11 +20,11 @@ from typing import Any, Generic, TypeVar
 
 from xdsl.ir import SSAValue
 
+from pir.dialects.building.value import Value
 from pir.dialects.control import IfOp, add_result, terminator
 from pir.dialects.gradient import Part
 from pir.dialects.logic import AndOp, OrOp
 from pir.dialects.types import I64, ArrayType
-from pir.dialects.value import Value
 from pir.passes.autodiff.backward import Backward
 
 Amount = TypeVar("Amount", bound=Value | Part, covariant=True)

@@ -19,10 +19,10 @@ from pir.dialects.bits import EntropyOp
 from pir.dialects.control import reads
 from pir.dialects.program import Module
 from pir.dialects.shape import BarrierOp
+from pir.passes.analysis.cost import estimated_bytes
+from pir.passes.analysis.inplace import reusable
 from pir.passes.autodiff.flow import prune, reachable, substitute
 from pir.passes.autodiff.footprint import Footprint, InputShapes
-from pir.passes.cost import estimated_bytes
-from pir.passes.inplace import reusable
 from pir.passes.rewrite import forward
 
 MOST_RUNS = 4

@@ -15,6 +15,7 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 from xdsl.ir import Block, SSAValue
 
+from pir.base.ownership import PIN_RATIO
 from pir.dialects.array import ArrayReadOp
 from pir.dialects.base import Op, TensorOp, ViewOp, ops_of
 from pir.dialects.constant import ConstantOp
@@ -25,10 +26,9 @@ from pir.dialects.overrides import StopGradientOp
 from pir.dialects.shape import BarrierOp, IotaOp, MeasureOp
 from pir.dialects.slicing import PadOp
 from pir.dialects.types import ArrayType, TensorType, tensor_type, type_of
-from pir.ownership import PIN_RATIO
+from pir.passes.analysis.cost import SMALL, estimated_bytes
 from pir.passes.autodiff.flow import prune, reachable, substitute
 from pir.passes.autodiff.slopes import join_slopes
-from pir.passes.cost import SMALL, estimated_bytes
 from pir.passes.rewrite import move_before
 
 CHEAP = (ElementwiseOp, ViewOp, MeasureOp, IotaOp, GatherOp, PadOp, ArrayReadOp, StopGradientOp)

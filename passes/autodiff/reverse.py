@@ -18,15 +18,16 @@ from typing import Any, cast
 
 from xdsl.ir import Block, SSAValue
 
+from pir.base.dtypes import kind_of
 from pir.dialects.array import ArrayEditOp, ArrayReadOp
 from pir.dialects.base import LiteralOp, Op, ops_of
+from pir.dialects.building.value import Value
 from pir.dialects.constant import constant_of, is_literal
 from pir.dialects.control import IfOp, WhileOp, add_result, block_of, blocks_under, captures, terminator
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.program import Module
 from pir.dialects.types import SIZE, ArrayType, TensorType, join, type_of
-from pir.dialects.value import Value
-from pir.dtypes import kind_of
+from pir.passes.analysis.cost import SMALL, estimated_bytes
 from pir.passes.autodiff import tapes
 from pir.passes.autodiff.activity import Certainty, active_values
 from pir.passes.autodiff.backward import Backward
@@ -34,7 +35,6 @@ from pir.passes.autodiff.flow import advance, carry, counter_step, following, in
 from pir.passes.autodiff.gradients import Sums
 from pir.passes.autodiff.reach import Gradient, Tally, always, chosen, cleaned, counted, evidence, shown
 from pir.passes.autodiff.residuals import Residuals
-from pir.passes.cost import SMALL, estimated_bytes
 from pir.passes.rewrite import move_before
 
 

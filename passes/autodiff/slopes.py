@@ -12,10 +12,10 @@ from collections.abc import Callable
 
 from xdsl.ir import Block, SSAValue
 
+from pir.base.dtypes import is_half
 from pir.dialects.base import Op, ops_of
 from pir.dialects.elementwise import AddOp, ElementwiseOp, MulOp
 from pir.dialects.types import type_of
-from pir.dtypes import is_half
 from pir.passes.rewrite import erase, replace
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pir.dialects.array import ArrayCreateOp
+from pir.dialects.building.value import Value
 from pir.dialects.types import SIZE, ArrayType, Type
-from pir.dialects.value import Value
 from pir.passes.autodiff.backward import Counting
 
 

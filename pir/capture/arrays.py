@@ -31,9 +31,9 @@ from pir.capture.objects import (
     is_tuple,
     retuple,
 )
-from pir.dialects.graph import INLINE_ELEMENTS
+from pir.dialects.building.graph import INLINE_ELEMENTS
+from pir.dialects.building.value import Value
 from pir.dialects.types import ArrayType
-from pir.dialects.value import Value
 from pir.numpy import method_for, refusal, rule_for
 from pir.numpy.operands import as_value
 

@@ -31,8 +31,8 @@ from pir.capture.objects import (
     is_tuple,
     retuple,
 )
+from pir.dialects.building.value import Value
 from pir.dialects.types import DTYPE_NAMES, TensorType, as_dtype
-from pir.dialects.value import Value
 from pir.errors import InputError
 
 ARGUMENT = "an argument"

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pir.calling import included, own_state
+from pir.base.dtypes import kind_of
+from pir.building.calling import included, own_state
 from pir.capture import arrays, containers, numbers, operators, prelude
 from pir.capture.flow import Flow
 from pir.capture.frames import Function
@@ -39,10 +40,9 @@ from pir.capture.objects import (
     is_plain,
     is_tuple,
 )
+from pir.dialects.building.value import Value
 from pir.dialects.program import Program
 from pir.dialects.types import F64, I64
-from pir.dialects.value import Value
-from pir.dtypes import kind_of
 from pir.numpy import rule_for
 
 if TYPE_CHECKING:
@@ -50,8 +50,8 @@ if TYPE_CHECKING:
 
 _PURE = {getattr(builtins, name) for name in "abs bin bool chr complex divmod float format frozenset hex int ord pow range repr round sorted str".split()}  # fmt: skip
 """Python runs these itself, where their arguments are known."""
-_GIVE_SCALARS = ("pir.random", "pir.overrides")
-_NOT_FOR_PROGRAMS = ("pir.api", "pir.builder", "pir.dialects", "pir.executor", "pir.onnx_backend")
+_GIVE_SCALARS = ("pir.random", "pir.transforms.overrides")
+_NOT_FOR_PROGRAMS = ("pir.api", "pir.building.builder", "pir.dialects", "pir.executor", "pir.onnx_backend")
 
 
 class Compiling:

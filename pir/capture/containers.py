@@ -29,8 +29,8 @@ from pir.capture.objects import (
     is_plain,
     is_tuple,
 )
+from pir.dialects.building.value import Value
 from pir.dialects.types import I64
-from pir.dialects.value import Value
 
 
 def number(x: int | Value) -> Any:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from pir.builder import Builder
+from pir.building.builder import Builder
 from pir.capture import arrays, calls, containers, operators, prelude
 from pir.capture.flow import Flow, Truth
 from pir.capture.frames import Frame, Function

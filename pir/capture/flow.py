@@ -10,12 +10,12 @@ from typing import Any
 
 from xdsl.ir import Block
 
-from pir.builder import Builder
+from pir.building.builder import Builder
 from pir.capture.forms import FLAG, NOTHING, Describer, Form, Packer, Unpacker, join, types_of
 from pir.capture.heap import Heap
 from pir.capture.objects import DEAD, Cell, Either, Lost, Refusal, Scalar, is_tuple, retuple, tick
+from pir.dialects.building.value import Value
 from pir.dialects.control import IfOp, WhileOp, YieldOp
-from pir.dialects.value import Value
 from pir.errors import PirError, Place
 
 Truth = bool | Value

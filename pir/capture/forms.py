@@ -34,8 +34,8 @@ from pir.capture.objects import (
     retuple,
 )
 from pir.dialects import types
+from pir.dialects.building.value import Value
 from pir.dialects.types import BOOL, ArrayType, TensorType, Type
-from pir.dialects.value import Value
 
 if TYPE_CHECKING:
     from pir.capture.heap import Heap

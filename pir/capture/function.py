@@ -13,20 +13,21 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any, TypeVar, overload
 
-from pir import api, forks
-from pir.builder import Builder
+from pir import api
+from pir.base import forks
+from pir.building.builder import Builder
+from pir.building.state import Tie, run_tied, stream_tied
+from pir.building.tracing import builder_of, tracing, values_in
 from pir.capture import boundary, states
 from pir.capture.calls import Compiling
 from pir.capture.flow import PYTHON_ERRORS, Raised, TooLong, Unreachable, message_of
 from pir.capture.interpreter import Interpreter
 from pir.capture.objects import Generator, Refusal
 from pir.capture.outside import Guards
+from pir.dialects.building.value import Value
 from pir.dialects.program import Program
-from pir.dialects.value import Value
 from pir.errors import NOWHERE, InputError, PirError, Place, suggestion
 from pir.executor.executable import Executable
-from pir.state import Tie, run_tied, stream_tied
-from pir.tracing import builder_of, tracing, values_in
 
 T = TypeVar("T")
 MOST_COMPILATIONS = 32

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from pir.builder import Builder
+from pir.base.dtypes import kind_of
+from pir.building.builder import Builder
 from pir.capture.objects import Cell, Items, Lost, Refusal, Scalar, View, class_of, tick
-from pir.dialects.graph import INLINE_ELEMENTS
-from pir.dialects.value import Value
-from pir.dtypes import kind_of
+from pir.dialects.building.graph import INLINE_ELEMENTS
+from pir.dialects.building.value import Value
 from pir.errors import NOWHERE
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from pir.builder import Builder
+from pir.building.builder import Builder
 from pir.capture import arrays, boundary, containers, operators, prelude, source
 from pir.capture.expressions import OPERATORS, Expressions
 from pir.capture.flow import Raised, Truth
@@ -39,7 +39,7 @@ from pir.capture.objects import (
     class_of,
 )
 from pir.capture.operators import as_object, as_truth
-from pir.dialects.value import Value
+from pir.dialects.building.value import Value
 from pir.errors import NOWHERE
 
 SHORT = 8

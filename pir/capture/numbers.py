@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from pir.base.dtypes import kind_of
 from pir.capture.flow import Flow
 from pir.capture.objects import Refusal, Scalar
+from pir.dialects.building.value import Value
 from pir.dialects.types import BOOL, F64, I64
-from pir.dialects.value import Value
-from pir.dtypes import kind_of
 
 LOWEST = -(2**63)
 TOO_LARGE = "this integer does not fit in the 64 bits that a program has for it"

@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from pir.dialects.value import Value
-from pir.dtypes import kind_of
+from pir.base.dtypes import kind_of
+from pir.building.state import State, Tie
+from pir.dialects.building.value import Value
 from pir.errors import PirError
-from pir.state import State, Tie
 
 NUMBERS = (bool, int, float)
 PLAIN = (*NUMBERS, complex, str, bytes, type(None), type(...), range, frozenset)

@@ -27,8 +27,8 @@ from pir.capture.objects import (
     is_plain,
     is_tuple,
 )
+from pir.dialects.building.value import Value
 from pir.dialects.types import BOOL
-from pir.dialects.value import Value
 
 _MOST_BITS = 1 << 16
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 import xxhash
 
+from pir.building.state import State
 from pir.capture import boundary, states
 from pir.capture.objects import Array, Dict, Elements, List, Refusal, Stateful, identity, is_plain, is_tuple, retuple
-from pir.dialects.value import Value
+from pir.dialects.building.value import Value
 from pir.errors import InputError
-from pir.state import State
 
 if TYPE_CHECKING:
     from pir.capture.flow import Flow

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from pir.building.state import State, Tie
 from pir.capture import arrays
 from pir.capture.flow import Flow
 from pir.capture.objects import Array, Refusal, Scalar, Stateful
+from pir.dialects.building.value import Value
 from pir.dialects.types import TensorType
-from pir.dialects.value import Value
 from pir.numpy.operands import as_value, result_type
-from pir.state import State, Tie
 
 
 def _entry(flow: Flow, x: Value, key: str) -> Any:

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from pir.base.files import Writer, check_readable, reading
+from pir.base.ports import Port
 from pir.errors import InputError, Place
-from pir.files import Writer, check_readable, reading
-from pir.ports import Port
 
 
 def _load(path: Path) -> np.ndarray | dict[str, np.ndarray]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
+from pir.base.units import format_bytes
 from pir.cli.folding import Spot
 from pir.cli.markup import Markup, clipped, short_labels, tag
 from pir.cli.summary import value_name, where
 from pir.cli.trace import Trace
 from pir.executor.compile.naming import op_name
 from pir.executor.compile.slots import maker
-from pir.units import format_bytes
 
 WIDTH, LEFT, RIGHT = 1000, 230, 860
 ROW, NAME_LENGTH = 18, 30

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from pir.api import DEVICES
+from pir.base.units import parse_bytes
 from pir.errors import InputError
-from pir.units import parse_bytes
 
 
 def checked(convert: Callable[[str], Any], holds: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:

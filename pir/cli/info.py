@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from pir.base.ports import Port, show_shape
+from pir.base.units import format_bytes
 from pir.dialects.base import LiteralOp
 from pir.dialects.control import TerminatorOp, walk
 from pir.dialects.program import Module
 from pir.errors import UnsupportedError
-from pir.executor import pirc
+from pir.executor.store import pirc
 from pir.formats.load import load_module
-from pir.ports import Port, show_shape
-from pir.units import format_bytes
 
 
 def info_lines(source: str) -> Iterator[str]:

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from pir.base.dtypes import kind_of
+from pir.base.ports import Port, show_shape
+from pir.building.variants import Variant
 from pir.cli.arrays import read_npy, read_npz
 from pir.cli.shell import say
-from pir.dtypes import kind_of
 from pir.errors import InputError, LoadError, suggestion
 from pir.executor.runtime.boundary import as_array, check_names
 from pir.executor.runtime.device import Device
 from pir.executor.source import Source
 from pir.formats.text.scanner import Scanner
-from pir.ports import Port, show_shape
-from pir.variants import Variant
 
 Shape = tuple[int, ...]
 

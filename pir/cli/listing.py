@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pir.ports import Port, show_shape
+from pir.base.ports import Port, show_shape
 
 
 def output_lines(outputs: Sequence[Any], ports: Sequence[Port]) -> Iterator[str]:

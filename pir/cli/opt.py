@@ -12,17 +12,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pir.api import DEVICES
+from pir.base.files import check_writable, text_writer, write_files
 from pir.cli.plugins import blamed, load_plugins
 from pir.cli.shell import FAILED, PROGRAM_HELP, Parser, guarded, say
 from pir.dialects.printer import large_weights, print_module
 from pir.dialects.program import Module
-from pir.dialects.saving import OTHER_SUFFIXES, save
+from pir.dialects.stored.saving import OTHER_SUFFIXES, save
 from pir.errors import InputError, PirError
 from pir.executor.compile.instructions import describe
 from pir.executor.compile.lower import lower
 from pir.executor.compiled import plan_for
 from pir.executor.options import Options
-from pir.files import check_writable, text_writer, write_files
 from pir.formats.load import (
     is_text,
     load_module,

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from importlib.resources import files
 
+from pir.base.units import format_bytes, format_seconds
 from pir.cli.charts import lifetime_chart, timeline_chart
 from pir.cli.markup import Content, Markup, clipped, short_labels, tag
 from pir.cli.summary import Summary, where
 from pir.executor.artifact import Label
 from pir.executor.compile.naming import labels, op_name
-from pir.executor.profile import OpTime, show_place, show_places
-from pir.units import format_bytes, format_seconds
+from pir.executor.profiling.profile import OpTime, show_place, show_places
 
 MOST_ROWS, MOST_MEMBERS, LONGEST_NAME = 40, 40, 200
 WIDTHS = {"time": ".metered", "size": ".metered", "calls": ".count", "trips": ".count", "reached": ".rates"}

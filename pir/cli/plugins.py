@@ -11,8 +11,8 @@ from pathlib import Path
 
 from xdsl.passes import ModulePass
 
+from pir.base.files import reading
 from pir.errors import LoadError, PirError, Place
-from pir.files import reading
 from pir.passes.pipeline import PASSES
 
 

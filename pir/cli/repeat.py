@@ -8,12 +8,12 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
+from pir.base.units import format_bytes
 from pir.errors import LeakError
 from pir.executor.executable import Executable, parts_of
 from pir.executor.runtime.leaks import list_buffers
 from pir.executor.runtime.pool import Pool
 from pir.executor.runtime.values import Buffer
-from pir.units import format_bytes
 
 Take = Callable[[str, Any], None]
 """Gets the name of an item, and the item."""

@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from pir.api import build, load
+from pir.base.files import Writer, check_writable, text_writer, write_files
 from pir.cli.arrays import item_parts, npz_writer, on_host
 from pir.cli.compiling import add_options, checked, count, given_options
 from pir.cli.inputs import gather_inputs
 from pir.cli.listing import output_lines, tensor_line
 from pir.cli.repeat import run_repeats
 from pir.cli.shell import PROGRAM_HELP, Parser, guarded, printable
-from pir.executor import pirc
 from pir.executor.executable import Executable, parts_of
 from pir.executor.options import Options
 from pir.executor.source import Source
-from pir.files import Writer, check_writable, text_writer, write_files
+from pir.executor.store import pirc
 
 
 def main(argv: Sequence[str] | None = None) -> int:

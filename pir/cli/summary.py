@@ -10,6 +10,7 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
+from pir.base.units import format_bytes, format_seconds
 from pir.cli.folding import is_return, next_use
 from pir.cli.trace import Origin, Trace
 from pir.dialects.base import Op
@@ -17,9 +18,8 @@ from pir.executor.compile.naming import members, op_name
 from pir.executor.compile.slots import maker
 from pir.executor.executable import Executable, serving
 from pir.executor.options import Options
-from pir.executor.profile import Profile, show_places
-from pir.executor.profiling import measure
-from pir.units import format_bytes, format_seconds
+from pir.executor.profiling.profile import Profile, show_places
+from pir.executor.profiling.timed_run import measure
 
 PROFILE_RUNS = 5
 TRACE_SECONDS, TRACE_RUNS = 15.0, 5

@@ -7,10 +7,10 @@ import re
 import sys
 from pathlib import Path
 
+from pir.base.files import check_readable, reading
 from pir.dialects.program import Module
-from pir.dialects.saving import TEXT_SUFFIXES
+from pir.dialects.stored.saving import TEXT_SUFFIXES
 from pir.errors import InputError, LoadError, Place
-from pir.files import check_readable, reading
 from pir.formats.text.encoding import decode
 from pir.formats.text.parser import parse
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pir.dialects.builder import Builder
+from pir.dialects.building.builder import Builder
 from pir.errors import PirError
 from pir.numpy import creation, elementwise, indexing, layers, linalg, reductions, shapes, ufuncs  # noqa: F401  (importing a module enters its rules)
 from pir.numpy.table import RULES, Rule, shown

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from pir.dialects.builder import Builder
+from pir.compose.sizes import along, at_least, require
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.types import F64, I64, as_dtype
-from pir.dialects.value import Value
-from pir.formats.compose.sizes import along, at_least, require
 from pir.numpy.operands import as_value, broadcast_shape, flat, operand, result_type, shape_of, size_of
 from pir.numpy.table import one_of, rule
 from pir.numpy.ufuncs import apply

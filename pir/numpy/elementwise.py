@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from pir.dialects.builder import Builder
+from pir.base.dtypes import finfo, kind_of
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.types import BOOL
-from pir.dialects.value import Value
-from pir.dtypes import finfo, kind_of
 from pir.numpy.operands import as_value, operand, promote, result_type
 from pir.numpy.table import rule
 from pir.numpy.ufuncs import apply

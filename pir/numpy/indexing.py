@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from pir.dialects.builder import Builder
+from pir.base.dtypes import kind_of
+from pir.compose import selection
+from pir.compose.indexing import take_along
+from pir.compose.layout import triangle
+from pir.compose.searching import search_sorted
+from pir.compose.sizes import at_least, at_most, positions
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.types import I64
-from pir.dialects.value import Value
-from pir.dtypes import kind_of
-from pir.formats.compose import selection
-from pir.formats.compose.indexing import take_along
-from pir.formats.compose.layout import triangle
-from pir.formats.compose.searching import search_sorted
-from pir.formats.compose.sizes import at_least, at_most, positions
 from pir.numpy.elementwise import nonzero
 from pir.numpy.operands import flat, of_rank, on_axis, promote, shape_of, size_of
 from pir.numpy.reductions import total

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from pir.dialects.builder import Builder
+from pir.compose import activations, indexing
+from pir.compose.attention import attention
+from pir.compose.reductions import log_sum_exp
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Axes, Value
 from pir.dialects.reduce import wide_dtype
-from pir.dialects.value import Axes, Value
-from pir.formats.compose import activations, indexing
-from pir.formats.compose.attention import attention
-from pir.formats.compose.reductions import log_sum_exp
 from pir.numpy.operands import as_value, of_rank, promote, size_of
 from pir.numpy.table import rule
 from pir.numpy.ufuncs import single_or_double

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from pir.dialects.builder import Builder
+from pir.base.dtypes import is_half, kind_of
+from pir.compose.linalg import einsum
+from pir.compose.sizes import require
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Axes, Value
 from pir.dialects.factorisation import CholeskyOp, SolveOp, SolveTriangularOp
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import BOOL, F64, I64, DType
-from pir.dialects.value import Axes, Value
-from pir.dtypes import is_half, kind_of
-from pir.formats.compose.linalg import einsum
-from pir.formats.compose.sizes import require
 from pir.numpy.creation import eye
 from pir.numpy.operands import broadcast_shape, flat, listed, of_rank, promote
 from pir.numpy.reductions import largest, smallest

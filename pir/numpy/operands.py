@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from pir.dialects.builder import Builder
+from pir.base.dtypes import kind_of
+from pir.compose.sizes import Size, all_static, pick
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.types import DType, as_dtype
-from pir.dialects.value import Value
-from pir.dtypes import kind_of
-from pir.formats.compose.sizes import Size, all_static, pick
 
 _NUMBERS = {"b": bool, "i": int, "f": float}
 

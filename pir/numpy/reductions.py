@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from pir.dialects.builder import Builder
+from pir.base.dtypes import kind_of
+from pir.compose.indexing import take_along
+from pir.compose.reductions import log_sum_exp, scan
+from pir.compose.sizes import Size, along, at_least, is_number, require
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Axes, Value
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import BOOL, F64, I64, DType, as_dtype
-from pir.dialects.value import Axes, Value
-from pir.dtypes import kind_of
-from pir.formats.compose.indexing import take_along
-from pir.formats.compose.reductions import log_sum_exp, scan
-from pir.formats.compose.sizes import Size, along, at_least, is_number, require
 from pir.numpy.operands import as_value, of_rank, on_axis, operand, promote, result_type, size_of, weak_type
 from pir.numpy.table import one_of, rule
 from pir.numpy.ufuncs import apply

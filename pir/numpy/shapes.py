@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from pir.dialects.builder import Builder
+from pir.base.dtypes import kind_of
+from pir.compose import layout
+from pir.compose.sizes import Size, at_least, at_most, require
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Axes, Value
 from pir.dialects.types import I64
-from pir.dialects.value import Axes, Value
-from pir.dtypes import kind_of
-from pir.formats.compose import layout
-from pir.formats.compose.sizes import Size, at_least, at_most, require
 from pir.numpy.operands import as_value, broadcast_shape, flat, listed, of_rank, on_axis, shape_of, size_of
 from pir.numpy.table import one_of, rule
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pir.dialects.builder import Builder
-from pir.dialects.value import Value
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.numpy.operands import as_value
 
 F = TypeVar("F", bound=Callable[..., Any])

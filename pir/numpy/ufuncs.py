@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from pir.base.dtypes import kind_of
+from pir.compose import floats
 from pir.dialects import elementwise as ew
 from pir.dialects import math as ops
 from pir.dialects.base import Op
-from pir.dialects.builder import Builder
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import BOOL, F32, I64, DType, as_dtype
-from pir.dialects.value import Value
-from pir.dtypes import kind_of
-from pir.formats.compose import floats
 from pir.numpy.operands import as_value, operand, weak_type
 from pir.numpy.table import rule
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pir.dialects.base import Op
 from pir.dialects.types import type_of
-from pir.executor.compile.cpu import support
+from pir.executor.compile.cpu import table
 from pir.executor.compile.instructions import (
     InstructionList,
     NativeInstruction,
@@ -54,7 +54,7 @@ def _outside(region: InstructionList, loop: Op | None) -> Iterator[Fallback]:
             continue
         op = instruction.op
         inside = op if isinstance(instruction, WhileInstruction) else loop
-        if not support.has_native_form(op):
+        if not table.has_native_form(op):
             yield Fallback(op, _reason(op), inside, True)
         elif instruction.regions:
             yield Fallback(op, "holds an op that is not native", loop, False)
@@ -66,9 +66,9 @@ def _outside(region: InstructionList, loop: Op | None) -> Iterator[Fallback]:
 
 def _reason(op: Op) -> str:
     for value in (*op.operands, *op.results):
-        if not support.can_hold(value):
+        if not table.can_hold(value):
             why = "whose rank is unknown" if "*" in str(value.type) else "which this CPU cannot convert"
             return f"has a value of type {type_of(value)}, {why}"
-    if support.kernel_for(type(op)):
+    if table.kernel_for(type(op)):
         return f"has no native form for ({', '.join(str(type_of(value)) for value in op.operands[:3])})"
     return "has no native form"

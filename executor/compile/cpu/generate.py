@@ -13,12 +13,13 @@ from pir.dialects.control import walk
 from pir.dialects.program import Module
 from pir.dialects.types import TensorType, type_of
 from pir.executor.artifact import MachineCode
-from pir.executor.compile.cpu import gemm, routines
-from pir.executor.compile.cpu.emitter import Shared
-from pir.executor.compile.cpu.packing import rows_in_panels, weights_to_pack
-from pir.executor.compile.cpu.region import OPTIMISED_LINES, NativeCode, Region, native_code, with_sources
-from pir.executor.compile.cpu.tensor import row_major
-from pir.executor.compile.cpu.timing import TimedRegion, TimerTable, lap_routine
+from pir.executor.compile.cpu.products import gemm
+from pir.executor.compile.cpu.products.packing import rows_in_panels, weights_to_pack
+from pir.executor.compile.cpu.region.control import OPTIMISED_LINES, NativeCode, Region, native_code, with_sources
+from pir.executor.compile.cpu.region.emitter import Shared
+from pir.executor.compile.cpu.region.tensor import row_major
+from pir.executor.compile.cpu.region.timing import TimedRegion, TimerTable, lap_routine
+from pir.executor.compile.cpu.support import routines
 from pir.executor.compile.instructions import NativeInstruction, OpInstruction, Plan
 from pir.executor.compile.literals import Literals
 from pir.executor.compile.slots import Slots
@@ -63,15 +64,15 @@ class Generated:
         return regions + [(unit.text(), True) for unit in self.shared.kernels.values()]
 
     def machine_code(self) -> MachineCode:
-        from pir.executor.compile.cpu import jit  # LLVM is slow to import
+        from pir.executor.compile.cpu.llvm import objects  # LLVM is slow to import
 
         shared, common = self.shared, self.routines()
-        objects = jit.compile_all([*common, *self.texts()])
+        compiled = objects.compile_all([*common, *self.texts()])
         largest = max(self.regions.values(), key=lambda code: code.arena_bytes)
         return MachineCode(
             host=host() if shared.calls_blas else host()._replace(blas_bits=0),
-            routines=objects[: len(common)],
-            objects=objects[len(common) :],
+            routines=compiled[: len(common)],
+            objects=compiled[len(common) :],
             literals=[literal if i in shared.read_literals else None for literal, i in shared.table.items()],
             sites=list(shared.sites),
             sends=list(shared.sends),

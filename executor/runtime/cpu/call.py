@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pir.base.items import nester
 from pir.errors import MemoryLimitError, PirError, RunError, describe
 from pir.executor.artifact import Call, Hole, MachineCode
 from pir.executor.runtime.array_rules import retain
@@ -25,7 +26,6 @@ from pir.executor.runtime.journal import Journal
 from pir.executor.runtime.layout import ALL_MEMORY, DETAIL_WORDS, WORD, Context, Request, view_at
 from pir.executor.runtime.memory import HOST
 from pir.executor.runtime.pool import Pool
-from pir.items import nester
 
 Entry = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 """The function lets go of the GIL itself. Called this way, an exception that it leaves pending is raised."""

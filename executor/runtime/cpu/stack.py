@@ -7,9 +7,9 @@ import re
 import sys
 import threading
 
+from pir.base.units import format_bytes
 from pir.errors import RunError
 from pir.executor.runtime.cpu.host import is_x86
-from pir.units import format_bytes
 
 SPARE_BYTES = 32 << 10
 """For the kernels under a function, and for Python above it."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 
-from pir import forks
+from pir.base import forks
 
 MOST_THREADS = 256
 

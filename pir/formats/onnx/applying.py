@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from pir.base.dtypes import is_half, kind_of
+from pir.dialects.building.value import Value
 from pir.dialects.types import F32, ArrayType
-from pir.dialects.value import Value
-from pir.dtypes import is_half, kind_of
 from pir.errors import LoadError, VerifyError
 from pir.formats.onnx import proto
 from pir.formats.onnx.items import Item, Maybe

@@ -7,9 +7,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pir.dialects.builder import Builder
-from pir.dialects.value import Value
-from pir.formats.compose.sizes import all_static, pick, require
+from pir.compose.sizes import all_static, pick, require
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 
 
 def _checked(b: Builder, axes: Sequence[Any], rank: int) -> list[Any]:

@@ -12,11 +12,11 @@ from typing import Any
 
 from xdsl.ir import Block, SSAValue
 
-from pir.dialects.builder import Builder
+from pir.base.dtypes import is_half
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.control import IfOp, YieldOp
 from pir.dialects.types import F32, ArrayType, DType, TensorType, Type, join
-from pir.dialects.value import Value
-from pir.dtypes import is_half
 from pir.errors import LoadError, VerifyError
 from pir.formats.onnx.items import Item, Maybe, flatten, unflatten
 from pir.formats.onnx.limits import check_nesting

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from xdsl.ir import SSAValue
 
-from pir.dialects.value import Value
+from pir.dialects.building.value import Value
 from pir.errors import LoadError
 from pir.formats.onnx.branches import Branches, is_unranked
 from pir.formats.onnx.precision import like

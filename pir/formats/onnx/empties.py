@@ -12,11 +12,11 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
-from pir.dialects.builder import Builder
+from pir.compose.sizes import is_number, pick
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.shape import RefineOp, TransposeOp
-from pir.dialects.value import Value
-from pir.formats.compose.sizes import is_number, pick
 
 
 class Empties:

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from xdsl.ir import SSAValue
 
+from pir.compose.sharing import SharingBuilder
 from pir.dialects.base import Op, TensorOp
+from pir.dialects.building.value import Value
 from pir.dialects.logic import EqualOp
 from pir.dialects.shape import DimOp, ReshapeOp, SqueezeOp, TransposeOp, UnsqueezeOp
 from pir.dialects.slicing import SHAPE_VECTOR, ConcatOp, SliceOp
 from pir.dialects.types import I64, SIZE, TensorType
-from pir.dialects.value import Value
-from pir.formats.compose.sharing import SharingBuilder
 
 _MOVES = (ConcatOp, ReshapeOp, SliceOp, SqueezeOp, TransposeOp, UnsqueezeOp)
 

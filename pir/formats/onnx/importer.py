@@ -11,14 +11,14 @@ from typing import Any, cast
 import numpy as np
 from xdsl.ir import SSAValue
 
+from pir.base.dtypes import kind_of
+from pir.compose.codes import Quantised
 from pir.dialects.base import Op
 from pir.dialects.bits import EntropyOp
-from pir.dialects.graph import INLINE_ELEMENTS
+from pir.dialects.building.graph import INLINE_ELEMENTS
+from pir.dialects.building.value import Value
 from pir.dialects.types import Type
-from pir.dialects.value import Value
-from pir.dtypes import kind_of
 from pir.errors import LoadError
-from pir.formats.compose.codes import Quantised
 from pir.formats.onnx import proto
 from pir.formats.onnx.branches import Branches
 from pir.formats.onnx.derived import Derived

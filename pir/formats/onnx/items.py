@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from pir.dialects.value import Value
+from pir.dialects.building.value import Value
 
 
 @dataclass

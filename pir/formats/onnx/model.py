@@ -10,13 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
-from pir.collecting import collector_paused
+from pir.base.collecting import collector_paused
+from pir.base.files import check_contents, reading
+from pir.building.variants import Open, Recipe, Variant
+from pir.dialects.building.value import Value
 from pir.dialects.program import Module, Port, port_of
 from pir.dialects.shape import ReshapeToOp
 from pir.dialects.types import ArrayType, TensorType, Type, accepts
-from pir.dialects.value import Value
 from pir.errors import NOWHERE, LoadError, PirError, Place, UnsupportedError, VerifyError
-from pir.files import check_contents, reading
 from pir.formats.onnx import proto, standard, wire
 from pir.formats.onnx import recipe as recipes
 from pir.formats.onnx.derived import OpenLengthError
@@ -28,7 +29,6 @@ from pir.formats.onnx.rules import RULES, full_name
 from pir.formats.onnx.scope import Scope
 from pir.formats.onnx.sub_byte import Narrow
 from pir.formats.onnx.tensors import SUB_BYTE, declared_type, unwrapped
-from pir.variants import Open, Recipe, Variant
 
 
 def load_onnx(path: str | os.PathLike[str]) -> Module:

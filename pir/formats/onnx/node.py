@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pir.compose import quantised
+from pir.compose.codes import Quantised
+from pir.dialects.building.value import Value
 from pir.dialects.types import MAX_RANK
-from pir.dialects.value import Value
 from pir.errors import VerifyError
-from pir.formats.compose import quantised
-from pir.formats.compose.codes import Quantised
 from pir.formats.onnx import proto
 from pir.formats.onnx.derived import OpenLengthError
 from pir.formats.onnx.importer import Importer, Invocation

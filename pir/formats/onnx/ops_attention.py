@@ -9,16 +9,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from pir.base.dtypes import is_half
+from pir.compose import norms
+from pir.compose.attention import attend, default_scale, key_bounds, rotate
+from pir.compose.sizes import Size, at_least, pick, require
 from pir.dialects.attention import capped, grouped_product, masked, weights_for
-from pir.dialects.builder import Builder
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import BOOL, F64, I64, DType
-from pir.dialects.value import Value
-from pir.dtypes import is_half
 from pir.errors import LoadError
-from pir.formats.compose import norms
-from pir.formats.compose.attention import attend, default_scale, key_bounds, rotate
-from pir.formats.compose.sizes import Size, at_least, pick, require
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.precision import before_rounding, half_of, marked
 from pir.formats.onnx.rules import MICROSOFT, Ints, refuse, rule

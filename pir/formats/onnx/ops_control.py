@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pir.base.dtypes import is_half
+from pir.compose.sizes import flip, require
+from pir.dialects.building.value import Value
 from pir.dialects.slicing import END
 from pir.dialects.types import BOOL, F32, ArrayType, DType, join
-from pir.dialects.value import Value
-from pir.dtypes import is_half
 from pir.errors import LoadError, VerifyError
-from pir.formats.compose.sizes import flip, require
 from pir.formats.onnx import proto
 from pir.formats.onnx.items import Item, Items, Maybe, flatten, unflatten
 from pir.formats.onnx.limits import check_nesting

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from pir.base.dtypes import kind_of
+from pir.compose import indexing, selection
+from pir.compose.sizes import positions
+from pir.dialects.building.value import Value
 from pir.dialects.types import F64, I64, MAX_RANK
-from pir.dialects.value import Value
-from pir.dtypes import kind_of
 from pir.errors import LoadError, VerifyError
-from pir.formats.compose import indexing, selection
-from pir.formats.compose.sizes import positions
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.rules import choice, rule
 

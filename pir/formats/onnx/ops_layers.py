@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from pir.compose import codes, linalg, norms, quantised, windows
+from pir.compose.sizes import per_channel, positions
+from pir.dialects.building.value import Value
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import I64
-from pir.dialects.value import Value
 from pir.errors import LoadError, VerifyError
-from pir.formats.compose import codes, linalg, norms, quantised, windows
-from pir.formats.compose.sizes import per_channel, positions
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.rules import Ints, choice, rule
 from pir.formats.onnx.tensors import dtype_of

@@ -6,14 +6,14 @@ import functools
 
 import numpy as np
 
+from pir.base.dtypes import finfo, is_half, kind_of
+from pir.compose import activations
 from pir.dialects import elementwise as ew
 from pir.dialects import logic, math
 from pir.dialects.base import OPS
 from pir.dialects.bits import BitCastOp
+from pir.dialects.building.value import Value
 from pir.dialects.types import F16, F64, DType
-from pir.dialects.value import Value
-from pir.dtypes import finfo, is_half, kind_of
-from pir.formats.compose import activations
 from pir.formats.onnx.items import Item
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.precision import half_of, marked

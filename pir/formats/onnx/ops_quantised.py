@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from pir.compose import codes, quantised
+from pir.compose.codes import Quantised
+from pir.compose.sizes import along, move_axis, per_channel
+from pir.dialects.building.value import Value
 from pir.dialects.slicing import ConcatOp
 from pir.dialects.types import F32, DType
-from pir.dialects.value import Value
 from pir.errors import VerifyError
-from pir.formats.compose import codes, quantised
-from pir.formats.compose.codes import Quantised
-from pir.formats.compose.sizes import along, move_axis, per_channel
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.ops_layers import filters_of, window_of
 from pir.formats.onnx.rules import MICROSOFT, Ints, rule

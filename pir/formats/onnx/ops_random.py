@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from pir.base.dtypes import kind_of
+from pir.compose import random, searching
+from pir.dialects.building.value import Value
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import F64, DType
-from pir.dialects.value import Value
-from pir.dtypes import kind_of
 from pir.errors import LoadError
-from pir.formats.compose import random, searching
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.rules import RULES, Ints, rule
 from pir.formats.onnx.tensors import dtype_of

@@ -6,14 +6,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pir.dialects.builder import Builder
-from pir.dialects.value import Value
+from pir.compose import activations as functions
+from pir.compose import recurrent
+from pir.compose.codes import dynamically_quantised
+from pir.compose.quantised import rescaled_matmul
+from pir.compose.sizes import pick
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.errors import LoadError
-from pir.formats.compose import activations as functions
-from pir.formats.compose import recurrent
-from pir.formats.compose.codes import dynamically_quantised
-from pir.formats.compose.quantised import rescaled_matmul
-from pir.formats.compose.sizes import pick
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.ops_quantised import described
 from pir.formats.onnx.rules import MICROSOFT, Floats, Texts, choice, rule

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from pir.dialects.builder import Builder
+from pir.compose import indexing, reductions
+from pir.compose.sizes import all_static, flip, positions
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.reduce import wide_dtype
-from pir.dialects.value import Value
-from pir.formats.compose import indexing, reductions
-from pir.formats.compose.sizes import all_static, flip, positions
 from pir.formats.onnx.axes import dropped, marks, switch
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.rules import Ints, rule

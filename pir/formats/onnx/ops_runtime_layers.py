@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from pir.dialects.builder import Builder
+from pir.compose import activations, norms
+from pir.compose.codes import as_stored
+from pir.compose.sizes import require
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.types import F32, I32
-from pir.dialects.value import Value
 from pir.errors import LoadError
-from pir.formats.compose import activations, norms
-from pir.formats.compose.codes import as_stored
-from pir.formats.compose.sizes import require
 from pir.formats.onnx import ops_layers
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.rules import MICROSOFT, Floats, Ints, choice, rule

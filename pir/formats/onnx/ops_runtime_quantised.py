@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from pir.compose import activations, codes, quantised, windows
+from pir.compose.codes import Packed
+from pir.compose.sizes import move_axis
+from pir.dialects.building.value import Value
 from pir.dialects.quantised import U8
 from pir.dialects.types import F32, I32
-from pir.dialects.value import Value
 from pir.errors import LoadError, VerifyError
-from pir.formats.compose import activations, codes, quantised, windows
-from pir.formats.compose.codes import Packed
-from pir.formats.compose.sizes import move_axis
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.ops_attention import projecting_attention
 from pir.formats.onnx.ops_layers import window_of

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from pir.compose.sizes import for_range, require
 from pir.dialects.array import ArrayInsertOp
-from pir.dialects.value import Value
+from pir.dialects.building.value import Value
 from pir.errors import LoadError
-from pir.formats.compose.sizes import for_range, require
 from pir.formats.onnx import proto
 from pir.formats.onnx.items import AnyRank, Item, Items, Maybe
 from pir.formats.onnx.node import Node

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from pir.base.dtypes import is_half, kind_of
+from pir.compose import layout
+from pir.compose.sizes import all_static, at_least, is_dim, pick, require
+from pir.dialects.building.value import Value
 from pir.dialects.shape import DimOp, ReshapeToOp
 from pir.dialects.slicing import END
 from pir.dialects.types import F32, F64, I64, MAX_RANK
-from pir.dialects.value import Value
-from pir.dtypes import is_half, kind_of
 from pir.errors import LoadError, VerifyError
-from pir.formats.compose import layout
-from pir.formats.compose.sizes import all_static, at_least, is_dim, pick, require
 from pir.formats.onnx import proto
 from pir.formats.onnx.axes import dropped, marks, per_axis, spread
 from pir.formats.onnx.items import AnyRank

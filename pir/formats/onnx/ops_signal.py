@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from pir.dialects.builder import Builder
+from pir.compose.sizes import move_axis, pick
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.fourier import FourierOp
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import F64, I64
-from pir.dialects.value import Value
-from pir.formats.compose.sizes import move_axis, pick
 from pir.formats.onnx.axes import switch
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.rules import rule

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from pir.compose import deformation, sampling, selection, windows
+from pir.compose import resize as resizing
+from pir.compose.sizes import for_range, is_dim, is_number, per_channel, pick, positions, require
+from pir.dialects.building.value import Value
 from pir.dialects.types import F64, I64
-from pir.dialects.value import Value
 from pir.errors import LoadError
-from pir.formats.compose import deformation, sampling, selection, windows
-from pir.formats.compose import resize as resizing
-from pir.formats.compose.sizes import for_range, is_dim, is_number, per_channel, pick, positions, require
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.rules import Floats, Ints, choice, rule
 

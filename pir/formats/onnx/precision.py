@@ -9,14 +9,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from pir.base.dtypes import is_half
+from pir.compose.sizes import for_range
 from pir.dialects.array import ArrayCreateOp
+from pir.dialects.building.value import Value
 from pir.dialects.constant import WeightOp
 from pir.dialects.elementwise import CastOp
 from pir.dialects.shape import ReshapeToOp
 from pir.dialects.types import F32, ArrayType, DType
-from pir.dialects.value import Value
-from pir.dtypes import is_half
-from pir.formats.compose.sizes import for_range
 
 
 class Half(Value):

@@ -1,4 +1,4 @@
-"""What a program keeps of its model, so that it can be imported again for other calls: see `pir.variants`."""
+"""What a program keeps of its model, so that it can be imported again for other calls: see `pir.building.variants`."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from pir.dialects.graph import INLINE_ELEMENTS
+from pir.building.variants import Open
+from pir.dialects.building.graph import INLINE_ELEMENTS
 from pir.errors import LoadError
 from pir.formats.onnx import proto, wire
 from pir.formats.onnx.importer import Importer
 from pir.formats.onnx.sub_byte import sub_byte_type
 from pir.formats.onnx.tensors import declared_type, is_external, raw_message, read_tensor, reference_message, unwrapped
-from pir.variants import Open
 
 _SIZING = {
     **dict.fromkeys(("Reshape", "Expand", "Squeeze", "Unsqueeze", "CenterCropPad", "AffineGrid"), slice(1, 2)),

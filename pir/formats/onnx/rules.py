@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from pir.dialects.value import Value
+from pir.dialects.building.value import Value
 from pir.errors import LoadError, suggestion
 from pir.formats.onnx import proto, wire
 

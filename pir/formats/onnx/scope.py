@@ -6,9 +6,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from pir.dialects.graph import set_hint
+from pir.dialects.building.graph import set_hint
+from pir.dialects.building.value import Value
 from pir.dialects.types import ArrayType
-from pir.dialects.value import Value
 from pir.errors import LoadError, PirError, Place, suggestion
 from pir.formats.onnx import proto, standard
 from pir.formats.onnx.applying import apply

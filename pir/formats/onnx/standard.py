@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from pir.dialects.building.value import Value
 from pir.dialects.types import ArrayType
-from pir.dialects.value import Value
 from pir.errors import LoadError
 from pir.formats.onnx import proto, wire
 from pir.formats.onnx.precision import half_of

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from pir.dialects.builder import Builder
-from pir.dialects.value import Value
+from pir.compose.codes import Packed
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.errors import LoadError
-from pir.formats.compose.codes import Packed
 from pir.formats.onnx import proto
 from pir.formats.onnx.tensors import SUB_BYTE, SubByte, shape_of
 

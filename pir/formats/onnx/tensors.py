@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pir.base.dtypes import kind_of
+from pir.base.files import check_contents, reading
 from pir.dialects.types import DTYPE_NAMES, DTYPES, MAX_RANK, ArrayType, DType, TensorType, Type
-from pir.dtypes import kind_of
 from pir.errors import NOWHERE, LoadError
-from pir.files import check_contents, reading
 from pir.formats.onnx import proto, wire
 
 _SUPPORTED = {

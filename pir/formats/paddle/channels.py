@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from pir.dialects.value import Value
-from pir.formats.compose.sizes import move_axis
+from pir.compose.sizes import move_axis
+from pir.dialects.building.value import Value
 from pir.formats.paddle.rules import Node
 
 

@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from pir.base.files import check_contents, reading
 from pir.dialects.types import MAX_RANK, DType, Shape, as_dtype
 from pir.dialects.verify import check_count, check_depth
 from pir.errors import LoadError, PirError, Place
-from pir.files import check_contents, reading
 
 VERSIONS = range(1, 5)
 PARAMETER, YIELD = "builtin.parameter", "cf.yield"

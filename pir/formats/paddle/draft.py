@@ -8,10 +8,10 @@ from typing import Any, cast
 
 import numpy as np
 
+from pir.compose import random
 from pir.dialects.bits import EntropyOp
-from pir.dialects.builder import Builder
-from pir.dialects.value import Value
-from pir.formats.compose import random
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.formats.paddle.document import Document
 from pir.formats.paddle.variables import Variables
 

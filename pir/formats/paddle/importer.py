@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from pir.dialects.graph import set_hint
+from pir.dialects.building.graph import set_hint
+from pir.dialects.building.value import Value
 from pir.dialects.types import ArrayType, TensorType, Type, join
-from pir.dialects.value import Value
 from pir.errors import LoadError
 from pir.formats.paddle.document import PARAMETER, YIELD, Block, Op, walk
 from pir.formats.paddle.draft import Draft

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from pir.dialects.builder import Builder
-from pir.dialects.value import Value
+from pir.compose import activations
+from pir.compose.sizes import per_channel
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.errors import LoadError
-from pir.formats.compose import activations
-from pir.formats.compose.sizes import per_channel
 from pir.formats.paddle.rules import Node, rule
 
 _PLAIN: dict[str, Callable[[Builder, Value], Value]] = {

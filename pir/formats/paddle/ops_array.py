@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from pir.compose.sizes import for_range, require
+from pir.dialects.building.value import Value
 from pir.dialects.types import I32, ArrayType
-from pir.dialects.value import Value
-from pir.formats.compose.sizes import for_range, require
 from pir.formats.paddle.rules import Items, Node, Size, rule
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from pir.compose.sizes import require
+from pir.dialects.building.value import Value
 from pir.dialects.types import F32
-from pir.dialects.value import Value
 from pir.errors import LoadError
-from pir.formats.compose.sizes import require
 from pir.formats.paddle.rules import Floats, Ints, Node, one_of, rule
 
 _SAME_RATIO = 1e-6

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from pir.base.dtypes import kind_of
+from pir.compose.sizes import at_least, require
+from pir.dialects.building.value import Value
 from pir.dialects.types import F32, F64, I64, DType
-from pir.dialects.value import Value
-from pir.dtypes import kind_of
-from pir.formats.compose.sizes import at_least, require
 from pir.formats.paddle.rules import Floats, Ints, Node, Scalar, Size, Sizes, Unused, rule
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from pir.dialects.builder import Builder
+from pir.compose.selection import suppress
+from pir.compose.sizes import at_least, for_range
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.types import I32, I64
-from pir.dialects.value import Value
 from pir.errors import LoadError
-from pir.formats.compose.selection import suppress
-from pir.formats.compose.sizes import at_least, for_range
 from pir.formats.paddle.rules import Node, Size, Unused, rule
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from pir.base.dtypes import kind_of
+from pir.compose import indexing
+from pir.compose.sizes import pick, require
+from pir.dialects.building.value import Value
 from pir.dialects.reduce import extreme
 from pir.dialects.types import I64
-from pir.dialects.value import Value
-from pir.dtypes import kind_of
-from pir.formats.compose import indexing
-from pir.formats.compose.sizes import pick, require
 from pir.formats.paddle.ops_shape import broadcast_tensors
 from pir.formats.paddle.rules import Floats, Ints, Node, Number, Sizes, Vector, one_of, rule
 

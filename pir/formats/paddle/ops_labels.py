@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from pir.compose import indexing
+from pir.compose.sizes import at_least, for_range, require
+from pir.dialects.building.value import Value
 from pir.dialects.types import I64
-from pir.dialects.value import Value
 from pir.errors import LoadError
-from pir.formats.compose import indexing
-from pir.formats.compose.sizes import at_least, for_range, require
 from pir.formats.paddle.rules import Node, one_of, rule
 
 # Paddle's CPU kernel keeps a loss finite: these are how far a logit can trail the largest, and its logarithm of 0.

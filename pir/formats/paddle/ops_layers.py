@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from pir.dialects.value import Value
+from pir.compose import layout, norms, recurrent
+from pir.dialects.building.value import Value
 from pir.errors import LoadError
-from pir.formats.compose import layout, norms, recurrent
 from pir.formats.paddle.channels import channels_back, channels_first
 from pir.formats.paddle.rules import Node, Scalar, Unused, Vector, one_of, rule
 

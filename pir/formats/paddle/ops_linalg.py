@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from pir.dialects.value import Value
-from pir.formats.compose import layout, linalg
-from pir.formats.compose.inversion import invert
-from pir.formats.compose.sizes import at_least, at_most
+from pir.compose import layout, linalg
+from pir.compose.inversion import invert
+from pir.compose.sizes import at_least, at_most
+from pir.dialects.building.value import Value
 from pir.formats.paddle.rules import Node, Vector, rule
 
 

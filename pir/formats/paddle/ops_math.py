@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from pir.base.dtypes import kind_of
 from pir.dialects import elementwise
 from pir.dialects.base import OPS
-from pir.dialects.builder import Builder
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.types import I32, DType
-from pir.dialects.value import Value
-from pir.dtypes import kind_of
 from pir.formats.paddle.rules import Node, Scalar, Vector, rule
 
 _CORE_FLOAT_OPS = "exp expm1 log log1p sqrt erf tanh sigmoid sin cos tan asin acos atan sinh cosh asinh acosh atanh"

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
+from pir.compose import indexing, selection
+from pir.compose.searching import search_sorted
+from pir.compose.sizes import at_least, move_axis
+from pir.dialects.building.value import Value
 from pir.dialects.elementwise import DivOp
 from pir.dialects.types import I32, I64, DType
-from pir.dialects.value import Value
-from pir.formats.compose import indexing, selection
-from pir.formats.compose.searching import search_sorted
-from pir.formats.compose.sizes import at_least, move_axis
 from pir.formats.paddle.ops_reduce import reduced_axes
 from pir.formats.paddle.rules import Ints, Node, Numbers, Size, one_of, rule
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from pir.dialects.building.value import Value
 from pir.dialects.types import ArrayType, TensorType
-from pir.dialects.value import Value
 from pir.errors import LoadError
 from pir.formats.paddle.document import PARAMETER
 from pir.formats.paddle.rules import Node, Unused, Vector, rule

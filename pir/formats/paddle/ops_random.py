@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from pir.base.dtypes import kind_of
+from pir.compose import indexing, random
+from pir.compose.searching import search_sorted
+from pir.compose.sizes import require
+from pir.dialects.building.value import Value
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import F32, F64, I64, DType
-from pir.dialects.value import Value
-from pir.dtypes import kind_of
 from pir.errors import LoadError
-from pir.formats.compose import indexing, random
-from pir.formats.compose.searching import search_sorted
-from pir.formats.compose.sizes import require
 from pir.formats.paddle.rules import Node, Scalar, Size, Sizes, rule
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
+from pir.compose import indexing, norms, reductions
+from pir.compose.sizes import positions
+from pir.dialects.building.value import Value
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import I64, DType
-from pir.dialects.value import Value
-from pir.formats.compose import indexing, norms, reductions
-from pir.formats.compose.sizes import positions
 from pir.formats.paddle.rules import Ints, Node, Number, Numbers, rule
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from pir.compose import layout, resize, sampling
+from pir.compose.sizes import along, at_least
+from pir.dialects.building.value import Value
 from pir.dialects.types import F32, F64, I64
-from pir.dialects.value import Value
 from pir.errors import LoadError
-from pir.formats.compose import layout, resize, sampling
-from pir.formats.compose.sizes import along, at_least
 from pir.formats.paddle.channels import channels_back, channels_first
 from pir.formats.paddle.rules import Floats, Node, Sizes, one_of, rule
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 
+from pir.compose import layout
+from pir.compose.sizes import along, at_least, at_most, flip, is_number, pick, require
+from pir.dialects.building.value import Value
 from pir.dialects.types import I32, I64, ArrayType
-from pir.dialects.value import Value
 from pir.errors import LoadError
-from pir.formats.compose import layout
-from pir.formats.compose.sizes import along, at_least, at_most, flip, is_number, pick, require
 from pir.formats.paddle.rules import Ints, Node, Number, Numbers, Scalar, Size, Sizes, Vector, one_of, rule
 from pir.formats.paddle.variables import Item
 

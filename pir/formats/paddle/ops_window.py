@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 
+from pir.base.dtypes import finfo, kind_of
+from pir.compose import windows
+from pir.compose.deformation import deformed_conv
+from pir.compose.sizes import along, require
+from pir.compose.windows import Window
+from pir.dialects.building.value import Value
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import I32
-from pir.dialects.value import Value
-from pir.dtypes import finfo, kind_of
 from pir.errors import LoadError
-from pir.formats.compose import windows
-from pir.formats.compose.deformation import deformed_conv
-from pir.formats.compose.sizes import along, require
-from pir.formats.compose.windows import Window
 from pir.formats.paddle.channels import channels_back, channels_first
 from pir.formats.paddle.rules import Ints, Node, Numbers, Sizes, one_of, rule
 

@@ -10,8 +10,8 @@ from typing import BinaryIO
 
 import numpy as np
 
+from pir.base.files import check_readable, reading
 from pir.errors import LoadError, PirError, Place
-from pir.files import check_readable, reading
 from pir.formats.paddle.document import PARAMETER, Declared, Document, walk
 
 _ELEMENTS = {

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from pir.base.files import reading
 from pir.errors import LoadError, Place
-from pir.files import reading
 
 _LEGACY = (
     "this is a .pdmodel file, Paddle's format before 3.0, which pir does not read. Export the model again with "

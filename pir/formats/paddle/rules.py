@@ -19,10 +19,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pir.dialects.builder import Builder
+from pir.base.dtypes import is_half, named
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.types import F32, ArrayType, DType
-from pir.dialects.value import Value
-from pir.dtypes import is_half, named
 from pir.errors import LoadError
 from pir.formats.paddle.document import Declared, Op, dtype_named
 from pir.formats.paddle.draft import Draft

@@ -10,9 +10,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from pir.dialects.builder import Builder
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.types import ArrayType
-from pir.dialects.value import Value
 from pir.errors import LoadError
 from pir.formats.paddle.document import PARAMETER, Document, Op, walk
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import codecs
 import json
 
+from pir.base.files import check_contents
 from pir.errors import LoadError, Place
-from pir.files import check_contents
 
 
 def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from pir.base.dtypes import kind_of
 from pir.dialects.types import DType, TensorType
-from pir.dtypes import kind_of
 from pir.errors import LoadError
 from pir.formats.text.scanner import Bits
 

@@ -10,11 +10,12 @@ from typing import Any, cast
 import numpy as np
 from xdsl.ir import Block, SSAValue
 
+from pir.base.units import format_bytes
 from pir.dialects.array import ArrayAddOp, ArrayOp
 from pir.dialects.base import OPS, Op, TensorOp, arity
+from pir.dialects.building.graph import INLINE_ELEMENTS, set_hint
 from pir.dialects.constant import ConstantOp, WeightOp, looks_anonymous
 from pir.dialects.control import IfOp, ProgramOp, RegionOp, ReturnOp, TerminatorOp, WhileOp, check_dims
-from pir.dialects.graph import INLINE_ELEMENTS, set_hint
 from pir.dialects.index import IndexedOp, ScatterOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.logic import SelectOp
@@ -28,7 +29,6 @@ from pir.formats.text import MAX_CONSTANT_BYTES
 from pir.formats.text.literals import array_of, element_bytes, literal_bytes
 from pir.formats.text.type_scanner import TypeScanner
 from pir.formats.text.weights import read_beside, read_table
-from pir.units import format_bytes
 
 _OP_OR_SKIPPED = re.compile(r'(pir\.)|//[^\n]*|"(?:[^"\\\n]++|\\.)*+"?')
 

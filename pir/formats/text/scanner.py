@@ -9,9 +9,9 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from pir.base.ports import MAX_RANK
 from pir.errors import LoadError, Place
 from pir.formats.text import MAX_LISTED
-from pir.ports import MAX_RANK
 
 T = TypeVar("T")
 

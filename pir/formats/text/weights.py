@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from pir.dialects.constant import WeightOp
-from pir.dialects.saving import weights_file
+from pir.dialects.stored.saving import weights_file
 from pir.dialects.types import TensorType
 from pir.errors import LoadError, Place, suggestion
 from pir.formats.text.literals import array_of
 from pir.formats.text.scanner import Scanner
-from pir.storage import read_weights
+from pir.weights.storage import read_weights
 
 
 def read_table(s: Scanner, wanted: Mapping[str, WeightOp]) -> dict[str, np.ndarray]:

@@ -10,13 +10,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from pir.dialects import index, shape, slicing, subscript
-from pir.dialects.builder import Builder
+from pir.base.dtypes import kind_of
+from pir.compose.sizes import require
+from pir.dialects import index, shape, slicing
+from pir.dialects.building import subscript
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.overrides import CustomGradientOp, IncomingOp, StopGradientOp
-from pir.dialects.value import Value
-from pir.dtypes import kind_of
 from pir.errors import LoadError
-from pir.formats.compose.sizes import require
 from pir.formats.torch.document import Declared
 
 Step = Callable[[Value], Value]

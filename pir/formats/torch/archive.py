@@ -13,10 +13,10 @@ from typing import Any, cast
 
 import numpy as np
 
+from pir.base.files import check_readable, reading
 from pir.errors import LoadError, Place
-from pir.files import check_readable, reading
 from pir.formats.torch.document import Declared, Document, declared, parsing, read_document
-from pir.weights import aligned_empty
+from pir.weights.table import aligned_empty
 
 _CHUNK = 1 << 22
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError, OverflowError)

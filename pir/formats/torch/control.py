@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from pir.dialects.value import Value
+from pir.compose.sizes import for_range, require
+from pir.dialects.building.value import Value
 from pir.errors import LoadError
-from pir.formats.compose.sizes import for_range, require
 from pir.formats.torch.aliases import Tensor, detached
 from pir.formats.torch.document import Graph, Node
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, cast
 
+from pir.compose import random
+from pir.compose.sizes import Size
 from pir.dialects.bits import EntropyOp
-from pir.dialects.builder import Builder
-from pir.dialects.value import Value
-from pir.formats.compose import random
-from pir.formats.compose.sizes import Size
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.formats.torch import symbols
 from pir.formats.torch.aliases import Tensor, Writes
 from pir.formats.torch.document import Symbolic

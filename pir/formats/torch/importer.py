@@ -6,8 +6,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from pir.dialects.graph import set_hint
-from pir.dialects.value import Value
+from pir.dialects.building.graph import set_hint
+from pir.dialects.building.value import Value
 from pir.errors import LoadError
 from pir.formats.torch.aliases import Tensor
 from pir.formats.torch.control import CONTROL

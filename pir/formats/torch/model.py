@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pir.base.ports import Port
 from pir.dialects.program import Module
 from pir.errors import LoadError, Place, UnsupportedError
 from pir.formats.torch import (  # noqa: F401  (each enters its rules)
@@ -33,7 +34,6 @@ from pir.formats.torch.draft import Draft
 from pir.formats.torch.importer import Importer
 from pir.formats.torch.rules import COMPLEX_RULES, RULES, rule_for
 from pir.formats.torch.signature import Signature, port
-from pir.ports import Port
 
 
 def supported_ops() -> dict[str, list[str]]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from pir.dialects.value import Value
-from pir.formats.compose import activations
-from pir.formats.compose.sizes import per_channel
+from pir.compose import activations
+from pir.compose.sizes import per_channel
+from pir.dialects.building.value import Value
 from pir.formats.torch.ops_math import unary
 from pir.formats.torch.rules import Call, Scalar, one_of, rule, scaled
 

@@ -7,11 +7,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pir.compose import floats, layout, linalg
+from pir.compose.sizes import Size, along, is_number, move_axis
+from pir.dialects.building.value import Value
 from pir.dialects.fourier import FourierOp
-from pir.dialects.value import Value
 from pir.errors import LoadError
-from pir.formats.compose import floats, layout, linalg
-from pir.formats.compose.sizes import Size, along, is_number, move_axis
 from pir.formats.torch import ops_create, ops_index, ops_numbers, ops_reduce, ops_shape, ops_view  # noqa: F401  (for their rules)
 from pir.formats.torch.pairs import Complex, part_of
 from pir.formats.torch.rules import COMPLEX_RULES, RULES, Call, Dims, Ints, Rule, Scalar, one_of, rule, scaled

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from pir.base.dtypes import kind_of
+from pir.compose.sizes import Size, at_least
+from pir.dialects.building.value import Value
 from pir.dialects.types import F64, I64
-from pir.dialects.value import Value
-from pir.dtypes import kind_of
-from pir.formats.compose.sizes import Size, at_least
 from pir.formats.torch.rules import Call, Scalar, rule
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from pir.base.dtypes import kind_of
+from pir.compose.indexing import put_along, take_along
+from pir.compose.searching import search_sorted
+from pir.compose.sizes import Size, along
+from pir.dialects.building.value import Value
 from pir.dialects.reduce import extreme
 from pir.dialects.types import BOOL, I64
-from pir.dialects.value import Value
-from pir.dtypes import kind_of
-from pir.formats.compose.indexing import put_along, take_along
-from pir.formats.compose.searching import search_sorted
-from pir.formats.compose.sizes import Size, along
 from pir.formats.torch.aliases import detached
 from pir.formats.torch.rules import Call, Scalar, one_of, rule, scaled
 

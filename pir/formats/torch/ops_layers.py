@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from pir.dialects.value import Value
-from pir.dtypes import finfo
+from pir.base.dtypes import finfo
+from pir.compose import norms, recurrent
+from pir.compose.attention import attention
+from pir.compose.sizes import Size, is_number
+from pir.dialects.building.value import Value
 from pir.errors import LoadError
-from pir.formats.compose import norms, recurrent
-from pir.formats.compose.attention import attention
-from pir.formats.compose.sizes import Size, is_number
 from pir.formats.torch.aliases import detached
 from pir.formats.torch.ops_activation import safe_softmax
 from pir.formats.torch.ops_random import dropped

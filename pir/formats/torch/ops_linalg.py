@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from pir.dialects.value import Value
-from pir.formats.compose import linalg
+from pir.compose import linalg
+from pir.dialects.building.value import Value
 from pir.formats.torch.aliases import detached
 from pir.formats.torch.ops_reduce import p_norm
 from pir.formats.torch.rules import Call, Ints, Scalar, rule, scaled

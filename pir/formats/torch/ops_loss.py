@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from pir.dialects.value import Value
-from pir.dtypes import kind_of
-from pir.formats.compose import activations
-from pir.formats.compose.indexing import take_along
-from pir.formats.compose.sizes import along
+from pir.base.dtypes import kind_of
+from pir.compose import activations
+from pir.compose.indexing import take_along
+from pir.compose.sizes import along
+from pir.dialects.building.value import Value
 from pir.formats.torch.ops_linalg import pairwise_distance
 from pir.formats.torch.ops_math import clamp, x_log_y
 from pir.formats.torch.rules import Call, one_of, rule

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from pir.base.dtypes import finfo, kind_of
+from pir.compose import floats
+from pir.dialects.building.value import Value
 from pir.dialects.elementwise import DivOp
 from pir.dialects.types import BOOL, F64
-from pir.dialects.value import Value
-from pir.dtypes import finfo, kind_of
-from pir.formats.compose import floats
 from pir.formats.torch.rules import Call, Scalar, one_of, rule, scaled
 from pir.numpy.ufuncs import FORMULAS
 

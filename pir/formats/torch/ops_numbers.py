@@ -7,8 +7,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from pir.dialects.value import Value
-from pir.formats.compose.sizes import at_least, at_most, pick
+from pir.compose.sizes import at_least, at_most, pick
+from pir.dialects.building.value import Value
 from pir.formats.torch import layouts
 from pir.formats.torch.document import Declared
 from pir.formats.torch.rules import Call, Scalar, one_of, rule

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from pir.compose import activations, indexing, random
+from pir.compose.searching import search_sorted
+from pir.compose.sizes import Size, is_number
+from pir.dialects.building.value import Value
 from pir.dialects.types import F32, F64, I64
-from pir.dialects.value import Value
-from pir.formats.compose import activations, indexing, random
-from pir.formats.compose.searching import search_sorted
-from pir.formats.compose.sizes import Size, is_number
 from pir.formats.torch.aliases import detached
 from pir.formats.torch.rules import Call, Scalar, rule, view
 

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from pir.compose import floats, indexing, reductions, selection
+from pir.compose.sizes import Size, along, is_number
+from pir.dialects.building.value import Value
 from pir.dialects.types import I64
-from pir.dialects.value import Value
 from pir.errors import UnsupportedError
-from pir.formats.compose import floats, indexing, reductions, selection
-from pir.formats.compose.sizes import Size, along, is_number
 from pir.formats.torch.rules import Call, Dims, Scalar, rule
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from pir.dialects.value import Value
-from pir.formats.compose import layout
-from pir.formats.compose.sizes import Size, at_least, flip, is_number, move_axis
+from pir.compose import layout
+from pir.compose.sizes import Size, at_least, flip, is_number, move_axis
+from pir.dialects.building.value import Value
 from pir.formats.torch.ops_view import at_least_rank, bounds, in_memory, strided_positions
 from pir.formats.torch.rules import Call, Ints, Scalar, one_of, rule, view
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from pir.compose.sizes import Size, along, at_least, at_most, is_number, pick, require
 from pir.dialects.bits import BitCastOp
-from pir.dialects.value import Value
+from pir.dialects.building.value import Value
 from pir.errors import LoadError
-from pir.formats.compose.sizes import Size, along, at_least, at_most, is_number, pick, require
 from pir.formats.torch.aliases import detached
 from pir.formats.torch.layouts import is_dense, is_viewable, memory_order, same_place
 from pir.formats.torch.rules import Call, Dims, Ints, view

@@ -6,14 +6,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from pir.compose import norms, sampling, windows
+from pir.compose.indexing import take_along
+from pir.compose.resize import Method, Target, resize
+from pir.compose.sizes import Size, along, at_least
+from pir.compose.windows import Window
+from pir.dialects.building.value import Value
 from pir.dialects.conv import ConvFiltersOp
 from pir.dialects.types import F32, I64
-from pir.dialects.value import Value
-from pir.formats.compose import norms, sampling, windows
-from pir.formats.compose.indexing import take_along
-from pir.formats.compose.resize import Method, Target, resize
-from pir.formats.compose.sizes import Size, along, at_least
-from pir.formats.compose.windows import Window
 from pir.formats.torch.rules import Call, Ints, one_of, rule, spread
 
 Maybe = Value | None

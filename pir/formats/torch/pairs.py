@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from pir.base.dtypes import kind_of
+from pir.dialects.building.value import Value
 from pir.dialects.types import DType
-from pir.dialects.value import Value
-from pir.dtypes import kind_of
 
 
 @dataclass(frozen=True)

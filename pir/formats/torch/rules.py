@@ -18,11 +18,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from pir.dialects.builder import Builder
+from pir.base.dtypes import is_half, kind_of
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import F32, DType
-from pir.dialects.value import Value
-from pir.dtypes import is_half, kind_of
 from pir.errors import LoadError
 from pir.formats.torch.aliases import Tensor
 from pir.formats.torch.document import Declared, Node, dtype_named

@@ -8,17 +8,17 @@ from typing import Any, cast
 
 import numpy as np
 
+from pir.base.ports import Port
+from pir.compose.sizes import Size
+from pir.dialects.building.value import Value
 from pir.dialects.constant import WeightOp
 from pir.dialects.types import TensorType, as_dtype
-from pir.dialects.value import Value
 from pir.errors import LoadError
-from pir.formats.compose.sizes import Size
 from pir.formats.torch import symbols
 from pir.formats.torch.aliases import Tensor
 from pir.formats.torch.document import Document, Name, Spec, Symbolic
 from pir.formats.torch.draft import Draft
 from pir.formats.torch.rules import Absent, Number
-from pir.ports import Port
 
 _STORED = ("parameter", "buffer", "tensor_constant")
 _NUMBERS = {"int": "int64", "float": "float64", "bool": "bool"}

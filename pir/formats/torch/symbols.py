@@ -9,10 +9,10 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pir.dialects.builder import Builder
-from pir.dialects.value import Value
+from pir.compose.sizes import Size, at_least, at_most
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
 from pir.errors import LoadError
-from pir.formats.compose.sizes import Size, at_least, at_most
 from pir.formats.torch.document import Symbolic
 
 _LONGEST = 2000

@@ -1,0 +1,1 @@
+"""Adding ops to a program, with NumPy's spelling."""

@@ -1,0 +1,114 @@
+"""NumPy's subscripts, as ops: `x[key]`, and `x` with `x[key]` replaced."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pir.base.dtypes import kind_of
+from pir.dialects.building.value import Value
+
+if TYPE_CHECKING:
+    from pir.dialects.building.builder import Builder
+
+
+def _entries(b: Builder, x: Value, key: Any) -> list[Any]:
+    """One entry per axis of `x`, a slice or an integer value, with None kept where it adds an axis."""
+    entries: list[Any] = []
+    for entry in key if isinstance(key, tuple) else (key,):
+        if entry is None or entry is ... or isinstance(entry, slice):
+            entries.append(entry)
+            continue
+        index = b.value(entry, np.int64 if isinstance(entry, list) and not entry else None)
+        if kind_of(index.dtype) == "f" or (index.dtype.kind == "b" and not index.rank):
+            raise b.error(f"a {index.type} cannot be an index")
+        entries += [index] * (index.rank if index.dtype.kind == "b" else 1)
+    spare = x.rank - sum(entry is not None and entry is not ... for entry in entries)
+    dots = [i for i, entry in enumerate(entries) if entry is ...]
+    if spare < 0 or len(dots) > 1:
+        raise b.error(f"too many indices for a {x.type}")
+    at = dots[0] if dots else len(entries)
+    entries = entries[:at] + [slice(None)] * spare + entries[at + 1 :]
+    for i, mask in enumerate(entries):
+        if isinstance(mask, Value) and mask.dtype.kind == "b":
+            axis = sum(entry is not None for entry in entries[:i])
+            entries[i : i + mask.rank] = b.nonzero(_fitting(b, mask, x, axis))
+    return entries
+
+
+def _fitting(b: Builder, mask: Value, x: Value, first: int) -> Value:
+    """`mask`, checked to have the shape of the axes of `x` from `first` on."""
+    message = f"a mask must have the shape of the axes that it covers, from axis {first} of a {x.type}"
+    for own, size in zip(b.dims(mask), b.dims(x)[first:], strict=False):
+        if isinstance(same := own == size, Value):
+            mask = b.check(mask, same, message)
+        elif not same:
+            raise b.error(f"{message}, but is a {mask.type}")
+    return mask
+
+
+def _is_whole(entry: Any) -> bool:
+    return isinstance(entry, slice) and entry.start is None and entry.stop is None and entry.step is None
+
+
+def _slices(entries: list[Any]) -> dict[int, slice]:
+    return {axis: entry for axis, entry in enumerate(entries) if isinstance(entry, slice) and not _is_whole(entry)}
+
+
+def _gathering_order(entries: list[Any]) -> list[int] | None:
+    """An order of the axes with the indexed ones first, where NumPy puts them if tensors of indices stand apart."""
+    axes = [axis for axis, entry in enumerate(entries) if isinstance(entry, Value)]
+    if not any(entries[axis].rank for axis in axes) or axes[-1] - axes[0] < len(axes):
+        return None
+    return [*axes, *(axis for axis in range(len(entries)) if axis not in axes)]
+
+
+def _with_new_axes(b: Builder, x: Value, key: Any) -> tuple[Value, list[Any], list[int]]:
+    entries = _entries(b, x, key)
+    added = [axis for axis, entry in enumerate(entries) if entry is None]
+    return b.unsqueeze(x, added) if added else x, [slice(None) if e is None else e for e in entries], added
+
+
+def read(b: Builder, x: Value, key: Any) -> Value:
+    x, entries, _ = _with_new_axes(b, x, key)
+    if order := _gathering_order(entries):
+        x, entries = b.transpose(x, order), [entries[axis] for axis in order]
+    x = b.slice(x, _slices(entries))
+    if any(isinstance(entry, Value) and entry.rank for entry in entries):
+        axes = [axis for axis, entry in enumerate(entries) if isinstance(entry, Value)]
+        return b.gather(x, [entries[axis] for axis in axes], axes[0])
+    for axis in reversed(range(len(entries))):
+        if isinstance(entries[axis], Value):
+            x = b.index(x, entries[axis], axis)
+    return x
+
+
+def write(b: Builder, x: Value, key: Any, update: Any) -> Value:
+    update = b.value(update, x.dtype).astype(x.dtype)
+    x, entries, added = _with_new_axes(b, x, key)
+    if order := _gathering_order(entries):
+        moved = _write(b, b.transpose(x, order), [entries[axis] for axis in order], update)
+        result = b.transpose(moved, [order.index(axis) for axis in range(x.rank)])
+    else:
+        result = _write(b, x, entries, update)
+    return b.squeeze(result, added) if added else result
+
+
+def _write(b: Builder, x: Value, entries: list[Any], update: Value) -> Value:
+    slices, indices = _slices(entries), [entry for entry in entries if isinstance(entry, Value)]
+    if not indices:
+        return b.set_slice(x, slices, update)
+    axes = [axis for axis, entry in enumerate(entries) if isinstance(entry, Value)]
+    if any(index.rank for index in indices) or (not slices and axes[-1] - axes[0] < len(axes)):
+        part = b.scatter(b.slice(x, slices), indices, update, axes[0])
+        return b.set_slice(x, slices, part) if slices else part
+    # Scalars among slices become slices of one element, so that only the addressed part is written.
+    for axis in axes:
+        size, index = b.dim(x, axis), b.size_value(entries[axis])
+        index = b.check(index, (index >= -size) & (index < size), f"an index is out of range for axis {axis}")
+        start = b.where(index < 0, index + size, index)
+        slices[axis] = slice(start, start + 1)
+    missing = x.rank - len(axes) - update.rank
+    update = b.unsqueeze(update, range(missing)) if missing > 0 else update
+    return b.set_slice(x, slices, b.unsqueeze(update, axes))

@@ -1,0 +1,1 @@
+"""Programs as they are saved and pickled."""

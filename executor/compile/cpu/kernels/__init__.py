@@ -1,0 +1,1 @@
+"""The kernels of all other ops, and the loops that they share."""

@@ -1,0 +1,137 @@
+"""What both attention kernels are given, and the arithmetic that they share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from pir.dialects.types import BOOL, F32, DType
+from pir.executor.compile.cpu.kernels import functions
+from pir.executor.compile.cpu.kernels.functions import Real
+from pir.executor.compile.cpu.kernels.loops import Stream
+from pir.executor.compile.cpu.kernels.scalar import Lanes
+from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Val
+from pir.executor.compile.cpu.region.emitter import Emitter
+from pir.executor.runtime.layout import Header
+
+NEGLIGIBLE = {4: -64.0, 8: -746.0}
+"""By item size: a score that is further below the largest has a weight of 0."""
+_POWER_OF_TWO = (1, 0.693146978, 0.240222421, 0.0555073374, 0.00967151264, 0.00132647291)
+"""`2 ** r` from -1/2 to 1/2, within 1e-7."""
+
+
+class Problem(NamedTuple):
+    """Each stream has strides for the batch, the head and the position; all but the bounds have one more."""
+
+    q: Stream
+    k: Stream
+    v: Stream
+    out: Stream
+    first: Stream
+    end: Stream
+    mask: Stream | None
+    scale: Val
+    batch: Int
+    groups: Int
+    share: Int
+    """The heads in a group."""
+    queries: Int
+    keys: Int
+    size: Int
+    value_size: Int
+    softcap: float
+    fill: float
+    guard: str
+
+    @property
+    def dtype(self) -> DType:
+        """That of the arithmetic."""
+        return self.scale.dtype
+
+    def general(self, f: Function) -> Problem:
+        """With the counts and the outer strides as arguments, so that one kernel serves many shapes."""
+        changes: dict[str, Any] = {name: x.general(3) for name, x in self._asdict().items() if isinstance(x, Stream)}
+        changes |= {name: f.value(getattr(self, name)) for name in ("batch", "groups", "queries", "keys")}
+        return self._replace(**changes)
+
+    def bounds(self, f: Function, index: Sequence[Int]) -> tuple[Int, Int]:
+        """The keys that one query sees, as a range within those that there are."""
+        first = f.min(f.max(self.first.moved(index).load(), 0), self.keys)
+        return first, f.min(f.max(self.end.moved(index).load(), first), self.keys)
+
+    def capped(self, scores: Real) -> Real:
+        return functions.tanh(scores / self.softcap) * self.softcap if self.softcap else scores
+
+    def masked(self, scores: Real, bias: Real) -> Real:
+        """A key that a bool mask hides gets the fill, whatever its score."""
+        assert self.mask
+        return scores.unless(bias < 0, self.fill) if self.mask.dtype == BOOL else scores + bias
+
+    def normaliser(self, total: Real) -> Callable[[Real], Real]:
+        """What turns a weighted sum of values into the result, given the sum of the weights."""
+        inverse, sound = 1 / total, total > 0
+        if self.guard == "empty":
+            inverse = inverse.unless(total.equals(0), 0)
+        return lambda x: x.like(0).unless(sound, x * inverse) if self.guard == "nan" else x * inverse
+
+
+class Vectors:
+    """Arithmetic on vectors of one float type and width."""
+
+    def __init__(self, f: Function, dtype: DType, lanes: int) -> None:
+        self.f, self.dtype, self.lanes, self.s = f, dtype, lanes, Lanes(f, lanes)
+
+    def __call__(self, x: Val | float) -> Real:
+        """Any number or vector, in this type and width. A bool is an element of a mask: 0 if it is true, or -inf."""
+        if not isinstance(x, Val):
+            return Real(self.s, self.s.constant(x, self.dtype))
+        if x.dtype == BOOL:
+            return self(-math.inf).unless(Real(self.s, self.f.splat(x, self.lanes)), 0)
+        return Real(self.s, self.f.splat(Lanes(self.f, x.lanes).cast(x, self.dtype), self.lanes))
+
+    def at(self, pointer: Val, i: Int) -> Val:
+        return pointer.at(i, self.dtype.itemsize)
+
+    def load(self, pointer: Val, i: Int = 0) -> Real:
+        return self(self.f.load(self.at(pointer, i), self.dtype, self.lanes))
+
+    def repeated(self, pointer: Val, i: Int = 0) -> Real:
+        return self(self.f.load(self.at(pointer, i), self.dtype))
+
+    def store(self, pointer: Val, i: Int, x: Real) -> None:
+        self.f.store(self.at(pointer, i), x.value)
+
+    def across(self, primitive: str, x: Real) -> Val:
+        return self.s.across(primitive, x.value)
+
+    def transposed(self, rows: Sequence[Real]) -> list[Real]:
+        return [*map(self, self.s.transposed([row.value for row in rows]))]
+
+
+def larger(top: Real, x: Real) -> Real:
+    """One instruction, which passes over a NaN in `x`. The weight of that score is NaN all the same."""
+    return top.unless(x > top, x)
+
+
+def finite_top(top: Real) -> Real:
+    """What to subtract from scores whose largest is `top`, so that hidden keys get 0 even if all are hidden."""
+    return top.unless(top.equals(-math.inf), 0)
+
+
+def weight(x: Real) -> Real:
+    """`exp(x)` where `x` is not positive, in half the instructions of the general one, and never subnormal."""
+    if x.value.dtype != F32:
+        return functions.exp(x)
+    magic = 1.5 * 2**23 + x.bias  # adding it rounds to an integer, and leaves the exponent of its power in the low bits
+    shifted = x.times_plus(1 / math.log(2), magic)
+    rest = x.times_plus(1 / math.log(2), x.like(magic) - shifted)
+    power = rest.polynomial(_POWER_OF_TWO) * x.from_bits(shifted.bits() << x.fraction_bits)
+    return power.unless(x < NEGLIGIBLE[4], 0)
+
+
+def scratch(e: Emitter, nbytes: Int) -> Val:
+    """The block that products use too."""
+    header = e.f.call("pir_scratch", PTR, e.context, nbytes)
+    e.fail_if(header == 0)
+    return header.pointer(Header.DATA)

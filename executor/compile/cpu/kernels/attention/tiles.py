@@ -1,0 +1,372 @@
+"""Attention for many queries.
+
+A task takes a tile of queries, one in each lane of a few vectors, through the keys block by block. So a softmax never
+sums across lanes, and the keys and values are read one element at a time, where they lie, whatever their strides and
+sizes. A running maximum and sum for each query stand in for the scores of the blocks that are done.
+
+The rows of a tile are the heads of one group at a few positions, which share their keys. In scratch everything is
+transposed: a *line* has one number for each row.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from pir.dialects.types import BOOL, I32, I64, DType
+from pir.executor.compile.cpu.kernels.attention.problem import (
+    NEGLIGIBLE,
+    Problem,
+    Vectors,
+    finite_top,
+    larger,
+    scratch,
+    weight,
+)
+from pir.executor.compile.cpu.kernels.functions import Real
+from pir.executor.compile.cpu.kernels.loops import Stream, ceil_div, span, unravel
+from pir.executor.compile.cpu.kernels.scalar import Lanes
+from pir.executor.compile.cpu.kernels.scratch import routine
+from pir.executor.compile.cpu.llvm.code import Function, Int, Val
+from pir.executor.compile.cpu.region.emitter import Emitter
+from pir.executor.compile.cpu.support.team import threads_for
+from pir.executor.runtime.cpu.host import host, vector_bytes, vector_registers
+from pir.executor.runtime.layout import WORD
+
+BLOCK_KEYS = 64
+
+
+def _register_tile() -> tuple[int, int]:
+    """The lines of sums that stay in registers, and the vectors in a line. Without FMA a product needs a register too."""
+    return (8, 3) if vector_registers() == 32 else (4, 3) if "fma" in host().features else (4, 2)
+
+
+def _vectors(f: Function, dtype: DType) -> tuple[Vectors, int]:
+    """The widest vectors, and the elements in a line."""
+    lanes = vector_bytes() // dtype.itemsize
+    return Vectors(f, dtype, lanes), lanes * _register_tile()[1]
+
+
+def _scratch_lines(p: Problem) -> list[Int]:
+    """The lines for the queries, the weighted sums, the scores, the mask, and 16-bit keys or values as float32."""
+    height, (_, pitch) = _register_tile()[0], _vectors(p.scale.f, p.dtype)
+    widened = ceil_div(BLOCK_KEYS * p.scale.f.max(p.size, p.value_size), pitch) if p.k.dtype != p.dtype else 0
+    return [p.size, ceil_div(p.value_size, height) * height, BLOCK_KEYS, BLOCK_KEYS if p.mask else 0, widened]
+
+
+def launch(e: Emitter, p: Problem) -> None:
+    f, (x, pitch) = e.f, _vectors(e.f, p.dtype)
+    tasks = p.batch * p.groups * ceil_div(p.share * p.queries, pitch)
+    cycles = e.product([tasks, p.keys + x.lanes, p.size + p.value_size + 16])
+    seat_bytes = sum(_scratch_lines(p)) * pitch * p.dtype.itemsize
+    memory = scratch(e, e.product([seat_bytes, threads_for(f, e.context, tasks, cycles)]))
+
+    def kernel(f: Function, arguments: Any, first: Val, end: Val, seat: Val) -> None:
+        p, memory, seat_bytes = arguments
+        f.loop(first, end, _Tile(e, f, p, memory.at(seat * seat_bytes, 1)).run)
+
+    general = p.general(f)._replace(share=f.value(p.share), size=f.value(p.size), value_size=f.value(p.value_size))
+    name, block = e.outline("attention in tiles", (general, memory, f.value(seat_bytes)), [I64] * 3, kernel)
+    e.shared.parallel = e.is_due = True
+    f.call("pir_parallel", None, e.context, f.symbol(name), block, tasks, cycles)
+
+
+class _Tile:
+    def __init__(self, e: Emitter, f: Function, p: Problem, memory: Val) -> None:
+        self.e, self.f, self.p = e, f, p
+        self.x, self.pitch = _vectors(f, p.dtype)
+        parts = []
+        for lines in _scratch_lines(p):
+            parts.append(memory)
+            memory = self.x.at(memory, lines * self.pitch)
+        self.queries, self.sums, self.scores, self.bias, self.widened = parts
+        lines = f.alloca(max(1024, 3 * self.pitch * p.dtype.itemsize))
+        self.tops, self.totals, self.factors = (self.x.at(lines, i * self.pitch) for i in range(3))
+        """For each row: its largest score, the sum of its weights, and by how much the last block shrank those before."""
+        self.q_rows, self.out_rows, self.mask_rows, self.firsts, self.ends = (
+            f.alloca(self.pitch * WORD) for _ in range(5)
+        )
+        self.rows: Int = 0
+        """Rounded up to whole vectors. The lanes that are too many repeat the last row."""
+
+    def each_vector(self, body: Callable[[Val], None]) -> None:
+        self.f.loop(0, self.rows, body, step=self.x.lanes)
+
+    def run(self, task: Val) -> None:
+        f, p, x = self.f, self.p, self.x
+        batch, group, tile = unravel(task, [p.batch, p.groups, ceil_div(p.share * p.queries, self.pitch)])
+        low, high, self.last_first, self.first_end = self.locate(batch, group, tile * self.pitch)
+        self.turn_in(self.queries, p.q.data, self.q_rows, p.size, p.q)
+
+        def start(row: Val) -> None:
+            scale = x(p.scale)
+            self.each_line(self.queries, row, p.size, lambda q: q * scale)
+            self.each_line(self.sums, row, _scratch_lines(p)[1], lambda _: x(0))
+            x.store(self.tops, row, x(-math.inf))
+            x.store(self.totals, row, x(0))
+
+        def finish(row: Val) -> None:
+            self.each_line(self.sums, row, p.value_size, p.normaliser(x.load(self.totals, row)))
+
+        self.each_vector(start)
+        keys, values = (stream.moved([batch, group]) for stream in (p.k, p.v))
+        f.loop(low, high, lambda key: self.block(keys, values, key, f.min(BLOCK_KEYS, high - key)), step=BLOCK_KEYS)
+        self.each_vector(finish)
+        arguments = self.sums, p.out.data, self.out_rows, self.rows, p.value_size
+        self.call(_turn_out, [p.out.dtype], *arguments)
+
+    def call(self, body: Callable[..., None], settings: list[Any], *arguments: Int) -> None:
+        """As a function of its own, `body` has all the registers to itself."""
+        settings, dtypes = [self.p.dtype, *settings], [self.f.value(x).dtype for x in arguments]
+        routine(self.e, (body, *settings), dtypes, functools.partial(body, *settings))(self.f, *arguments)
+
+    def each_line(self, lines: Val, row: Val, count: Int, change: Callable[[Real], Real]) -> None:
+        x = self.x
+        self.f.loop(row, count * self.pitch, lambda i: x.store(lines, i, change(x.load(lines, i))), step=self.pitch)
+
+    def locate(self, batch: Int, group: Int, start: Int) -> Any:
+        """Fills the rows' tables. Gives the range of the keys that some row sees, and of those that all see."""
+        f, p = self.f, self.p
+        count = f.min(self.pitch, p.share * p.queries - start)
+        self.rows = (count + self.x.lanes - 1) & -self.x.lanes
+
+        def note(row: Val, state: Any) -> Any:
+            position, head, (low, high, last_first, first_end) = state
+            index = [batch, group * p.share + head, position]
+            for table, stream in ((self.q_rows, p.q), (self.out_rows, p.out), (self.mask_rows, p.mask)):
+                if stream:
+                    table[row] = sum(i * stride for i, stride in zip(index, stream.strides, strict=False))
+            self.firsts[row], self.ends[row] = first, end = p.bounds(f, index)
+            head = head + f.select(row + 1 < count, 1, 0)
+            ranges = f.min(low, first), f.max(high, end), f.max(last_first, first), f.min(first_end, end)
+            return position + f.select(head == p.share, 1, 0), f.select(head == p.share, 0, head), ranges
+
+        return f.loop(0, self.rows, note, (start // p.share, start % p.share, (p.keys, 0, 0, p.keys)))[2]
+
+    def turn_in(self, lines: Val, data: Val, table: Val, count: Int, like: Stream) -> None:
+        self.call(_turn_in, [like.dtype], lines, data, table, self.rows, count, like.strides[3])
+
+    def block(self, keys: Stream, values: Stream, key: Val, count: Int) -> None:
+        f, p = self.f, self.p
+        keys, values = (stream._replace(data=stream.moved([key]).data) for stream in (keys, values))
+        matters, has_bias = self.read_mask(keys, key, count) if p.mask else (True, False)
+        with f.when(matters):
+            keys = self.as_floats(keys, count, p.size)
+            self.multiply(self.scores, self.queries, keys, count, p.size, None)
+            self.each_vector(lambda row: self.weigh(row, key, count, has_bias))
+            values = self.as_floats(values, count, p.value_size).along([1, 0])
+            self.multiply(self.sums, self.scores, values, p.value_size, count, self.factors)
+
+    def as_floats(self, block: Stream, count: Int, size: Int) -> Stream:
+        if block.dtype == self.p.dtype:
+            return block
+        self.call(_widen, [block.dtype], self.widened, block.data, *block.strides, count, size)
+        return Stream(self.widened, self.p.dtype, (size, 1))
+
+    def multiply(self, out: Val, lines: Val, matrix: Stream, count: Int, depth: Int, factors: Val | None) -> None:
+        for vectors in range(1, _register_tile()[1] + 1):
+            with self.f.when(self.rows == vectors * self.x.lanes):
+                arguments = out, lines, matrix.data, *matrix.strides, count, depth
+                self.call(_multiply, [vectors, factors is not None], *arguments, out if factors is None else factors)
+
+    def read_mask(self, keys: Stream, key: Val, count: Int) -> tuple[Int, Int]:
+        """Whether the block can change any row, and whether its mask does anything, which is then in `bias`."""
+        f, p = self.f, self.p
+        assert p.mask
+        mask, one = p.mask, Vectors(f, p.dtype, 1)
+        data = mask.data.at(key * mask.strides[3], mask.dtype.itemsize)
+
+        def extremes(like: Stream, data: Val, table: Val | None, step: Int, lines: Int, length: Int) -> list[Real]:
+            found, arguments = f.alloca(2 * WORD), (data, step if table is None else table, like.strides[-1])
+            self.call(_extremes, [like.dtype, table is not None], found, *arguments, lines, length)
+            return [one.load(found, i) for i in range(2)]
+
+        low, high = extremes(mask, data, self.mask_rows, 0, self.rows, count)
+        least = extremes(Stream(self.tops, p.dtype, (1,)), self.tops, None, 0, 1, self.rows)[0]
+
+        def is_negligible(most: Real) -> Int:
+            return (most - least < NEGLIGIBLE[p.dtype.itemsize]).value
+
+        def despite_the_scores() -> Int:
+            """No product is larger than its terms allow. The factor of 2 is for rounding."""
+            bound = one(Lanes(f).cast(f.value(2 * p.size), p.dtype))
+            for lowest, highest in (
+                extremes(keys, keys.data, None, keys.strides[0], count, p.size),
+                extremes(Stream(self.queries, p.dtype, (1,)), self.queries, None, self.pitch, p.size, self.rows),
+            ):
+                bound = bound * larger(highest, lowest * -1)
+            return is_negligible(high + bound)
+
+        hidden = high.equals(-math.inf).value
+        if mask.dtype != BOOL:
+            hidden = f.branch((hidden == 0) & is_negligible(high), despite_the_scores, lambda: hidden)
+        elif p.fill != -math.inf:
+            hidden = hidden & is_negligible(one(p.fill))
+        matters = hidden == 0
+        has_bias = (low.equals(0).value & high.equals(0).value) == 0
+        with f.when(matters & has_bias):
+            self.turn_in(self.bias, data, self.mask_rows, count, mask)
+        return matters, has_bias
+
+    def weigh(self, row: Val, key: Val, count: Int, has_bias: Int) -> None:
+        """Turns the scores of one vector of rows into weights."""
+        f, p, x = self.f, self.p, self.x
+        scores, pitch = x.at(self.scores, row), self.pitch
+
+        def adjust(change: Callable[[Val, Real], Real]) -> None:
+            f.loop(0, count, lambda j: x.store(scores, j * pitch, change(j, x.load(scores, j * pitch))))
+
+        if p.softcap:
+            adjust(lambda _, score: p.capped(score))
+        if p.mask:
+            with f.when(has_bias):
+                adjust(lambda j, score: p.masked(score, x.load(self.bias, j * pitch + row)))
+        with f.when((key < self.last_first) | (key + count > self.first_end)):
+            first, end = (self.within_block(table, row, key) for table in (self.firsts, self.ends))
+
+            def bounded(j: Val, score: Real) -> Real:
+                here = f.splat(f.convert("trunc", f.value(j), I32), x.lanes)
+                return score.unless(Real(x.s, (here < first) | (here >= end)), -math.inf)
+
+            adjust(bounded)
+
+        def raise_tops(j: Int, many: int, tops: Any) -> Any:
+            return [larger(x(top), x.load(scores, (j + i) * pitch)).value for i, top in enumerate(tops)]
+
+        before = x.load(self.tops, row)
+        many, last = span(f, 0, count, [4, 1], raise_tops, [[before.value] * 4, [before.value]])
+        x.store(self.tops, row, top := functools.reduce(larger, map(x, (*many, *last))))
+        top = finite_top(top)
+
+        def raise_to_power(j: Int, many: int, total: Val) -> Val:
+            for i in range(many):
+                x.store(scores, (j + i) * pitch, power := weight(x.load(scores, (j + i) * pitch) - top))
+                total = (x(total) + power).value
+            return total
+
+        x.store(self.factors, row, factor := weight(before - top))
+        most, rest = span(f, 0, count, [2, 1], raise_to_power, [x(0).value] * 2)
+        x.store(self.totals, row, x.load(self.totals, row).times_plus(factor, x(most) + x(rest)))
+
+    def within_block(self, table: Val, row: Val, key: Val) -> Val:
+        f, s = self.f, self.x.s
+        bound = f.load(table.at(row), I64, s.lanes) - f.splat(f.value(key), s.lanes)
+        return s.cast(s.op("min", s.op("max", bound, s.constant(0, I64)), s.constant(BLOCK_KEYS, I64)), I32)
+
+
+def _multiply(dtype: DType, vectors: int, adds: bool, f: Function, *arguments: Val) -> None:
+    """Line `i` of `out` becomes the sum of `matrix[i, k]` times line `k`, plus what it was times `factors` if it `adds`.
+
+    `out` has room for whole register tiles, whose extra lines repeat the last.
+    """
+    out, lines, matrix, down, across, count, depth, factors = arguments
+    (x, pitch), height = _vectors(f, dtype), _register_tile()[0]
+    columns = [vector * x.lanes for vector in range(vectors)]
+
+    def tile(first: Val) -> None:
+        starts = [x.at(matrix, f.min(first + i, count - 1) * down) for i in range(height)]
+
+        def term(k: Val, state: Any) -> Any:
+            totals, offset = state
+            line = [x.load(x.at(lines, k), column) for column in columns]
+            numbers = (x.repeated(start, offset) for start in starts)
+            return [
+                [number.times_plus(y, x(total)).value for y, total in zip(line, row, strict=True)]
+                for number, row in zip(numbers, totals, strict=True)
+            ], offset + across
+
+        totals, _ = f.loop(0, depth * pitch, term, ([[x(0).value] * vectors] * height, 0), pitch)
+        target = x.at(out, first * pitch)
+        for vector, column in enumerate(columns):
+            factor = x.load(factors, column) if adds else None
+            for i, row in enumerate(totals):
+                total, place = x(row[vector]), i * pitch + column
+                x.store(target, place, x.load(target, place).times_plus(factor, total) if adds else total)
+
+    f.loop(0, count, tile, step=height)
+
+
+def _turn_in(dtype: DType, stored: DType, f: Function, *arguments: Val) -> None:
+    """Makes `count` lines of the rows that start at the offsets in `table`."""
+    lines, data, table, rows, count, stride = arguments
+    (x, pitch), one = _vectors(f, dtype), Vectors(f, dtype, 1)
+    whole = f.select(stride == 1, count & -x.lanes, 0)
+
+    def square(row: Val, i: Val) -> None:
+        starts = (data.at(table[row + lane] + i, stored.itemsize) for lane in range(x.lanes))
+        for lane, line in enumerate(x.transposed([x(f.load(start, stored, x.lanes)) for start in starts])):
+            x.store(x.at(lines, i * pitch + row), lane * pitch, line)
+
+    def element(row: Val, i: Val) -> None:
+        one.store(lines, i * pitch + row, one(f.load(data.at(table[row] + i * stride, stored.itemsize), stored)))
+
+    f.loop(0, rows, lambda row: f.loop(0, whole, lambda i: square(row, i), step=x.lanes), step=x.lanes)
+    f.loop(whole, count, lambda i: f.loop(0, rows, lambda row: element(row, i)))
+
+
+def _turn_out(dtype: DType, stored: DType, f: Function, *arguments: Val) -> None:
+    """The inverse of `_turn_in`, for rows of adjacent elements."""
+    lines, data, table, rows, count = arguments
+    (x, pitch), one = _vectors(f, dtype), Vectors(f, dtype, 1)
+    whole = count & -x.lanes
+
+    def store(row: Int, i: Val, y: Real) -> None:
+        f.store(data.at(table[row] + i, stored.itemsize), y.s.cast(y.value, stored))
+
+    def square(row: Val, i: Val) -> None:
+        corner = x.at(lines, i * pitch + row)
+        for lane, y in enumerate(x.transposed([x.load(corner, lane * pitch) for lane in range(x.lanes)])):
+            store(row + lane, i, y)
+
+    f.loop(0, rows, lambda row: f.loop(0, whole, lambda i: square(row, i), step=x.lanes), step=x.lanes)
+    f.loop(whole, count, lambda i: f.loop(0, rows, lambda row: store(row, i, one.load(lines, i * pitch + row))))
+
+
+def _each_element(f: Function, line: Stream, length: Val, lanes: int, body: Any, states: Any = None) -> Any:
+    """`span` over a line, with vectors only if its elements are adjacent: `body(i, elements, state)`."""
+    whole = f.select(line.strides[0] == 1, length & -lanes, 0)
+    adjacent, (wide, narrow) = line._replace(strides=(1,)), states or [(), ()]
+    wide = f.loop(0, whole, lambda i, state: body(i, adjacent.load(i, lanes), state), wide, lanes)
+    return wide, f.loop(whole, length, lambda i, state: body(i, line.load(i), state), narrow)
+
+
+def _widen(dtype: DType, stored: DType, f: Function, *arguments: Val) -> None:
+    out, data, down, across, count, size = arguments
+
+    def convert(row: Val) -> None:
+        def put(i: Val, elements: Val, state: Any) -> Any:
+            x = Vectors(f, dtype, elements.lanes)
+            x.store(out, row * size + i, x(elements))
+            return state
+
+        _each_element(f, Stream(data, stored, (down, across)).moved([row]), size, _vectors(f, dtype)[0].lanes, put)
+
+    f.loop(0, count, convert)
+
+
+def _extremes(dtype: DType, stored: DType, has_table: bool, f: Function, *arguments: Val) -> None:
+    """Stores the lowest and the highest element of some rows. The highest is NaN if any is.
+
+    `where` is a table of the rows' offsets, or their stride. A row that repeats the one before is passed over.
+    """
+    found, data, where, across, rows, length = arguments
+    x, one = _vectors(f, dtype)[0], Vectors(f, dtype, 1)
+
+    def extend(_: Val, elements: Val, state: Any) -> Any:
+        y = Vectors(f, dtype, elements.lanes)
+        low, number = y(state[0]), y(elements)
+        return low.unless(number < low, number).value, y.s.op("max", state[1], number.value)
+
+    def scan(row: Val, state: Any) -> Any:
+        offset, (before, extremes) = where[row] if has_table else where * row, state
+        line = Stream(data.at(offset, stored.itemsize), stored, (across,))
+        is_new = (row == 0) | (offset != before)
+        return offset, f.branch(
+            is_new, lambda: _each_element(f, line, length, x.lanes, extend, extremes), lambda: extremes
+        )
+
+    _, (wide, narrow) = f.loop(0, rows, scan, (0, [(y(math.inf).value, y(-math.inf).value) for y in (x, one)]))
+    for i, primitive in enumerate(("min", "max")):
+        one.store(found, i, one(one.s.op(primitive, x.s.across(primitive, wide[i]), narrow[i])))

@@ -1,0 +1,186 @@
+"""Kernels for gather and scatter, and for the ops that walk along one axis."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pir.dialects.index import IndexedOp, ScatterOp
+from pir.dialects.reduce import ArgExtremeOp, CumSumOp, wide_dtype
+from pir.dialects.types import I64
+from pir.executor.compile.cpu.kernels.loops import Stream, each_index, merge_loops, nested, span, vector_lanes, widths
+from pir.executor.compile.cpu.kernels.nests import stream_of
+from pir.executor.compile.cpu.kernels.scalar import Lanes
+from pir.executor.compile.cpu.llvm.code import Function, Int, Val
+from pir.executor.compile.cpu.region.emitter import Emitter
+from pir.executor.compile.cpu.region.tensor import Operand, Tensor
+from pir.executor.runtime.layout import WORD
+from pir.weights.table import Panels
+
+MASK_LANES = 32
+"""How many bools `nonzero` passes over at once."""
+
+
+def gather_or_scatter(
+    e: Emitter,
+    op: IndexedOp,
+    axis: int,
+    x: Tensor,
+    picked: Operand,
+    indices: Sequence[Operand],
+    shape: Sequence[Int],
+    panels: Panels | None = None,
+) -> None:
+    """Moves elements between `x[:, ..., i, j, ...]` and `picked`, whose shape is `shape`.
+
+    With `panels`, the rows of `x` are their columns, and its first stride is that within a panel.
+    """
+    f, stop = e.f, axis + len(indices)
+    split = len(shape) - (len(x.shape) - stop)  # the axes before it find a position; those after it are copied
+    lead = [*x.strides[:axis], *[0] * (split - axis)]
+    table, other = Stream(x.data, x.dtype, (*lead, *x.strides[stop:])), stream_of(e, picked, shape)
+    inner = merge_loops(shape, [table.strides, other.strides], range(split, len(shape)))
+    loops = [*range(split), *(loop for _, loop in inner)]
+    table, other = (s.along(loops).general(len(loops) - 1 if inner else -1) for s in (table, other))
+    pointers = [stream_of(e, index, shape[:split]).general(-1) for index in indices]
+    limits = [
+        (f.value(size), f.value(stride)) for size, stride in zip(x.shape[axis:stop], x.strides[axis:stop], strict=True)
+    ]
+    lanes = widths(inner[-1][0], vector_lanes()) if inner else []
+    mode = op.mode if isinstance(op, ScatterOp) else None
+    width, pitch = (panels.width, math.prod(panels.shape[1:])) if panels else (0, 0)
+
+    def kernel(f: Function, arguments: Any, first: Val, end: Val) -> None:
+        table, other, pointers, limits, outer, inner, lanes, report = arguments
+
+        def move(here: Stream, there: Stream, i: Int, width: int) -> None:
+            if mode is None:
+                return there.store(f.splat(here.load(i, width), width), i)
+            update = f.splat(there.load(i, width), width)
+            here.store(update if mode == "set" else Lanes(f, width).op(mode, here.load(i, width), update), i)
+
+        def position(index: list[Int], _: Int) -> None:
+            offset: Int = 0
+            for pointer, (size, stride) in zip(pointers, limits, strict=True):
+                i = Lanes(f).cast(pointer.moved(index).load(), I64)
+                with f.when((i < -size) | (i >= size), rare=True):
+                    report[0], report[1] = i, size
+                    f.leave()
+                i = f.select(i < 0, i + size, i)
+                offset = offset + (i // width * pitch + i % width * stride if panels else i * stride)
+            here, there = table.moved(index), other.moved(index)
+            here = here._replace(data=here.data.at(offset, here.dtype.itemsize))
+
+            def line(at: list[Int], _: Any) -> Any:
+                span(f, 0, inner[-1], lanes, lambda i, width, _: move(here.moved(at), there.moved(at), i, width))
+                return ()
+
+            if inner:
+                nested(f, [(0, size) for size in inner[:-1]], line)
+            else:
+                move(here, there, 0, 1)
+
+        each_index(f, first, end, outer, position)
+
+    report = e.cell("bad index", 2 * WORD)
+    report[1] = -1
+    outer = [f.value(size) for size in shape[:split]]
+    arguments = table, other, pointers, limits, outer, [f.value(size) for size, _ in inner], lanes, report
+    cycles = math.prod(outer) * (8 + math.prod([size for size, _ in inner]) // 2)
+    tasks = math.prod(outer)
+    tasks = e.unless_empty(shape, tasks, f.min(tasks, math.prod(outer[axis:])))  # the indices are still checked
+    e.launch(
+        ("indexed", mode, width, pitch), arguments, kernel, tasks, cycles, parallel=not mode
+    )  # updates may collide
+    e.fail_if(report[1] >= 0, "index {} is out of range for an axis of size {}", [report[0], report[1]])
+
+
+def along_axis(e: Emitter, op: ArgExtremeOp | CumSumOp, x: Tensor, out: Tensor) -> None:
+    rank, scans = len(x.shape), isinstance(op, CumSumOp)
+    order = [*(axis for axis in range(rank) if axis != op.axis), op.axis]
+    source = Stream(x.data, x.dtype, x.strides).along(order).general(rank - 1)
+    target = Stream(out.data, out.dtype, out.strides).along(order if scans else range(rank - 1)).general(-1)
+
+    def kernel(f: Function, arguments: Any, first: Val, end: Val) -> None:
+        source, target, (*outer, length) = arguments
+        s = Lanes(f)
+
+        def row(index: list[Int], _: Int) -> None:
+            line, result = source.moved(index), target.moved(index)
+
+            def add(i: Val, total: Val) -> Val:
+                total = s.op("add", total, s.cast(line.load(i), total.dtype))
+                result.store(s.cast(total, x.dtype), i)
+                return total
+
+            def compare(i: Val, best: tuple[Val, Val]) -> Any:
+                assert isinstance(op, ArgExtremeOp)
+                new, old = line.load(i), best[0]
+                wins = s.op(op.BEATS, new, old) | (s.op("ne", new, new) & s.op("eq", old, old))
+                return f.branch(wins, lambda: (f.emit(f"freeze {new}", new.dtype), i), lambda: best)
+
+            if scans:
+                f.loop(0, length, add, s.constant(-0.0, wide_dtype(x.dtype)))
+            else:
+                result.store(f.loop(1, length, compare, (line.load(0), 0))[1])
+
+        each_index(f, first, end, outer, row)
+
+    sizes = [e.f.value(x.shape[axis]) for axis in order]
+    e.launch(
+        op.name, (source, target, sizes), kernel, e.unless_empty(x.shape, math.prod(sizes[:-1])), 2 * e.product(x.shape)
+    )
+
+
+def true_bits(mask: Val) -> Val:
+    """A word with one bit for each lane of `mask`, of which there are fewer than 64."""
+    f = mask.f
+    return f.emit(f"zext i{mask.lanes} {f.raw(f'bitcast {mask} to i{mask.lanes}')} to i64", I64)
+
+
+def each_true(bits: Val, body: Callable[[Val, Any], Any], state: Any) -> Any:
+    """`state = body(lane, state)` for each bit that is set, from the lowest up."""
+
+    def step(current: Any) -> Any:
+        rest, state = current
+        return rest & (rest - 1), body(bits.f.call("llvm.cttz.i64", I64, rest, True), state)
+
+    return bits.f.repeat((bits, state), lambda current: current[0] != 0, step)[1]
+
+
+def nonzero(e: Emitter, mask: Tensor, out: Tensor) -> None:
+    loops = merge_loops(mask.shape, [mask.strides], range(len(mask.shape)))
+    source = Stream(mask.data, mask.dtype, mask.strides).along([axis for _, axis in loops]).general(len(loops) - 1)
+
+    def kernel(f: Function, arguments: Any, first: Val, end: Val) -> None:
+        source, (*outer, length), out, count, found = arguments
+
+        def note(position: Int, at: Val) -> Val:
+            with f.when(at < count):
+                out[at] = position
+            return at + 1
+
+        def row(index: list[Int], number: Int) -> None:
+            def look(i: Int, width: int, _: Any) -> None:
+                bits = true_bits(f.splat(source.moved(index).load(i, width), width))
+                with f.when(bits != 0):
+                    found[0] = each_true(bits, lambda lane, at: note(number * length + i + lane, at), found[0])
+
+            span(f, 0, length, [MASK_LANES, 1], look)
+
+        each_index(f, first, end, outer, row)
+
+    found, total, count = e.cell("found", WORD), e.product(mask.shape), e.f.value(out.shape[0])
+    found[0] = 0
+    sizes = [size for size, _ in loops] or [1]
+    arguments, rows = (source, [*map(e.f.value, sizes)], out.data, count, found), math.prod(sizes[:-1])
+    e.launch("nonzero", arguments, kernel, e.unless_empty(mask.shape, rows), total, parallel=False)
+    e.fail_if(found[0] != count, "the count is {}, but {} elements are true", [count, found[0]])
+
+
+def iota(e: Emitter, out: Tensor) -> None:
+    def kernel(f: Function, data: Val, first: Val, end: Val) -> None:
+        f.loop(first, end, lambda i: data.__setitem__(i, i))
+
+    e.launch("iota", out.data, kernel, out.shape[0], out.shape[0])

@@ -1,0 +1,104 @@
+"""Exact sums of products of bytes, four to a 32-bit lane, with the best instructions that the host has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pir.dialects.quantised import I8
+from pir.dialects.types import I32, DType
+from pir.executor.compile.cpu.llvm.code import Function, Val, element_type, vector_of
+from pir.executor.runtime.cpu.host import host, is_x86
+
+I16 = np.dtype(np.int16)
+Tile = Sequence[Sequence[Val]]
+"""A vector of sums for each row and column."""
+
+
+class Step(NamedTuple):
+    """Four terms of a tile. The functions load them as 32-bit lanes, and are called as late as can be, to spare registers."""
+
+    columns: Callable[[], Sequence[Val]]
+    row: Callable[[int], Val]
+
+
+def add_dots(f: Function, totals: Tile, steps: Sequence[Step], unsigned_columns: bool, top: int = 255) -> Tile:
+    """One side has signed bytes, and the other unsigned ones, of at most `top`."""
+    features = host().features
+    bits = 32 * totals[0][0].lanes
+
+    def over_tile(totals: Tile, step: Step, add: Callable[[Val, Val, Val], Val], half: int | None = None) -> Tile:
+        def prepared(x: Val, unsigned: bool) -> Val:
+            return x if half is None else _every_other_byte(x, half, unsigned)
+
+        columns, new = [prepared(x, unsigned_columns) for x in step.columns()], []
+        for index, row in enumerate(totals):
+            x = prepared(step.row(index), not unsigned_columns)
+            pairs = [(w, x) if unsigned_columns else (x, w) for w in columns]
+            new.append([_in_turn(add(total, *pair)) for total, pair in zip(row, pairs, strict=True)])
+        return new
+
+    def over_steps(totals: Tile, add: Callable[[Val, Val, Val], Val], halves: Sequence[int | None] = (None,)) -> Tile:
+        for step in steps:
+            for half in halves:
+                totals = over_tile(totals, step, add, half)
+        return totals
+
+    def in_x86(name: str, dtype: DType, *operands: Val) -> Val:
+        return f.call(f"llvm.x86.{name}", dtype, *operands, lanes=bits // 8 // dtype.itemsize)
+
+    def pairs(x: Val, y: Val) -> Val:
+        return in_x86("avx512.pmaddw.d.512" if bits == 512 else "avx2.pmadd.wd", I32, x, y)
+
+    if "avx512vnni" in features:
+        return over_steps(totals, lambda t, u, s: in_x86("avx512.vpdpbusd.512", I32, t, _as(u, I8), _as(s, I8)))
+    if "dotprod" in features:
+        return over_steps(totals, lambda t, u, s: _neon(t, u, s, top))
+    if ("avx512bw" if bits == 512 else "avx2") not in features:
+        return over_steps(totals, _plain)
+    if 2 * top * 128 * len(steps) >= 1 << 15:  # the instruction on bytes would saturate
+        return over_steps(totals, lambda t, u, s: t + pairs(u, s), (0, 1))
+    name = "avx512.pmaddubs.w.512" if bits == 512 else "avx2.pmadd.ub.sw"
+    zero, one = (f.constant(n, I16, bits // 16) for n in (0, 1))
+    shorts = over_steps(
+        [[zero] * len(row) for row in totals], lambda t, u, s: t + in_x86(name, I16, _as(u, I8), _as(s, I8))
+    )
+    return [[t + pairs(x, one) for t, x in zip(*rows, strict=True)] for rows in zip(totals, shorts, strict=True)]
+
+
+def _in_turn(x: Val) -> Val:
+    """`x`, computed before what follows. LLVM would else regroup the integer sums, and run out of registers."""
+    return x.f.emit(f'call {x.type} asm sideeffect "", "=v,0"({x})', x.dtype, x.lanes) if is_x86() else x
+
+
+def _as(x: Val, dtype: DType) -> Val:
+    lanes = x.lanes * x.dtype.itemsize // dtype.itemsize
+    return x.f.pure(f"bitcast {x} to {vector_of(element_type(dtype), lanes)}", dtype, lanes)
+
+
+def _byte(x: Val, number: int, unsigned: bool) -> Val:
+    """One byte of each lane, widened to the lane."""
+    top = 8 * x.dtype.itemsize - 8
+    return (x >> 8 * number) & 255 if unsigned else (x << top - 8 * number) >> top
+
+
+def _every_other_byte(x: Val, half: int, unsigned: bool) -> Val:
+    return _byte(_as(x, I16), half, unsigned)
+
+
+def _plain(total: Val, unsigned: Val, signed: Val) -> Val:
+    for number in range(4):
+        total = total + _byte(unsigned, number, True) * _byte(signed, number, False)
+    return total
+
+
+def _neon(total: Val, unsigned: Val, signed: Val, top: int) -> Val:
+    """Its instruction takes two signed operands, so the highest bit, which it reads as -128, is summed apart."""
+
+    def dot(total: Val, x: Val) -> Val:
+        return total.f.call("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, total, x, _as(signed, I8), lanes=4)
+
+    x = _as(unsigned, I8)
+    return dot(total, x) if top < 128 else dot(total, x & 127) - dot(total.f.constant(0, I32, 4), x & -128)

@@ -1,0 +1,283 @@
+"""Matmul and the convolutions, stated as products for `gemm`, with a fused epilogue."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from pir.dialects.conv import ConvolutionOp
+from pir.dialects.shape import broadcast_strides
+from pir.dialects.sizes import is_
+from pir.dialects.types import I64
+from pir.dialects.window import Window
+from pir.executor.compile.cpu.kernels.loops import (
+    Stream,
+    ceil_div,
+    each_index,
+    merge_loops,
+    span,
+    unravel,
+    vector_lanes,
+    widths,
+)
+from pir.executor.compile.cpu.kernels.moves import copied
+from pir.executor.compile.cpu.kernels.nests import finish_elements
+from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Val
+from pir.executor.compile.cpu.products import gemm
+from pir.executor.compile.cpu.products.panels import Scratch, packed_weight, rearranged
+from pir.executor.compile.cpu.products.strips import each_strip, padded_order
+from pir.executor.compile.cpu.products.tiles import storage_of
+from pir.executor.compile.cpu.region.emitter import Emitter
+from pir.executor.compile.cpu.region.tensor import Tensor, channels_last
+from pir.executor.compile.nest import Nest
+from pir.executor.runtime.layout import WORD, Context
+
+
+class Axis(NamedTuple):
+    """One axis of a product: its size, and its stride in A, in B, and in each stream of the epilogue."""
+
+    size: Int
+    a: Int
+    b: Int
+    streams: Sequence[Int]
+
+
+class Epilogue(NamedTuple):
+    """The nest that finishes the sums, and its inputs and then its outputs, with strides for the result's axes."""
+
+    nest: Nest
+    streams: Sequence[Stream]
+
+    def strides(self, axis: int, scale: Int = 1) -> list[Int]:
+        return [stream.strides[axis] * scale for stream in self.streams]
+
+
+def _merged(axes: Sequence[Axis], streams: int) -> list[Axis]:
+    strides = list(zip(*((axis.a, axis.b, *axis.streams) for axis in axes), strict=True))
+    loops = merge_loops([axis.size for axis in axes], strides, range(len(axes)))
+    return [axes[index]._replace(size=size) for size, index in loops] or [Axis(1, 0, 0, [0] * streams)]
+
+
+def contract(
+    e: Emitter,
+    a: Tensor,
+    b: Tensor,
+    batch: Sequence[Axis],
+    m: Sequence[Axis],
+    k: Sequence[Axis],
+    n: Axis,
+    epilogue: Epilogue,
+    b_offset: Int = 0,
+) -> None:
+    """In a product of bytes, the last of `k` must be adjacent in `a`, with room to read on to a multiple of four."""
+    storage, count = storage_of(a.dtype, b.dtype), len(epilogue.streams)
+    batch, group, width = _merged(batch, count), storage.group, gemm.panel_width(storage.sums)
+    k = _merged(k, 0) if group == 1 else [*(axis for axis in k[:-1] if not is_(axis.size, 1)), k[-1]]
+    own = [axis for axis in batch if not is_(axis.b, 0)]
+    b = rearranged(e, b, [axis.size for axis in (*own, *k, n)], [axis.b for axis in (*own, *k, n)], b_offset)
+    with Scratch(e) as scratch:
+        if group == 1:
+            packed = None if is_(n.size, 1) else packed_weight(e, b, len(own), width)
+        else:
+            packed = scratch.in_panels(b, len(own), width, group)
+            k = _merged([*(x._replace(b=0) for x in k[:-1]), Axis(ceil_div(k[-1].size, group), group, 0, ())], 0)
+        if packed:
+            steps = (stride // group for stride in packed.strides)
+            batch = [axis if is_(axis.b, 0) else axis._replace(b=next(steps)) for axis in batch]
+        run_product(e, storage, [a.data, (packed or b).data, int(bool(packed)), n.b], batch, m, k, n, epilogue)
+
+
+def run_product(
+    e: Emitter,
+    factors: gemm.Factors,
+    head: Sequence[Int],
+    batch: Sequence[Axis],
+    m: Sequence[Axis],
+    k: Sequence[Axis],
+    n: Axis,
+    epilogue: Epilogue,
+) -> None:
+    """`head` has the words of `gemm.Product` that come before the sizes."""
+    f, count = e.f, len(epilogue.streams)
+    batch, m = batch or _merged([], count), _merged(m, count)
+    streams = [
+        Stream(stream.data, stream.dtype, tuple(axis.streams[i] for axis in (*batch, *m, n))).general(
+            len(batch) + len(m)
+        )
+        for i, stream in enumerate(epilogue.streams)
+    ]
+    arguments = (
+        [f.value(axis.size) for axis in batch],
+        [f.value(axis.size) for axis in m],
+        streams,
+        widths(n.size, vector_lanes()),  # each block starts at a multiple of the widest
+    )
+    name, block = e.outline(
+        ("epilogue", epilogue.nest.signature()),
+        arguments,
+        [I64] * 5 + [PTR, I64],
+        lambda *rest: _epilogue(epilogue.nest, factors.sums, *rest),
+    )
+    words = e.cell("product", gemm.Product.WORDS * WORD)
+    sizes = [math.prod([axis.size for axis in axes]) for axes in (batch, m, [n], k)]
+    for_k, for_m, for_batch = ([len(axes), *(x for axis in axes for x in axis[:3])] for axes in (k, m, batch))
+    starts = [words.at(gemm.Product.AXES + len(for_k) + extra) for extra in (0, len(for_m))]
+    for word, value in enumerate([*head, *sizes, f.symbol(name), block, *starts]):
+        words[word] = value
+    for word, value in enumerate([*for_k, *for_m, *for_batch], gemm.Product.AXES):
+        words[word] = value
+    e.shared.parallel = e.is_due = True
+    e.shared.factors[factors.name] = factors
+    e.fail_if(f.call(gemm.routine(factors), I64, e.context, words, e.context[Context.THREADS]) == 0)
+
+
+def _epilogue(nest: Nest, dtype: Any, f: Function, arguments: Any, *block: Val) -> None:
+    (batch_sizes, row_sizes, streams, lanes), (batch, row, rows, column, columns, sums, pitch) = arguments, block
+    streams = [stream.moved(unravel(batch, batch_sizes)) for stream in streams]
+
+    def finish(index: list[Int], flat: Int) -> None:
+        line, totals = (
+            [stream.moved(index) for stream in streams],
+            sums.at((flat - row) * pitch - column, dtype.itemsize),
+        )
+        span(
+            f,
+            column,
+            column + columns,
+            lanes,
+            lambda i, width, _: finish_elements(nest, line, i, f.load(totals.at(i, dtype.itemsize), dtype, width)),
+        )
+
+    each_index(f, row, row + rows, row_sizes, finish)
+
+
+def matmul(e: Emitter, a: Tensor, b: Tensor, shape: Sequence[Int], epilogue: Epilogue) -> None:
+    with _Scratch(e) as scratch:
+        if storage_of(a.dtype, b.dtype).group > 1:
+            a = scratch.in_fours(a, len(a.shape) - 1)
+        elif b.literal not in e.shared.packed:
+            b = b.view(0, b.shape, b.strides)
+        lead = shape[:-2]
+        in_a, in_b = (broadcast_strides(e, x.shape[:-2], x.strides[:-2], lead) for x in (a, b))
+        outer = [Axis(size, in_a[i], in_b[i], epilogue.strides(i)) for i, size in enumerate(lead)]
+        batch, rows = [x for x in outer if not is_(x.b, 0)], [x for x in outer if is_(x.b, 0)]  # one B: more rows
+        rows.append(Axis(shape[-2], a.strides[-2], 0, epilogue.strides(-2)))
+        depth = Axis(b.shape[-2], a.strides[-1], b.strides[-2], ())
+        contract(e, a, b, batch, rows, [depth], Axis(shape[-1], 0, b.strides[-1], epilogue.strides(-1)), epilogue)
+
+
+class _Scratch(Scratch):
+    def framed(self, x: Tensor, before: Sequence[Int], after: Sequence[Int]) -> Tensor:
+        """An image with its padding."""
+        if all(is_(width, 0) for width in (*before, *after)):
+            return x
+        sizes = [low + size + high for low, size, high in zip(before, x.shape[2:], after, strict=True)]
+        return self.padded(x, (*x.shape[:2], *sizes), [0, 0, *before], padded_order(x))
+
+    def in_fours(self, x: Tensor, axis: int, groups: int = 1) -> Tensor:
+        """Bytes that are adjacent along `axis`, and of which each group can be read four at a time."""
+        length = x.shape[axis] // groups
+        if is_(x.strides[axis], 1) and is_(length % 4, 0):
+            return x
+        shape = [size + (-length & 3) * (i == axis) for i, size in enumerate(x.shape)]
+        return self.padded(x, shape, order=(*(i for i in range(len(shape)) if i != axis), axis))
+
+    def with_last(self, x: Tensor, axis: int) -> Tensor:
+        """`x` with adjacent elements along `axis`, which becomes the vectors' axis."""
+        if x.literal is not None or is_(x.strides[axis], 1) or is_(x.shape[axis], 1):
+            return x
+        return self.own(copied(self.e, x, None, (*(i for i in channels_last(len(x.shape)) if i != axis), axis)))
+
+
+def conv(
+    e: Emitter, op: ConvolutionOp, image: Tensor, filters: Tensor, shape: Sequence[Int], epilogue: Epilogue
+) -> None:
+    window = op.window(image, filters.shape[2:])
+
+    def strip(x: Tensor, first: Int, count: Int) -> None:
+        streams = [stream._replace(data=stream.moved([0, 0, first]).data) for stream in epilogue.streams]
+        _unpadded_conv(e, op, x, filters, (*shape[:2], count, *shape[3:]), Epilogue(epilogue.nest, streams))
+
+    each_strip(e, image, window, shape, strip)
+
+
+def _unpadded_conv(
+    e: Emitter, op: ConvolutionOp, x: Tensor, filters: Tensor, shape: Sequence[Int], epilogue: Epilogue
+) -> None:
+    window = op.window(x, filters.shape[2:])
+    with _Scratch(e) as scratch:
+        in_bytes = storage_of(x.dtype, filters.dtype).group > 1
+        x, w = (scratch.in_fours(x, 1, op.groups), filters) if in_bytes else (x, scratch.with_last(filters, 0))
+        channels, width = w.shape[1], w.shape[0] // op.groups
+        groups = Axis(op.groups, channels * x.strides[1], width * w.strides[0], epilogue.strides(1, width))
+        rows, taps = [Axis(shape[0], x.strides[0], 0, epilogue.strides(0))], []
+        for i, (size, stride, dilation) in enumerate(
+            zip(window.kernel, window.strides, window.dilations, strict=True), 2
+        ):
+            rows.append(Axis(shape[i], x.strides[i] * stride, 0, epilogue.strides(i)))
+            taps.append(Axis(size, x.strides[i] * dilation, w.strides[i], ()))
+        depth = Axis(channels, x.strides[1], w.strides[1], ())
+        depths = [*taps, depth] if in_bytes or is_(x.strides[1], 1) else [depth, *taps]
+        contract(e, x, w, [groups], rows, depths, Axis(width, 0, w.strides[0], epilogue.strides(1)), epilogue)
+
+
+def conv_filters(
+    e: Emitter, op: ConvolutionOp, image: Tensor, features: Tensor, shape: Sequence[Int], epilogue: Epilogue
+) -> None:
+    window = op.window(image, shape[2:])
+    with _Scratch(e) as scratch:
+        x, g = scratch.framed(image, window.before, window.after), scratch.with_last(features, 1)
+        channels, width = shape[1], shape[0] // op.groups
+        groups = Axis(op.groups, channels * x.strides[1], width * g.strides[1], epilogue.strides(0, width))
+        rows, depths = [], [Axis(g.shape[0], x.strides[0], g.strides[0], ())]
+        for i, (size, stride, dilation) in enumerate(
+            zip(window.kernel, window.strides, window.dilations, strict=True), 2
+        ):
+            rows.append(Axis(size, x.strides[i] * dilation, 0, epilogue.strides(i)))
+            depths.append(Axis(g.shape[i], x.strides[i] * stride, g.strides[i], ()))
+        rows.append(Axis(channels, x.strides[1], 0, epilogue.strides(1)))
+        contract(e, x, g, [groups], rows, depths, Axis(width, 0, g.strides[1], epilogue.strides(0)), epilogue)
+
+
+def _phase_taps(window: Window, axis: int, phase: int) -> tuple[range, int, int]:
+    """The taps that reach image positions `phase + q * stride`; the feature that the first reads at q = 0; and
+    how far each further tap moves that."""
+    stride, dilation, reach = window.strides[axis], window.dilations[axis], phase + window.before[axis]
+    step = stride // math.gcd(stride, dilation)
+    first = next((tap for tap in range(step) if (reach - tap * dilation) % stride == 0), window.kernel[axis])
+    return range(first, window.kernel[axis], step), (reach - first * dilation) // stride, -step * dilation // stride
+
+
+def conv_transpose(
+    e: Emitter, op: ConvolutionOp, features: Tensor, filters: Tensor, shape: Sequence[Int], epilogue: Epilogue
+) -> None:
+    """Image positions that are a stride apart meet the same taps, so each such phase is a plain convolution."""
+    window = op.window(features, filters.shape[2:])
+    spatial = list(
+        zip(window.kernel, window.strides, window.dilations, window.before, shape[2:], features.shape[2:], strict=True)
+    )
+    before = [max(0, -((pad - (size - 1) * dilation) // stride)) for size, stride, dilation, pad, _, _ in spatial]
+    after = [e.max(0, (length - 1 + pad) // stride + 1 - count) for _, stride, _, pad, length, count in spatial]
+    with _Scratch(e) as scratch:
+        g, w = scratch.framed(features, before, after), scratch.with_last(filters, 1)
+        channels, width = w.shape[1], w.shape[0] // op.groups
+        groups = Axis(op.groups, width * g.strides[1], width * w.strides[0], epilogue.strides(1, channels))
+        for phases in itertools.product(*map(range, window.strides)):
+            rows, depths = [Axis(shape[0], g.strides[0], 0, epilogue.strides(0))], []
+            g_offset = w_offset = 0
+            for axis, (phase, stride) in enumerate(zip(phases, window.strides, strict=True)):
+                (taps, start, move), i = _phase_taps(window, axis, phase), axis + 2
+                rows.append(
+                    Axis((shape[i] - phase + stride - 1) // stride, g.strides[i], 0, epilogue.strides(i, stride))
+                )
+                depths.append(Axis(len(taps), move * g.strides[i], taps.step * w.strides[i], ()))
+                g_offset, w_offset = (
+                    g_offset + (start + before[axis]) * g.strides[i],
+                    w_offset + taps.start * w.strides[i],
+                )
+            depths.append(Axis(width, g.strides[1], w.strides[0], ()))
+            moved = Epilogue(epilogue.nest, [stream.moved([0, 0, *phases]) for stream in epilogue.streams])
+            columns = Axis(channels, 0, w.strides[1], epilogue.strides(1))
+            contract(e, g.view(g_offset, g.shape, g.strides), w, [groups], rows, depths, columns, moved, w_offset)

@@ -1,0 +1,321 @@
+"""One native function for a list of instructions, with all the control flow in it.
+
+It follows the same release lists as the interpreter. Single elements live in registers, statically shaped
+temporaries in an arena, and Yield moves pointers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xdsl.ir import SSAValue
+
+from pir.dialects.array import ArrayAddOp
+from pir.dialects.base import Op, ViewOp
+from pir.dialects.control import IfOp, WhileOp, terminator
+from pir.dialects.internal import UnpinOp
+from pir.dialects.shape import BroadcastOp, TransposeOp
+from pir.dialects.sizes import dense_strides, is_
+from pir.dialects.slicing import SliceOp
+from pir.dialects.types import I64, tensor_type, type_of
+from pir.executor.compile import arena
+from pir.executor.compile.cpu.kernels import moves
+from pir.executor.compile.cpu.llvm.code import PTR, Int, Unit, Val
+from pir.executor.compile.cpu.region.emitter import Shared
+from pir.executor.compile.cpu.region.ops import OpEmitter
+from pir.executor.compile.cpu.region.tensor import Operand, Tensor
+from pir.executor.compile.cpu.region.values import in_register, is_array
+from pir.executor.compile.cpu.table import WITH_SCRATCH, kernel_for
+from pir.executor.compile.instructions import (
+    IfInstruction,
+    Instruction,
+    InstructionList,
+    NativeInstruction,
+    OpInstruction,
+    SendInstruction,
+    WhileInstruction,
+    YieldInstruction,
+)
+from pir.executor.runtime.layout import Context, Header, NumPyArray, Request
+from pir.passes.analysis.inplace import before_updates
+
+SMALL = 16 << 10
+"""Temporaries up to this size always go into the arena."""
+OPTIMISED_LINES = 60_000
+"""A function with a loop gets LLVM's full code generator up to this size. Past it, compile time would not be linear."""
+
+
+@dataclass
+class NativeCode:
+    name: str
+    unit: Unit
+    is_hot: bool
+    loop: Op | None
+    """The first loop in it."""
+    lines: int
+    arena_bytes: int
+    arena_lower_bound: int
+
+
+def native_code(shared: Shared, instruction: NativeInstruction, name: str, write: Callable[..., Region]) -> NativeCode:
+    """The arena is held from entry to exit. Where that would raise the peak, only small temporaries go into it."""
+    escaping = _escaping(instruction)
+    region = write(shared, name, lambda value, size: value not in escaping, instruction)
+    if region.arena_wastes_memory():
+        region = write(shared, name, lambda value, size: value not in escaping and size <= SMALL, instruction)
+    bound = arena.most_live(list(region.in_arena))
+    return NativeCode(name, region.unit, region.is_hot, region.loop, region.lines, region.arena_bytes, bound)
+
+
+def _escaping(instruction: NativeInstruction) -> set[SSAValue]:
+    """The values whose storage may outlive what the text shows: it leaves the function, goes round a loop, or
+    enters a tensor array. They need blocks of their own, with counts."""
+    escaping = set(instruction.outputs)
+    for item in instruction.code.walk():
+        if isinstance(item, WhileInstruction):
+            escaping.update(item.inputs, item.body.instructions[-1].inputs)
+        elif isinstance(item.op, ArrayAddOp | UnpinOp):
+            escaping.update(item.inputs)
+    return with_sources(escaping, instruction.code)
+
+
+def with_sources(values: set[SSAValue], code: InstructionList, views: bool = True) -> set[SSAValue]:
+    """Adds the values whose storage those in `values` may be: through an If, an update in place, or a view."""
+    for item in reversed(list(code.walk())):
+        if isinstance(item, YieldInstruction):
+            values.update(x for x, target in zip(item.inputs, item.outputs, strict=True) if target in values)
+        elif isinstance(item.op, ViewOp) and views and item.outputs[0] in values:
+            values.add(item.inputs[0])
+        elif isinstance(item, OpInstruction):
+            for result, sources in zip(item.outputs, item.reuses, strict=True):
+                values.update(sources if result in values else ())
+    return values
+
+
+def _has_product(instruction: Instruction) -> bool:
+    return any(isinstance(op, WITH_SCRATCH) for op in instruction.op.walk())
+
+
+class Region(OpEmitter):
+    def __init__(self, shared: Shared, name: str, arena_takes: Any, instruction: NativeInstruction) -> None:
+        super().__init__(shared, name, arena_takes)
+        f, self.op = self.f, instruction.op
+        self.loop: Op | None = None
+        self.lopsided = 0
+        """The most by which one branch of an If needs more of the arena than the other."""
+        self.growing = {item.op for item in instruction.code.walk() if isinstance(item, OpInstruction) and item.grows}
+
+        self.context[Context.THREAD_STATE] = f.call("PyEval_SaveThread", PTR)
+        dying = set(instruction.releases)
+        self.lent = set(instruction.inputs) - dying
+        for index, value in enumerate(instruction.inputs):
+            x = self._input(value, self.io.pointer(2 * index), self.io.pointer(2 * index + 1))
+            if isinstance(x, Tensor) and in_register(value) and value not in dying:
+                x = f.load(x.data, x.dtype)  # its slot keeps the reference
+            self.define(value, x)
+        # The inputs' NumPy arrays have been read by now: Python may drop them when it is first asked for a block.
+        size = Val(f, "<arena>", I64)
+        block = self.arena_block = f.branch(size > 0, lambda: self.take(size, None), lambda: self.borrowed)
+        f.lines.append(f"{self.arena.ref} = getelementptr i8, {block.pointer(Header.DATA)}, i64 0")
+        self.last_product = next(filter(_has_product, reversed(instruction.code.instructions)), None)
+        self.block(instruction.code)
+        word = 2 * len(instruction.inputs)
+        for value in instruction.outputs:
+            for item in self._output(value):
+                self.io[word] = item
+                word += 1
+        self._release_arena()
+        f.lines.append("br label %exit")
+        f.start("exit")
+        f.call("PyEval_RestoreThread", None, self.context.pointer(Context.THREAD_STATE))
+        self.lines = len(f.lines)
+        self.is_hot = self.loop is not None and self.lines < OPTIMISED_LINES
+        self.finish()
+
+    def _release_arena(self) -> None:
+        with self.f.when(Val(self.f, "<arena>", I64) > 0):
+            self.f.call("pir_release", None, self.context, self.arena_block)
+
+    def arena_wastes_memory(self) -> bool:
+        if all(life.size <= SMALL for life in self.in_arena):
+            return False
+        bound = arena.most_live([*self.in_arena, *self.in_pool])
+        over = self.arena_bytes + arena.most_live(self.in_pool) - bound
+        return self.allocates_dynamically or max(over, self.lopsided // 4) > SMALL + bound // 32
+
+    # The edge of the function
+
+    def _input(self, value: SSAValue, array: Val, header: Val) -> Operand:
+        if is_array(value):
+            return header
+        type_, sizes, strides = tensor_type(value), array.pointer(NumPyArray.SIZES), array.pointer(NumPyArray.STRIDES)
+        shape = self.canonical(value, [sizes[axis] if size is None else size for axis, size in enumerate(type_.shape)])
+        if (order := self.shared.orders.get(value)) is None:
+            steps = tuple(strides[axis] // type_.dtype.itemsize for axis in range(len(shape)))
+        else:
+            steps = dense_strides(shape, order)
+        if value in self.shared.inputs:
+            self.borrowed_inputs.add(value)
+        return Tensor(array.pointer(NumPyArray.DATA), shape, steps, type_.dtype, header)
+
+    def _output(self, value: SSAValue) -> Sequence[Int]:
+        x = self.values[value]
+        if is_array(value):
+            return [x]
+        x = self.boxed(x, value)
+        self.let_go(x)
+        self.shared.orders[value] = x.dense_order()
+        return [self.owner_of(x), x.data, *x.shape, *(stride * x.dtype.itemsize for stride in x.strides)]
+
+    def _send(self, instruction: SendInstruction) -> None:
+        """Tells Python where the item's parts lie, and stops until it has copied them and is asked for more."""
+        inputs = enumerate(instruction.inputs)
+        parts = [(self.get(x), type_of(x).dtype) if is_array(x) else self.tensor(x, cell=index) for index, x in inputs]
+        number, address = self.show(parts, instruction.form)
+        with self.f.when(self.f.call("pir_suspend", I64, self.context, Request.ITEM, number, address) == 0, rare=True):
+            self._release_all()
+            self.fail_if(True)
+        self.forget(instruction.releases)
+
+    def _release_all(self) -> None:
+        """For a stream that is closed: each reference is given up in the ordinary way, so the leak check still counts."""
+        for value, x in self.values.items():
+            if isinstance(x, Tensor) and value not in self.lent:
+                self.drop(x)
+            elif is_array(value) and value not in self.lent:
+                self.f.call("pir_array_release", None, self.context, x)
+        self.f.call("pir_scratch", PTR, self.context, 0)
+        self._release_arena()
+
+    # Control flow
+
+    def block(self, region: InstructionList) -> list[Operand]:
+        """Writes a region. Gives what it yields, each with a reference, in the form of the value that it goes to."""
+        self.forget(region.on_entry)
+        for instruction in region.instructions:
+            self.time += 1
+            self.op = instruction.op
+            if isinstance(instruction, YieldInstruction):
+                return self._yield(instruction)
+            if isinstance(instruction, OpInstruction):
+                kernel = kernel_for(type(instruction.op))
+                assert kernel
+                self.emit(instruction, kernel.write)
+            elif isinstance(instruction, SendInstruction):
+                self._send(instruction)
+            else:
+                assert isinstance(instruction, IfInstruction | WhileInstruction)
+                results = self._if(instruction) if isinstance(instruction, IfInstruction) else self._while(instruction)
+                self.op = instruction.op
+                for value, x in zip(instruction.outputs, results, strict=True):
+                    self.define(value, x)
+                self.forget(instruction.releases)
+            if instruction is self.last_product:
+                self.f.call("pir_scratch", PTR, self.context, 0)
+        return []
+
+    def _yield(self, instruction: YieldInstruction) -> list[Operand]:
+        inputs = instruction.inputs
+        handles = [
+            self.reference(x, () if x in inputs[i + 1 :] else instruction.releases) for i, x in enumerate(inputs)
+        ]
+        return [self.conformed(x, target) for x, target in zip(handles, instruction.outputs, strict=True)]
+
+    def _if(self, instruction: IfInstruction) -> list[Operand]:
+        condition, values, holders = self.get(instruction.inputs[0]), self.values, self.holders
+        yielded: list[list[Operand]] = []
+        orders: list[list[Any]] = []
+        needs: list[int] = []
+
+        def branch(region: InstructionList) -> Any:
+            self.values, self.holders, before = dict(values), holders.copy(), len(self.in_arena)
+            yielded.append(results := self.block(region))
+            orders.append([isinstance(x, Tensor) and x.dense_order() for x in results])
+            needs.append(arena.most_live(list(self.in_arena)[before:]))
+            return [x if isinstance(x, Val) else (x.data, self.owner_of(x), x.shape, x.strides) for x in results]
+
+        merged = self.f.branch(
+            condition, lambda: branch(instruction.branches[0]), lambda: branch(instruction.branches[1])
+        )
+        self.lopsided = max(self.lopsided, abs(needs[0] - needs[1]))
+        results: list[Operand] = []
+        for value, x, a, b, first, second in zip(instruction.outputs, merged, *yielded, *orders, strict=True):
+            if isinstance(a, Tensor) and isinstance(b, Tensor):
+                data, owner, shape, strides = x
+                shape = self.canonical(value, shape)
+                strides = dense_strides(shape, first) if first is not None and first == second else strides
+                x = Tensor(
+                    data,
+                    shape,
+                    strides,
+                    a.dtype,
+                    None if a.owner is b.owner is None else owner,
+                    None,
+                    a.keeps | b.keeps,
+                )
+            results.append(x)
+        return results
+
+    def _while(self, instruction: WhileInstruction) -> list[Operand]:
+        self.loop, carried, end = self.loop or instruction.op, instruction.carried, instruction.body.instructions[-1]
+        layouts = [self._layout(value) for value in end.inputs[1:]]
+        keeps: list[frozenset[arena.Lifetime]] = []
+
+        def pack(handles: Sequence[Operand]) -> Any:
+            return handles[0], [self._packed(*item) for item in zip(handles[1:], carried, layouts, strict=True)]
+
+        def unpack(state: Any) -> list[Operand]:
+            return [self._unpacked(*item) for item in zip(state[1], carried, layouts, keeps, strict=True)]
+
+        def trip(state: Any) -> Any:
+            before = self.unmetered
+            for value, x in zip(carried, unpack(state), strict=True):
+                self.define(value, x)
+            state = pack(self.block(instruction.body))
+            self.op = instruction.op
+            self.poll(4 * len(instruction.body.instructions) + self.unmetered - before)
+            return state
+
+        initial = self._yield(instruction.enter)
+        keeps += [x.keeps if isinstance(x, Tensor) else frozenset() for x in initial[1:]]
+        return unpack(self.f.repeat(pack(initial), lambda state: state[0], trip))
+
+    def _layout(self, value: SSAValue, depth: int = 0) -> str:
+        """How to carry what a body yields: "dense", "rows" (only the last stride is 1), or "strided".
+
+        A wrong guess costs a copy in the run. Most loops carry dense tensors, which have the fastest kernels.
+        """
+        op = value.owner
+        if isinstance(op, IfOp | WhileOp) and depth < 8:
+            index = op.results.index(value) + isinstance(op, WhileOp)
+            inner = {self._layout(terminator(block).operands[index], depth + 1) for block in op.blocks}
+            return next(layout for layout in ("strided", "rows", "dense") if layout in inner)
+        return (
+            "rows"
+            if before_updates(value).owner in self.growing
+            else "strided"
+            if isinstance(op, SliceOp | TransposeOp | BroadcastOp)
+            else "dense"
+        )
+
+    def _packed(self, x: Operand, value: SSAValue, layout: str) -> Any:
+        """The numbers that stand for a loop value."""
+        if isinstance(x, Val):
+            return x
+        if layout == "dense":
+            x = moves.row_major(self, x, value)
+        elif layout == "rows" and not is_(x.strides[-1], 1):
+            x = moves.copy_unless(self, (x.strides[-1] == 1) | (x.shape[-1] <= 1), x, value)
+        sizes = [size for size, static in zip(x.shape, tensor_type(value).shape, strict=True) if static is None]
+        return x.data, self.owner_of(x), sizes, {"dense": (), "rows": x.strides[:-1], "strided": x.strides}[layout]
+
+    def _unpacked(self, state: Any, value: SSAValue, layout: str, keeps: frozenset[arena.Lifetime]) -> Operand:
+        if is_array(value) or in_register(value):
+            return state
+        data, owner, sizes, strides = state
+        dynamic, type_ = iter(sizes), tensor_type(value)
+        shape = tuple(next(dynamic) if size is None else size for size in type_.shape)
+        strides = {"dense": dense_strides(shape), "rows": (*strides, 1), "strided": strides}[layout]
+        return Tensor(data, shape, strides, type_.dtype, owner, None, keeps)

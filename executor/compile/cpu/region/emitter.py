@@ -1,0 +1,360 @@
+"""What the code for any op is written with: checks, allocation, ownership and kernel launches."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from xdsl.ir import SSAValue
+
+from pir.base.dtypes import named, spelling
+from pir.base.ownership import ALIGNMENT, MOST_BYTES, TOO_LARGE
+from pir.dialects.base import Op
+from pir.dialects.program import Module
+from pir.dialects.sizes import Sizes, Spec, dense_strides, known
+from pir.dialects.types import BOOL, I64, DType, tensor_type
+from pir.executor.artifact import ErrorSite, Hole, Literal, Origin, SendSite
+from pir.executor.compile import arena
+from pir.executor.compile.arena import Lifetime
+from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Unit, Val, tree_map
+from pir.executor.compile.cpu.products.gemm import Factors
+from pir.executor.compile.cpu.region.tensor import Operand, Order, Tensor
+from pir.executor.compile.cpu.support.routines import FULL_TANK, fill_bytes
+from pir.executor.compile.cpu.support.team import PARALLEL_CYCLES
+from pir.executor.compile.literals import Literals
+from pir.executor.compile.slots import Slots, label
+from pir.executor.runtime.array_rules import retain
+from pir.executor.runtime.layout import DETAIL_WORDS, WORD, Context, Header
+from pir.executor.runtime.pool import CheckedPool
+from pir.executor.store import cache
+from pir.passes.analysis.symbolic import Shapes
+from pir.weights.table import Panels
+
+HUGE = 1 << 61
+"""Products of sizes stop here, so that an absurd shape fails its check and does not wrap around."""
+ARENA_BYTES = 1 << 32
+"""A larger temporary gets a block of its own, so that only a run which reaches it needs the memory."""
+
+
+class Shared:
+    """What the native functions of one program have in common."""
+
+    def __init__(self, module: Module, literals: Literals, slots: Slots, poison: bool) -> None:
+        self.shapes, self.literals, self.slots, self.poison = Shapes(module.op), literals, slots, poison
+        self.inputs = set(module.body.args)
+        self.returned: set[SSAValue] = set()
+        """The values that may become outputs. They are made row-major, which the caller gets without a copy."""
+        self.kernels: dict[str, Unit] = {}
+        self.kernel_names: dict[Hashable, str] = {}
+        self.factors: dict[str, Factors] = {}
+        """The kinds of product, by name."""
+        self.sites: dict[ErrorSite, int] = {}
+        """The number of each, from 1."""
+        self.sends: dict[SendSite, int] = {}
+        self.origins: dict[Origin | None, int] = {None: 0}
+        self.table: dict[Literal, int] = {}
+        """The number of each array that the code may read."""
+        self.read_literals: set[int] = set()
+        """The numbers of those that it does read. A weight that it reads only in packed form is not among them."""
+        self.packed: set[Literal] = set()
+        """The weights that matmuls read from panels."""
+        self.rows_in_panels: dict[str | int, Panels] = {}
+        """The weights whose rows are gathered from the panels that a product reads."""
+        self.orders: dict[SSAValue, Order | None] = {}
+        """How the values that enter native functions are laid out, where that is known."""
+        self.parallel = self.calls_blas = False
+
+
+class Emitter(Sizes):
+    """Writes one function `(context, literals, io)`, which returns with the GIL held again."""
+
+    def __init__(self, shared: Shared, name: str, arena_takes: Callable[[SSAValue | None, int], bool]) -> None:
+        super().__init__()
+        self.shared, self.unit, self.arena_takes = shared, Unit(), arena_takes
+        self.f = f = Function(self.unit, name, [PTR, PTR, PTR])
+        self.context, self._literals, self.io = f.arguments
+        self._arguments, self._argument_words = Val(f, "%arguments", PTR), 1
+        self._cells: dict[Hashable, Val] = {}
+        self.time = 0
+        self.unmetered = 0
+        """The cycles of the small kernels so far, which a loop counts once per trip."""
+        self.unpolled, self.is_due = 0, False
+        """Those since the code last looked whether to stop, and whether a kernel that may be long has run since."""
+        self.arena = Val(f, "%arena", PTR)
+        self.arena_bytes = 0
+        self.in_arena: dict[Lifetime, str] = {}
+        """Each temporary in the arena, and what stands in the text for its offset."""
+        self.in_pool: list[Lifetime] = []
+        self.allocates_dynamically = False
+        self.growing: set[Op] = set()
+        """The concats in this function that leave room to spare."""
+        self.holders: Counter[Lifetime] = Counter()
+        self.borrowed = self.context.at(Context.BORROWED)
+
+    def finish(self) -> None:
+        """Fills in what only the whole function tells: the arena's offsets, and which literals it reads."""
+        f = self.f
+        self.arena_bytes = arena.place(list(self.in_arena))
+        offsets = {token: life.offset for life, token in self.in_arena.items()} | {"<arena>": self.arena_bytes}
+        text = re.sub(r"<(?:\d+|arena)>", lambda match: str(offsets[match.group()]), "\n".join(f.lines))
+        f.stack.append(f"{self._arguments.ref} = alloca i64, i64 {self._argument_words}")
+        f.lines = []
+        for number in sorted(set(map(int, re.findall(r"%literal(\d+)", text)))):
+            f.lines.append(f"%literal{number} = load ptr, {self._literals.at(number)}")
+            self.shared.read_literals.add(number)
+        f.lines.append(text)
+
+    def cell(self, key: Hashable, nbytes: int) -> Val:
+        """Stack memory that all instructions share: it holds nothing from one to the next."""
+        if (key, nbytes) not in self._cells:
+            self._cells[key, nbytes] = self.f.alloca(nbytes)
+        return self._cells[key, nbytes]
+
+    # Sizes
+
+    def choose(self, condition: Int, a: Int, b: Int) -> Int:
+        return self.f.select(condition, a, b)
+
+    def product(self, sizes: Any) -> Int:
+        f, sizes = self.f, list(sizes)
+        total: Int = min(super().product(filter(known, sizes)), HUGE)
+        for size in sizes:
+            if not known(size):
+                if known(total) and total <= 1:
+                    total = total * size
+                    continue
+                key = ("product", f.value(total).ref, size.ref)
+                if key not in f.known:
+                    f.unit.declarations["umul"] = "declare {i64, i1} @llvm.umul.with.overflow.i64(i64, i64)"
+                    pair = f.raw(f"call {{i64, i1}} @llvm.umul.with.overflow.i64({f.value(total)}, {size})")
+                    low, over = (f.emit(f"extractvalue {{i64, i1}} {pair}, {i}", t) for i, t in enumerate((I64, BOOL)))
+                    f.known[key] = f.select(over | (low < 0) | (low > HUGE), HUGE, low)
+                total = f.known[key]
+        return total
+
+    def unless_empty(self, shape: Sequence[Int], count: Int, otherwise: Int = 0) -> Int:
+        """`count`, if a tensor of this shape has elements."""
+        return self.f.select(self.product(shape) == 0, otherwise, count)
+
+    def defer(self, condition: Int, message: str, details: Sequence[Any]) -> None:
+        if ("holds", condition.ref) not in self.f.known:
+            self.fail_if(condition == 0, message, details)
+            self.f.known["holds", condition.ref] = True
+
+    def require_size(self, shape: Sequence[Int], itemsize: int) -> None:
+        """The check that `check_size` makes in the interpreter. Afterwards, arithmetic on these sizes cannot wrap."""
+        static = math.prod(size or 1 for size in shape if known(size)) * itemsize
+        key = ("bounded", *sorted(size.ref for size in shape if not known(size)))
+        if static <= MOST_BYTES and len(key) == 1:
+            return
+        while key in self.f.known:  # each larger bound has a key of its own, so that it ends with its branch
+            if static <= min(self.f.known[key], MOST_BYTES):
+                return
+            key = (*key, "larger")
+        total = self.product(self.f.max(size, 1) for size in shape if not known(size))
+        self.fail_if(total > MOST_BYTES // static, TOO_LARGE, [shape], out_of_memory=True)
+        self.f.known[key] = static
+
+    def fail_if(
+        self, condition: Int, message: str = "", details: Sequence[Any] = (), out_of_memory: bool = False
+    ) -> None:
+        with self.f.when(condition, rare=True):
+            numbers: list[Val] = []
+            template = _with_holes(details, numbers)
+            for index, number in enumerate(numbers[:DETAIL_WORDS]):
+                self.context[Context.DETAILS + index] = number
+            site = ErrorSite(label(self.op), message, template, out_of_memory)
+            self.context[Context.SITE] = self.shared.sites.setdefault(site, len(self.shared.sites) + 1)
+            self.f.lines.append("br label %exit")
+            self.f.start(self.f.fresh("b"))
+
+    def canonical(self, value: SSAValue, shape: Sequence[Int]) -> tuple[Int, ...]:
+        """The shape of `value`: static where its type is, and with one register for all sizes that are proved equal."""
+        sizes = []
+        for static, symbol, size in zip(tensor_type(value).shape, self.shared.shapes[value], shape, strict=True):
+            if static is None and not known(symbol):
+                size = self.f.known.setdefault(("size", id(symbol)), self.f.value(size))
+            sizes.append(self.f.value(size) if static is None else static)
+        self.require_size(sizes, tensor_type(value).dtype.itemsize)
+        return tuple(sizes)
+
+    # Time
+
+    def spend(self, cycles: Int) -> None:
+        """Counts work that this instruction does."""
+        if known(cycles) and cycles < FULL_TANK:
+            self.unmetered += cycles
+            self.unpolled += cycles
+        else:
+            self.context[Context.FUEL] -= cycles
+            self.is_due = True
+
+    def poll_if_due(self) -> None:
+        """Between instructions: lets Python see Ctrl-C and the time limit, if enough time may have passed."""
+        if self.is_due or self.unpolled >= FULL_TANK:
+            self.fail_if(self.f.call("pir_poll", I64, self.context, self.unpolled) == 0)
+            self.unpolled, self.is_due = 0, False
+
+    def poll(self, cycles: Int) -> None:
+        """The same for each trip of a loop, which may be only a few cycles."""
+        fuel = self.context[Context.FUEL] - cycles
+        self.context[Context.FUEL] = fuel
+        with self.f.when(fuel < 0, rare=True):
+            self.fail_if(self.f.call("pir_refuel", I64, self.context) == 0)
+
+    # Memory
+
+    def origin(self, value: SSAValue | None) -> int:
+        origins = self.shared.origins
+        return origins.setdefault(None if value is None else self.shared.slots.origin(value), len(origins))
+
+    def take(self, nbytes: Int, value: SSAValue | None) -> Val:
+        header = self.f.call("pir_take", PTR, self.context, nbytes, self.origin(value))
+        self.fail_if(header == 0)
+        return header
+
+    def pooled(self, spec: Spec, value: SSAValue | None, order: Order | None = None, counted: bool = True) -> Tensor:
+        """A new tensor in a block of its own. One that a run seldom needs is not `counted` when the arena is planned."""
+        self.require_size(spec.shape, spec.dtype.itemsize)
+        nbytes = self.product([*spec.shape, spec.dtype.itemsize])
+        header, keeps = self.take(nbytes, value), []
+        if counted and known(nbytes):
+            self.in_pool.append(life := Lifetime(nbytes, self.time, self.time))
+            keeps.append(life)
+        elif counted:
+            self.allocates_dynamically = True
+        strides = dense_strides(spec.shape, order)
+        return Tensor(header.pointer(Header.DATA), spec.shape, strides, spec.dtype, header, None, frozenset(keeps))
+
+    def allocate(self, spec: Spec, value: SSAValue | None, order: Order | None = None) -> Tensor:
+        """A new tensor for `value`, or for scratch, in the arena if it can be."""
+        nbytes = self.product([*spec.shape, spec.dtype.itemsize])
+        if not (known(nbytes) and nbytes <= ARENA_BYTES and self.arena_takes(value, nbytes)):
+            return self.pooled(spec, value, order)
+        life = Lifetime(-(-nbytes // ALIGNMENT) * ALIGNMENT, self.time, self.time)
+        data = self.arena.at(Val(self.f, self.in_arena.setdefault(life, f"<{len(self.in_arena)}>"), I64), 1)
+        return Tensor(data, spec.shape, dense_strides(spec.shape, order), spec.dtype, None, life, frozenset([life]))
+
+    def hold(self, tensor: Tensor) -> Tensor:
+        """Notes that a value now stands for `tensor`, until it is given to `release`."""
+        self.holders.update(tensor.keeps)
+        return tensor
+
+    def let_go(self, tensor: Tensor) -> None:
+        """Undoes `hold`, for a tensor whose reference moves elsewhere."""
+        for life in tensor.keeps:
+            life.end = self.time
+            self.holders[life] -= 1
+            if not self.holders[life]:
+                del self.holders[life]
+
+    def retain(self, tensor: Tensor) -> Tensor:
+        if tensor.owner is not None:
+            retain(tensor.owner)
+        return tensor
+
+    def release(self, tensor: Tensor) -> None:
+        self.let_go(tensor)
+        self.drop(tensor)
+        if self.shared.poison and tensor.home is not None and tensor.home not in self.holders:
+            fill_bytes(
+                self.f,
+                self.arena.at(Val(self.f, self.in_arena[tensor.home], I64), 1),
+                tensor.home.size,
+                CheckedPool.POISON,
+            )
+
+    def drop(self, tensor: Tensor) -> None:
+        """Releases the reference of a tensor that no value stands for."""
+        if tensor.owner is not None:
+            self.f.call("pir_release", None, self.context, tensor.owner)
+
+    def owner_of(self, tensor: Tensor) -> Val:
+        return self.borrowed if tensor.owner is None else tensor.owner
+
+    def address_of(self, literal: Literal) -> Val:
+        return Val(self.f, f"%literal{self.shared.table.setdefault(literal, len(self.shared.table))}", PTR)
+
+    def boxed(self, x: Operand, value: SSAValue, transient: Hashable = None) -> Tensor:
+        """The operand in memory. A register goes into a pool block, or into a stack cell named `transient`."""
+        if isinstance(x, Tensor):
+            return x
+        shape = (1,) * len(tensor_type(value).shape)
+        if transient is None:
+            tensor = self.pooled(Spec(shape, x.dtype), value, counted=False)
+        else:
+            tensor = Tensor(self.cell(transient, WORD), shape, dense_strides(shape), x.dtype)
+        self.f.store(tensor.data, x)
+        return tensor
+
+    def show(self, parts: Sequence[Any], form: str = "") -> tuple[int, Val]:
+        """Writes down for Python where tensors lie. A tensor array is given as its header and its dtype.
+
+        Gives the number of a `SendSite`, and the address of the record.
+        """
+        words: list[Int] = []
+        for x in parts:
+            is_tensor = isinstance(x, Tensor)
+            words += (x.data, *x.shape, *(stride * x.dtype.itemsize for stride in x.strides)) if is_tensor else x[:1]
+        record = self.cell("shown", WORD * max(1, len(words)))
+        for index, word in enumerate(words):
+            record[index] = word
+        site = SendSite(form, tuple((x.dtype, len(x.shape)) if isinstance(x, Tensor) else (x[1], None) for x in parts))
+        return self.shared.sends.setdefault(site, len(self.shared.sends)), self.f.convert("ptrtoint", record, I64)
+
+    # Kernels
+
+    def outline(
+        self, key: Hashable, arguments: Any, parameters: Sequence[DType], body: Callable[..., None]
+    ) -> tuple[str, Val]:
+        """Writes `body(f, arguments, *parameters)` as a function, once for each `key` and each static part of `arguments`.
+
+        Gives its name, and the block of memory to call it with, into which the other arguments are now stored.
+        """
+        values: list[Val] = []
+        template = _with_holes(arguments, values)
+        if (name := self.shared.kernel_names.get((key, template))) is None:
+            f = Function(Unit(), "", [PTR, *parameters])
+            words = iter(range(len(values)))
+            body(
+                f,
+                fill_holes(template, lambda hole: f.load(f.arguments[0].at(next(words)), named(hole.dtype))),
+                *f.arguments[1:],
+            )
+            # Named after its text, a kernel is the same in every program.
+            name = f.name = self.shared.kernel_names[key, template] = f"kernel_{cache.key(f.text().encode())[:20]}"
+            self.shared.kernels[name] = f.unit
+        self._argument_words = max(self._argument_words, len(values))
+        for word, value in enumerate(values):
+            self._arguments[word] = value
+        return name, self._arguments
+
+    def launch(
+        self, key: Hashable, arguments: Any, body: Callable[..., None], tasks: Int, cycles: Int, parallel: bool = True
+    ) -> None:
+        """Runs `body(f, arguments, first, end)` over `tasks` tasks: on several threads, if `cycles` is enough work."""
+        name, block = self.outline(
+            key, arguments, [I64] * 3, lambda f, values, first, end, _: body(f, values, first, end)
+        )
+        if not parallel or (known(cycles) and cycles < PARALLEL_CYCLES):
+            self.f.call(name, None, block, 0, tasks, 0)
+            return self.spend(cycles)
+        self.shared.parallel = self.is_due = True
+        self.f.call("pir_parallel", None, self.context, self.f.symbol(name), block, tasks, cycles)
+
+
+def _with_holes(tree: Any, values: list[Val]) -> Any:
+    def leaf(x: Any) -> Any:
+        if not isinstance(x, Val):
+            return x
+        values.append(x)
+        return Hole(spelling(x.dtype))
+
+    return tree_map(leaf, tree)
+
+
+def fill_holes(template: Any, fill: Callable[[Any], Any]) -> Any:
+    return tree_map(lambda x: fill(x) if isinstance(x, Hole) else x, template)

@@ -1,0 +1,93 @@
+"""Finds the stretches of an instruction list that run as native functions."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from xdsl.ir import SSAValue
+
+from pir.dialects.base import CompositeOp, ViewOp
+from pir.dialects.internal import FusedOp
+from pir.dialects.sorting import ArgSortPartOp
+from pir.executor.compile.cpu.region.values import in_register, is_fixed
+from pir.executor.compile.cpu.table import WITH_SCRATCH, can_hold, has_native_form
+from pir.executor.compile.instructions import (
+    Instruction,
+    InstructionList,
+    NativeInstruction,
+    WhileInstruction,
+    YieldInstruction,
+)
+
+MOST_INSTRUCTIONS = 1000
+"""Longer straight-line code is cut into several functions, which bounds their stack frames."""
+
+
+def make_kernels_native(region: InstructionList) -> None:
+    """Wraps each op whose reference kernel is missing or far slower, on its own.
+
+    Products are among them, since leaving those to BLAS would set its threads against ours.
+    """
+    for index, instruction in enumerate(region.instructions):
+        for inner in instruction.regions:
+            make_kernels_native(inner)
+        if isinstance(instruction.op, (FusedOp, CompositeOp, ArgSortPartOp, *WITH_SCRATCH)) and has_native_form(
+            instruction.op
+        ):
+            region.instructions[index] = wrapped([instruction])
+
+
+def make_regions_native(region: InstructionList, in_loop: bool = False) -> None:
+    """Wraps each longest stretch that has a native form. An op without one leaves only the If and While ops around
+    it to the interpreter."""
+    instructions: list[Instruction] = []
+    for native, group in itertools.groupby(region.instructions, _is_native):
+        stretch = list(group)
+        if native and (not in_loop or _is_worth_a_call(stretch)):
+            instructions += [
+                wrapped(stretch[i : i + MOST_INSTRUCTIONS]) for i in range(0, len(stretch), MOST_INSTRUCTIONS)
+            ]
+            continue
+        for instruction in stretch:
+            for inner in instruction.regions:
+                make_regions_native(inner, in_loop or isinstance(instruction, WhileInstruction))
+        instructions += stretch
+    region.instructions = instructions
+
+
+def _all(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
+    return InstructionList((), list(instructions)).walk()
+
+
+def _is_native(instruction: Instruction) -> bool:
+    if isinstance(instruction, YieldInstruction):
+        return False
+    return all(has_native_form(item.op) and all(map(can_hold, item.outputs)) for item in _all([instruction]))
+
+
+def _is_worth_a_call(stretch: Sequence[Instruction]) -> bool:
+    """A native call costs as much as a few interpreted views or scalar ops, which matters in a loop."""
+    return len(stretch) > 4 or not all(map(_is_trivial, stretch))
+
+
+def _is_trivial(instruction: Instruction) -> bool:
+    if instruction.op.regions:
+        return False
+    return isinstance(instruction.op, ViewOp) or all(map(in_register, (*instruction.inputs, *instruction.outputs)))
+
+
+def wrapped(stretch: Sequence[Instruction]) -> NativeInstruction:
+    defined: set[SSAValue] = set()
+    released: set[SSAValue] = set()
+    used: dict[SSAValue, None] = {}
+    for item in _all(stretch):
+        defined.update(item.outputs)
+        used.update(dict.fromkeys(item.inputs))
+        released.update(item.releases, *(region.on_entry for region in item.regions))
+        if isinstance(item, WhileInstruction):
+            released.update(item.enter.releases)
+    inputs = [value for value in used if value not in defined and not is_fixed(value)]
+    outputs = [value for item in stretch for value in item.outputs if value not in released]
+    dying = [value for value in inputs if value in released]
+    return NativeInstruction(stretch[0].op, inputs, outputs, dying, code=InstructionList((), list(stretch)))

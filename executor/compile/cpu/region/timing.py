@@ -1,0 +1,131 @@
+"""Native code for a profile: the code of an ordinary run, with a reading of the clock around each kernel.
+
+A reading charges the time since the last one to a timer, so the timers add up to the whole. Scalar ops and views take
+less time than a reading does, so they are charged to the loop around them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from pir.dialects.base import TensorOp, ViewOp
+from pir.dialects.shape import DimOp
+from pir.dialects.sizes import is_
+from pir.dialects.types import I32, I64
+from pir.errors import VerifyError
+from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Unit
+from pir.executor.compile.cpu.region.control import Region
+from pir.executor.compile.cpu.region.emitter import Shared
+from pir.executor.compile.cpu.region.tensor import Operand
+from pir.executor.compile.cpu.region.values import in_register
+from pir.executor.compile.instructions import (
+    Instruction,
+    InstructionList,
+    NativeInstruction,
+    OpInstruction,
+    WhileInstruction,
+)
+from pir.executor.compile.work import Work, is_counted, work
+from pir.executor.runtime.layout import WORD, Context, Timer, Timers
+
+
+class TimerPlace(NamedTuple):
+    offset: int
+    ranks: tuple[int, ...]
+    """Of the shapes that it keeps."""
+
+
+class TimerTable:
+    """Where each instruction's timer is. That of None has the scalars and views that are in no loop."""
+
+    def __init__(self) -> None:
+        self.places: dict[Instruction | None, TimerPlace] = {}
+        self.words = Timers.FIRST
+
+    def offset(self, instruction: Instruction | None, ranks: tuple[int, ...] = ()) -> int:
+        if instruction not in self.places:
+            self.places[instruction] = TimerPlace(self.words, ranks)
+            self.words += Timer.SIZES + sum(ranks)
+        return self.places[instruction].offset
+
+
+def lap_routine() -> Unit:
+    """`pir_lap(context, offset)` charges a timer. With an offset of 0 it measures what a reading itself takes."""
+    f = Function(Unit(), "pir_lap", [PTR, I64])
+    (context, offset), time = f.arguments, f.alloca(2 * WORD)
+    time[1] = 0
+    f.call("timespec_get", I32, time, f.constant(1, I32))
+    now, timers = time[0] * 10**9 + time[1], context.pointer(Context.TIMERS)
+    passed = f.max(now - timers[Timers.LAST], 0)
+    timers[Timers.LAST] = now
+    with f.when(offset == 0):
+        timers[Timers.LEAST] = f.min(timers[Timers.LEAST], passed)
+        f.leave()
+    timer = timers.at(offset)
+    timer[Timer.NANOSECONDS] += passed
+    timer[Timer.READINGS] += 1
+    return f.unit
+
+
+class TimedRegion(Region):
+    def __init__(
+        self, table: TimerTable, shared: Shared, name: str, arena_takes: Callable[..., bool], whole: NativeInstruction
+    ) -> None:
+        self.table, self.whole = table, whole
+        self.around: WhileInstruction | None = None
+        super().__init__(shared, name, arena_takes, whole)
+
+    def _lap(self, offset: int) -> None:
+        self.f.call("pir_lap", None, self.context, offset)
+
+    def _count(self, offset: int, done: Work) -> None:
+        timer = self.context.pointer(Context.TIMERS).at(offset)
+        totals: dict[int, Int] = {Timer.CALLS: 1, Timer.OPERATIONS: done.operations, Timer.BYTES: done.nbytes}
+        for word, amount in totals.items():
+            if not is_(amount, 0):
+                timer[word] += amount
+        for word, size in enumerate((size for shape in done.shapes for size in shape), Timer.SIZES):
+            timer[word] = size
+
+    def block(self, region: InstructionList) -> list[Operand]:
+        if region is self.whole.code:
+            for _ in range(4):
+                self._lap(0)
+        elif self.around and region is self.around.body:
+            self._count(self.table.offset(self.around), Work())
+        results = super().block(region)
+        if region is self.whole.code:
+            self._lap(self.table.offset(None))
+        return results
+
+    def _while(self, instruction: WhileInstruction) -> list[Operand]:
+        self._lap(self.table.offset(outer := self.around))
+        self.around = instruction
+        results = super()._while(instruction)
+        self._lap(self.table.offset(instruction))
+        self.around = outer
+        return results
+
+    def emit(self, instruction: OpInstruction, write: Callable[..., Sequence[Operand]]) -> None:
+        op, lines = instruction.op, self.f.lines
+        if isinstance(op, DimOp) or all(map(in_register, (*instruction.inputs, *instruction.outputs))):
+            return super().emit(instruction, write)
+        operands: list[Any] = []
+        if isinstance(op, TensorOp) and is_counted(instruction):
+            operands = [
+                *map(self.spec, op.operands[: op.tensor_count]),
+                *map(self.size, op.operands[op.tensor_count :]),
+            ]
+        self._lap(self.table.offset(self.around))
+        start = len(lines)
+        super().emit(instruction, write)
+        if isinstance(op, ViewOp) and not any("@kernel_" in line for line in lines[start:]):
+            lines[start - 1] = ""  # it never copies
+            return
+        done = Work()
+        with contextlib.suppress(VerifyError):  # the instruction is sure to fail
+            done = work(self, op, operands) if isinstance(op, TensorOp) and operands else done
+        self._lap(offset := self.table.offset(instruction, tuple(map(len, done.shapes))))
+        self._count(offset, done)

@@ -1,0 +1,187 @@
+"""The live values of a native function: their references, and the memory for each result."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from pir.base.ownership import may_take_over
+from pir.dialects.base import TensorOp, static_size
+from pir.dialects.constant import ConstantOp, WeightOp, is_literal
+from pir.dialects.sizes import Spec, dense_strides, known
+from pir.dialects.types import ArrayType, tensor_type
+from pir.executor.compile.cpu.kernels import moves
+from pir.executor.compile.cpu.llvm.code import Int, Val
+from pir.executor.compile.cpu.region.emitter import Emitter
+from pir.executor.compile.cpu.region.tensor import Operand, Order, Tensor
+from pir.executor.compile.instructions import OpInstruction
+from pir.executor.runtime.array_rules import retain
+from pir.executor.runtime.layout import WORD, Header
+from pir.weights.table import Excerpt
+
+
+def is_array(value: SSAValue) -> bool:
+    return isinstance(value.type, ArrayType)
+
+
+def in_register(value: SSAValue) -> bool:
+    return not is_array(value) and tensor_type(value).size == 1
+
+
+def is_fixed(value: SSAValue) -> bool:
+    """Whether a value is the same in every run, so that the code can hold it or its address."""
+    return is_literal(value) and not (isinstance(value.owner, WeightOp) and value.owner.trainable)
+
+
+class ValueEmitter(Emitter):
+    """`values` has each live value: a `Tensor`, a register, or the header of a tensor array. Each holds a reference."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.values: dict[SSAValue, Operand] = {}
+        self.borrowed_inputs: set[SSAValue] = set()
+        self._taken: set[SSAValue] = set()
+        """The operands in the arena that results of this instruction have taken over."""
+
+    def get(self, value: SSAValue) -> Operand:
+        if value in self.values:
+            return self.values[value]
+        op = value.owner
+        assert isinstance(op, ConstantOp | WeightOp)
+        elements = self.shared.literals.elements(op)
+        if elements.size == 1 and elements.item() == elements.item():  # a NaN's bits would not survive as text
+            return self.f.constant(elements.item(), elements.dtype)
+        literal = self.shared.literals.of(op)
+        excerpt = literal.layout
+        assert isinstance(excerpt, Excerpt)
+        tensor = Tensor(self.address_of(literal), excerpt.shape, excerpt.strides, elements.dtype, literal=literal)
+        return self.f.load(tensor.data, tensor.dtype) if elements.size == 1 else tensor
+
+    def elements(self, value: SSAValue) -> np.ndarray | None:
+        """Those of a value that is the same in every run."""
+        op = value.owner
+        return self.shared.literals.elements(op) if isinstance(op, ConstantOp | WeightOp) and is_fixed(value) else None
+
+    def tensor(self, value: SSAValue, cell: int = 0) -> Tensor:
+        """The value in memory, for the length of this instruction."""
+        return self.boxed(self.get(value), value, transient=("operand", cell))
+
+    def size(self, value: SSAValue) -> Int:
+        return static_size(value) if isinstance(value.owner, ConstantOp) else self.get(value)
+
+    def spec(self, value: SSAValue) -> Spec:
+        x = self.get(value)
+        return x.spec if isinstance(x, Tensor) else Spec.of(tensor_type(value))
+
+    def conformed(self, x: Operand, value: SSAValue) -> Operand:
+        """Trades a reference to `x` for one in the form that the type of `value` calls for."""
+        if is_array(value):
+            return x
+        if not in_register(value):
+            return self.boxed(x, value)
+        if isinstance(x, Val):
+            return x
+        element = self.f.load(x.data, x.dtype)
+        self.drop(x)
+        return element
+
+    def define(self, value: SSAValue, x: Operand) -> None:
+        x = self.conformed(x, value)
+        if isinstance(x, Tensor):
+            shape, order = self.canonical(value, x.shape), x.dense_order()
+            x = self.hold(
+                dataclasses.replace(x, shape=shape, strides=x.strides if order is None else dense_strides(shape, order))
+            )
+        self.values[value] = x
+
+    def forget(self, values: Sequence[SSAValue]) -> None:
+        for value in values:
+            x = self.values.pop(value, None)
+            if isinstance(x, Tensor):
+                self.release(x)
+            elif x is not None and is_array(value):
+                self.f.call("pir_array_release", None, self.context, x)
+
+    def reference(self, value: SSAValue, dying: Sequence[SSAValue]) -> Operand:
+        """A reference of the caller's own. A dying value gives up its own, so that the count stays as it is."""
+        x = self.get(value)
+        if value in dying and value in self.values:
+            del self.values[value]
+            if isinstance(x, Tensor):
+                self.let_go(x)
+        elif isinstance(x, Tensor):
+            self.retain(x)
+        elif is_array(value):
+            retain(x)
+        return x
+
+    # Results
+
+    def result_spec(self, op: TensorOp) -> Spec:
+        tensors, sizes = op.operands[: op.tensor_count], op.operands[op.tensor_count :]
+        (spec,) = op.specs(self, [*map(self.spec, tensors), *map(self.size, sizes)])
+        return Spec(self.canonical(op.result, spec.shape), spec.dtype)
+
+    def _is_alone_in_arena(self, x: Tensor, nbytes: Int) -> bool:
+        """The arena is held whole, so taking over a part of it for a size that only the run knows wastes nothing."""
+        if x.home is None or self.holders[x.home] != 1:
+            return False
+        return not known(nbytes) or bool(may_take_over(x.home.size, nbytes))
+
+    def output(
+        self,
+        instruction: OpInstruction,
+        index: int,
+        spec: Spec,
+        order: Order | None = None,
+        fill: Operand | None = None,
+    ) -> Tensor:
+        """Memory for a result: a dying operand's if it can be, and else new memory, which is filled from `fill`."""
+        value = instruction.outputs[index]
+        order = None if value in self.shared.returned else order
+        strides = dense_strides(spec.shape, order)
+
+        def fresh(tensor: Tensor) -> Tensor:
+            if fill is not None:
+                moves.copy(self, tensor, fill)
+            return tensor
+
+        if in_register(value):
+            return fresh(Tensor(self.cell(("result", index), WORD), spec.shape, strides, spec.dtype))
+        nbytes, options = self.product([*spec.shape, spec.dtype.itemsize]), []
+        for source in instruction.reuses[index]:
+            x = self.values.get(source)
+            if not isinstance(x, Tensor) or source in self._taken or source in self.borrowed_inputs:
+                continue
+            fits = x.has_strides(strides)
+            for a, b in zip(x.shape, spec.shape, strict=True):
+                fits = fits & (a == b)
+            if fits is True and self._is_alone_in_arena(x, nbytes):
+                self._taken.add(source)
+                return dataclasses.replace(x, strides=strides)
+            if fits is not False and x.owner is not None:
+                options.append((source, x, fits))
+        if not options:
+            return fresh(self.allocate(spec, value, order))
+
+        def claim(options: list[tuple[SSAValue, Tensor, Int]]) -> tuple[Val, Val | None]:
+            if not options:
+                tensor = fresh(self.pooled(spec, value, order, counted=False))
+                return tensor.data, tensor.owner
+            _, x, fits = options[0]
+            owner = self.owner_of(x)
+
+            def take_over() -> tuple[Val, Val]:
+                owner[Header.COUNT], owner[Header.ORIGIN] = 2, self.origin(value)
+                return x.data, owner
+
+            alone = (owner[Header.COUNT] == 1) & may_take_over(owner[Header.SIZE], nbytes)
+            return self.f.branch(fits & alone, take_over, lambda: claim(options[1:]))
+
+        data, owner = claim(options[:3])
+        self.allocates_dynamically |= not known(nbytes)
+        return Tensor(data, spec.shape, strides, spec.dtype, owner, None, options[index % len(options)][1].keeps)

@@ -1,0 +1,1 @@
+"""The runtime that generated code calls, which is generated too."""

@@ -1,0 +1,1 @@
+"""Compiled code on the disk: the cache and compiled files."""

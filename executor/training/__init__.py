@@ -1,0 +1,1 @@
+"""Running gradient programs: within a memory limit, and in two halves."""

@@ -1,0 +1,1 @@
+"""What every layer uses: dtypes, ports, units, files and forks. It needs only NumPy."""

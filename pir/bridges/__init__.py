@@ -1,0 +1,1 @@
+"""pir as a part of other frameworks: PyTorch and xDSL."""

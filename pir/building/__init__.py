@@ -1,0 +1,1 @@
+"""Making programs from Python: the builder, calls of other programs, and state."""

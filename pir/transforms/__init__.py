@@ -1,0 +1,1 @@
+"""Functions from functions: gradients, and the rules that override them."""

@@ -1,0 +1,1 @@
+"""Weights: their layouts in memory, and their files."""

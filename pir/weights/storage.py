@@ -1,0 +1,85 @@
+"""Weights to and from safetensors files."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from pir.base.dtypes import named
+from pir.base.files import Writer, check_readable, reading, write_files
+from pir.errors import LoadError, Place, WriteError
+
+_DTYPES = {"BOOL": "?", "BF16": "bfloat16"} | {
+    f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IUF" for size in (1, 2, 4, 8) if kind != "F" or size > 1
+}
+_METADATA = "__metadata__"
+_MARK = {"producer": "pir"}
+
+
+def read_weights(path: Path, keys: Collection[str] | None = None) -> dict[str, np.ndarray]:
+    """The tensors of a file, or those of them that are among `keys`.
+
+    The library checks the file. It would copy from a mapping, and so hold each byte twice: we read straight into
+    the arrays.
+    """
+    from safetensors import SafetensorError, safe_open
+
+    check_readable(path)
+    place = Place(str(path))
+    with reading(path), path.open("rb") as file:
+        try:
+            with safe_open(path, "numpy") as checked:
+                names = [name for name in checked.keys() if keys is None or name in keys]
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start, weights = file.tell(), {}
+            for name in names:
+                entry = header[name]
+                if entry["dtype"] not in _DTYPES:
+                    raise LoadError(f"weight {name!r} has dtype {entry['dtype']}, which pir does not support", place)
+                array = weights[name] = np.empty(entry["shape"], named(_DTYPES[entry["dtype"]]))
+                raw = array.reshape(-1).view(np.uint8)
+                file.seek(start + entry["data_offsets"][0])
+                if file.readinto(raw.data) != array.nbytes:
+                    raise ValueError("it ends early")
+                if array.dtype == bool:
+                    np.minimum(raw, 1, out=raw)  # generated code takes a bool to be 0 or 1
+        except (SafetensorError, ValueError, TypeError) as error:
+            raise LoadError(
+                f"the weights file is truncated or corrupt, or is not safetensors ({error})", place
+            ) from None
+    return weights
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether `path` is a sound safetensors file that another tool wrote."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "numpy") as file:
+            return file.metadata() != _MARK
+    except (OSError, SafetensorError):
+        return False
+
+
+def weights_writer(weights: Mapping[str, np.ndarray]) -> Writer:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    for key in weights:
+        if key == _METADATA or key.encode(errors="replace").decode() != key:
+            raise WriteError(f"a safetensors file cannot hold a weight named {key!r}")
+
+    def write(path: Path) -> None:
+        try:
+            save_file({key: np.require(array, requirements="C") for key, array in weights.items()}, path, _MARK)
+        except SafetensorError as error:
+            raise OSError(str(error)) from None
+
+    return write
+
+
+def write_weights(path: Path, weights: Mapping[str, np.ndarray]) -> None:
+    write_files({path: weights_writer(weights)})
