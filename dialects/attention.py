@@ -84,13 +84,14 @@ class AttentionOp(CompositeOp):
         q = _checked(b, q, k, v) if self.can_fail() else q
         dtype, (q, k, v) = q.dtype, (x.astype(scale.dtype) for x in (q, k, v))
         scores = masked(b, capped(b, grouped_product(b, q, k.mT) * scale, self.softcap), *limits, fill=self.fill)
-        return grouped_product(b, weights_for(b, scores, self.guard), v).astype(dtype)
+        return grouped_product(b, weights_for(b, scores, self.guard), _in_use(b, v, *limits[:2])).astype(dtype)
 
     def vjp(
         self, b: GradientBuilder, g: Value, out: Value, q: Value, k: Value, v: Value, scale: Value, *limits: Value
     ) -> Gradients:
         """The weights are computed again, so that nothing of their size is kept from the forward pass."""
         dtypes, (g, q, k, v) = (q.dtype, k.dtype, v.dtype), (x.astype(scale.dtype) for x in (g, q, k, v))
+        k, v = (_in_use(b, x, *limits[:2]) for x in (k, v))
         products = grouped_product(b, q, k.mT)
         scores = capped(b, products * scale, self.softcap)
         weights, of_weights = (
@@ -142,15 +143,29 @@ def _checked(b: Builder, q: Value, k: Value, v: Value) -> Value:
     return b.check(q, fits, "the queries, keys and values of attention do not fit together")
 
 
+def _is_always(bound: Value, number: int) -> bool:
+    return bound.const is not None and bool((bound.const == number).all())
+
+
 def _within(b: Builder, keys: Value, first: Value, end: Value) -> Value | None:
     """Which keys lie between the bounds, or None if all are known to."""
     seen = None
-    if first.const is None or first.const.any():
+    if not _is_always(first, 0):
         seen = b.arange(keys) >= b.unsqueeze(first, -1)
-    if end.const is None or (end.const != END).any():
+    if not _is_always(end, END):
         before = b.arange(keys) < b.unsqueeze(end, -1)
         seen = before if seen is None else seen & before
     return seen
+
+
+def _in_use(b: Builder, x: Value, first: Value, end: Value) -> Value:
+    """Keys or values, with zeros outside the bounds of all the queries of a row. A cache may hold anything there."""
+    if _is_always(first, 0) and _is_always(end, END):
+        return x
+    first, end = (b.unsqueeze(bound, range(3 - bound.rank)) for bound in (first, end))
+    key = b.arange(b.dim(x, 2))[:, None]
+    used = (key >= first.min((1, 2), keepdims=True)[..., None]) & (key < end.max((1, 2), keepdims=True)[..., None])
+    return b.where(used, x, 0)
 
 
 def _is_grouped(x: Value, shared: Value) -> bool:

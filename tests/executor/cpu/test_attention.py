@@ -93,6 +93,41 @@ def test_a_finite_mask_hides_a_block_only_if_no_score_can_overcome_it():
     assert_matches(exe.run(data)[0][:, ::3, 3], data["v"].mean(2), **CLOSE)
 
 
+def test_the_unused_part_of_a_cache_may_hold_anything(level):
+    options = {"causal": True, "window": (20, None)}
+    rows = {"offset": np.int64([0, 0]), "lengths": np.int64([0, 0])}
+    built = program(operands(1, 1) | rows, **options)
+    exe, slopes = checked(built, level, threads=1), checked(pir.grad(built, ["q", "k", "v"]), level, threads=1)
+    for queries in (1, 40):  # the second row's last queries are padding, and see nothing
+        clean = operands(queries, 130) | {"offset": np.int64([60, 30]), "lengths": np.int64([60 + queries, 31])}
+        dirty = clean | {name: clean[name].copy() for name in "kv"}
+        for x in (dirty["k"], dirty["v"]):
+            x[0, :, :40], x[0, :, 60 + queries :], x[1, :, 31:] = np.inf, np.nan, np.nan
+        assert_matches(exe.run(dirty), [reference(**clean, **options)], **CLOSE)
+        assert_matches(slopes.run(dirty), slopes.run(clean), **CLOSE)
+
+
+@pytest.mark.parametrize("hidden", [False, -np.inf, -1e30])
+def test_a_mask_hides_no_nan_from_any_kernel(hidden):
+    seen = np.arange(200) < 64
+    mask = seen if hidden is False else np.where(seen, 0, hidden).astype("float32")
+    built = program(operands(1, 1) | {"mask": mask})
+    exe, definition = checked(built, threads=1), checked(built, 0)
+    for queries in (1, 20):
+        data = operands(queries, 200) | {"mask": mask}
+        data["v"][0, 0, 150, 3], data["k"][1, 1, 150, 3] = np.inf, np.nan
+        assert_matches(exe.run(data), definition.run(data), **CLOSE)
+
+
+def test_tiny_weights_count():
+    exe = checked(program(operands(1, 1) | {"mask": np.zeros(1, "float32")}), threads=1)
+    for queries in (1, 20):
+        data = operands(queries, 200) | {"mask": np.linspace(0, -199, 200, dtype="float32")}
+        data["q"][:] = 0
+        data["v"][:] = np.eye(200, dtype="float32")[:, 6::6][:, :16]
+        assert_matches(exe.run(data), [reference(**data)], rtol=1e-5, atol=2e-45)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
 def test_other_dtypes(dtype):
     dtype = named(dtype)

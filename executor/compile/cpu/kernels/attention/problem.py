@@ -15,8 +15,10 @@ from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Val
 from pir.executor.compile.cpu.region.emitter import Emitter
 from pir.executor.runtime.layout import Header
 
-NEGLIGIBLE = {4: -64.0, 8: -746.0}
-"""By item size: a score that is further below the largest has a weight of 0."""
+NEGLIGIBLE = {4: -104.0, 8: -746.0}
+"""By item size: a score that is further below the largest has a weight that rounds to 0."""
+_HEADROOM = 32
+"""A weight is first made this many powers of two too large, so that its exponent is a normal one."""
 _POWER_OF_TWO = (1, 0.693146978, 0.240222421, 0.0555073374, 0.00967151264, 0.00132647291)
 """`2 ** r` from -1/2 to 1/2, within 1e-7."""
 
@@ -120,14 +122,15 @@ def finite_top(top: Real) -> Real:
 
 
 def weight(x: Real) -> Real:
-    """`exp(x)` where `x` is not positive, in half the instructions of the general one, and never subnormal."""
+    """`exp(x)` where `x` is not positive, in half the instructions of the general one."""
     if x.value.dtype != F32:
         return functions.exp(x)
-    magic = 1.5 * 2**23 + x.bias  # adding it rounds to an integer, and leaves the exponent of its power in the low bits
+    # Adding this rounds to an integer, and leaves the exponent of its power in the low bits.
+    magic = 1.5 * 2**23 + x.bias + _HEADROOM
     shifted = x.times_plus(1 / math.log(2), magic)
     rest = x.times_plus(1 / math.log(2), x.like(magic) - shifted)
     power = rest.polynomial(_POWER_OF_TWO) * x.from_bits(shifted.bits() << x.fraction_bits)
-    return power.unless(x < NEGLIGIBLE[4], 0)
+    return power.unless(x < NEGLIGIBLE[4], 0) * 2.0**-_HEADROOM
 
 
 def scratch(e: Emitter, nbytes: Int) -> Val:

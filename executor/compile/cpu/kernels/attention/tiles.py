@@ -140,7 +140,8 @@ class _Tile:
                     table[row] = sum(i * stride for i, stride in zip(index, stream.strides, strict=False))
             self.firsts[row], self.ends[row] = first, end = p.bounds(f, index)
             head = head + f.select(row + 1 < count, 1, 0)
-            ranges = f.min(low, first), f.max(high, end), f.max(last_first, first), f.min(first_end, end)
+            low, high = f.select(first < end, f.min(low, first), low), f.select(first < end, f.max(high, end), high)
+            ranges = low, high, f.max(last_first, first), f.min(first_end, end)
             return position + f.select(head == p.share, 1, 0), f.select(head == p.share, 0, head), ranges
 
         return f.loop(0, self.rows, note, (start // p.share, start % p.share, (p.keys, 0, 0, p.keys)))[2]
@@ -151,7 +152,7 @@ class _Tile:
     def block(self, keys: Stream, values: Stream, key: Val, count: Int) -> None:
         f, p = self.f, self.p
         keys, values = (stream._replace(data=stream.moved([key]).data) for stream in (keys, values))
-        matters, has_bias = self.read_mask(keys, key, count) if p.mask else (True, False)
+        matters, has_bias = self.read_mask(keys, values, key, count) if p.mask else (True, False)
         with f.when(matters):
             keys = self.as_floats(keys, count, p.size)
             self.multiply(self.scores, self.queries, keys, count, p.size, None)
@@ -171,7 +172,7 @@ class _Tile:
                 arguments = out, lines, matrix.data, *matrix.strides, count, depth
                 self.call(_multiply, [vectors, factors is not None], *arguments, out if factors is None else factors)
 
-    def read_mask(self, keys: Stream, key: Val, count: Int) -> tuple[Int, Int]:
+    def read_mask(self, keys: Stream, values: Stream, key: Val, count: Int) -> tuple[Int, Int]:
         """Whether the block can change any row, and whether its mask does anything, which is then in `bias`."""
         f, p = self.f, self.p
         assert p.mask
@@ -187,24 +188,27 @@ class _Tile:
         least = extremes(Stream(self.tops, p.dtype, (1,)), self.tops, None, 0, 1, self.rows)[0]
 
         def is_negligible(most: Real) -> Int:
-            return (most - least < NEGLIGIBLE[p.dtype.itemsize]).value
+            return most.equals(-math.inf).value | (most - least < NEGLIGIBLE[p.dtype.itemsize]).value
+
+        def magnitude(block: Stream, step: Int, lines: Int, length: Int) -> Real:
+            lowest, highest = extremes(block, block.data, None, step, lines, length)
+            return larger(highest, lowest * -1)
 
         def despite_the_scores() -> Int:
             """No product is larger than its terms allow. The factor of 2 is for rounding."""
-            bound = one(Lanes(f).cast(f.value(2 * p.size), p.dtype))
-            for lowest, highest in (
-                extremes(keys, keys.data, None, keys.strides[0], count, p.size),
-                extremes(Stream(self.queries, p.dtype, (1,)), self.queries, None, self.pitch, p.size, self.rows),
-            ):
-                bound = bound * larger(highest, lowest * -1)
+            bound = one(Lanes(f).cast(f.value(2 * p.size), p.dtype)) * magnitude(keys, keys.strides[0], count, p.size)
+            bound = bound * magnitude(Stream(self.queries, p.dtype, (1,)), self.pitch, p.size, self.rows)
             return is_negligible(high + bound)
 
-        hidden = high.equals(-math.inf).value
+        def has_finite_values() -> Int:
+            """A weight of 0 makes NaN of any other."""
+            return (magnitude(values, values.strides[0], count, p.value_size) < math.inf).value
+
         if mask.dtype != BOOL:
-            hidden = f.branch((hidden == 0) & is_negligible(high), despite_the_scores, lambda: hidden)
-        elif p.fill != -math.inf:
-            hidden = hidden & is_negligible(one(p.fill))
-        matters = hidden == 0
+            hidden = f.branch(is_negligible(high), despite_the_scores, lambda: False)
+        else:
+            hidden = high.equals(-math.inf).value & is_negligible(one(p.fill))
+        matters = f.branch(hidden, has_finite_values, lambda: False) == 0
         has_bias = (low.equals(0).value & high.equals(0).value) == 0
         with f.when(matters & has_bias):
             self.turn_in(self.bias, data, self.mask_rows, count, mask)
