@@ -59,6 +59,29 @@ def test_group_query_attention(case):
     assert_as_onnxruntime(*grouped(*sizes, **options), level=2 * (case == "ragged"))
 
 
+@pytest.mark.parametrize("case", ["ragged", "preallocated", "second prompt", "prompt"])
+def test_a_borrowed_cache(case):
+    new, _, lengths, options = GROUPED[case]
+    proto, feed = grouped(new, 40, lengths, **options)
+    feed |= {f"x{i}": feed[f"x{i}"][:, :0] for i in (1, 2)}
+    feed |= {f"x{i}": normal(len(lengths), 2, 40, 16, seed=i) for i in (3, 4)}
+    assert_matches(run(imported(proto), feed, 0)[0], session(proto).run(None, feed)[0])
+
+
+@pytest.mark.parametrize(("keys", "capacity", "message"), [(1, 9, "as many new keys"), (0, 4, "the cache must hold")])
+def test_keys_that_do_not_suit_the_queries_are_refused(keys, capacity, message):
+    proto, feed = grouped(3, capacity, [7])
+    with pytest.raises(pir.PirError, match=message):
+        run(imported(proto), feed | {name: feed[name][:, :keys] for name in ("x1", "x2")}, 0)
+
+
+def test_the_unused_rows_of_a_cache_may_hold_anything(level):
+    proto, feed = grouped(1, 40, [21, 7])
+    expected = session(proto).run(None, feed)[0]
+    feed["x3"][1, :, 7:] = feed["x4"][1, :, 7:] = np.nan
+    assert_matches(run(imported(proto), feed, level)[0], expected)
+
+
 def test_a_padded_first_prompt():
     proto, feed = grouped(5, 0, [5, 3], **ROTARY)
     for actual, expected in zip(run(imported(proto), feed, 0), session(proto).run(None, feed), strict=True):
@@ -127,6 +150,12 @@ def test_multi_head_attention(mask):
     inputs = [*qkv, normal(36), MASKS[mask], normal(2, 1, 3, 7), *past[:2]]
     options = {"unidirectional": int(mask == "none"), "mask_filter_value": -100.0}
     assert_as_onnxruntime(*fed("MultiHeadAttention", inputs, 3, num_heads=3, **options, **RUNTIME))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 5), (3, 5), (3, 2)])
+def test_the_last_query_of_multi_head_attention_sees_every_key(queries, keys, level):
+    inputs = [normal(2, count, 12, seed=i) for i, count in enumerate((queries, keys, keys))]
+    assert_as_onnxruntime(*fed("MultiHeadAttention", inputs, num_heads=3, unidirectional=1, **RUNTIME), level=level)
 
 
 def test_multi_head_attention_takes_heads_that_are_split_or_packed():

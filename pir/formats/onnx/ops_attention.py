@@ -239,21 +239,30 @@ def group_query_attention(
                 apart(), (q_norm_weight, k_norm_weight), (q_norm_epsilon, k_norm_epsilon), strict=True
             )
         ]
-    queries, total, lengths = b.dims(v)[1], n.size(total_sequence_length), seqlens_k.astype(I64) + 1
+    queries, total, lengths = b.dims(parts[0])[1], n.size(total_sequence_length), seqlens_k.astype(I64) + 1
     lengths = lengths if lengths.rank == 1 else lengths.reshape(-1)
     # A first prompt may be padded at its end.
     starts = pick(b, total == queries, b.zeros_like(lengths), lengths - queries)
     message = "'seqlens_k' must be from the number of new tokens to 'total_sequence_length', less 1"
     starts = b.check(starts, (starts >= 0) & (lengths >= 0) & (lengths <= total), message)
-    places = starts[:, None] + b.arange(queries)
+    places, added = starts[:, None] + b.arange(queries), b.dims(v)[1]
+    # A layer that borrows another's cache adds no keys: those of its queries are there already.
+    v = require(b, v, (added == queries) | (added == 0), "there must be as many new keys as queries, or none")
+    if past_key is None:
+        v = require(b, v, added == queries, "with no new keys, it needs a cache")
+    else:
+        filled = (added == queries) | (total <= b.dims(past_key)[2])
+        v = require(b, v, filled, "with no new keys, the cache must hold 'total_sequence_length' positions")
     if do_rotary:
         if cos is None or sin is None:
             raise LoadError("'do_rotary' needs the tables of cosines and sines")
         if position_ids is not None:  # a first prompt counts on from the first of them
             position_ids = pick(b, total == queries, position_ids[:1, :1] + places, position_ids)
         cos, sin = _angles(b, places if position_ids is None else position_ids, cos, sin)
-        parts = [rotate(b, x, cos, sin, bool(rotary_interleaved)) for x in parts]
+        turned = rotate(b, parts[0], cos, sin, bool(rotary_interleaved))
+        parts = [turned, *(rotate(b, x, cos[:, :added], sin[:, :added], bool(rotary_interleaved)) for x in parts[1:])]
     q, k, v = map(_swapped, (*apart(), v))
+    places = places[:, :added]
     present = [_written(b, past, new.astype(dtype), places, total) for past, new in ((past_key, k), (past_value, v))]
     k, v = (x[:, :, :total] for x in present)
     out = attend(
@@ -346,7 +355,10 @@ def multi_head_attention(
             start = start + heads * size
     q, k, v = *map(_swapped, parts), *ready
     k, v = _extended(b, past_key, k), _extended(b, past_value, v)
-    options = {"scale": scale or None, "causal": bool(unidirectional)}
+    options: dict[str, Any] = {"scale": scale or None}
+    if unidirectional:  # the last query sees every key, even where there are more new keys than queries
+        queries = b.dims(q)[2]
+        options["window"] = None, b.where(b.arange(queries) == queries - 1, b.dim(k, 2), 0)
     offset = 0 if past_key is None else b.dims(past_key)[2]
     out = _runtime_attention(b, q, k, v, key_padding_mask, attention_bias, mask_filter_value, offset=offset, **options)
     return _results(query, out, k, v)
