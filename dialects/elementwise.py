@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -21,7 +22,7 @@ from pir.dialects.constant import constant_of
 from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel, Scalar
 from pir.dialects.sizes import Sizes, Spec
-from pir.dialects.types import AnyTensor, DType, as_dtype, tensor_type
+from pir.dialects.types import BOOL, AnyTensor, DType, as_dtype, tensor_type
 
 if TYPE_CHECKING:
     from pir.dialects.building.builder import Builder
@@ -214,10 +215,20 @@ class FloorDivOp(DivisionOp):
 
 @irdl_op_definition
 class PowOp(BinaryOp):
-    """`x` to the power `y`."""
+    """`x` to the power `y`, as C's `pow`."""
 
     name = "pir.pow"
-    UFUNC = "power"
+
+    def compute(self, k: Kernel, out: Array, x: Array, y: Array) -> None:
+        if kind_of(y.dtype) == "f" and (half := k.xp.equal(y, 0.5, out=k.scratch(y.shape, BOOL))).any():
+            # NumPy may take a square root for this exponent, which differs from the power at -inf and at -0.
+            base, odd = k.scratch(out.shape, out.dtype), k.scratch(out.shape, BOOL)
+            k.xp.copyto(base, x)
+            for number in (-math.inf, 0):
+                k.xp.logical_and(k.xp.equal(base, number, out=odd), half, out=odd)
+                k.xp.copyto(base, out.dtype.type(abs(number)), where=odd)
+            x = base
+        k.xp.power(x, y, out=out)
 
     def foldable(self, x: Array, y: Array) -> bool:
         return y.dtype.kind != "i" or not (y < 0).any()
@@ -237,7 +248,10 @@ class PowOp(BinaryOp):
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, y: Value) -> Gradients:
         # A zero `y` or `x` would give 0 * inf, where the slope is 0.
-        return [g * (y * x ** b.where(y == 0, 1, y - 1)), g * (out * b.log(b.where(x == 0, 1, x)))]
+        base = x
+        if y.const is None or not y.const.all():
+            base = b.where((y != 0) | (abs(1 / x) < math.inf), x, 1)
+        return [g * (y * base ** (y - 1)), g * (out * b.log(b.where(x == 0, 1, x)))]
 
 
 def _to_winner(b: GradientBuilder, g: Value, wins: Value, ties: Value) -> Gradients:

@@ -16,6 +16,8 @@ from xdsl.irdl import (
 from pir.dialects.base import Setting, TensorOp, check_axis, common_dtype
 from pir.dialects.gradient import Gradients, Part
 from pir.dialects.kernel import Array, Kernel
+from pir.dialects.reduce import times_other_zeros
+from pir.dialects.shape import IotaOp
 from pir.dialects.sizes import Size, Sizes, Spec
 from pir.dialects.slicing import SHAPE_VECTOR
 from pir.dialects.types import BOOL, I64, AnyTensor, SizeTensor
@@ -103,7 +105,7 @@ class GatherOp(IndexedOp):
 class ScatterOp(IndexedOp):
     """`x` with `x[:, ..., i, j, ...]` updated from the second operand, which broadcasts.
 
-    `mode` is "set", "add", "mul", "max" or "min". Where "set" names a position twice, either update may win.
+    `mode` is "set", "add", "mul", "max" or "min". Where "set" names a position twice, the last update wins.
     """
 
     name = "pir.scatter"
@@ -136,19 +138,49 @@ class ScatterOp(IndexedOp):
         def put(whole: Value, values: Any, mode: str) -> Value:
             return b.scatter(whole, indices, values, self.axis, mode)
 
-        if self.mode in ("set", "add"):
-            part = b.detached(pick(g))
-            rest = g if self.mode == "add" else put(g, 0, "set")
+        if self.mode == "add":
+            part, rest = b.detached(pick(g)), g
+        elif self.mode == "set":
+            part, rest = b.detached(pick(g)), put(g, 0, "set")
+            if not _are_distinct(indices):
+                later_axes = range(self.axis + len(indices) - x.rank, 0)
+                part = b.where(b.unsqueeze(_is_last(b, b.dims(x)[self.axis :], indices), later_axes), part, 0)
         elif self.mode == "mul":  # an update's slope is the product of the other factors, some of which may be 0
-            zero = (updates == 0).astype(I64)
-            safe, zeros = b.where(updates == 0, 1, updates), put(b.zeros(b.dims(x), I64), zero, "add")
-            part = b.where(pick(zeros) == zero, pick(g * put(x, safe, "mul")) / safe, 0)
+            safe = b.where(updates == 0, 1, updates)
+            others = pick(g * put(x, safe, "mul")) / safe
+            part = times_other_zeros(b, others, updates, lambda y: pick(put(b.zeros(b.dims(x), y.dtype), y, "add")))
             rest = put(g, updates, "mul")
         else:  # those that tie for the extreme share its gradient
             kept, chosen = x == out, updates == pick(out)
             share = g / put(kept.astype(g.dtype), chosen.astype(g.dtype), "add")
             part, rest = b.where(chosen, pick(share), 0), b.where(kept, share, 0)
         return [rest, b.unbroadcast(part, updates)]
+
+
+def _are_distinct(indices: Sequence[Value]) -> bool:
+    """Whether the indices are known to name no position twice."""
+    several = [index for index in indices if index.size != 1]
+    if len(several) != 1:
+        return not several
+    if (numbers := several[0].const) is not None:
+        return bool((numbers >= 0).all()) and np.unique(numbers).size == numbers.size
+    return isinstance(several[0].op, IotaOp | NonZeroOp)
+
+
+def _is_last(b: Builder, sizes: Sequence[Size], indices: Sequence[Value]) -> Value:
+    """For each position that the indices name, whether they do not name it again later.
+
+    It sorts them, since a table of the positions would cost as much as the whole tensor, however few they are.
+    """
+    places = b.constant(0)
+    for index, size in zip(indices, sizes, strict=False):
+        index = index.astype(I64)
+        places = places * size + b.where(index < 0, index + size, index)
+    flat = places.reshape([b.count(places)])
+    order = flat.argsort()
+    ranked = flat[order]
+    last = ranked != b.pad(ranked, [(0, 1)], -1)[1:]
+    return b.scatter(last, [order], last).reshape(b.dims(places))
 
 
 @irdl_op_definition

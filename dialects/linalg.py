@@ -56,7 +56,7 @@ class MatMulOp(TensorOp):
 
     def simplify(self, b: Builder, x: Value, y: Value) -> Value | None:
         if x.shape[-1] == y.shape[-2] == 1:  # an outer product, as gradients of vectors make, can then be fused
-            return x * y
+            return x * y + 0  # a sum starts from +0, so it is never -0
         if x.rank == 2 and y.shape == (x.shape[1], 1) and _is_small_constant(b, x):
             return (y.reshape(1, -1) @ x.T).reshape(-1, 1)  # on the right, it is packed once
         return None

@@ -1,4 +1,4 @@
-"""Elementwise functions of one floating-point operand."""
+"""Elementwise functions of floats."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from xdsl.irdl import (
     irdl_op_definition,
 )
 
-from pir.dialects.elementwise import UnaryOp
+from pir.dialects.elementwise import BinaryOp, UnaryOp
 from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
+from pir.dialects.types import BOOL, F64
 
 if TYPE_CHECKING:
     from pir.dialects.building.value import Value
@@ -49,6 +50,54 @@ class ErfOp(FloatOp):
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g * (b.exp(-(x * x)) * (2 / math.sqrt(math.pi)))]
+
+
+@irdl_op_definition
+class ErfcOp(FloatOp):
+    """`1 - erf(x)`, exact for a large `x`."""
+
+    name = "pir.erfc"
+
+    def compute(self, k: Kernel, out: Array, x: Array) -> None:
+        from scipy.special import erfc  # SciPy is slow to import, and few programs get here
+
+        erfc(x, out=out, casting="same_kind")
+
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
+        return [g * (b.exp(-(x * x)) * (-2 / math.sqrt(math.pi)))]
+
+
+@irdl_op_definition
+class LogGammaOp(FloatOp):
+    """The logarithm of the absolute value of the gamma function."""
+
+    name = "pir.lgamma"
+    REUSES = slice(0)
+
+    def compute(self, k: Kernel, out: Array, x: Array) -> None:
+        from scipy.special import gammaln
+
+        gammaln(x, out=out, casting="same_kind")
+        # SciPy gives -inf for -inf, and overflows next to 0, where the function is -log |x|.
+        size, odd = k.xp.absolute(x, out=k.scratch(x.shape, x.dtype)), k.scratch(x.shape, BOOL)
+        k.xp.copyto(out, size, where=k.xp.isinf(x, out=odd))
+        k.xp.less(size, F64.type(1e-300), out=odd)
+        k.xp.negative(k.xp.log(size, out=size), out=out, where=odd)
+
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
+        return [g * _digamma(b, x.astype(F64)).astype(x.dtype)]
+
+
+def _digamma(b: GradientBuilder, x: Value) -> Value:
+    """The asymptotic series at 10 more, where it is exact enough; and the reflection formula below a half."""
+    left = x < 0.5
+    y = b.where(left, 1 - x, x)
+    inverse = 1 / (y + 10)
+    series = b.constant(0.0)
+    for term in (1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12):
+        series = (series + term) * inverse * inverse
+    right = b.log(y + 10) - inverse / 2 - series - sum(1 / (y + i) for i in range(10))
+    return right - b.where(left, math.pi / b.tan(math.pi * b.where(left, x - b.round(x), 0.5)), 0)
 
 
 @irdl_op_definition
@@ -90,6 +139,17 @@ class SqrtOp(FloatOp):
 
 
 @irdl_op_definition
+class CbrtOp(FloatOp):
+    """The cube root."""
+
+    name = "pir.cbrt"
+    UFUNC = "cbrt"
+
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
+        return [g / (3 * out * out)]
+
+
+@irdl_op_definition
 class ExpOp(FloatOp):
     """`e` to the power `x`."""
 
@@ -112,6 +172,28 @@ class LogOp(FloatOp):
 
 
 @irdl_op_definition
+class Log2Op(FloatOp):
+    """The logarithm to base 2."""
+
+    name = "pir.log2"
+    UFUNC = "log2"
+
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
+        return [g / math.log(2) / x]
+
+
+@irdl_op_definition
+class Log10Op(FloatOp):
+    """The logarithm to base 10."""
+
+    name = "pir.log10"
+    UFUNC = "log10"
+
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
+        return [g / math.log(10) / x]
+
+
+@irdl_op_definition
 class Log1pOp(FloatOp):
     """`log(1 + x)`, exact near 0."""
 
@@ -130,7 +212,7 @@ class Expm1Op(FloatOp):
     UFUNC = "expm1"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
-        return [g * (out + 1)]
+        return [g * b.exp(x)]
 
 
 @irdl_op_definition
@@ -177,6 +259,11 @@ class TanOp(FloatOp):
         return [g * (1 + out * out)]
 
 
+def _one_less_square(b: GradientBuilder, x: Value) -> Value:
+    """`1 - x * x`. That form cancels near 1, and the slope of the other near 0."""
+    return b.where(abs(x) < 0.5, 1 - x * x, (1 - x) * (1 + x))
+
+
 @irdl_op_definition
 class AsinOp(FloatOp):
     """The inverse sine."""
@@ -185,7 +272,7 @@ class AsinOp(FloatOp):
     UFUNC = "arcsin"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
-        return [g / b.sqrt(1 - x * x)]
+        return [g / b.sqrt(_one_less_square(b, x))]
 
 
 @irdl_op_definition
@@ -196,7 +283,7 @@ class AcosOp(FloatOp):
     UFUNC = "arccos"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
-        return [-g / b.sqrt(1 - x * x)]
+        return [-g / b.sqrt(_one_less_square(b, x))]
 
 
 @irdl_op_definition
@@ -240,7 +327,7 @@ class AsinhOp(FloatOp):
     UFUNC = "arcsinh"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
-        return [g / b.sqrt(x * x + 1)]
+        return [g / b.emit(HypotOp, x, b.constant(1, x.dtype))]
 
 
 @irdl_op_definition
@@ -251,7 +338,7 @@ class AcoshOp(FloatOp):
     UFUNC = "arccosh"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
-        return [g / b.sqrt(x * x - 1)]
+        return [g / (b.sqrt(x - 1) * b.sqrt(x + 1))]
 
 
 @irdl_op_definition
@@ -262,4 +349,33 @@ class AtanhOp(FloatOp):
     UFUNC = "arctanh"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
-        return [g / (1 - x * x)]
+        return [g / _one_less_square(b, x)]
+
+
+@irdl_op_definition
+class HypotOp(BinaryOp):
+    """`sqrt(x * x + y * y)`, without overflow."""
+
+    name = "pir.hypot"
+    UFUNC, KINDS = "hypot", "f"
+
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, y: Value) -> Gradients:
+        radius = _off_the_origin(b, out)
+        return [g * (x / radius), g * (y / radius)]
+
+
+@irdl_op_definition
+class Atan2Op(BinaryOp):
+    """The inverse tangent of `x / y`, in the quadrant that their signs give, as C's `atan2`."""
+
+    name = "pir.atan2"
+    UFUNC, KINDS = "arctan2", "f"
+
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, y: Value) -> Gradients:
+        radius = _off_the_origin(b, b.emit(HypotOp, x, y))
+        return [g * (y / radius / radius), -g * (x / radius / radius)]
+
+
+def _off_the_origin(b: GradientBuilder, radius: Value) -> Value:
+    """A divisor that makes every derivative 0 at the origin."""
+    return b.where(radius == 0, math.inf, radius)

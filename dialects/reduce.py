@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -16,7 +17,7 @@ from pir.dialects.base import Ints, Setting, TensorOp, check_axes, check_axis, c
 from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.sizes import Sizes, Spec
-from pir.dialects.types import F32, I64, AnyTensor, DType
+from pir.dialects.types import F32, F64, I64, AnyTensor, DType, tensor_type
 
 if TYPE_CHECKING:
     from pir.dialects.building.builder import Builder
@@ -51,6 +52,11 @@ class ReduceOp(TensorOp):
     axes: Setting[Ints] = Setting(Ints)
     keepdims: Setting[bool] = Setting(bool, False)
 
+    @property
+    def in_order(self) -> bool:
+        """Whether a kernel must take the elements one after another, and not in lanes or shares."""
+        return False
+
     def identity(self, dtype: DType) -> Any:
         raise NotImplementedError
 
@@ -65,16 +71,18 @@ class ReduceOp(TensorOp):
             reduce(x, axis=self.axes, out=out, keepdims=self.keepdims)
         else:
             # NumPy sums pairwise only along the fastest axis; across the others, float32 would drift.
-            wide = np.dtype(np.float64) if kind_of(x.dtype) == "f" else x.dtype
+            wide = F64 if self.COMBINE == "add" and kind_of(x.dtype) == "f" else wide_dtype(x.dtype)
             total = out if wide == out.dtype else k.scratch(out.shape, wide)
             reduce(x, axis=self.axes, dtype=wide, out=total, keepdims=self.keepdims)
             if total is not out:
                 k.xp.copyto(out, total, casting="same_kind")
 
     def simplify(self, b: Builder, x: Value) -> Value | None:
-        if all(x.shape[axis] == 1 for axis in self.axes):
-            return x if self.keepdims else b.squeeze(x, self.axes)
-        return None
+        if any(x.shape[axis] != 1 for axis in self.axes):
+            return None
+        if self.axes and self.COMBINE == "add" and kind_of(x.dtype) == "f":
+            x = x + 0.0  # a sum starts from +0, so it is never -0
+        return x if self.keepdims else b.squeeze(x, self.axes)
 
     def aligned(self, b: Builder, reduced: Value) -> Value:
         """The result, or its gradient, with the axes of the operand."""
@@ -97,20 +105,34 @@ class ReduceSumOp(ReduceOp):
 
 @irdl_op_definition
 class ReduceProdOp(ReduceOp):
-    """The product along `axes`."""
+    """The product along `axes`. Floats are multiplied one after another, as in NumPy."""
 
     name = "pir.reduce_prod"
     COMBINE = "mul"
+
+    @property
+    def in_order(self) -> bool:
+        """Of factors that are large and small in turn, one lane would overflow and another underflow."""
+        return kind_of(tensor_type(self.x).dtype) == "f"
 
     def identity(self, dtype: DType) -> Any:
         return 1
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         """Each element's slope is the product of the others, which `out / x` would miss where `x` is 0."""
-        zero = x == 0
-        safe, zeros = b.where(zero, 1, x), zero.sum(self.axes, keepdims=True)
+        safe = b.where(x == 0, 1, x)
         others = safe.prod(self.axes, keepdims=True) / safe
-        return [b.where(zeros == zero.astype(I64), self.aligned(b, g) * others, 0)]
+        return [times_other_zeros(b, self.aligned(b, g) * others, x, lambda y: y.sum(self.axes, keepdims=True))]
+
+
+def times_other_zeros(b: Builder, slope: Value, x: Value, total: Callable[[Value], Value]) -> Value:
+    """`slope` times the zeros among the other factors of each element's product. `total` sums over those of a product.
+
+    A single such zero stays a factor, and is not just taken for 0, since the second derivative is its slope.
+    """
+    count, zeros = (x == 0).astype(I64), b.where(x == 0, x, 0)
+    others = total(count) - count
+    return b.where(others == 0, slope, b.where(others == 1, slope, 0) * (total(zeros) - zeros))
 
 
 class ReduceExtremeOp(ReduceOp):

@@ -16,9 +16,11 @@ pir.program version 1 (%ieee: tensor<4xf32>) {
 
 // -----
 
-// An outer product is a multiplication. A depth that only the run knows stays a product.
+// An outer product is a multiplication, added to the +0 that a sum starts from.
+// A depth that only the run knows stays a product.
 // CHECK-LABEL: (%column:
 // CHECK:      pir.mul %column, %row
+// CHECK-NEXT: pir.add
 // CHECK-NEXT: pir.matmul %wide, %row
 pir.program version 1 (%column: tensor<4x1xf32>, %wide: tensor<4x?xf32>, %row: tensor<1x3xf32>) {
   %outer = pir.matmul %column, %row

@@ -25,6 +25,7 @@ from pir.executor.runtime.memory import HOST
 
 COMPILER = shutil.which("g++")
 MATH = "fabs rint floor ceil sqrt exp log log1p expm1 tanh erf sin cos tan asin acos atan sinh cosh asinh acosh atanh"
+MATH += " cbrt log2 log10 erfc lgamma hypot atan2"
 
 HEAD = "".join(
     f"#define {name}{f} __builtin_{name}{f}\n" for name in [*MATH.split(), "fmod", "pow", "fma"] for f in ("", "f")

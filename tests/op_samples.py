@@ -132,17 +132,21 @@ for name, function in {
     "relu": lambda x: np.maximum(x, 0),
     "sigmoid": scipy.special.expit,
     "erf": scipy.special.erf,
+    "erfc": scipy.special.erfc,
     "round": np.rint,
     "atan": np.arctan,
     "asinh": np.arcsinh,
-    **{name: getattr(np, name) for name in "floor ceil exp expm1 tanh sin cos sinh cosh".split()},
+    **{name: getattr(np, name) for name in "floor ceil cbrt exp expm1 tanh sin cos sinh cosh".split()},
 }.items():
     add(name, [real(N, 3)], op(name), function)
-for name in ("sqrt", "log", "log1p"):
+for name in ("sqrt", "log", "log2", "log10", "log1p"):
     add(name, [positive(N, 3)], op(name), getattr(np, name))
 for name, function in {"tan": np.tan, "asin": np.arcsin, "acos": np.arccos, "atanh": np.arctanh}.items():
     add(name, [real(N, 3, low=-0.9, high=0.9)], op(name), function)
 add("acosh", [real(N, 3, low=1.2, high=4)], op("acosh"), np.arccosh)
+add("lgamma", [real(N, 3, low=-1.9, high=4)], op("lgamma"), scipy.special.gammaln)
+add("hypot", [real(N, 3), real(3)], op("hypot"), np.hypot)
+add("atan2", [real(N, 3), real(3)], op("atan2"), np.arctan2)
 add("abs/int", [ints(N, 3)], op("abs"), np.abs)
 add("sign/int", [ints(N, 3)], op("sign"), np.sign)
 

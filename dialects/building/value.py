@@ -180,7 +180,7 @@ class Value:
     __mul__, __rmul__ = _operator(ew.MulOp), _operator(ew.MulOp, True)
     __floordiv__, __rfloordiv__ = _operator(ew.FloorDivOp), _operator(ew.FloorDivOp, True)
     __mod__, __rmod__ = _operator(ew.ModOp), _operator(ew.ModOp, True)
-    __pow__, __rpow__ = _operator(ew.PowOp), _operator(ew.PowOp, True)
+    __rpow__ = _operator(ew.PowOp, True)
     __and__, __rand__ = _operator(logic.AndOp), _operator(logic.AndOp, True)
     __or__, __ror__ = _operator(logic.OrOp), _operator(logic.OrOp, True)
     __xor__, __rxor__ = _operator(logic.XorOp), _operator(logic.XorOp, True)
@@ -199,6 +199,11 @@ class Value:
     def __rtruediv__(self, other: Any) -> Value:
         x, y = self.builder.promote(other, self)
         return x / y
+
+    def __pow__(self, other: Any) -> Value:
+        if type(other) is float and other == 0.5:  # as on an array
+            return self.builder.sqrt(self)
+        return self.builder.promoting(ew.PowOp, self, other)
 
     def __matmul__(self, other: Any) -> Value:
         return self.builder.matmul(self, other)

@@ -50,6 +50,8 @@ class Nest:
         """The arguments that the loops read."""
         reductions = [member for member in looped if isinstance(member, ReduceOp)]
         self.axes: Ints = reductions[0].axes if reductions else ()
+        self.in_order = any(member.in_order for member in reductions)
+        """Whether each pass must go along `axes` one element at a time."""
         self._spanning = [m.operands[0] if isinstance(m, ReduceOp) else m.result for m in looped]
         self._spanning += [self.anchor.result] if self.anchor else []
         self.rank = max(len(tensor_type(value).shape) for value in self._spanning)

@@ -63,6 +63,7 @@ class Routine(NamedTuple):
     totals: int
     phases: int
     """The number of launches where blocks share rows."""
+    shares_rows: bool
 
 
 class Routines(dict[Hashable, Routine]):
@@ -75,7 +76,9 @@ class Routines(dict[Hashable, Routine]):
         write, settings, signature = key
         write(code := Code(signature), *settings)
         phases = code.sweeps + (not code.ends_in_sweep)
-        routine = self[key] = Routine(self._load(PRELUDE + code.text()), code.sweeps, code.totals, phases)
+        routine = self[key] = Routine(
+            self._load(PRELUDE + code.text()), code.sweeps, code.totals, phases, code.shares_rows
+        )
         return routine
 
 
@@ -117,7 +120,7 @@ class CallList:
         routine = self.routines[write, settings, signature]
         outer_loops, inner_loops = loops_of(operands, outer, inner)
         lanes, step, split = (
-            sharing(rows, length, outer_loops, inner_loops, BUSY_THREADS) if routine.sweeps else (1, 1, 1)
+            sharing(rows, length, outer_loops, inner_loops, BUSY_THREADS) if routine.shares_rows else (1, 1, 1)
         )
 
         words, top = [(x.base, x.offset) for x in operands], self.top

@@ -99,7 +99,7 @@ class Inliner(CallList):
         kinds = tuple((x.dtype, x.by_value) for x in operands)
         code = _InlineCode(Signature(kinds, len(numbers), len(outer_loops) or 1, len(inner_loops) or 1))
         write(code, *settings)
-        lanes, step, _ = sharing(rows, length, outer_loops, inner_loops, THREADS) if code.sweeps else (1, 1, 1)
+        lanes, step, _ = sharing(rows, length, outer_loops, inner_loops, THREADS) if code.shares_rows else (1, 1, 1)
         self.exchanged |= code.total_types if lanes > 1 else set()
 
         words = [f"w{index}" for index in range(len(operands))]

@@ -13,7 +13,7 @@ from pir.dialects.sizes import Sizes
 from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
 from pir.dialects.types import F32, F64, I32, I64, DType
 from pir.executor.cuda.calls import CallList
-from pir.executor.cuda.layout import MAILBOX, Layout
+from pir.executor.cuda.layout import MAILBOX, Layout, row_major
 from pir.executor.cuda.scalars import Term, apply, c_type, from_stored, stored_type, to_stored
 from pir.executor.cuda.source import Code, Total
 
@@ -123,18 +123,32 @@ def _indexed(calls: CallList, op: IndexedOp, mode: str, x: Layout, picked: Layou
         return
     rest = x.stepping([*x.strides[:start], *[0] * len(picks), *x.strides[stop:]])
     spread = [index.stepping([*[0] * start, *index.strides]) for index in spread]
-    calls.launch(_write_indexed, (mode,), [mailbox, *spread, rest, picked], picked.shape, numbers=numbers)
+    operands = [mailbox, *spread, rest, picked]
+    if mode == "set" and any(size > 1 and step for size, step in zip(picks, picked.strides[start:], strict=False)):
+        # Threads race, so each position first learns the number of the last update that names it.
+        top, winners = calls.top, calls.scratch(x.shape[start:stop], I64)
+        on_table = [calls.site, *winners.shape, *winners.strides]
+        claims = [mailbox, *(index.broadcast(picks) for index in indices), winners.stepping(())]
+        for step in ("clear", "claim"):
+            calls.launch(_write_indexed, (step,), claims, picks, numbers=on_table)
+        operands += [winners.stepping(()), Layout.coordinate(0, [*[0] * start, *row_major(picks, 1)])]
+        calls.launch(_write_indexed, ("set last",), operands, picked.shape, numbers=numbers)
+        calls.top = top
+    else:
+        calls.launch(_write_indexed, (mode,), operands, picked.shape, numbers=numbers)
 
 
 def _write_indexed(code: Code, mode: str) -> None:
     count = code.signature.numbers // 2
-    x, picked = 1 + count, 2 + count
-    code.line("i64 shift = 0; bool good = true;")
+    x, picked, winners, turn = range(1 + count, 5 + count)
+    code.line("i64 shift = 0, place = 0; bool good = true;")
     for axis in range(count):
         index, size = code.cast(code.load(1 + axis), I64).text, code.number(1 + axis)
         with code.block(f"if ({index} < -{size} || {index} >= {size})"):
             code.line(f"good = false; report(p.word[0], {code.number(0)}, {axis}, {index}, {size});")
-        code.line(f"else shift += ({index} < 0 ? {index} + {size} : {index}) * {code.number(1 + count + axis)};")
+        with code.block("else"):
+            code.line(f"const i64 position = {index} < 0 ? {index} + {size} : {index};")
+            code.line(f"shift += position * {code.number(1 + count + axis)}; place = place * {size} + position;")
     if mode == "check":
         return
     with code.block("if (good)"):
@@ -142,6 +156,13 @@ def _write_indexed(code: Code, mode: str) -> None:
             code.store(picked, code.load(x, "shift"))
         elif mode == "set":
             code.store(x, code.load(picked), "shift")
+        elif mode == "set last":
+            with code.block(f"if ({code.load(winners, f'place * {I64.itemsize}').text} == {code.at(turn)})"):
+                code.store(x, code.load(picked), "shift")
+        elif mode == "clear":
+            code.store(x, code.constant(0, I64), "shift")
+        elif mode == "claim":
+            code.line(_atomically("max", f"{code.at(x)} + shift", Term("row", I64)))
         else:
             code.line(_atomically(mode, f"{code.at(x)} + shift", code.load(picked)))
     if mode == "get":  # later kernels run before the host hears of the failure: they must not read stale bytes

@@ -95,6 +95,7 @@ class NestKernel:
 
     def write_sweeps(self, code: Code) -> None:
         nest = self.nest
+        code.in_order = nest.in_order
         known: dict[SSAValue, Any] = {}
         for number, reductions in enumerate(nest.reductions):
             stored = nest.full_outputs if number == nest.passes - 1 else []

@@ -52,9 +52,15 @@ class Code:
         self.sweeps = self.totals = 0
         self.total_types: set[str] = set()
         self.ends_in_sweep = False
+        self.in_order = False
+        """Whether one thread must do all of a row's sweeps."""
         self._lines: list[str] = []
         self._place = "at"
         self._names = 0
+
+    @property
+    def shares_rows(self) -> bool:
+        return self.sweeps > 0 and not self.in_order
 
     def line(self, text: str) -> None:
         self._lines.append(text)

@@ -55,6 +55,16 @@ def _compare(function: Callable[..., Any]) -> Formula:
     return formula
 
 
+def _power(b: Builder, x: Value, y: Value) -> Value:
+    """For an array and the one exponent 0.5, NumPy takes the square root, which differs at -inf and at -0."""
+    if not x.rank or y.size != 1 or kind_of(x.dtype) != "f":
+        return x**y
+    if y.const is None:
+        sign = b.where(x == -math.inf, math.nan, b.where(floats.sign_bit(x), b.constant(-1, x.dtype), 1))
+        return x**y * b.where(y == 0.5, sign, 1)
+    return b.sqrt(x) if y.const == 0.5 and y.rank <= x.rank else x**y
+
+
 def matmul(b: Builder, x: Value, y: Value) -> Value:
     if not x.rank or not y.rank:
         raise b.error("a matrix product takes no scalars: use *")
@@ -79,7 +89,7 @@ FORMULAS: dict[str, Formula] = {
     "remainder": _op(ew.ModOp),
     "fmod": _op(ew.RemOp),
     "divmod": _python(divmod),
-    "power": _python(operator.pow),
+    "power": _power,
     "float_power": _python(operator.pow),
     "matmul": matmul,
     "negative": _python(operator.neg),

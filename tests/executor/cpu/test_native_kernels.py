@@ -51,7 +51,7 @@ def test_inline_functions_are_within_a_few_ulps(name, exact, dtype):
     x = x.astype(dtype)
     (y,) = run(program(lambda b, v: [getattr(b, name)(v)], {"x": x}), {"x": x})
     expected = np.array([exact(v) for v in x.tolist()])
-    assert (np.abs(y - expected) / np.spacing(np.abs(expected).astype(dtype))).max() <= (6 if name != "erf" else 40)
+    assert (np.abs(y - expected) / np.spacing(np.abs(expected).astype(dtype))).max() <= 5
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])

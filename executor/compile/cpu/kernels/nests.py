@@ -127,10 +127,11 @@ def run_nest(
     if len(reduced) > 1:  # the other axes of an empty tensor may be very long
         reduced = [(e.unless_empty(domain, size), axis) for size, axis in reduced[:1]] + reduced[1:]
     length, terms = (kept if across else reduced)[-1][0], math.prod([size for size, _ in reduced])
-    lanes = _lanes(nest, streams, length)
+    lanes = [1] if nest.in_order and not across else _lanes(nest, streams, length)
     cycles = e.product(domain) // vector_lanes() * (each := cost(nest, streams)) + each
     direct = all(isinstance(value.owner, ReduceOp) for value in nest.row_outputs)
-    shared = not kept and nest.passes == 1 and direct and not (known(cycles) and cycles < PARALLEL_CYCLES)
+    divisible = not kept and nest.passes == 1 and direct and not nest.in_order
+    shared = divisible and not (known(cycles) and cycles < PARALLEL_CYCLES)
     long_sums = not known(terms) or terms > LONG_SUM * (1 if across else lanes[0] * (SHARES if shared else 1))
     vector_loop = len(kept) - 1 if across else len(kept) + len(reduced) - 1
     streams = [stream.general(vector_loop) for stream in streams]

@@ -64,7 +64,7 @@ class Lanes:
         if primitive in functions.INLINE:
             return functions.INLINE[primitive](functions.Real(self, x)).value
         name = primitive + "f" * (x.dtype == F32)
-        return f.pack([f.call(name, x.dtype, f.part(x, lane, 1)) for lane in range(self.lanes)])
+        return f.pack([f.call(name, x.dtype, *(f.part(v, lane, 1) for v in operands)) for lane in range(self.lanes)])
 
     def _extreme(self, primitive: str, x: Val, y: Val) -> Val:
         """NaN wins, and a tie gives `y`. A clamp to a constant takes fewer instructions for that."""
