@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from xdsl.irdl import (
     irdl_op_definition,
@@ -11,8 +11,8 @@ from xdsl.irdl import (
 
 from pir.dialects.elementwise import BinaryOp, UnaryOp
 from pir.dialects.gradient import Gradients
-from pir.dialects.kernel import Array, Kernel
-from pir.dialects.types import BOOL, F64
+from pir.dialects.kernel import Array, Kernel, Scalar
+from pir.dialects.types import BOOL, F32, F64
 
 if TYPE_CHECKING:
     from pir.dialects.building.value import Value
@@ -144,6 +144,14 @@ class CbrtOp(FloatOp):
 
     name = "pir.cbrt"
     UFUNC = "cbrt"
+
+    def scalar(self, s: Scalar[Any], x: Any) -> Any:
+        """The C library's may miss an exact root by a unit. Such a root has few bits, so rounding finds it."""
+        wide = s.cast(x, F64)
+        root = s.op("cbrt", wide)
+        short = s.cast(s.cast(root, F32), F64)
+        exact = s.op("eq", s.op("mul", s.op("mul", short, short), short), wide)
+        return s.cast(s.op("select", exact, short, root), x.dtype)
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g / (3 * out * out)]

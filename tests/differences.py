@@ -66,6 +66,14 @@ def assert_second_gradients(program, feeds, **options):
     assert_gradients(grad(program, [first]), feeds, **options)
 
 
+def two_derivatives(program, feed, level=0):
+    """The first output; the gradient of its sum for each input; and the same of the first of those gradients."""
+    names = list(feed)
+    programs = program, grad(program, names), grad(grad(program, names[:1]), names)
+    value, slopes, curvatures = (checked(each, level, threads=1).run(feed) for each in programs)
+    return [value[0], *slopes, *curvatures]
+
+
 def widened(text):
     return re.sub("float(16|32)", "float64", text)
 

@@ -67,7 +67,7 @@ def run(program, inputs=None, level=2, device="cpu", **options):
 
 
 TOLERANCES = {"float16": (4e-3, 4e-3), "bfloat16": (3e-2, 3e-2), "float32": (1e-3, 1e-4), "float64": (1e-10, 1e-12)}
-"""The relative and the absolute tolerance of each dtype. That of float32 is the one that pir promises."""
+"""The relative and the absolute tolerance of each dtype, for whole programs."""
 
 
 def tolerance(dtype, spread=1):
@@ -91,6 +91,17 @@ def assert_matches(actual, expected, rtol=None, atol=None):
         np.testing.assert_allclose(*wide, **tolerance(expected.dtype) | given)
     else:
         np.testing.assert_array_equal(actual, expected)
+
+
+def assert_within_ulps(actual, exact, ulps):
+    """`exact` is in float64. NaN and infinities must be in the same places."""
+    actual = to_host(actual)
+    with np.errstate(all="ignore"):
+        rounded = exact.astype(actual.dtype)
+        finite = np.isfinite(rounded)
+        np.testing.assert_array_equal(actual[~finite], rounded[~finite])
+        errors = abs(actual[finite] - exact[finite]) / np.spacing(abs(rounded[finite]))
+    assert (errors <= ulps).all(), f"{errors.max():.1f} units in the last place, at {exact[finite][errors.argmax()]}"
 
 
 def corpus_cases(kind):

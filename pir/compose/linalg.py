@@ -79,19 +79,31 @@ def _contract(b: Builder, left: Labelled, right: Labelled, needed: set[str]) -> 
 
 
 def determinant(b: Builder, x: Value) -> Value:
-    """The determinant of the last two axes, by Gaussian elimination with partial pivoting."""
+    """The determinant of the last two axes, by Gaussian elimination.
+
+    With complete pivoting, a pivot is 0 only if all that is left is, so a singular matrix has the right slopes too.
+    """
     *batch, size, columns = b.dims(x)
     x = require(b, x, size == columns, "the matrices are not square")
     count, wide = math.prod(batch), wide_dtype(x.dtype)
-    each, row = b.arange(count)[:, None], b.arange(size)
+    each, row = b.arange(count)[:, None, None], b.arange(size)
+
+    def swapping(k: Value, best: Value) -> Value:
+        return b.where(row == k, best[:, None], b.where(row == best[:, None], k, row))
 
     def eliminate(k: Value, matrices: Value, product: Value) -> list[Value]:
-        best = b.where(row >= k, abs(matrices[:, :, k]), -1).argmax(1)[:, None]
-        swapped = b.gather(matrices, [each, b.where(row == k, best, b.where(row == best, k, row))])
+        sizes = b.where((row >= k)[:, None] & (row >= k), abs(matrices), -1)
+        down = sizes.max(2).argmax(1)
+        across = sizes[b.arange(count), down].argmax(1)
+        swapped = b.gather(matrices, [each, swapping(k, down)[:, :, None], swapping(k, across)[:, None, :]])
         pivot = swapped[:, k, k]
-        factors = b.where((row > k) & (pivot != 0)[:, None], swapped[:, :, k] / pivot[:, None], 0)
-        product = product * b.where(best[:, 0] == k, pivot, -pivot)
-        return [swapped - factors[:, :, None] * swapped[:, k][:, None, :], product]
+        # In place of dividing by 0, the rest is multiplied by it. That is exact for a last 2 by 2 block, and a larger
+        # block of zeros has no first or second derivative but 0.
+        stuck = (pivot == 0) & (k < size - 1)
+        factors = b.where(row > k, swapped[:, :, k], 0) / b.where(pivot == 0, 1, pivot)[:, None]
+        rest = swapped * b.where(stuck, pivot, 1)[:, None, None] - factors[:, :, None] * swapped[:, k][:, None, :]
+        product = product * b.where(stuck, 1, pivot)
+        return [rest, b.where((down == k) == (across == k), product, -product)]
 
     state = [x.astype(wide).reshape(count, size, size), b.ones([count], wide)]
     return for_range(b, size, state, eliminate)[1].reshape(batch).astype(x.dtype)

@@ -58,13 +58,6 @@ def group_norm(b: Builder, x: Value, groups: int, scale: Value | None, bias: Val
     return scale_channels(b, b.normalize(grouped, range(2, grouped.rank), epsilon).reshape(dims), scale, bias)
 
 
-def lp_norm(b: Builder, x: Value, axes: Sequence[int], p: float) -> Value:
-    """The `p`-norm along `axes`, which are kept."""
-    wide = x.astype(wide_dtype(x.dtype))
-    total = (wide * wide if p == 2 else abs(wide) ** p).sum(axes, keepdims=True)
-    return (b.sqrt(total) if p == 2 else total ** (1 / p)).astype(x.dtype)
-
-
 def local_response_norm(b: Builder, x: Value, size: int, alpha: float, beta: float, bias: float) -> Value:
     """`x / (bias + alpha * s) ** beta`, where `s` is the sum of squares over `size` neighbouring channels."""
     rest = [0] * (x.rank - 2)

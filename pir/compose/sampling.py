@@ -26,7 +26,7 @@ def taps_around(b: Builder, source: Value, mode: str) -> list[Tap]:
     low = b.floor(source)
     if mode == "linear":
         return [(low, low + 1 - source), (low + 1, source - low)]
-    return [(low + i, cubic_weight(b, abs(low + i - source))) for i in range(-1, 3)]
+    return [(low + i, cubic_weight(b, low + i - source if i > 0 else source - (low + i))) for i in range(-1, 3)]
 
 
 def weighted_pixels(b: Builder, x: Value, leading: Sequence[Value], taps: Sequence[list[Tap]]) -> list[Value]:

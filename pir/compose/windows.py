@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pir.compose import layout
+from pir.compose.reductions import p_norm_by
 from pir.compose.sizes import Size, all_static, along, at_least, at_most, is_number
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
@@ -176,7 +177,9 @@ def average_pool(b: Builder, x: Value, window: Window, count_padding: bool = Fal
 
 
 def lp_pool(b: Builder, x: Value, window: Window, p: float) -> Value:
-    return (sum_pool(b, abs(x.astype(wide_dtype(x.dtype))) ** p, window) ** (1 / p)).astype(x.dtype)
+    if not 0 < p < math.inf:
+        raise b.error(f"the p of a pooling must be positive and finite, not {p}")
+    return p_norm_by(b, x, p, lambda y, _: sum_pool(b, y, window))
 
 
 def max_positions(b: Builder, x: Value, pooled: Value, window: Window, column_major: bool = False) -> Value:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from pir.base.dtypes import finfo, kind_of
+from pir.compose import floats
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
 from pir.dialects.types import BOOL
-from pir.numpy.operands import as_value, operand, promote, result_type
+from pir.numpy.operands import as_value, operand, promote, result_type, weak_type
 from pir.numpy.table import rule
 from pir.numpy.ufuncs import apply
 
@@ -32,15 +33,20 @@ def nonzero(b: Builder, a: Value) -> tuple[Value, ...]:
 
 @rule("ndarray.clip")
 def _clip_method(b: Builder, a: Value, min: Any = None, max: Any = None) -> Value:
-    if a.dtype.kind in "iu":  # a Python integer past the dtype's range is no bound
-        limits = np.iinfo(a.dtype)
-        min = None if type(min) is int and min <= limits.min else min
-        max = None if type(max) is int and max >= limits.max else max
     bounds = {name: operand(b, x) for name, x in (("maximum", min), ("minimum", max)) if x is not None}
-    a = a.astype(result_type(b, a, *bounds.values()))
+    result = a.astype(result_type(b, a, *bounds.values()))
     for name, bound in bounds.items():
-        a = apply(b, name, a, bound)
-    return a
+        if a.dtype.kind not in "iu" or weak_type(bound) is not int:
+            result = apply(b, name, result, bound)
+            continue
+        limits = np.iinfo(a.dtype)  # a Python integer past the dtype's range is no bound
+        idle = bound <= limits.min if name == "maximum" else bound >= limits.max
+        if isinstance(bound, Value):
+            bound = type(bound)(b, b.where(idle, 0, bound).ssa)  # still weak
+            result = b.where(idle, result, apply(b, name, result, bound))
+        elif not idle:
+            result = apply(b, name, result, bound)
+    return result
 
 
 @rule("clip")
@@ -56,8 +62,7 @@ def _round(b: Builder, a: Value, decimals: int = 0) -> Value:
         return a
     if not decimals:
         return apply(b, "rint", a)
-    x, scale = a.floating(), 10.0 ** min(abs(decimals), 308)
-    return (b.round(x * scale) / scale if decimals > 0 else b.round(x / scale) * scale).astype(a.dtype)
+    return floats.round_to(b, a.floating(), decimals).astype(a.dtype)
 
 
 @rule("nan_to_num")

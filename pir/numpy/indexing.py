@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from pir.base.dtypes import kind_of
 from pir.compose import selection
 from pir.compose.indexing import take_along
@@ -122,8 +124,14 @@ def _searchsorted(b: Builder, a: Value, v: Value, side: str = "left") -> Value:
 
 @rule("isin")
 def _isin(b: Builder, element: Value, test_elements: Value, *, invert: bool = False) -> Value:
-    table, x = promote(b, _sort(b, test_elements, None), element)
-    found = (search_sorted(b, table, x, True, nan_last=True) > search_sorted(b, table, x, nan_last=True)) & (x == x)
+    table = _sort(b, test_elements, None)
+    if {table.dtype.kind, element.dtype.kind} == {"i", "u"} and np.result_type(table.dtype, element.dtype).kind == "f":
+        table = table.astype(I64) if table.dtype.kind == "i" else table
+        x, possible = element.astype(table.dtype), element.astype(I64) >= 0  # the numbers that both dtypes have
+    else:
+        table, x = promote(b, table, element)
+        possible = x == x
+    found = (search_sorted(b, table, x, True, nan_last=True) > search_sorted(b, table, x, nan_last=True)) & possible
     return ~found if invert else found
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from pir.base.dtypes import is_half, kind_of
 from pir.compose.linalg import einsum
+from pir.compose.reductions import p_norm
 from pir.compose.sizes import require
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Axes, Value
@@ -89,16 +90,16 @@ def _norm(b: Builder, x: Value, ord: Any = None, axis: Axes = None, keepdims: bo
     if not isinstance(ord, str | int | float | None) or (isinstance(ord, str) and len(axes) == 1):
         raise b.error(f"`ord={ord!r}` is not a norm that pir has; it must be known before the run")
     if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2)):
-        result = b.sqrt((wide * wide).sum(axes, True))
+        result = p_norm(b, wide, 2, axes, True)
     elif len(axes) == 2 or isinstance(ord, str):
         one_of(b, "ord", ord, None, "fro", 1, -1, math.inf, -math.inf)
         ord = float(ord)
         rows, columns = axis if isinstance(axis, Sequence) else axes
         result = _bound(b, abs(wide).sum(rows if abs(ord) == 1 else columns, True), axes, ord)
-    elif abs(ord) == math.inf:
+    elif ord == -math.inf:  # an empty vector has none
         result = _bound(b, abs(wide), axes, ord)
     else:
-        result = (wide != 0).sum(axes, True) if ord == 0 else (abs(wide) ** ord).sum(axes, True) ** (1 / ord)
+        result = p_norm(b, wide, ord, axes, True)
     return (result if keepdims else b.squeeze(result, axes)).astype(x.dtype)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pir.base.dtypes import kind_of
+from pir.compose import floats
 from pir.compose.indexing import take_along
 from pir.compose.reductions import log_sum_exp, scan
 from pir.compose.sizes import Size, along, at_least, is_number, require
@@ -158,7 +159,7 @@ def _var(b: Builder, a: Value, axis: Axes = None, dtype: Any = None, *, ddof: An
 
 @rule("std", "ndarray.std")
 def _std(b: Builder, a: Value, axis: Axes = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Value:
-    return b.sqrt(_var(b, a, axis, dtype, ddof=ddof, keepdims=keepdims))
+    return floats.root(b, _var(b, a, axis, dtype, ddof=ddof, keepdims=keepdims))
 
 
 @rule("average")
@@ -259,7 +260,7 @@ def _enter_quantile(name: str, whole: int) -> None:
             below = b.floor(position).astype(I64)
             low, high = x[below].floating(), x[b.minimum(below + 1, count - 1)].floating()
             part = b.unsqueeze((position - below).astype(dtype), range(share.rank, low.rank))
-            return b.where(part < 0.5, low + (high - low) * part, high - (high - low) * (1 - part)).astype(dtype)
+            return floats.interpolate(b, low, high, part).astype(dtype)
 
         return _order_statistic(b, a, axis, keepdims, read)
 

@@ -16,6 +16,17 @@ from pir.dialects.program import Module
 every_sample = pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES)
 
 
+def assert_as_one_op(sample, outputs, expected):
+    """Terms may cancel, so the last place is that of the largest element. `test_ulps.py` holds each to its own."""
+    ulps = 16 if sample.op == "pir.conv_filters" else 4  # it sums over all of the images
+    for output, wanted in zip(outputs, expected, strict=True):
+        if isinstance(wanted, list):
+            assert_as_one_op(sample, output, wanted)
+        else:
+            spread = np.abs(wanted[np.isfinite(wanted)].astype(float)).max(initial=0)
+            assert_matches(output, wanted, rtol=0, atol=ulps * float(np.spacing(np.float32(spread))))
+
+
 def test_every_op_has_a_sample():
     public = {
         name
@@ -42,7 +53,11 @@ def test_reference_kernel_and_inferred_types(sample, device):
             expected = [
                 x if port.is_array else x.astype(port.dtype) for x, port in zip(expected, program.outputs, strict=True)
             ]
-        assert_matches(run(program, data, 0, device), expected, **tolerance(dtype))
+        outputs = run(program, data, 0, device)
+        if dtype is np.float32:
+            assert_as_one_op(sample, outputs, expected)
+        else:
+            assert_matches(outputs, expected, **tolerance(dtype))
         for port, output in zip(program.outputs, expected, strict=True):
             for array in output if port.is_array else [output]:
                 assert array.dtype == port.dtype
@@ -65,7 +80,7 @@ def test_compiled(group, dynamic, level, device):
     results = iter(exe.run({name: x for arrays in data for name, x in arrays.items()}))
     for sample, values, arrays in zip(group, outputs, data, strict=True):
         try:
-            assert_matches([next(results) for _ in values], sample.expected(arrays), **tolerance(np.float32))
+            assert_as_one_op(sample, [next(results) for _ in values], sample.expected(arrays))
         except AssertionError as error:
             error.add_note(f"in sample {sample.name}")
             raise

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from cuda_support import emulated, gpu  # noqa: F401
-from support import run
+from support import assert_matches, run
 
 import pir
 
@@ -90,3 +90,24 @@ def test_the_last_update_of_a_position_wins_on_a_gpu(gpu):
     rng = np.random.default_rng(0)
     i, j = rng.integers(-3, 3, (2, 300)), rng.integers(-4, 4, 300)
     assert_as_numpy(function, rng.random((3, 3, 4, 2)), i, j, rng.random((3, 2, 300, 2)), level=2, device="cuda")
+
+
+def test_python_integers_past_a_dtype_are_no_bounds():
+    def clipped(x, low, high):
+        return np.clip(x, low, high)
+
+    jitted = pir.jit(clipped, threads=1)
+    for dtype in (np.uint8, np.int8, np.uint64):
+        for bounds in (-5, 300), (3, 100), (-200, 7), (300.0, 256):
+            x = np.array([0, 7, 127], dtype)
+            assert_matches(jitted(x, *bounds), clipped(x, *bounds))
+
+
+def test_isin_compares_signed_with_unsigned_exactly(level):
+    signed, unsigned = np.int64([2**62 + 1, 5, -1, 2**63 - 1]), np.uint64([2**62 + 2, 5, 2**64 - 1, 2**63])
+    b = pir.Builder()
+    x, y = b.input("x", np.int64, [4]), b.input("y", np.uint64, [4])
+    found = run(
+        b.build(np.isin(x, y), np.isin(y, x), np.isin(y, x.astype(np.int8))), {"x": signed, "y": unsigned}, level
+    )
+    assert np.array(found).tolist() == [[False, True, False, False]] * 3

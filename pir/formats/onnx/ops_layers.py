@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from pir.compose import codes, linalg, norms, quantised, windows
+from pir.compose import codes, floats, linalg, norms, quantised, reductions, windows
 from pir.compose.sizes import per_channel, positions
 from pir.dialects.building.value import Value
 from pir.dialects.reduce import wide_dtype
@@ -184,7 +184,7 @@ def global_pool(n: Node, x: Value) -> Value:
 
 @rule("GlobalLpPool")
 def global_lp_pool(n: Node, x: Value, *, p: int = 2) -> Value:
-    return norms.lp_norm(n.b, x, range(2, x.rank), p)
+    return reductions.p_norm(n.b, x, p, range(2, x.rank), True)
 
 
 @rule("MaxUnpool")
@@ -275,13 +275,13 @@ def group_norm(
 @rule("MeanVarianceNormalization")
 def mean_variance_norm(n: Node, x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Value:
     mean, variance = norms.moments(n.b, x, axes or range(x.rank))
-    return (x - mean) / (n.b.sqrt(variance) + epsilon)
+    return (x - mean) / (floats.root(n.b, variance) + epsilon)
 
 
 @rule("LpNormalization")
 def lp_normalization(n: Node, x: Value, *, axis: int = -1, p: int = 2) -> Value:
-    norm = norms.lp_norm(n.b, x, [axis], p)
-    return n.b.where(norm == 0, 0, x / norm)
+    norm = reductions.p_norm(n.b, x, p, [axis], True)
+    return n.b.where(norm == 0, 0, x / n.b.where(norm == 0, 1, norm))
 
 
 @rule("LRN")

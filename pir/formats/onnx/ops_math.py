@@ -7,7 +7,7 @@ import functools
 import numpy as np
 
 from pir.base.dtypes import finfo, is_half, kind_of
-from pir.compose import activations
+from pir.compose import activations, floats
 from pir.dialects import elementwise as ew
 from pir.dialects import logic, math
 from pir.dialects.base import OPS
@@ -92,9 +92,9 @@ def power(n: Node, x: Value, y: Value) -> Value:
         return (x.astype(wide) ** y.astype(wide)).astype(x.dtype)
     if kind_of(y.dtype) == "f":
         return (x.astype(F64) ** y.astype(F64)).astype(x.dtype)
-    exponent = y.astype(x.dtype)
-    whole = x ** abs(exponent)
-    return n.b.where((y < 0) & (abs(x) != 1), 0, whole)  # a fraction is truncated
+    if kind_of(x.dtype) == "u":
+        return n.b.where((y < 0) & (x != 1), 0, x ** y.astype(x.dtype))
+    return floats.power(n.b, x, y.astype(x.dtype))
 
 
 @rule("BitShift")
@@ -214,4 +214,4 @@ def gelu(n: Node, x: Value, *, approximate: str = "none") -> Value:
 
 @rule("Shrink")
 def shrink(n: Node, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
-    return activations.shrink(n.b, x, lambd, bias).astype(x.dtype)
+    return n.b.where(x == x, activations.shrink(n.b, x, lambd, bias), 0).astype(x.dtype)

@@ -9,7 +9,6 @@ from pir.compose import indexing, reductions
 from pir.compose.sizes import all_static, flip, positions
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
-from pir.dialects.reduce import wide_dtype
 from pir.formats.onnx.axes import dropped, marks, switch
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.rules import Ints, rule
@@ -24,7 +23,7 @@ _REDUCTIONS: dict[str, Callable[[Builder, Value, Fold], Value]] = {
     "ReduceMin": lambda b, x, fold: fold(x, "min"),
     "ReduceMean": lambda b, x, fold: fold(x, "mean"),
     "ReduceL1": lambda b, x, fold: fold(abs(x), "sum"),
-    "ReduceL2": lambda b, x, fold: b.sqrt(fold(x.astype(wide_dtype(x.dtype)) ** 2, "sum")),
+    "ReduceL2": lambda b, x, fold: reductions.p_norm_by(b, x, 2, fold),
     "ReduceSumSquare": lambda b, x, fold: fold(x * x, "sum"),
     "ReduceLogSum": lambda b, x, fold: b.log(fold(x, "sum")),
     "ReduceLogSumExp": reductions.log_sum_exp_by,

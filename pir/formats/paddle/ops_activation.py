@@ -13,7 +13,7 @@ from pir.formats.paddle.rules import Node, rule
 
 _PLAIN: dict[str, Callable[[Builder, Value], Value]] = {
     "relu": Builder.relu,
-    "relu6": lambda b, x: b.clip(x, 0, 6),
+    "relu6": activations.relu6,
     "silu": activations.swish,
     "swish": activations.swish,
     "mish": activations.mish,
@@ -72,7 +72,7 @@ def hardsigmoid(n: Node, x: Value, *, slope: float = 0.2, offset: float = 0.5) -
 
 @rule("hardtanh")
 def hardtanh(n: Node, x: Value, *, t_min: float = 0.0, t_max: float = 24.0) -> Value:
-    return n.b.clip(x, t_min, t_max)
+    return activations.hard_tanh(n.b, x, t_min, t_max)
 
 
 @rule("hardshrink")
@@ -82,17 +82,17 @@ def hardshrink(n: Node, x: Value, *, threshold: float = 0.5) -> Value:
 
 @rule("softshrink")
 def softshrink(n: Node, x: Value, *, threshold: float = 0.5) -> Value:
-    return n.b.where(abs(x) <= threshold, 0, n.b.where(x < 0, x + threshold, x - threshold))
+    return activations.shrink(n.b, x, threshold, threshold)
 
 
 @rule("softplus", wide=True)
 def softplus(n: Node, x: Value, *, beta: float = 1.0, threshold: float = 20.0) -> Value:
-    return n.b.where(x * beta > threshold, x, activations.softplus(n.b, x * beta) / beta)
+    return activations.sharp_softplus(n.b, x, beta, threshold)
 
 
 @rule("thresholded_relu")
 def thresholded_relu(n: Node, x: Value, *, threshold: float = 1.0, value: float = 0.0) -> Value:
-    return n.b.where(x <= threshold, value, x)
+    return activations.threshold(n.b, x, threshold, value)
 
 
 @rule("stanh", wide=True)

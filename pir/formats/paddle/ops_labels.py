@@ -38,7 +38,7 @@ def cross_entropy(
         logs = b.log_softmax(b.maximum(x - x.max(axis, keepdims=True), -_WIDEST_GAP), axis)
         x = b.softmax(x, axis)
     else:
-        logs = b.where(x == 0, _LOG_OF_ZERO, b.log(x))
+        logs = b.where(x == 0, _LOG_OF_ZERO, b.log(b.where(x == 0, 1, x)))
     if soft_label:
         return x, -(label.astype(x.dtype) * logs).sum(axis, keepdims=True)
     sizes = b.dims(x)

@@ -11,20 +11,22 @@ from typing import Any
 import numpy as np
 
 from pir.base.dtypes import kind_of
+from pir.compose import floats
 from pir.dialects import elementwise
 from pir.dialects.base import OPS
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
+from pir.dialects.math import Atan2Op
 from pir.dialects.types import I32, DType
 from pir.formats.paddle.rules import Node, Scalar, Vector, rule
 
-_CORE_FLOAT_OPS = "exp expm1 log log1p sqrt erf tanh sigmoid sin cos tan asin acos atan sinh cosh asinh acosh atanh"
+_CORE_FLOAT_OPS = (
+    "exp expm1 log log2 log10 log1p sqrt erf tanh sigmoid sin cos tan asin acos atan sinh cosh asinh acosh atanh"
+)
 
 _FLOAT_FUNCTIONS: dict[str, Callable[[Builder, Value], Value]] = {
     "rsqrt": lambda b, x: 1 / b.sqrt(x),
     "reciprocal": lambda b, x: 1 / x,
-    "log2": lambda b, x: b.log(x) / math.log(2),
-    "log10": lambda b, x: b.log(x) / math.log(10),
 }
 
 
@@ -38,7 +40,7 @@ _ROUNDINGS: dict[str, Callable[[Builder, Value], Value]] = {
     "floor": Builder.floor,
     "ceil": Builder.ceil,
     "rint": Builder.round,
-    "trunc": lambda b, x: b.where(x < 0, b.ceil(x), b.floor(x)),
+    "trunc": floats.truncate,
 }
 
 
@@ -51,8 +53,7 @@ def rounding(n: Node, x: Value) -> Value:
 def round_(n: Node, x: Value, *, decimals: int = 0) -> Value:
     if kind_of(x.dtype) != "f":
         return x
-    power = 10.0 ** abs(decimals)
-    return n.b.round(x * power) / power if decimals >= 0 else n.b.round(x / power) * power
+    return floats.round_to(n.b, x, decimals)
 
 
 _UNARY: dict[str, Callable[[Builder, Value], Value]] = {
@@ -74,8 +75,8 @@ def unary(n: Node, x: Value) -> Value:
 
 def _common(b: Builder, x: Value, y: Value) -> list[Value]:
     """Both in one dtype. Unlike in NumPy, an integer takes the dtype of a float beside it."""
-    floats = [v.dtype for v in (x, y) if kind_of(v.dtype) == "f"]
-    return [x.astype(floats[0]), y.astype(floats[0])] if len(floats) == 1 else b.promote(x, y)
+    dtypes = [v.dtype for v in (x, y) if kind_of(v.dtype) == "f"]
+    return [x.astype(dtypes[0]), y.astype(dtypes[0])] if len(dtypes) == 1 else b.promote(x, y)
 
 
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
@@ -125,35 +126,15 @@ def right_shift(n: Node, x: Value, y: Value, *, is_arithmetic: bool = True) -> V
     return (x.astype(dtype) >> y.astype(dtype)).astype(x.dtype)
 
 
-def _is_negative(x: Value) -> Value:
-    """True of -0.0 too."""
-    return (x < 0) | (1 / x < 0)
-
-
-def _atan2(b: Builder, y: Value, x: Value) -> Value:
-    y, x = y.floating(), x.floating()
-    slope = b.where(y == 0, 0, b.where(abs(y) == abs(x), 1, abs(y / x)))
-    angle = b.emit(OPS["pir.atan"], slope)
-    angle = b.where(_is_negative(x), math.pi - angle, angle)
-    return b.where(_is_negative(y), -angle, angle)
-
-
-def _power(b: Builder, x: Value, y: Value) -> Value:
-    """An integer to a negative power is truncated, which leaves 0 unless the base is 1 or -1."""
-    if x.dtype.kind != "i" or (y.const is not None and (y.const >= 0).all()):
-        return x**y
-    return b.where((y >= 0) | (abs(x) == 1), x ** b.where(y < 0, y & 1, y), 0)
-
-
 _BINARY: dict[str, Callable[[Builder, Value, Value], Value]] = {
     "maximum": Builder.maximum,
     "minimum": Builder.minimum,
-    "fmax": lambda b, x, y: b.where((x > y) | (y != y), x, y),
-    "fmin": lambda b, x, y: b.where((x < y) | (y != y), x, y),
-    "copysign": lambda b, x, y: b.where(_is_negative(y), -abs(x), abs(x)),
-    "heaviside": lambda b, x, y: b.where(x == 0, y, (x > 0).astype(x.dtype)),
-    "atan2": _atan2,
-    "elementwise_pow": _power,
+    "fmax": floats.larger_number,
+    "fmin": floats.smaller_number,
+    "copysign": floats.copy_sign,
+    "heaviside": floats.step,
+    "atan2": lambda b, y, x: b.emit(Atan2Op, y.floating(), x.floating()),
+    "elementwise_pow": floats.power,
 }
 
 
@@ -182,7 +163,7 @@ def increment(n: Node, x: Value, *, value: float = 1.0) -> Value:
 @rule("pow", wide=True)
 def pow_(n: Node, x: Value, *, y: float = 1.0) -> Value:
     """The exponent takes the dtype of `x` first, so an integer to the power 2.7 is its square."""
-    return _power(n.b, x, n.like(y, x.dtype))
+    return floats.power(n.b, x, n.like(y, x.dtype))
 
 
 @rule("clip")
@@ -207,7 +188,7 @@ def masked_fill(n: Node, x: Value, mask: Value, value: Value) -> Value:
 
 @rule("lerp", wide=True)
 def lerp(n: Node, x: Value, y: Value, weight: Value) -> Value:
-    return x + weight * (y - x)
+    return floats.interpolate(n.b, x, y, weight)
 
 
 @rule("add_n", wide=True)
@@ -217,8 +198,7 @@ def add_n(n: Node, parts: Vector) -> Value:
 
 @rule("logit", wide=True)
 def logit(n: Node, x: Value, *, eps: float = 1e-6) -> Value:
-    x = n.b.clip(x, eps, 1 - eps) if eps else x
-    return n.b.log(x / (1 - x))
+    return floats.logit(n.b, x, eps or None)
 
 
 @rule("isclose", "allclose", wide=True)

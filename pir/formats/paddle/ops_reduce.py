@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import math
-
-from pir.compose import indexing, norms, reductions
-from pir.compose.sizes import positions
+from pir.compose import reductions
 from pir.dialects.building.value import Value
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import I64, DType
@@ -44,30 +41,21 @@ def logsumexp(n: Node, x: Value, *, axis: Ints = (), keepdim: bool = False, redu
     return reductions.log_sum_exp(n.b, x, reduced_axes(n, x, axis, reduce_all), keepdim)
 
 
-def _norm(n: Node, x: Value, axes: Ints, p: float, keepdim: bool) -> Value:
-    if p == 0:
-        return (x != 0).astype(x.dtype).sum(axes, keepdim)
-    if math.isinf(p):
-        return abs(x).max(axes, keepdim) if p > 0 else abs(x).min(axes, keepdim)
-    result = norms.lp_norm(n.b, x, axes, p)
-    return result if keepdim else n.b.squeeze(result, axes)
-
-
 @rule("p_norm", wide=True)
 def p_norm(
     n: Node, x: Value, *, porder: float = 2.0, axis: int = -1, keepdim: bool = False, asvector: bool = False
 ) -> Value:
-    return _norm(n, x, reduced_axes(n, x, [axis], asvector), porder, keepdim)
+    return reductions.p_norm(n.b, x, porder, reduced_axes(n, x, [axis], asvector), keepdim)
 
 
 @rule("frobenius_norm", wide=True)
 def frobenius_norm(n: Node, x: Value, axis: Numbers, *, keep_dim: bool = False, reduce_all: bool = False) -> Value:
-    return _norm(n, x, reduced_axes(n, x, axis, reduce_all), 2, keep_dim)
+    return reductions.p_norm(n.b, x, 2, reduced_axes(n, x, axis, reduce_all), keep_dim)
 
 
 @rule("dist", wide=True)
 def dist(n: Node, x: Value, y: Value, *, p: float = 2.0) -> Value:
-    return _norm(n, gap := x - y, range(gap.rank), p, False)
+    return reductions.p_norm(n.b, x - y, p, None)
 
 
 @rule("squared_l2_norm", wide=True)
@@ -111,9 +99,5 @@ def with_index(n: Node, x: Value, dim: Number, *, keepdim: bool = False) -> tupl
 
 @rule("cummax", "cummin")
 def cummax(n: Node, x: Value, *, axis: int = -1, dtype: DType = I64) -> tuple[Value, Value]:
-    """The running extreme and its position. The later of equals wins, and a NaN beats every number."""
-    b, (rows, axis) = n.b, _along(n, x, axis)
-    extremes = reductions.scan(b, rows, axis, b.maximum if n.name == "cummax" else b.minimum)
-    records = b.where((rows == extremes) | (rows != rows), positions(b, b.dim(rows, axis), axis, rows.rank), 0)
-    latest = reductions.scan(b, records, axis, b.maximum)
-    return indexing.take_along(b, rows, latest, axis).reshape(b.dims(x)), latest.astype(dtype).reshape(b.dims(x))
+    extremes, latest = reductions.running_extreme(n.b, *_along(n, x, axis), n.name == "cummax")
+    return extremes.reshape(n.b.dims(x)), latest.astype(dtype).reshape(n.b.dims(x))

@@ -1,4 +1,4 @@
-"""Activation functions. At a corner, each has the slope that PyTorch gives it."""
+"""Activation functions."""
 
 from __future__ import annotations
 
@@ -8,29 +8,22 @@ from pir.compose import activations
 from pir.compose.sizes import per_channel
 from pir.dialects.building.value import Value
 from pir.formats.torch.ops_math import unary
-from pir.formats.torch.rules import Call, Scalar, one_of, rule, scaled
-
-
-def _limited(x: Value, low: Scalar, high: Scalar) -> Value:
-    b = x.builder
-    low, high = (b.value(end).astype(x.dtype) for end in (low, high))
-    return b.where(x <= low, low, b.where(x >= high, high, x))
-
+from pir.formats.torch.rules import Call, one_of, rule, scaled
 
 unary("relu", lambda b, x: b.relu(x))
-unary("relu6", lambda b, x: _limited(x, 0, 6))
-unary("silu", lambda b, x: x * b.sigmoid(x))
+unary("relu6", activations.relu6)
+unary("silu", activations.swish)
 unary("selu", activations.selu)
 unary("mish", activations.mish)
 unary("log_sigmoid", activations.log_sigmoid)
-unary("hardsigmoid", lambda b, x: _limited(x + 3, 0, 6) / 6)
-unary("hardswish", lambda b, x: x * _limited(x + 3, 0, 6) / 6)
-rule("hardtanh")(lambda n, x, /, min_val=-1, max_val=1: _limited(x, min_val, max_val))
+unary("hardsigmoid", activations.hard_gate)
+unary("hardswish", activations.hard_swish)
+rule("hardtanh")(lambda n, x, /, min_val=-1, max_val=1: activations.hard_tanh(n.b, x, n.cast(min_val), n.cast(max_val)))
 rule("celu")(lambda n, x, /, alpha=1.0: activations.celu(n.b, x, alpha))
-rule("leaky_relu")(lambda n, x, /, negative_slope=0.01: n.b.where(x > 0, x, x * negative_slope))
-rule("threshold")(lambda n, x, threshold, value, /: n.b.where(x <= threshold, n.cast(value), x))
-rule("hardshrink")(lambda n, x, /, lambd=0.5: n.b.where(abs(x) <= lambd, 0, x))
-rule("softshrink")(lambda n, x, /, lambd=0.5: n.b.where(abs(x) <= lambd, 0, x - n.b.sign(x) * lambd))
+rule("leaky_relu")(lambda n, x, /, negative_slope=0.01: activations.leaky_relu(n.b, x, negative_slope))
+rule("threshold")(lambda n, x, threshold, value, /: activations.threshold(n.b, x, threshold, n.cast(value)))
+rule("hardshrink")(lambda n, x, /, lambd=0.5: activations.shrink(n.b, x, lambd, 0))
+rule("softshrink")(lambda n, x, /, lambd=0.5: activations.shrink(n.b, x, lambd, lambd))
 
 
 @rule("gelu")
@@ -40,19 +33,18 @@ def gelu(n: Call, x: Value, /, approximate: str = "none") -> Value:
 
 @rule("elu")
 def elu(n: Call, x: Value, /, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
-    negative = n.b.expm1(scaled(n.b.where(x > 0, 0, x), input_scale))
-    return scaled(n.b.where(x > 0, x, scaled(negative, alpha)), scale)
+    return scaled(activations.elu(n.b, x, alpha, input_scale), scale)
 
 
 @rule("softplus")
 def softplus(n: Call, x: Value, /, beta: float = 1, threshold: float = 20) -> Value:
-    return n.b.where(scaled(x, beta) > threshold, x, scaled(activations.softplus(n.b, scaled(x, beta)), 1 / beta))
+    return activations.sharp_softplus(n.b, x, beta, threshold)
 
 
 @rule("prelu")
 def prelu(n: Call, x: Value, weight: Value, /) -> Value:
     slope = weight.reshape(()) if weight.size == 1 else per_channel(n.b, weight, x.rank)
-    return n.b.where(x > 0, x, x * slope)
+    return activations.leaky_relu(n.b, x, slope)
 
 
 @rule("glu")

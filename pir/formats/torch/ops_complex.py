@@ -7,10 +7,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pir.compose import floats, layout, linalg
+from pir.compose import layout, linalg
 from pir.compose.sizes import Size, along, is_number, move_axis
 from pir.dialects.building.value import Value
 from pir.dialects.fourier import FourierOp
+from pir.dialects.math import Atan2Op, HypotOp
 from pir.errors import LoadError
 from pir.formats.torch import ops_create, ops_index, ops_numbers, ops_reduce, ops_shape, ops_view  # noqa: F401  (for their rules)
 from pir.formats.torch.pairs import Complex, part_of
@@ -68,8 +69,8 @@ _complex_rule("imag", view=True)(lambda n, x, /: x.imag)
 _complex_rule("complex")(lambda n, x, y, /: Complex(x, y))
 _complex_rule("polar")(_polar)
 _complex_rule("conj _conj conj_physical _conj_physical")(lambda n, x, /: x.conjugate())
-_complex_rule("abs")(lambda n, x, /: floats.hypot(n.b, x.real, x.imag))
-_complex_rule("angle")(lambda n, x, /: floats.angle(n.b, x.imag, x.real))
+_complex_rule("abs")(lambda n, x, /: n.b.emit(HypotOp, x.real, x.imag))
+_complex_rule("angle")(lambda n, x, /: n.b.emit(Atan2Op, x.imag, x.real))
 _complex_rule("exp")(lambda n, x, /: _polar(n, n.b.exp(x.real), x.imag))
 _complex_rule("neg")(lambda n, x, /: x.each(lambda part: -part))
 _complex_rule("add")(lambda n, x, y, /, alpha=1: _sum(n, x, y, alpha))
@@ -92,7 +93,7 @@ def converted(n: Call, x: Any, /, other: Any = None, copy: bool = False) -> Any:
 @_complex_rule("div")
 def divide(n: Call, x: Any, y: Any, /) -> Complex:
     y = _complex(n, y)
-    size = floats.hypot(n.b, y.real, y.imag)
+    size = n.b.emit(HypotOp, y.real, y.imag)
     return _complex(n, x).times(y.conjugate().each(lambda part: part / size)).each(lambda part: part / size)
 
 

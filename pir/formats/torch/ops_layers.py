@@ -9,13 +9,13 @@ from typing import Any
 from pir.base.dtypes import finfo
 from pir.compose import norms, recurrent
 from pir.compose.attention import attention
+from pir.compose.reductions import p_norm
 from pir.compose.sizes import Size, is_number
 from pir.dialects.building.value import Value
 from pir.errors import LoadError
 from pir.formats.torch.aliases import detached
 from pir.formats.torch.ops_activation import safe_softmax
 from pir.formats.torch.ops_random import dropped
-from pir.formats.torch.ops_reduce import p_norm
 from pir.formats.torch.rules import Call, rule
 
 Maybe = Value | None
@@ -122,7 +122,7 @@ def instance_norm(
 
 @rule("_weight_norm")
 def weight_norm(n: Call, v: Value, g: Value, /, dim: int = 0) -> Value:
-    return v * (g / p_norm(v, 2, [axis for axis in range(v.rank) if axis != dim], True))
+    return v * (g / p_norm(n.b, v, 2, [axis for axis in range(v.rank) if axis != dim], True))
 
 
 def _normalised_backward(g: Value, unit: Value, inverse: Value, axes: Sequence[int]) -> Value:

@@ -6,9 +6,9 @@ import functools
 from typing import Any
 
 from pir.compose import linalg
+from pir.compose.reductions import p_norm
 from pir.dialects.building.value import Value
 from pir.formats.torch.aliases import detached
-from pir.formats.torch.ops_reduce import p_norm
 from pir.formats.torch.rules import Call, Ints, Scalar, rule, scaled
 from pir.numpy.table import RULES as NUMPY_RULES
 
@@ -79,27 +79,27 @@ def cross(n: Call, x: Value, y: Value, /, dim: int | None = None) -> Value:
 
 @rule("cdist _cdist_forward")
 def cdist(n: Call, x: Value, y: Value, /, p: float = 2, compute_mode: int | None = None) -> Value:
-    return p_norm(x[..., None, :] - y[..., None, :, :], p, -1)
+    return p_norm(n.b, x[..., None, :] - y[..., None, :, :], p, -1)
 
 
 @rule("pdist _pdist_forward")
 def pdist(n: Call, x: Value, /, p: float = 2) -> Value:
     rows = n.b.arange(n.b.dims(x)[0])
     first, second = n.b.nonzero(rows[:, None] < rows)
-    return p_norm(x[first] - x[second], p, -1)
+    return p_norm(n.b, x[first] - x[second], p, -1)
 
 
 @rule("pairwise_distance")
 def pairwise_distance(n: Call, x: Value, y: Value, /, p: float = 2, eps: float = 1e-6, keepdim: bool = False) -> Value:
-    return p_norm(gaps := n.cast(x) - n.cast(y) + eps, p, n.axes(gaps, -1), keepdim)
+    return p_norm(n.b, gaps := n.cast(x) - n.cast(y) + eps, p, n.axes(gaps, -1), keepdim)
 
 
-rule("dist")(lambda n, x, y, /, p=2: p_norm(x - y, p, None))
+rule("dist")(lambda n, x, y, /, p=2: p_norm(n.b, x - y, p, None))
 
 
 @rule("cosine_similarity")
 def cosine_similarity(n: Call, x: Value, y: Value, /, dim: int = 1, eps: float = 1e-8) -> Value:
-    x, y = (z / n.b.maximum(p_norm(z, 2, n.axes(z, dim), True), eps) for z in n.numpy("broadcast_arrays", x, y))
+    x, y = (z / n.b.maximum(p_norm(n.b, z, 2, n.axes(z, dim), True), eps) for z in n.numpy("broadcast_arrays", x, y))
     return (x * y).sum(n.axes(x, dim))
 
 

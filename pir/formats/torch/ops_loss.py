@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from pir.base.dtypes import kind_of
-from pir.compose import activations
+from pir.compose import activations, floats
 from pir.compose.indexing import take_along
 from pir.compose.sizes import along
 from pir.dialects.building.value import Value
 from pir.formats.torch.ops_linalg import pairwise_distance
-from pir.formats.torch.ops_math import clamp, x_log_y
+from pir.formats.torch.ops_math import clamp
 from pir.formats.torch.rules import Call, one_of, rule
 
 Maybe = Value | None
@@ -37,8 +37,8 @@ _elementwise("soft_margin_loss", lambda b, x, y: activations.softplus(b, -x * y)
 
 @rule("huber_loss")
 def huber(n: Call, x: Value, target: Value, /, reduction: int = _MEAN, delta: float = 1.0) -> Value:
-    gap = abs(x - target)
-    return _reduced(n.b.where(gap < delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta)), reduction)
+    gap = x - target
+    return _reduced(n.b.where(abs(gap) < delta, 0.5 * gap * gap, delta * (abs(gap) - 0.5 * delta)), reduction)
 
 
 @rule("smooth_l1_loss")
@@ -48,7 +48,7 @@ def smooth_l1(n: Call, x: Value, target: Value, /, reduction: int = _MEAN, beta:
 
 @rule("kl_div")
 def divergence(n: Call, x: Value, target: Value, /, reduction: int = _MEAN, log_target: bool = False) -> Value:
-    losses = n.b.exp(target) * (target - x) if log_target else x_log_y(target, target) - target * x
+    losses = n.b.exp(target) * (target - x) if log_target else floats.x_log_y(n.b, target, target) - target * x
     return _reduced(losses, reduction)
 
 
@@ -56,7 +56,8 @@ def divergence(n: Call, x: Value, target: Value, /, reduction: int = _MEAN, log_
 def binary(n: Call, x: Value, target: Value, /, weight: Maybe = None, reduction: int = _MEAN) -> Value:
     b = n.b
     x = b.check(x, (x >= 0) & (x <= 1), "the input of binary_cross_entropy must be between 0 and 1")
-    yes, no = (b.where(p == 0, -100, b.maximum(b.log(b.where(p == 0, 1, p)), -100)) for p in (x, 1 - x))
+    yes = b.where(x == 0, -100, b.maximum(b.log(b.where(x == 0, 1, x)), -100))
+    no = b.where(x == 1, -100, b.log1p(-b.where(x == 1, 0, x)))
     losses = (target - 1) * no - target * yes
     return _reduced(losses if weight is None else losses * weight, reduction)
 

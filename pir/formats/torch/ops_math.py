@@ -10,7 +10,8 @@ from pir.base.dtypes import finfo, kind_of
 from pir.compose import floats
 from pir.dialects.building.value import Value
 from pir.dialects.elementwise import DivOp
-from pir.dialects.types import BOOL, F64
+from pir.dialects.math import ErfcOp, LogGammaOp
+from pir.dialects.types import BOOL
 from pir.formats.torch.rules import Call, Scalar, one_of, rule, scaled
 from pir.numpy.ufuncs import FORMULAS
 
@@ -59,7 +60,7 @@ _as_numpy(
 )
 _as_numpy(
     _binary,
-    "floor_divide remainder fmod float_power fmax fmin logaddexp hypot copysign heaviside",
+    "floor_divide remainder fmod float_power fmax fmin logaddexp hypot copysign",
     multiply="mul",
     maximum="max.other",
     minimum="min.other",
@@ -86,30 +87,14 @@ unary("rsqrt", lambda b, x: 1 / b.sqrt(x))
 unary("frac", lambda b, x: x - FORMULAS["trunc"](b, x))
 unary("sigmoid special_expit", lambda b, x: b.sigmoid(x))
 unary("erf special_erf", lambda b, x: b.erf(x))
-unary("erfc special_erfc", lambda b, x: 1 - b.erf(x.astype("float64")))
-unary("special_ndtr", lambda b, x: (1 + b.erf(x * math.sqrt(0.5))) * 0.5)
-unary("sinc special_sinc", lambda b, x: b.where(x == 0, 1, b.sin(y := math.pi * b.where(x == 0, 1, x)) / y))
-_binary("logaddexp2", lambda b, x, y: floats.log_add_exp(b, x * math.log(2), y * math.log(2)) / math.log(2))
+unary("erfc special_erfc", lambda b, x: b.emit(ErfcOp, x))
+unary("lgamma special_gammaln", lambda b, x: b.emit(LogGammaOp, x))
+unary("special_ndtr", lambda b, x: b.emit(ErfcOp, x * -math.sqrt(0.5)) * 0.5)
+unary("sinc special_sinc", floats.sinc)
+_binary("heaviside", floats.step)
+_binary("xlogy special_xlogy", floats.x_log_y)
+_binary("logaddexp2", lambda b, x, y: floats.log_add_exp(b, x, y, base_two=True))
 _binary("ldexp", lambda b, x, y: x * 2**y)
-
-
-def x_log_y(x: Value, y: Value) -> Value:
-    return x.builder.where((x == 0) & (y == y), 0, x * x.builder.log(x.builder.where((x == 0) & (y <= 0), 1, y)))
-
-
-_binary("xlogy special_xlogy", lambda b, x, y: x_log_y(x, y))
-
-
-@rule("lgamma special_gammaln")
-def log_gamma(n: Call, x: Value, /) -> Value:
-    """Stirling's series at 10 more, where it is exact enough; and Euler's reflection below a half."""
-    b, x = n.b, x.astype(F64)
-    y = b.where(x < 0.5, 1 - x, x)
-    z, terms = y + 10, [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188]
-    series = sum((term / z ** (2 * i + 1) for i, term in enumerate(terms)), (z - 0.5) * b.log(z) - z)
-    right = series + math.log(math.tau) / 2 - b.log(math.prod((y + i) / z for i in range(10))) - 10 * b.log(z)
-    sine = b.sin(math.pi * b.where(x < 0.5, abs(x - b.round(x)), 0.5))
-    return b.where(abs(x) == math.inf, math.inf, b.where(x < 0.5, b.log(math.pi / sine) - right, right))
 
 
 @rule("add")
@@ -141,10 +126,9 @@ def power(n: Call, x: Scalar, y: Scalar, /) -> Value:
     x = n.cast(x)
     if not isinstance(y, Value) and y in (2, 3):
         return x * x if y == 2 else x * x * x
-    y = n.cast(y)
-    if kind_of(x.dtype) != "i":
-        return x**y
-    return n.b.where((y < 0) & (abs(x) != 1), 0, x ** n.b.where(y < 0, y & 1, y))  # a negative power is truncated
+    if not isinstance(y, Value) and y in (0.5, -0.5):  # PyTorch takes the root, which differs at -inf and at -0
+        return n.b.sqrt(x) if y > 0 else 1 / n.b.sqrt(x)
+    return floats.power(n.b, x, n.cast(y))
 
 
 @rule("addcmul")
@@ -159,19 +143,12 @@ def addcdiv(n: Call, x: Value, y: Value, z: Value, /, value: Scalar = 1) -> Valu
 
 @rule("lerp")
 def lerp(n: Call, x: Value, end: Value, weight: Scalar, /) -> Value:
-    weight = n.cast(weight)
-    return n.b.where(abs(weight) < 0.5, x + weight * (end - x), end - (end - x) * (1 - weight))
+    return floats.interpolate(n.b, x, end, n.cast(weight))
 
 
 @rule("clamp clip")
 def clamp(n: Call, x: Value, /, min: Scalar = None, max: Scalar = None) -> Value:
-    """On a bound, the whole gradient goes to `x`."""
-    x = n.cast(x)
-    if min is not None:
-        x = n.b.where((x >= (low := n.cast(min))) | (x != x), x, low)
-    if max is not None:
-        x = n.b.where((x <= (high := n.cast(max))) | (x != x), x, high)
-    return x
+    return floats.clamp(n.b, n.cast(x), *(None if bound is None else n.cast(bound) for bound in (min, max)))
 
 
 rule("clamp_min")(lambda n, x, low, /: clamp(n, x, min=low))
@@ -185,8 +162,7 @@ def rounded(n: Call, x: Value, /, decimals: int = 0) -> Value:
 
 @rule("logit special_logit")
 def logit(n: Call, x: Value, /, eps: float | None = None) -> Value:
-    x = n.cast(x) if eps is None else clamp(n, x, eps, 1 - eps)
-    return n.b.log(x / (1 - x))
+    return floats.logit(n.b, n.cast(x), eps)
 
 
 @rule("nan_to_num", wide=False)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from pir.compose import floats, indexing, reductions, selection
-from pir.compose.sizes import Size, along, is_number
+from pir.compose.sizes import Size, is_number
 from pir.dialects.building.value import Value
 from pir.dialects.types import I64
 from pir.errors import UnsupportedError
@@ -47,29 +46,12 @@ def variance(
     freedom = b.relu(n.cast(b.count(x, axes)) - n.cast(unbiased if correction is None else correction))
     gaps = x - x.mean(axes, keepdims=True)
     spread = (gaps * gaps).sum(axes, keepdim) / freedom
-    return root(spread, 2) if n.node.op.startswith("std") else spread, x.mean(axes, keepdim)
-
-
-def root(x: Value, p: float) -> Value:
-    """`x ** (1 / p)`, with a slope of 0 at 0, as PyTorch's norms have."""
-    b = x.builder
-    safe = b.where(x == 0, 1, x)
-    return b.where(x == 0, 0 if p > 0 else math.inf, b.sqrt(safe) if p == 2 else safe ** (1 / p))
-
-
-def p_norm(x: Value, p: float, axes: Dims, keepdim: bool = False) -> Value:
-    b = x.builder
-    if abs(p) == math.inf:
-        return b.relu(abs(x).max(axes, keepdim)) if p > 0 else abs(x).min(axes, keepdim)
-    if p in (0, 1):
-        return (abs(x) if p else (x != 0).astype(x.dtype)).sum(axes, keepdim)
-    powers = x * x if p == 2 else b.where(x == 0, 0 if p > 0 else math.inf, abs(b.where(x == 0, 1, x)) ** p)
-    return root(powers.sum(axes, keepdim), p)
+    return floats.root(b, spread) if n.node.op.startswith("std") else spread, x.mean(axes, keepdim)
 
 
 @rule("linalg_vector_norm")
 def vector_norm(n: Call, x: Value, /, ord: float = 2, dim: Dims = None, keepdim: bool = False) -> Value:
-    return p_norm(n.cast(x), ord, n.axes(x, dim), keepdim)
+    return reductions.p_norm(n.b, n.cast(x), ord, n.axes(x, dim), keepdim)
 
 
 @rule("norm frobenius_norm")
@@ -93,7 +75,7 @@ def matrix_norm(n: Call, x: Value, /, ord: Any = "fro", dim: Dims = (-2, -1), ke
 
 @rule("renorm")
 def renorm(n: Call, x: Value, p: float, dim: int, limit: float, /) -> Value:
-    norms = p_norm(x, p, [axis for axis in range(x.rank) if axis != n.b.axis(dim, x.rank)], True)
+    norms = reductions.p_norm(n.b, x, p, [axis for axis in range(x.rank) if axis != n.b.axis(dim, x.rank)], True)
     return x * n.b.where(norms > limit, limit / (norms + 1e-7), 1)
 
 
@@ -128,12 +110,7 @@ _along_axis("logcumsumexp")(lambda n, x, dim: reductions.scan(n.b, x, dim, lambd
 
 @_along_axis("cummax cummin")
 def running_extreme(n: Call, x: Value, dim: int) -> tuple[Value, Value]:
-    """The last of equals wins."""
-    b = n.b
-    best = reductions.scan(b, x, dim, b.maximum if n.node.op == "cummax" else b.minimum)
-    records = b.where((x == best) | (x != x), along(b, b.arange(b.dims(x)[dim]), dim, x.rank), 0)
-    order = reductions.scan(b, records, dim, b.maximum)
-    return indexing.take_along(b, x, order, dim), order
+    return reductions.running_extreme(n.b, x, dim, n.node.op == "cummax")
 
 
 @rule("diff")
