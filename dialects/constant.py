@@ -128,9 +128,10 @@ class ConstantOp(StoredOp):
 class WeightOp(StoredOp):
     """A tensor kept outside the program's text, under `key`. A `trainable` one is never folded or repacked.
 
-    An `anonymous` one is only a large constant: users cannot ask for it by its key. A weight from PyTorch has a `role`
-    unless it is a parameter that trains: "frozen", "buffer", or "constant" if `state_dict` leaves it out. `aliases` are the
-    other names of a tied one.
+    An `anonymous` one is only a large constant: users cannot ask for it by its key. A weight from PyTorch may have a `role`:
+    "parameter" if it trains though it is assigned, "frozen", "buffer", or "constant" if `state_dict` leaves it out.
+    `aliases` are the other names of a tied one. An anonymous one with the role "training" says that the layer in its
+    `aliases` is in that mode.
     """
 
     name = "pir.weight"

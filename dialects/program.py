@@ -136,6 +136,8 @@ class Module:
     """How to import the model again, for inputs that this program does not serve."""
     on_device: set[SSAValue] = field(default_factory=set)
     """The values that live on the GPU, once they have been placed."""
+    identities: dict[str, Hashable] = field(default_factory=dict)
+    """What an importer knows of where its weights come from: see `Program._identity`."""
 
     @staticmethod
     def of(program: Program) -> Module:
@@ -158,7 +160,7 @@ class Module:
         return self
 
     def program(self) -> Program:
-        return Program(self.op, self.weights, self.recipe)
+        return Program(self.op, self.weights, self.recipe, dict(self.identities))
 
 
 def copied(program: ProgramOp) -> ProgramOp:

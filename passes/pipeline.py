@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from pir.dialects.base import Op
+from pir.dialects.modes import settle_modes
 from pir.dialects.program import Module
 from pir.passes.attention import FuseAttentionPass
 from pir.passes.base import ProgramPass
@@ -103,6 +104,7 @@ def optimise(
     module: Module, target: Target, level: int, inplace: bool = True, limited: bool = False, fit: Pass | None = None
 ) -> None:
     """Readies a module for lowering."""
+    settle_modes(module)
     for run in level_passes(target, level, inplace, limited, fit):
         run(module)
         announce(run, module)

@@ -65,12 +65,15 @@ def compile(
     return build(program, _options(device, threads, opt_level, memory_limit, inplace, check_leaks))
 
 
-def to_torch(program: Program, **options: Any) -> TorchModule:
+def to_torch(program: Program, *, eval_program: Program | None = None, **options: Any) -> TorchModule:
     """A `torch.nn.Module` whose forward and backward passes run in pir. It has copies of the weights, under their names.
 
-    The options are those of `compile`. `memory_limit` holds across both passes together.
+    The options are those of `compile`. `memory_limit` holds across both passes together. After `eval()` the module runs
+    `eval_program`, if there is one, on the same weights.
     """
     _check_program(program, "to_torch")
+    if eval_program is not None:
+        _check_program(eval_program, "eval_program")
     known = {name: item.default for name, item in inspect.signature(compile).parameters.items() if name != "program"}
     for name in options.keys() - known.keys():
         raise InputError(f"there is no option {name!r}{suggestion(name, known) or f'; there are {list(known)}'}")
@@ -82,7 +85,7 @@ def to_torch(program: Program, **options: Any) -> TorchModule:
             if error.name != "torch":
                 raise
             raise PirError("to_torch needs PyTorch, which is not installed: pip install torch") from None
-    return TorchModule(program, checked)
+    return TorchModule(program, checked, eval_program)
 
 
 def _check_program(program: object, function: str) -> None:

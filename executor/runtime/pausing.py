@@ -21,6 +21,8 @@ class Exchange:
     outputs: list[Any]
     shared: list[int]
     """The places of the outputs that the backward pass will read, and which must not change until then."""
+    borrowed: list[Any] | None
+    """The views of the caller's memory that the backward pass may read. None stands for any."""
     gradients: list[Any] = field(default_factory=list)
 
 
@@ -38,7 +40,10 @@ def pause_sender(pause: Pause, device: Device) -> Sender:
         slots = range(first, len(arrays))
         shared = [slot - first for slot in reversed(slots) if _borrow_back(frame, slot)]
         places = [(slot, origin, HOST) for slot, origin in zip(slots, pause.origins, strict=True)]
-        return Exchange(hand_over(frame, places, device), shared)
+        outputs = hand_over(frame, places, device)
+        if any(array is owner for array, owner in zip(arrays, owners, strict=True) if array is not None):  # a list
+            return Exchange(outputs, shared, None)
+        return Exchange(outputs, shared, [x for x, owner in zip(arrays, owners, strict=True) if owner is BORROWED])
 
     def take_in(frame: Frame, gradients: list[Any]) -> None:
         for slot, port, g in zip(pause.outputs, pause.ports, (0, *gradients), strict=True):

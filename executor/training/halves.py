@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from pir.base import forks
 from pir.errors import MemoryLimitError
@@ -98,17 +99,26 @@ class Paused:
         self._again = functools.partial(halves.refit, compiled, inputs)
         self._run, self._exchange, self._zeros = run, exchange, zeros
         self.shared = exchange.shared
+        self._spans = None if exchange.borrowed is None else [*map(byte_bounds, exchange.borrowed)]
+
+    def reads(self, start: int, end: int) -> bool:
+        """Whether the backward pass may read the caller's memory between these addresses."""
+        return self._spans is None or any(low < end and start < high for low, high in self._spans)
 
     def resume(self, given: Sequence[Any]) -> list[Any]:
         self._exchange.gradients = _completed(given, self._zeros)
         return _finished(self._run)
 
-    def backward(self, given: Sequence[Any]) -> list[Any]:
-        """The program's results, for the gradients of the wanted outputs. None stands for zeros."""
+    def backward(self, given: Sequence[Any], check_inputs: Callable[[], None]) -> list[Any]:
+        """The program's results, for the gradients of the wanted outputs. None stands for zeros.
+
+        `check_inputs` is called if the forward pass has to be made again, which reads all of them.
+        """
         try:
             return self.resume(given)
         except MemoryLimitError as error:
             shortage = error.with_traceback(None)
+        check_inputs()
         return self._again(given, shortage)
 
 

@@ -17,6 +17,7 @@ from pir.dialects.building.value import Value
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import ReturnOp, WhileOp, block_of, walk
 from pir.dialects.effects import first_send
+from pir.dialects.modes import settle_modes
 from pir.dialects.program import Module
 from pir.dialects.shape import BroadcastOp, ReshapeOp, SqueezeOp, UnsqueezeOp
 from pir.dialects.state import assigns_to_outputs, outputs_to_assigns
@@ -45,6 +46,7 @@ def differentiate(module: Module, wrt: Sequence[str], value: bool = False, other
     """
     if send := first_send(module.body):
         raise InputError("a stream has no gradient: differentiate the part that computes the loss", send.place)
+    settle_modes(module)
     unfuse(module)
     gather_literals(module)
     assigned = assigns_to_outputs(module.op)

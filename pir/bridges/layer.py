@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from pir.base import forks
 from pir.dialects.constant import WeightOp
 from pir.dialects.effects import first_send
+from pir.dialects.modes import layers_with_modes, settle_modes
 from pir.dialects.program import Module, Program
 from pir.errors import InputError
 from pir.executor.executable import Executable, MemoryStats
@@ -18,7 +19,10 @@ from pir.executor.training.halves import Halves
 from pir.passes.autodiff.halves import add_backward, make_pure
 
 MOST_PLANS = 8
-"""For how many sets of variables a compilation is kept. Past that, the oldest goes."""
+"""For how many sets of variables, and modes, a compilation is kept. Past that, the oldest goes."""
+
+Mode = frozenset[str]
+"""The names of the layers that are in evaluation."""
 
 
 class Plan(NamedTuple):
@@ -45,43 +49,56 @@ class Layer:
         self.inputs = self.ports[: len(self.ports) - len(weights) - draws]
         self.outputs = program.outputs[: len(program.outputs) - len(assigned)]
         self._pools = Pools(functools.partial(options.pool, options.memory_limit))
-        self._forward: Executable | None = None
-        self._plans: dict[tuple[int, ...], Plan | None] = {}
+        self.switchable = layers_with_modes(program._op)
+        """The layers inside that act differently in evaluation."""
+        self._forwards: dict[Mode, Executable] = {}
+        self._plans: dict[tuple[tuple[int, ...], Mode], Plan | None] = {}
         self._compiling = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Layer, (self.program, Options(**self.options.public()), self.weights, self.assigned, self.draws)
 
-    def run(self, inputs: dict[str, Any]) -> list[Any]:
+    def run(self, inputs: dict[str, Any], mode: Mode = frozenset()) -> list[Any]:
         """The forward pass alone."""
         with self._compiling:
-            if self._forward is None:
-                self._forward = Executable(self.program, self.options)
-        outputs = self._forward.run(inputs)
-        self._pools.peak = self._forward.memory_stats().peak_bytes
+            if mode not in self._forwards:
+                new = Executable(self._module(mode).program() if mode else self.program, self.options)
+                self._forwards = dict([*self._forwards.items(), (mode, new)][-MOST_PLANS:])
+            forward = self._forwards[mode]
+        outputs = forward.run(inputs)
+        self._pools.peak = forward.memory_stats().peak_bytes
         return outputs
 
-    def plan(self, wrt: tuple[int, ...]) -> Plan | None:
+    def plan(self, wrt: tuple[int, ...], mode: Mode = frozenset()) -> Plan | None:
         """None if no output depends on the inputs at the places `wrt`."""
         with self._compiling:
-            if wrt not in self._plans:
-                self._plans = dict([*self._plans.items(), (wrt, self._new_plan(wrt))][-MOST_PLANS:])
-            return self._plans[wrt]
+            key = wrt, mode
+            if key not in self._plans:
+                self._plans = dict([*self._plans.items(), (key, self._new_plan(wrt, mode))][-MOST_PLANS:])
+            return self._plans[key]
 
-    def _new_plan(self, wrt: tuple[int, ...]) -> Plan | None:
+    def _module(self, mode: Mode) -> Module:
         with forks.GATE:
-            if not (reach := add_backward(module := Module.of(self.program), wrt, len(self.outputs))):
+            module = Module.of(self.program)
+            settle_modes(module, mode)
+        return module
+
+    def _new_plan(self, wrt: tuple[int, ...], mode: Mode) -> Plan | None:
+        module = self._module(mode)
+        with forks.GATE:
+            if not (reach := add_backward(module, wrt, len(self.outputs))):
                 return None
         halves = Halves(module.program(), self.options, list(reach), self._pools)
         return Plan(halves, reach, sorted(frozenset().union(*reach.values())))
 
     def memory_stats(self) -> MemoryStats:
-        pools, alone = self._pools.all.copy(), self._forward.memory_stats() if self._forward else MemoryStats(0, 0, 0)
-        reserved = sum(pool.reserved + pool.records for pool in pools) + alone.reserved_bytes
-        return MemoryStats(sum(pool.live for pool in pools) + alone.live_bytes, self._pools.peak, reserved)
+        pools, alone = self._pools.all.copy(), [forward.memory_stats() for forward in self._forwards.values()]
+        reserved = sum(pool.reserved + pool.records for pool in pools) + sum(x.reserved_bytes for x in alone)
+        live = sum(pool.live for pool in pools) + sum(x.live_bytes for x in alone)
+        return MemoryStats(live, self._pools.peak, reserved)
 
     def try_shrink_memory(self) -> int:
-        return self._pools.shrink() + (self._forward.try_shrink_memory() if self._forward else 0)
+        return self._pools.shrink() + sum(forward.try_shrink_memory() for forward in self._forwards.values())
 
 
 def layer_of(program: Program, options: Options) -> tuple[Layer, list[WeightOp]]:

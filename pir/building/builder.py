@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pir.building.draws import Draws
 from pir.building.sharing import SharedWeights
 from pir.dialects.base import Op
 from pir.dialects.building import builder
@@ -30,6 +31,7 @@ class Builder(builder.Builder):
     def __init__(self) -> None:
         super().__init__()
         self.shared = SharedWeights(self)
+        self.draws = Draws(self)
         self.interpreter: Any = None
         """What runs a jit function's code in this builder now. Ops then take its line."""
 
@@ -153,4 +155,6 @@ class Builder(builder.Builder):
         """Ends the program. Outputs given by position are named out0, out1, ..."""
         if self.block is not self.root:
             raise self.error("build cannot be called inside a branch or a loop body")
-        return self.shared.program(self.finish([*((f"out{i}", x) for i, x in enumerate(outputs)), *named.items()]))
+        module = self.finish([*((f"out{i}", x) for i, x in enumerate(outputs)), *named.items()])
+        self.draws.forget_count(module)
+        return self.shared.program(module)

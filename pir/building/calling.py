@@ -15,7 +15,6 @@ from pir.building.tracing import builder_of
 from pir.building.variants import Variant
 from pir.dialects.array import ArrayCreateOp
 from pir.dialects.base import ops_of
-from pir.dialects.bits import EntropyOp
 from pir.dialects.building.value import Value
 from pir.dialects.control import walk
 from pir.dialects.effects import AssignOp, weight_of
@@ -59,13 +58,9 @@ def included(b: Builder, program: Program, inputs: Mapping[str, Any], state: dic
         given = {key: _tensor(b, inputs[key], *_weight_port(program, key)) for key in _weights_among(program, inputs)}
         check_names({name: x for name, x in inputs.items() if name not in given}, ports := program.inputs)
         for op in walk(program._op.body):
-            if isinstance(op, EntropyOp):
-                raise InputError(
-                    f"this program draws random numbers without a seed, at {op.place}, so each call in one run would "
-                    "draw the same ones; give that op a seed, or draw them with pir.random"
-                )
             if isinstance(op, AssignOp) and (key := weight_of(op.weight).key) in given:
                 raise InputError(f"the program assigns its weight {key!r}, so a call cannot replace it")
+        b.shared.note_use(program, state)
         types = map(type_of, program._op.body.args)
         arguments = [_argument(b, inputs[port.name], port, type_) for port, type_ in zip(ports, types, strict=True)]
         outputs = inline(b, program, _tied(b, arguments, ports), given := given | state)

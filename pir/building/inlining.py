@@ -9,6 +9,7 @@ from xdsl.ir import Block, SSAValue
 
 from pir.building.builder import Builder
 from pir.dialects.base import Op, ops_of
+from pir.dialects.bits import EntropyOp
 from pir.dialects.building.value import Value
 from pir.dialects.constant import WeightOp, is_literal
 from pir.dialects.control import is_control, walk
@@ -36,6 +37,9 @@ def inline(
     }
     twins |= {op.result: given[op.key].ssa for op in weight_ops if op.key in given}
     twins |= {old: (x if cast(WeightOp, x.op).anonymous else b.current(x)).ssa for old, x in weights.items()}
+    draws = [op.result for op in walk(body) if isinstance(op, EntropyOp)]
+    if draws:
+        twins |= dict.fromkeys(draws, b.draws.fresh().ssa)
 
     def define(olds: Sequence[SSAValue], news: Sequence[SSAValue]) -> None:
         for old, new in zip(olds, news, strict=True):
@@ -49,7 +53,7 @@ def inline(
                 given[weight_of(op.weight).key] = b.wrap([twins[op.value]])[0]
             elif isinstance(op, AssignOp):
                 b.assign(weights[op.weight], *b.wrap([twins[op.value]]))
-            elif not isinstance(op, WeightOp):
+            elif not isinstance(op, WeightOp | EntropyOp):
                 define(op.results, [x.ssa for x in b.insert(copy(op))])
         return b.wrap([twins[value] for value in end.operands])
 

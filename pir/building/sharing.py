@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
+from pir.building.origins import Live, Saved
 from pir.dialects.building.graph import Graph
 from pir.dialects.building.value import Value
 from pir.dialects.constant import ANONYMOUS_PREFIX, WeightOp
 from pir.dialects.control import walk
 from pir.dialects.program import Module, Program
+from pir.errors import InputError
 from pir.weights.table import Weight, WeightRef, WeightTable
 
 
@@ -20,12 +23,43 @@ class _Shared(NamedTuple):
     entry: WeightRef
 
 
+def _doubtful(used: dict[Hashable, _Shared]) -> set[str]:
+    """The names of equal weights that may have been one before they were saved.
+
+    None of them keeps that name, under which a user would replace or train only a part of what it stood for.
+    """
+    namesakes: defaultdict[str, list[Hashable]] = defaultdict(list)
+    for identity, shared in used.items():
+        if isinstance(identity, Live | Saved) and not shared.op.anonymous:
+            namesakes[shared.name].append(identity)
+    return {
+        name
+        for name, identities in namesakes.items()
+        for x, y in itertools.combinations(identities, 2)
+        if Saved in (type(x), type(y)) and used[x].entry.weight.digest == used[y].entry.weight.digest
+    }
+
+
 class SharedWeights:
     """Each has one op, however often it is used. It gets its key at the end, when the builder's own names are known."""
 
     def __init__(self, b: Graph) -> None:
         self._b = b
         self._shared: dict[Hashable, _Shared] = {}
+        self._users: dict[Hashable, tuple[object, bool]] = {}
+        """For a tensor of PyTorch's, the first import that has used it, and whether that keeps a state of it."""
+
+    def note_use(self, program: Program, state: Collection[str]) -> None:
+        """In a jit function each program keeps the weights in its `state` to itself, so no other import may have them."""
+        for name, identity in program._identities.items():
+            if not isinstance(identity, Live):
+                continue
+            first, kept = self._users.setdefault(identity, (program._identities, name in state))
+            if first is not program._identities and (kept or name in state):
+                raise InputError(
+                    f"two of the programs that are called here share the tensor {name!r}, and one changes it, which the "
+                    "other would not see; pass it as an input, or export a copy.deepcopy of the module to keep them apart"
+                )
 
     def value(self, program: Program, op: WeightOp, trainable: bool = False) -> Value:
         """What stands here for `op`, which is a weight of `program`."""
@@ -47,9 +81,10 @@ class SharedWeights:
         entries, identities = WeightTable.of(module.weights).entries, {}
         used = {identity: shared for identity, shared in self._shared.items() if shared.op.parent is not None}
         taken = {*entries, *(shared.name for shared in used.values())}
+        doubtful = _doubtful(used)
         numbered = (f"{ANONYMOUS_PREFIX}{n}" for n in itertools.count())
         for identity, (op, name, entry) in used.items():
-            if name in entries:
+            if name in entries or name in doubtful:
                 names = numbered if op.anonymous else (f"{name}_{n}" for n in itertools.count(1))
                 taken.add(name := next(new for new in names if new not in taken))
             if op.trainable and entry.transposed:  # compiling has found it to be the transpose of another

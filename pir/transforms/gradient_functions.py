@@ -22,6 +22,7 @@ from pir.dialects.building.value import Value
 from pir.dialects.constant import ConstantOp
 from pir.dialects.control import ProgramOp, ReturnOp, captures, terminator, walk
 from pir.dialects.effects import AssignOp, CurrentOp, weight_of
+from pir.dialects.modes import is_flag
 from pir.dialects.program import Module, Program
 from pir.dialects.state import assigned_in, thread_state
 from pir.errors import InputError, PirError, suggestion
@@ -147,7 +148,7 @@ def _isolated(b: Builder, block: Block) -> tuple[Module, Sequence[SSAValue]]:
     """`block` as a program, and the values from outside it, which are now its last inputs."""
     twins, closed = dict[SSAValue, SSAValue](), []
     for value in captures(block):
-        if isinstance(value.owner, ConstantOp):  # the ops' types may follow from it
+        if isinstance(value.owner, ConstantOp) or is_flag(value.owner):  # types, or which ops run, may follow from it
             block.insert_op_before(value.owner.clone(twins), cast(Op, block.first_op))
         else:
             twins[value] = block.insert_arg(value.type, len(block.args))

@@ -176,6 +176,25 @@ def test_a_model_is_imported_again_for_the_call_if_a_run_would_be():
         assert_matches(run(caller(program, inputs, True), inputs, 0), run(program, inputs, 0))
 
 
-def test_unseeded_random_numbers_are_refused():
-    with pytest.raises(pir.PirError, match="without a seed"):
-        caller(onnx_program("g(float[2] x) => (y) {y = RandomUniformLike(x)}"), {"x": normal(2)})
+@pytest.mark.parametrize("level", [0, 2])
+def test_unseeded_random_numbers_are_new_in_each_call_trip_and_run(level):
+    noise = onnx_program("g(float[4] x) => (y) {y = RandomUniformLike(x)}")
+
+    @pir.jit
+    def several(x, trips):
+        rows = [noise(x=x)[0], noise(x=x)[0]]
+        for i in range(trips):
+            if i != 1:
+                rows.append(noise(x=x)[0])
+        return np.stack(rows)
+
+    b, inputs = pir.Builder(), {"x": normal(4), "trips": 4}
+    inner, x = several.program(**inputs), b.input("x", "float32", [4])
+    _, rows = b.while_(
+        lambda i, _: i < 2, lambda i, rows: (i + 1, b.append(rows, inner(x=x, trips=4)[0])), (0, b.array("float32"))
+    )
+    program = b.build(b.array_concat(rows, 0))
+    exe = pir.compile(program, opt_level=level, threads=1)
+    drawn = [row.tobytes() for _ in range(2) for row in exe.run({"x": inputs["x"]})[0]]
+    assert len(set(drawn)) == len(drawn) == 20
+    assert not program.weights

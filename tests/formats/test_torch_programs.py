@@ -5,10 +5,10 @@ import copy
 import numpy as np
 import pytest
 from support import assert_matches, checked, run
-from torch_support import array, assert_agrees, assert_gradients_agree, export, feed, randn, torch
+from torch_support import array, as_module, assert_agrees, assert_gradients_agree, export, feed, randn, torch
 
 import pir
-from pir.errors import InputError, RunError
+from pir.errors import InputError, LoadError, RunError
 from pir.formats.torch.rules import COMPLEX_RULES, RULES
 
 nn, F, aten = torch.nn, torch.nn.functional, torch.ops.aten
@@ -138,6 +138,38 @@ def test_a_branch_that_python_took_on_a_size_is_checked(strict):
         exe.run({name: [0] * 6})
 
 
+@pytest.mark.parametrize("size", [0, 1])
+def test_a_size_below_2_needs_an_export_that_allows_it(size):
+    def function(x):
+        return x + 1 if x.shape[0] < 2 else x - 1
+
+    with pytest.raises(RunError, match="axis 0 of input 'xs_0' is below 2.*backed_size_oblivious"):
+        run(imported(function, randn(4), dynamic=True), {"xs_0": [0] * size}, 0)
+    with torch.fx.experimental._config.patch(backed_size_oblivious=True):
+        branching, plain = (imported(f, randn(4), dynamic=True) for f in (function, torch.exp))
+    with pytest.raises(RunError, match="the export (assumes|allows)"):
+        run(branching, {"xs_0": [0] * size}, 0)
+    assert_agrees(plain, torch.exp, randn(size))
+    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh())
+    assert_agrees(imported(model, randn(4, 3), dynamic=True), model, randn(size, 3))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x.squeeze(), "squeeze would drop it"),
+        (lambda x: x.squeeze(0), "squeeze would drop it"),
+        (lambda x: F.batch_norm(x, None, None, training=True), "more than one value"),
+    ],
+)
+def test_an_op_that_treats_size_1_apart_refuses_it(function, message):
+    shapes = (({0: torch.export.Dim("n")},),)
+    program = pir.from_torch(torch.export.export(as_module(function), (randn(4, 3),), dynamic_shapes=shapes))
+    assert_agrees(program, function, randn(2, 3))
+    with pytest.raises(RunError, match=message):
+        run(program, feed(program, [randn(1, 3)]), 0)
+
+
 def test_a_negative_token_is_refused():
     program = imported(nn.Embedding(4, 2), torch.tensor([1, 2]))
     with pytest.raises(RunError, match="an index is negative"):
@@ -173,6 +205,24 @@ def past_autograd(x):
     return y * scale + x.detach() * x + (x.round() - x).detach()
 
 
+def through_hidden_views(x):
+    y = x * 1
+    torch.einsum("ii->i", y[:, :3]).add_(1)
+    torch.einsum("...j->j...", y)[0].mul_(2)
+    torch.einsum("ij", y)[1, 2].mul_(3)
+    torch.einsum("ij->i", y).zero_()  # a sum
+    torch.atleast_3d(y[0], y[1])[1].sub_(2)
+    torch.broadcast_tensors(y[2], y[:1])[0].mul_(5)
+    torch.meshgrid(y[0], y[1, :1], indexing="xy")[0].neg_()
+    torch.cartesian_prod(y[1]).add_(4)
+    y.sum_to_size(3, 4)[1].mul_(2)
+    torch.positive(y)[0].add_(7)
+    torch.conj_physical(y)[2].add_(1)
+    grids, wide = torch.meshgrid(y[0], y[:, 0], indexing="ij"), torch.broadcast_tensors(y[0], y)[0]
+    y.mul_(2)
+    return y * y, grids[0] + grids[1], wide + 0
+
+
 def complex_slices(x):
     spectrum = torch.fft.rfft(x)
     kept = torch.zeros(3, 3, dtype=torch.complex64)
@@ -180,7 +230,7 @@ def complex_slices(x):
     return torch.fft.irfft(kept), spectrum
 
 
-@pytest.mark.parametrize("function", [through_views, past_autograd, complex_slices])
+@pytest.mark.parametrize("function", [through_views, through_hidden_views, past_autograd, complex_slices])
 def test_writes(function):
     program = imported(function, x := randn(3, 4))
     assert_agrees(program, function, x, level=1)
@@ -190,6 +240,120 @@ def test_writes(function):
 def test_writes_after_decomposing():
     program = pir.from_torch(export(through_views, x := randn(3, 4)).run_decompositions())
     assert_agrees(program, through_views, x)
+
+
+def into_other_dtypes(small, wide, fine):
+    def out(dtype):
+        return torch.zeros(2, dtype=dtype)
+
+    return (
+        torch.mul(small, small, out=out(torch.float32)),
+        torch.add(small, 100, out=out(torch.int64)),
+        torch.div(small, 7, out=out(torch.float64)),
+        torch.div(small, 7, rounding_mode="floor", out=out(torch.float64)),
+        torch.add(fine.float(), 1e-9, out=out(torch.float64)),
+        torch.add(fine.bfloat16(), 0.001, out=out(torch.float32)),
+        torch.sub(fine, 1, out=out(torch.float32)),
+        torch.cumsum(small, 0, out=out(torch.int64)),
+        torch.lt(small, wide, out=out(torch.float32)),
+        small.clone().remainder_(wide),
+        torch.ones(2).sub_(fine),
+    )
+
+
+def test_a_write_computes_in_its_operands_dtype():
+    inputs = (
+        torch.tensor([120, 80]).char(),
+        torch.tensor([300, 263]),
+        torch.tensor([1 + 2**-30, 1], dtype=torch.float64),
+    )
+    program = imported(into_other_dtypes, *inputs)
+    for got, want in zip(run(program, feed(program, inputs), 0), into_other_dtypes(*inputs), strict=True):
+        np.testing.assert_array_equal(got, array(want), strict=True)
+
+
+class Halved(nn.Module):
+    def __init__(self, view):
+        super().__init__()
+        whole = torch.zeros(2, 2)
+        self.register_buffer("whole", whole)
+        self.register_buffer("keys", whole[:, 0])
+        self.register_buffer("other", view(whole))
+
+    def forward(self, x):
+        return self.keys.add_(x) + self.other.sum()
+
+
+@pytest.mark.filterwarnings("ignore:No complete tensor")
+def test_a_changed_buffer_shares_memory_with_no_other(tmp_path):
+    exported = export(Halved(lambda whole: whole[1]), randn(2))
+    torch.export.save(exported, tmp_path / "model.pt2")
+    for load in (lambda: pir.from_torch(exported)), (lambda: pir.load(tmp_path / "model.pt2")):
+        with pytest.raises(LoadError, match="changes 'keys', which shares memory with"):
+            load()
+    interleaved = Halved(lambda whole: whole[:, 1])
+    del interleaved.whole
+    assert_agrees(imported(interleaved, randn(2)), Halved(lambda whole: whole[:, 1]), randn(2))
+
+
+# Several exports
+
+
+class Part(nn.Module):
+    def __init__(self, shared, shift):
+        super().__init__()
+        self.shared, self.shift = shared, shift
+
+    def forward(self, x):
+        return self.shared(x + self.shift)
+
+
+def chained(first, second):
+    return pir.jit(lambda x: second(x=first(x=x)[0])[0]).program(array(randn(3, 2)))
+
+
+def test_exports_of_one_module_share_its_weights():
+    shared, x = nn.Linear(2, 2, bias=False), randn(3, 2)
+    first, second = Part(shared, 0), Part(shared, 1)
+    program = chained(encoder := imported(first, x), imported(second, x))
+    assert list(program.weights) == ["shared.weight"]
+    second(first(x)).sum().backward()
+    assert_matches(run(pir.grad(program, encoder.weights), {"x": array(x)}, 0), [array(shared.weight.grad)])
+    assert len(chained(encoder, imported(copy.deepcopy(second), x)).weights) == 2
+    nn.init.ones_(shared.weight)
+    assert len(chained(encoder, imported(second, x)).weights) == 2
+
+
+def test_equal_weights_from_two_files_lose_their_ambiguous_name(tmp_path):
+    shared = nn.Linear(2, 2, bias=False)
+    for name, layer in ("a", shared), ("b", shared), ("c", nn.Linear(2, 2, bias=False)):
+        torch.export.save(export(Part(layer, 1), randn(3, 2)), tmp_path / f"{name}.pt2")
+    a, b, c = (pir.load(tmp_path / f"{name}.pt2") for name in "abc")
+    assert list(chained(a, b).weights) == ["shared.weight_1", "shared.weight_2"]
+    assert list(chained(a, c).weights) == ["shared.weight", "shared.weight_1"]
+    assert list(chained(a, a).weights) == ["shared.weight"]
+
+
+def test_a_buffer_that_one_export_changes_and_another_reads():
+    norm, x = nn.BatchNorm1d(2), randn(3, 2)
+    writer, reader = imported(Part(norm, 0), x), imported(Part(norm, 1).eval(), x)
+    with pytest.raises(InputError, match="share the tensor 'shared.*one changes it"):
+        chained(writer, reader)
+    b = pir.Builder()
+    program = b.build(*reader(x=writer(x=b.input("x", "float32", [3, 2]))[0]))
+    y = norm.train()(x)
+    assert_matches(run(program, {"x": array(x)}, 0), [array(norm.eval()(y + 1))])
+
+
+def test_dropout_in_a_jit_function_and_its_gradient():
+    model = imported(nn.Dropout(0.5), torch.ones(500))
+
+    def total(x):
+        return (model(input=x)[0] + 4 * model(input=x)[0]).sum()
+
+    step = pir.jit(lambda x: pir.value_and_grad(total, "x")(x))
+    (value, gradient), (_, other) = (step(np.ones(500, "float32")) for _ in range(2))
+    assert set(gradient) == {0, 2, 8, 10} and value == gradient.sum() and (gradient != other).any()
 
 
 # State and layers
@@ -258,6 +422,13 @@ def test_from_torch_copies_the_weights_and_takes_only_exports():
     assert_matches(program.weights["weight"], before)
     with pytest.raises(InputError, match="not a Linear"):
         pir.from_torch(model)
+
+
+def test_an_export_of_an_older_pytorch_is_refused():
+    exported = export(torch.exp, randn(2))
+    del exported._guards_code
+    with pytest.raises(LoadError, match="older than 2.9"):
+        pir.from_torch(exported)
 
 
 def _norms_backward(g, x, w):

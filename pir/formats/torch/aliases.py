@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 from pir.base.dtypes import kind_of
 from pir.compose.sizes import require
-from pir.dialects import index, shape, slicing
+from pir.dialects import index, reduce, shape, slicing
 from pir.dialects.building import subscript
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
@@ -109,6 +109,8 @@ def _undo(b: Builder, part: Value, new: Value) -> Value:
         case shape.ReshapeOp() | shape.SqueezeOp() | shape.UnsqueezeOp():
             return new.reshape(b.dims(x))
         case shape.CheckOp() | shape.RefineOp():
+            return new
+        case reduce.ReduceSumOp() if not op.axes:
             return new
         case slicing.SliceOp():
             return b.emit(slicing.SetSliceOp, x, new, *rest, axes=op.axes)

@@ -15,12 +15,14 @@ import numpy as np
 
 from pir.base.files import check_readable, reading
 from pir.errors import LoadError, Place
-from pir.formats.torch.document import Declared, Document, declared, parsing, read_document
+from pir.formats.torch.document import OLDEST, Declared, Document, declared, parsing, read_document
+from pir.formats.torch.places import Extent, Stored
 from pir.weights.table import aligned_empty
 
 _CHUNK = 1 << 22
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError, OverflowError)
 _ADVICE = "write it with torch.export.save(torch.export.export(model, example_inputs), path)"
+_TOO_OLD = f"a PyTorch older than {OLDEST} wrote this, and pickled its weights: export it again with {OLDEST} or later"
 
 
 @contextmanager
@@ -52,8 +54,8 @@ class Archive:
             problem = f"the archive holds several models, {', '.join(map(repr, models))}: save one alone"
         elif "data.pkl" in self._entries:
             problem = f"this is a pickle ('data.pkl') from torch.save or torch.jit.save, and no export: {_ADVICE}"
-        elif "serialized_state_dict.pt" in self._file.namelist():
-            problem = "an older PyTorch wrote this, and pickled its weights ('serialized_state_dict.pt'): export again"
+        elif any(name.startswith("serialized_state_dict.") for name in self._file.namelist()):
+            problem = _TOO_OLD
         else:
             problem = f"the archive has no entry 'models/model.json': {_ADVICE}"
         raise LoadError(problem, self._place)
@@ -81,8 +83,8 @@ class Archive:
         """Each stored tensor's entry, and its place there."""
         listed: dict[str, tuple[str, Declared]] = {}
         for kind in ("weights", "constants"):
-            if (pickle := f"data/{kind}/{self._model}.pt") in self._entries:
-                raise LoadError(f"an older PyTorch pickled the entry {pickle!r}: export the model again", self._place)
+            if f"data/{kind}/{self._model}.pt" in self._entries:
+                raise LoadError(_TOO_OLD, self._place)
             name = f"data/{kind}/{self._model}_{kind}_config.json"
             with parsing(f"the entry {name!r}", self._place):
                 config = json.loads(self._read(name).tobytes())["config"]
@@ -96,8 +98,7 @@ class Archive:
                     listed[key] = f"data/{kind}/{item['path_name']}", meta
         return listed
 
-    def tensors(self, listing: dict[str, tuple[str, Declared]]) -> dict[str, np.ndarray]:
-        """The stored tensors by name. Tied ones are the same array."""
+    def tensors(self, listing: dict[str, tuple[str, Declared]]) -> dict[str, Stored]:
         storages: dict[str, np.ndarray] = {}
         distinct: dict[Any, np.ndarray] = {}
         tensors = {}
@@ -107,7 +108,9 @@ class Archive:
             identity = (entry, meta) if math.prod(cast(Any, meta.sizes)) else key
             if identity not in distinct:
                 distinct[identity] = self._tensor(storages[entry], meta, key, entry)
-            tensors[key] = distinct[identity]
+            width = meta.dtype.itemsize * (1 + meta.is_complex)
+            extent = Extent(entry, width, *cast(Any, (meta.offset, meta.sizes, meta.strides)))
+            tensors[key] = Stored(distinct[identity], extent)
         return tensors
 
     def _tensor(self, storage: np.ndarray, meta: Any, key: str, entry: str) -> np.ndarray:

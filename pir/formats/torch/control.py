@@ -3,28 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from pir.compose.sizes import for_range, require
+from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
 from pir.errors import LoadError
-from pir.formats.torch.aliases import Tensor, detached
-from pir.formats.torch.document import Graph, Node
-
-if TYPE_CHECKING:
-    from pir.formats.torch.importer import Importer
+from pir.formats.torch.aliases import Tensor, Writes, detached
+from pir.formats.torch.document import Graph, Name, Node
 
 
-def _value(importer: Importer, x: Any) -> Value:
+class Converter(Protocol):
+    """What these ops need of the importer."""
+
+    b: Builder
+    writes: Writes
+
+    def convert(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]: ...
+
+    def item(self, x: Any, name: Name | None) -> Any: ...
+
+
+def _value(importer: Converter, x: Any) -> Value:
     return x.value if isinstance(x, Tensor) else importer.b.value(x)
 
 
-def _truth(importer: Importer, x: Any) -> Value:
+def _truth(importer: Converter, x: Any) -> Value:
     x = _value(importer, x)
     return (x.reshape(()) if x.rank else x).astype(bool)
 
 
-def _carrying(importer: Importer, build: Callable[[list[Tensor]], list[Value]]) -> list[Value]:
+def _carrying(importer: Converter, build: Callable[[list[Tensor]], list[Value]]) -> list[Value]:
     """The results of the op that `build` makes, which must carry the tensors that it is given after its own values.
 
     The first try finds out which those are. If there are any, its op is left unused.
@@ -41,12 +50,12 @@ def _carrying(importer: Importer, build: Callable[[list[Tensor]], list[Value]]) 
     return results[:own]
 
 
-def _set(importer: Importer, roots: Sequence[Tensor], values: Sequence[Value]) -> None:
+def _set(importer: Converter, roots: Sequence[Tensor], values: Sequence[Value]) -> None:
     for root, value in zip(roots, values, strict=True):
         importer.writes.replace(root, value)
 
 
-def _cond(importer: Importer, node: Node, condition: Any, then: Graph, otherwise: Graph, operands: list[Any]) -> Any:
+def _cond(importer: Converter, node: Node, condition: Any, then: Graph, otherwise: Graph, operands: list[Any]) -> Any:
     b = importer.b
     if (truth := _truth(importer, condition)).const is not None:
         return importer.convert(then if truth.const else otherwise, operands)
@@ -63,12 +72,12 @@ def _cond(importer: Importer, node: Node, condition: Any, then: Graph, otherwise
     return [None if x is None else next(results) for x in then.outputs]
 
 
-def _fresh(importer: Importer, graph: Graph, values: Sequence[Value]) -> list[Any]:
+def _fresh(importer: Converter, graph: Graph, values: Sequence[Value]) -> list[Any]:
     """Loop values as the first inputs of `graph`."""
     return [importer.item(x, name) for x, name in zip(values, graph.inputs, strict=False)]
 
 
-def _while(importer: Importer, node: Node, test: Graph, body: Graph, initial: list[Any], others: list[Any]) -> Any:
+def _while(importer: Converter, node: Node, test: Graph, body: Graph, initial: list[Any], others: list[Any]) -> Any:
     def holds(values: Sequence[Value]) -> Value:
         return _truth(importer, importer.convert(test, [*_fresh(importer, test, values), *others])[0])
 
@@ -89,7 +98,7 @@ def _while(importer: Importer, node: Node, test: Graph, body: Graph, initial: li
 
 
 def _scan(
-    importer: Importer, node: Node, body: Graph, initial: list[Any], rows: list[Tensor], others: list[Any]
+    importer: Converter, node: Node, body: Graph, initial: list[Any], rows: list[Tensor], others: list[Any]
 ) -> Any:
     """The body takes the carried values and a row of each of `rows`. What more it gives is stacked."""
     b, kept = importer.b, len(initial)
@@ -120,11 +129,11 @@ def _scan(
     return [*results[:kept], *map(b.array_stack, results[kept:])]
 
 
-def _map(importer: Importer, node: Node, body: Graph, rows: list[Tensor], others: list[Any]) -> Any:
+def _map(importer: Converter, node: Node, body: Graph, rows: list[Tensor], others: list[Any]) -> Any:
     return _scan(importer, node, body, [], rows, others)
 
 
-def _with_gradients(importer: Importer, node: Node, enabled: bool, graph: Graph, *operands: Any) -> Any:
+def _with_gradients(importer: Converter, node: Node, enabled: bool, graph: Graph, *operands: Any) -> Any:
     """`no_grad` and its like. An operand that comes back, as it does from an in-place op, is still that tensor."""
     writes = importer.writes
     outer, writes.recorded = writes.recorded, bool(enabled)
@@ -145,7 +154,7 @@ def _with_gradients(importer: Importer, node: Node, enabled: bool, graph: Graph,
     return [left(x) for x in outputs]
 
 
-def _inline(importer: Importer, node: Node, *arguments: Any) -> Any:
+def _inline(importer: Converter, node: Node, *arguments: Any) -> Any:
     """Under autocast, the export has declared each result's dtype. The operands are not rounded first."""
     for i, graph in enumerate(arguments):
         if isinstance(graph, Graph):

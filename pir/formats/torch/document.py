@@ -11,6 +11,8 @@ from pir.dialects.types import DType, as_dtype
 from pir.errors import LoadError, Place
 
 SCHEMA = 8
+OLDEST = "2.9"
+"""The first PyTorch that stores weights without pickling them, and notes what it assumed of the sizes."""
 _STRIDED = 7
 _DTYPES = {
     **dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"], 1)),
@@ -73,6 +75,12 @@ class Node(NamedTuple):
     """Each is a `Name`, a `Graph`, a plain value or a list. Control flow's have no names."""
     results: list[Name | None]
     place: Place
+    layers: tuple[tuple[str, str], ...] = ()
+    """The dotted name and the class of each module whose `forward` it is in, from the outermost."""
+
+    @property
+    def layer(self) -> str:
+        return self.layers[-1][0] if self.layers else ""
 
     @property
     def is_complex(self) -> bool:
@@ -108,6 +116,8 @@ class Document(NamedTuple):
     """Python text that must hold of the inputs, which it calls by `paths`."""
     paths: list[tuple[str | int, ...]]
     """For each of the user's inputs, the argument of `forward`, and the keys that lead into it."""
+    layers: list[str]
+    """The dotted names of the model, which is "", and of all its modules."""
 
 
 def dtype_named(element: str) -> DType:
@@ -163,6 +173,11 @@ def declared(meta: dict[str, Any]) -> Declared:
     return Declared(_DTYPES[meta["dtype"]], sizes, strides, _number(meta["storage_offset"]), meta["requires_grad"])
 
 
+def _layers(stack: str) -> tuple[tuple[str, str], ...]:
+    frames = [frame.split(",") for frame in stack.split(";")]
+    return tuple((f[1], f[2]) for f in frames if len(f) == 3 and not f[1].startswith("_empty_nn_module"))
+
+
 def _graph(graph: dict[str, Any], file: str) -> Graph:
     names: dict[str, Name] = {key: Name(key, declared(meta)) for key, meta in graph["tensor_values"].items()}
 
@@ -204,11 +219,11 @@ def _graph(graph: dict[str, Any], file: str) -> Graph:
         op, overload = entry["target"].removeprefix("torch.ops."), ""
         if op.startswith("aten."):
             _, op, overload = op.split(".")
-        module = entry["metadata"].get("nn_module_stack", "").rpartition(";")[2].split(",")[1:2]
-        module = [path for path in module if not path.startswith("_empty_nn_module")]
+        layers = _layers(entry["metadata"].get("nn_module_stack", ""))
         name = next((x.name for x in results if x), op)
         arguments = [(_typed(item["name"], str), argument(item["arg"])) for item in entry["inputs"]]
-        return Node(op, overload, arguments, results, Place(file, node="/".join(filter(None, [*module, name]))))
+        place = Place(file, node=f"{layers[-1][0]}/{name}" if layers and layers[-1][0] else name)
+        return Node(op, overload, arguments, results, place, layers)
 
     return Graph([*map(argument, graph["inputs"])], [*map(node, graph["nodes"])], [*map(argument, graph["outputs"])])
 
@@ -252,7 +267,7 @@ def read_document(data: bytes, what: str, place: Place) -> Document:
     with parsing(what, place):
         root = json.loads(data)
         if (version := root["schema_version"]["major"]) != SCHEMA:
-            raise LoadError(f"the export has schema version {version!r}, and pir reads {SCHEMA}")
+            raise LoadError(f"the export has schema version {version!r}, and pir reads {SCHEMA} (PyTorch {OLDEST} on)")
         module = root["graph_module"]
         graph, signature = _graph(module["graph"], place.file), module["signature"]
         call = module["module_call_graph"][0]["signature"]
@@ -267,4 +282,5 @@ def read_document(data: bytes, what: str, place: Place) -> Document:
             for key, ends in root["range_constraints"].items()
         }
         guards = [_typed(guard, str) for guard in root.get("guards_code", [])]
-        return Document(graph, inputs, outputs, ranges, guards, paths)
+        layers = [_typed(entry["fqn"], str) for entry in module["module_call_graph"]]
+        return Document(graph, inputs, outputs, ranges, guards, paths, layers)

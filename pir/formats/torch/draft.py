@@ -9,21 +9,39 @@ from pir.compose.sizes import Size
 from pir.dialects.bits import EntropyOp
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
+from pir.dialects.modes import new_flag
 from pir.formats.torch import symbols
 from pir.formats.torch.aliases import Tensor, Writes
 from pir.formats.torch.document import Symbolic
 
+_UNKNOWN_IN_EVALUATION = (
+    "the export does not say whether the model draws these random numbers after eval() too; "
+    "give to_torch an export that was made after eval(), as eval_program"
+)
+
 
 class Draft:
-    def __init__(self) -> None:
+    def __init__(self, exported_in_evaluation: bool) -> None:
         self.b = Builder(simplify=True)
         self.writes = Writes(self.b)
         self.symbols: dict[str, Size] = {}
         """Those that the inputs' sizes give."""
         self.verdict = Tensor(self.b.constant(0))
         """A 0 that has passed through every assertion so far. The outputs depend on it, so none is dropped."""
-        self._draws = Tensor(self.b.constant(0))
+        self.draws = Tensor(self.b.constant(0))
         self._entropy: Value | None = None
+        self._flags: dict[str, Value] = {}
+        self._exported_in_evaluation = exported_in_evaluation
+        self.modeless: str | None = None
+        """The layer of the op that is being converted, unless it is known what `eval()` does to that op."""
+
+    def trains(self, layer: str) -> Value:
+        if layer not in self._flags:
+            self._flags[layer] = new_flag(self.b, layer)
+        return self._flags[layer]
+
+    def by_mode(self, layer: str, training: Value, evaluation: Value) -> Value:
+        return self.b.where(self.trains(layer), training, evaluation.astype(training.dtype))
 
     def size(self, size: int | Symbolic) -> Size:
         return size if isinstance(size, int) else symbols.compute(self.b, size.text, self.symbols)
@@ -38,5 +56,8 @@ class Draft:
         if self._entropy is None:
             with self.b.inside(self.b.root, cast(Any, self.b.root.first_op)):
                 self._entropy = self.b.emit(EntropyOp)
-        self.writes.replace(self._draws, self._draws.value + 1)  # loops carry it, as they do any tensor that changes
-        return random.derive(self.b, self._entropy, self._draws.value)
+        self.writes.replace(self.draws, self.draws.value + 1)  # loops carry it, as they do any tensor that changes
+        key = random.derive(self.b, self._entropy, self.draws.value)
+        if self.modeless is None or self._exported_in_evaluation:
+            return key
+        return self.b.check(key, self.trains(self.modeless), _UNKNOWN_IN_EVALUATION)

@@ -13,8 +13,11 @@ from pir.formats.torch.aliases import Tensor
 from pir.formats.torch.control import CONTROL
 from pir.formats.torch.document import Graph, Name, Node
 from pir.formats.torch.draft import Draft
+from pir.formats.torch.hidden_views import view_behind
+from pir.formats.torch.modes import in_evaluation
 from pir.formats.torch.pairs import Complex
-from pir.formats.torch.rules import Absent, Call, Number, Rule, in_place, rule_for
+from pir.formats.torch.promotion import as_computed
+from pir.formats.torch.rules import Absent, Call, Number, Rule, in_place, out_of_place, rule_for
 
 _MISFITS = (TypeError, ValueError, LookupError, ArithmeticError, AttributeError, AssertionError, StopIteration)
 """What a rule raises on arguments of a kind that PyTorch would not have written."""
@@ -70,17 +73,38 @@ class Importer:
         rule = rule_for(node)
         assert rule is not None
         n = Call(self.draft, node, {name: x for (name, _), x in zip(node.arguments, arguments, strict=True)})
-        results = [*map(_as_held, rule.apply(n, values_of(arguments)))]
+        values = values_of(arguments)
+        if not rule.shares and (in_place(node.op) or "out" in n.arguments):
+            n.node = as_computed(n, out_of_place(node.op), dict(zip(n.arguments, values, strict=True)))
+        twin = in_evaluation(node)
+        self.draft.modeless = None if twin else node.layer
+        results = self._in_both_modes(n, rule, values, twin) if twin else [*map(_as_held, rule.apply(n, values))]
         target = n.arguments.get("out") or (n.first if in_place(node.op) and (n.copies or not rule.shares) else None)
         if target is not None:
-            self.writes.write(target, self.b.value(results[0]).astype(target.stored.dtype))
+            self.writes.write(target, self.b.value(results[0]).astype(n.declared.dtype).astype(target.stored.dtype))
             return [target]
         return [self._result(n, rule, i, results[i], name) if name else None for i, name in enumerate(node.results)]
+
+    def _in_both_modes(self, n: Call, rule: Rule, values: list[Any], twin: Node) -> list[Any]:
+        """The results and the writes of `n` in training, and those of `twin` in evaluation."""
+        draft, layer = self.draft, n.node.layer
+        with self.writes.undone() as journal:
+            results = rule.apply(n, values)
+            written = {root: root.stored for root in journal}
+        changed = zip(values, n.node.arguments, twin.arguments, strict=True)
+        others = rule.apply(Call(draft, twin, n.arguments), [x if a is c else c for x, (_, a), (_, c) in changed])
+        for root, new in written.items():
+            self.writes.replace(root, new if root is draft.draws else draft.by_mode(layer, new, root.stored))
+        # A norm in evaluation gives empty statistics, which only PyTorch's backward pass would read.
+        pairs = zip(results, others, strict=True)
+        return [x if y.shape == (0,) or x.ssa is y.ssa else draft.by_mode(layer, x, y) for x, y in pairs]
 
     def _result(self, n: Call, rule: Rule, index: int, x: Any, name: Name) -> Any:
         if x is None:
             return Absent(n.node.op)
         result = self.item(x, name)
+        if name.declared and not rule.shares and (found := view_behind(n, index, result.stored, name.declared)):
+            return Tensor(result.stored, name.declared, *found)
         if n.copies or not (rule.shares and n.first.declared and name.declared):
             return result
         if not rule.shares(n.first.declared, name.declared):

@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from pir.building.origins import Live
 from pir.dialects.program import Module
 from pir.errors import InputError, LoadError, Place
-from pir.formats.torch.document import dtype_named, read_document
+from pir.formats.torch.document import OLDEST, dtype_named, read_document
 from pir.formats.torch.model import build, refuse_missing_ops
+from pir.formats.torch.places import Extent, Stored
+from pir.weights.table import Weight
 
 _PLACE = Place("<exported program>")
 
@@ -20,6 +23,9 @@ def import_exported(exported: Any) -> Module:
     torch: Any = sys.modules.get("torch")  # whoever holds an export has imported it
     if torch is None or not isinstance(exported, torch.export.ExportedProgram):
         raise InputError(f"from_torch takes what torch.export.export gives, not a {type(exported).__name__}")
+    if not hasattr(exported, "_guards_code"):
+        raise LoadError(f"this export is of a PyTorch older than {OLDEST}: export it with {OLDEST} or later", _PLACE)
+    weakly = importlib.import_module("torch.multiprocessing.reductions").StorageWeakRef
     document = read_document(_as_json(exported), "the exported program", _PLACE)
     refuse_missing_ops(document, _PLACE)
     distinct: dict[Any, np.ndarray] = {}
@@ -27,14 +33,19 @@ def import_exported(exported: Any) -> Module:
     for name, x in {**exported.state_dict, **exported.constants}.items():
         if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_meta:
             raise LoadError(f"{name!r} is not a plain tensor with elements, but a {type(x).__name__}", _PLACE)
+        extent = Extent(weakly(x.untyped_storage()), x.element_size(), x.storage_offset(), tuple(x.shape), x.stride())
         identity = (x.data_ptr(), x.dtype, x.shape, x.stride(), x.requires_grad) if x.numel() else name
         if identity not in distinct:
             copy = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x.detach())  # the model may go on training
             dtype = dtype_named(str(x.dtype).removeprefix("torch."))
             shape = (*x.shape, 2) if x.is_complex() else x.shape
             distinct[identity] = copy.reshape(-1).view(torch.uint8).numpy().view(dtype).reshape(shape)
-        tensors[name] = distinct[identity]
-    return build(document, tensors, _PLACE)
+        tensors[name] = Stored(distinct[identity], extent)
+    extents = {name: stored.extent for name, stored in tensors.items()}
+    module = build(document, tensors, _PLACE)
+    for name in extents.keys() & module.weights.keys():
+        module.identities[name] = Live(extents[name], Weight.of(module.weights[name]).digest)
+    return module
 
 
 def _as_json(exported: Any) -> bytes:

@@ -6,9 +6,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
 from pir.base.ports import Port
+from pir.building.origins import Saved
 from pir.dialects.program import Module
 from pir.errors import LoadError, Place, UnsupportedError
 from pir.formats.torch import (  # noqa: F401  (each enters its rules)
@@ -32,6 +31,8 @@ from pir.formats.torch.control import CONTROL
 from pir.formats.torch.document import Document, Name, Node, parsing, walk
 from pir.formats.torch.draft import Draft
 from pir.formats.torch.importer import Importer
+from pir.formats.torch.modes import shows_evaluation
+from pir.formats.torch.places import Stored
 from pir.formats.torch.rules import COMPLEX_RULES, RULES, rule_for
 from pir.formats.torch.signature import Signature, port
 
@@ -54,12 +55,14 @@ def load_pt2(path: str | os.PathLike[str]) -> Module:
             tensors = archive.tensors(listing)
         except LoadError as error:
             raise error.at(place) from None
-    return build(document, tensors, place)
+    module = build(document, tensors, place)
+    module.identities = {name: Saved() for name in module.weights}
+    return module
 
 
-def build(document: Document, tensors: dict[str, np.ndarray], place: Place) -> Module:
+def build(document: Document, tensors: dict[str, Stored], place: Place) -> Module:
     """It empties `tensors`: the draft lives on until it is collected, and must not keep the weights."""
-    draft = Draft()
+    draft = Draft(shows_evaluation(document.graph))
     signature = Signature(draft, document, tensors)
     with parsing("the graph's signature", place), draft.b.located(place):
         module = draft.b.finish(signature.outputs(Importer(draft).convert(document.graph, signature.inputs())))

@@ -10,7 +10,7 @@ from pir.base.dtypes import finfo
 from pir.compose import norms, recurrent
 from pir.compose.attention import attention
 from pir.compose.reductions import p_norm
-from pir.compose.sizes import Size, is_number
+from pir.compose.sizes import Size, is_number, require
 from pir.dialects.building.value import Value
 from pir.errors import LoadError
 from pir.formats.torch.aliases import detached
@@ -62,6 +62,11 @@ def native_group_norm(
     return group_norm(n, x, groups, weight, bias, eps), *(y[..., 0] for y in statistics)
 
 
+def _with_enough(n: Call, x: Value, axes: Sequence[int]) -> Value:
+    count = math.prod(n.b.dims(x)[axis] for axis in axes)
+    return require(n.b, x, count != 1, "the statistics of a norm need more than one value for each channel")
+
+
 def _follow(n: Call, x: Value, axes: Sequence[int], momentum: float) -> list[Maybe]:
     """Moves the running statistics toward those of `x`, and gives them."""
     mean, variance = norms.moments(n.b, x, axes)
@@ -94,6 +99,7 @@ def batch_norm(
 ) -> Any:
     b, axes = n.b, [0, *range(2, x.rank)]
     if training:
+        x = _with_enough(n, x, axes) if n.node.op == "batch_norm" and x.size is None else x
         result = norms.scale_channels(b, b.normalize(x, axes, eps), weight, bias)
         return result, *(y.reshape(-1) for y in _statistics(n, x, axes, eps)), *_follow(n, x, axes, momentum)
     if running_mean is None or running_var is None:
@@ -116,6 +122,7 @@ def instance_norm(
 ) -> Value:
     if not own:
         return batch_norm(n, x, weight, bias, mean, var, eps=eps)[0]
+    x = _with_enough(n, x, range(2, x.rank)) if x.size is None else x
     _follow(n, x, range(2, x.rank), momentum)
     return norms.instance_norm(n.b, x, weight, bias, eps)
 

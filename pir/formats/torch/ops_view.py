@@ -69,9 +69,14 @@ def unflatten(n: Call, x: Value, /, dim: int, sizes: list[Size]) -> Value:
 
 @view("squeeze")
 def squeeze(n: Call, x: Value, /, dim: Dims = None) -> Value:
-    """The export has settled which axes go. One whose size is not static stays."""
+    """The export has settled which axes go. One whose size is not static stays, and so must not be 1."""
     assert (declared := n.first.declared) is not None
-    return n.b.squeeze(x, [axis for axis in (() if dim == [] else n.axes(x, dim)) if declared.sizes[axis] == 1])
+    axes = () if dim == [] else n.axes(x, dim)
+    for axis in axes:
+        if declared.shape[axis] is None:
+            message = f"axis {axis} has size 1, so squeeze would drop it, but the export assumes that it stays"
+            x = n.b.check(x, n.b.dims(x)[axis] != 1, message)
+    return n.b.squeeze(x, [axis for axis in axes if declared.sizes[axis] == 1])
 
 
 @view("expand broadcast_to")

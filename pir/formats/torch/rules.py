@@ -191,10 +191,16 @@ def in_place(op: str) -> bool:
     return op.endswith("_") and (not op.startswith("__") or op.startswith("__i"))
 
 
+def out_of_place(op: str) -> str:
+    if not in_place(op):
+        return op
+    return f"__{op[3:]}" if op.startswith("__") else op[:-1]
+
+
 def rule_for(node: Node) -> Rule | None:
     op, rules = node.op, COMPLEX_RULES if node.is_complex else RULES
-    if in_place(op) and op not in rules:
-        op = f"__{op[3:]}" if op.startswith("__") else op[:-1]
+    if op not in rules:
+        op = out_of_place(op)
     if f"{op}.{node.overload}" in RULES:  # the other overloads' rule would be wrong, on complex tensors too
         return rules.get(f"{op}.{node.overload}")
     if op not in rules and (found := rules.get(op.removesuffix("_copy"))) and found.shares:

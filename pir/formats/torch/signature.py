@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, cast
 
-import numpy as np
-
 from pir.base.ports import Port
 from pir.compose.sizes import Size
 from pir.dialects.building.value import Value
@@ -16,14 +14,19 @@ from pir.dialects.types import TensorType, as_dtype
 from pir.errors import LoadError
 from pir.formats.torch import symbols
 from pir.formats.torch.aliases import Tensor
-from pir.formats.torch.document import Document, Name, Spec, Symbolic
+from pir.formats.torch.document import Document, Name, Spec, Symbolic, walk
 from pir.formats.torch.draft import Draft
+from pir.formats.torch.modes import BATCH_COUNT
+from pir.formats.torch.places import Stored
 from pir.formats.torch.rules import Absent, Number
 
 _STORED = ("parameter", "buffer", "tensor_constant")
 _NUMBERS = {"int": "int64", "float": "float64", "bool": "bool"}
 _LIFTED = "lifted_tensor_"
 """Starts the name that an export gives a tensor that `forward` writes out."""
+_FOR_SMALL_SIZES = (
+    "; for 0 and 1, export with a named Dim, or under torch.fx.experimental._config.patch(backed_size_oblivious=True)"
+)
 
 
 def port(spec: Spec, x: Name) -> Port:
@@ -42,8 +45,14 @@ def _guards_names(position: int, path: tuple[str | int, ...]) -> list[str]:
     return ["L" + "".join(f"[{key!r}]" for key in keys) for keys in paths]
 
 
+def _is_all_pytorchs(document: Document) -> bool:
+    """Whether the model is made of the layers of `torch.nn` alone, so that no code of its own has looked at a size."""
+    classes = dict(layer for node in walk(document.graph) for layer in node.layers)
+    return all(classes.get(name, "").startswith("torch.nn.modules.") for name in ("", *document.layers))
+
+
 class Signature:
-    def __init__(self, draft: Draft, document: Document, tensors: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, draft: Draft, document: Document, tensors: Mapping[str, Stored]) -> None:
         self.draft, self.b, self.document, self.tensors = draft, draft.b, document, tensors
         self._weights: dict[int, tuple[Value, Tensor]] = {}
         """By the identity of their arrays, which tied ones share."""
@@ -67,8 +76,9 @@ class Signature:
         return items
 
     def _weight(self, spec: Spec, x: Name) -> Tensor:
-        if (array := self.tensors.get(spec.name)) is None:
+        if spec.name not in self.tensors:
             raise LoadError(f"the {spec.kind.replace('_', ' ')} {spec.name!r} is not stored")
+        array = self.tensors[spec.name].array
         if x.declared is None or (x.declared.dtype, x.declared.held) != (array.dtype, array.shape):
             raise LoadError(f"{spec.name!r} is stored with another dtype or shape than the graph has for it")
         if spec.kind == "tensor_constant" and spec.name.rpartition(".")[2].startswith(_LIFTED):
@@ -123,10 +133,11 @@ class Signature:
             self._check_range(f"the size from which {what} is derived", self.draft.symbols[name], name)
 
     def _check_range(self, what: str, size: Size, symbol: str) -> None:
-        """As in PyTorch, a lower bound of 2 is not held to: tracing assumes it of every size."""
+        """Tracing assumes that a size is 2 or more, and leaves no sign of a branch that Python took on that."""
         low, high = self.document.ranges.get(symbol, (None, None))
-        if low is not None and low > 2:
-            self.draft.insist(size >= low, f"{what} is below {low}, the least that the export allows")
+        if low is not None and (low > 2 or (low > 0 and not _is_all_pytorchs(self.document))):
+            advice = _FOR_SMALL_SIZES if low == 2 else ""
+            self.draft.insist(size >= low, f"{what} is below {low}, the least that the export allows{advice}")
         if high is not None and high < 2**62:
             self.draft.insist(size <= high, f"{what} is above {high}, the most that the export allows")
 
@@ -145,8 +156,23 @@ class Signature:
         outputs += [(f"new_{name}", x.value) for name, old, x in self._given.values() if x.value is not old]
         for old, x in self._weights.values():
             if x.value is not old:
-                b.assign(old, self._checked(x.value))
+                self._assign(old, x.value)
         return [(name, self._checked(x)) for name, x in outputs]
+
+    def _assign(self, weight: Value, new: Value) -> None:
+        op = cast(WeightOp, weight.op)
+        own = self.tensors[op.key]
+        for name, other in self.tensors.items():
+            if other.array is not own.array and own.extent.overlaps(other.extent):
+                raise LoadError(
+                    f"the model changes {op.key!r}, which shares memory with {name!r}, and pir keeps weights apart; "
+                    "store only one of them, and take the view in forward"
+                )
+        layer, _, leaf = op.key.rpartition(".")
+        if leaf == BATCH_COUNT:
+            new = self.draft.by_mode(layer, new, weight)
+        op.role = op.role or "parameter"
+        self.b.assign(weight, self._checked(new))
 
     def _checked(self, x: Value) -> Value:
         verdict = self.draft.verdict.value
@@ -155,6 +181,6 @@ class Signature:
     def _changed(self, spec: Spec) -> Tensor:
         if spec.kind == "user_input_mutation" and spec.name in self._given:
             return self._given[spec.name][2]
-        if id(self.tensors.get(spec.name)) in self._weights:
-            return self._weights[id(self.tensors[spec.name])][1]
+        if spec.name in self.tensors and id(self.tensors[spec.name].array) in self._weights:
+            return self._weights[id(self.tensors[spec.name].array)][1]
         raise LoadError(f"the model changes {spec.name!r}, which it does not have")
