@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -167,7 +168,7 @@ def cast_like(n: Node, x: Value, like: Value, *, saturate: int = 1, round_mode: 
 
 
 _PLAIN = {"Softplus": activations.softplus, "Softsign": activations.softsign, "Mish": activations.mish}
-_WITH_ALPHA = {
+_WITH_ALPHA: dict[str, tuple[Callable[..., Value], float]] = {
     "LeakyRelu": (activations.leaky_relu, 0.01),
     "Elu": (activations.elu, 1.0),
     "Celu": (activations.celu, 1.0),
