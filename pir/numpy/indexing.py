@@ -125,7 +125,7 @@ def _searchsorted(b: Builder, a: Value, v: Value, side: str = "left") -> Value:
 @rule("isin")
 def _isin(b: Builder, element: Value, test_elements: Value, *, invert: bool = False) -> Value:
     table = _sort(b, test_elements, None)
-    if {table.dtype.kind, element.dtype.kind} == {"i", "u"} and np.result_type(table.dtype, element.dtype).kind == "f":
+    if {table.dtype.kind, element.dtype.kind} == {"i", "u"} and np.uint64 in (table.dtype, element.dtype):
         table = table.astype(I64) if table.dtype.kind == "i" else table
         x, possible = element.astype(table.dtype), element.astype(I64) >= 0  # the numbers that both dtypes have
     else:
