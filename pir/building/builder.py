@@ -151,7 +151,7 @@ class Builder(builder.Builder):
         """`x` as a value. A Python number takes the dtype of `other`, if it is of a kind that fits."""
         return self.value(x, np.result_type(other.dtype, x) if type(x) in (bool, int, float) else None)
 
-    def build(self, *outputs: Any, **named: Any) -> Program:
+    def build(self, /, *outputs: Any, **named: Any) -> Program:
         """Ends the program. Outputs given by position are named out0, out1, ..."""
         if self.block is not self.root:
             raise self.error("build cannot be called inside a branch or a loop body")

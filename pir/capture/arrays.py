@@ -9,19 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from pir.capture import numbers
+from pir.capture import choices, numbers, sizes
 from pir.capture.flow import Flow
 from pir.capture.forms import cells_in, plain_row
 from pir.capture.objects import (
     Array,
     Cell,
     Dict,
+    Either,
     Elements,
     Items,
     List,
     Lost,
     Refusal,
     Scalar,
+    Stateful,
     View,
     Weak,
     class_of,
@@ -62,6 +64,8 @@ _GIVE_ARRAYS = frozenset(
     "broadcast_arrays tensordot select".split()
 )
 """Their result of rank 0 is an array, where that of the others is a scalar."""
+_GIVE_BOOLS = frozenset(("allclose", "array_equal", "array_equiv"))
+"""Their result is Python's own."""
 _KEEP_KIND = frozenset("copy astype reshape squeeze transpose real".split())
 _READ_ONLY = frozenset("broadcast_to broadcast_arrays diagonal diag".split())
 _IMPURE = frozenset(
@@ -69,6 +73,8 @@ _IMPURE = frozenset(
     "savez_compressed load loadtxt genfromtxt fromfile fromregex memmap seterr seterrcall geterr setbufsize "
     "set_printoptions info show_config show_runtime test".split()
 )
+_VIEW_AT = {"diff": ("n", 1, 0), "matrix_power": ("n", None, 1)}
+"""These give a view only for one value of their second parameter: its name, its default, and that value."""
 _JOINS = {np.stack: 0, np.concatenate: 1, np.vstack: 2, np.hstack: 1}
 """The rank from which each joins along an axis that is there."""
 
@@ -216,7 +222,11 @@ def _apply(flow: Flow, function: Any, rule: Any, name: str, args: tuple[Any, ...
     if kwargs.get("out") is not None or (isinstance(function, np.ufunc) and len(args) > function.nin):
         raise Refusal("`out=` is not supported in a jit function; assign the result instead")
     operands = args, tuple(kwargs.values())
-    views = rule is None or (rule.views and _may_share(name, kwargs))
+    if choices.in_lists(flow, operands):
+        return choices.each(
+            flow, lambda x: _apply(flow, function, rule, name, x[0], dict(zip(kwargs, x[1], strict=True))), operands
+        )
+    views = rule is None or (rule.views and _may_share(name, args, kwargs))
     aliases = aliases_in(flow, operands) if views else set()
     if name in _READ_ONLY and not (name == "diag" and getattr(args[0], "ndim", 1) == 1):
         aliases.add(flow.frozen(f"the result of {name}, which is read-only"))
@@ -224,19 +234,21 @@ def _apply(flow: Flow, function: Any, rule: Any, name: str, args: tuple[Any, ...
 
     def make(x: Any) -> Any:
         if isinstance(x, Value) and not x.rank and not rank_0_array:
-            return Scalar(x, False)
+            return Scalar(x, name in _GIVE_BOOLS)
         array = Array(x)
         if isinstance(x, Value) or not x.flags.owndata or rule is not None:
             array.pair(aliases)
             aliases.update([array] if aliases else [])  # two results may overlap too
         return array
 
-    try:
+    if is_known(flow, operands):
         plain_args, plain_values = known(flow, operands)
-    except Unknown:
-        pass
-    else:
-        return raised(_quietly(function, *plain_args, **dict(zip(kwargs, plain_values, strict=True))), make)
+        plain_kwargs = dict(zip(kwargs, plain_values, strict=True))
+        if rule is None or sizes.may_compute(flow.allowance, rule, name, plain_args, plain_kwargs):
+            result = _quietly(function, *plain_args, **plain_kwargs)
+            sizes.check_limit(flow.allowance, name, result, (plain_args, plain_values))
+            aliases |= _sharing(flow, result, operands)
+            return raised(result, make)
     if rule is None:
         raise refusal(flow.b, function)
 
@@ -261,8 +273,35 @@ def _apply(flow: Flow, function: Any, rule: Any, name: str, args: tuple[Any, ...
     )
 
 
-def _may_share(name: str, kwargs: dict[str, Any]) -> bool:
+def _sharing(flow: Flow, result: Any, operands: Any) -> set[Cell]:
+    """The known operands that NumPy has given a view of, whatever its rule says."""
+    made = list(sizes.arrays_in(result))
+    cells = [cell for cell in cells_in(flow, operands) if isinstance(cell, Array)]
+    shared = [cell for cell in cells if any(np.may_share_memory(x, flow.read(cell)) for x in made)]
+    return {alias for cell in shared for alias in cell.aliases}
+
+
+def _may_share(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a function that can give a view may do so for these arguments."""
+    if name in _VIEW_AT:
+        keyword, default, number = _VIEW_AT[name]
+        count = args[1] if len(args) > 1 else kwargs.get(keyword, default)
+        return not is_plain(count) or count == number
     return kwargs.get("copy", name in ("array", "astype", "meshgrid", "nan_to_num")) is not True
+
+
+def insist(flow: Flow, x: Any) -> None:
+    """Has the run compute `x`, which nothing reads, for the error that this may raise."""
+    if isinstance(x, Either):
+        x = tuple(option for _, option in x.options)
+    content = flow.peek(x) if isinstance(x, Cell) else x.value if isinstance(x, Scalar) else x
+    if isinstance(content, dict):
+        content = tuple(content.values())
+    if isinstance(content, tuple) and not isinstance(x, Stateful):
+        for item in content:
+            insist(flow, item)
+    elif isinstance(content, Value) and content.op is not None and content.const is None:
+        flow.require(content.astype(bool).sum() >= 0, "a count of elements is negative")
 
 
 def _joined(flow: Flow, function: Any, column: Value, axis: int = 0) -> Value:
@@ -315,6 +354,8 @@ def _key(flow: Flow, key: Any) -> tuple[tuple[Any, ...], bool]:
 
 def load(flow: Flow, x: Any, key: Any) -> Any:
     x = x if isinstance(x, Array) else Array(flow.value(x))
+    if choices.in_lists(flow, key):
+        return choices.each(flow, lambda key: load(flow, x, key), key)
     key, basic = _key(flow, key)
     part = flow.part(flow.read(x), key)
     if not part.ndim and not any(entry is ... for entry in key):
@@ -323,6 +364,8 @@ def load(flow: Flow, x: Any, key: Any) -> Any:
 
 
 def store(flow: Flow, x: Array, key: Any, update: Any) -> None:
+    if choices.in_lists(flow, update):
+        return choices.each(flow, lambda update: store(flow, x, key, update), update)
     try:
         update = known(flow, update)
         if not isinstance(update, np.ndarray):
@@ -339,8 +382,8 @@ def store(flow: Flow, x: Array, key: Any, update: Any) -> None:
 
 def shape_of(flow: Flow, x: Any) -> tuple[Any, ...]:
     content = flow.read(x) if isinstance(x, Array) else flow.value(x)
-    sizes = content.shape if isinstance(content, np.ndarray) else flow.b.dims(content)
-    return tuple(Scalar(size, True) if isinstance(size, Value) else size for size in sizes)
+    shape = content.shape if isinstance(content, np.ndarray) else flow.b.dims(content)
+    return tuple(Scalar(size, True) if isinstance(size, Value) else size for size in shape)
 
 
 def attribute(flow: Flow, x: Any, name: str) -> Any:
@@ -362,6 +405,6 @@ def attribute(flow: Flow, x: Any, name: str) -> Any:
 
 
 def _size(flow: Flow, x: Any, unit: int = 1) -> Any:
-    sizes = [size.value if isinstance(size, Scalar) else size for size in shape_of(flow, x)]
-    size = functools.reduce(operator.mul, sizes, unit)
+    shape = [size.value if isinstance(size, Scalar) else size for size in shape_of(flow, x)]
+    size = functools.reduce(operator.mul, shape, unit)
     return Scalar(size, True) if isinstance(size, Value) else size

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from pir.capture import arrays, forms
+from pir.capture import arrays, forms, results, users
 from pir.capture.flow import Flow
+from pir.capture.leaves import dtype_of, fits_64_bits, is_array, is_scalar
 from pir.capture.objects import (
     NUMBERS,
     Array,
@@ -32,58 +33,77 @@ from pir.capture.objects import (
     retuple,
 )
 from pir.dialects.building.value import Value
-from pir.dialects.types import DTYPE_NAMES, TensorType, as_dtype
-from pir.errors import InputError
+from pir.dialects.types import NUMPY_NAMES, TensorType, as_dtype
+from pir.errors import InputError, VerifyError
 
 ARGUMENT = "an argument"
-ARRAYS = (np.ndarray, np.memmap)
-Rebuild = Callable[[Iterator[Any]], Any]
+_DTYPES = ", ".join(NUMPY_NAMES.values())
 
 
-def _is_array(x: Any) -> bool:
-    return type(x) in ARRAYS or hasattr(type(x), "__cuda_array_interface__")
+def outline(x: Any, inputs: list[Any], objects: list[Any]) -> Any:
+    """What a compilation depends on in an argument, but for what its guards read.
 
-
-def outline(x: Any, inputs: list[Any]) -> Any:
-    """What a compilation depends on in an argument. `inputs` gets the arrays and numbers, in order."""
+    `inputs` gets the arrays and numbers, in order, and `objects` those things whose parts the guards read.
+    """
     cls = type(x)
-    if cls is np.ndarray or _is_array(x):
+    if cls is np.ndarray or is_array(x):
         inputs.append(x)
         return x.dtype, x.ndim
-    if cls in NUMBERS or isinstance(x, np.number | np.bool_):
-        if cls is int and not -(2**63) <= x < 2**63:
+    if is_scalar(x):
+        if not fits_64_bits(x):
             raise InputError("an integer argument does not fit in the 64 bits that a program has for it")
         inputs.append(np.asarray(x))
         return cls
     if cls is list or is_tuple(x):
-        return cls, *[outline(item, inputs) for item in x]
+        return cls, *[outline(item, inputs, objects) for item in (x if cls is list else tuple.__iter__(x))]
     if cls is dict:
-        return cls, *[(identity(key), outline(item, inputs)) for key, item in x.items()]
+        return cls, *[(identity(key), outline(item, inputs, objects)) for key, item in x.items()]
+    if users.is_known_by_parts(x):
+        objects.append(x)
+        return cls
     return identity(x)
 
 
-def add_inputs(flow: Flow, x: Any, name: str, names: list[str], what: str, other: Callable[[Any], Any]) -> Any:
-    """What stands for an argument. `names` gets the name of each input that it needs, in the order of `outline`."""
+def add_input(flow: Flow, name: str, names: list[str], type_: TensorType) -> Value:
+    while name in names:
+        name += "_"
+    names.append(name)
+    return flow.b.add_input(name, type_)
+
+
+def add_inputs(
+    flow: Flow,
+    x: Any,
+    name: str,
+    names: list[str],
+    what: str,
+    other: Callable[[Any], Any],
+    container: Callable[[Any], None],
+) -> Any:
+    """What stands for an argument. `names` gets the name of each input that it needs, in the order of `outline`.
+
+    `container` is shown each tuple, list and dict, and `other` gives what stands for anything else.
+    """
 
     def part(item: Any, label: Any) -> Any:
-        return add_inputs(flow, item, f"{name}.{label}", names, what, other)
+        return add_inputs(flow, item, f"{name}.{label}", names, what, other, container)
 
-    if _is_array(x) or type(x) in NUMBERS or isinstance(x, np.number | np.bool_):
-        like = x if _is_array(x) else np.asarray(x)
-        if like.dtype.newbyteorder("=") not in DTYPE_NAMES:
-            raise InputError(f"argument {name!r} has dtype {like.dtype}; pir has {', '.join(map(str, DTYPE_NAMES))}")
-        while name in names:
-            name += "_"
-        names.append(name)
-        value = flow.b.add_input(name, TensorType(as_dtype(like.dtype), [None] * like.ndim))
-        return Array(value, what) if _is_array(x) else Scalar(value, type(x) in NUMBERS)
+    if is_array(x) or is_scalar(x):
+        like = x if is_array(x) else np.asarray(x)
+        try:
+            type_ = TensorType(as_dtype(dtype_of(like)), [None] * like.ndim)
+        except (TypeError, VerifyError):
+            raise InputError(f"argument {name!r} has dtype {like.dtype}; pir has {_DTYPES}") from None
+        value = add_input(flow, name, names, type_)
+        return Array(value, what) if is_array(x) else Scalar(value, type(x) in NUMBERS)
     if type(x) is list or is_tuple(x):
+        container(x)
         labels = getattr(x, "_fields", range(len(x)))
         items = [part(item, label) for label, item in zip(labels, x, strict=True)]
         return List(Elements(items), what) if type(x) is list else retuple(type(x), items)
     if type(x) is dict and is_plain(tuple(x)):
-        entries = {key: part(item, key) for key, item in x.items()}
-        return Dict(entries, what)
+        container(x)
+        return Dict({key: part(item, key) for key, item in x.items()}, what)
     if isinstance(x, np.ndarray | dict | list):
         raise InputError(
             f"argument {name!r} is a {type(x).__name__}; pass a plain array, list, or dict with plain keys"
@@ -115,37 +135,55 @@ def _content(flow: Flow, x: Any) -> Any:
     return flow.read(x) if isinstance(x, List | Dict) else x
 
 
-def add_outputs(flow: Flow, x: Any, outputs: list[Value]) -> Rebuild:
-    """Adds the values of a result to `outputs`, and gives what makes the result of their arrays."""
+def add_outputs(flow: Flow, x: Any, outputs: list[Value]) -> results.Result:
+    """Adds the values of a result to `outputs`, and gives how the result is made of their arrays."""
+
+    def added(values: Iterable[Value]) -> tuple[int, ...]:
+        first = len(outputs)
+        outputs.extend(values)
+        return tuple(range(first, len(outputs)))
+
+    def parts(items: Iterable[Any]) -> tuple[results.Result, ...]:
+        return tuple(add_outputs(flow, item, outputs) for item in items)
+
     content = _content(flow, x)
     if isinstance(x, Stateful):
-        state = x.state
-        return lambda results: state
+        return results.Constant(x.state)
     if is_number(x) or is_numpy(x):
-        outputs.append(flow.value(x))
-        return next
+        return results.Output(*added([flow.value(x)]))
     if isinstance(x, Either):
-        outputs += [flag for flag, _ in x.options]
-        options = [add_outputs(flow, option, outputs) for _, option in x.options]
-
-        def chosen(results: Iterator[Any]) -> Any:
-            flags = [bool(next(results)) for _ in options]
-            return [option(results) for option in options][flags.index(True)]
-
-        return chosen
+        flags, options = zip(*x.options, strict=True)
+        return results.Choice(added(flags), parts(options))
     if isinstance(content, Items):
-        outputs += content.columns
-        layout, width = content.layout, len(content.columns)
-        return lambda results: [
-            forms.plain_row(layout, iter(row)) for row in zip(*[next(results) for _ in range(width)], strict=True)
-        ]
+        return results.Rows(content.layout, added(content.columns))
     if isinstance(x, Dict):
-        entries = {key: add_outputs(flow, item, outputs) for key, item in content.items()}
-        return lambda results: {key: item(results) for key, item in entries.items()}
+        return results.Entries(tuple(content), parts(content.values()))
     if isinstance(x, List) or is_tuple(x):
-        cls, items = class_of(x), [add_outputs(flow, item, outputs) for item in content]
-        return lambda results: retuple(cls, [item(results) for item in items])
-    return lambda results: x
+        return results.Parts(class_of(x), parts(content))
+    return results.Constant(x)
+
+
+def named_outputs(tree: Any) -> dict[str, Value]:
+    """The values of a result. One under a key or a field is named as in `state.key`, and any other by its position."""
+    outputs: dict[str, Value] = {}
+
+    def visit(x: Any, path: tuple[Any, ...]) -> None:
+        if isinstance(x, Value):
+            name = f"out{len(outputs)}"
+            if any(isinstance(label, str) and label for label in path):
+                name = ("" if isinstance(path[0], str) else "out") + ".".join(map(str, path))
+            while name in outputs:
+                name += "_"
+            outputs[name] = x
+        elif isinstance(x, dict):
+            for key, item in x.items():
+                visit(item, (*path, key))
+        elif isinstance(x, tuple | list):
+            for label, item in zip(getattr(x, "_fields", range(len(x))), x, strict=True):
+                visit(item, (*path, label))
+
+    visit(tree, ())
+    return outputs
 
 
 def send(flow: Flow, item: Any, pack: Callable[[Any], Any]) -> bool:

@@ -7,22 +7,19 @@ import functools
 import inspect
 import math
 import operator
-import sys
 from collections.abc import Callable, Hashable
 from types import BuiltinMethodType, FunctionType, MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from pir.base.dtypes import kind_of
 from pir.building.calling import included, own_state
-from pir.capture import arrays, containers, numbers, operators, prelude
+from pir.capture import arrays, containers, members, numbers, operators, prelude, users
 from pir.capture.flow import Flow
 from pir.capture.frames import Function
 from pir.capture.objects import (
-    PLAIN,
     Array,
-    Cell,
     Dict,
     Either,
     Elements,
@@ -39,72 +36,57 @@ from pir.capture.objects import (
     is_numpy,
     is_plain,
     is_tuple,
+    retuple,
 )
+from pir.capture.tracer import Tracer
 from pir.dialects.building.value import Value
 from pir.dialects.program import Program
 from pir.dialects.types import F64, I64
 from pir.numpy import rule_for
 
-if TYPE_CHECKING:
-    from pir.capture.interpreter import Interpreter
-
-_PURE = {getattr(builtins, name) for name in "abs bin bool chr complex divmod float format frozenset hex int ord pow range repr round sorted str".split()}  # fmt: skip
+_PURE = {getattr(builtins, name) for name in "abs bin bool chr complex divmod float format frozenset hex int ord pow range repr round str".split()}  # fmt: skip
 """Python runs these itself, where their arguments are known."""
 _GIVE_SCALARS = ("pir.random", "pir.transforms.overrides")
 _NOT_FOR_PROGRAMS = ("pir.api", "pir.building.builder", "pir.dialects", "pir.executor", "pir.onnx_backend")
 
 
-class Compiling:
-    """A function under pir.jit."""
-
-    __wrapped__: Callable[..., Any]
-
-
-def _module_of(function: Any) -> str:
-    if isinstance(function, FunctionType):
-        return function.__globals__.get("__name__", "")
-    named = isinstance(function, type | BuiltinMethodType)
-    return getattr(function if named else type(function), "__module__", None) or ""
-
-
-def _is_users(function: Any) -> bool:
-    package = _module_of(function).partition(".")[0]
-    library = package in ("pir", "numpy", "scipy") or package in sys.stdlib_module_names
-    return isinstance(function, FunctionType) and (not library or function.__globals__ is vars(prelude))
-
-
-def call(t: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if isinstance(function, Function):
         return t.run(function, args, kwargs)
-    if isinstance(function, Compiling):
-        return t.call(function.__wrapped__, *args, **kwargs)
-    if isinstance(function, MethodType) and (_is_users(function.__func__) or isinstance(function.__func__, Compiling)):
-        return t.call(function.__func__, function.__self__, *args, **kwargs)
+    if isinstance(function, users.Compiling):
+        return t.call(t.outside.pinned(function.__wrapped__), *args, **kwargs)
+    if isinstance(function, MethodType) and users.is_traced(function.__func__):
+        inner, owner = (t.outside.attribute(function, name, "self") for name in ("__func__", "__self__"))
+        return t.call(inner, owner, *args, **kwargs)
     if function is functools.partial:
         return Partial(*args, **kwargs)
     if isinstance(function, Partial):
         return t.call(function.function, *function.args, *args, **(function.kwargs | kwargs))
     if type(function) is functools.partial:
-        inner, first, named = (t.outside.attribute(function, name, name) for name in ("func", "args", "keywords"))
+        inner, first, named = (t.outside.attribute(function, name) for name in ("func", "args", "keywords"))
         return t.call(inner, *first, *args, **(t.read(named) | kwargs))
-    if _is_users(function):
+    if users.is_traced(function):
         return t.run(t.function_of(function), args, kwargs)
-    if not isinstance(function, type | Made) and _is_users(inspect.getattr_static(type(function), "__call__", None)):
-        return t.call(t.outside.attribute(type(function), "__call__", "__call__"), function, *args, **kwargs)
+    if (method := members.special(t, function, "__call__")) is not None:
+        return t.call(method, function, *args, **kwargs)
     if args and isinstance(args[0], Generator):
         if function is enumerate:
             return t.call(prelude.numbered, *args, **kwargs)
-        if function is sorted or (isinstance(function, BuiltinMethodType) and function.__name__ == "join"):
+        if isinstance(function, BuiltinMethodType) and function.__name__ == "join":
             args = t.drained(args[0]), *args[1:]
     if isinstance(function, Hashable) and function in prelude.FUNCTIONS:
+        _check_arguments(function, prelude.FUNCTIONS[function], args, kwargs)
         return t.call(prelude.FUNCTIONS[function], *args, **kwargs)
-    if isinstance(function, type) and issubclass(function, tuple) and "__new__" not in _own_names(function):
-        return function(*args, **kwargs) if function is not tuple else tuple(t.unpacked(*args or [()]))
+    if function is tuple:
+        return tuple(t.unpacked(*args or [()]))
+    if isinstance(function, type) and issubclass(function, tuple) and hasattr(function, "_make"):
+        return members.new_tuple(t, function, args, kwargs)
     if isinstance(function, Method) and is_tuple(function.owner):
-        return function.owner._replace(*args, **kwargs)
+        return _replaced(function.owner, *args, **kwargs)
     if isinstance(function, Method) and isinstance(function.owner, List | Dict):
         return _container_method(t, function.owner, function.name, args, kwargs)
     if isinstance(function, type) and function in _WALKS and not (function is range and is_plain(args)):
+        _check_arguments(function, _WALKS[function], (t, *args), kwargs)
         return _WALKS[function](t, *args, **kwargs)
     return t.each(
         lambda args, values: _primitive(t, function, args, dict(zip(kwargs, values, strict=True))),
@@ -113,59 +95,79 @@ def call(t: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str,
     )
 
 
-def _own_names(cls: type) -> set[str]:
-    """What a subclass of a tuple or of a named tuple defines."""
-    return {name for base in cls.__mro__[:-2] if "_make" not in vars(base) for name in vars(base)}
+def _check_arguments(function: Any, rule: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    try:
+        inspect.signature(rule).bind(*args, **kwargs)
+    except TypeError as error:
+        raise Refusal(f"a jit function cannot call {function.__name__} with these arguments: {error}") from None
 
 
-def _primitive(t: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _replaced(x: Any, /, **fields: Any) -> Any:
+    if unknown := fields.keys() - set(x._fields):
+        raise ValueError(f"a {type(x).__name__} has no field {min(unknown)!r}")
+    return retuple(type(x), [fields.get(name, item) for name, item in zip(x._fields, x, strict=True)])
+
+
+def _primitive(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not callable(function) and not isinstance(function, Method):
         raise TypeError(f"a {class_of(function).__name__} is not callable")
     if isinstance(function, Method):
         if function.name == "tolist" and not arrays.is_known(t, function.owner):
             return t.call(prelude.tolist, function.owner)
         return arrays.call_method(t, function.owner, function.name, args, kwargs)
-    module, name = _module_of(function), getattr(function, "__name__", type(function).__name__)
+    module, name = users.module_of(function), getattr(function, "__name__", type(function).__name__)
     hashable = isinstance(function, Hashable)
     of_constant = isinstance(function, BuiltinMethodType) and is_plain(owner := function.__self__) and owner is not None
+    if hashable and function in _SPECIAL and len(args) == 1 and not kwargs:
+        if (method := members.special(t, args[0], _SPECIAL[function])) is not None:
+            return t.call(method, *args)
     if module == "math" or (of_constant and not isinstance(owner, type)) or (hashable and function in _PURE):
-        try:
-            given, values = arrays.known(t, (args, tuple(kwargs.values())))
-        except arrays.Unknown:
-            pass
-        else:
-            if function is not sorted or not arrays.aliases_in(t, args):
-                return arrays.raised(function(*given, **dict(zip(kwargs, values, strict=True))), Array)
+        operands = args, tuple(kwargs.values())
+        if arrays.is_known(t, operands):
+            names = (*members.TEXTS, *members.CONVERSIONS, *members.COMPARISONS)
+            members.refuse_overrides(t, (operands, owner if of_constant else None), names, members.ARITHMETIC)
+            given, values = arrays.known(t, operands)
+            return arrays.raised(function(*given, **dict(zip(kwargs, values, strict=True))), Array)
     if hashable and function in _BUILTINS:
+        _check_arguments(function, _BUILTINS[function], (t, *args), kwargs)
         return _BUILTINS[function](t, *args, **kwargs)
     if hashable and function in arrays.UFUNCS:
         return operators.unary(t, function, *args) if len(args) == 1 else t.binary(function, *args)
     if function is math.log and len(args) == 2:
         return t.binary(operator.truediv, *(t.call(function, x) for x in args))
     if module == "math" and not kwargs:
-        operands = [t.value(_scalar(t, x)) for x in args]
-        return numbers.of_math(t, name, operands, lambda ufunc, xs: _rule(ufunc)(t.b, *xs))
-    if isinstance(function, type) and issubclass(function, np.number | np.bool_) and args and not is_plain(args):
+        scalars = [t.value(_scalar(t, x)) for x in args]
+        return numbers.of_math(t, name, scalars, lambda ufunc, xs: _rule(ufunc)(t.b, *xs))
+    if isinstance(function, type) and _is_scalar_class(function) and args and not is_plain(args):
         x = args[0]
         if isinstance(x, Scalar):
             return Scalar(
                 numbers.fitted(t, x.value, np.dtype(function)) if x.python else x.value.astype(function), False
             )
-        result = arrays.call(t, np.array, (x, function), {})
+        unchanged = isinstance(x, Array) and x.dtype == function
+        result = arrays.call(t, np.asarray if unchanged else np.array, (x, function), {})
         return t.each(lambda result: result if result.ndim else arrays.load(t, result, ()), result)
-    if arrays.is_numpys(function):
+    if arrays.is_numpys(function) or (isinstance(function, type) and _is_scalar_class(function)):
+        numeric = (*members.ARITHMETIC, *members.COMPARISONS, *members.CONVERSIONS)
+        members.refuse_overrides(t, (args, tuple(kwargs.values())), (), of_enums=numeric)
         return arrays.call(t, function, args, kwargs)
     if isinstance(function, Program) or (module.startswith("pir.") and not module.startswith(_NOT_FOR_PROGRAMS)):
         return _pirs(t, function, args, kwargs)
+    if any(cls.__module__.startswith("torch.nn") for cls in type(function).__mro__):
+        raise Refusal(f"pir.jit takes NumPy code, and {name} is a PyTorch module; pir.from_torch imports one")
     if function is print:
         raise Refusal(
             "print would run while the function is compiled, and not in each call; return what you want to see"
         )
-    if "random" in f"{module} {_module_of(getattr(function, '__self__', None))}":
+    if "random" in f"{module} {users.module_of(getattr(function, '__self__', None))}":
         raise Refusal(f"{name} would give the same numbers in every call; draw them with pir.random, or pass them in")
     if isinstance(function, type) and module not in ("builtins", "itertools"):
         raise Refusal(f"a jit function cannot make a {name}; keep state in tuples, named tuples, lists and dicts")
     raise Refusal(f"a jit function cannot call {name} with these arguments: it may have effects, or need their values")
+
+
+def _is_scalar_class(cls: type) -> bool:
+    return issubclass(cls, np.number | np.bool_) or (issubclass(cls, np.generic) and cls.__name__ == "bfloat16")
 
 
 def _rule(function: Any) -> Any:
@@ -174,7 +176,7 @@ def _rule(function: Any) -> Any:
     return rule
 
 
-def _pirs(t: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _pirs(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A program, or one of pir's own functions, which all work on values."""
     operands = args, tuple(kwargs.values())
 
@@ -182,14 +184,14 @@ def _pirs(t: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str
         if isinstance(x, Partial):
             inner, first, named = arrays.lowered(t, (x.function, x.args, Dict(x.kwargs)), other)
             return functools.partial(inner, *first, **named)
-        return arrays.column_of(x) if isinstance(x, Items | Made | Either) and not callable(x) else x
+        return arrays.column_of(x) if isinstance(x, Items | Made | Either) and not callable(x) else t.outside.pinned(x)
 
     given, values = arrays.lowered(t, operands, other)
     named = dict(zip(kwargs, values, strict=True))
     aliases = set() if isinstance(function, Program) else arrays.aliases_in(t, operands)
 
     def make(x: Any) -> Any:
-        if isinstance(x, Value) and not x.rank and _module_of(function) in _GIVE_SCALARS:
+        if isinstance(x, Value) and not x.rank and users.module_of(function) in _GIVE_SCALARS:
             return Scalar(x, False)
         array = Array(x)
         if any(alias.content is x for alias in aliases):
@@ -200,7 +202,7 @@ def _pirs(t: Interpreter, function: Any, args: tuple[Any, ...], kwargs: dict[str
     return arrays.raised(result, make, lambda x: x)
 
 
-def _program(t: Interpreter, program: Program, inputs: dict[str, Any]) -> list[Value]:
+def _program(t: Tracer, program: Program, inputs: dict[str, Any]) -> list[Value]:
     if program.streams:
         raise Refusal("this program sends items; call the generator that it was made from, or use a builder")
     for port in program.inputs:  # as in a run, a Python number takes the input's dtype
@@ -208,7 +210,7 @@ def _program(t: Interpreter, program: Program, inputs: dict[str, Any]) -> list[V
             inputs[port.name] = numbers.fitted(t, Value(t.b, x.ssa), port.dtype)
     if not (state := own_state(program)):
         return included(t.b, program, inputs, {})
-    held = t.outside.taken(state, "")
+    held = t.outside.constant(state, "")
     weights = {key: t.value(entry) for key, entry in t.read(held).items()}
     outputs = included(t.b, program, inputs, weights)
     for key, value in weights.items():
@@ -216,7 +218,7 @@ def _program(t: Interpreter, program: Program, inputs: dict[str, Any]) -> list[V
     return outputs
 
 
-def _container_method(t: Interpreter, x: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _container_method(t: Tracer, x: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if name in ("extend", "update", "get", "setdefault"):
         return t.call(getattr(prelude, name), x, *args, **kwargs)
     if name == "copy":
@@ -230,30 +232,9 @@ def _container_method(t: Interpreter, x: Any, name: str, args: tuple[Any, ...], 
     if name in ("insert", "reverse", "pop", "popitem"):
         return containers.edit(t, x, name, *args, **kwargs)
     if name in ("index", "count", "remove", "sort") and is_plain(t.read(x)) and is_plain(args) and not kwargs:
+        members.refuse_overrides(t, (x, args), members.COMPARISONS)
         return getattr(t.read(x), name)(*args) if name in ("index", "count") else containers.edit(t, x, name, *args)
     raise Refusal(f"{class_of(x).__name__}.{name} is not supported on what only the run knows")
-
-
-def attribute(t: Interpreter, x: Any, name: str) -> Any:
-    if isinstance(x, Cell | Scalar):
-        member = getattr(class_of(x), name)
-        if isinstance(x, List | Dict) or (is_numpy(x) and callable(member)):
-            return Method(x, name)
-        if is_numpy(x):
-            return arrays.attribute(t, x, name)
-    if isinstance(x, Made | Scalar):
-        raise Refusal(f"the attribute {name!r} of a {class_of(x).__name__} is not supported in a jit function")
-    if isinstance(member := inspect.getattr_static(type(x), name, None), property) and _is_users(member.fget):
-        return t.call(member.fget, x)
-    if is_tuple(x) and name == "_replace":
-        return Method(x, name)
-    if is_tuple(x) and name in getattr(x, "_fields", ()):
-        return getattr(x, name)
-    if isinstance(x, np.generic) and callable(member):
-        return Method(x, name)
-    if type(x) in PLAIN or isinstance(x, tuple | slice | np.generic | np.dtype | np.finfo | np.iinfo | Program):
-        return t.outside.taken(getattr(x, name), f"the {name} of a {type(x).__name__}")
-    return t.outside.attribute(x, name, name)
 
 
 def _scalar(flow: Flow, x: Any) -> Any:
@@ -264,27 +245,42 @@ def _scalar(flow: Flow, x: Any) -> Any:
     return x
 
 
-def _round(flow: Flow, x: Any, digits: Any = None) -> Any:
-    if digits is not None:
+def _round(flow: Flow, number: Any, ndigits: Any = None) -> Any:
+    if ndigits is not None:
         raise Refusal("round with digits is not supported on what only the run knows; use np.round")
-    value = flow.value(_scalar(flow, x))
+    value = flow.value(_scalar(flow, number))
     return Scalar(numbers.fitted(flow, flow.b.round(value) if kind_of(value.dtype) == "f" else value, I64), True)
 
 
-def _isinstance(flow: Flow, x: Any, classes: Any) -> bool:
-    return issubclass(_type(flow, x), classes)
+def _sorted(t: Tracer, items: Any, /, *, key: Any = None, reverse: Any = False) -> List:
+    """The items themselves, so that a write to one is seen in the other list."""
+    elements = t.unpacked(items)
+    keys = tuple(item if key is None else t.call(key, item) for item in elements)
+    if not arrays.is_known(t, (keys, reverse)):
+        raise Refusal("a jit function cannot call sorted on what only the run knows; use np.sort or np.argsort")
+    members.refuse_overrides(t, keys, members.COMPARISONS)
+    known_keys, backwards = arrays.known(t, (keys, reverse))
+    order = sorted(range(len(elements)), key=known_keys.__getitem__, reverse=backwards)
+    return List(Elements(elements[i] for i in order))
+
+
+def _isinstance(t: Tracer, x: Any, classes: Any) -> bool:
+    members.refuse_overrides(t, classes, ("__instancecheck__", "__subclasscheck__"))
+    return issubclass(_type(t, x), classes)
 
 
 def _type(flow: Flow, x: Any) -> type:
     return FunctionType if isinstance(x, Function) else BuiltinMethodType if isinstance(x, Method) else class_of(x)
 
 
-def _getattr(t: Interpreter, x: Any, name: str, *default: Any) -> Any:
+def _getattr(t: Tracer, x: Any, name: str, *default: Any) -> Any:
     if default or not isinstance(name, str):
         raise Refusal("getattr takes a known name and no default in a jit function")
-    return attribute(t, x, name)
+    return members.attribute(t, x, name)
 
 
+_SPECIAL = {len: "__len__", int: "__int__", float: "__float__", abs: "__abs__", round: "__round__", str: "__str__"}
+"""The method that each calls."""
 _WALKS: dict[type, Callable[..., Any]] = {
     enumerate: containers.enumerated,
     range: containers.span,
@@ -301,15 +297,21 @@ _BUILTINS: dict[Any, Callable[..., Any]] = {
     int: lambda flow, x: Scalar(numbers.fitted(flow, flow.value(_scalar(flow, x)), I64), True),
     isinstance: _isinstance,
     len: lambda flow, x: containers.number(containers.length(flow, x)),
-    pow: lambda flow, x, y: operators.binary(flow, operator.pow, x, y),
+    pow: lambda t, base, exp, mod=None: t.call(prelude.power, base, exp, mod),
+    sorted: _sorted,
+    operator.not_: lambda t, x: operators.as_object(operators.negated(operators.truth(t, x))),
+    numbers.add_with_error: lambda t, *operands: numbers.add_with_error(
+        functools.partial(t.binary, operator.add), t, *operands
+    ),
+    numbers.corrected: numbers.corrected,
     round: _round,
     slice: lambda flow, *bounds: slice(*bounds),
     type: _type,
     np.isscalar: lambda flow, x: isinstance(x, Scalar) or np.isscalar(x),
-    np.ndim: lambda flow, x: len(_shape(flow, x)),
-    np.shape: lambda flow, x: _shape(flow, x),
-    np.size: lambda flow, x, axis=None: (
-        arrays.attribute(flow, _array(flow, x), "size") if axis is None else _shape(flow, x)[axis]
+    np.ndim: lambda flow, a: len(_shape(flow, a)),
+    np.shape: lambda flow, a: _shape(flow, a),
+    np.size: lambda flow, a, axis=None: (
+        arrays.attribute(flow, _array(flow, a), "size") if axis is None else _shape(flow, a)[axis]
     ),
 }
 

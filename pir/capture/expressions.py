@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import ast
 import operator
-from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import numpy as np
 
-from pir.building.builder import Builder
-from pir.capture import arrays, calls, containers, operators, prelude
-from pir.capture.flow import Flow, Truth
+from pir.capture import arrays, calls, containers, members, operators, prelude, users
+from pir.capture.flow import Truth
 from pir.capture.frames import Frame, Function
 from pir.capture.objects import (
     UNBOUND,
@@ -29,11 +28,8 @@ from pir.capture.objects import (
     is_plain,
 )
 from pir.capture.operators import as_object, as_truth, negated
-from pir.capture.outside import Outside
 from pir.capture.source import Definition
-
-if TYPE_CHECKING:
-    from pir.capture.interpreter import Interpreter
+from pir.capture.tracer import Tracer
 
 OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -72,19 +68,11 @@ _SPELLED = {
 }
 
 
-class Expressions(Flow):
+class Expressions(Tracer):
     frame: Frame
 
-    def __init__(self, b: Builder, changing: frozenset[Hashable]) -> None:
-        super().__init__(b)
-        self.outside = Outside(self, changing)
-
-    @property
-    def whole(self) -> Interpreter:
-        return cast("Interpreter", self)
-
     def locate(self, node: ast.stmt | ast.expr) -> None:
-        if self.frame.home.function.__globals__ is not vars(prelude):
+        if not users.is_prelude(self.frame.home.function):
             self.place = self.frame.home.place(node)
 
     def visit(self, node: ast.stmt | ast.expr) -> Any:
@@ -105,7 +93,7 @@ class Expressions(Flow):
         return operators.truth(self, self.visit(node))
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self.each(lambda function: calls.call(self.whole, function, args, kwargs), function)
+        return self.each(lambda function: calls.call(self, function, args, kwargs), function)
 
     def binary(self, op: Callable[..., Any], x: Any, y: Any) -> Any:
         def apply(x: Any, y: Any) -> Any:
@@ -124,7 +112,7 @@ class Expressions(Flow):
         args = node.args
         defaults = [self.visit(default) for default in args.defaults]
         named = {arg.arg: self.visit(x) for arg, x in zip(args.kwonlyargs, args.kw_defaults, strict=True) if x}
-        return Function(self.whole, node, self.frame.home, self.frame, defaults, named)
+        return Function(self.on_values, node, self.frame.home, self.frame, defaults, named)
 
     on_Lambda = define
 
@@ -143,11 +131,11 @@ class Expressions(Flow):
         return x
 
     def on_NamedExpr(self, node: ast.NamedExpr) -> Any:
-        self.whole.assign(node.target, x := self.visit(node.value))
+        self.assign(node.target, x := self.visit(node.value))
         return x
 
     def on_Attribute(self, node: ast.Attribute) -> Any:
-        return self.each(lambda x: calls.attribute(self.whole, x, node.attr), self.visit(node.value))
+        return self.each(lambda x: members.attribute(self, x, node.attr), self.visit(node.value))
 
     def on_Subscript(self, node: ast.Subscript) -> Any:
         return self.each(lambda x, key: operators.load(self, x, key), self.visit(node.value), self.visit(node.slice))
@@ -194,9 +182,12 @@ class Expressions(Flow):
         return self._chain(ast.And(), range(len(node.ops)), link)
 
     def _contains(self, x: Any, items: Any) -> Any:
+        if (method := members.special(self, items, "__contains__")) is not None:
+            return as_object(operators.truth(self, self.call(method, items, x)))
         if isinstance(items, Dict):
             return containers.key_of(x) in self.read(items)
         if is_plain(x) and is_plain(items):
+            members.refuse_overrides(self, (x, items), ["__eq__", "__iter__"])
             return x in items
         if isinstance(items, Array):
             equal = self.binary(operator.eq, items, x)
@@ -247,6 +238,7 @@ class Expressions(Flow):
     def on_FormattedValue(self, node: ast.FormattedValue) -> str:
         if not is_plain(x := self.visit(node.value)):
             raise Refusal("a string cannot hold what only the run knows")
+        members.refuse_overrides(self, x, members.TEXTS)
         x = {"r": repr, "s": str, "a": ascii}[chr(node.conversion)](x) if node.conversion > 0 else x
         return format(x, self.visit(node.format_spec) if node.format_spec else "")
 
@@ -255,10 +247,8 @@ class Expressions(Flow):
             owner = self.visit(method.value)
             if isinstance(owner, Either):  # a method cannot leave the branch that has looked it up
                 args, kwargs = self._arguments(node)
-                return self.each(
-                    lambda x: self.call(calls.attribute(self.whole, x, method.attr), *args, **kwargs), owner
-                )
-            function = calls.attribute(self.whole, owner, method.attr)
+                return self.each(lambda x: self.call(members.attribute(self, x, method.attr), *args, **kwargs), owner)
+            function = members.attribute(self, owner, method.attr)
         else:
             function = self.visit(node.func)
         args, kwargs = self._arguments(node)
@@ -275,7 +265,7 @@ class Expressions(Flow):
         return args, kwargs
 
     def on_GeneratorExp(self, node: ast.GeneratorExp) -> Generator:
-        return Generator(self._comprehension(node.generators, lambda: self.whole.hand_over(self.visit(node.elt))))
+        return Generator(self._comprehension(node.generators, lambda: self.hand_over(self.visit(node.elt))))
 
     def on_ListComp(self, node: ast.ListComp) -> List:
         result = List(Elements())
@@ -301,17 +291,17 @@ class Expressions(Flow):
             clause, last = clauses[level], level + 1 == len(clauses)
 
             def trip(item: Any) -> None:
-                self.whole.assign(clause.target, item)
+                self.assign(clause.target, item)
                 keeps = self.test(ast.BoolOp(ast.And(), clause.ifs)) if clause.ifs else True
                 inner = add if last else lambda: nest(level + 1, self.visit(clauses[level + 1].iter))
                 self.branch(keeps, inner, lambda: None)
 
-            self.whole.iterate(clause, items, trip)
+            self.iterate(clause, items, trip)
 
         def run(consumer: Consumer | None) -> None:
             frame = Frame(outer.home, outer, names)
             frame.shared, frame.consumer = names, consumer
-            with self.whole.entered(frame):
+            with self.entered(frame):
                 nest(0, first)
 
         return run

@@ -11,6 +11,7 @@ from typing import Any
 from xdsl.ir import Block
 
 from pir.building.builder import Builder
+from pir.capture.allowance import Allowance
 from pir.capture.forms import FLAG, NOTHING, Describer, Form, Packer, Unpacker, join, types_of
 from pir.capture.heap import Heap
 from pir.capture.objects import DEAD, Cell, Either, Lost, Refusal, Scalar, is_tuple, retuple, tick
@@ -53,13 +54,15 @@ class Path:
 
 
 class Flow(Heap):
-    def __init__(self, b: Builder) -> None:
-        super().__init__(b)
+    def __init__(self, b: Builder, allowance: Allowance) -> None:
+        super().__init__(b, allowance)
         self.checks = Cell(True)
         """Passes through every check so far. An output depends on it, so that no check is dropped."""
         self.could_unroll = False
         """Whether a loop around this code could still be unrolled, if its counter has to be known."""
         self.steps_left = MOST_STEPS
+        self.refused: set[tuple[Place, str]] = set()
+        """The refusals that were left to the runs that meet them."""
 
     def spend(self, steps: int) -> None:
         self.steps_left -= steps
@@ -83,6 +86,8 @@ class Flow(Heap):
             except Unreachable:
                 result, fails = DEAD, True
             except caught as error:
+                if isinstance(error, PirError):
+                    self.refused.add((self.place, error.message))
                 self.require(self.b.value(False), message_of(error))
                 result, fails = DEAD, True
         return Path(

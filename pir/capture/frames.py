@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import ast
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pir.capture.objects import DEAD, UNBOUND, Cell, Consumer, Made
 from pir.capture.source import Definition
 from pir.errors import Place
-
-if TYPE_CHECKING:
-    from pir.capture.interpreter import Interpreter
 
 RUNNING = "running"
 
@@ -60,7 +57,7 @@ class Function(Made):
 
     def __init__(
         self,
-        interpreter: Interpreter,
+        on_values: Callable[[Function, tuple[Any, ...], dict[str, Any]], Any],
         node: Definition,
         home: Home,
         parent: Frame | None,
@@ -68,7 +65,7 @@ class Function(Made):
         keyword_defaults: dict[str, Any],
     ) -> None:
         super().__init__()
-        self.interpreter, self.node, self.home, self.parent = interpreter, node, home, parent
+        self._on_values, self.node, self.home, self.parent = on_values, node, home, parent
         self.__name__ = getattr(node, "name", "<lambda>")
         args = node.args
         positional = [arg.arg for arg in (*args.posonlyargs, *args.args)]
@@ -90,4 +87,4 @@ class Function(Made):
         )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.interpreter.on_values(self, args, kwargs)
+        return self._on_values(self, args, kwargs)

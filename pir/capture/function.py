@@ -2,67 +2,37 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import inspect
+import math
 import sys
 from collections import abc
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from types import MethodType
-from typing import Any, TypeVar, overload
+from typing import Any, NamedTuple, overload
 
 from pir import api
 from pir.base import forks
+from pir.base.units import parse_bytes
 from pir.building.builder import Builder
 from pir.building.state import Tie, run_tied, stream_tied
-from pir.building.tracing import builder_of, tracing, values_in
-from pir.capture import boundary, states
-from pir.capture.calls import Compiling
-from pir.capture.flow import PYTHON_ERRORS, Raised, TooLong, Unreachable, message_of
+from pir.building.tracing import builder_of
+from pir.capture import boundary, guards, results, states
+from pir.capture.attempts import best_tracing, first_tracing
+from pir.capture.flow import Raised, Unreachable
 from pir.capture.interpreter import Interpreter
 from pir.capture.objects import Generator, Refusal
-from pir.capture.outside import Guards
+from pir.capture.outside import Route
+from pir.capture.users import Compiling
 from pir.dialects.building.value import Value
 from pir.dialects.program import Program
-from pir.errors import NOWHERE, InputError, PirError, Place, suggestion
+from pir.errors import NOWHERE, InputError, Place, suggestion
 from pir.executor.executable import Executable
 
-T = TypeVar("T")
 MOST_COMPILATIONS = 32
 """How many a function keeps. Past that, the oldest goes."""
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
-
-
-def _interpreted(
-    builder: Callable[[], Builder],
-    place: Place,
-    run: Callable[[Interpreter], T],
-    changing: frozenset[Hashable] = frozenset(),
-) -> T:
-    """`run`, tried again with one more loop unrolled for as long as it fails, since it may need that loop's counter."""
-    unrolled: frozenset[ast.AST] = frozenset()
-    failure = None
-    while True:
-        t = Interpreter(b := builder(), unrolled, changing)
-        t.place, b.interpreter = place, t
-        try:
-            with tracing(b):
-                return run(t)
-        except TooLong as error:
-            raise failure or Refusal(message_of(error), t.place) from None
-        except RecursionError:
-            raise Refusal("the calls, the branches or the containers here nest too deep", t.place) from None
-        except (Raised, *PYTHON_ERRORS) as error:
-            raise PirError(message_of(error), t.place) from error
-        except PirError as error:
-            failure = error.at(t.place)
-        finally:
-            b.interpreter = None
-        if not t.rolled:
-            raise failure
-        unrolled |= {min(t.rolled, key=t.rolled.__getitem__)}
 
 
 def trace(builder: Builder, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -80,19 +50,34 @@ def trace(builder: Builder, function: Callable[..., Any], /, *args: Any, **kwarg
         return result
 
     outermost = builder.interpreter is None
-    return _interpreted(lambda: builder, builder.place, run) if outermost else run(builder.interpreter)
+    return first_tracing(builder, run) if outermost else run(builder.interpreter)
 
 
-@dataclass(frozen=True)
-class _Traced:
-    """What a call needs besides the executable."""
+@dataclass(frozen=True, eq=False)
+class Compilation:
+    """An executable, and what a call needs besides."""
 
+    key: Hashable
+    """The outline of the arguments that it serves."""
+    executable: Executable
     names: list[str]
-    guards: Guards
+    """Those of its inputs: first the arguments' arrays and numbers, and then what the guards feed."""
+    guards: list[guards.Guard]
     ties: list[Tie]
-    rebuild: boundary.Rebuild
-    yields: dict[str, boundary.Rebuild] | None
-    """For a generator: what makes an item, by the label that its arrays come with."""
+    result: results.Result
+    yields: dict[str, results.Result] | None
+    """For a generator: how an item is made, by the label that its arrays come with."""
+    routes: list[Route]
+    changing: frozenset[Route]
+    held: list[Any]
+    """What the key knows by address."""
+
+
+class _Call(NamedTuple):
+    arguments: dict[str, Any]
+    key: Hashable
+    inputs: list[Any]
+    objects: list[Any]
 
 
 class JitFunction(Compiling):
@@ -101,7 +86,9 @@ class JitFunction(Compiling):
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self.options = options
-        self._compilations: dict[Hashable, tuple[Executable, _Traced]] = {}
+        self._compilations: list[Compilation] = []
+        self._by_key: dict[Hashable, list[Compilation]] = {}
+        """Newest first."""
         code = getattr(inspect.unwrap(function), "__code__", None)
         self._place = NOWHERE if code is None else Place(code.co_filename, code.co_firstlineno)
         try:
@@ -115,8 +102,10 @@ class JitFunction(Compiling):
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """Without the compilations. Where it has taken its function's name, it is pickled by that name."""
-        name = getattr(self, "__name__", "")
-        if getattr(sys.modules.get(self.__module__), name, None) is self:
+        name, found = getattr(self, "__qualname__", ""), sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if found is self:
             return name
         return JitFunction, (self.__wrapped__, self.options)
 
@@ -124,47 +113,51 @@ class JitFunction(Compiling):
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        arguments, key, inputs = self._outlined(args, kwargs)
-        found = self._compilations.get(key)
-        if (builder := builder_of(*(() if found else (args, kwargs)))) is not None:
+        call = self._outlined(args, kwargs)
+        candidates = self._by_key.get(call.key, ())
+        if (builder := builder_of(*(() if candidates else (args, kwargs)))) is not None:
             return trace(builder, self.__wrapped__, *args, **kwargs)
-        if found is None or (more := found[1].guards.inputs()) is None:
-            found = self._compiled(key, arguments, found)
-            if (more := found[1].guards.inputs()) is None:
-                raise Refusal("something that this function reads from outside differs at each reading", self._place)
-        executable, traced = found
-        feed = dict(zip(traced.names, inputs + more, strict=True))
-        if traced.yields is not None:
-            return _streamed(executable, traced, feed)
-        return traced.rebuild(iter(run_tied(executable, traced.ties, feed)))
+        compiled, feed = _serving(candidates, call) or self._compile(call)
+        if compiled.yields is not None:
+            return _streamed(compiled, feed)
+        return results.built(compiled.result, run_tied(compiled.executable, compiled.ties, feed))
 
     def program(self, /, *args: Any, **kwargs: Any) -> Program:
-        """The program for arguments of these dtypes and ranks. Its outputs are the result's arrays and numbers, in order."""
-        arguments = self._outlined(args, kwargs)[0]
+        """The program for arguments of these dtypes and ranks. Its outputs are the result's arrays and numbers, in order.
+
+        What the function reads from outside is copied into it.
+        """
+        arguments = self._outlined(args, kwargs).arguments
 
         def run(t: Interpreter) -> Program:
             result, streams = self._result(t, arguments, lambda item: boundary.to_values(t, item))
-            outputs = list(values_in(boundary.to_values(t, result)))
-            ties = [tie for x in t.outside.states for tie in states.closed(t, x)]
+            outputs = boundary.named_outputs(boundary.to_values(t, result))
+            ties = [tie for x in t.outside.states for tie in states.closed(t, x, list(outputs.values()))]
             if not (outputs or streams or any(tie.assigned for tie in ties)):
                 raise Refusal("a program needs an output, and this function returns no array and no number")
-            return t.b.build(*outputs or _verdict(t))
+            return t.b.build(**outputs) if outputs else t.b.build(*_verdict(t))
 
-        return _interpreted(Builder, self._place, run)
+        return best_tracing(self._place, run, [None], self._memory_limit())
 
     @property
     def executables(self) -> list[Executable]:
         """The compilations that are kept, oldest first."""
-        return [executable for executable, _ in self._compilations.values()]
+        return [compiled.executable for compiled in self._compilations]
 
-    def _outlined(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Hashable, list[Any]]:
+    def _memory_limit(self) -> float:
+        limit = self.options.get("memory_limit")
+        return math.inf if limit is None else parse_bytes(limit)
+
+    def _outlined(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
         inputs: list[Any] = []
+        objects: list[Any] = []
         try:
             if kwargs or len(args) != len(self._positional):
                 arguments = self._signature.bind(*args, **kwargs).arguments
             else:
                 arguments = dict(zip(self._positional, args, strict=True))
-            return arguments, (*arguments, *[boundary.outline(x, inputs) for x in arguments.values()]), inputs
+            key = (*arguments, *[boundary.outline(x, inputs, objects) for x in arguments.values()])
+            return _Call(arguments, key, inputs, objects)
         except TypeError as error:
             raise InputError(f"the arguments do not fit: {error}", Builder().place) from None
         except RecursionError:
@@ -174,13 +167,13 @@ class JitFunction(Compiling):
 
     def _result(self, t: Interpreter, arguments: dict[str, Any], pack: Callable[[Any], Any]) -> tuple[Any, bool]:
         """What the function returns, and whether it is a generator. `pack` makes values of what that yields."""
-        given = {name: t.outside.input(x, name, f"the argument {name!r}") for name, x in arguments.items()}
+        given = {name: t.outside.argument(x, name) for name, x in arguments.items()}
         for name, parameter in self._signature.parameters.items():
             if parameter.kind is parameter.VAR_KEYWORD and name in given:
                 given[name] = given[name].content
         bound, streams = inspect.BoundArguments(self._signature, given), False
         try:
-            result = t.call(self.__wrapped__, *bound.args, **bound.kwargs)
+            result = t.call(t.outside.pinned(self.__wrapped__), *bound.args, **bound.kwargs)
             if streams := isinstance(result, Generator):
                 result = result.run(lambda item: boundary.send(t, item, pack))
         except Unreachable:
@@ -188,37 +181,69 @@ class JitFunction(Compiling):
         t.place = t.returned_at or self._place
         return result, streams
 
-    def _compiled(
-        self, key: Hashable, arguments: dict[str, Any], stale: tuple[Executable, _Traced] | None
-    ) -> tuple[Executable, _Traced]:
-        def run(t: Interpreter) -> tuple[Program, _Traced]:
-            yields: dict[str, boundary.Rebuild] = {}
+    def _compile(self, call: _Call) -> tuple[Compilation, dict[str, Any]]:
+        def run(t: Interpreter) -> Callable[[], Compilation]:
+            yields: dict[str, results.Result] = {}
 
             def pack(item: Any) -> list[Any]:
-                values: list[Any] = [label := str(len(yields))]
-                yields[label] = boundary.add_outputs(t, item, values)
-                return values
+                values: list[Value] = []
+                yields[label := str(len(yields))] = boundary.add_outputs(t, item, values)
+                return [label, *values]
 
-            result, streams = self._result(t, arguments, pack)
+            returned, streams = self._result(t, call.arguments, pack)
             outputs: list[Value] = []
-            rebuild = boundary.add_outputs(t, result, outputs)
-            ties = [tie for x in t.outside.states for tie in states.closed(t, x)]
-            t.outside.guards.keep(arguments)  # the key knows some of them by address
-            traced = _Traced(t.outside.names, t.outside.guards, ties, rebuild, yields if streams else None)
-            return t.b.build(*[*outputs, *_verdict(t)] or [t.value(True)]), traced
+            result, outside = boundary.add_outputs(t, returned, outputs), t.outside
+            for item in (item for part in (result, *yields.values()) for item in results.constants_in(part)):
+                outside.pinned(item)
+            ties = [tie for x in outside.states for tie in states.closed(t, x, outputs)]
+            program = t.b.build(*[*outputs, *_verdict(t)] or [t.value(True)])
+            return lambda: Compilation(
+                call.key,
+                api.compile(program, **self.options),
+                outside.names,
+                outside.guards,
+                ties,
+                result,
+                yields if streams else None,
+                outside.routes,
+                outside.changing or frozenset(),
+                outside.held,
+            )
 
         with forks.GATE:
-            if (fresh := self._compilations.get(key)) is not None and fresh is not stale:
-                return fresh  # another thread has made it
-            made = None
-            if stale is not None:
-                with suppress(PirError):  # what has changed may have to be a constant
-                    made = _interpreted(Builder, self._place, run, stale[1].guards.changing())
-            program, traced = made or _interpreted(Builder, self._place, run)
-            fresh = api.compile(program, **self.options), traced
-            others = [item for item in self._compilations.items() if item[0] != key]
-            self._compilations = dict([*others, (key, fresh)][-MOST_COMPILATIONS:])
-            return fresh
+            candidates = self._by_key.get(call.key, [])
+            if (served := _serving(candidates, call)) is not None:
+                return served  # another thread has made it
+            changed = _changed(candidates[0], call) if candidates else frozenset()
+            choices = [changed, frozenset()] if changed else [changed]  # what has changed may have to be a constant
+            fresh = best_tracing(self._place, run, choices, self._memory_limit())()
+            self._keep(fresh, superseded=[] if call.objects else candidates)
+        if (served := _serving([fresh], call)) is None:
+            raise Refusal("something that this function reads from outside differs at each reading", self._place)
+        return served
+
+    def _keep(self, fresh: Compilation, superseded: list[Compilation]) -> None:
+        kept = [*(other for other in self._compilations if other not in superseded), fresh][-MOST_COMPILATIONS:]
+        by_key: dict[Hashable, list[Compilation]] = {}
+        for compiled in reversed(kept):
+            by_key.setdefault(compiled.key, []).append(compiled)
+        self._compilations, self._by_key = kept, by_key
+
+
+def _serving(candidates: Sequence[Compilation], call: _Call) -> tuple[Compilation, dict[str, Any]] | None:
+    """The first compilation whose guards hold, and its inputs."""
+    for compiled in candidates:
+        inputs = dict(enumerate(call.inputs))
+        if next(guards.failures(compiled.guards, call.objects, inputs), None) is None:
+            return compiled, {name: inputs[i] for i, name in enumerate(compiled.names)}
+    return None
+
+
+def _changed(stale: Compilation, call: _Call) -> frozenset[Route]:
+    """The routes of the numbers and arrays that have changed, now or before."""
+    failed = guards.failures(stale.guards, call.objects, {})
+    varying = (guards.Equal, guards.ArrayInput, guards.Content, guards.Same)
+    return stale.changing | {stale.routes[i] for i in failed if isinstance(stale.guards[i].expected, varying)}
 
 
 def _verdict(t: Interpreter) -> list[Value]:
@@ -226,16 +251,16 @@ def _verdict(t: Interpreter) -> list[Value]:
     return [] if t.checks.content is True else [t.value(t.checks.content)]
 
 
-def _streamed(executable: Executable, traced: _Traced, feed: dict[str, Any]) -> abc.Generator[Any, None, Any]:
+def _streamed(compiled: Compilation, feed: dict[str, Any]) -> abc.Generator[Any, None, Any]:
     def unpack(item: list[Any]) -> Any:
-        assert traced.yields is not None
-        return traced.yields[item[0]](iter(item[1:]))
+        assert compiled.yields is not None
+        return results.built(compiled.yields[item[0]], item[1:])
 
-    if executable.streams:
-        outputs = yield from stream_tied(executable, traced.ties, feed, unpack)
+    if compiled.executable.streams:
+        outputs = yield from stream_tied(compiled.executable, compiled.ties, feed, unpack)
     else:  # no run reaches a yield
-        outputs = run_tied(executable, traced.ties, feed)
-    return traced.rebuild(iter(outputs))
+        outputs = run_tied(compiled.executable, compiled.ties, feed)
+    return results.built(compiled.result, outputs)
 
 
 @overload

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from pir.base.dtypes import kind_of
 from pir.building.builder import Builder
+from pir.capture.allowance import Allowance
 from pir.capture.objects import Cell, Items, Lost, Refusal, Scalar, View, class_of, tick
 from pir.dialects.building.graph import INLINE_ELEMENTS
 from pir.dialects.building.value import Value
@@ -17,8 +19,8 @@ from pir.errors import NOWHERE
 
 
 class Heap:
-    def __init__(self, b: Builder) -> None:
-        self.b = b
+    def __init__(self, b: Builder, allowance: Allowance) -> None:
+        self.b, self.allowance = b, allowance
         self.place = NOWHERE
         self._journals: list[dict[Cell, Any]] = []
         """For each open region, what the cells that it has written held before."""
@@ -105,9 +107,18 @@ class Heap:
         return self._large[id(x)][1]
 
     def part(self, whole: Any, key: tuple[Any, ...]) -> Any:
-        if isinstance(whole, np.ndarray) and _is_known(key):
+        if isinstance(whole, np.ndarray) and _is_known(key) and self._may_gather(whole, key):
             return whole[key]
         return self.b.subscript(self.value(whole), key)
+
+    def _may_gather(self, whole: np.ndarray, key: tuple[Any, ...]) -> bool:
+        """Arrays of indices may pick far more elements than there are."""
+        indices = [np.asarray(entry) for entry in key if isinstance(entry, np.ndarray | list | tuple | range)]
+        if not indices or not whole.size or any(x.dtype == bool for x in indices):
+            return True
+        shapes = {x.shape for x in indices}
+        picked = math.prod(map(math.prod, shapes)) * whole.nbytes // math.prod(sorted(whole.shape)[: len(indices)])
+        return picked <= whole.nbytes or self.allowance.may_make(picked)
 
     def replaced(self, whole: Any, key: tuple[Any, ...], update: Any) -> Any:
         if isinstance(whole, np.ndarray) and _is_known(key) and not isinstance(update, Value):

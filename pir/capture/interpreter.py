@@ -10,7 +10,7 @@ import ast
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
@@ -18,10 +18,12 @@ from typing import Any
 import numpy as np
 
 from pir.building.builder import Builder
-from pir.capture import arrays, boundary, containers, operators, prelude, source
+from pir.capture import arrays, boundary, containers, members, operators, prelude, scopes, source, users
+from pir.capture.allowance import Allowance
 from pir.capture.expressions import OPERATORS, Expressions
 from pir.capture.flow import Raised, Truth
 from pir.capture.frames import RUNNING, Frame, Function, Home
+from pir.capture.guards import Read
 from pir.capture.objects import (
     DEAD,
     UNBOUND,
@@ -39,6 +41,7 @@ from pir.capture.objects import (
     class_of,
 )
 from pir.capture.operators import as_object, as_truth
+from pir.capture.outside import Route
 from pir.dialects.building.value import Value
 from pir.errors import NOWHERE
 
@@ -54,8 +57,10 @@ def _both(x: Truth, y: Truth) -> Truth:
 
 
 class Interpreter(Expressions):
-    def __init__(self, b: Builder, unrolled: frozenset[ast.AST], changing: frozenset[Hashable]) -> None:
-        super().__init__(b, changing)
+    def __init__(
+        self, b: Builder, unrolled: frozenset[ast.AST], allowance: Allowance, changing: frozenset[Route] | None
+    ) -> None:
+        super().__init__(b, allowance, changing)
         self.unrolled = unrolled
         self.rolled: dict[ast.AST, int] = {}
         """The loops that could have been unrolled, and their trips."""
@@ -66,11 +71,15 @@ class Interpreter(Expressions):
     # Functions
 
     def function_of(self, function: FunctionType) -> Function:
-        self.outside.guards.note((id(function), "code"), lambda: function, function)
-        node, lines = source.definition(function.__code__, function.__code__.co_filename)
-        defaults = self.outside.attribute(function, "__defaults__", "a default argument") or ()
-        named = self.outside.attribute(function, "__kwdefaults__", "a default argument")
-        return Function(self, node, Home(function, lines), None, defaults, self.read(named) if named else {})
+        defaults, named = function.__defaults__, function.__kwdefaults__
+        if not users.is_prelude(function):
+            self.outside.exactly(Read.ATTRIBUTE, function, "__code__")
+            self.outside.exactly(Read.ATTRIBUTE, function, "__globals__")
+            defaults = self.outside.attribute(function, "__defaults__", "a default argument")
+            named = self.outside.attribute(function, "__kwdefaults__", "a default argument")
+            named = named and self.read(named)
+        node, lines = source.definition(function)
+        return Function(self.on_values, node, Home(function, lines), None, defaults or (), named or {})
 
     @contextmanager
     def entered(self, frame: Frame) -> Iterator[None]:
@@ -89,7 +98,7 @@ class Interpreter(Expressions):
     def run(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         bound = function.__signature__.bind(*args, **kwargs)
         bound.apply_defaults()
-        scope = source.scope_of(function.node)
+        scope = scopes.scope_of(function.node)
 
         def body(consumer: Consumer | None) -> Any:
             frame = Frame(function.home, function.parent, {*scope.local, *bound.arguments})
@@ -109,11 +118,15 @@ class Interpreter(Expressions):
         try:
             with self.sealed("a function that pir calls"):
                 given, values = boundary.from_values((args, tuple(kwargs.values())))
-                result = self.call(function, *given, **dict(zip(kwargs, values, strict=True)))
+                result = self.call(self.outside.pinned(function), *given, **dict(zip(kwargs, values, strict=True)))
                 self.place = place
                 return boundary.to_values(self, result)
         finally:
             self.checks = outer
+
+    def attribute_as_values(self, owner: Any, name: str) -> Any:
+        """A guarded read, from the builder's side."""
+        return arrays.lowered(self, self.outside.attribute(owner, name), self.outside.pinned)
 
     # The state of a frame
 
@@ -183,7 +196,7 @@ class Interpreter(Expressions):
         elif isinstance(node.value, ast.YieldFrom):
             self.iterate(node, self.visit(node.value.value), self.hand_over)
         else:
-            self.visit(node.value)
+            arrays.insist(self, self.visit(node.value))
 
     def hand_over(self, item: Any) -> None:
         """`yield item`. The generator ends here if its consumer has left its loop."""
@@ -266,6 +279,16 @@ class Interpreter(Expressions):
         x = self.visit(node.value)
         for target in node.targets:
             self.assign(target, x)
+        if all(self._is_unread(target, node) for target in node.targets):
+            arrays.insist(self, x)
+
+    def _is_unread(self, target: ast.expr, statement: ast.stmt) -> bool:
+        if isinstance(target, ast.Tuple | ast.List):
+            return all(self._is_unread(part, statement) for part in target.elts)
+        frame = self.frame
+        if not isinstance(target, ast.Name) or target.id not in frame.variables:
+            return False
+        return target.id not in frame.live[statement] and target.id not in frame.shared
 
     def on_AnnAssign(self, node: ast.AnnAssign) -> None:
         if node.value is not None:
@@ -275,6 +298,9 @@ class Interpreter(Expressions):
         op, target = OPERATORS[type(node.op)], node.target
 
         def updated(x: Any, other: Any) -> Any:
+            if (method := members.special(self, x, members.name_of(op, "i"))) is not None:
+                result = self.call(method, x, other)
+                return self.each(lambda new: self.binary(op, x, other) if new is NotImplemented else new, result)
             if isinstance(x, Array):
                 arrays.operate_in_place(self, op, x, other)
             elif isinstance(x, List) and op is operator.add and not isinstance(other, Array):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from pir.base.dtypes import kind_of
 from pir.capture.flow import Flow
-from pir.capture.objects import Refusal, Scalar
+from pir.capture.objects import Refusal, Scalar, class_of
 from pir.dialects.building.value import Value
 from pir.dialects.types import BOOL, F64, I64
 
@@ -75,6 +76,31 @@ def _on_integers(flow: Flow, op: Callable[..., Any], x: Value, y: Value) -> Valu
     elif op is operator.lshift:
         flow.require(((result >> y) == x) & ((y < 63) | (x == 0)), TOO_LARGE)
     return result
+
+
+def add_with_error(add: Callable[[Any, Any], Any], flow: Flow, total: Any, error: Any, item: Any) -> tuple[Any, Any]:
+    """A step of `sum`, which from Python 3.12 on gathers what each addition of its own floats has rounded away."""
+    if class_of(total) is not float:
+        return add(total, item), error
+    if class_of(item) not in (float, int, bool):
+        return add(corrected(flow, total, error), item), 0.0
+    result = add(total, item)
+    if class_of(item) is not float and sys.version_info < (3, 14):
+        return result, error
+    if not isinstance(result, Scalar):
+        lost = (total - result) + item if abs(total) >= abs(item) else (item - result) + total
+        return result, add(error, lost)
+    x, y, z = (flow.value(n).astype(F64) for n in (total, item, result))
+    return result, add(error, Scalar(flow.b.where(abs(x) >= abs(y), (x - z) + y, (y - z) + x), True))
+
+
+def corrected(flow: Flow, total: Any, error: Any) -> Any:
+    if class_of(total) is not float or not (isinstance(error, Scalar) or (error and math.isfinite(error))):
+        return total
+    if not isinstance(total, Scalar) and not isinstance(error, Scalar):
+        return total + error
+    x, lost = flow.value(total), flow.value(error)
+    return Scalar(flow.b.where((lost != 0) & _finite(lost), x + lost, x), True)
 
 
 def fitted(flow: Flow, x: Value, dtype: np.dtype[Any]) -> Value:

@@ -10,12 +10,12 @@ import enum
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from types import GeneratorType
+from types import BuiltinMethodType, GeneratorType, MethodType
 from typing import Any
 
 import numpy as np
 
-from pir.base.dtypes import kind_of
+from pir.base.dtypes import is_bfloat16, kind_of
 from pir.building.state import State, Tie
 from pir.dialects.building.value import Value
 from pir.errors import PirError
@@ -208,8 +208,12 @@ def is_number(x: Any) -> bool:
     return type(x) in NUMBERS or (isinstance(x, Scalar) and x.python)
 
 
+def is_numpy_scalar(x: Any) -> bool:
+    return isinstance(x, np.generic) and (isinstance(x, np.number | np.bool_) or is_bfloat16(x.dtype))
+
+
 def is_numpy(x: Any) -> bool:
-    return isinstance(x, Array | np.number | np.bool_) or (isinstance(x, Scalar) and not x.python)
+    return isinstance(x, Array) or is_numpy_scalar(x) or (isinstance(x, Scalar) and not x.python)
 
 
 def is_plain(x: Any) -> bool:
@@ -218,26 +222,38 @@ def is_plain(x: Any) -> bool:
         return all(map(is_plain, x))
     if isinstance(x, slice):
         return is_plain((x.start, x.stop, x.step))
-    return type(x) in PLAIN or isinstance(x, np.number | np.bool_ | np.dtype | type | enum.Enum | np.finfo | np.iinfo)
+    return type(x) in PLAIN or is_numpy_scalar(x) or isinstance(x, np.dtype | type | enum.Enum | np.finfo | np.iinfo)
 
 
 def is_tuple(x: Any) -> bool:
-    return type(x) is tuple or (isinstance(x, tuple) and hasattr(x, "_make"))
+    """Whether `x` is a tuple or a named tuple, with nothing in it but its items."""
+    cls = type(x)
+    if cls is tuple:
+        return True
+    return issubclass(cls, tuple) and hasattr(cls, "_make") and not (cls.__dictoffset__ and vars(x))
 
 
 def retuple(cls: Any, items: Iterable[Any]) -> Any:
-    return getattr(cls, "_make", cls)(items)
+    """A list, a tuple or a named tuple, made without any code of its class."""
+    return list(items) if cls is list else tuple.__new__(cls, items)
 
 
 def identity(x: Any) -> Any:
     """Equal for two objects only if nothing tells them apart: not for 1 and 1.0, or for 0.0 and -0.0."""
-    if isinstance(x, float | complex | np.number | np.bool_):
-        return type(x), np.asarray(x).tobytes()
-    if type(x) in PLAIN or isinstance(x, np.dtype):
-        return type(x), x
-    if isinstance(x, slice):
-        return slice, identity((x.start, x.stop, x.step))
-    return (type(x), *map(identity, x)) if is_tuple(x) else id(x)
+    cls = type(x)
+    if cls is float or cls is complex or is_numpy_scalar(x):
+        return cls, np.asarray(x).tobytes()
+    if cls is slice or cls is range:
+        return cls, identity((x.start, x.stop, x.step))
+    if cls is frozenset or is_tuple(x):
+        return cls, *map(identity, x if cls is frozenset else tuple.__iter__(x))
+    if cls in PLAIN or isinstance(x, np.dtype):
+        return cls, x
+    if cls is MethodType:
+        return cls, id(x.__self__), id(x.__func__)
+    if cls is BuiltinMethodType:
+        return cls, id(x.__self__), x.__name__
+    return id(x)
 
 
 def class_of(x: Any) -> type:

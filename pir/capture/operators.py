@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from pir.capture import arrays, containers, numbers
-from pir.capture.flow import Flow, Truth
+from pir.capture import arrays, containers, members, numbers
+from pir.capture.flow import Truth
 from pir.capture.objects import (
     Array,
     Cell,
@@ -27,6 +27,7 @@ from pir.capture.objects import (
     is_plain,
     is_tuple,
 )
+from pir.capture.tracer import Tracer
 from pir.dialects.building.value import Value
 from pir.dialects.types import BOOL
 
@@ -45,7 +46,7 @@ def negated(truth: Truth) -> Truth:
     return ~truth if isinstance(truth, Value) else not truth
 
 
-def truth(flow: Flow, x: Any) -> Truth:
+def truth(flow: Tracer, x: Any) -> Truth:
     def of(x: Any) -> Any:
         if isinstance(x, Array):
             content = flow.read(x)
@@ -59,6 +60,8 @@ def truth(flow: Flow, x: Any) -> Truth:
             return as_object(x.value.astype(BOOL))
         if isinstance(x, Cell) or (isinstance(x, Walk) and x.unused is None):
             return as_object(containers.length(flow, x) != 0)
+        if (method := members.special(flow, x, "__bool__") or members.special(flow, x, "__len__")) is not None:
+            return as_object(truth(flow, flow.call(method, x)))
         if is_plain(x) or is_tuple(x) or isinstance(x, Made | FunctionType | ModuleType):
             return bool(x)
         raise Refusal(f"a jit function cannot take the truth of a {type(x).__name__}")
@@ -66,7 +69,9 @@ def truth(flow: Flow, x: Any) -> Truth:
     return as_truth(flow.each(of, x))
 
 
-def unary(flow: Flow, op: Callable[..., Any], x: Any) -> Any:
+def unary(flow: Tracer, op: Callable[..., Any], x: Any) -> Any:
+    if (method := members.special(flow, x, members.name_of(op))) is not None:
+        return flow.call(method, x)
     if is_plain(x) and not is_numpy(x):
         return op(x)
     if is_numpy(x):
@@ -76,7 +81,11 @@ def unary(flow: Flow, op: Callable[..., Any], x: Any) -> Any:
     return numbers.unary(flow, op, x)
 
 
-def binary(flow: Flow, op: Callable[..., Any], x: Any, y: Any) -> Any:
+def binary(flow: Tracer, op: Callable[..., Any], x: Any, y: Any) -> Any:
+    return members.operate(flow, op, x, y, lambda: _builtin_binary(flow, op, x, y))
+
+
+def _builtin_binary(flow: Tracer, op: Callable[..., Any], x: Any, y: Any) -> Any:
     sequences = [n for n in (x, y) if isinstance(n, List) or is_tuple(n)]
     repeats = op is operator.mul and len(sequences) == 1 and not isinstance(x, Array) and not isinstance(y, Array)
     if (is_numpy(x) or is_numpy(y)) and not repeats:
@@ -84,6 +93,10 @@ def binary(flow: Flow, op: Callable[..., Any], x: Any, y: Any) -> Any:
     if is_plain(x) and is_plain(y):
         if type(x) is int is type(y) and op in (operator.pow, operator.lshift) and abs(x) > 1 and y > _MOST_BITS:
             raise Refusal(numbers.TOO_LARGE)
+        if sequences and op in numbers.COMPARISONS:
+            members.refuse_overrides(flow, tuple(map(tuple, sequences)), members.COMPARISONS)
+        elif op in (operator.mod, operator.mul) and not all(isinstance(n, int | float) for n in (x, y)):
+            members.refuse_overrides(flow, (x, y), (*members.TEXTS, *members.CONVERSIONS))
         return op(x, y)
     if is_number(x) and is_number(y):
         return numbers.binary(flow, op, x, y)
@@ -101,7 +114,7 @@ def binary(flow: Flow, op: Callable[..., Any], x: Any, y: Any) -> Any:
     )
 
 
-def _equal(flow: Flow, x: Any, y: Any) -> Truth:
+def _equal(flow: Tracer, x: Any, y: Any) -> Truth:
     if (is_tuple(x) and is_tuple(y)) or (isinstance(x, List) and isinstance(y, List)):
         xs, ys = containers.unpacked(flow, x), containers.unpacked(flow, y)
         same: Truth = len(xs) == len(ys)
@@ -114,12 +127,23 @@ def _equal(flow: Flow, x: Any, y: Any) -> Truth:
     raise Refusal(f"a jit function cannot compare this {class_of(x).__name__} and {class_of(y).__name__}")
 
 
-def matches(flow: Flow, x: Any, y: Any) -> Truth:
+def matches(flow: Tracer, x: Any, y: Any) -> Truth:
     """How containers compare their items."""
-    return x is y or truth(flow, flow.each(lambda x, y: binary(flow, operator.eq, x, y), x, y))
+
+    def equal(x: Any, y: Any) -> Any:
+        if x is y:
+            return True
+        floats = class_of(x) is class_of(y) and issubclass(class_of(x), float | np.floating)
+        if floats and not (is_plain(x) and is_plain(y)) and not any(is_plain(n) and n == n for n in (x, y)):
+            first, second = flow.value(x), flow.value(y)
+            message = "Python asks here whether two NaNs are one object, which a program cannot tell; use math.isnan"
+            flow.require((first == first) | (second == second), message)
+        return binary(flow, operator.eq, x, y)
+
+    return x is y or truth(flow, flow.each(equal, x, y))
 
 
-def identical(flow: Flow, x: Any, y: Any) -> Any:
+def identical(flow: Tracer, x: Any, y: Any) -> Any:
     """`x is y`."""
     if class_of(x) is not class_of(y):
         return False
@@ -129,14 +153,17 @@ def identical(flow: Flow, x: Any, y: Any) -> Any:
         outer = [any(alias.frozen for alias in n.aliases) for n in (x, y)]
         if x is y or not (all(outer) or y.root in x.aliases):
             return x is y
-    elif not (is_number(x) or is_numpy(x) or isinstance(x, str | bytes | tuple | range | Walk)):
-        return x is y
+    elif not (is_number(x) or is_numpy(x) or isinstance(x, str | bytes | tuple | range | Walk | MethodType)):
+        return flow.outside.pinned(x) is flow.outside.pinned(y)
     raise Refusal(
         f"a program cannot tell whether these are one {class_of(x).__name__} or two; use == to compare values"
     )
 
 
-def load(flow: Flow, x: Any, key: Any) -> Any:
+def load(flow: Tracer, x: Any, key: Any) -> Any:
+    if (method := members.special(flow, x, "__getitem__")) is not None:
+        return flow.call(method, x, key)
+    members.refuse_overrides(flow, key, ["__index__"])
     if x is np.s_ or (is_plain(x) and is_plain(key)):
         return arrays.raised(x[key], Array, lambda key: key)
     if is_numpy(x):
@@ -146,7 +173,7 @@ def load(flow: Flow, x: Any, key: Any) -> Any:
     raise (TypeError if is_number(x) else Refusal)(f"a jit function cannot take an item of a {class_of(x).__name__}")
 
 
-def store(flow: Flow, x: Any, key: Any, item: Any) -> None:
+def store(flow: Tracer, x: Any, key: Any, item: Any) -> None:
     if isinstance(x, Array):
         return flow.each(lambda item: arrays.store(flow, x, key, item), item)
     if not isinstance(x, List | Dict):

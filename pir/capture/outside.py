@@ -1,149 +1,269 @@
-"""What a function reads besides its arguments. Each read is noted, and a call checks that it would give the same."""
+"""What a function reads besides the arrays and numbers among its arguments. Each read leaves a guard."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Hashable
+import dataclasses
+from collections.abc import Hashable, Iterable
 from types import BuiltinMethodType, FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
-import xxhash
 
 from pir.building.state import State
-from pir.capture import boundary, states
-from pir.capture.objects import Array, Dict, Elements, List, Refusal, Stateful, identity, is_plain, is_tuple, retuple
+from pir.capture import boundary, guards, states, users
+from pir.capture.flow import Flow
+from pir.capture.guards import ABSENT, Found, Guard, Read, Same
+from pir.capture.leaves import dtype_of, fits_64_bits, is_array, is_scalar
+from pir.capture.objects import (
+    NUMBERS,
+    Array,
+    Dict,
+    Elements,
+    List,
+    Refusal,
+    Scalar,
+    Stateful,
+    identity,
+    is_plain,
+    is_tuple,
+    retuple,
+)
 from pir.dialects.building.value import Value
-from pir.errors import InputError
+from pir.dialects.types import TensorType, as_dtype, is_supported
+from pir.executor.runtime.foreign import host_array
 
-if TYPE_CHECKING:
-    from pir.capture.flow import Flow
-
-Read = Callable[[], Any]
-_CHANGEABLE = (np.ndarray, list, tuple, dict, FunctionType)
-_GONE = (AttributeError, LookupError, ValueError, InputError, RecursionError)
-
-
-def snapshot(x: Any, held: list[Any]) -> Hashable:
-    """Differs once `x` has changed. `held` gets the objects that are known by address, which must outlive it."""
-    if type(x) in boundary.ARRAYS and not x.dtype.hasobject and _can_change(x):
-        return x.dtype, x.shape, xxhash.xxh3_128_digest(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data)
-    if type(x) is list or is_tuple(x):
-        return type(x), *(snapshot(item, held) for item in x)
-    if type(x) is dict:
-        return dict, *(snapshot(item, held) for item in x.items())
-    held.append(x)
-    if isinstance(x, MethodType | BuiltinMethodType):
-        return id(x.__self__), id(getattr(x, "__func__", None)), x.__name__
-    if isinstance(x, FunctionType):
-        held.append(x.__code__)
-    return identity(x), isinstance(x, FunctionType) and id(x.__code__)
+Route = tuple[Hashable, ...]
+"""How something is reached, in a form that is the same in each tracing. The items of a sequence share one."""
+_STRUCTURE = ("__iter__", "__len__", "__getitem__", "__getattribute__", "__array__", "__array_function__")
+"""The tracer and NumPy take a tuple apart without asking these."""
 
 
-def _can_change(x: np.ndarray) -> bool:
-    return x.flags.writeable or x.base is not None
+class _Source(NamedTuple):
+    read: Read
+    owner: Any
+    key: Any
+    route: Route
+    name: str
+    """For the input that it may become."""
+    changing: bool
 
 
-class Guards:
-    """A read is a constant of the program until it has changed once. From then on it is an input, if it can be one."""
+class _Met(NamedTuple):
+    """An object that has been read, and is kept so that its address stays its own."""
 
-    def __init__(self) -> None:
-        self._constants: dict[Hashable, tuple[Read, Hashable, Any]] = {}
-        self._inputs: dict[Hashable, tuple[Read, Hashable]] = {}
-        self._held: list[Any] = []
-
-    def note(self, key: Hashable, read: Read, x: Any, is_input: bool = False) -> None:
-        if is_input:
-            self._inputs[key] = read, boundary.outline(x, [])
-            self.keep(x)
-        elif key not in self._constants:
-            self._constants[key] = read, snapshot(x, self._held), _CHANGEABLE if isinstance(x, _CHANGEABLE) else x
-
-    def keep(self, x: Any) -> None:
-        """Keeps alive what the outline of `x` knows by address."""
-        if isinstance(x, tuple | list | dict):
-            for item in x.items() if isinstance(x, dict) else x:
-                self.keep(item)
-        if isinstance(boundary.outline(x, []), int):
-            self._held.append(x)
-
-    def inputs(self) -> list[Any] | None:
-        """The arrays for the reads that are inputs; or None, if the compilation no longer serves."""
-        inputs: list[Any] = []
-        try:
-            if all(_holds(*entry) for entry in self._constants.values()):
-                if all(boundary.outline(read(), inputs) == seen for read, seen in self._inputs.values()):
-                    return inputs
-        except _GONE:
-            pass
-        return None
-
-    def changing(self) -> frozenset[Hashable]:
-        return frozenset([*self._inputs, *(key for key, entry in self._constants.items() if not _holds(*entry))])
-
-
-def _holds(read: Read, seen: Hashable, fixed: Any) -> bool:
-    """`fixed` is the object that was read, if its snapshot cannot change."""
-    try:
-        return (x := read()) is fixed or snapshot(x, []) == seen
-    except _GONE:
-        return False
+    item: Any
+    taken: Any
+    """What stands for it."""
+    handle: Any
+    """How later guards name it: a `Found`, or the object itself."""
 
 
 class Outside:
-    def __init__(self, flow: Flow, changing: frozenset[Hashable]) -> None:
+    """An array is an input. A number is a constant until it has changed once, and so is an array's shape.
+
+    `changing` has the routes of what has. With None, there are no guards, and all that is read is a constant.
+    """
+
+    def __init__(self, flow: Flow, changing: frozenset[Route] | None) -> None:
         self.flow, self.changing = flow, changing
-        self.guards = Guards()
+        self.guards: list[Guard] = []
+        self.routes: list[Route] = []
+        """That of each guard."""
         self.names: list[str] = []
         """Those of the program's inputs."""
+        self.held: list[Any] = []
+        """The arguments that are known by address, which the compilation must keep alive."""
         self.states: list[Stateful] = []
-        self._cells: dict[int, tuple[Any, Any]] = {}
-        self._inputs: dict[Hashable, Any] = {}
+        self._met: dict[int, _Met] = {}
+        self._reads: dict[Hashable, tuple[Any, Any]] = {}
+        self._objects = 0
 
-    def attribute(self, owner: Any, name: str, what: str) -> Any:
-        return self._read((id(owner), ".", name), functools.partial(getattr, owner, name), what)
+    # Reading
+
+    def argument(self, x: Any, name: str) -> Any:
+        """What stands for an argument, with an input of the program for each of its arrays and numbers."""
+        what = f"the argument {name!r}"
+
+        def other(item: Any) -> Any:
+            if users.is_known_by_parts(item):
+                self._objects += 1
+                return self._take(item, what, self._source(Read.GIVEN, None, self._objects - 1, name))
+            self.held.append(item)
+            return self.constant(item, what)
+
+        def container(item: Any) -> None:
+            self.held.append(tuple(item) if type(item) is dict else type(item))
+            self.check_class(item)
+
+        return boundary.add_inputs(self.flow, x, name, self.names, what, other, container)
+
+    def attribute(self, owner: Any, name: str, label: str = "") -> Any:
+        return self._read(Read.ATTRIBUTE, owner, name, label or name)
 
     def name(self, function: FunctionType, name: str) -> Any:
         """A variable of the scopes around `function`."""
-        names, builtins, free = function.__globals__, cast(Any, function).__builtins__, function.__code__.co_freevars
-        if name in free and function.__closure__:
-            return self.attribute(function.__closure__[free.index(name)], "cell_contents", name)
-        if name not in names and name not in builtins:
-            raise Refusal(f"name {name!r} is not defined")
-        return self._read((id(names), name), lambda: names[name] if name in names else builtins[name], name)
-
-    def _read(self, key: Hashable, read: Read, name: str) -> Any:
-        if key in self._inputs:
-            return self._inputs[key]
-        try:
-            x = read()
-        except (AttributeError, ValueError) as error:
-            raise Refusal(f"{name!r} cannot be read: {error}") from None
-        self.guards.note(key, read, x, key in self.changing)
-        what = f"{name!r}, from outside the function"
-        return self._inputs.setdefault(key, self.input(x, name, what)) if key in self.changing else self.taken(x, what)
-
-    def input(self, x: Any, name: str, what: str) -> Any:
-        """What stands for `x`, with an input of the program for each of its arrays and numbers."""
-        return boundary.add_inputs(self.flow, x, name, self.names, what, lambda other: self.taken(other, what))
-
-    def taken(self, x: Any, what: str) -> Any:
-        """What stands for `x`, as a constant."""
-        if is_tuple(x):
-            return retuple(type(x), [self.taken(item, what) for item in x])
-        if type(x) not in (*boundary.ARRAYS, list, dict) and not isinstance(x, Value | State):
-            return x
-        if id(x) not in self._cells:
-            cell: Any
-            if isinstance(x, State):
-                self.states.append(cell := states.opened(self.flow, x, self.states))
-            elif type(x) is list:
-                cell = List(Elements(self.taken(item, what) for item in x), what)
-            elif type(x) is dict:
-                if not is_plain(tuple(x)):
-                    raise Refusal(f"{what}, has keys that are not numbers, strings or tuples")
-                cell = Dict({key: self.taken(item, what) for key, item in x.items()}, what)
+        free = function.__code__.co_freevars
+        if name in free:
+            return self._read(Read.CELL, function, free.index(name), name)
+        for names in (function.__globals__, cast(Any, function).__builtins__):
+            if users.is_prelude(function):
+                x = names.get(name, ABSENT)
             else:
-                cell = Array(x if isinstance(x, Value) else np.asarray(x), what)
-            self._cells[id(x)] = x, cell
-        return self._cells[id(x)][1]
+                x = self._read(Read.ITEM, names, name, name)
+            if x is not ABSENT:
+                return x
+        raise Refusal(f"name {name!r} is not defined")
+
+    def exactly(self, read: Read, owner: Any, key: Any) -> Any:
+        """An object as it is, which a call must find again."""
+        if (mark := (Same, read, id(owner), key)) not in self._reads:
+            x = guards.fetch(read, owner, key)
+            self._note(self._source(read, owner, key, key), Same(x))
+            self._reads[mark] = owner, x
+        return self._reads[mark][1]
+
+    def member(self, cls: type, name: str) -> Any:
+        """What `cls` or its bases have under `name`, or ABSENT."""
+        if not cls.__flags__ & _HEAP_TYPE:
+            return guards.member_of(cls, name)
+        return self.pinned(self.exactly(Read.MEMBER, cls, name))
+
+    def own(self, x: Any, name: str) -> Any:
+        """What the dict of an instance has under `name`, or ABSENT."""
+        return self.exactly(Read.OWN, x, name) if type(x).__dictoffset__ else ABSENT
+
+    def constant(self, x: Any, what: str) -> Any:
+        """What stands for a part of something that cannot change."""
+        return self._take(x, what, None)
+
+    def pinned(self, x: Any) -> Any:
+        """`x`, for a use in which no equal object would do."""
+        met = self._met.setdefault(id(x), _Met(x, x, x)) if users.is_known_by_parts(x) else None
+        if met is not None and isinstance(met.handle, Found):
+            number = met.handle.guard
+            self.guards[number] = dataclasses.replace(self.guards[number], expected=_very(x))
+        return x
+
+    # Classes
+
+    def refuse_overrides(self, x: Any, names: Iterable[str]) -> None:
+        """Before Python itself works on `x`, and may call these methods of its class."""
+        if not users.is_extensible(x):
+            return
+        for name in names:
+            if users.is_override(self.member(type(x), name)):
+                raise Refusal(f"this would call {type(x).__name__}.{name}, which a jit function cannot do here")
+
+    def check_class(self, x: Any) -> None:
+        if not isinstance(x, type):
+            self.refuse_overrides(x, ("__hash__", *_STRUCTURE) if isinstance(x, tuple) else ("__hash__",))
+
+    # Guards
+
+    def _source(self, read: Read, owner: Any, key: Any, name: str, changing: bool = False) -> _Source | None:
+        if self.changing is None:
+            return None
+        met = self._met.get(id(owner))
+        return self._below(owner if met is None else met.handle, read, key, name, changing)
+
+    def _below(self, handle: Any, read: Read, key: Any, name: str, changing: bool, label: Any = ABSENT) -> _Source:
+        above = self.routes[handle.guard] if isinstance(handle, Found) else (id(handle),)
+        route = (*above, read, key if label is ABSENT else label)
+        return _Source(read, handle, key, route, name, changing or route in (self.changing or ()))
+
+    def _note(self, source: _Source | None, expected: guards.Expected) -> Found | None:
+        if source is None:
+            return None
+        self.guards.append(Guard(source.read, source.owner, source.key, expected))
+        self.routes.append(source.route)
+        return Found(len(self.guards) - 1)
+
+    def _read(self, read: Read, owner: Any, key: Any, name: str) -> Any:
+        if (mark := (read, id(owner), key)) not in self._reads:
+            try:
+                x = guards.fetch(read, owner, key)
+            except (AttributeError, ValueError) as error:
+                raise Refusal(f"{name!r} cannot be read: {error}") from None
+            what = f"{name!r}, from outside the function"
+            self._reads[mark] = owner, self._take(x, what, self._source(read, owner, key, name))
+        return self._reads[mark][1]
+
+    def _take(self, x: Any, what: str, source: _Source | None) -> Any:
+        """What stands for `x`, which `source` gives."""
+        if (met := self._met.get(id(x))) is not None:
+            self._note(source, Same(met.handle) if isinstance(met.handle, Found) else _very(x))
+            return met.taken
+        self.check_class(x)
+        if is_scalar(x):
+            return self._number(x, source)
+        if is_tuple(x) and not (is_plain(x) and not (source and source.changing)):
+            return retuple(type(x), self._items(x, what, source, self._note(source, guards.Length(type(x), len(x)))))
+        if is_array(x):
+            taken, found = self._array(x, what, source)
+        elif type(x) is list:
+            found = self._note(source, guards.Length(list, len(x)))
+            taken = List(Elements(self._items(x, what, source, found)), what)
+        elif type(x) is dict:
+            taken, found = self._dict(x, what, source)
+        elif users.is_known_by_parts(x):
+            taken, found = x, self._note(source, guards.Instance(type(x)))
+        elif isinstance(x, State):
+            self.states.append(taken := states.opened(self.flow, x, self.states))
+            found = self._note(source, Same(x))
+        elif isinstance(x, Value):
+            taken, found = Array(x, what), self._note(source, Same(x))
+        else:
+            for item in x if isinstance(x, tuple | frozenset) else ():
+                self._take(item, what, None)
+            self._note(source, _very(x))
+            return x
+        self._met[id(x)] = _Met(x, taken, x if found is None else found)
+        return taken
+
+    def _input(self, name: str, dtype: np.dtype[Any], shape: Iterable[int | None]) -> Value:
+        return boundary.add_input(self.flow, name, self.names, TensorType(as_dtype(dtype), list(shape)))
+
+    def _number(self, x: Any, source: _Source | None) -> Any:
+        if source is not None and source.changing and fits_64_bits(x) and is_supported(np.asarray(x).dtype):
+            self._note(source, guards.NumberInput(type(x), len(self.names)))
+            return Scalar(self._input(source.name, np.asarray(x).dtype, ()), type(x) in NUMBERS)
+        self._note(source, _very(x) if x == x else Same(x))  # `in` tells one NaN from another
+        return x
+
+    def _array(self, x: Any, what: str, source: _Source | None) -> tuple[Array, Found | None]:
+        if source is not None and is_supported((dtype := dtype_of(x)).newbyteorder("=")):
+            if source.changing or not isinstance(x, np.ndarray) or not self.flow.allowance.may_read(x.nbytes):
+                shape = (None,) * x.ndim if source.changing else tuple(x.shape)
+                found = self._note(source, guards.ArrayInput(dtype, shape, len(self.names)))
+                return Array(self._input(source.name, dtype, shape), what), found
+        array = host_array(x)
+        assert array is not None
+        return Array(array, what), source and self._note(source, guards.Content(guards.digest(array)))
+
+    def _items(self, x: Any, what: str, source: _Source | None, found: Found | None) -> list[Any]:
+        items = []
+        for i, item in enumerate(x):
+            below = source and self._below(found, Read.ITEM, i, f"{source.name}.{i}", source.changing, label=None)
+            items.append(self._take(item, what, below))
+        return items
+
+    def _dict(self, x: dict[Any, Any], what: str, source: _Source | None) -> tuple[Dict, Found | None]:
+        if not is_plain(keys := tuple(x)):
+            raise Refusal(f"{what}, has keys that are not numbers, strings or tuples")
+        found, entries = self._note(source, guards.Keys(keys, identity(keys))), {}
+        for key, item in x.items():
+            self.check_class(key)
+            below = source and self._below(found, Read.ITEM, key, f"{source.name}.{key}", source.changing)
+            entries[key] = self._take(item, what, below)
+        return Dict(entries, what), found
+
+
+_HEAP_TYPE = 1 << 9
+"""The flag of a class whose members can be replaced."""
+
+
+def _very(x: Any) -> Same | guards.Equal:
+    """What only `x` meets, or an object that nothing tells from it."""
+    if isinstance(x, MethodType | BuiltinMethodType) or identity(x) != id(x):
+        return guards.Equal(x, identity(x))
+    return Same(x)

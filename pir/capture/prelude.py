@@ -6,9 +6,15 @@ import builtins
 import functools
 import math
 import operator
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from pir.capture import numbers
+
+add_with_error: Any = numbers.add_with_error
+corrected: Any = numbers.corrected
+"""The tracer has rules for these two, and gives them their first arguments."""
 _NONE = object()
 
 
@@ -16,6 +22,28 @@ def _sum(items: Any, /, start: Any = 0) -> Any:
     for item in items:
         start = start + item
     return start
+
+
+def _compensated_sum(items: Any, /, start: Any = 0) -> Any:
+    error = 0.0
+    for item in items:
+        start, error = add_with_error(start, error, item)
+    return corrected(start, error)
+
+
+def power(base: Any, exp: Any, mod: Any = None) -> Any:
+    if mod is None:
+        return base**exp
+    if not (isinstance(base, int) and isinstance(exp, int) and isinstance(mod, int)):
+        raise TypeError("pow() takes a modulus only with Python's integers")
+    if exp < 0:
+        raise ValueError("in a jit function, pow() with a modulus takes no negative exponent")
+    result, base = 1 % mod, base % mod
+    while exp:
+        if exp & 1:
+            result = result * base % mod
+        base, exp = base * base % mod, exp >> 1
+    return result
 
 
 def _prod(items: Any, /, *, start: Any = 1) -> Any:
@@ -30,6 +58,10 @@ def _reduce(function: Any, items: Any, result: Any = _NONE, /) -> Any:
     if result is _NONE:
         raise TypeError("reduce() of an empty iterable with no initial value")
     return result
+
+
+def _reduce_from(function: Any, items: Any, /, initial: Any = _NONE) -> Any:
+    return _reduce(function, items, initial)
 
 
 def _best(better: Any, items: Any, key: Any, default: Any) -> Any:
@@ -75,10 +107,14 @@ def _list(items: Any = (), /) -> Any:
     return [item for item in items]
 
 
-def _map(function: Any, /, *columns: Any) -> Any:
-    if len(columns) == 1:
-        return (function(item) for item in columns[0])
-    return (function(*row) for row in zip(*columns))  # noqa: B905
+def _map(function: Any, items: Any, /, *more: Any) -> Any:
+    return _strict_map(function, items, *more)
+
+
+def _strict_map(function: Any, items: Any, /, *more: Any, strict: bool = False) -> Any:
+    if not more:
+        return (function(item) for item in items)
+    return (function(*row) for row in zip(items, *more, strict=strict))
 
 
 def _next(items: Any, default: Any = _NONE, /) -> Any:
@@ -141,22 +177,22 @@ def repeated(items: Any, count: Any) -> Any:
 
 def contains(items: Any, x: Any) -> bool:
     for item in items:
-        if item == x:
+        if (item,) == (x,):  # unlike ==, this finds a NaN that is the very object
             return True
     return False
 
 
 FUNCTIONS: dict[Any, Any] = {
-    builtins.sum: _sum,
+    builtins.sum: _compensated_sum if sys.version_info >= (3, 12) else _sum,
     builtins.min: _min,
     builtins.max: _max,
     builtins.any: _any,
     builtins.all: _all,
     builtins.divmod: _divmod,
     builtins.list: _list,
-    builtins.map: _map,
+    builtins.map: _strict_map if sys.version_info >= (3, 14) else _map,
     builtins.next: _next,
     builtins.dict: _dict,
     math.prod: _prod,
-    functools.reduce: _reduce,
+    functools.reduce: _reduce_from if sys.version_info >= (3, 14) else _reduce,
 }

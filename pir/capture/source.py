@@ -1,55 +1,96 @@
-"""Finding the syntax tree of a function, and the names that are local to it."""
+"""Finding the syntax tree of a function. A text counts only if it compiles to the code that Python runs."""
 
 from __future__ import annotations
 import __future__
 
 import ast
+import copy
 import dis
 import inspect
 import linecache
 import sys
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterator
 from functools import lru_cache
-from types import CodeType
-from typing import Any, NamedTuple
+from types import CodeType, FunctionType
+from typing import Any
 
-from pir.capture.liveness import Names, live_after
 from pir.capture.objects import Refusal
 
 Definition = ast.FunctionDef | ast.Lambda
-_SCOPES = (ast.FunctionDef, ast.Lambda, ast.ClassDef)
-_NAMING = {*dis.hasname, *dis.haslocal, *dis.hasfree}
-_OPERATORS = ("BINARY_OP", "COMPARE_OP", "IS_OP", "CONTAINS_OP")
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+_IDLE = ("NOP", "PUSH_NULL", "EXTENDED_ARG", "NOT_TAKEN")
+_SYNONYMS = {"LOAD_METHOD": "LOAD_ATTR"}
+"""Python spells a call of `np.sum` in two ways, by whether the text around the function imports `np`."""
+_KINDS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR
+_MAGICS = ("run_cell_magic", "run_line_magic")
+
+
+def definition(function: FunctionType) -> tuple[Definition, list[str]]:
+    """The tree that `function` was compiled from, and the lines of its file."""
+    code = function.__code__
+    linecache.lazycache(code.co_filename, function.__globals__)  # its loader may have it, as that of a zip does
+    loader = function.__globals__.get("__loader__")
+    return _definition(code, code.co_filename, getattr(loader, "config", None) if _is_rewritten(code) else None)
 
 
 @lru_cache(256)
-def definition(code: CodeType, file: str) -> tuple[Definition, list[str]]:
-    """The tree that `code` was compiled from, and the lines of its file. Equal code may be in two files."""
+def _definition(code: CodeType, file: str, pytest_config: Any) -> tuple[Definition, list[str]]:
+    """Equal code may be in two files."""
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         raise Refusal(f"{code.co_name} is `async`, which pir.jit does not take")
-    linecache.checkcache(file)
-    lines = linecache.getlines(file)
-    if file == "<string>" and sys.argv[:1] == ["-c"]:
-        lines = sys.orig_argv[-len(sys.argv)].splitlines(keepends=True)
-    found = [node for node in _candidates(lines, code) if _matches(node, code)]
-    if len(found) > 1:  # lambdas on one line: the innermost one that covers all the instructions
-        spans = [(line, start, end) for line, _, start, end in code.co_positions() if end]
-        starts = [(line, start) for line, start, _ in spans]
-        found = [node for node in found if (node.lineno, node.col_offset) <= min(starts, default=(0, 0))]
-        found = sorted(found, key=lambda node: (node.lineno, node.col_offset))[-1:]
-    if not found and (not lines or file == "<string>"):  # `eval` and `python -c` give their text that one name
+    wanted, has_text = _outline(code), False
+    for lines in _texts(code, file):
+        has_text = has_text or bool(lines)
+        for node in _candidates(lines, code):
+            twin = _compiled(node, code, lines, pytest_config)
+            if twin is not None and _outline(twin) == wanted:
+                return node, lines
+    if not has_text or file == "<string>":  # `eval` and `python -c` give their text that one name
         raise Refusal(
             f"pir.jit needs the source of {code.co_name}, and {file} has none; define it in a file or a notebook"
         )
-    if not found:
-        raise Refusal(
-            f"the source of {code.co_name} in {file} is not what Python compiled; has the file changed since, "
-            "or does it use a class's __private name?"
-        )
-    return found[0], lines
+    raise Refusal(
+        f"the source of {code.co_name} in {file} is not what Python compiled; has the file changed since, "
+        "or does it use a class's __private name?"
+    )
 
 
-def _candidates(lines: list[str], code: CodeType) -> Iterator[Definition]:
+def _texts(code: CodeType, file: str) -> Iterator[list[str]]:
+    """The places where Python may have kept the source."""
+    yield linecache.getlines(file)
+    linecache.checkcache(file)
+    yield linecache.getlines(file)
+    if hasattr(linecache, "_getlines_from_code"):  # the prompt, from Python 3.13 on
+        yield linecache._getlines_from_code(code)
+    if file == "<string>" and sys.argv[:1] == ["-c"]:
+        yield sys.orig_argv[-len(sys.argv)].splitlines(keepends=True)
+    elif file.startswith(("<timed ", "<magic-")):
+        for entry in reversed(list(linecache.cache.values())):
+            if len(entry) == 4:
+                yield from _under_magics("".join(entry[2]))
+
+
+def _under_magics(cell: str) -> Iterator[list[str]]:
+    """IPython keeps a `%%time` cell only as a call, whose last argument is the text."""
+    if not any(name in cell for name in _MAGICS):
+        return
+    try:
+        tree = ast.parse(cell)
+    except SyntaxError:
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _MAGICS and node.args:
+            if isinstance(text := getattr(node.args[-1], "value", None), str):
+                shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+                python = text if shell is None else shell.transform_cell(text)
+                yield python.splitlines(keepends=True)
+                if python != cell:
+                    yield from _under_magics(python)
+
+
+def _candidates(lines: list[str], code: CodeType) -> list[Definition]:
+    """The definitions of that name, nearest first: an edit may have moved the function."""
     first = code.co_firstlineno
     try:
         tree = _parsed("".join(lines))
@@ -59,78 +100,65 @@ def _candidates(lines: list[str], code: CodeType) -> Iterator[Definition]:
         try:
             tree = ast.parse(head + "\n" * (first - 1) + "".join(lines[first - 1 : last]))
         except SyntaxError:
-            return
-    for node in ast.walk(tree):
-        if isinstance(node, Definition) and getattr(node, "name", "<lambda>") == code.co_name:
-            if min(n.lineno for n in (node, *getattr(node, "decorator_list", ()))) == first:
-                yield node
+            return []
+    found = [n for n in ast.walk(tree) if isinstance(n, Definition) and getattr(n, "name", "<lambda>") == code.co_name]
+    return sorted(
+        found, key=lambda node: abs(min(n.lineno for n in (node, *getattr(node, "decorator_list", ()))) - first)
+    )
 
 
 _parsed = lru_cache(4)(ast.parse)
 
 
-def _matches(node: Definition, code: CodeType) -> bool:
-    """Whether `node` compiles to the same names, constants and operators."""
-    if any(name.startswith("@") for name in (*code.co_names, *code.co_varnames)):
-        return True  # pytest has rewritten its asserts
+def _is_rewritten(code: CodeType) -> bool:
+    """Whether pytest has rewritten its asserts."""
+    return any(name.startswith("@py") for name in code.co_names) or any(map(_is_rewritten, _inner(code)))
+
+
+def _compiled(node: Definition, code: CodeType, lines: list[str], pytest_config: Any) -> CodeType | None:
+    """What `node` compiles to, in a scope that has the free variables of `code`."""
+    own: Any = copy.deepcopy(node)
+    own.decorator_list, own.type_params = [], []
     outer: Any = ast.parse(f"def outer({', '.join(code.co_freevars)}): pass")
-    outer.body[0].body = [node if isinstance(node, ast.stmt) else ast.copy_location(ast.Expr(node), node)]
-    if isinstance(node, ast.FunctionDef) and node.name not in code.co_freevars:
-        outer.body[0].body.insert(0, ast.copy_location(ast.Global([node.name]), node))
+    outer.body[0].body = [own if isinstance(own, ast.stmt) else ast.copy_location(ast.Expr(own), own)]
+    if isinstance(own, ast.FunctionDef) and own.name not in code.co_freevars:
+        outer.body[0].body.insert(0, ast.copy_location(ast.Global([own.name]), own))
     flags = code.co_flags & __future__.annotations.compiler_flag
     try:
-        (wrapper,) = _inner(compile(outer, "", "exec", flags, dont_inherit=True))
+        with warnings.catch_warnings(action="ignore"):  # Python has given them once
+            if _is_rewritten(code) and (pytest := sys.modules.get("_pytest.assertion.rewrite")) is not None:
+                pytest.rewrite_asserts(outer, "".join(lines).encode(), code.co_filename, pytest_config)
+            (wrapper,) = _inner(compile(outer, "", "exec", flags, dont_inherit=True))
     except SyntaxError:
-        return False
-    return _words(_inner(wrapper)[-1]) == _words(code)
+        return None
+    return [inner for inner in _inner(wrapper) if inner.co_name == code.co_name][-1]
 
 
 def _inner(code: CodeType) -> list[CodeType]:
     return [item for item in code.co_consts if isinstance(item, CodeType)]
 
 
-def _words(code: CodeType) -> list[Any]:
-    words: list[Any] = []
+def _outline(code: CodeType) -> list[Any]:
+    """The parameters, and every instruction with its argument. A jump names its target by position."""
+    steps, positions = [], {}
     for step in dis.get_instructions(code):
-        if isinstance(step.argval, CodeType):
-            words.append(_words(step.argval))
-        elif step.opcode in _NAMING or step.opcode in dis.hasconst or step.opname in _OPERATORS:
-            words.append(step.argval if isinstance(step.argval, frozenset) else repr(step.argval))
-    return words
+        positions[step.offset] = len(steps)
+        if step.opname not in _IDLE:
+            steps.append(step)
+    count = code.co_argcount + code.co_kwonlyargcount + (code.co_flags & _KINDS & ~inspect.CO_GENERATOR).bit_count()
+    outline: list[Any] = [code.co_varnames[:count], code.co_argcount, code.co_posonlyargcount, code.co_flags & _KINDS]
+    for step in steps:
+        if step.opcode in _JUMPS:
+            argument = positions[step.argval]
+        elif step.opcode in dis.hasconst and step.arg is not None:
+            argument = _constant(code.co_consts[step.arg])
+        else:
+            argument = step.argval
+        outline.append((_SYNONYMS.get(step.opname, step.opname).replace("_BORROW", ""), argument))
+    return outline
 
 
-def _own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """These nodes and those below them, but not what is inside another function or is a comprehension's variable."""
-    for node in nodes:
-        yield node
-        if isinstance(node, ast.comprehension):
-            yield from _own_nodes([node.iter, *node.ifs])
-        elif not isinstance(node, _SCOPES):
-            yield from _own_nodes(ast.iter_child_nodes(node))
-
-
-class Scope(NamedTuple):
-    """What a function's text says about it."""
-
-    body: list[ast.stmt]
-    local: Names
-    globals: Names
-    shared: Names
-    """What the functions and the generator expressions inside it use, and so may read at any time."""
-    live: dict[ast.stmt, Names]
-    yields: bool
-
-
-@lru_cache(1024)
-def scope_of(node: Definition) -> Scope:
-    body: list[ast.stmt]
-    body = [ast.copy_location(ast.Return(node.body), node.body)] if isinstance(node, ast.Lambda) else node.body
-    own = list(_own_nodes(body))
-    bound = {n.id for n in own if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Load)}
-    bound |= {n.name for n in own if isinstance(n, ast.FunctionDef)}
-    declared = {name for n in own if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}
-    globals_ = frozenset(name for n in own if isinstance(n, ast.Global) for name in n.names)
-    inner = [n for f in own if isinstance(f, (*_SCOPES, ast.GeneratorExp)) for n in ast.walk(f)]
-    shared = frozenset(n.id for n in inner if isinstance(n, ast.Name))
-    yields = any(isinstance(n, ast.Yield | ast.YieldFrom) for n in own)
-    return Scope(body, frozenset(bound - declared), globals_, shared, live_after(body), yields)
+def _constant(x: Any) -> Any:
+    if isinstance(x, CodeType):
+        return _outline(x)
+    return sorted(map(repr, x)) if isinstance(x, frozenset) else repr(x)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pir.building.state import State, Tie
-from pir.capture import arrays
+from pir.capture import arrays, choices
 from pir.capture.flow import Flow
 from pir.capture.objects import Array, Refusal, Scalar, Stateful
 from pir.dialects.building.value import Value
@@ -33,6 +33,8 @@ def opened(flow: Flow, state: State, others: Sequence[Stateful]) -> Stateful:
 
 
 def store(flow: Flow, x: Stateful, key: Any, item: Any) -> None:
+    if choices.in_lists(flow, item):
+        return choices.each(flow, lambda item: store(flow, x, key, item), item)
     b, (shape, dtype) = flow.b, x.state._shape_and_dtype(key)
     given = arrays.lowered(flow, item, lambda items: b.array_stack(arrays.column_of(items)))
     if not np.can_cast(found := result_type(b, np.zeros((), dtype), given), dtype, "same_kind"):
@@ -47,14 +49,14 @@ def store(flow: Flow, x: Stateful, key: Any, item: Any) -> None:
     flow.set(x, flow.read(x) | {key: _entry(flow, value, key)})
 
 
-def closed(flow: Flow, x: Stateful) -> list[Tie]:
+def closed(flow: Flow, x: Stateful, outputs: Sequence[Value]) -> list[Tie]:
     """Assigns the entries that have changed, and gives those that the program has."""
     ties = []
     for tie, weight in x.weights:
         if (value := flow.value(flow.read(x)[tie.key])).ssa is not weight.ssa:
             flow.b.assign(weight, value)
             tie.assigned = True
-        if tie.assigned or weight.ssa.uses:
+        if tie.assigned or weight.ssa.uses or any(output.ssa is weight.ssa for output in outputs):
             ties.append(tie)
         else:
             flow.b.root.erase_op(weight.op)

@@ -12,7 +12,7 @@ from pir.base.dtypes import kind_of
 from pir.compose.sizes import Size, all_static, pick
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
-from pir.dialects.types import DType, as_dtype
+from pir.dialects.types import F64, DType, as_dtype
 
 _NUMBERS = {"b": bool, "i": int, "f": float}
 
@@ -21,17 +21,32 @@ def _holds_values(x: Any) -> bool:
     return isinstance(x, Value) or (isinstance(x, list | tuple) and any(map(_holds_values, x)))
 
 
+def _in_range(b: Builder, x: Value, dtype: DType) -> Value:
+    """A number, in a run where an integer `dtype` can hold it."""
+    if dtype.kind not in "iu" or np.can_cast(x.dtype, dtype):
+        return x
+    x = Value(b, x.ssa)
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    if kind_of(x.dtype) == "f":
+        wide = x.astype(F64)
+        fits = ((wide > low - 1.0) | (wide == float(low))) & (wide < high + 1.0)
+        return b.check(x, fits, f"a float is out of bounds for {dtype}")
+    own = np.iinfo(x.dtype)
+    fits = (x >= max(low, own.min)) & (x <= min(high, own.max))
+    return b.check(x, fits, f"a Python integer is out of bounds for {dtype}")
+
+
 def as_value(b: Builder, x: Any, dtype: Any = None) -> Value:
     """`np.asarray(x, dtype)`."""
     if isinstance(x, Value):
         x = b.value(x)
-        if x.weak and dtype is not None and (target := as_dtype(dtype)).kind in "iu" and x.dtype.kind == "i":
-            if target != x.dtype:
-                limits = np.iinfo(target)
-                x = b.check(x, (x >= limits.min) & (x <= limits.max), f"a Python integer is out of bounds for {target}")
+        if x.weak and dtype is not None:
+            x = _in_range(b, x, as_dtype(dtype))
         x = Value(b, x.ssa)
         return x if dtype is None else x.astype(dtype)
     if _holds_values(x):
+        if dtype is not None and as_dtype(dtype).kind == "i":  # here NumPy checks its own scalars too
+            x = [_in_range(b, n, as_dtype(dtype)) if isinstance(n, Value) and not n.rank else n for n in x]
         return b.stack([as_value(b, item, dtype) for item in x])
     if isinstance(x, np.ma.MaskedArray):
         raise b.error("pir has no masked arrays")

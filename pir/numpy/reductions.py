@@ -94,7 +94,7 @@ def _cumprod(b: Builder, a: Value, axis: int | None = None, dtype: Any = None) -
     return scan(b, *on_axis(b, _to_total(b, a, dtype), axis), lambda x, y: x * y)
 
 
-@rule("diff")
+@rule("diff", views=True)
 def _diff(b: Builder, a: Value, n: int = 1, axis: int = -1) -> Value:
     for _ in range(require(b, n, b.integer(n) >= 0, "the order of a difference is negative")):
         later, earlier = b.slice(a, {axis: slice(1, None)}), b.slice(a, {axis: slice(-1)})

@@ -14,7 +14,7 @@ from pir.compose import layout
 from pir.compose.sizes import Size, at_least, at_most, require
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Axes, Value
-from pir.dialects.types import I64
+from pir.dialects.types import I64, TensorType
 from pir.numpy.operands import as_value, broadcast_shape, flat, listed, of_rank, on_axis, shape_of, size_of
 from pir.numpy.table import one_of, rule
 
@@ -130,8 +130,25 @@ def _broadcast_arrays(b: Builder, *args: Any) -> tuple[Value, ...]:
 # Joining and splitting
 
 
+def _rows(b: Builder, arrays: Value, lowest: int) -> Value:
+    """An array that stands for the sequence of its rows, each of which must have this rank at least."""
+    arrays = of_rank(b, as_value(b, arrays), lowest + 1)
+    return require(b, arrays, b.dims(arrays)[0] > 0, "there must be at least one array to join")
+
+
+def _is_tensor(arrays: Any) -> bool:
+    return isinstance(arrays, Value) and isinstance(arrays.type, TensorType)
+
+
 @rule("concatenate")
 def _concatenate(b: Builder, arrays: Any, /, axis: int | None = 0) -> Value:
+    if _is_tensor(arrays):
+        if axis is None:
+            return flat(b, _rows(b, arrays, 0))
+        rows = _rows(b, arrays, 1)
+        axis = b.axis(axis, rows.rank - 1)
+        count, *sizes = b.dims(rows)
+        return move_axes(b, rows, 0, axis).reshape([*sizes[:axis], count * sizes[axis], *sizes[axis + 1 :]])
     parts = listed(b, arrays)
     return b.concat([flat(b, x) for x in parts]) if axis is None else b.concat(parts, axis)
 
@@ -143,22 +160,31 @@ def _append(b: Builder, arr: Value, values: Value, axis: int | None = None) -> V
 
 @rule("stack")
 def _stack(b: Builder, arrays: Any, axis: int = 0) -> Value:
+    if _is_tensor(arrays):
+        return move_axes(b, _rows(b, arrays, 0), 0, axis)
     return b.stack(listed(b, arrays), axis)
 
 
 @rule("vstack")
 def _vstack(b: Builder, tup: Any) -> Value:
+    if _is_tensor(tup):
+        rows = _rows(b, tup, 0)
+        return _concatenate(b, b.unsqueeze(rows, range(1, 4 - rows.rank)) if rows.rank < 3 else rows)
     return b.concat([_atleast_2d(b, x) for x in listed(b, tup)])
 
 
 @rule("hstack")
 def _hstack(b: Builder, tup: Any) -> Value:
+    if _is_tensor(tup):
+        return _rows(b, tup, 0) if tup.rank < 2 else _concatenate(b, tup, int(tup.rank > 2))
     parts = [_atleast_1d(b, x) for x in listed(b, tup)]
     return b.concat(parts, int(parts[0].rank > 1))
 
 
 @rule("column_stack")
 def _column_stack(b: Builder, tup: Any) -> Value:
+    if _is_tensor(tup):
+        return _atleast_2d(b, _rows(b, tup, 0).T) if tup.rank < 3 else _concatenate(b, tup, 1)
     return b.concat([_atleast_2d(b, x).T if x.rank < 2 else x for x in listed(b, tup)], 1)
 
 

@@ -60,7 +60,8 @@ class GradientFunction:
                 bound = self.__signature__.bind(*args, **kwargs)
             except TypeError as error:
                 raise InputError(str(error)) from None
-            bound.apply_defaults()
+            if self._owner is None and any(name not in bound.arguments for name in self._names):
+                _add_defaults(b, bound)
             return self._traced(b, bound)
 
     def _on_arrays(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -116,6 +117,16 @@ class GradientFunction:
         loss, outputs = outputs[: self._value], outputs[self._value :]
         gradients = filled(variables, outputs)
         return [*loss, *(gradients[name] for name in self._names), *filled(others, outputs[len(given) :])]
+
+
+def _add_defaults(b: Builder, bound: inspect.BoundArguments) -> None:
+    """A jit function must read a default as it reads all that is outside it."""
+    given = set(bound.arguments)
+    bound.apply_defaults()
+    for name in bound.arguments if b.interpreter is not None else ():
+        parameter = bound.signature.parameters[name]
+        if name not in given and parameter.default is not parameter.empty:
+            bound.arguments[name] = b.interpreter.attribute_as_values(parameter, "default")
 
 
 def _state_under(block: Block) -> list[SSAValue]:

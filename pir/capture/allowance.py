@@ -1,0 +1,34 @@
+"""Which arrays the tracer holds as known elements. The others are left to the run."""
+
+from __future__ import annotations
+
+import math
+
+MADE_BYTES = 64 << 10
+"""An array of up to this size is computed while tracing, if its operands are known."""
+_SMALL_BYTES = 1 << 10
+
+
+class Allowance:
+    """At first no array from outside is known, and only small ones are made.
+
+    A function may need more, for an axis or for one of NumPy's functions that has no rule. It is then traced again with
+    an allowance that takes in the smallest array that was left to the run.
+    """
+
+    def __init__(self, memory_limit: float = math.inf, nbytes: int = -1) -> None:
+        self.memory_limit, self._nbytes = memory_limit, nbytes
+        self._declined: set[int] = set()
+
+    def may_read(self, nbytes: int) -> bool:
+        if nbytes > self._nbytes:
+            self._declined.add(nbytes)
+        return nbytes <= self._nbytes
+
+    def may_make(self, nbytes: int) -> bool:
+        return nbytes <= MADE_BYTES or (nbytes <= self.memory_limit and self.may_read(nbytes))
+
+    def wider(self) -> Allowance | None:
+        if not self._declined:
+            return None
+        return Allowance(self.memory_limit, max(_SMALL_BYTES, 2 * min(self._declined)))

@@ -1,0 +1,181 @@
+"""What must hold for a compilation to serve a call, as a flat list of plain records that are checked in order.
+
+Each guard reads one thing and expects something of it. Its owner is a fixed object, or what an earlier guard has found.
+For `x * layer.w`, where `layer` is an argument:
+
+    0  GIVEN      -         0     Instance(Layer)
+    1  ATTRIBUTE  Found(0)  "w"   ArrayInput(float32, (3, 4), input=1)
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from pir.capture.leaves import dtype_of, fits_64_bits, is_array
+from pir.capture.objects import identity
+
+ABSENT = object()
+"""What a read finds where there is nothing."""
+
+
+class Read(enum.Enum):
+    GIVEN = "objects[key], of the objects among the arguments"
+    ITEM = "owner[key], of an exact dict, list or tuple"
+    CELL = "the content of owner.__closure__[key]"
+    ATTRIBUTE = "getattr(owner, key)"
+    OWN = "owner.__dict__[key]"
+    MEMBER = "the entry `key` of the first class in owner.__mro__ that has one"
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    """What the guard with this number has read."""
+
+    guard: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Same:
+    """This very object, which may be a `Found`."""
+
+    item: Any
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Equal:
+    """A number, a string, a tuple of such or a bound method, that nothing tells from `item`."""
+
+    item: Any
+    identity: Hashable
+
+
+@dataclass(frozen=True, slots=True)
+class Instance:
+    """Any object of exactly this class. Later guards read its parts."""
+
+    cls: type
+
+
+@dataclass(frozen=True, slots=True)
+class Length:
+    """A list or a tuple of exactly this class."""
+
+    cls: type
+    length: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Keys:
+    """A dict with these keys, in this order."""
+
+    keys: tuple[Any, ...]
+    identity: Hashable
+
+
+@dataclass(frozen=True, slots=True)
+class ArrayInput:
+    """An array, which is fed to the input with this number. None is any size."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...]
+    input: int
+
+
+@dataclass(frozen=True, slots=True)
+class NumberInput:
+    """A number of exactly this class, which is fed to the input with this number."""
+
+    cls: type
+    input: int
+
+
+@dataclass(frozen=True, slots=True)
+class Content:
+    """An array whose elements the tracer had to know."""
+
+    digest: Hashable
+
+
+Expected = Same | Equal | Instance | Length | Keys | ArrayInput | NumberInput | Content
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Guard:
+    read: Read
+    owner: Any
+    key: Any
+    expected: Expected
+
+
+def digest(x: np.ndarray) -> Hashable:
+    return x.dtype, x.shape, xxhash.xxh3_128_digest(x.tobytes())
+
+
+def member_of(cls: type, name: str) -> Any:
+    for base in cls.__mro__:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return ABSENT
+
+
+def fetch(read: Read, owner: Any, key: Any) -> Any:
+    if read is Read.ATTRIBUTE:
+        return getattr(owner, key)
+    if read is Read.MEMBER:
+        return member_of(owner, key)
+    if read is Read.OWN:
+        return vars(owner).get(key, ABSENT)
+    if read is Read.CELL:
+        return owner.__closure__[key].cell_contents
+    return owner.get(key, ABSENT) if isinstance(owner, dict) else owner[key]
+
+
+def _meets(x: Any, expected: Expected, found: list[Any]) -> bool:
+    if type(expected) is Same:
+        item = expected.item
+        return x is (found[item.guard] if type(item) is Found else item)
+    if type(expected) is Equal:
+        return x is expected.item or identity(x) == expected.identity
+    if type(expected) is Instance:
+        return type(x) is expected.cls
+    if type(expected) is ArrayInput:
+        if not is_array(x) or dtype_of(x) != expected.dtype or x.ndim != len(expected.shape):
+            return False
+        return x.shape == expected.shape or None in expected.shape
+    if type(expected) is NumberInput:
+        return type(x) is expected.cls and fits_64_bits(x)
+    if type(expected) is Length:
+        return type(x) is expected.cls and len(x) == expected.length
+    if type(expected) is Keys:
+        return type(x) is dict and identity(tuple(x)) == expected.identity
+    assert type(expected) is Content
+    return is_array(x) and isinstance(x, np.ndarray) and digest(x) == expected.digest
+
+
+def failures(guards: Sequence[Guard], objects: Sequence[Any], inputs: dict[int, Any]) -> Iterator[int]:
+    """The numbers of the guards that do not hold. `inputs` gets what the others feed, by the input's number."""
+    found: list[Any] = []
+    for guard in guards:
+        owner, expected = guard.owner, guard.expected
+        if guard.read is Read.GIVEN:
+            owner = objects
+        elif type(owner) is Found:
+            owner = found[owner.guard]
+        try:
+            x = fetch(guard.read, owner, guard.key)
+            holds = _meets(x, expected, found)
+        except Exception:  # the next tracing reports it, at the line that reads this
+            x, holds = ABSENT, False
+        found.append(x)
+        if not holds:
+            yield len(found) - 1
+        elif type(expected) is ArrayInput:
+            inputs[expected.input] = x
+        elif type(expected) is NumberInput:
+            inputs[expected.input] = np.asarray(x)

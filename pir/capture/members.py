@@ -1,0 +1,209 @@
+"""The attributes and the special methods of objects. Those that the user has written are traced, and never run."""
+
+from __future__ import annotations
+
+import enum
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from types import DynamicClassAttribute, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from pir.capture import arrays, users
+from pir.capture.guards import ABSENT, member_of
+from pir.capture.objects import (
+    PLAIN,
+    Cell,
+    Dict,
+    List,
+    Made,
+    Method,
+    Partial,
+    Refusal,
+    Scalar,
+    class_of,
+    is_number,
+    is_numpy,
+    is_tuple,
+    retuple,
+)
+from pir.capture.tracer import Tracer
+from pir.dialects.program import Program
+
+_MIRRORS = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
+COMPARISONS = tuple(f"__{name}__" for name in _MIRRORS)
+TEXTS = ("__str__", "__repr__", "__format__")
+CONVERSIONS = tuple(f"__{name}__" for name in "bool int index float complex round floor ceil trunc".split())
+ARITHMETIC = tuple(
+    f"__{side}{name}__"
+    for name in "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor".split()
+    for side in ("", "r")
+) + ("__neg__", "__pos__", "__abs__", "__invert__")
+
+
+def attribute(t: Tracer, x: Any, name: str) -> Any:
+    if isinstance(x, Cell | Scalar):
+        member = getattr(class_of(x), name)
+        if isinstance(x, List | Dict) or (is_numpy(x) and callable(member)):
+            return Method(x, name)
+        if is_numpy(x):
+            return arrays.attribute(t, x, name)
+    if isinstance(x, Made | Scalar):
+        raise Refusal(f"the attribute {name!r} of a {class_of(x).__name__} is not supported in a jit function")
+    if isinstance(x, np.generic) and callable(member_of(type(x), name)):
+        return Method(x, name)
+    if type(x) in (*PLAIN, tuple) or isinstance(x, slice | np.generic | np.dtype | np.finfo | np.iinfo | Program):
+        return t.outside.constant(getattr(x, name), f"the {name} of a {type(x).__name__}")
+    return _of_tuple(t, x, name) if is_tuple(x) else _of_object(t, x, name)
+
+
+def _is_computed(member: Any) -> bool:
+    """Whether reading a class's member runs the user's code."""
+    if users.is_override(member_of(type(member), "__get__")):
+        return True
+    return isinstance(member, property | DynamicClassAttribute) and users.is_traced(member.fget)
+
+
+def _computed(t: Tracer, x: Any, cls: type, name: str) -> Any:
+    member = t.outside.member(cls, name)
+    if (get := special(t, member, "__get__")) is not None:
+        return t.call(get, member, x, cls)
+    return t.call(t.outside.pinned(member.fget), x)
+
+
+def _of_object(t: Tracer, x: Any, name: str) -> Any:
+    """Any other read is made again by each call's guard, so it needs none on the class."""
+    cls, member = type(x), member_of(type(x), name)
+    if users.is_override(member_of(cls, "__getattribute__")):
+        raise Refusal(f"this would call {cls.__name__}.__getattribute__, which a jit function cannot do")
+    own = member_of(x, name) if isinstance(x, type) else _own_attributes(x).get(name, ABSENT)
+    if _is_computed(member):
+        if not hasattr(type(member), "__set__") and not isinstance(x, type):
+            own = t.outside.own(x, name)
+        if hasattr(type(member), "__set__") or own is ABSENT:
+            return _computed(t, x, cls, name)
+    if isinstance(x, type) and users.is_override(member_of(type(own), "__get__")):
+        return _computed(t, None, x, name)
+    missing = member is ABSENT and own is ABSENT and not isinstance(x, ModuleType)
+    if missing and users.is_override(member_of(cls, "__getattr__")):
+        t.outside.member(cls, name)
+        t.outside.member(x, name) if isinstance(x, type) else t.outside.own(x, name)
+        return t.call(special(t, x, "__getattr__"), x, name)
+    return t.outside.attribute(x, name)
+
+
+def _own_attributes(x: Any) -> dict[str, Any]:
+    return vars(x) if type(x).__dictoffset__ else {}
+
+
+def _of_tuple(t: Tracer, x: Any, name: str) -> Any:
+    """A named tuple may hold what only the run knows, so no guard can read from it."""
+    cls = type(x)
+    member = t.outside.member(cls, name)
+    if _is_computed(member):
+        return _computed(t, x, cls, name)
+    if users.is_traced(member):
+        return Partial(member, x)
+    if name == "_replace" and isinstance(member, FunctionType):
+        return Method(x, name)
+    if name == "__class__" or (hasattr(type(member), "__get__") and not isinstance(member, staticmethod | classmethod)):
+        return getattr(x, name)  # a field, or a method of all tuples
+    if member is ABSENT and (fallback := special(t, x, "__getattr__")) is not None:
+        return t.call(fallback, x, name)
+    return t.outside.attribute(cls, name)
+
+
+def new_tuple(t: Tracer, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A call of a named tuple's class."""
+    generated = next(base for base in reversed(cls.__mro__) if "_make" in vars(base))
+    new = t.outside.member(cls, "__new__")
+    if new is not vars(generated)["__new__"] or users.is_override(t.outside.member(cls, "__init__")):
+        raise Refusal(f"a jit function cannot make a {cls.__name__}, which has a constructor of its own")
+    fields = vars(generated)["_fields"]
+    defaults = t.outside.attribute(t.outside.pinned(new.__func__), "__defaults__", "a default field") or ()
+    missing = dict(zip(fields[len(args) :][::-1], defaults[::-1], strict=False))
+    made = retuple(cls, generated(*args, **(missing | kwargs)))
+    t.outside.check_class(made)
+    return made
+
+
+# Special methods
+
+
+def special(t: Tracer, x: Any, name: str) -> Any:
+    """The method that the user has given the class of `x`, or None."""
+    if isinstance(x, Made | Scalar):
+        return None
+    member = t.outside.member(type(x), name)
+    if not users.is_override(member):
+        return None
+    if not users.is_traced(member):
+        raise Refusal(f"{type(x).__name__}.{name} must be a plain method for a jit function to call it")
+    return member
+
+
+def name_of(op: Callable[..., Any], prefix: str = "") -> str:
+    return f"__{prefix}{op.__name__.rstrip('_')}__"
+
+
+def operate(t: Tracer, op: Callable[..., Any], x: Any, y: Any, builtin: Callable[[], Any]) -> Any:
+    """`op(x, y)` by the user's methods, in Python's order, or else by `builtin`."""
+    name = name_of(op)
+    mirror = f"__{_MIRRORS[op.__name__]}__" if name in COMPARISONS else name_of(op, "r")
+    left, right = class_of(x), class_of(y)
+    forward, backward = special(t, x, name), special(t, y, mirror)
+    if left is right and name not in COMPARISONS:
+        backward = None
+    if forward is None and backward is None:
+        if op is operator.ne and any(_negates_equality(t, n) for n in (x, y)):
+            return t.call(operator.not_, t.binary(operator.eq, x, y))
+        return builtin()
+    attempts = [(forward, x, y), (backward, y, x)]
+    derived = left is not right and issubclass(right, left)
+    if backward and derived and (name in COMPARISONS or backward is not t.outside.member(left, mirror)):
+        attempts.reverse()
+    elif forward is None and not _declines(t, x, name, y):
+        if is_numpy(x) and is_tuple(y) and t.outside.member(right, "__array_priority__") is ABSENT:
+            return builtin()
+        raise Refusal(f"a jit function cannot tell whether this calls {right.__name__}.{mirror}; call it by name")
+
+    def tried(rest: list[tuple[Any, Any, Any]]) -> Any:
+        if not rest:
+            raise Refusal(f"no method of this {left.__name__} and {right.__name__} implements `{op.__name__}`")
+        result = t.call(*rest[0])
+        return t.each(lambda result: tried(rest[1:]) if result is NotImplemented else result, result)
+
+    return tried([attempt for attempt in attempts if attempt[0] is not None])
+
+
+def _negates_equality(t: Tracer, x: Any) -> bool:
+    return special(t, x, "__eq__") is not None and member_of(type(x), "__ne__") is object.__ne__
+
+
+def _declines(t: Tracer, x: Any, name: str, y: Any) -> bool:
+    """Whether the built-in method `name` of `x` leaves the operation to `y`."""
+    if is_numpy(x):
+        return t.outside.member(type(y), "__array_ufunc__") is None
+    if is_number(x):
+        return not isinstance(y, int | float)
+    return member_of(class_of(x), name) is member_of(object, name)
+
+
+def refuse_overrides(t: Tracer, x: Any, names: Iterable[str], of_enums: Iterable[str] = ()) -> None:
+    """Before Python itself works on `x`, and may call these methods of it or of anything in it."""
+    for item in _inside(t, x):
+        t.outside.refuse_overrides(item, (*names, *of_enums) if isinstance(item, enum.Enum) else names)
+
+
+def _inside(t: Tracer, x: Any) -> Iterator[Any]:
+    if users.is_extensible(x):
+        yield x
+    content = t.peek(x) if isinstance(x, List | Dict) else x
+    if isinstance(content, slice):
+        content = content.start, content.stop, content.step
+    if isinstance(content, dict):
+        content = tuple(content.items())
+    if isinstance(content, tuple | frozenset):
+        for item in content:
+            yield from _inside(t, item)
