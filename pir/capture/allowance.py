@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 MADE_BYTES = 64 << 10
 """An array of up to this size is computed while tracing, if its operands are known."""
 _SMALL_BYTES = 1 << 10
+
+
+class Limits(NamedTuple):
+    """What the tracer takes from the options."""
+
+    memory: float = math.inf
+    on_host: bool = True
 
 
 class Allowance:
@@ -16,8 +24,8 @@ class Allowance:
     an allowance that takes in the smallest array that was left to the run.
     """
 
-    def __init__(self, memory_limit: float = math.inf, nbytes: int = -1) -> None:
-        self.memory_limit, self._nbytes = memory_limit, nbytes
+    def __init__(self, limits: Limits, nbytes: int = -1) -> None:
+        self.limits, self._nbytes = limits, nbytes
         self._declined: set[int] = set()
 
     def may_read(self, nbytes: int) -> bool:
@@ -26,9 +34,9 @@ class Allowance:
         return nbytes <= self._nbytes
 
     def may_make(self, nbytes: int) -> bool:
-        return nbytes <= MADE_BYTES or (nbytes <= self.memory_limit and self.may_read(nbytes))
+        return nbytes <= MADE_BYTES or (nbytes <= self.limits.memory and self.may_read(nbytes))
 
     def wider(self) -> Allowance | None:
         if not self._declined:
             return None
-        return Allowance(self.memory_limit, max(_SMALL_BYTES, 2 * min(self._declined)))
+        return Allowance(self.limits, max(_SMALL_BYTES, 2 * min(self._declined)))

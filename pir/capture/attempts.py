@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import ast
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from pir.building.builder import Builder
 from pir.building.tracing import tracing
-from pir.capture.allowance import Allowance
+from pir.capture.allowance import Allowance, Limits
 from pir.capture.flow import PYTHON_ERRORS, Raised, TooLong, message_of
 from pir.capture.interpreter import Interpreter
 from pir.capture.objects import Refusal
@@ -60,12 +59,12 @@ def _tracings(
     place: Place,
     run: Callable[[Interpreter], T],
     choices: Sequence[Changing],
-    memory_limit: float,
+    limits: Limits,
 ) -> Iterator[tuple[int, T]]:
     """Those that succeed, from the one that leaves most to the run. If none does, the last one's error is raised."""
     failure, succeeded = None, False
     for changing in choices:
-        allowance: Allowance | None = Allowance(memory_limit)
+        allowance: Allowance | None = Allowance(limits)
         while allowance is not None:
             try:
                 traced = _unrolling(builder, place, run, allowance, changing)
@@ -81,13 +80,13 @@ def _tracings(
 
 def first_tracing(builder: Builder, run: Callable[[Interpreter], T]) -> T:
     """In a builder of the user's."""
-    return next(_tracings(lambda: builder, builder.place, run, [None], math.inf))[1]
+    return next(_tracings(lambda: builder, builder.place, run, [None], Limits()))[1]
 
 
-def best_tracing(place: Place, run: Callable[[Interpreter], T], choices: Sequence[Changing], memory_limit: float) -> T:
+def best_tracing(place: Place, run: Callable[[Interpreter], T], choices: Sequence[Changing], limits: Limits) -> T:
     """The first of those that leave the fewest refusals to the run. `choices` are what `Outside` takes as changing."""
     found = []
-    for refusals, result in _tracings(Builder, place, run, choices, memory_limit):
+    for refusals, result in _tracings(Builder, place, run, choices, limits):
         if not refusals:
             return result
         found.append((refusals, result))

@@ -19,6 +19,7 @@ from pir.building.builder import Builder
 from pir.building.state import Tie, run_tied, stream_tied
 from pir.building.tracing import builder_of
 from pir.capture import boundary, guards, results, states
+from pir.capture.allowance import Limits
 from pir.capture.attempts import best_tracing, first_tracing
 from pir.capture.flow import Raised, Unreachable
 from pir.capture.interpreter import Interpreter
@@ -137,16 +138,16 @@ class JitFunction(Compiling):
                 raise Refusal("a program needs an output, and this function returns no array and no number")
             return t.b.build(**outputs) if outputs else t.b.build(*_verdict(t))
 
-        return best_tracing(self._place, run, [None], self._memory_limit())
+        return best_tracing(self._place, run, [None], self._limits())
 
     @property
     def executables(self) -> list[Executable]:
         """The compilations that are kept, oldest first."""
         return [compiled.executable for compiled in self._compilations]
 
-    def _memory_limit(self) -> float:
+    def _limits(self) -> Limits:
         limit = self.options.get("memory_limit")
-        return math.inf if limit is None else parse_bytes(limit)
+        return Limits(math.inf if limit is None else parse_bytes(limit), self.options.get("device", "cpu") == "cpu")
 
     def _outlined(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
         inputs: list[Any] = []
@@ -216,7 +217,7 @@ class JitFunction(Compiling):
                 return served  # another thread has made it
             changed = _changed(candidates[0], call) if candidates else frozenset()
             choices = [changed, frozenset()] if changed else [changed]  # what has changed may have to be a constant
-            fresh = best_tracing(self._place, run, choices, self._memory_limit())()
+            fresh = best_tracing(self._place, run, choices, self._limits())()
             self._keep(fresh, superseded=[] if call.objects else candidates)
         if (served := _serving([fresh], call)) is None:
             raise Refusal("something that this function reads from outside differs at each reading", self._place)
@@ -242,7 +243,7 @@ def _serving(candidates: Sequence[Compilation], call: _Call) -> tuple[Compilatio
 def _changed(stale: Compilation, call: _Call) -> frozenset[Route]:
     """The routes of the numbers and arrays that have changed, now or before."""
     failed = guards.failures(stale.guards, call.objects, {})
-    varying = (guards.Equal, guards.ArrayInput, guards.Content, guards.Same)
+    varying = (guards.Equal, guards.ArrayInput, guards.WindowInput, guards.Content, guards.Same)
     return stale.changing | {stale.routes[i] for i in failed if isinstance(stale.guards[i].expected, varying)}
 
 

@@ -19,6 +19,7 @@ import xxhash
 
 from pir.capture.leaves import dtype_of, fits_64_bits, is_array
 from pir.capture.objects import identity
+from pir.capture.windows import Window, memory_of, window_of
 
 ABSENT = object()
 """What a read finds where there is nothing."""
@@ -88,6 +89,14 @@ class ArrayInput:
 
 
 @dataclass(frozen=True, slots=True)
+class WindowInput:
+    """An array that lies just so in another, whose memory is fed to the input with this number."""
+
+    window: Window
+    input: int
+
+
+@dataclass(frozen=True, slots=True)
 class NumberInput:
     """A number of exactly this class, which is fed to the input with this number."""
 
@@ -102,7 +111,7 @@ class Content:
     digest: Hashable
 
 
-Expected = Same | Equal | Instance | Length | Keys | ArrayInput | NumberInput | Content
+Expected = Same | Equal | Instance | Length | Keys | ArrayInput | WindowInput | NumberInput | Content
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -148,6 +157,8 @@ def _meets(x: Any, expected: Expected, found: list[Any]) -> bool:
         if not is_array(x) or dtype_of(x) != expected.dtype or x.ndim != len(expected.shape):
             return False
         return x.shape == expected.shape or None in expected.shape
+    if type(expected) is WindowInput:
+        return window_of(x) == expected.window
     if type(expected) is NumberInput:
         return type(x) is expected.cls and fits_64_bits(x)
     if type(expected) is Length:
@@ -177,5 +188,7 @@ def failures(guards: Sequence[Guard], objects: Sequence[Any], inputs: dict[int, 
             yield len(found) - 1
         elif type(expected) is ArrayInput:
             inputs[expected.input] = x
+        elif type(expected) is WindowInput:
+            inputs[expected.input] = memory_of(x)
         elif type(expected) is NumberInput:
             inputs[expected.input] = np.asarray(x)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from pir.building.state import State
-from pir.capture import boundary, guards, states, users
+from pir.capture import boundary, guards, states, users, windows
 from pir.capture.flow import Flow
 from pir.capture.guards import ABSENT, Found, Guard, Read, Same
 from pir.capture.leaves import dtype_of, fits_64_bits, is_array, is_scalar
@@ -233,12 +233,22 @@ class Outside:
     def _array(self, x: Any, what: str, source: _Source | None) -> tuple[Array, Found | None]:
         if source is not None and is_supported((dtype := dtype_of(x)).newbyteorder("=")):
             if source.changing or not isinstance(x, np.ndarray) or not self.flow.allowance.may_read(x.nbytes):
-                shape = (None,) * x.ndim if source.changing else tuple(x.shape)
-                found = self._note(source, guards.ArrayInput(dtype, shape, len(self.names)))
-                return Array(self._input(source.name, dtype, shape), what), found
+                value, found = self._array_input(x, dtype, source)
+                return Array(value, what), found
         array = host_array(x)
         assert array is not None
         return Array(array, what), source and self._note(source, guards.Content(guards.digest(array)))
+
+    def _array_input(self, x: Any, dtype: np.dtype[Any], source: _Source) -> tuple[Value, Found | None]:
+        window = windows.window_of(x) if self.flow.allowance.limits.on_host and not source.changing else None
+        if window is not None and (cut := windows.cut_of(window)) is not None:
+            found = self._note(source, guards.WindowInput(window, len(self.names)))
+            memory = self._input(source.name, dtype, [window.total])
+            with self.flow.b.inside(self.flow.b.root):  # every later region must see it
+                return windows.viewed(memory, window, cut), found
+        shape = (None,) * x.ndim if source.changing else tuple(x.shape)
+        found = self._note(source, guards.ArrayInput(dtype, shape, len(self.names)))
+        return self._input(source.name, dtype, shape), found
 
     def _items(self, x: Any, what: str, source: _Source | None, found: Found | None) -> list[Any]:
         items = []

@@ -66,5 +66,5 @@ def _result_bytes(rule: Rule, name: str, args: tuple[Any, ...], kwargs: dict[str
 def check_limit(allowance: Allowance, name: str, result: Any, operands: Any) -> None:
     """For a function without a rule, whose size is known only once it has run."""
     nbytes = sum(x.nbytes for x in arrays_in(result))
-    if nbytes > max(allowance.memory_limit, MADE_BYTES, _largest(operands)):
+    if nbytes > max(allowance.limits.memory, MADE_BYTES, _largest(operands)):
         raise MemoryLimitError(f"the result of {name} has {nbytes:,} bytes, which is more than memory_limit")

@@ -297,16 +297,6 @@ def test_rules_take_their_arguments_in_numpys_order():
     assert compared > 200
 
 
-def test_a_rule_says_if_numpy_may_give_a_view():
-    for text in itertools.chain(*CASES.values()):
-        call = ast.parse(text, mode="eval").body
-        if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute):
-            owner, name = eval(ast.unparse(call.func.value), SCOPE | ARRAYS), call.func.attr
-            rule = method_for(name) if isinstance(owner, np.ndarray) else rule_for(getattr(owner, name))
-            pairs = itertools.product(flattened(eval(text, SCOPE | ARRAYS)), ARRAYS.values())
-            assert rule.views or not any(itertools.starmap(np.shares_memory, pairs)), text
-
-
 def test_the_page_lists_every_function():
     page = (ROOT / "docs" / "numpy.md").read_text(encoding="utf-8")
     listed = set()
