@@ -7,7 +7,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Collection, Generator, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
@@ -290,10 +290,17 @@ def parts_of(executable: Executable) -> tuple[Compiled, Pools]:
     return executable._compiled, executable._pools
 
 
-def stream_out_of_turn(executable: Executable, inputs: Mapping[str, Any]) -> Generator[Any, None, list[Any]]:
-    """`Executable.stream`, for a caller that ends the stream itself if the weights change between its items."""
+def stream_out_of_turn(
+    executable: Executable, inputs: Mapping[str, Any], lent: Collection[str] = ()
+) -> Generator[Any, None, list[Any]]:
+    """`Executable.stream`, for a caller that ends the stream itself if the weights change between its items.
+
+    The inputs named in `lent` are not copied.
+    """
     compiled = executable._compiled
-    return executable._stream(copied_in(inputs, compiled.ports, compiled.device), None)
+    ports = [port for port in compiled.ports if port.name not in lent]
+    copies = copied_in({name: x for name, x in inputs.items() if name not in lent}, ports, compiled.device)
+    return executable._stream({**inputs, **copies}, None)
 
 
 def last_commit(executable: Executable) -> object:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -185,13 +185,17 @@ def run_tied(executable: Executable, ties: Sequence[Tie], inputs: Mapping[str, A
 
 
 def stream_tied(
-    executable: Executable, ties: Sequence[Tie], inputs: Mapping[str, Any], unpack: Callable[[Any], Any]
+    executable: Executable,
+    ties: Sequence[Tie],
+    inputs: Mapping[str, Any],
+    unpack: Callable[[Any], Any],
+    lent: Collection[str] = (),
 ) -> Generator[Any, None, list[Any]]:
     """The run has read the state at its start, so it cannot go on once that has changed.
 
     That is also why it need not wait for its turn: of two that overlap, the one that ends later fails.
     """
-    items, states = stream_out_of_turn(executable, inputs), _states_of(ties)
+    items, states = stream_out_of_turn(executable, inputs, lent), _states_of(ties)
     first_stamps: list[list[Hashable]] = []
 
     def advance() -> Any:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 MADE_BYTES = 64 << 10
 """An array of up to this size is computed while tracing, if its operands are known."""
-_SMALL_BYTES = 1 << 10
+_SMALL_BYTES, _LARGE_BYTES = 1 << 10, 1 << 20
 
 
 class Limits(NamedTuple):
@@ -27,6 +27,8 @@ class Allowance:
     def __init__(self, limits: Limits, nbytes: int = -1) -> None:
         self.limits, self._nbytes = limits, nbytes
         self._declined: set[int] = set()
+        self.wanted_by_numpy = False
+        """Whether NumPy itself might take what a rule has not. Nothing else is worth a copy of a large array."""
 
     def may_read(self, nbytes: int) -> bool:
         if nbytes > self._nbytes:
@@ -37,6 +39,6 @@ class Allowance:
         return nbytes <= MADE_BYTES or (nbytes <= self.limits.memory and self.may_read(nbytes))
 
     def wider(self) -> Allowance | None:
-        if not self._declined:
+        if not self._declined or (min(self._declined) > _LARGE_BYTES and not self.wanted_by_numpy):
             return None
         return Allowance(self.limits, max(_SMALL_BYTES, 2 * min(self._declined)))

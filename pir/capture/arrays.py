@@ -36,6 +36,7 @@ from pir.capture.objects import (
 from pir.dialects.building.graph import INLINE_ELEMENTS
 from pir.dialects.building.value import Value
 from pir.dialects.types import ArrayType
+from pir.errors import PirError
 from pir.numpy import method_for, refusal, rule_for
 from pir.numpy.operands import as_value
 
@@ -73,8 +74,6 @@ _IMPURE = frozenset(
     "savez_compressed load loadtxt genfromtxt fromfile fromregex memmap seterr seterrcall geterr setbufsize "
     "set_printoptions info show_config show_runtime test".split()
 )
-_VIEW_AT = {"diff": ("n", 1, 0), "matrix_power": ("n", None, 1)}
-"""These give a view only for one value of their second parameter: its name, its default, and that value."""
 _JOINS = {np.stack: 0, np.concatenate: 1, np.vstack: 2, np.hstack: 1}
 """The rank from which each joins along an axis that is there."""
 
@@ -250,11 +249,16 @@ def _apply(flow: Flow, function: Any, rule: Any, name: str, args: tuple[Any, ...
             aliases |= _sharing(flow, result, operands)
             return raised(result, make)
     if rule is None:
+        flow.allowance.wanted_by_numpy = True
         raise refusal(flow.b, function)
 
     def build(stack: Callable[[Value], Any]) -> Any:
         given, values = lowered(flow, operands, lambda x: stack(column_of(x)))
-        return rule(flow.b, *given, **dict(zip(kwargs, values, strict=True)))
+        try:
+            return rule(flow.b, *given, **dict(zip(kwargs, values, strict=True)))
+        except PirError:
+            flow.allowance.wanted_by_numpy = True
+            raise
 
     growing = [cell for cell in cells_in(flow, operands) if isinstance(cell.content, Items)]
     if not growing:
@@ -283,10 +287,9 @@ def _sharing(flow: Flow, result: Any, operands: Any) -> set[Cell]:
 
 def _may_share(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether a function that can give a view may do so for these arguments."""
-    if name in _VIEW_AT:
-        keyword, default, number = _VIEW_AT[name]
-        count = args[1] if len(args) > 1 else kwargs.get(keyword, default)
-        return not is_plain(count) or count == number
+    if name == "diff":
+        order = args[1] if len(args) > 1 else kwargs.get("n", 1)
+        return not is_plain(order) or order == 0
     return kwargs.get("copy", name in ("array", "astype", "meshgrid", "nan_to_num")) is not True
 
 

@@ -61,10 +61,10 @@ def call(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     if function is functools.partial:
         return Partial(*args, **kwargs)
     if isinstance(function, Partial):
-        return t.call(function.function, *function.args, *args, **(function.kwargs | kwargs))
+        return t.call(function.function, *_filled(function.args, args), **(function.kwargs | kwargs))
     if type(function) is functools.partial:
         inner, first, named = (t.outside.attribute(function, name) for name in ("func", "args", "keywords"))
-        return t.call(inner, *first, *args, **(t.read(named) | kwargs))
+        return t.call(inner, *_filled(first, args), **(t.read(named) | kwargs))
     if users.is_traced(function):
         return t.run(t.function_of(function), args, kwargs)
     if (method := members.special(t, function, "__call__")) is not None:
@@ -93,6 +93,14 @@ def call(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         args,
         tuple(kwargs.values()),
     )
+
+
+def _filled(first: tuple[Any, ...], args: tuple[Any, ...]) -> list[Any]:
+    """The positional arguments of a call of a partial. From Python 3.14 on, the first ones may have gaps."""
+    gap, rest = getattr(functools, "Placeholder", object()), list(args)
+    if sum(x is gap for x in first) > len(rest):
+        raise TypeError("this call does not fill each Placeholder of the partial")
+    return [rest.pop(0) if x is gap else x for x in first] + rest
 
 
 def _check_arguments(function: Any, rule: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -68,6 +69,11 @@ def lost(reason: str) -> Form:
     return Form(("lost",), same=Lost, item=Lost(reason))
 
 
+def _identity(x: Any) -> Any:
+    """Two bound methods that are equal now may differ in a later call."""
+    return id(x) if type(x) is MethodType else identity(x)
+
+
 def kind_of(x: Any) -> Kind:
     """Objects of one kind can take each other's place in a run."""
     if is_number(x):
@@ -80,7 +86,7 @@ def kind_of(x: Any) -> Kind:
         return "tuple", type(x), len(x)
     if type(x) in (List, Dict):
         return (class_of(x).__name__,)
-    return "constant", identity(x), "no value" if x is UNBOUND else repr(x)[:40]
+    return "constant", _identity(x), "no value" if x is UNBOUND else repr(x)[:40]
 
 
 def spelled(kind: Kind) -> str:
@@ -230,7 +236,7 @@ class Describer:
 
 
 def _kept(form: Form, x: Any) -> Form:
-    return replace(form, same=identity(x), item=x)
+    return replace(form, same=_identity(x), item=x)
 
 
 def join(a: Form, b: Form, where: str) -> Form:

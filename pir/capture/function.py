@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any, NamedTuple, overload
 
+import numpy as np
+
 from pir import api
 from pir.base import forks
 from pir.base.units import parse_bytes
@@ -120,7 +122,7 @@ class JitFunction(Compiling):
             return trace(builder, self.__wrapped__, *args, **kwargs)
         compiled, feed = _serving(candidates, call) or self._compile(call)
         if compiled.yields is not None:
-            return _streamed(compiled, feed)
+            return _streamed(compiled, feed, compiled.names[len(call.inputs) :])
         return results.built(compiled.result, run_tied(compiled.executable, compiled.ties, feed))
 
     def program(self, /, *args: Any, **kwargs: Any) -> Program:
@@ -252,13 +254,14 @@ def _verdict(t: Interpreter) -> list[Value]:
     return [] if t.checks.content is True else [t.value(t.checks.content)]
 
 
-def _streamed(compiled: Compilation, feed: dict[str, Any]) -> abc.Generator[Any, None, Any]:
+def _streamed(compiled: Compilation, feed: dict[str, Any], outside: list[str]) -> abc.Generator[Any, None, Any]:
     def unpack(item: list[Any]) -> Any:
         assert compiled.yields is not None
         return results.built(compiled.yields[item[0]], item[1:])
 
     if compiled.executable.streams:
-        outputs = yield from stream_tied(compiled.executable, compiled.ties, feed, unpack)
+        lent = {name for name in outside if isinstance(feed[name], np.ndarray) and not feed[name].flags.writeable}
+        outputs = yield from stream_tied(compiled.executable, compiled.ties, feed, unpack, lent)
     else:  # no run reaches a yield
         outputs = run_tied(compiled.executable, compiled.ties, feed)
     return results.built(compiled.result, outputs)

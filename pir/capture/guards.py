@@ -123,7 +123,9 @@ class Guard:
 
 
 def digest(x: np.ndarray) -> Hashable:
-    return x.dtype, x.shape, xxhash.xxh3_128_digest(x.tobytes())
+    if x.dtype.hasobject:
+        return x.dtype, x.shape, x.tobytes()
+    return x.dtype, x.shape, xxhash.xxh3_128_digest(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data)
 
 
 def member_of(cls: type, name: str) -> Any:
@@ -162,7 +164,7 @@ def _meets(x: Any, expected: Expected, found: list[Any]) -> bool:
     if type(expected) is NumberInput:
         return type(x) is expected.cls and fits_64_bits(x)
     if type(expected) is Length:
-        return type(x) is expected.cls and len(x) == expected.length
+        return isinstance(x, list | tuple) and len(x) == expected.length and type(x) is expected.cls
     if type(expected) is Keys:
         return type(x) is dict and identity(tuple(x)) == expected.identity
     assert type(expected) is Content

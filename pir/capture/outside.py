@@ -198,6 +198,7 @@ class Outside:
             return self._number(x, source)
         if is_tuple(x) and not (is_plain(x) and not (source and source.changing)):
             return retuple(type(x), self._items(x, what, source, self._note(source, guards.Length(type(x), len(x)))))
+        taken: Any
         if is_array(x):
             taken, found = self._array(x, what, source)
         elif type(x) is list:

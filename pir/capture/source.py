@@ -140,7 +140,8 @@ def _inner(code: CodeType) -> list[CodeType]:
 
 def _outline(code: CodeType) -> list[Any]:
     """The parameters, and every instruction with its argument. A jump names its target by position."""
-    steps, positions = [], {}
+    steps: list[dis.Instruction] = []
+    positions = {}
     for step in dis.get_instructions(code):
         positions[step.offset] = len(steps)
         if step.opname not in _IDLE:

@@ -27,7 +27,10 @@ def _whole(x: np.ndarray) -> Any:
 
 def memory_of(x: np.ndarray) -> np.ndarray:
     """What an array that has a window is a part of, as a vector."""
-    return np.asarray(_whole(x)).ravel("K")
+    memory = np.asarray(_whole(x)).ravel("K")
+    if not x.flags.writeable:
+        memory.flags.writeable = False
+    return memory
 
 
 def window_of(x: Any) -> Window | None:

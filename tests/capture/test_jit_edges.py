@@ -254,6 +254,7 @@ def test_sum_rounds_as_this_python_does():
 
 @pytest.mark.skipif(sys.version_info < (3, 14), reason="these keywords came with Python 3.14")
 def test_the_keywords_of_map_and_reduce():
+    agree(lambda x: functools.partial(np.subtract, functools.Placeholder, 1)(x), X)
     f = agree(lambda x, y: functools.reduce(max, map(min, x, y, strict=True), initial=x[0]), (X, -X))
     with pytest.raises(pir.PirError, match="differ in length"):
         f(X, X[:2])

@@ -65,6 +65,32 @@ def test_a_large_array_is_not_copied(view):
         tracemalloc.stop()
 
 
+def test_a_generator_copies_only_what_can_be_written():
+    table, scale = np.ones((1000, 1000)), np.ones(1)
+    table.flags.writeable = False
+
+    @pir.jit(**QUICK)
+    def rows(n):
+        for i in range(n):
+            yield table[i].sum() * scale[0]
+
+    list(rows(1))
+    tracemalloc.start()
+    try:
+        first = next(items := rows(2))
+        scale[0] = 2
+        assert [first, *items, *rows(1)] == [1000, 1000, 2000]
+        assert tracemalloc.get_traced_memory()[1] < 1e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_two_equal_methods_may_part():
+    f = pir.jit(lambda g, h, x: (g if x > 0 else h)(x), **QUICK)
+    config = Config(2.0)
+    assert [f(config.step, config.step, -1.0), f(config.step, Config(3.0).step, -1.0)] == [-2, -3]
+
+
 def test_views_of_every_layout_in_branches_and_gradients():
     rng, whole = np.random.default_rng(0), np.arange(210.0).reshape(5, 6, 7)
     views = [np.broadcast_to(whole[0, :, :1], (2, 6, 3)), np.lib.stride_tricks.sliding_window_view(whole[0, 0], 3)]
