@@ -52,6 +52,7 @@ MODELS = {
     "no statistics": lambda: nn.BatchNorm1d(3, track_running_stats=False),
     "dropouts": lambda: nn.Sequential(nn.Linear(4, 4), nn.Dropout(inplace=True), nn.Dropout1d(), nn.AlphaDropout()),
     "rrelu": lambda: nn.Sequential(nn.Linear(4, 4), nn.RReLU()),
+    "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
     "attention": lambda: nn.TransformerEncoderLayer(4, 2, 4, dropout=0.5),
     "lstm": lambda: nn.LSTM(4, 2, num_layers=2, dropout=0.5),
 }
@@ -75,6 +76,7 @@ def test_eval_is_the_modules_eval(name, form, tmp_path):
     layer(x)
     model.load_state_dict(layer.state_dict())
     assert_alike(layer.eval(), model.eval(), x)
+    close(layer.state_dict(), model.state_dict(), rtol=0, atol=0)
     with torch.no_grad():
         y = model(x)
         close(layer(x), (y[0], *y[1]) if name == "lstm" else y, rtol=1e-4, atol=1e-4)
@@ -124,9 +126,10 @@ class Clamped(nn.Module):
         return x * self.scale**2
 
 
-def test_a_parameter_that_forward_writes_is_trained():
-    model, x = Clamped(), randn(4)
-    assert_alike(layer_of(program_of(model, x)), model, x)
+@pytest.mark.parametrize("decomposed", [False, True])
+def test_a_parameter_that_forward_writes_is_trained(decomposed):
+    exported = export(Clamped(), x := randn(4))
+    assert_alike(layer_of(pir.from_torch(exported.run_decompositions() if decomposed else exported)), Clamped(), x)
 
 
 def test_buffers_change_in_place_also_under_inference_mode():

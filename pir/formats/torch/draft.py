@@ -32,6 +32,8 @@ class Draft:
         self._entropy: Value | None = None
         self._flags: dict[str, Value] = {}
         self._exported_in_evaluation = exported_in_evaluation
+        self.new_parameters: dict[str, Tensor] = {}
+        """By their names in a decomposed graph, the values that are written to parameters; each with that parameter."""
         self.modeless: str | None = None
         """The layer of the op that is being converted, unless it is known what `eval()` does to that op."""
 

@@ -38,6 +38,11 @@ def in_evaluation(node: Node) -> Node | None:
     return node._replace(arguments=[(name, False if name == switch else x) for name, x in node.arguments])
 
 
+def writes_only_in_training(node: Node) -> bool:
+    """A spectral norm refines its vectors."""
+    return bool(node.layers) and node.layers[-1][1] == "torch.nn.utils.parametrizations._SpectralNorm"
+
+
 def shows_evaluation(graph: Graph) -> bool:
     """Whether it is plain from the ops that the model was exported after `eval()`."""
     nodes = list(walk(graph))

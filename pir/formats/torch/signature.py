@@ -73,6 +73,9 @@ class Signature:
             else:
                 raise LoadError(f"the input {spec.name!r} is a {spec.kind}, which pir cannot take")
         self._check_sizes()
+        for spec, x in zip(self.document.outputs, self.document.graph.outputs, strict=True):
+            if spec.kind == "parameter_mutation" and isinstance(x, Name):
+                self.draft.new_parameters[x.name] = self._changed(spec)
         return items
 
     def _weight(self, spec: Spec, x: Name) -> Tensor:
