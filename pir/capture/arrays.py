@@ -244,6 +244,7 @@ def _apply(flow: Flow, function: Any, rule: Any, name: str, args: tuple[Any, ...
         plain_args, plain_values = known(flow, operands)
         plain_kwargs = dict(zip(kwargs, plain_values, strict=True))
         if rule is None or sizes.may_compute(flow.allowance, rule, name, plain_args, plain_kwargs):
+            sizes.check_limit_ahead(flow.allowance, function, plain_args, plain_kwargs)
             result = _quietly(function, *plain_args, **plain_kwargs)
             sizes.check_limit(flow.allowance, name, result, (plain_args, plain_values))
             aliases |= _sharing(flow, result, operands)

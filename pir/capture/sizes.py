@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,18 @@ from pir.numpy.table import Rule
 
 _COUNTED = ("repeat", "bincount")
 """The size of their result is in the elements of an operand."""
+_MAKERS: dict[str, Callable[[dict[str, Any]], Any]] = {
+    **dict.fromkeys(("zeros", "ones", "empty", "full"), lambda given: np.prod(given["shape"], dtype=float)),
+    **dict.fromkeys(("linspace", "logspace", "geomspace"), lambda given: given.get("num", 50)),
+    **dict.fromkeys(("bartlett", "blackman", "hamming", "hanning", "kaiser"), lambda given: given["M"]),
+    **dict.fromkeys(("fftfreq", "rfftfreq"), lambda given: given["n"]),
+    **dict.fromkeys(("tril_indices", "triu_indices"), lambda given: given["n"] * (given.get("m") or given["n"])),
+    "indices": lambda given: 0 if given.get("sparse") else np.prod(given["dimensions"], dtype=float),
+    "kron": lambda given: np.size(given["a"]) * np.size(given["b"]),
+    "resize": lambda given: np.prod(given["new_shape"], dtype=float),
+    "vander": lambda given: len(given["x"]) * (given.get("N") or len(given["x"])),
+}
+"""How many elements these make at least, by their arguments. It is for the calls that no rule takes."""
 
 
 def arrays_in(x: Any) -> Iterator[np.ndarray]:
@@ -63,8 +76,21 @@ def _result_bytes(rule: Rule, name: str, args: tuple[Any, ...], kwargs: dict[str
     return sum((x.size or 0) * x.dtype.itemsize for x in made)
 
 
+def check_limit_ahead(allowance: Allowance, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Before NumPy runs a function that can make far more than it is given."""
+    name = getattr(function, "__name__", "")
+    if name not in _MAKERS or allowance.limits.memory == math.inf:
+        return
+    try:
+        count = int(_MAKERS[name](inspect.signature(function).bind(*args, **kwargs).arguments))
+    except (KeyError, TypeError, ValueError):  # NumPy will say what is wrong
+        return
+    if count > max(allowance.limits.memory, MADE_BYTES):
+        raise MemoryLimitError(f"the result of {name} has {count:,} elements, which is more than memory_limit holds")
+
+
 def check_limit(allowance: Allowance, name: str, result: Any, operands: Any) -> None:
-    """For a function without a rule, whose size is known only once it has run."""
+    """After it has run, for any other function without a rule."""
     nbytes = sum(x.nbytes for x in arrays_in(result))
     if nbytes > max(allowance.limits.memory, MADE_BYTES, _largest(operands)):
         raise MemoryLimitError(f"the result of {name} has {nbytes:,} bytes, which is more than memory_limit")
