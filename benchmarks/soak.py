@@ -9,6 +9,7 @@ the resident size stays flat once the pools are warm.
 from __future__ import annotations
 
 import argparse
+import ctypes
 import os
 import sys
 import threading
@@ -24,10 +25,10 @@ import pir
 from pir.api import build
 from pir.base.units import format_bytes
 from pir.errors import InputError, MemoryLimitError, RunError, RunTimeoutError
+from pir.executor.abi import Host
 from pir.executor.options import Options
-from pir.executor.runtime.memory import Form
+from pir.executor.runtime.cpu.native import runtime
 from pir.executor.runtime.pool import Pool
-from pir.executor.runtime.values import Buffer
 
 WIDTH, ROUNDS, WARM_ROUNDS = 16, 10, 2
 LIMIT, MOST_GROWTH = 8 << 20, 4 << 20
@@ -80,18 +81,23 @@ class Fuse(threading.local):
 FUSE = Fuse()
 
 
-class FailingPool(Pool):
-    def start(self) -> None:
-        if FUSE.left is not None:
-            self.shrink()  # a warm pool would not ask the system at all
-        super().start()
+_malloc = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("PyMem_RawMalloc", ctypes.pythonapi))
 
-    def _allocate(self, form: Form) -> Buffer:
-        if FUSE.left is not None:
-            FUSE.left -= 1
-            if FUSE.left < 0:
-                raise MemoryError
-        return super()._allocate(form)
+
+@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)
+def allocate(size: int) -> int | None:
+    if FUSE.left is not None:
+        FUSE.left -= 1
+        if FUSE.left < 0:
+            return None
+    return _malloc(size)
+
+
+class FailingPool(Pool):
+    def __init__(self, limit: int | None) -> None:
+        host = Host.from_buffer_copy(runtime().host)
+        host.allocate = ctypes.cast(allocate, ctypes.c_void_p)
+        super().__init__(limit, host)
 
 
 def request(exe: pir.Executable, rng: np.random.Generator) -> str:
@@ -109,6 +115,8 @@ def request(exe: pir.Executable, rng: np.random.Generator) -> str:
     if kind == "input":
         spoilt = [{"bias": np.ones(n + 1, np.float32)}, {"x": inputs["x"].astype(float)}, {"y": 1}, {"row": "first"}]
         inputs |= spoilt[rng.integers(len(spoilt))]
+    if kind == "allocation":
+        exe.try_shrink_memory()  # a warm pool would not ask the system at all
     FUSE.left = int(rng.integers(8)) if kind == "allocation" else None
     try:
         outputs = exe.run(inputs, 0.002 if kind == "timeout" else None)

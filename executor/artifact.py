@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from pir.base.ports import Port
 from pir.errors import Place
+from pir.executor.targets import CpuTarget
 from pir.weights.table import Excerpt, Panels
 
 SlotNumbers = tuple[int, ...]
@@ -24,7 +25,10 @@ class Label(NamedTuple):
 
 @dataclass(eq=False)
 class Origin:
-    """The value for which a buffer is taken, for messages. Without a `maker` it is an input or an output."""
+    """The value for which a buffer is taken, for messages. Without a `maker` it is an input or an output.
+
+    All else knows it by its number in `Artifact.origins`.
+    """
 
     name: str
     type: str
@@ -66,7 +70,7 @@ class Send(Record):
 class Pause(Record):
     """Hands its inputs to the caller, who gives their gradients. `origins` are for the inputs, and `ports` for the outputs."""
 
-    origins: tuple[Origin, ...]
+    origins: tuple[int, ...]
     ports: tuple[Port, ...]
 
 
@@ -86,13 +90,23 @@ class Loop(Record):
     """A device's own way to run the whole loop, which says whether it did. Like `Bound`, it cannot be stored."""
 
 
+class InFrame(NamedTuple):
+    """A value that crosses the edge of a native function."""
+
+    descriptor: int
+    """The word of the frame at which it is described."""
+    dtype: np.dtype[Any]
+    rank: int | None
+    """A tensor array has none."""
+
+
 @dataclass(eq=False)
 class Call(Record):
     """Calls a function of the machine code, which takes over the inputs in `releases`."""
 
     function: str
-    results: tuple[tuple[np.dtype[Any], int | None], ...]
-    """The dtype and the rank of each output. A tensor array has no rank."""
+    arguments: tuple[InFrame, ...]
+    results: tuple[InFrame, ...]
     sends: bool
     """Whether the function may stop half way, with an item for the caller."""
 
@@ -102,7 +116,7 @@ class Reference(Record):
     """Runs the reference kernel of the op with the number `op`."""
 
     op: int
-    origins: tuple[Origin, ...]
+    origins: tuple[int, ...]
     reuses: tuple[SlotNumbers, ...]
     """For each output, the inputs whose memory it may take."""
     grows: bool
@@ -135,8 +149,15 @@ class Hole:
     dtype: str
 
 
+def filled(detail: Any, numbers: Iterator[Any]) -> Any:
+    """The details of an `ErrorSite`, with the numbers of a run in their holes."""
+    if isinstance(detail, tuple):
+        return [filled(item, numbers) for item in detail]
+    return next(numbers, None) if isinstance(detail, Hole) else detail
+
+
 class ErrorSite(NamedTuple):
-    """A point where machine code can fail. Without a message, Python has raised the error."""
+    """A point where machine code can fail. Without a message, the context's `fault` says why."""
 
     label: Label
     message: str = ""
@@ -145,35 +166,42 @@ class ErrorSite(NamedTuple):
 
 
 class SendSite(NamedTuple):
-    """A point where machine code shows tensors to Python: an item, or what it is about to overwrite."""
+    """A point where machine code shows tensors to its host: an item, or what it is about to overwrite."""
 
     form: str
-    parts: tuple[tuple[np.dtype[Any], int | None], ...]
-    """The dtype and the rank of each. A tensor array has no rank."""
+    parts: tuple[InFrame, ...]
+    origins: tuple[int, ...]
+    site: int
+    """The number of an `ErrorSite` there."""
 
 
-class Host(NamedTuple):
-    """What machine code assumes of the machine."""
+class Main(NamedTuple):
+    """Where the function `MAIN` finds and leaves its values. A program has it if it is native from end to end."""
 
-    system: str
-    """The operating system, the architecture, and the layout of Python's objects."""
-    features: frozenset[str]
-    blas_bits: int
-    """The width of the integers of NumPy's OpenBLAS; 0 if there is none."""
+    inputs: tuple[InFrame, ...]
+    weights: tuple[tuple[int, InFrame], ...]
+    """Those that may change, each with its slot. They enter as inputs do."""
+    outputs: tuple[InFrame, ...]
+
+
+MAIN = "pir_main"
 
 
 @dataclass
 class MachineCode:
-    host: Host
+    target: CpuTarget
     routines: list[bytes]
-    """Object files that all programs share. Each may call those before it."""
+    """Object files that many programs share."""
     objects: list[bytes]
     literals: list[Literal | None]
     """The table of arrays that the code reads."""
     sites: list[ErrorSite]
     sends: list[SendSite]
-    origins: list[Origin | None]
+    frame_words: int
+    main: Main | None
     is_parallel: bool
+    blas_functions: frozenset[str]
+    """Those that it calls if the host has them, without the letter for the dtype."""
     arena_bytes: int
     """The size of the largest arena."""
     arena_lower_bound: int
@@ -207,9 +235,12 @@ class Fitted:
 
 @dataclass
 class Artifact:
-    inputs: list[tuple[Port, int, Origin]]
-    outputs: list[tuple[Port, int, Origin]]
-    """Each with its slot."""
+    inputs: list[tuple[Port, int, int]]
+    outputs: list[tuple[Port, int, int]]
+    """Each with its slot and its origin."""
+    origins: list[Origin | None]
+    written: dict[int, int]
+    """For the number of each input that is written in place, that of the output which is its new value."""
     assigned: list[str]
     """The weights that a run assigns. The last outputs are their new values, which the caller does not get."""
     overwritten: list[str]

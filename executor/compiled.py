@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import sys
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,14 +22,13 @@ from pir.base.mapping import is_mapped
 from pir.errors import CompileWarning, LoadError
 from pir.executor.artifact import Artifact, Fit, Fitted, Reference
 from pir.executor.options import Options
-from pir.executor.runtime.cpu.host import host, is_x86
-from pir.executor.runtime.cpu.library import Linker
+from pir.executor.runtime.cpu.host import host
 from pir.executor.runtime.device import Device
 from pir.executor.runtime.frame import Step
 from pir.executor.runtime.memory import HOST, Memory
 from pir.executor.runtime.runner import Runner, Services
 from pir.executor.source import Source
-from pir.executor.store import cache, frozen
+from pir.executor.store import cache, frozen, runtime_code
 from pir.weights.table import Weight, WeightTable
 
 if TYPE_CHECKING:
@@ -70,8 +68,11 @@ class Compiled:
     ) -> None:
         self.options, self.fit, self.artifact = options, fit, bundle.artifact
         self.device = device or Device(options.threads, self.artifact.calls_blas)
-        services = Services(functools.partial(_reference_step, _loaded(bundle.ops)), _linker(), options.observer)
-        self.runner = runner = Runner(self.artifact, source.weights, bundle.made, self.device, services)
+        services = Services(functools.partial(_reference_step, _loaded(bundle.ops)), options.observer)
+        runtime_code.load()
+        self.runner = runner = Runner(
+            self.artifact, source.weights, bundle.made, self.device, services, options.check_leaks
+        )
         self.bundle, self._source = (
             bundle._replace(made=runner.made),
             dataclasses.replace(source, weights=runner.weights),
@@ -100,6 +101,20 @@ class Compiled:
     def reading_weights(self) -> AbstractContextManager[object]:
         """Surrounds all that reads them, and fails if their file has been written to."""
         return self._source.file or nullcontext()
+
+    def checking_weights(self, items: Generator[Any, None, list[Any]]) -> Generator[Any, None, list[Any]]:
+        """The same for each item of a stream."""
+
+        def checked() -> Generator[Any, None, list[Any]]:
+            while True:
+                with self.reading_weights():
+                    try:
+                        ready = [next(items)]
+                    except StopIteration as end:
+                        return list(end.value)
+                yield ready.pop()  # no name here keeps the item
+
+        return checked() if self._source.file else items
 
     @property
     def source(self) -> Source:
@@ -227,7 +242,7 @@ def _cache_key(source: Source, options: Options, fit: Fit) -> str:
         for name, entry in sorted(source.weights.entries.items())
         if name not in source.trainable
     ]
-    machine = host().system, sorted(host().features), host().blas_bits, np.__version__
+    machine = host().system, host().machine, sorted(host().features), np.__version__
     return cache.key(frozen.build_id(), machine, options.for_the_compiler, fit, weights, source.text)
 
 
@@ -270,13 +285,3 @@ def _reference_step(ops: Sequence[Op], record: Reference, memory: Memory) -> Ste
     from pir.executor.reference.binding import step_for
 
     return step_for(record, ops[record.op], memory)
-
-
-def _linker() -> Linker:
-    if sys.platform == "linux" and is_x86():
-        from pir.executor.runtime.cpu.elf import Image
-
-        return Image
-    from pir.executor.compile.cpu.llvm.objects import Engine
-
-    return Engine

@@ -127,17 +127,9 @@ class Executable:
 
     def _stream(self, inputs: Mapping[str, Any], timeout: float | None) -> Generator[Any, None, list[Any]]:
         compiled, pool = self._compiled, self._pools.claim()
-        items = compiled.runner.stream(inputs, timeout, pool, compiled.options.check_leaks)
+        items = compiled.runner.stream(inputs, timeout, pool)
         try:
-            while True:
-                with compiled.reading_weights():
-                    try:
-                        ready = [next(items)]
-                    except StopIteration as end:
-                        results = end.value
-                        break
-                yield ready.pop()  # no name here keeps the item
-            return compiled.commit(results)
+            return compiled.commit((yield from compiled.checking_weights(items)))
         finally:
             items.close()
             self._pools.put_back(pool)
@@ -161,7 +153,7 @@ class Executable:
         pool = self._pools.claim()
         try:
             with compiled.reading_weights():
-                results = compiled.runner.run(inputs, timeout, pool, compiled.options.check_leaks)
+                results = compiled.runner.run(inputs, timeout, pool)
             return compiled.commit(results)
         finally:
             self._pools.put_back(pool)
@@ -175,7 +167,7 @@ class Executable:
         def attempt(compiled: Compiled, pool: Pool | None) -> list[Any] | None:
             left = None if deadline is None else max(0, deadline - time.monotonic())
             try:
-                return compiled.runner.run(inputs, left, pool, False) if pool else self._run(compiled, inputs, left)
+                return compiled.runner.run(inputs, left, pool) if pool else self._run(compiled, inputs, left)
             except MemoryLimitError:
                 return None
 
@@ -218,7 +210,7 @@ class Executable:
         inputs = {} if inputs is None else inputs
         if not isinstance(repeat, Integral) or repeat < 1:
             raise InputError(f"repeat must be a positive integer, not {repeat!r}")
-        if self.streams or self._turns:  # a profile drops the items, and assigns nothing
+        if self.streams or self._turns or self._compiled.artifact.written:  # a profile changes nothing
             check_names(inputs, self._compiled.ports)
             _check_timeout(timeout)
         else:
@@ -228,11 +220,11 @@ class Executable:
         return measure(serving(self, inputs), inputs, repeat, timeout)
 
     def memory_stats(self) -> MemoryStats:
-        pools = self._pools.all.copy()
+        pools = self._pools.all
         if (weights := self._weight_bytes) is None:
             weights = self._weight_bytes = weight_bytes([self._compiled, *self._variants.values()])
         reserved = sum(pool.reserved + pool.records for pool in pools)
-        return MemoryStats(sum(pool.live for pool in pools), self._pools.peak, reserved, *weights)
+        return MemoryStats(sum(pool.live for pool in pools), self._pools.last_peak.value, reserved, *weights)
 
     def try_shrink_memory(self) -> int:
         """Gives all memory that no run is using back to the system or the device, and returns the number of bytes."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,25 +18,27 @@ class Options:
     memory_limit: int | None = None
     inplace: bool = True
     check_leaks: bool = False
+    written: Sequence[Sequence[str]] = ()
+    """Pairs of names: an input that is written in place, and the output that is its new value."""
 
     # The rest serve tests and tools, and are not public.
     native_regions: bool = True
     """False keeps the passes of level 2, but interprets the instructions one by one."""
-    pool: Callable[[int | None], Pool] = Pool
-    """Makes a pool with a limit. `CheckedPool` also makes native code poison what it frees."""
+    pool: type[Pool] = Pool
+    """It is called with the limit. `CheckedPool` also makes native code poison what it frees."""
     observer: Observer | None = None
     timed: bool = False
     """Whether native code reads the clock around each kernel, for a profile."""
 
     def public(self) -> dict[str, Any]:
         """What a pickle or a compiled file keeps."""
-        names = "device", "threads", "opt_level", "memory_limit", "inplace", "check_leaks"
+        names = "device", "threads", "opt_level", "memory_limit", "inplace", "check_leaks", "written"
         return {name: getattr(self, name) for name in names}
 
     @property
     def for_the_compiler(self) -> tuple[Any, ...]:
         """The others concern only the run."""
-        return self.device, self.opt_level, self.memory_limit, bool(self.inplace)
+        return self.device, self.opt_level, self.memory_limit, bool(self.inplace), sorted(map(tuple, self.written))
 
     @property
     def is_cached(self) -> bool:

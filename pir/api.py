@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+from collections.abc import Mapping
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -59,10 +60,14 @@ def compile(
     *,
     inplace: bool = True,
     check_leaks: bool = False,
+    written: Mapping[str, str] | None = None,
 ) -> Executable:
-    """Compiles a program. `threads` defaults to the cores that the process may use."""
+    """Compiles a program. `threads` defaults to the cores that the process may use.
+
+    `written` names the inputs that a run writes in place, each with the output that is its new value.
+    """
     _check_program(program, "compile")
-    return build(program, _options(device, threads, opt_level, memory_limit, inplace, check_leaks))
+    return build(program, _options(device, threads, opt_level, memory_limit, inplace, check_leaks, written))
 
 
 def to_torch(program: Program, *, eval_program: Program | None = None, **options: Any) -> TorchModule:
@@ -74,7 +79,11 @@ def to_torch(program: Program, *, eval_program: Program | None = None, **options
     _check_program(program, "to_torch")
     if eval_program is not None:
         _check_program(eval_program, "eval_program")
-    known = {name: item.default for name, item in inspect.signature(compile).parameters.items() if name != "program"}
+    known = {
+        name: item.default
+        for name, item in inspect.signature(compile).parameters.items()
+        if name not in ("program", "written")
+    }
     for name in options.keys() - known.keys():
         raise InputError(f"there is no option {name!r}{suggestion(name, known) or f'; there are {list(known)}'}")
     checked = _options(**known | options)
@@ -98,7 +107,13 @@ def _check_program(program: object, function: str) -> None:
 
 
 def _options(
-    device: str, threads: int | None, opt_level: int, memory_limit: int | str | None, inplace: bool, check_leaks: bool
+    device: str,
+    threads: int | None,
+    opt_level: int,
+    memory_limit: int | str | None,
+    inplace: bool,
+    check_leaks: bool,
+    written: Mapping[str, str] | None = None,
 ) -> Options:
     if device not in DEVICES:
         raise InputError(f"unknown device {device!r}: there are 'cpu' and 'cuda'{suggestion(str(device), DEVICES)}")
@@ -106,7 +121,10 @@ def _options(
         raise InputError(f"opt_level must be 0, 1 or 2, not {opt_level!r}")
     threads = None if threads is None else _checked_threads(threads)
     limit = None if memory_limit is None else parse_bytes(memory_limit)
-    return Options(device, threads, int(opt_level), limit, bool(inplace), bool(check_leaks))
+    if written is not None and not isinstance(written, Mapping):
+        raise InputError(f"written must be a dict of inputs' and outputs' names, not a {type(written).__name__}")
+    pairs = tuple((written or {}).items())
+    return Options(device, threads, int(opt_level), limit, bool(inplace), bool(check_leaks), pairs)
 
 
 def _checked_threads(threads: object) -> int:

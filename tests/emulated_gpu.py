@@ -22,6 +22,7 @@ from pir.executor.cuda import device
 from pir.executor.cuda.calls import Launch
 from pir.executor.cuda.gpu import Gpu
 from pir.executor.runtime.memory import HOST
+from pir.weights.table import aligned_empty
 
 COMPILER = shutil.which("g++")
 MATH = "fabs rint floor ceil sqrt exp log log1p expm1 tanh erf sin cos tan asin acos atan sinh cosh asinh acosh atanh"
@@ -192,7 +193,7 @@ class EmulatedGpu(Gpu):
         self.waits = self.launches = self.gemms = self.captures = 0
 
     def allocate(self, size):
-        return StrictArray(HOST.allocate(size))
+        return StrictArray(aligned_empty([size], np.dtype(np.uint8)))
 
     def view(self, raw, shape, dtype):
         return StrictArray(HOST.view(raw.inner, shape, dtype))

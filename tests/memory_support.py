@@ -1,9 +1,14 @@
 """What the tests of memory share: tensors of one block each, and a check of the exact peak."""
 
+import ctypes
+
 import numpy as np
 from support import assert_matches, checked
 
 import pir
+from pir.executor.abi import Host
+from pir.executor.runtime.cpu.native import runtime
+from pir.executor.runtime.pool import CheckedPool, Pool
 
 LENGTH = 1 << 16
 BLOCK = 4 * LENGTH
@@ -38,6 +43,27 @@ def on_device(exe, inputs):
     device = exe._compiled.device
     arrays = {name: np.array(value) for name, value in inputs.items()}
     return {name: device.place(x, device.memory) if x.ndim else x for name, x in arrays.items()}
+
+
+def watched_pool(may_allocate, base=CheckedPool, **fields):
+    """A class of pools that ask `may_allocate(size)` before each allocation. `fields` replace those of the host."""
+    malloc = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("PyMem_RawMalloc", ctypes.pythonapi))
+    allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(lambda n: malloc(n) if may_allocate(n) else None)
+
+    class Watched(base):
+        def __init__(self, limit=None):
+            host = Host.from_buffer_copy(runtime().host)
+            for name, value in fields.items():
+                setattr(host, name, value)
+            super().__init__(limit, host)
+            host.allocate = ctypes.cast(allocate, ctypes.c_void_p)
+
+    return Watched
+
+
+def counting_pool(sizes):
+    """The same for pools that only note each size."""
+    return watched_pool(lambda size: sizes.append(size) or True, Pool)
 
 
 class Runs:

@@ -32,6 +32,11 @@ class Backend:
         options = self.options
         return options.device == "cpu" and options.opt_level == 2 and options.native_regions and options.inplace
 
+    def may_be_whole(self) -> bool:
+        """Whether a program whose instructions are all native is to get a `main`, which needs no interpreter."""
+        options = self.options
+        return options.device == "cpu" and options.opt_level == 2 and options.native_regions and not options.observer
+
     def group(self, module: Module, plan: Plan) -> None:
         """Replaces stretches of instructions by the ones that run them. The CPU compiles each plain `NativeInstruction`."""
         if self.options.opt_level == 2 and self.options.native_regions:

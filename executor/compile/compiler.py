@@ -14,10 +14,11 @@ from pir.dialects.internal import PauseOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.program import Module, port_of
 from pir.dialects.state import assigns_to_outputs
-from pir.dialects.types import ArrayType, type_of
+from pir.dialects.types import type_of
 from pir.executor.artifact import Artifact, Body, Bound, Branch, Call, Fit, Fitted, Loop, Move, Pause, Record, Send
 from pir.executor.compile.backend import Backend
 from pir.executor.compile.cpu import fallbacks, generate
+from pir.executor.compile.cpu.region.shared import Shared
 from pir.executor.compile.cpu.region.timing import TimerTable
 from pir.executor.compile.fit import Fitter
 from pir.executor.compile.instructions import (
@@ -35,6 +36,7 @@ from pir.executor.compile.literals import Literals
 from pir.executor.compile.lower import lower
 from pir.executor.compile.overwrites import take_overwrites
 from pir.executor.compile.slots import Slots
+from pir.executor.compile.written import written_ports
 from pir.passes.autodiff import has_gradients
 from pir.passes.pipeline import optimise
 from pir.weights.table import Weight, WeightTable
@@ -68,6 +70,7 @@ class Lowered:
         self.streams = first_send(module.body) is not None
         has_fits = has_gradients(module) and not self.streams
         inputs, outputs = module.program().inputs, module.program().outputs
+        self.written = written_ports(options.written, inputs, outputs, self.streams)
         assigned = {weight.key: port_of(weight.key, weight.type) for weight in assigns_to_outputs(op)}
         trainable = {item.key for item in walk(module.body) if isinstance(item, WeightOp) and item.trainable}
         flipped = {name for name, entry in weights.entries.items() if entry.transposed}
@@ -89,14 +92,18 @@ class Lowered:
 
     def generated(self) -> generate.Generated | None:
         """The LLVM IR of the instructions that the CPU runs natively, if there are any."""
-        poison = self.backend.options.pool(None).poisons
-        return generate.generate(self.module, self.plan, self.literals, self.slots, poison, self.timers)
+        options = self.backend.options
+        # A run that does not fit its limit is made again, on the same inputs.
+        lent = [] if self.fitter or not options.inplace else [self.plan.inputs[number] for number in self.written]
+        shared = Shared(self.module, self.literals, self.slots, options.pool.poisons, lent)
+        return generate.generate(shared, self.module, self.plan, self.timers, self.backend.may_be_whole())
 
 
-def finish(lowered: Lowered) -> Compilation:
+def finish(lowered: Lowered, for_linker: bool = False) -> Compilation:
+    """With `for_linker`, the object files are in the format of the target's system, and not for pir's own loader."""
     module, plan, slots, generated = lowered.module, lowered.plan, lowered.slots, lowered.generated()
-    code = generated.machine_code() if generated else None
-    writer = _Writer(lowered.backend, slots, generated.functions if generated else {})
+    code = generated.machine_code(for_linker) if generated else None
+    writer = _Writer(lowered.backend, slots, generated)
     inputs, outputs = (
         [(port, slots[value], slots.origin(value)) for port, value in zip(ports, values, strict=True)]
         for ports, values in zip(lowered.ports, (plan.inputs, plan.outputs), strict=True)
@@ -107,6 +114,8 @@ def finish(lowered: Lowered) -> Compilation:
     artifact = Artifact(
         inputs=inputs,
         outputs=outputs,
+        origins=slots.origins,
+        written=lowered.written,
         assigned=lowered.assigned,
         overwritten=[*lowered.overwritten],
         body=body,
@@ -127,8 +136,8 @@ def finish(lowered: Lowered) -> Compilation:
 class _Writer:
     """Writes instructions as records."""
 
-    def __init__(self, backend: Backend, slots: Slots, functions: dict[NativeInstruction, str]) -> None:
-        self.backend, self.slots, self.functions = backend, slots, functions
+    def __init__(self, backend: Backend, slots: Slots, generated: generate.Generated | None) -> None:
+        self.backend, self.slots, self.generated = backend, slots, generated
         self.ops: list[Op] = []
         self.instructions: dict[Record, Instruction] = {}
 
@@ -152,10 +161,11 @@ class _Writer:
             enter, body = Move(*slots.fields(instruction.enter)), self.block(instruction.body)
             return Loop(*slots.fields(instruction), enter, body, self.backend.shortcut(instruction, slots))
         if isinstance(instruction, NativeInstruction):
-            types = map(type_of, instruction.outputs)
-            results = tuple((t.dtype, None if isinstance(t, ArrayType) else len(t.shape)) for t in types)
+            assert self.generated
+            name, in_frame = self.generated.regions[instruction].name, self.generated.shared.in_frame
+            arguments, results = tuple(map(in_frame, instruction.inputs)), tuple(map(in_frame, instruction.outputs))
             sends = any(isinstance(item, SendInstruction) for item in instruction.code.walk())
-            return Call(*slots.fields(instruction), self.functions[instruction], results, sends)
+            return Call(*slots.fields(instruction), name, arguments, results, sends)
         assert isinstance(instruction, OpInstruction)
         if isinstance(instruction.op, PauseOp):
             ports = tuple(port_of("gradient", type_of(value)) for value in instruction.outputs)

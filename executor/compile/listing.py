@@ -13,10 +13,10 @@ from pir.weights.table import WeightTable
 
 
 def native_listing(program: Program, opt_level: int, assembly: bool) -> str:
-    """One module of LLVM IR, or its assembly, with the regions and their kernels. Shared routines are only declared."""
+    """One module of LLVM IR, or its assembly, with the regions and their kernels. The runtime is only declared."""
     module = Module.of(program)
     lowered = Lowered(module.op, WeightTable.of(module.weights), Backend(Options(opt_level=opt_level)), Fit(None, None))
     if (generated := lowered.generated()) is None:
         return f"{'#' if assembly else ';'} At -O{opt_level}, no instruction of this program is native code.\n"
-    text = Unit.joined([*(code.unit for code in generated.regions.values()), *generated.shared.kernels.values()]).text()
-    return objects.translate((text, objects.features(), True), assembly=True).decode() if assembly else text
+    text = Unit.joined([unit for unit, _ in generated.units()]).text()
+    return objects.translate(objects.job_for(text, True), assembly=True).decode() if assembly else text

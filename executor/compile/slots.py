@@ -29,7 +29,8 @@ class Slots(dict[SSAValue, int]):
     """Numbers values as they are first asked for."""
 
     def __init__(self) -> None:
-        self.origins: dict[SSAValue, Origin] = {}
+        self.origins: list[Origin | None] = [None]
+        self.origin_numbers: dict[SSAValue, int] = {}
 
     def __missing__(self, value: SSAValue) -> int:
         slot = self[value] = len(self)
@@ -38,11 +39,11 @@ class Slots(dict[SSAValue, int]):
     def of(self, values: Iterable[SSAValue]) -> SlotNumbers:
         return tuple(self[value] for value in values)
 
-    def origin(self, value: SSAValue) -> Origin:
-        if value not in self.origins:
-            op = maker(value)
-            self.origins[value] = Origin(value.name_hint or "", str(type_of(value)), label(op) if op else None)
-        return self.origins[value]
+    def origin(self, value: SSAValue) -> int:
+        if value not in self.origin_numbers:
+            op, self.origin_numbers[value] = maker(value), len(self.origins)
+            self.origins.append(Origin(value.name_hint or "", str(type_of(value)), label(op) if op else None))
+        return self.origin_numbers[value]
 
     def fields(self, instruction: Instruction) -> tuple[Label, SlotNumbers, SlotNumbers, SlotNumbers]:
         """What every record starts with."""

@@ -118,7 +118,7 @@ class LoopStep:
         """
         blocks: dict[Any, Buffer] = {}
         try:
-            blocks[None] = frame.pool.take(Form((source.state_bytes,), DTYPES["ui8"], self.gpu), None)
+            blocks[None] = frame.pool.take(Form((source.state_bytes,), DTYPES["ui8"], self.gpu), 0)
             for value, array in arrays.items():
                 is_carried, slot = value in self.loop.carried, self.slots[value]
                 if value in self.numbers or (value in self.program.on_device and not is_carried):

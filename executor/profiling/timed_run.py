@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import itertools
 import time
@@ -13,6 +14,7 @@ import numpy as np
 
 from pir.dialects.base import TensorOp
 from pir.dialects.sizes import Sizes, Spec
+from pir.executor.abi import FOREVER, WORD, Timer, Timers
 from pir.executor.artifact import Branch, Call, Loop, Move, Record, Reference
 from pir.executor.compile.cpu.fallbacks import fallbacks
 from pir.executor.compile.instructions import Instruction, OpInstruction, WhileInstruction
@@ -21,7 +23,6 @@ from pir.executor.compile.work import Work, is_counted, work
 from pir.executor.compiled import Compiled, build
 from pir.executor.profiling.profile import CONTROL, NotNative, OpTime, Profile
 from pir.executor.runtime.frame import Frame, Step
-from pir.executor.runtime.layout import Context, Timer, Timers
 from pir.executor.runtime.memory import HOST
 from pir.executor.runtime.pool import Pool
 
@@ -80,12 +81,14 @@ def _row(key: Key, totals: _Totals, suffix: str = "") -> OpTime:
 
 
 class _Timed:
-    """Times the interpreter's steps as `cpu/timing.py` times native code: each reading charges one timer."""
+    """Times the interpreter's steps as `region/timing.py` times native code: each reading charges one timer."""
 
     def __init__(self, real: Compiled) -> None:
         on_cpu = real.options.device == "cpu"  # a GPU's recorded stretch would be one step
         regions = real.options.native_regions and on_cpu
-        options = dataclasses.replace(real.options, timed=True, observer=self._observe, native_regions=regions)
+        options = dataclasses.replace(
+            real.options, timed=True, observer=self._observe, native_regions=regions, written=()
+        )
         self.compiled, self.on_cpu = build(real.source, options, real.fit), on_cpu
         self.instructions = self.compiled.compilation.instructions
         self.totals: defaultdict[Key, _Totals] = defaultdict(_Totals)
@@ -96,19 +99,22 @@ class _Timed:
         table = self.compiled.compilation.timers
         assert table
         words = np.zeros(table.words, np.int64)
-        words[Timers.LEAST], pool.stash.words[Context.TIMERS] = 1 << 62, HOST.address(words)
+        timers, pool.context.timers = Timers.from_buffer(words.data), HOST.address(words)
+        timers.least_between_readings = FOREVER
         self.totals, self.around, self.last = defaultdict(_Totals), EDGES, time.perf_counter()
-        self.compiled.runner.run(inputs, timeout, pool, check_leaks=False)
+        self.compiled.runner.run(inputs, timeout, pool)
         self._lap(EDGES).calls = 1
-        least = int(words[Timers.LEAST])
         for key, (offset, ranks) in table.places.items():
-            timer, sizes = words[offset:][: Timer.SIZES].tolist(), iter(words[offset + Timer.SIZES :])
-            if timer[Timer.READINGS]:
+            timer, sizes = (
+                Timer.from_buffer(words.data, offset * WORD),
+                iter(words[offset + ctypes.sizeof(Timer) // WORD :]),
+            )
+            if timer.readings:
                 calls, row = self.totals[CALLS], self.totals[key]
-                calls.seconds = max(calls.seconds - timer[Timer.NANOSECONDS] / 1e9, 0)
-                row.seconds += max(timer[Timer.NANOSECONDS] - least * timer[Timer.READINGS], 0) / 1e9
-                row.calls = 1 if key is None else timer[Timer.CALLS]
-                row.operations, row.nbytes = timer[Timer.OPERATIONS], timer[Timer.BYTES]
+                calls.seconds = max(calls.seconds - timer.nanoseconds / 1e9, 0)
+                row.seconds += max(timer.nanoseconds - timers.least_between_readings * timer.readings, 0) / 1e9
+                row.calls = 1 if key is None else timer.calls
+                row.operations, row.nbytes = timer.operations, timer.nbytes
                 row.shapes = tuple(tuple(map(int, itertools.islice(sizes, rank))) for rank in ranks)
         return self.totals
 

@@ -60,7 +60,7 @@ class _Forms:
 
 def may_overwrite(array: Array, owner: Any, form: Form) -> bool:
     """Whether a dying operand can be the result: nothing else holds its buffer, and its layout is the result's."""
-    fits = owner.count == 1 and not owner.lent and array.shape == form.shape and may_take_over(owner.size, form.nbytes)
+    fits = owner.count == 1 and array.shape == form.shape and may_take_over(owner.size, form.nbytes)
     return bool(fits and array.flags.c_contiguous and form.nbytes > 0)
 
 
@@ -123,7 +123,7 @@ def ufunc_step(record: Reference, op: ElementwiseOp, memory: Memory) -> Step:
                 last = x.shape, y.shape, form
         for source in reuses:
             out, buffer = arrays[source], owners[source]
-            whole = buffer.count == 1 and out is buffer.array and buffer.form is form and not buffer.lent
+            whole = buffer.count == 1 and out is buffer.array and buffer.form is form
             if whole or may_overwrite(out, buffer, form):
                 buffer.count, buffer.origin = 2, origin
                 break
@@ -203,8 +203,7 @@ def growing_step(record: Reference, op: ConcatOp, memory: Memory) -> Step:
         (form,) = forms_for(k, parts)
         first, buffer, length = parts[0], frame.owners[inputs[0]], form.shape[axis]
         row = max(1, math.prod(form.shape[:axis] + form.shape[axis + 1 :]) * form.dtype.itemsize)
-        frame.pool.stash.settle(buffer)  # a kernel may have been handed a view of it
-        roomy = buffer.count == 1 and not buffer.lent and may_grow_into(buffer.size, length * row)
+        roomy = buffer.count == 1 and may_grow_into(buffer.size, length * row)
         if roomy and _same_layout(memory, first, start(buffer, form, row, first.shape[axis])):
             buffer.count, buffer.origin = 2, origin
             join_into(k, out := start(buffer, form, row, length), parts[1:], axis, first.shape[axis])

@@ -3,7 +3,7 @@
 An array is one pool block, a table, and is known by its header. An entry of the table is a scalar itself; or the header
 of a block, which the array holds a reference to, and the address and the sizes of a row-major tensor there.
 
-An element first shares the block that it came in. Blocks cost Python objects, so from time to time the small elements
+An element first shares the block that it came in. Each block has a cost of its own, so from time to time the small elements
 that are *loose* move onto shared pages. A long array then costs little more than its bytes.
 """
 
@@ -13,10 +13,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from pir.base.ownership import ALIGNMENT, Int, in_steps, is_loose
-from pir.executor.runtime.layout import WORD, Header
+from pir.executor.abi import HEADER_BYTES, WORD, Header
 
 Pointer = Any
-"""`p[i]` is a word, `p.pointer(i)` a word that is a pointer, and `p.at(i)` the address of one."""
+"""`p[i]` is a word, `p.pointer(i)` a word that is a pointer, `p.at(i)` the address of one, and `p.record` its fields."""
 
 LENGTH, WIDTH, GAP, CHANGES, LOW, HIGH, ENTRIES = range(7)
 """The table's words. Each entry has `WIDTH`, and before the first are `GAP` words that removals at the front have left.
@@ -47,8 +47,10 @@ class Machine(Protocol):
 
     def move(self, target: Pointer, source: Pointer, nbytes: Int) -> None: ...
 
-    def call(self, rule: Callable[..., Pointer], array: Pointer, number: Int) -> Pointer:
-        """Applies one of `ROUTINES`, which generated code has only once."""
+    def owned(self, array: Pointer, extra: Int) -> Pointer:
+        """This and the next are the rules of the same names, which the runtime has as functions."""
+
+    def tidy(self, array: Pointer, itemsize: Int) -> Pointer: ...
 
 
 def _when(m: Machine, condition: Int, action: Callable[[], object]) -> None:
@@ -60,7 +62,7 @@ def entry_width(rank: int) -> int:
 
 
 def table_of(array: Pointer) -> Pointer:
-    return array.pointer(Header.DATA)
+    return array.at(HEADER_BYTES, 1)
 
 
 def entry_of(array: Pointer, index: Int, width: Int) -> Pointer:
@@ -69,7 +71,7 @@ def entry_of(array: Pointer, index: Int, width: Int) -> Pointer:
 
 
 def retain(header: Pointer) -> None:
-    header[Header.COUNT] = header[Header.COUNT] + 1
+    header.record(Header).count += 1
 
 
 def _each_block(m: Machine, array: Pointer, action: Callable[[Pointer], object]) -> None:
@@ -90,14 +92,14 @@ def _mark_tidy(table: Pointer) -> None:
 
 
 def release(m: Machine, array: Pointer) -> None:
-    _when(m, array[Header.COUNT] == 1, lambda: _each_block(m, array, m.release))
+    _when(m, array.record(Header).count == 1, lambda: _each_block(m, array, m.release))
     m.release(array)
 
 
 def owned(m: Machine, array: Pointer, extra: Int) -> Pointer:
     """Trades a reference to an array for the only reference to an equal one, with room for `extra` more words."""
     table = table_of(array)
-    used, gap, holders = table[LENGTH] * table[WIDTH], table[GAP], array[Header.COUNT]
+    used, gap, holders = table[LENGTH] * table[WIDTH], table[GAP], array.record(Header).count
     needed = (ENTRIES + used + extra) * WORD
 
     def copy() -> Pointer:
@@ -111,13 +113,13 @@ def owned(m: Machine, array: Pointer, extra: Int) -> Pointer:
         m.release(array)
         return twin
 
-    return m.branch((holders == 1) & (needed + gap * WORD <= array[Header.SIZE]), lambda: array, copy)
+    return m.branch((holders == 1) & (needed + gap * WORD <= array.record(Header).size), lambda: array, copy)
 
 
 def put(m: Machine, array: Pointer, index: Int, inserts: Int, words: Sequence[Any], itemsize: int) -> Pointer:
     """Puts an entry before the one at `index`, or in its place. Takes over a reference to the array and to the element."""
     width = len(words)
-    array = m.call(owned, array, m.branch(inserts, lambda: width, lambda: 0))
+    array = m.owned(array, m.branch(inserts, lambda: width, lambda: 0))
     table, entry = table_of(array), entry_of(array, index, width)
     later = table[LENGTH] - index
 
@@ -133,12 +135,12 @@ def put(m: Machine, array: Pointer, index: Int, inserts: Int, words: Sequence[An
     _note(m, table, index, m.branch(later > 0, lambda: BATCH, lambda: 0))
     # Changes that lie far apart take longer to look through, so more of them are collected first.
     due = table[CHANGES] >= m.max(BATCH, (table[HIGH] - table[LOW]) // 64)
-    return m.branch(due, lambda: m.call(tidy, array, itemsize), lambda: array)
+    return m.branch(due, lambda: m.tidy(array, itemsize), lambda: array)
 
 
 def remove(m: Machine, array: Pointer, index: Int, width: int, read: Callable[[Pointer], Any]) -> tuple[Pointer, Any]:
     """Takes over a reference to the array. `read` gets the entry, and with it the array's reference to the element."""
-    array = m.call(owned, array, 0)
+    array = m.owned(array, 0)
     table, entry = table_of(array), entry_of(array, index, width)
     element, later = read(entry), table[LENGTH] - 1 - index
 
@@ -171,7 +173,12 @@ def tidy(m: Machine, array: Pointer, itemsize: Int) -> Pointer:
         entry = entry_of(array, index, width)
         nbytes = m.loop(SIZES, width, lambda word, total: total * m.max(entry[word], -entry[word]), itemsize)
         block = entry.pointer(BLOCK)
-        return entry, nbytes, (nbytes + WORD - 1) & -WORD, is_loose(block[Header.SIZE], block[Header.COUNT], nbytes)
+        return (
+            entry,
+            nbytes,
+            (nbytes + WORD - 1) & -WORD,
+            is_loose(block.record(Header).size, block.record(Header).count, nbytes),
+        )
 
     def measure(state: tuple[Int, Int, Int]) -> tuple[Int, Int, Int]:
         index, total, count = state
@@ -185,7 +192,7 @@ def tidy(m: Machine, array: Pointer, itemsize: Int) -> Pointer:
             entry, nbytes, room, loose = weigh(index)
 
             def copy() -> Int:
-                target = page.pointer(Header.DATA).at(used, 1)
+                target = page.at(HEADER_BYTES + used, 1)
                 m.move(target, entry.pointer(ADDRESS), nbytes)
                 m.release(entry.pointer(BLOCK))
                 retain(page)
@@ -206,6 +213,3 @@ def tidy(m: Machine, array: Pointer, itemsize: Int) -> Pointer:
     m.repeat(m.max(table[LOW], 0), lambda start: start < end, one_page)
     _mark_tidy(table)
     return array
-
-
-ROUTINES = (owned, tidy)

@@ -13,21 +13,18 @@ from typing import Any
 import numpy as np
 
 from pir.base.kernel import Array, DType
-from pir.executor.artifact import Origin
 from pir.executor.runtime import array_rules as rules
-from pir.executor.runtime.layout import WORD, WORDS, view_at
-from pir.executor.runtime.memory import HOST, Form, Memory, shared_form
+from pir.executor.runtime.addresses import Address, view_at
+from pir.executor.runtime.memory import HOST, Memory, shared_form
 from pir.executor.runtime.pool import Pool
-from pir.executor.runtime.values import Owner
+from pir.executor.runtime.values import HostBuffer, Owner
 
 Handle = tuple[Array, Owner]
-_BYTE = np.dtype(np.uint8)
 
 
 class TensorArray(Owner):
-    __slots__ = ("dtype", "origin", "pool")
     dtype: DType
-    origin: Origin | None
+    origin: int
     """The value for which it takes blocks."""
     pool: Pool
 
@@ -59,7 +56,7 @@ class TensorArray(Owner):
         raise NotImplementedError
 
 
-def new_array(pool: Pool, dtype: DType, memory: Memory, origin: Origin | None) -> TensorArray:
+def new_array(pool: Pool, dtype: DType, memory: Memory, origin: int) -> TensorArray:
     if memory is not HOST:
         return DeviceArray(pool, dtype, [])
     return HostArray(pool, dtype, 0, origin)
@@ -68,10 +65,8 @@ def new_array(pool: Pool, dtype: DType, memory: Memory, origin: Origin | None) -
 class DeviceArray(TensorArray):
     """A list on the host of tensors on a device."""
 
-    __slots__ = ("items",)
-
     def __init__(self, pool: Pool, dtype: DType, items: list[Handle]) -> None:
-        self.pool, self.dtype, self.items, self.count, self.lent = pool, dtype, items, 1, False
+        self.pool, self.dtype, self.items, self.count = pool, dtype, items, 1
         pool.count_entries(len(items))
 
     def __len__(self) -> int:
@@ -110,31 +105,13 @@ class DeviceArray(TensorArray):
             self.pop(-1)[1].release(pool)
 
 
-class Address(int):
-    """A pointer, for the rules."""
-
-    __slots__ = ()
-
-    def __getitem__(self, word: int) -> int:
-        return WORDS[(self >> 3) + word - 1]
-
-    def __setitem__(self, word: int, value: int) -> None:
-        WORDS[(self >> 3) + word - 1] = value
-
-    def pointer(self, word: int) -> Address:
-        return Address(WORDS[(self >> 3) + word - 1])
-
-    def at(self, index: int, itemsize: int = WORD) -> Address:
-        return Address(self + index * itemsize)
-
-
 class _Direct:
     """Carries the rules out at once."""
 
     __slots__ = ("origin", "pool")
     min, max = staticmethod(builtins.min), staticmethod(builtins.max)
 
-    def __init__(self, pool: Pool, origin: Origin | None) -> None:
+    def __init__(self, pool: Pool, origin: int) -> None:
         self.pool, self.origin = pool, origin
 
     def branch(self, condition: int, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
@@ -153,27 +130,33 @@ class _Direct:
             state = body(state)
         return state
 
+    def _checked(self, header: int) -> Address:
+        if not header:
+            raise self.pool.shortage()
+        return Address(header)
+
     def take(self, nbytes: int) -> Address:
-        return Address(self.pool.stash.hand_over(self.pool.take(Form((nbytes,), _BYTE, HOST), self.origin)))
+        return self._checked(self.pool.runtime.take(self.pool.address, nbytes, self.origin))
 
     def release(self, header: Address) -> None:
-        self.pool.stash.release(header)
+        self.pool.runtime.release(self.pool.address, header)
 
     def move(self, target: Address, source: Address, nbytes: int) -> None:
         ctypes.memmove(target, source, nbytes)
 
-    def call(self, rule: Callable[..., Any], array: Address, number: int) -> Any:
-        return rule(self, array, number)
+    def owned(self, array: Address, extra: int) -> Address:
+        return self._checked(self.pool.runtime.array_owned(self.pool.address, self.origin, array, extra))
+
+    def tidy(self, array: Address, itemsize: int) -> Address:
+        return self._checked(self.pool.runtime.array_tidy(self.pool.address, self.origin, array, itemsize))
 
 
 class HostArray(TensorArray):
     """Holds one reference to a table of `array_rules`, which native code can work on as it is."""
 
-    __slots__ = ("header",)
-
-    def __init__(self, pool: Pool, dtype: DType, header: int, origin: Origin | None = None) -> None:
+    def __init__(self, pool: Pool, dtype: DType, header: int, origin: int = 0) -> None:
         """With a `header` of 0, it is a new and empty array."""
-        self.pool, self.dtype, self.origin, self.count, self.lent = pool, dtype, origin, 1, False
+        self.pool, self.dtype, self.origin, self.count = pool, dtype, origin, 1
         self.header = Address(header) if header else rules.create(self._machine)
 
     def __len__(self) -> int:
@@ -191,14 +174,14 @@ class HostArray(TensorArray):
         if width == 1:
             return view_at(entry, (), self.dtype)
         shape = [size for word in range(rules.SIZES, width) if (size := entry[word]) >= 0]
-        return np.empty(shape, self.dtype) if 0 in shape else view_at(entry[rules.ADDRESS], shape, self.dtype)
+        return view_at(entry[rules.ADDRESS], shape, self.dtype)
 
     def _handle(self, entry: Address) -> Handle:
         """Takes over a reference to the entry's block."""
         tensor = self._tensor(entry, width := self._width)
         if width == 1:
             return self._copied(tensor)
-        return self.pool.stash.adopt(entry[rules.BLOCK], entry[rules.ADDRESS], tensor.shape, self.dtype, None)
+        return tensor, self.pool.owner_at(entry[rules.BLOCK])
 
     def _copied(self, tensor: Array) -> Handle:
         buffer = self.pool.take(shared_form(tensor.shape, self.dtype, HOST), self.origin)
@@ -227,10 +210,10 @@ class HostArray(TensorArray):
             words = [int.from_bytes(tensor.tobytes(), "little", signed=True)]
         else:
             if tensor.flags.c_contiguous:
-                owner.count += 1
+                rules.retain(Address(self.pool.header_of(owner)))
             else:
                 tensor, owner = self._copied(tensor)
-            words = [self.pool.stash.hand_over(owner), HOST.address(tensor), *tensor.shape]
+            words = [self.pool.header_of(owner), HOST.address(tensor), *tensor.shape]
             words += [-1] * (width - len(words))
         self.header = rules.put(self._machine, self.header, index, inserts, words, self.dtype.itemsize)
 
@@ -239,7 +222,7 @@ class HostArray(TensorArray):
         for index in range(len(self)):
             wider._put(index, True, item := self[index], width)
             item[1].release(self.pool)
-        rules.release(self._machine, self.header)
+        self.pool.runtime.array_release(self.pool.address, self.header)
         self.header = wider.header
 
     def pop(self, index: int) -> Handle:
@@ -255,10 +238,10 @@ class HostArray(TensorArray):
         return (self._tensor(rules.entry_of(self.header, index, width), width) for index in range(len(self)))
 
     def owners(self, indices: range) -> list[Owner]:
-        lent, width = self.pool.stash.lent, self._width
+        width = self._width
         headers = [rules.entry_of(self.header, index, width)[rules.BLOCK] for index in indices if width > 1]
-        return [lent[header] for header in (self.header, *headers) if header in lent]
+        return [HostBuffer.from_address(header) for header in (self.header, *headers) if header != self.pool.borrowed]
 
     def free(self, pool: Pool) -> None:
         assert self.count == 0, "a tensor array was released twice"
-        rules.release(self._machine, self.header)
+        self.pool.runtime.array_release(self.pool.address, self.header)

@@ -1,4 +1,8 @@
-"""Where the caller's arrays enter a run, and where the outputs leave it."""
+"""Where the caller's arrays enter the interpreter, and where its outputs leave it, on either device.
+
+A program that is native from end to end has `compile/cpu/support/boundary.py` for that. It comes here only with inputs
+that need converting, or an explanation.
+"""
 
 from __future__ import annotations
 
@@ -9,16 +13,16 @@ import numpy as np
 
 from pir.base.dtypes import is_bfloat16, kind_of
 from pir.base.kernel import Array
+from pir.base.ownership import MANY_OUTPUTS, SMALL_OUTPUT, about_fills
 from pir.base.ports import Port, show_shape
 from pir.errors import InputError, MemoryLimitError, suggestion
-from pir.executor.artifact import Origin
 from pir.executor.runtime.arrays import TensorArray, new_array
 from pir.executor.runtime.device import Device
 from pir.executor.runtime.foreign import refuse_mask
 from pir.executor.runtime.frame import Frame
 from pir.executor.runtime.memory import HOST, Form, Memory
 from pir.executor.runtime.pool import Pool
-from pir.executor.runtime.values import BORROWED, Buffer, Owner
+from pir.executor.runtime.values import BORROWED, Buffer, HostBuffer, Owner
 
 Named = dict[str, tuple[int, str]]
 """The size of each named dimension in this run, and the input that gave it."""
@@ -53,6 +57,23 @@ def as_array(value: Any, port: Port, device: Device, what: str = "input") -> Arr
             return array.view(port.dtype)
         raise InputError(f"{what} {port.name!r} has dtype {array.dtype}, but the program takes {port.dtype}")
     return array
+
+
+def check_writable(value: Any, port: Port) -> None:
+    """For an input that is written in place, and so can be neither converted nor copied."""
+    if not isinstance(value, np.ndarray) and not hasattr(value, "__cuda_array_interface__"):
+        found = f"a {type(value).__name__}"
+    elif value.dtype != port.dtype:
+        found = f"one of {value.dtype}"
+    elif isinstance(value, np.ndarray) and not value.flags.writeable:
+        found = "a read-only one"
+    else:
+        return
+    raise InputError(f"input {port.name!r} is written in place, so it must be an array of {port.dtype}, not {found}")
+
+
+def changed_shape(name: str, shape: Sequence[int]) -> InputError:
+    return InputError(f"input {name!r} is written in place, but its new value has another shape, {show_shape(shape)}")
 
 
 def _from_python(value: Any, port: Port) -> np.ndarray:
@@ -90,7 +111,7 @@ def check_shape(shape: tuple[int, ...], port: Port, named: Named, what: str = "i
 
 
 def admit(
-    value: Any, port: Port, origin: Origin, memory: Memory, named: Named, device: Device, frame: Frame
+    value: Any, port: Port, origin: int, memory: Memory, named: Named, device: Device, frame: Frame
 ) -> tuple[Any, Owner]:
     """Checks an input, and gives its handle. It is borrowed where its layout allows, and else copied into the pool."""
 
@@ -139,39 +160,36 @@ def _sequence(value: Any, port: Port) -> Sequence[Any]:
     return value
 
 
-def _copied(array: Array, form: Form, origin: Origin, device: Device, pool: Pool) -> Buffer:
+def _copied(array: Array, form: Form, origin: int, device: Device, pool: Pool) -> Buffer:
     buffer = pool.take(form, origin)
     device.transfer(buffer.array, array)
     return buffer
 
 
-SMALL_OUTPUT = 4096
-"""Copying this many bytes out costs less than allocating the block again in the next run."""
-MANY_OUTPUTS = 4
 ARRAY_OBJECT_BYTES = 160
 """About what NumPy spends on a small array, beside its elements."""
 
 
-def hand_over(frame: Frame, outputs: Sequence[tuple[int, Origin, Memory]], device: Device) -> list[Any]:
+def hand_over(frame: Frame, outputs: Sequence[tuple[int, int, Memory]], device: Device) -> list[Any]:
     """Empties the output slots into arrays that are the caller's for good.
 
     A block that an output alone owns, and about fills, leaves the pool with it. Anything else is copied.
     """
-    pool, leaving = frame.pool, []
+    pool, results = frame.pool, list[Any]()
+    leaving: list[tuple[list[Any], int, Buffer]] = []
 
-    def own(array: Array, owner: Owner, value: Origin, memory: Memory) -> Array:
-        """Takes over one reference to `owner`."""
-        pool.stash.settle(owner)
-        alone = owner.count == 1 and not owner.lent and memory is device.memory
-        buffer = owner if alone and isinstance(owner, Buffer) else None
-        if buffer is None or not array.flags.c_contiguous or not _about_fills(array, buffer):
-            buffer = _copied(array, Form(array.shape, array.dtype, device.memory), value, device, pool)
+    def own(into: list[Any], index: int, handle: tuple[Array, Owner], origin: int, memory: Memory) -> None:
+        """Takes over the handle's reference."""
+        array, owner = handle
+        if not (owner.count == 1 and memory is device.memory and _fills(array, owner)):
+            copy = _copied(array, Form(array.shape, array.dtype, device.memory), origin, device, pool)
             owner.release(pool)
-            array = buffer.array
-        leaving.append(buffer)
-        return array.copy() if _is_small(array, buffer) or not _is_writable(array) else array
+            array, owner = copy.array, copy
+        assert isinstance(owner, Buffer)
+        into[index] = array
+        leaving.append((into, index, owner))
 
-    def own_all(items: TensorArray, value: Origin, memory: Memory) -> list[Array]:
+    def own_all(items: TensorArray, origin: int, memory: Memory) -> list[Array]:
         """Takes over one reference to `items`. Small elements are copied out, and need no block."""
         tensors: list[Array] = [None] * len(items)
         for index, array in enumerate(items.tensors() if device.memory is HOST else ()):
@@ -180,27 +198,27 @@ def hand_over(frame: Frame, outputs: Sequence[tuple[int, Origin, Memory]], devic
                 tensors[index] = array.copy()
         large = {index: items[index] for index, array in enumerate(tensors) if array is None}
         items.release(pool)
-        for index, (array, owner) in large.items():
-            tensors[index] = own(array, owner, value, memory)
+        for index, handle in large.items():
+            own(tensors, index, handle, origin, memory)
         return tensors
 
-    results = []
-    for slot, value, memory in outputs:
+    for index, (slot, origin, memory) in enumerate(outputs):
         array, owner = frame.arrays[slot], frame.owners[slot]
         frame.arrays[slot] = frame.owners[slot] = None
-        if isinstance(array, TensorArray):
-            results.append(own_all(array, value, memory))
-        else:
-            results.append(own(array, owner, value, memory))
+        results.append(own_all(array, origin, memory) if isinstance(array, TensorArray) else None)
+        if not isinstance(array, TensorArray):
+            own(results, index, (array, owner), origin, memory)
     if pool.scratch:
         pool.drop_scratch()
-    for buffer in leaving:  # only now, so that all outputs count toward the peak and the limit
-        if _is_small(buffer.raw, buffer):
+    reserved = pool.context.reserved
+    for into, index, buffer in leaving:  # only now, so that all outputs count toward the peak and the limit
+        if _is_small(buffer):
+            into[index] = into[index].copy()
             buffer.release(pool)
         else:
-            pool.detach(buffer)
+            into[index] = pool.detach(buffer, into[index])
     if len(leaving) >= MANY_OUTPUTS:
-        pool.expect_to_lose(leaving)
+        pool.runtime.expect_to_lose(pool.address, reserved - pool.context.reserved)
     return results
 
 
@@ -221,18 +239,12 @@ def copied_out(parts: Sequence[Array | TensorArray], device: Device, pool: Pool)
 
 def can_leave(array: Array, owner: Owner) -> bool:
     """Whether `hand_over` would let this very block go, if nothing else held it."""
-    if not isinstance(owner, Buffer) or owner.lent or _is_small(array, owner):
-        return False
-    return bool(array.flags.c_contiguous) and _about_fills(array, owner) and _is_writable(array)
+    return _fills(array, owner) and isinstance(owner, Buffer) and not _is_small(owner)
 
 
-def _about_fills(array: Array, buffer: Buffer) -> bool:
-    return buffer.size <= array.nbytes + array.nbytes // 3 + SMALL_OUTPUT
+def _fills(array: Array, owner: Owner) -> bool:
+    return isinstance(owner, Buffer) and bool(array.flags.c_contiguous and about_fills(owner.size, array.nbytes))
 
 
-def _is_small(array: Array, buffer: Buffer) -> bool:
-    return buffer.size <= SMALL_OUTPUT and isinstance(array, np.ndarray)
-
-
-def _is_writable(array: Array) -> bool:
-    return not isinstance(array, np.ndarray) or array.flags.writeable
+def _is_small(buffer: Buffer) -> bool:
+    return buffer.size <= SMALL_OUTPUT and isinstance(buffer, HostBuffer)

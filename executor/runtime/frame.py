@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 from pir.errors import RunTimeoutError
+from pir.executor.abi import FOREVER
 from pir.executor.runtime.pool import Pool
 
 
@@ -43,7 +44,16 @@ class Frame:
 
     def check_time(self) -> None:
         if self.deadline is not None and time.monotonic() > self.deadline:
-            raise RunTimeoutError(f"the run timed out: it was stopped after {self.timeout:g} seconds")
+            raise timed_out(self.timeout)
+
+
+def timed_out(timeout: float | None) -> RunTimeoutError:
+    return RunTimeoutError(f"the run timed out: it was stopped after {timeout:g} seconds")
+
+
+def nanoseconds(seconds: float | None) -> int:
+    """A time limit, as native code takes it."""
+    return FOREVER if seconds is None else int(min(max(seconds, 0) * 1e9, FOREVER // 2))
 
 
 Step = Callable[[Frame], None]

@@ -17,11 +17,12 @@ def describe_value(value: Origin | None) -> str:
     return f"{f'%{value.name}' if value.name else 'a value'} ({value.type}), {source}"
 
 
-def list_buffers(buffers: Sequence[Buffer], most: int = 8) -> str:
+def list_buffers(buffers: Sequence[Buffer], origins: Sequence[Origin | None], most: int = 8) -> str:
     """One line for each of the largest origins."""
     groups: dict[Origin | None, list[int]] = {}
     for buffer in buffers:
-        groups.setdefault(buffer.origin, []).append(buffer.size)
+        origin = origins[buffer.origin] if buffer.origin < len(origins) else None
+        groups.setdefault(origin, []).append(buffer.size)
     rows = sorted(((sum(sizes), len(sizes), describe_value(origin)) for origin, sizes in groups.items()), reverse=True)
     lines = [
         f"  {text}: {format_bytes(size)}" + f" ({size} bytes)" * (size >= 1024) + f" in {count} buffers" * (count > 1)
@@ -30,5 +31,6 @@ def list_buffers(buffers: Sequence[Buffer], most: int = 8) -> str:
     return "\n".join(lines + [f"  and {len(rows) - most} more"] * (len(rows) > most))
 
 
-def leak_error(buffers: Sequence[Buffer]) -> LeakError:
-    return LeakError(f"leak: {format_bytes(sum(b.size for b in buffers))} outlived the run:\n{list_buffers(buffers)}")
+def leak_error(buffers: Sequence[Buffer], origins: Sequence[Origin | None]) -> LeakError:
+    size = format_bytes(sum(buffer.size for buffer in buffers))
+    return LeakError(f"leak: {size} outlived the run:\n{list_buffers(buffers, origins)}")

@@ -41,6 +41,7 @@ def pause_sender(pause: Pause, device: Device) -> Sender:
         shared = [slot - first for slot in reversed(slots) if _borrow_back(frame, slot)]
         places = [(slot, origin, HOST) for slot, origin in zip(slots, pause.origins, strict=True)]
         outputs = hand_over(frame, places, device)
+        frame.borrowed += [outputs[index].base for index in shared]
         if any(array is owner for array, owner in zip(arrays, owners, strict=True) if array is not None):  # a list
             return Exchange(outputs, shared, None)
         return Exchange(outputs, shared, [x for x, owner in zip(arrays, owners, strict=True) if owner is BORROWED])
@@ -60,13 +61,14 @@ def pause_sender(pause: Pause, device: Device) -> Sender:
 def _borrow_back(frame: Frame, slot: int) -> bool:
     """Lets the block in `slot` leave with the caller though other slots hold it too: they borrow it from now on."""
     array, owner = frame.arrays[slot], frame.owners[slot]
-    frame.pool.stash.settle(owner)
     if owner.count == 1 or not can_leave(array, owner):
         return False
-    for other, holder in enumerate(frame.owners):
-        if holder is owner and other != slot:
+    holders = [other for other, holder in enumerate(frame.owners) if holder == owner]
+    if len(holders) != owner.count:  # a tensor array has it too
+        return False
+    for other in holders:
+        if other != slot:
             frame.owners[other] = BORROWED
             BORROWED.count += 1
     owner.count = 1
-    frame.borrowed.append(array)
     return True

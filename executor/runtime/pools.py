@@ -2,62 +2,72 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 from collections.abc import Callable
 
 from pir.base import forks
+from pir.executor.runtime.cpu.cores import usable_cores
 from pir.executor.runtime.pool import Pool
 
 
 class Pools:
-    """Lists and their pop and append need no lock, so a fork cannot catch one held."""
+    """Lists and dicts need no lock for a single change, so a fork cannot catch one held."""
 
     def __init__(self, make: Callable[[], Pool]) -> None:
         self._make = make
-        self.all: list[Pool] = []
-        self._idle: list[Pool] = []
-        self.peak = 0
+        self._all: dict[Pool, None] = {}
+        self.idle: list[Pool] = []
+        self._most_idle = max(4, 2 * usable_cores())
+        """A burst of streams or of threads may make any number of pools. Only this many stay."""
+        self.last_peak = ctypes.c_int64()
         """That of the run that ended last."""
         forks.watch(self)
 
+    @property
+    def all(self) -> list[Pool]:
+        return list(self._all.copy())
+
     def claim(self) -> Pool:
         try:
-            pool = self._idle.pop()
+            pool = self.idle.pop()
         except IndexError:
-            self.all.append(pool := self._make())
-        pool.thread = threading.get_ident()
+            self._all[pool := self._make()] = None
+        pool.context.thread = threading.get_ident()
         return pool
 
     def put_back(self, pool: Pool) -> None:
-        self.peak, pool.thread = pool.peak, None
-        self._idle.append(pool)
+        if len(self.idle) >= self._most_idle:
+            return self.drop(pool)
+        context = pool.context
+        self.last_peak.value, context.thread = context.peak, 0
+        self.idle.append(pool)
 
     def drop(self, pool: Pool) -> None:
         """In place of `put_back`: the pool and its memory are not kept."""
-        self.peak = pool.peak
-        self.all.remove(pool)
+        self.last_peak.value = pool.peak
+        self._all.pop(pool, None)
         pool.free_idle()
-
-    @property
-    def has_idle(self) -> bool:
-        return bool(self._idle)
 
     def shrink(self) -> int:
         pools = []
         try:
             while True:
-                pools.append(self._idle.pop())
+                pools.append(self.idle.pop())
         except IndexError:
-            return sum(pool.shrink() for pool in pools)
+            freed = sum(pool.shrink() for pool in pools)
+            for memory in {memory for pool in pools for memory in pool.memories}:
+                memory.trim()
+            return freed
         finally:
-            self._idle += pools
+            self.idle += pools
 
     def after_fork(self) -> None:
         """The runs of the parent's other threads will never end here, so what they hold is freed.
 
         A stream that waits between items has no thread, and can go on.
         """
-        for pool in self.all.copy():
-            if pool.thread not in (None, threading.get_ident()):
-                self.all.remove(pool)
+        for pool in self.all:
+            if pool.context.thread not in (0, threading.get_ident()):
+                del self._all[pool]
                 pool.abandon()

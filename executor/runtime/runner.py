@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import time
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,10 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pir.base.kernel import Array
+from pir.errors import PirError
 from pir.executor.artifact import Artifact, Bound, Call, Literal, Record, Reference
-from pir.executor.runtime.boundary import Named, admit, hand_over
-from pir.executor.runtime.cpu.call import NativeProgram
-from pir.executor.runtime.cpu.library import Linker
+from pir.executor.runtime.boundary import Named, admit, changed_shape, check_writable, hand_over
+from pir.executor.runtime.cpu.call import NativeCall
+from pir.executor.runtime.cpu.program import NativeProgram
+from pir.executor.runtime.cpu.whole import WholeProgram
 from pir.executor.runtime.device import Device
 from pir.executor.runtime.frame import Frame, Sender, Step
 from pir.executor.runtime.interpreter import Interpreter, Observer
@@ -32,7 +35,6 @@ class Services(NamedTuple):
     """What the runtime is handed, since it imports neither ops nor a compiler."""
 
     reference: Callable[[Reference, Memory], Step]
-    link: Linker
     observer: Observer | None = None
 
 
@@ -40,9 +42,15 @@ class Runner:
     """`weights` are the program's, and `made` are those that the compiler computed."""
 
     def __init__(
-        self, artifact: Artifact, weights: WeightTable, made: Sequence[Weight], device: Device, services: Services
+        self,
+        artifact: Artifact,
+        weights: WeightTable,
+        made: Sequence[Weight],
+        device: Device,
+        services: Services,
+        check_leaks: bool,
     ) -> None:
-        self.artifact, self.device = artifact, device
+        self.artifact, self.device, self.check_leaks = artifact, device, check_leaks
         self.weights, self.made = _laid_out(artifact, weights, made)
         self.inputs = [(port, slot, origin, self.memory_of(slot)) for port, slot, origin in artifact.inputs]
         self.outputs = [(slot, origin, self.memory_of(slot)) for _, slot, origin in artifact.outputs]
@@ -57,11 +65,19 @@ class Runner:
                 placed[key] = array if key[2] is HOST else device.place(array, key[2])
             self.arrays[slot], self.owners[slot] = placed[key], BORROWED
 
-        self.journal = journal = Journal() if artifact.overwritten else None
-        native = None
+        self.journal = Journal() if artifact.overwritten else None
+        self.native: NativeProgram | None = None
+        self.whole: WholeProgram | None = None
         if code := artifact.code:
             literals = [literal and self._array(literal) for literal in code.literals]
-            native = NativeProgram(code, literals, device, services.link)
+            self.native = NativeProgram(artifact, literals, device.threads, check_leaks, self.journal)
+            if code.main and not services.observer:
+                self.whole = WholeProgram(self.native, artifact, device)
+        if not self.whole:
+            self._bind(services)
+
+    def _bind(self, services: Services) -> None:
+        native, device, body = self.native, self.device, self.artifact.body
 
         def kernel(record: Record) -> Step:
             if isinstance(record, Bound):
@@ -69,16 +85,18 @@ class Runner:
             if isinstance(record, Reference):
                 return services.reference(record, self.memory_of(record.outputs[0]))
             assert isinstance(record, Call) and native
-            return native.step(record, journal)
+            return NativeCall(native, record, device).run
 
         def sender(record: Record) -> Sender | None:
-            return native.sender(record) if native and isinstance(record, Call) and record.sends else None
+            if native and isinstance(record, Call) and record.sends:
+                return NativeCall(native, record, device).items
+            return None
 
-        if artifact.streams:
+        if self.artifact.streams:
             interpreter = StreamingInterpreter(kernel, sender, device, services.observer)
-            self._body, self._sender = interpreter.block(artifact.body), interpreter.sending_block(artifact.body)
+            self._body, self._sender = interpreter.block(body), interpreter.sending_block(body)
         else:
-            self._body = Interpreter(kernel, services.observer).block(artifact.body)
+            self._body = Interpreter(kernel, services.observer).block(body)
 
     def memory_of(self, slot: int) -> Memory:
         return self.device.memory if slot in self.artifact.on_device else HOST
@@ -90,40 +108,66 @@ class Runner:
         forms, layout = self._source(literal).forms, literal.layout
         return forms[layout] if isinstance(layout, Panels) else layout.on(forms[None])
 
-    def run(self, inputs: Mapping[str, Any], timeout: float | None, pool: Pool, check_leaks: bool) -> list[Any]:
-        """The outputs, and then the new values of the assigned weights. Items are dropped."""
+    def run(self, inputs: Mapping[str, Any], timeout: float | None, pool: Pool) -> list[Any]:
+        """The outputs, and then the new values of the assigned weights. An observed run drops its items."""
+        if self.whole:
+            return self.whole.run(inputs, self.arrays, timeout, pool)
         device, frame = self.device, Frame(self.arrays.copy(), self.owners.copy(), pool, timeout)
         try:
-            pool.start()
-            pool.slots = frame.arrays, frame.owners
+            self._start(frame)
             with device.running(pool):
                 self._admit(inputs, frame)
                 self._body(frame)
                 outputs = hand_over(frame, self.outputs, device)
-            if pool.live and check_leaks:
-                raise leak_error(pool.held())
+                self._write_back(inputs, outputs)
+            self._check_leaks(pool)
             return outputs
-        except BaseException:
-            pool.reclaim()
+        except BaseException as error:
+            _give_up(pool, error)
             raise
         finally:
             pool.slots = ()
 
+    def _start(self, frame: Frame) -> None:
+        pool = frame.pool
+        pool.slots, pool.origins, pool.timeout = (frame.arrays, frame.owners), self.artifact.origins, frame.timeout
+        pool.start(self.native.address if self.native else 0)
+
     def _admit(self, inputs: Mapping[str, Any], frame: Frame) -> None:
         named: Named = {}
-        for port, slot, origin, memory in self.inputs:
+        for number, (port, slot, origin, memory) in enumerate(self.inputs):
+            if number in self.artifact.written:
+                check_writable(inputs[port.name], port)
             handle = admit(inputs[port.name], port, origin, memory, named, self.device, frame)
             frame.arrays[slot], frame.owners[slot] = handle
 
-    def stream(
-        self, inputs: Mapping[str, Any], timeout: float | None, pool: Pool, check_leaks: bool
-    ) -> Generator[Any, None, list[Any]]:
+    def _write_back(self, inputs: Mapping[str, Any], outputs: list[Any]) -> None:
+        """The interpreter computes the new value of an input that is written in place apart from it."""
+        pairs = [(self.inputs[number][0].name, output) for number, output in self.artifact.written.items()]
+        for name, output in pairs:
+            if inputs[name].shape != outputs[output].shape:
+                raise changed_shape(name, outputs[output].shape)
+        for name, output in pairs:
+            self.device.transfer(inputs[name], outputs[output])
+            outputs[output] = inputs[name]
+
+    def _check_leaks(self, pool: Pool) -> None:
+        if self.check_leaks and pool.live:
+            raise leak_error(pool.held(), self.artifact.origins)
+
+    def stream(self, inputs: Mapping[str, Any], timeout: float | None, pool: Pool) -> Generator[Any, None, list[Any]]:
         """Gives the items, and returns what `run` does. Between items, the clock stops and the device is left."""
+        if self.whole:
+            return self.whole.stream(inputs, self.arrays, timeout, pool)
+        return self._interpreted_stream(inputs, timeout, pool)
+
+    def _interpreted_stream(
+        self, inputs: Mapping[str, Any], timeout: float | None, pool: Pool
+    ) -> Generator[Any, None, list[Any]]:
         device, frame = self.device, Frame(self.arrays.copy(), self.owners.copy(), pool, timeout)
-        items = self._sender(frame)
+        items, context = self._sender(frame), pool.context
         try:
-            pool.start()
-            pool.slots = frame.arrays, frame.owners
+            self._start(frame)
             with device.running(pool):
                 self._admit(inputs, frame)
             while True:
@@ -131,28 +175,33 @@ class Runner:
                     if not (ready := [*itertools.islice(items, 1)]):
                         outputs = hand_over(frame, self.outputs, device)
                         break
-                paused, pool.thread = time.monotonic(), None
+                paused, context.thread = time.monotonic(), 0
                 try:
                     yield ready.pop()
                 except GeneratorExit:
-                    pool.thread, outputs = threading.get_ident(), []
+                    context.thread, outputs = threading.get_ident(), []
                     items.close()
                     frame.release([slot for slot, owner in enumerate(frame.owners) if owner is not None])
                     break
-                pool.thread = threading.get_ident()
+                context.thread = threading.get_ident()
                 if frame.deadline is not None:
                     frame.deadline += time.monotonic() - paused
-            if pool.live and check_leaks:
-                raise leak_error(pool.held())
+            self._check_leaks(pool)
             return outputs
-        except ReferenceError:  # the garbage collector is taking the stream and its pool together
-            return []
-        except BaseException:
+        except BaseException as error:
+            _give_up(pool, error)
             items.close()
-            pool.reclaim()
             raise
         finally:
             pool.slots = ()
+
+
+def _give_up(pool: Pool, error: BaseException) -> None:
+    """The interpreter's arrays do not keep their blocks alive, so no debugger may find one in a traceback."""
+    pool.reclaim()
+    traceback.clear_frames(error.__traceback__)
+    if isinstance(error, PirError) and error.__suppress_context__:  # the same error, before it had a place
+        error.__context__ = None
 
 
 def _source(literal: Literal, weights: WeightTable, made: Sequence[Weight]) -> Weight:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any, Protocol
 
+import numpy as np
+
 from pir.base.kernel import Array
-from pir.executor.artifact import Origin
+from pir.executor.abi import FOREVER, Header
+from pir.executor.runtime.addresses import view_at
 from pir.executor.runtime.memory import Form
 
 
@@ -18,13 +22,10 @@ class Supplier(Protocol):
 class Owner:
     """Something that is freed when its last reference is released."""
 
-    __slots__ = ("count", "lent")
     count: int
-    lent: bool
-    """Whether native code or a tensor array may hold it too: see `Stash`."""
 
     def free(self, pool: Any) -> None:
-        raise AssertionError("borrowed storage was released more often than it was retained")
+        raise NotImplementedError
 
     def release(self, pool: Supplier) -> None:
         self.count -= 1
@@ -32,22 +33,51 @@ class Owner:
             self.free(pool)
 
 
-BORROWED = Owner()
+class _Borrowed(Owner):
+    def __init__(self) -> None:
+        self.count = FOREVER
+
+    def free(self, pool: Any) -> None:
+        raise AssertionError("borrowed storage was released more often than it was retained")
+
+
+BORROWED = _Borrowed()
 """The owner of inputs, constants and weights. Its count is never 1, so they are never written."""
-BORROWED.count, BORROWED.lent = 1 << 62, False
 
 
 class Buffer(Owner):
-    """A block of the pool. `array` shows it in `form`; `origin` is the value for which it was last taken."""
+    """A block of the pool. `origin` is the number of the value for which it was last taken."""
 
-    __slots__ = ("array", "form", "header", "key", "origin", "raw", "size")
-
-    def __init__(self, raw: Array, form: Form) -> None:
-        self.raw, self.size, self.key, self.count, self.lent = raw, form.size, form.key, 0, False
-        self.form, self.array = form, form.memory.view(raw, form.shape, form.dtype)
-        self.origin: Origin | None = None
-        self.header: Any = None
-        """What native code knows of this block, once it has seen it."""
+    size: int
+    origin: int
+    raw: Array
+    form: Form
+    array: Array = None
+    """The block in `form`. Only an object that came from `Pool.take` has these two."""
 
     def free(self, pool: Supplier) -> None:
         pool.give(self)
+
+
+class HostBuffer(Header, Buffer):
+    """The header itself, so it has the count that native code and tensor arrays use. Its arrays do not keep it alive."""
+
+    @property
+    def address(self) -> int:
+        return ctypes.addressof(self)
+
+    @property
+    def raw(self) -> Array:
+        return view_at(self.data, (self.size,), np.dtype(np.uint8))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, HostBuffer) and self.address == other.address
+
+    def __hash__(self) -> int:
+        return self.address
+
+
+class DeviceBuffer(Buffer):
+    def __init__(self, raw: Array, form: Form) -> None:
+        self.raw, self.size, self.count, self.origin = raw, form.size, 0, 0
+        self.form, self.array = form, form.memory.view(raw, form.shape, form.dtype)

@@ -12,8 +12,14 @@ from pir import errors
 from pir.executor import artifact
 from pir.executor.store import cache
 
-_DATA = {("numpy", "dtype"), ("ml_dtypes", "bfloat16"), ("pir.errors", "Place"), ("pir.base.ports", "Port")} | {
-    ("pir.weights.table", name) for name in ("Panels", "Excerpt")
+_DATA = {
+    ("numpy", "dtype"),
+    ("ml_dtypes", "bfloat16"),
+    ("pir.base.ports", "Port"),
+    ("pir.errors", "Place"),
+    ("pir.executor.targets", "CpuTarget"),
+    ("pir.weights.table", "Excerpt"),
+    ("pir.weights.table", "Panels"),
 }
 
 

@@ -29,9 +29,9 @@ from pir.errors import CompileWarning, LoadError, Place
 from pir.executor.artifact import Fit
 from pir.executor.compiled import FIRST_FIT, Bundle, Compiled, build, needing_the_compiler
 from pir.executor.options import Options
-from pir.executor.runtime.cpu.host import shortfall
+from pir.executor.runtime.cpu.host import host
 from pir.executor.source import Source
-from pir.executor.store import cache, frozen
+from pir.executor.store import cache, frozen, runtime_code
 from pir.weights.table import Excerpt, Layout, Panels, Weight, WeightRef, WeightTable
 
 MAGIC, VERSION = b"\x89PIRC\r\n\x1a", 1
@@ -95,6 +95,7 @@ def save(compiled: Compiled, path: Path) -> None:
             if compiled.options.device == "cpu":
                 index["build"], index["made"] = frozen.build_id(), [*map(writer.weight, bundle.made)]
                 index["artifact"] = writer.blob(frozen.dumps((bundle.artifact, bundle.stored_ops())))
+                index["runtime_key"], index["runtime"] = runtime_code.key(), writer.blob(runtime_code.stored())
             writer.finish(index)
             file.flush()
             os.fsync(file.fileno())
@@ -204,7 +205,9 @@ def _load(path: Path, quietly: bool, changes: dict[str, Any]) -> Compiled:
         reason = "another release of pir wrote it"
     else:
         artifact, ops = frozen.loads(blob("artifact"))
-        if not (reason := shortfall(artifact.code.host) if artifact.code else ""):
+        if not (reason := artifact.code.target.shortfall(host()) if artifact.code else ""):
+            with needing_the_compiler("because this file was compiled with another kind of Python or system"):
+                runtime_code.load(blob("runtime") if index["runtime_key"] == runtime_code.key() else None)
             with forks.GATE, needing_the_compiler("for the ops that have no machine code"):
                 return Compiled(
                     source, options, fit, Bundle(artifact, [_weight(memory, row) for row in index["made"]], ops)

@@ -49,7 +49,7 @@ class Halves:
             self.refit(compiled, inputs, (), shortage)
 
     def _start(self, compiled: Compiled, inputs: Inputs, pool: Pool | None) -> tuple[list[Any], Paused]:
-        run = compiled.runner.stream(inputs, None, pool, False) if pool else self._run(compiled, inputs)
+        run = compiled.runner.stream(inputs, None, pool) if pool else self._run(compiled, inputs)
         exchange = next(run)
         outputs, exchange.outputs = exchange.outputs, []
         return outputs, Paused(self, compiled, inputs, run, exchange, [_zeros_like(outputs[i]) for i in self.wanted])
@@ -57,20 +57,20 @@ class Halves:
     def _run(self, compiled: Compiled, inputs: Inputs) -> Run:
         """Of the runs that end, one pool is kept if it is small: a layer may be paused a thousand times at once."""
         pool, ended = self.pools.claim(), False
-        run = compiled.runner.stream(inputs, None, pool, compiled.options.check_leaks)
+        run = compiled.runner.stream(inputs, None, pool)
         try:
             exchange = next(run)
-            self.pools.peak = pool.peak
+            self.pools.last_peak.value = pool.peak
             if len(self.pools.all) > 1:
                 pool.free_idle()
-            pool.thread = None  # a forked child may go on with it
+            pool.context.thread = 0  # a forked child may go on with it
             yield exchange
-            pool.thread = threading.get_ident()
+            pool.context.thread = threading.get_ident()
             gradients, ended = _finished(run), True
             return gradients
         finally:
             run.close()
-            keeps = ended and pool.reserved <= KEPT_BYTES and not self.pools.has_idle
+            keeps = ended and pool.reserved <= KEPT_BYTES and not self.pools.idle
             (self.pools.put_back if keeps else self.pools.drop)(pool)
 
     def refit(self, failed: Compiled, inputs: Inputs, given: Sequence[Any], shortage: MemoryLimitError) -> list[Any]:

@@ -28,6 +28,12 @@ def spelling(dtype: DType) -> str:
     return "bfloat16" if is_bfloat16(dtype) else dtype.str
 
 
+@functools.lru_cache(64)
+def usual(dtype: DType) -> DType:
+    """The very object that NumPy's new arrays of this dtype have, in this machine's byte order."""
+    return named(dtype.name)
+
+
 def is_bfloat16(dtype: DType) -> bool:
     return dtype.type.__name__ == "bfloat16"
 

@@ -17,11 +17,14 @@ MOST_BYTES = 1 << 56
 """No tensor is larger, even a view, and even with its sizes of 0 counted as 1. So sums of sizes never wrap around."""
 TOO_LARGE = "out of memory: shape {} is too large"
 MANY_GROWING, GROWTH_BYTES = 8, 64 << 10
-"""Each move of a growing value costs native code a call of Python. Where this many grow together, as a model's caches
-do, they take larger steps while they are small."""
+"""Each move of a growing value costs an allocation. Where this many grow together, as a model's caches do, they take
+larger steps while they are small."""
 PIN_RATIO, PIN_FLOOR = 8, 1024
-BLOCK_RECORD_BYTES = 1024
-"""About what Python spends on the objects of one block."""
+LOOSE_BYTES, BLOCK_COST = 8 << 10, 256
+"""A tensor array's element of up to this size may move onto a shared page; and about what a block costs beside its size."""
+SMALL_OUTPUT = 4096
+"""Copying this many bytes out costs less than allocating the block again in the next run."""
+MANY_OUTPUTS = 4
 
 
 def in_steps(n: Int, bits: int, least: Int, larger: Larger = max) -> Int:
@@ -33,6 +36,16 @@ def in_steps(n: Int, bits: int, least: Int, larger: Larger = max) -> Int:
 def size_class(nbytes: Int, larger: Larger = max) -> Int:
     """The size of the block for `nbytes`: a multiple of 64, with 32 steps to each doubling, so at most 3% over."""
     return larger(in_steps(nbytes, 6, ALIGNMENT, larger), ALIGNMENT)
+
+
+def most_reserved(highest: Int, larger: Larger = max) -> Int:
+    """What a pool may hold, with its idle blocks, if `highest` is the most that was ever live in it."""
+    return highest + larger(24 << 10, highest >> 5)
+
+
+def about_fills(size: Int, nbytes: Int) -> Int:
+    """Whether an output of `nbytes` may take its block of `size` along to the caller."""
+    return size <= nbytes + nbytes // 3 + SMALL_OUTPUT
 
 
 def spare_length(length: Int, larger: Larger = max, stride: Int = 0) -> Int:
@@ -61,4 +74,4 @@ def pins(size: Int, nbytes: Int) -> Int:
 
 def is_loose(size: Int, holders: Int, nbytes: Int) -> Int:
     """Whether an array's element of `nbytes` would cost clearly less on a shared page than its share of its block."""
-    return (nbytes <= 8 * BLOCK_RECORD_BYTES) & ((size + BLOCK_RECORD_BYTES) // holders > nbytes + nbytes // 8 + 16)
+    return (nbytes <= LOOSE_BYTES) & ((size + BLOCK_COST) // holders > nbytes + nbytes // 8 + 16)

@@ -66,7 +66,7 @@ class Layer:
                 self._forwards = dict([*self._forwards.items(), (mode, new)][-MOST_PLANS:])
             forward = self._forwards[mode]
         outputs = forward.run(inputs)
-        self._pools.peak = forward.memory_stats().peak_bytes
+        self._pools.last_peak.value = forward.memory_stats().peak_bytes
         return outputs
 
     def plan(self, wrt: tuple[int, ...], mode: Mode = frozenset()) -> Plan | None:
@@ -95,7 +95,7 @@ class Layer:
         pools, alone = self._pools.all.copy(), [forward.memory_stats() for forward in self._forwards.values()]
         reserved = sum(pool.reserved + pool.records for pool in pools) + sum(x.reserved_bytes for x in alone)
         live = sum(pool.live for pool in pools) + sum(x.live_bytes for x in alone)
-        return MemoryStats(live, self._pools.peak, reserved)
+        return MemoryStats(live, self._pools.last_peak.value, reserved)
 
     def try_shrink_memory(self) -> int:
         return self._pools.shrink() + sum(forward.try_shrink_memory() for forward in self._forwards.values())

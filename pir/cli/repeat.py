@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
 from pir.base.units import format_bytes
 from pir.errors import LeakError
+from pir.executor.artifact import Origin
 from pir.executor.executable import Executable, parts_of
 from pir.executor.runtime.leaks import list_buffers
-from pir.executor.runtime.pool import Pool
+from pir.executor.runtime.pools import Pools
 from pir.executor.runtime.values import Buffer
 
 Take = Callable[[str, Any], None]
@@ -26,7 +27,7 @@ def run_repeats(
     outputs: list[Any] = []
     seconds: list[float] = []
     compiled, pools = parts_of(exe)
-    watch = _Growth(pools.all)
+    watch = _Growth(pools, compiled.artifact.origins)
     with _progress(count) as repeats:
         for done in repeats:
             outputs.clear()
@@ -70,21 +71,21 @@ def _progress(count: int) -> Iterator[Iterable[int]]:
 class _Growth:
     """A pool may keep idle blocks up to its bound, and may take a few runs to settle. Growth past that is a leak."""
 
-    def __init__(self, pools: list[Pool]) -> None:
-        self.pools = pools
+    def __init__(self, pools: Pools, origins: Sequence[Origin | None]) -> None:
+        self.pools, self.origins = pools, origins
         self.settled = 0
         self.known: set[int] = set()
 
     def buffers(self) -> list[Buffer]:
-        return [buffer for pool in self.pools for buffer in pool.buffers]
+        return [buffer for pool in self.pools.all for buffer in pool.buffers()]
 
     def after(self, run: int) -> None:
-        reserved = sum(pool.reserved for pool in self.pools)
+        reserved = sum(pool.reserved for pool in self.pools.all)
         if run == 2:
-            self.settled, self.known = reserved, set(map(id, self.buffers()))
-        elif run > 2 and reserved > max(self.settled, sum(pool.bound(0) for pool in self.pools)):
-            added = [buffer for buffer in self.buffers() if id(buffer) not in self.known]
+            self.settled, self.known = reserved, set(map(hash, self.buffers()))
+        elif run > 2 and reserved > max(self.settled, sum(pool.bound for pool in self.pools.all)):
+            added = [buffer for buffer in self.buffers() if hash(buffer) not in self.known]
             raise LeakError(
                 f"leak: memory still grows, from {format_bytes(self.settled)} after run 2 to {format_bytes(reserved)} "
-                f"after run {run}. The new buffers:\n{list_buffers(added)}"
+                f"after run {run}. The new buffers:\n{list_buffers(added, self.origins)}"
             )

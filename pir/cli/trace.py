@@ -5,22 +5,26 @@ What it keeps grows with the size of the program, and never with the number of t
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 from xdsl.ir import SSAValue
 
+from pir.base.kernel import Array
 from pir.cli.folding import Spot, lay_out
 from pir.errors import RunTimeoutError
 from pir.executor import artifact
+from pir.executor.abi import Host
 from pir.executor.compiled import Compiled, build
 from pir.executor.runtime.arrays import TensorArray
+from pir.executor.runtime.cpu.native import runtime
 from pir.executor.runtime.frame import Frame, Step
 from pir.executor.runtime.memory import Form
 from pir.executor.runtime.pool import Pool
-from pir.executor.runtime.values import Buffer
+from pir.executor.runtime.values import Buffer, DeviceBuffer, HostBuffer
 
 Origin = SSAValue | None
 
@@ -79,8 +83,8 @@ class Trace:
         self.lifetimes: dict[Origin, Tenure] = {}
         self.complete = True
         self._by_record: dict[artifact.Record, Spot] = {}
-        self._origins: dict[artifact.Origin | None, SSAValue] = {}
-        self._born: dict[Buffer, tuple[Origin, Spot, int]] = {}
+        self._origins: dict[int, SSAValue] = {}
+        self._born: dict[Buffer, tuple[Origin, Spot, int, int]] = {}
         self._alive: dict[Origin, Tenure] = {}
         self._frame: Frame | None = None
         self._now: Spot
@@ -88,17 +92,17 @@ class Trace:
 
     def run(self, real: Compiled, inputs: Mapping[str, Any], seconds: float) -> None:
         """Traces one run, for at most `seconds`. It recomputes what the real one did."""
-        options = dataclasses.replace(real.options, native_regions=False, observer=self._observe)
+        options = dataclasses.replace(real.options, native_regions=False, observer=self._observe, written=())
         traced = build(real.source, options, real.fit)
         compilation = traced.compilation
         self.spots = lay_out(compilation.plan.body)
         spots = {spot.instruction: spot for spot in self.spots}
         self._by_record = {record: spots[instruction] for record, instruction in compilation.instructions.items()}
-        self._origins = {origin: value for value, origin in compilation.slots.origins.items()}
+        self._origins = {origin: value for value, origin in compilation.slots.origin_numbers.items()}
         self.values = {slot: value for value, slot in compilation.slots.items()}
         self._now = self.spots[0]
         try:
-            traced.runner.run(inputs, seconds, _TracedPool(self), check_leaks=False)
+            traced.runner.run(inputs, seconds, _TracedPool(self))
         except RunTimeoutError:
             self.complete = False
         for buffer in list(self._born):
@@ -108,7 +112,7 @@ class Trace:
 
     def _observe(self, record: artifact.Record, step: Step) -> Step:
         def observed(frame: Frame) -> None:
-            spot, pool = self._by_record[record], cast(_TracedPool, frame.pool)
+            spot, pool = self._by_record[record], frame.pool
             self._now, self._frame = spot, frame
             spot.calls += 1
             if (parent := spot.parent) and spot.position == parent.position + 1:
@@ -120,27 +124,26 @@ class Trace:
                 return
             self._high, self._high_reserved = pool.live, pool.reserved
             step(frame)
-            pool.settle()
             spot.live = max(spot.live, self._high)
             self.timeline.add(self._high, self._high_reserved)
 
         return observed
 
     def taken(self, buffer: Buffer) -> None:
-        origin, position = self._origins.get(buffer.origin), self._now.position
+        origin, position, size = self._origins.get(buffer.origin), self._now.position, buffer.size
         if (life := self.lifetimes.get(origin)) is None:
             life = self.lifetimes[origin] = Tenure(position, position)
         life.count += 1
-        life.live += buffer.size
+        life.live += size
         life.live_count += 1
-        life.largest = max(life.largest, buffer.size)
+        life.largest = max(life.largest, size)
         self._alive[origin] = life
-        self._born[buffer] = origin, self._now, self.timeline.steps
+        self._born[buffer] = origin, self._now, self.timeline.steps, size
 
     def freed(self, buffer: Buffer) -> None:
-        origin, spot, step = self._born.pop(buffer)
+        origin, spot, step, size = self._born.pop(buffer)
         life = self.lifetimes[origin]
-        life.live -= buffer.size
+        life.live -= size
         life.live_count -= 1
         if not life.live_count:
             del self._alive[origin]
@@ -172,33 +175,39 @@ class Trace:
 class _TracedPool(Pool):
     """Has no limit: one instruction at a time, a program may need more than its compiled form did."""
 
-    def __init__(self, trace: Trace) -> None:
-        super().__init__()
-        self.trace = trace
+    poisons = True
+    """Only a checked pool lets its host watch."""
 
-    def take(self, form: Form, origin: artifact.Origin | None) -> Buffer:
-        self.settle()
+    def __init__(self, trace: Trace) -> None:
+        self.trace, host = trace, Host.from_buffer_copy(runtime().host)
+        self._watch = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(
+            lambda header: self._note(HostBuffer.from_address(header))
+        )
+        host.watch = ctypes.cast(self._watch, ctypes.c_void_p)
+        super().__init__(None, host)
+
+    def _note(self, buffer: Buffer) -> None:
+        if buffer.count:
+            self.trace.taken(buffer)
+            self.trace.grew(self)
+        else:
+            self.trace.freed(buffer)
+
+    def take(self, form: Form, origin: int) -> Buffer:
         buffer = super().take(form, origin)
-        self.trace.taken(buffer)
-        self.trace.grew(self)
+        if isinstance(buffer, DeviceBuffer):
+            self._note(buffer)
         return buffer
 
-    def settle(self) -> None:
-        """Native kernels keep the blocks that they free. Taking those back shows when they were freed."""
-        if self.stash.lent:
-            for buffer in self.stash.flush():
-                self.trace.freed(buffer)
-                self.idle[buffer.key].append(buffer)
+    def give(self, buffer: Buffer) -> None:
+        if isinstance(buffer, DeviceBuffer):
+            self._note(buffer)
+        super().give(buffer)
 
     def charge(self, nbytes: int) -> None:
         super().charge(nbytes)
         self.trace.grew(self)
 
-    def give(self, buffer: Buffer) -> None:
-        if not buffer.lent:
-            self.trace.freed(buffer)
-        super().give(buffer)
-
-    def detach(self, buffer: Buffer) -> None:
+    def detach(self, buffer: Buffer, array: Array) -> Array:
         self.trace.freed(buffer)
-        super().detach(buffer)
+        return super().detach(buffer, array)

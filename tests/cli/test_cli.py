@@ -186,7 +186,7 @@ def test_a_buffer_that_outlives_the_run_is_status_3(monkeypatch, tmp_path):
 
     def take_and_keep(pool, form, origin):
         buffer = take(pool, form, origin)
-        buffer.count += origin is not None and origin.name == "first"
+        buffer.count += origin > 0 and pool.origins[origin].name == "first"
         return buffer
 
     monkeypatch.setattr(Pool, "take", take_and_keep)
@@ -200,7 +200,7 @@ def test_growth_from_repeat_to_repeat_is_status_3(monkeypatch):
     assert pir_run(*args, "--check-leaks").status == 0
 
     def give_and_forget(pool, buffer):
-        pool.live -= buffer.size
+        pool.context.live -= buffer.size
 
     monkeypatch.setattr(Pool, "give", give_and_forget)
     assert pir_run(*args).status == 0

@@ -43,7 +43,7 @@ def test_a_limit_holds_many_small_elements():
     assert exe.run({"x": np.zeros(4, "float32"), "n": 140_000})[0][-1] == 139_999
     with pytest.raises(MemoryLimitError):
         exe.run({"x": np.zeros(4, "float32"), "n": 10**9})
-    assert len(parts_of(exe)[1].all[0].buffers) < 3000 and exe.memory_stats().live_bytes == 0
+    assert parts_of(exe)[1].all[0].context.blocks < 3000 and exe.memory_stats().live_bytes == 0
 
 
 def test_the_records_of_many_large_elements_count_toward_the_limit():
@@ -53,9 +53,9 @@ def test_the_records_of_many_large_elements_count_toward_the_limit():
     program, inputs = b.build(items[-1][:1]), {"x": np.zeros(10240, "int8"), "n": 4000}
     (free := pir.compile(program)).run(inputs)
     stats = free.memory_stats()
-    assert stats.reserved_bytes > stats.peak_bytes + 2900 * 1024 and free.try_shrink_memory() == stats.reserved_bytes
+    assert stats.reserved_bytes > stats.peak_bytes + 2900 * 128 and free.try_shrink_memory() == stats.reserved_bytes
     with pytest.raises(MemoryLimitError):
-        pir.compile(program, memory_limit=stats.peak_bytes + (1 << 20)).run(inputs)
+        pir.compile(program, memory_limit=stats.peak_bytes + 2800 * 128).run(inputs)
 
 
 @pytest.mark.parametrize("rank", [0, 1])

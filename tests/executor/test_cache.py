@@ -51,7 +51,7 @@ def test_a_changed_program_compiles_only_its_new_kernels(translated):
     pir.compile(program())
     translated.clear()
     check(pir.compile(program("sqrt")), np.sqrt)
-    assert sum("define void @kernel" in text for text in translated) == 1
+    assert sum("define hidden void @kernel" in text for text in translated) == 1
 
 
 def test_damaged_entries_are_compiled_again(translated, tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ import pir
 from pir.cli import compile as compile_command
 from pir.cli import run as run_command
 from pir.errors import CompileWarning, InputError, LoadError, MemoryLimitError, RunError, RunTimeoutError, WriteError
-from pir.executor.compile.cpu.llvm import objects
+from pir.executor.runtime.cpu.host import host
 from pir.executor.store import frozen, pirc
 
 DATA = ROOT / "tests" / "data"
@@ -154,7 +154,7 @@ def test_a_later_release_compiles_again_and_says_so_once(path, monkeypatch):
     assert len(caught) == 1
 
 
-@pytest.mark.skipif("avx" not in objects.host().features, reason="needs an x86 CPU with AVX, to turn it off")
+@pytest.mark.skipif("avx" not in host().features, reason="needs an x86 CPU with AVX, to turn it off")
 def test_a_lesser_cpu_compiles_again_and_a_greater_one_need_not(path):
     code = f"exe = pir.load_executable(sys.argv[1])\n{RUN}\nexe.save(sys.argv[1])"
     done = in_new_process(code, path, PIR_CPU_FEATURES="-avx")

@@ -9,10 +9,13 @@ import sys
 
 import numpy as np
 import pytest
+from memory_support import counting_pool
 from support import ROOT, assert_matches, is_all_native
 
 import pir
-from pir.executor.runtime.memory import Memory
+from pir.api import build
+from pir.executor.options import Options
+from pir.executor.runtime.cpu.native import runtime
 
 onnx = pytest.importorskip("onnx")
 tokenizers = pytest.importorskip("tokenizers")
@@ -108,19 +111,21 @@ def test_the_loop_is_native_holds_its_weights_once_and_does_not_copy_its_cache(g
     exe.save(tmp_path / "loop.pirc")
     assert is_all_native(exe) and len(exe._compiled.artifact.body.instructions) == 2
     assert nbytes <= exe.memory_stats().weight_bytes < 1.1 * nbytes
-    code = sum(map(len, exe._compiled.artifact.code.objects + exe._compiled.artifact.code.routines))
+    code = sum(
+        map(len, exe._compiled.artifact.code.objects + exe._compiled.artifact.code.routines + runtime().object_files)
+    )
     assert (tmp_path / "loop.pirc").stat().st_size - code < 1.2 * nbytes
 
-    sizes, allocate = [], Memory.allocate
-    monkeypatch.setattr(Memory, "allocate", lambda self, size: sizes.append(size) or allocate(self, size))
+    sizes = []
 
-    def caches_allocated(exe):
+    def caches_allocated(inplace):
+        exe = build(program, Options(threads=1, inplace=inplace, pool=counting_pool(sizes)))
         sizes.clear()
         inputs = {"ids": [PROMPT], "count": 2000, "temperature": 1.0, "k": 5, "seed": 0}
         assert len([*exe.stream(inputs)]) == 2000
         return sum(sizes) / (2000 * 2 * HEAD * 4)
 
-    assert caches_allocated(exe) < 10 and caches_allocated(pir.compile(program, threads=1, inplace=False)) > 20
+    assert caches_allocated(inplace=True) < 10 and caches_allocated(inplace=False) > 20
 
 
 def test_the_spectrogram_is_that_of_a_fourier_transform():

@@ -1,12 +1,12 @@
 """An executable in a long-lived process: threads, forks, pickles, time limits and failures."""
 
 import copy
+import ctypes
 import multiprocessing
 import os
 import pickle
 import runpy
 import signal
-import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -14,16 +14,16 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import numpy as np
 import pytest
 from commands import ENDLESS
+from memory_support import watched_pool
 from support import ROOT, assert_matches, checked, parse
 
 import pir
 from pir.api import build
 from pir.errors import MemoryLimitError, RunTimeoutError
+from pir.executor.abi import Context
 from pir.executor.compile.cpu.llvm import objects
 from pir.executor.executable import parts_of
 from pir.executor.options import Options
-from pir.executor.runtime.cpu.host import is_x86
-from pir.executor.runtime.frame import Frame
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX signals")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -140,7 +140,9 @@ def test_ctrl_c_stops_an_endless_loop(level, device):
 
 def test_no_name_reaches_generated_code(monkeypatch):
     seen, compile_all = [], objects.compile_all
-    monkeypatch.setattr(objects, "compile_all", lambda texts: seen.append(repr(texts)) or compile_all(texts))
+    monkeypatch.setattr(
+        objects, "compile_all", lambda texts, *more: seen.append(repr(texts)) or compile_all(texts, *more)
+    )
     b = pir.Builder()
     x = b.input("marker_input", "float32", ["marker_dim"]) * b.weight("marker_weight", np.ones(100, np.float32))
     y = b.while_(lambda v: v.sum() < 200, lambda v: b.check(v, v > 0, "marker_message") * 2, x)
@@ -183,7 +185,7 @@ def test_a_child_forked_during_a_run_holds_none_of_its_memory(level):
     exe = checked(parse(ENDLESS), level, threads=1)
 
     def is_idle():
-        assert exe.memory_stats().reserved_bytes == 0 and not block[8192:-8192].any()  # its pages are gone
+        assert exe.memory_stats().reserved_bytes == 0 and not any(pool.buffers())
         assert_counts(exe)
         assert exe.memory_stats().live_bytes == 0
 
@@ -192,7 +194,6 @@ def test_a_child_forked_during_a_run_holds_none_of_its_memory(level):
         while exe.memory_stats().reserved_bytes < 1 << 20:
             time.sleep(0.01)
         pool = parts_of(exe)[1].all[0]
-        block = max(pool.buffers.copy(), key=lambda buffer: buffer.size).raw
         assert in_child(is_idle) and isinstance(running.exception(), RunTimeoutError)
 
 
@@ -256,16 +257,21 @@ def test_a_timeout_is_noticed_between_the_kernels_of_straight_code(rows):
 def test_a_loop_of_slow_elements_looks_at_the_clock_every_few_trips():
     b = pir.Builder()
     x, y, n = b.input("x", "float64", [1000]), b.input("y", "float64"), b.input("n", "int64")
-    exe = checked(b.build(b.while_(lambda i, v: i < n, lambda i, v: (i + 1, (v + 1e300) % y), (0, x))[1]), threads=1)
-    inputs, looks = {"x": np.ones(1000), "y": 3.0, "n": 600}, []
-    exe.run(inputs | {"n": 2})
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Frame, "check_time", lambda frame: looks.append(1))
-        exe.run(inputs)
+    program = b.build(b.while_(lambda i, v: i < n, lambda i, v: (i + 1, (v + 1e300) % y), (0, x))[1])
+    inputs, looks = {"x": np.ones(1000), "y": 3.0, "n": 1200}, []
+
+    @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+    def poll(context):
+        Context.from_address(context).polled_at = 0  # so the host is asked at each look
+        looks.append(1)
+        return 1
+
+    pool = watched_pool(lambda size: True, poll=ctypes.cast(poll, ctypes.c_void_p))
+    build(program, Options(threads=1, pool=pool)).run(inputs)
     assert len(looks) >= 2
 
 
-@pytest.mark.skipif(sys.platform != "linux" or not is_x86(), reason="the stack is checked on Linux x86-64")
+@posix
 def test_a_function_that_is_too_large_for_the_threads_stack_is_refused():
     b = pir.Builder()
     x = b.input("x", "float32", [None])

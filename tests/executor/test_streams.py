@@ -19,10 +19,9 @@ from cuda_support import emulated, gpu  # noqa: F401
 from support import assert_matches, checked, parse, to_host
 
 import pir
-from pir.errors import CompileWarning, InputError, LeakError, MemoryLimitError, RunError, RunTimeoutError, VerifyError
+from pir.errors import InputError, LeakError, MemoryLimitError, RunError, RunTimeoutError, VerifyError
 from pir.executor.artifact import Call, Move
 from pir.executor.executable import parts_of
-from pir.executor.runtime.cpu import fiber
 from pir.executor.runtime.frame import Frame
 
 X = np.arange(3000, dtype="f4") / 3000
@@ -105,16 +104,9 @@ def test_items_and_outputs_are_those_of_python(exe, n):
     assert_halves(exe, n)
 
 
-@pytest.mark.skipif(not fiber.is_available(), reason="needs glibc on x86-64")
 def test_a_loop_that_sends_is_one_native_call():
     body = parts_of(checked(halving(), threads=1))[0].artifact.body
     assert [type(record) for record in body.instructions] == [Call, Move]
-
-
-def test_without_fibers_the_interpreter_drives_the_loop(monkeypatch):
-    monkeypatch.setattr(fiber, "_libc", lambda: None)
-    with pytest.warns(CompileWarning, match="pir.send .* has no native form"):
-        assert_halves(checked(halving(), threads=1))
 
 
 @pytest.mark.parametrize("level", [0, 2])
@@ -182,7 +174,7 @@ def test_a_stream_that_is_given_up_releases_everything(exe, taken, end):
 
 def test_the_leak_check_bites_when_a_stream_is_closed(level, monkeypatch):
     exe = checked(halving(), level, threads=1)
-    if level == 2 and fiber.is_available():
+    if level == 2:
         monkeypatch.setattr("pir.executor.compile.cpu.region.control.Region._release_all", lambda self: None)
         exe = checked(halving(), threads=1)
     next(stream := exe.stream({"x": X, "n": 5}))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,18 +12,17 @@ from pir.dialects.constant import WeightOp
 from pir.dialects.control import walk
 from pir.dialects.program import Module
 from pir.dialects.types import TensorType, type_of
-from pir.executor.artifact import MachineCode
+from pir.executor.artifact import MachineCode, Main
+from pir.executor.compile.cpu.llvm.code import Unit
 from pir.executor.compile.cpu.products import gemm
 from pir.executor.compile.cpu.products.packing import rows_in_panels, weights_to_pack
 from pir.executor.compile.cpu.region.control import OPTIMISED_LINES, NativeCode, Region, native_code, with_sources
-from pir.executor.compile.cpu.region.emitter import Shared
+from pir.executor.compile.cpu.region.main import main_unit, whole_program
+from pir.executor.compile.cpu.region.shared import Shared
 from pir.executor.compile.cpu.region.tensor import row_major
-from pir.executor.compile.cpu.region.timing import TimedRegion, TimerTable, lap_routine
-from pir.executor.compile.cpu.support import routines
+from pir.executor.compile.cpu.region.timing import TimedRegion, TimerTable, lap, lap_unit
+from pir.executor.compile.cpu.target import target
 from pir.executor.compile.instructions import NativeInstruction, OpInstruction, Plan
-from pir.executor.compile.literals import Literals
-from pir.executor.compile.slots import Slots
-from pir.executor.runtime.cpu.host import host
 
 Text = tuple[str, bool]
 """LLVM IR that is compiled on its own, and whether it is worth the time to optimise."""
@@ -40,10 +39,7 @@ def _weight_bytes(loop: Op) -> int:
 class Generated:
     shared: Shared
     regions: dict[NativeInstruction, NativeCode]
-
-    @property
-    def functions(self) -> dict[NativeInstruction, str]:
-        return {instruction: code.name for instruction, code in self.regions.items()}
+    main: Main | None
 
     @property
     def notes(self) -> list[str]:
@@ -55,50 +51,63 @@ class Generated:
         ]
 
     def routines(self) -> list[Text]:
-        products = (gemm.text(self.shared.factors[name]) for name in sorted(self.shared.factors))
-        return [(text, True) for text in (routines.text(), *products)]
+        return [(gemm.text(self.shared.factors[name], target()), True) for name in sorted(self.shared.factors)]
 
-    def texts(self) -> list[Text]:
+    def units(self) -> list[tuple[Unit, bool]]:
         """Each kernel stands alone, so that the cache has it for every program that needs it."""
-        regions = [(code.unit.text(), code.is_hot) for code in self.regions.values()]
-        return regions + [(unit.text(), True) for unit in self.shared.kernels.values()]
+        regions = [(code.unit, code.is_hot) for code in self.regions.values()]
+        if self.main:
+            regions.append((main_unit([code.name for code in self.regions.values()]), False))
+        return regions + [(unit, True) for unit in self.shared.kernels.values()]
 
-    def machine_code(self) -> MachineCode:
+    def machine_code(self, for_linker: bool) -> MachineCode:
         from pir.executor.compile.cpu.llvm import objects  # LLVM is slow to import
 
         shared, common = self.shared, self.routines()
-        compiled = objects.compile_all([*common, *self.texts()])
+        texts = [(unit.text(), is_hot) for unit, is_hot in self.units()]
+        compiled = objects.compile_all([*common, *texts], for_linker)
         largest = max(self.regions.values(), key=lambda code: code.arena_bytes)
         return MachineCode(
-            host=host() if shared.calls_blas else host()._replace(blas_bits=0),
+            target=target(),
             routines=compiled[: len(common)],
             objects=compiled[len(common) :],
             literals=[literal if i in shared.read_literals else None for literal, i in shared.table.items()],
             sites=list(shared.sites),
-            sends=list(shared.sends),
-            origins=list(shared.origins),
+            sends=shared.sends,
+            frame_words=shared.frame_words,
+            main=self.main,
             is_parallel=shared.parallel,
+            blas_functions=frozenset(shared.blas_functions),
             arena_bytes=largest.arena_bytes,
             arena_lower_bound=largest.arena_lower_bound,
         )
 
 
 def generate(
-    module: Module, plan: Plan, literals: Literals, slots: Slots, poison: bool, timers: TimerTable | None
+    shared: Shared, module: Module, plan: Plan, timers: TimerTable | None, may_be_whole: bool
 ) -> Generated | None:
-    natives = [item for item in plan.body.walk() if type(item) is NativeInstruction]
+    whole = whole_program(plan) if may_be_whole else None
+    natives = whole or [item for item in plan.body.walk() if type(item) is NativeInstruction]
     if not natives:
         return None
-    shared = Shared(module, literals, slots, poison)
-    shared.orders, shared.returned = (
-        _dense_values(module, plan),
-        with_sources(set(plan.outputs), plan.body, views=False),
-    )
-    shared.packed, shared.rows_in_panels = weights_to_pack(module, literals), rows_in_panels(module, literals)
+    shared.orders = _dense_values(module, plan)
+    shared.returned = with_sources(set(plan.outputs), plan.body, views=False)
+    shared.packed = weights_to_pack(module, shared.literals)
+    shared.rows_in_panels = rows_in_panels(module, shared.literals)
     write: Callable[..., Region] = Region
     if timers:
-        write, shared.kernels["pir_lap"] = functools.partial(TimedRegion, timers), lap_routine()
-    return Generated(shared, {item: native_code(shared, item, f"region{i}", write) for i, item in enumerate(natives)})
+        write, shared.kernels[lap.name] = functools.partial(TimedRegion, timers), lap_unit()
+    regions = {item: native_code(shared, item, f"region{i}", write) for i, item in enumerate(natives)}
+    return Generated(shared, regions, _main(shared, plan, natives) if whole else None)
+
+
+def _main(shared: Shared, plan: Plan, natives: Sequence[NativeInstruction]) -> Main:
+    weights = dict.fromkeys(x for item in natives for x in item.inputs if isinstance(x.owner, WeightOp))
+    return Main(
+        tuple(map(shared.in_frame, plan.inputs)),
+        tuple((shared.slots[x], shared.in_frame(x)) for x in weights),
+        tuple(map(shared.in_frame, plan.outputs)),
+    )
 
 
 def _dense_values(module: Module, plan: Plan) -> dict[Any, Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -32,8 +31,7 @@ from pir.executor.compile.cpu.products import blocks
 from pir.executor.compile.cpu.products.gemm import MOST_AXES
 from pir.executor.compile.cpu.region.ops import OpEmitter
 from pir.executor.compile.cpu.region.tensor import Operand
-from pir.executor.runtime.cpu import fiber
-from pir.executor.runtime.cpu.host import converts_float16
+from pir.executor.compile.cpu.target import target
 
 MOST_PHASES = 64
 """A transposed convolution is one product for each combination of positions within its strides."""
@@ -78,7 +76,7 @@ KERNELS: dict[type[Op], KernelRow] = {
     AttentionOp: KernelRow(attention),
     ConcatOp: KernelRow(OpEmitter.concat),
     DimOp: KernelRow(OpEmitter.dim),
-    EntropyOp: KernelRow(OpEmitter.entropy, lambda op: os.name == "posix"),
+    EntropyOp: KernelRow(OpEmitter.entropy),
     GatherOp: KernelRow(OpEmitter.gather),
     IotaOp: KernelRow(OpEmitter.iota),
     NonZeroOp: KernelRow(OpEmitter.nonzero),
@@ -105,14 +103,12 @@ def kernel_for(kind: type[Op]) -> KernelRow | None:
 def can_hold(value: SSAValue) -> bool:
     type_ = type_of(value)
     ranked = type_.empty or type_.element.ranked if isinstance(type_, ArrayType) else type_.ranked
-    return ranked and (type_.dtype != F16 or converts_float16())
+    return ranked and (type_.dtype != F16 or target().converts_float16)
 
 
 def has_native_form(op: Op) -> bool:
     """For an If or a While, this says nothing of the ops inside."""
     if not all(map(can_hold, (*op.operands, *op.results))):
         return False
-    if isinstance(op, SendOp):
-        return fiber.is_available()
     kernel = kernel_for(type(op))
-    return kernel.accepts(op) if kernel else isinstance(op, IfOp | WhileOp | TerminatorOp)
+    return kernel.accepts(op) if kernel else isinstance(op, IfOp | WhileOp | SendOp | TerminatorOp)

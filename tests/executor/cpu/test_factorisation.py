@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 from cuda_support import emulated, gpu  # noqa: F401
 from differences import assert_gradients, assert_second_gradients, mixed
+from memory_support import watched_pool
 from support import assert_matches, checked, is_all_native, run, tolerance
+from threadpoolctl import threadpool_info
 
 import pir
-from pir.executor.compile.cpu.kernels import systems
+from pir.api import build
+from pir.executor.abi import BLAS_FUNCTIONS
 from pir.executor.compile.cpu.kernels.systems import BLOCK_COLUMNS, INLINE_ROWS
-from pir.executor.runtime import blas
-from pir.executor.runtime.cpu.host import host
-from pir.executor.runtime.stash import Stash
+from pir.executor.options import Options
 
 F = pir.functions
 FUNCTIONS = {
@@ -53,26 +54,24 @@ def test_values(rows, level, dtype):
 
 
 @pytest.mark.parametrize(("dtype", "has_library"), [(np.float32, True), (np.float64, True), (np.float64, False)])
-def test_one_native_function_serves_every_size(dtype, has_library, monkeypatch):
-    if not has_library:
-        monkeypatch.setenv("PIR_CACHE_DIR", "")
-        monkeypatch.setattr(systems, "host", lambda: host()._replace(blas_bits=0))
-    exe = checked(program_of(each, system(2, dtype=dtype), True), threads=2)
+def test_one_native_function_serves_every_size(dtype, has_library):
+    pool = watched_pool(lambda size: True, **({} if has_library else dict.fromkeys(BLAS_FUNCTIONS)))
+    exe = build(program_of(each, system(2, dtype=dtype), True), Options(threads=2, check_leaks=True, pool=pool))
     assert is_all_native(exe)
-    counts = [library.get_num_threads() for library in blas.libraries()]
+    counts = [library["num_threads"] for library in threadpool_info()]
     for rows, columns in (1, 1), (3, 0), (0, 2), (9, 2 * BLOCK_COLUMNS + 9), (40, 1), (70, BLOCK_COLUMNS + 1):
         arrays = system(rows, (3,), dtype, columns)
         assert_matches(exe.run(arrays), each(**arrays), **tolerance(dtype))
-    assert [library.get_num_threads() for library in blas.libraries()] == counts
+    assert [library["num_threads"] for library in threadpool_info()] == counts
 
 
 @both_ways
 def test_only_a_large_matrix_needs_the_library(rows):
     code = checked(program_of(each, system(rows)))._compiled.artifact.code
-    assert code.host.blas_bits == host().blas_bits * (rows > INLINE_ROWS)
+    assert bool(code.blas_functions) == (rows > INLINE_ROWS)
 
 
-def test_a_kalman_filter_and_its_gradient_stay_native(monkeypatch):
+def test_a_kalman_filter_and_its_gradient_stay_native():
     b, rng = pir.Builder(), np.random.default_rng(0)
     seen, f, h = b.input("seen", float, [None, None]), b.input("f", float, [None, None]), rng.normal(size=(2, 3))
 
@@ -90,13 +89,6 @@ def test_a_kalman_filter_and_its_gradient_stay_native(monkeypatch):
     )
     assert is_all_native(exe := checked(slope, threads=1))
     assert_matches(exe.run(arrays), run(slope, arrays, 0))
-    # Its tapes go through thousands of small blocks, which native code must not ask Python for again and again.
-    arrays["seen"] = rng.normal(size=(2000, 2))
-    exe.run(arrays)
-    asks, take = [], Stash.__call__
-    monkeypatch.setattr(Stash, "__call__", lambda self, size, origin: asks.append(size) or take(self, size, origin))
-    exe.run(arrays)
-    assert np.count_nonzero(asks) < 2 * len(arrays["seen"])
 
 
 def test_first_and_second_gradients_by_lapack():

@@ -9,9 +9,11 @@ from support import assert_matches, checked
 import pir
 from pir.base.dtypes import named
 from pir.dialects.quantised import BlockMatMulOp, IntegerConvOp, IntegerMatMulOp
-from pir.executor.compile.cpu.products import gemm
-from pir.executor.compile.cpu.support import routines
+from pir.executor.compile.cpu.llvm import objects
+from pir.executor.compile.cpu.products import gemm, tiles
+from pir.executor.compile.cpu.target import compiling_for
 from pir.executor.runtime.cpu import host
+from pir.executor.targets import CpuTarget
 
 rng = np.random.default_rng(0)
 ROWS = (0, 1, 2, 5, 13, 100)
@@ -22,8 +24,7 @@ def features(request, monkeypatch):
     """Each run is on the host's own features less these."""
 
     def forget():
-        for function in (host.host, gemm.text, routines.text):
-            function.cache_clear()
+        host.host.cache_clear()
 
     before = host.host()
     monkeypatch.setenv("PIR_CPU_FEATURES", request.param)
@@ -202,14 +203,8 @@ def test_narrow_weights_are_never_whole_in_float32(dtype):
     assert exe.memory_stats().weight_bytes < 1.1 * (w.nbytes + filters.nbytes)
 
 
-def test_arm_gets_its_dot_product_instruction(monkeypatch):
-    llvm = pytest.importorskip("llvmlite.binding")
-    from pir.executor.compile.cpu.products import byte_dots, tiles
-
-    arm = host.host()._replace(system="linux aarch64 16", features=frozenset({"dotprod"}))
-    for module in (host, byte_dots):
-        monkeypatch.setattr(module, "host", lambda: arm)
-    text = gemm.text.__wrapped__(tiles.storage_of(np.dtype("uint8"), np.dtype("int8")))
-    llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
-    machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine("generic", "+dotprod")
-    assert "sdot" in machine.emit_assembly(llvm.parse_assembly(text))
+def test_arm_gets_its_dot_product_instruction():
+    arm = CpuTarget("linux", "aarch64", frozenset({"dotprod"}))
+    with compiling_for(arm):
+        text = gemm.text(tiles.storage_of(np.dtype("uint8"), np.dtype("int8")), arm)
+        assert b"sdot" in objects.translate(objects.job_for(text, True), assembly=True)

@@ -13,7 +13,6 @@ from pir.dialects.conv import ConvFiltersOp, ConvTransposeOp
 from pir.dialects.kernel import Kernel
 from pir.executor.compile.cpu.products import large, small
 from pir.executor.compile.instructions import NativeInstruction
-from pir.executor.runtime import blas
 
 RNG = np.random.default_rng(0)
 
@@ -128,7 +127,9 @@ def test_large_products_go_to_blas_and_leave_its_threads_as_they_were(dtype, mon
 
 def test_threads_limit_the_blas_of_reference_kernels(monkeypatch):
     seen, counts = [], threadpool_info()
-    monkeypatch.setattr(Kernel, "matmul", lambda *_: seen.extend(x.get_num_threads() for x in blas.libraries()))
+    monkeypatch.setattr(
+        Kernel, "matmul", lambda *_: seen.extend(x["num_threads"] for x in threadpool_info() if x["user_api"] == "blas")
+    )
     x = normal(4, 4)
     run(program(lambda b, x: [x @ x], {"x": x}), {"x": x}, 0, threads=1)
     assert set(seen) == {1} and threadpool_info() == counts

@@ -15,6 +15,7 @@ from pir.executor.compile.arena import Lifetime, most_live, place
 from pir.executor.compile.cpu.llvm import objects
 from pir.executor.compile.instructions import IfInstruction, NativeInstruction, WhileInstruction
 from pir.executor.options import Options
+from pir.executor.runtime.cpu.host import host
 from pir.executor.runtime.pool import Pool
 
 MIB = 1 << 20
@@ -134,7 +135,7 @@ def test_placed_lifetimes_never_overlap():
             assert all(a[1] <= b[0] for a, b in zip(spans, spans[1:], strict=False))
 
 
-@pytest.mark.skipif("avx" not in objects.host().features, reason="needs an x86 CPU with AVX, to turn it off")
+@pytest.mark.skipif("avx" not in host().features, reason="needs an x86 CPU with AVX, to turn it off")
 def test_kernels_take_their_vector_width_from_the_host():
     tests = [__file__.replace("regions", "kernels"), "-q", "-p", "no:cacheprovider", "-k", "one_matmul or special"]
     environment = os.environ | {"PIR_CPU_FEATURES": "-avx,-fma,-f16c"}

@@ -23,7 +23,7 @@ from pir.executor.compile.cpu.kernels.scratch import launch_with_scratch, routin
 from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Val
 from pir.executor.compile.cpu.region.emitter import Emitter
 from pir.executor.compile.cpu.region.tensor import Tensor
-from pir.executor.compile.cpu.support.routines import fill_bytes
+from pir.executor.compile.cpu.support import libc
 
 RADICES = (4, 2, 3, 5)
 GROUP_ELEMENTS = 1 << 14
@@ -50,7 +50,7 @@ class _Planes(NamedTuple):
 
     def clear(self, dtype: DType, count: Int) -> None:
         for plane in self:
-            fill_bytes(plane.f, plane, count * dtype.itemsize, 0)
+            libc.memset(plane.f, plane, 0, count * dtype.itemsize)
 
     @property
     def swapped(self) -> _Planes:
@@ -127,7 +127,7 @@ def _stages(dtype: DType, f: Function, *parameters: Val) -> None:
     result = functools.reduce(stages, RADICES, (size, 1, data, spare))[2]
     with f.when(result.real != data.real):
         for target, source in zip(data, result, strict=True):
-            f.call("memmove", PTR, target, source, size * group * dtype.itemsize)
+            libc.memmove(f, target, source, size * group * dtype.itemsize)
 
 
 def _scale(dtype: DType, f: Function, *parameters: Val) -> None:

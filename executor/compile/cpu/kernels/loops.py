@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pir.dialects.sizes import is_, known
 from pir.dialects.types import DType
 from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Val, same
-from pir.executor.runtime.cpu.host import vector_bytes
+from pir.executor.compile.cpu.target import target
 
 
 class Stream(NamedTuple):
@@ -70,7 +70,7 @@ class Stream(NamedTuple):
 
 def vector_lanes() -> int:
     """How many float32 values fill a register. Wider types take two registers."""
-    return vector_bytes() // 4
+    return target().vector_bytes // 4
 
 
 def merge_loops(

@@ -12,12 +12,12 @@ from pir.base.ownership import GROWTH_BYTES, MANY_GROWING, may_grow_into, spare_
 from pir.dialects.internal import CopyOp
 from pir.dialects.sizes import Spec, dense_strides, is_
 from pir.dialects.types import DType, TensorType
+from pir.executor.abi import Header
 from pir.executor.compile.cpu.kernels.nests import run_nest
 from pir.executor.compile.cpu.llvm.code import Int, Val, same
 from pir.executor.compile.cpu.region.emitter import Emitter
 from pir.executor.compile.cpu.region.tensor import Operand, Order, Tensor
 from pir.executor.compile.nest import Nest
-from pir.executor.runtime.layout import Header
 
 
 @functools.cache
@@ -90,8 +90,8 @@ def grown(e: Emitter, spec: Spec, parts: Sequence[Operand], axis: int, value: SS
     row = f.max(e.product([*spec.shape[:axis], *spec.shape[axis + 1 :], spec.dtype.itemsize]), 1)
 
     def start_of(header: Val) -> Tensor:
-        room = (*spec.shape[:axis], header[Header.SIZE] // row, *spec.shape[axis + 1 :])
-        return Tensor(header.pointer(Header.DATA), spec.shape, dense_strides(room), spec.dtype, header)
+        room = (*spec.shape[:axis], header.record(Header).size // row, *spec.shape[axis + 1 :])
+        return Tensor(header.record(Header).data, spec.shape, dense_strides(room), spec.dtype, header)
 
     def move() -> Val:
         stride = GROWTH_BYTES // row if len(e.growing) >= MANY_GROWING else 0
@@ -100,8 +100,8 @@ def grown(e: Emitter, spec: Spec, parts: Sequence[Operand], axis: int, value: SS
         return header
 
     old = start_of(owner := e.owner_of(first))
-    needed, size = e.product([length, row]), owner[Header.SIZE]
-    fits = (owner[Header.COUNT] == 1) & may_grow_into(size, needed) & (first.data == old.data)
+    needed, size = e.product([length, row]), owner.record(Header).size
+    fits = (owner.record(Header).count == 1) & may_grow_into(size, needed) & (first.data == old.data)
     target = start_of(f.branch(fits & first.has_strides(old.strides), lambda: e.retain(old).owner, move))
     e.allocates_dynamically = True
     join(e, target, parts[1:], axis, first.shape[axis])

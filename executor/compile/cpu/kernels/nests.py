@@ -15,6 +15,7 @@ from pir.dialects.reduce import ReduceOp, wide_dtype
 from pir.dialects.shape import broadcast_strides
 from pir.dialects.sizes import is_, known
 from pir.dialects.types import F32, F64, DType, tensor_type
+from pir.executor.abi import WORD
 from pir.executor.compile.cpu.kernels.loops import (
     Stream,
     ceil_div,
@@ -31,7 +32,6 @@ from pir.executor.compile.cpu.region.emitter import Emitter
 from pir.executor.compile.cpu.region.tensor import Operand, Order, Tensor, row_major
 from pir.executor.compile.cpu.support.team import PARALLEL_CYCLES
 from pir.executor.compile.nest import Nest
-from pir.executor.runtime.layout import WORD
 
 BLOCK = 1024
 """A long row is split among threads at multiples of this."""

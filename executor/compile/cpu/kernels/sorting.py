@@ -14,6 +14,7 @@ import numpy as np
 from pir.base.dtypes import kind_of
 from pir.dialects.sorting import SortingOp
 from pir.dialects.types import BOOL, F32, I32, I64, DType
+from pir.executor.abi import WORD
 from pir.executor.compile.cpu.kernels.indexing import each_true, true_bits
 from pir.executor.compile.cpu.kernels.loops import Stream, each_index, span, vector_lanes
 from pir.executor.compile.cpu.kernels.scalar import Lanes
@@ -21,8 +22,7 @@ from pir.executor.compile.cpu.kernels.scratch import launch_with_scratch, routin
 from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Val
 from pir.executor.compile.cpu.region.emitter import Emitter
 from pir.executor.compile.cpu.region.tensor import Tensor
-from pir.executor.compile.cpu.support.routines import fill_bytes
-from pir.executor.runtime.layout import WORD
+from pir.executor.compile.cpu.support import libc
 
 FEW = 128
 """Up to this many keys, comparing all pairs in vectors beats the passes of a radix sort."""
@@ -68,7 +68,7 @@ class _Items(NamedTuple):
 
     def fill(self, dtype: DType, source: _Items, first: Int, count: Int) -> None:
         for target, origin, size in zip(self, source, (dtype.itemsize, WORD), strict=True):
-            target.f.call("memmove", PTR, target, origin.at(first, size), count * size)
+            libc.memmove(target.f, target, origin.at(first, size), count * size)
 
 
 def _by_pairs(f: Function, dtype: DType, source: _Items, target: _Items, count: Val) -> _Items:
@@ -124,7 +124,7 @@ def _by_digits(f: Function, dtype: DType, items: _Items, spare: _Items, count: V
             key = source.key(dtype, i)
             target.put(advance(key), key, source.positions[i])
 
-        fill_bytes(f, starts, values * WORD, 0)
+        libc.memset(f, starts, 0, values * WORD)
         f.loop(0, count, lambda i: advance(source.key(dtype, i)))
         f.loop(0, values, accumulate, 0)
         f.loop(0, count, move)
@@ -225,7 +225,7 @@ def suppress(e: Emitter, low: Tensor, high: Tensor, overlap: Val, limit: Int, ou
         corners, overlap, out, (count, limit, room) = arguments
         one, s = Lanes(f), Lanes(f, lanes)
         rows = [memory.at(i * room, size) for i in range(5)]
-        fill_bytes(f, memory, 5 * room * size, 0xFF)  # NaNs, which overlap nothing
+        libc.memset(f, memory, 0xFF, 5 * room * size)  # NaNs, which overlap nothing
 
         def judge(state: tuple[Val, Val]) -> tuple[Val, Val]:
             i, found = state
@@ -249,7 +249,7 @@ def suppress(e: Emitter, low: Tensor, high: Tensor, overlap: Val, limit: Int, ou
                 f.store(out.at(i, 1), f.constant(True, BOOL))
             return i + 1, found + f.select(stays, 1, 0)
 
-        fill_bytes(f, out, count, 0)
+        libc.memset(f, out, 0, count)
         f.repeat((0, 0), lambda state: (state[0] < count) & (state[1] < limit), judge)
 
     most = e.f.max(0, e.f.min(limit, count))

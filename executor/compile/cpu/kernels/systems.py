@@ -1,6 +1,6 @@
 """The kernels that factor matrices and solve linear systems.
 
-A small matrix is worked on by plain loops. A large one goes to the LAPACK in NumPy's OpenBLAS, where there is one, with
+A small matrix is worked on by plain loops. A large one goes to the host's LAPACK, where there is one, with
 that library's own threads turned off. The size that decides may be known only in the run.
 """
 
@@ -13,54 +13,47 @@ from typing import Any
 from pir.dialects.factorisation import SolveTriangularOp
 from pir.dialects.lapack import NOT_POSITIVE, SINGULAR
 from pir.dialects.sizes import known
-from pir.dialects.types import F32, I32, I64, DType
+from pir.dialects.types import DType
+from pir.executor.abi import WORD
 from pir.executor.compile.cpu.kernels import moves
 from pir.executor.compile.cpu.kernels.loops import Stream, ceil_div, each_index, span, vector_lanes
 from pir.executor.compile.cpu.kernels.scalar import Lanes
 from pir.executor.compile.cpu.kernels.scratch import launch_with_scratch
-from pir.executor.compile.cpu.llvm.code import Function, Int, Val
+from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Val
 from pir.executor.compile.cpu.region.emitter import Emitter
 from pir.executor.compile.cpu.region.tensor import Tensor
-from pir.executor.compile.cpu.support import team
-from pir.executor.runtime.cpu.host import host
-from pir.executor.runtime.cpu.team import BLAS_BUSY
-from pir.executor.runtime.layout import WORD
+from pir.executor.compile.cpu.support import blas
 
 INLINE_ROWS = 16
 """The most rows of a matrix that stays out of LAPACK."""
 BLOCK_COLUMNS = 128
 """One task of a triangular solve has this many right-hand sides."""
-_ROW_MAJOR, _AS_IT_IS, _TRANSPOSED, _UPPER, _LOWER, _ANY_DIAGONAL, _LEFT = 101, 111, 112, 121, 122, 131, 141
 
 
 def _is_large(rows: Int, columns: Int = 0) -> Int:
-    return bool(host().blas_bits) and (rows > INLINE_ROWS) & (columns < 2**31)
+    return (rows > INLINE_ROWS) & (columns <= blas.MOST_SIZE)
 
 
 def _passed(f: Function, size: Int) -> Int:
-    """A kernel is specialised on a small size, and then names no library."""
+    """A kernel is specialised on a small size, and then calls no library."""
     return size if known(size) and size <= INLINE_ROWS else f.value(size)
 
 
-@contextmanager
-def _library_alone(e: Emitter, is_needed: Int) -> Iterator[None]:
-    """The library's thread count belongs to the process, so one run at a time changes it."""
-    if known(is_needed) and not is_needed:
-        yield
-        return
-    f, e.shared.calls_blas = e.f, True
+def _from_library(e: Emitter, name: str, dtype: DType, is_large: Int) -> Int:
+    """The address of the function for this system, or 0 if plain loops are to solve it."""
+    if known(is_large) and not is_large:
+        return 0
+    e.shared.blas_functions.add(name)
+    return e.f.select(is_large, blas.function(e.context, name, dtype), e.f.constant(0, PTR))
 
-    def turn_off() -> Val:
-        before = f.call("pir_openblas_get_num_threads", I32)
-        f.call("pir_openblas_set_num_threads", None, f.constant(1, I32))
-        return before
 
-    has_turn = f.branch(is_needed, lambda: team.try_lock(f, BLAS_BUSY), lambda: False)
-    before = f.branch(has_turn, turn_off, lambda: f.constant(0, I32))
-    yield
-    with f.when(has_turn):
-        f.call("pir_openblas_set_num_threads", None, before)
-        team.unlock(f, BLAS_BUSY)
+def _call_lapack(f: Function, function: Val, failed: Val, *arguments: Int) -> None:
+    """Its last argument is a status."""
+    status = f.alloca(WORD)
+    status[0] = 0
+    blas.call(f, function, *arguments, status)
+    with f.when(status[0] != 0):
+        failed[0] = 1
 
 
 @contextmanager
@@ -70,20 +63,6 @@ def _failing(e: Emitter, message: str) -> Iterator[Val]:
     failed[0] = 0
     yield failed
     e.fail_if(failed[0] != 0, message)
-
-
-def _integers(f: Function, *numbers: Int) -> list[Val]:
-    return [Lanes(f).cast(f.value(n), I64 if host().blas_bits == 64 else I32) for n in numbers]
-
-
-def _boxed(f: Function, x: Val) -> Val:
-    """Fortran takes every argument by its address."""
-    f.store(cell := f.alloca(WORD), x)
-    return cell
-
-
-def _letter(dtype: DType) -> str:
-    return "s" if dtype == F32 else "d"
 
 
 def _widths(length: Int) -> list[int]:
@@ -117,7 +96,7 @@ def cholesky(e: Emitter, out: Tensor) -> None:
     dtype, rows = out.dtype, out.shape[-1]
 
     def kernel(f: Function, arguments: Any, first: Val, end: Val) -> None:
-        data, n, failed = arguments
+        potrf, data, n, failed = arguments
         s = Lanes(f)
 
         def dot(x: Stream, y: Stream, count: Val) -> Val:
@@ -139,24 +118,24 @@ def cholesky(e: Emitter, out: Tensor) -> None:
                 line(i).store(s.op("sqrt", rest(i)), i)
 
             def by_library() -> None:  # it reads columns, so it sees the lower triangle as the upper one
-                size, status = (_boxed(f, x) for x in _integers(f, n, 0))
-                upper = _boxed(f, f.constant(ord("U"), I32))
-                f.call(f"pir_{_letter(dtype)}potrf_", None, upper, size, line(0).data, size, status, 1)
-                with f.when(f.load(status, _integers(f, 0)[0].dtype) != 0):
-                    failed[0] = 1
+                _call_lapack(f, potrf, failed, blas.letter(f, "U"), n, line(0).data, n)
 
             def finish(i: Val) -> None:
                 _note_unless(f, failed, "gt", line(i).load(i))
                 _update(f, line(i), i + 1, n, n, lambda s, x, j: s.constant(0, dtype))
 
-            f.branch(_is_large(n), by_library, lambda: f.loop(0, n, by_loops))
+            f.branch(potrf != 0, by_library, lambda: f.loop(0, n, by_loops))
             f.loop(0, n, finish)
 
         f.loop(first, end, factor)
 
     count = e.unless_empty(out.shape, e.product(out.shape[:-2]))
-    with _failing(e, NOT_POSITIVE) as failed, _library_alone(e, _is_large(rows)):
-        arguments, cycles = (out.data, _passed(e.f, rows), failed), e.product([count, rows, rows, rows // 32 + 4])
+    potrf = _from_library(e, "potrf", dtype, _is_large(rows))
+    with _failing(e, NOT_POSITIVE) as failed, blas.alone(e.f, e.context, potrf != 0):
+        arguments, cycles = (
+            (potrf, out.data, _passed(e.f, rows), failed),
+            e.product([count, rows, rows, rows // 32 + 4]),
+        )
         e.launch(("cholesky", dtype), arguments, kernel, count, cycles)
 
 
@@ -169,7 +148,7 @@ def solve_triangular(e: Emitter, op: SolveTriangularOp, a: Tensor, out: Tensor) 
     a = e.retain(a) if keeps is True else moves.copy_unless(e, keeps, e.retain(a), op.result)
 
     def kernel(f: Function, arguments: Any, first: Val, end: Val) -> None:
-        a, data, batches, n, m, failed = arguments
+        (trsv, trsm), a, data, batches, n, m, failed = arguments
 
         def solve(index: Sequence[Int], task: Int) -> None:
             matrix, start = a.moved(index[:-1]), index[-1] * BLOCK_COLUMNS
@@ -185,29 +164,36 @@ def solve_triangular(e: Emitter, op: SolveTriangularOp, a: Tensor, out: Tensor) 
                 _update(f, line(i), 0, width, m, _over(row.load(i)))
 
             def by_library() -> None:
+                """It reads columns. So it sees a row-major matrix transposed, and solves for several rows from the right."""
                 down, across = matrix.strides
-                by_rows, name = across == 1, f"pir_cblas_{_letter(dtype)}trs"
-                half, turn = f.select(by_rows == lower, _LOWER, _UPPER), f.select(by_rows, _AS_IT_IS, _TRANSPOSED)
-                order, left, *forms = (
-                    Lanes(f).cast(f.value(x), I32) for x in (_ROW_MAJOR, _LEFT, half, turn, _ANY_DIAGONAL)
-                )
-                size, count, pitch, step = _integers(f, n, width, f.select(by_rows, down, across), m)
-                operands = matrix.data, pitch, line(0).data, step
-                f.branch(
-                    width == 1,
-                    lambda: f.call(f"{name}v", None, order, *forms, size, *operands),
-                    lambda: f.call(f"{name}m", None, order, left, *forms, size, count, f.constant(1, dtype), *operands),
-                )
+                by_rows, one = across == 1, f.constant(1, dtype)
+                right, any_diagonal = blas.letter(f, "R"), blas.letter(f, "N")
+                half = blas.either(f, by_rows == lower, "U", "L")
+                operands = matrix.data, f.select(by_rows, down, across), line(0).data, m
+                with f.when(width == 1):
+                    blas.call(f, trsv, half, blas.either(f, by_rows, "T", "N"), any_diagonal, n, *operands)
+                with f.when(width != 1):
+                    turn = blas.either(f, by_rows, "N", "T")
+                    blas.call(f, trsm, right, half, turn, any_diagonal, width, n, one, *operands)
 
             f.loop(0, n, lambda i: _note_unless(f, failed, "ne", matrix.moved([i]).load(i)))
-            f.branch(_is_large(n, m), by_library, lambda: f.loop(0, n, by_loops))
+            f.branch(trsm != 0, by_library, lambda: f.loop(0, n, by_loops))
 
         each_index(f, first, end, [*batches, ceil_div(m, BLOCK_COLUMNS)], solve)
 
     tasks = e.unless_empty(out.shape, e.product([*out.shape[:-2], ceil_div(columns, BLOCK_COLUMNS)]))
     matrices = Stream(a.data, dtype, tuple(map(f.value, a.strides)))
-    with _failing(e, SINGULAR) as failed, _library_alone(e, is_large):
-        arguments = matrices, out.data, [*map(f.value, out.shape[:-2])], _passed(f, rows), _passed(f, columns), failed
+    functions = [_from_library(e, name, dtype, is_large) for name in ("trsv", "trsm")]
+    with _failing(e, SINGULAR) as failed, blas.alone(f, e.context, functions[1] != 0):
+        arguments = (
+            functions,
+            matrices,
+            out.data,
+            [*map(f.value, out.shape[:-2])],
+            _passed(f, rows),
+            _passed(f, columns),
+            failed,
+        )
         e.launch(("solve_triangular", lower), arguments, kernel, tasks, e.product([*out.shape, rows // 16 + 4]))
     e.drop(a)
 
@@ -246,17 +232,13 @@ def solve(e: Emitter, a: Tensor, y: Tensor, out: Tensor) -> None:
     f, dtype, (rows, columns) = e.f, out.dtype, out.shape[-2:]
 
     def kernel(f: Function, arguments: Any, first: Val, end: Val, memory: Val) -> None:
-        streams, batches, n, m, failed = arguments
+        gesv, streams, batches, n, m, failed = arguments
 
         def column(c: Int) -> Stream:  # the pivots come first
             return _line(memory.at(n), dtype, c * n)
 
         def by_library() -> None:
-            size, count, status = (_boxed(f, x) for x in _integers(f, n, m, 0))
-            operands = column(0).data, size, memory, column(n).data, size
-            f.call(f"pir_{_letter(dtype)}gesv_", None, size, count, *operands, status)
-            with f.when(f.load(status, _integers(f, 0)[0].dtype) != 0):
-                failed[0] = 1
+            _call_lapack(f, gesv, failed, n, m, column(0).data, n, memory, column(n).data, n)
 
         def copy(count: Int, source: Callable[[Int], Stream], target: Callable[[Int], Stream]) -> None:
             f.loop(0, count, lambda c: f.loop(0, n, lambda i: target(c).store(source(c).load(i), i)))
@@ -265,7 +247,7 @@ def solve(e: Emitter, a: Tensor, y: Tensor, out: Tensor) -> None:
             a, y, out = (stream.moved(index).along([1, 0]) for stream in streams)
             copy(n, lambda c: a.moved([c]), column)
             copy(m, lambda c: y.moved([c]), lambda c: column(n + c))
-            f.branch(_is_large(n, m), by_library, lambda: _eliminate(f, column, n, m, failed))
+            f.branch(gesv != 0, by_library, lambda: _eliminate(f, column, n, m, failed))
             copy(m, lambda c: column(n + c), lambda c: out.moved([c]))
 
         each_index(f, first, end, batches, system)
@@ -273,7 +255,8 @@ def solve(e: Emitter, a: Tensor, y: Tensor, out: Tensor) -> None:
     count = e.unless_empty(out.shape, e.product(out.shape[:-2]))
     streams = [Stream(x.data, dtype, tuple(map(f.value, x.strides))) for x in (a, y, out)]
     cycles = e.product([count, rows + columns, rows, rows // 16 + 6])
-    with _failing(e, SINGULAR) as failed, _library_alone(e, _is_large(rows, columns)):
-        arguments = streams, [*map(f.value, out.shape[:-2])], _passed(f, rows), _passed(f, columns), failed
+    gesv = _from_library(e, "gesv", dtype, _is_large(rows, columns))
+    with _failing(e, SINGULAR) as failed, blas.alone(f, e.context, gesv != 0):
+        arguments = gesv, streams, [*map(f.value, out.shape[:-2])], _passed(f, rows), _passed(f, columns), failed
         nbytes = rows * WORD + e.product([rows + columns, rows, dtype.itemsize])
         launch_with_scratch(e, "solve", arguments, kernel, count, cycles, nbytes)

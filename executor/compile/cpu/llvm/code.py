@@ -7,16 +7,18 @@ are folded and repeated expressions shared here, and loops carry their values in
 
 from __future__ import annotations
 
+import ctypes
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from pir.base.dtypes import is_bfloat16, kind_of, named
-from pir.dialects.types import BOOL, F16, I32, I64, DType
-from pir.executor.runtime.layout import WORD
+from pir.dialects.types import BOOL, F16, F64, I32, I64, DType
+from pir.executor.abi import WORD
 
 PTR = np.dtype("V8")
 """Stands for LLVM's `ptr`."""
@@ -130,6 +132,43 @@ class Val:
     def pointer(self, word: Int) -> Val:
         return self.f.load(self.at(word), PTR)
 
+    def record(self, layout: type[ctypes.Structure]) -> Fields:
+        """What this pointer points at."""
+        return Fields(self, layout)
+
+
+class Fields:
+    """The fields of a record in memory, by their names. Reading one loads it, and assigning to one stores it.
+
+    Every integer is read as 64 bits. A field that is an array or a record is read as its address.
+    """
+
+    _pointer: Val
+    _layout: type[ctypes.Structure]
+
+    def __init__(self, pointer: Val, layout: type[ctypes.Structure]) -> None:
+        vars(self).update(_pointer=pointer, _layout=layout)
+
+    def address_of(self, name: str) -> Val:
+        return self._pointer.at(getattr(self._layout, name).offset, 1)
+
+    def _dtype(self, name: str) -> DType | None:
+        kind = next(field[1] for field in self._layout._fields_ if field[0] == name)
+        if issubclass(kind, ctypes.Array | ctypes.Structure):
+            return None
+        return PTR if kind in (ctypes.c_void_p, ctypes.c_char_p, ctypes.py_object) else np.dtype(kind)
+
+    def __getattr__(self, name: str) -> Val:
+        f, address, dtype = self._pointer.f, self.address_of(name), self._dtype(name)
+        if dtype is None:
+            return address
+        return f.coerced(f.load(address, dtype), dtype if dtype in (PTR, F64) else I64)
+
+    def __setattr__(self, name: str, value: Int) -> None:
+        f, address, dtype = self._pointer.f, self.address_of(name), self._dtype(name)
+        assert dtype is not None, f"{name} is not one number"
+        f.store(address, f.coerced(value, dtype))
+
 
 def magnitude(number: Int) -> int:
     """Orders the strides of a tensor: one that was computed as a multiple of another comes out larger."""
@@ -150,12 +189,12 @@ def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
 
 
 class Unit:
-    """Functions that are compiled together."""
+    """Functions and data that are compiled together."""
 
     def __init__(self) -> None:
         self.functions: list[Function] = []
         self.declarations: dict[str, str] = {}
-        self.globals: list[str] = []
+        self.globals: dict[str, str] = {}
 
     @staticmethod
     def joined(units: Sequence[Unit]) -> Unit:
@@ -163,12 +202,13 @@ class Unit:
         for unit in units:
             whole.functions += unit.functions
             whole.declarations |= unit.declarations
+            whole.globals |= unit.globals
         return whole
 
     def text(self) -> str:
-        defined = {function.name for function in self.functions}
+        defined = {function.name for function in self.functions} | self.globals.keys()
         declared = [line for name, line in self.declarations.items() if name not in defined]
-        return "\n".join([*self.globals, *declared, *(function.text() for function in self.functions), ""])
+        return "\n".join([*self.globals.values(), *declared, *(function.text() for function in self.functions), ""])
 
 
 class Function:
@@ -176,7 +216,11 @@ class Function:
         self.unit, self.name, self.returns = unit, name, returns
         self.arguments = [Val(self, f"%a{i}", dtype) for i, dtype in enumerate(parameters)]
         self.lines: list[str] = []
-        self.stack: list[str] = []
+        self.stack: dict[str, int] = {}
+        """The name and the size of each piece of stack memory."""
+        self.visibility = "hidden"
+        """Whether a shared library exports it. One that is exported has LLVM's word for that here."""
+        self.types: dict[str, str] = {}
         self.label, self.count = "entry", 0
         self.known: dict[Hashable, Any] = {}
         """What has been computed at a point that dominates this one."""
@@ -184,10 +228,9 @@ class Function:
 
     def text(self) -> str:
         result = "void" if self.returns is None else element_type(self.returns)
-        head = f"define {result} @{self.name}({', '.join(map(str, self.arguments))}) nounwind {{"
-        return "\n".join(
-            [head, "entry:", *self.stack, *self.lines, "ret void" if result == "void" else "unreachable", "}"]
-        )
+        head = f"define {self.visibility} {result} @{self.name}({', '.join(map(str, self.arguments))}) nounwind {{"
+        stack = [f"{ref} = alloca i8, i64 {n}, align {64 if n >= 1024 else 8}" for ref, n in self.stack.items()]
+        return "\n".join([head, "entry:", *stack, *self.lines, "ret void" if result == "void" else "unreachable", "}"])
 
     def fresh(self, prefix: str = "%v") -> str:
         self.count += 1
@@ -198,6 +241,7 @@ class Function:
     def emit(self, text: str, dtype: DType, lanes: int = 1) -> Val:
         value = Val(self, self.fresh(), dtype, lanes)
         self.lines.append(f"{value.ref} = {text}")
+        self.types[value.ref] = value.type
         return value
 
     def raw(self, text: str) -> str:
@@ -230,6 +274,34 @@ class Function:
         self.unit.declarations.setdefault(name, f"declare void @{name}()")
         return Val(self, f"@{name}", PTR)
 
+    def data(self, content: bytes) -> Val:
+        """The address of constant bytes."""
+        name = f"data.{xxhash.xxh3_64_hexdigest(content)}"
+        digits = "\\" + content.hex("\\") if content else ""
+        self.unit.globals[name] = f'@{name} = private constant [{len(content)} x i8] c"{digits}", align {WORD}'
+        return Val(self, f"@{name}", PTR)
+
+    def string(self, text: str) -> Val:
+        """The address of a C string."""
+        return self.data(text.encode(errors="replace") + b"\0")
+
+    def variable(self, name: str, nbytes: int) -> Val:
+        """The address of memory that starts as zeros, and that the functions of this unit share."""
+        self.unit.globals[name] = f"@{name} = internal global [{nbytes} x i8] zeroinitializer, align 128"
+        return Val(self, f"@{name}", PTR)
+
+    def coerced(self, x: Int, dtype: DType) -> Val:
+        """An integer, a condition or a pointer, as another of those."""
+        if not isinstance(x, Val):
+            return self.constant(x, dtype)
+        if x.dtype == dtype or (x.type == element_type(dtype) and dtype.kind in "iu"):
+            return Val(self, x.ref, dtype, x.lanes)
+        if PTR in (x.dtype, dtype):
+            return self.convert("ptrtoint" if x.dtype == PTR else "inttoptr", x, dtype)
+        if x.dtype != BOOL and x.dtype.itemsize > dtype.itemsize:
+            return self.convert("trunc", x, dtype)
+        return self.convert("sext" if x.dtype.kind == "i" else "zext", x, dtype)
+
     def convert(self, opcode: str, x: Val, dtype: DType) -> Val:
         return self.pure(f"{opcode} {x} to {vector_of(element_type(dtype), x.lanes)}", dtype, x.lanes)
 
@@ -245,20 +317,27 @@ class Function:
     def max(self, a: Int, b: Int) -> Int:
         return self.select(a > b, a, b)
 
-    def call(self, name: str, returns: DType | None, *arguments: Int, lanes: int = 1, varargs: int = 0) -> Val:
-        """Calls a function by name. The last `varargs` arguments are C's variable ones."""
+    def product_or(self, a: Int, b: Int, most: int) -> Val:
+        """The product of two sizes, or `most` if it is larger."""
+        self.unit.declarations["umul"] = "declare {i64, i1} @llvm.umul.with.overflow.i64(i64, i64)"
+        pair = self.raw(f"call {{i64, i1}} @llvm.umul.with.overflow.i64({self.value(a)}, {self.value(b)})")
+        low, over = (self.emit(f"extractvalue {{i64, i1}} {pair}, {i}", t) for i, t in enumerate((I64, BOOL)))
+        return self.select(over | (low < 0) | (low > most), most, low)
+
+    def call(self, name: str, returns: DType | None, *arguments: Int, lanes: int = 1) -> Val:
+        """Calls a function by name."""
         values = [self.value(x) for x in arguments]
         result = "void" if returns is None else vector_of(element_type(returns), lanes)
-        types = ", ".join([x.type for x in values[: len(values) - varargs]] + ["..."] * bool(varargs))
-        self.unit.declarations[name] = f"declare {result} @{name}({types})"
-        text = f"call {result} {f'({types}) ' * bool(varargs)}@{name}({', '.join(map(str, values))})"
+        self.unit.declarations[name] = f"declare {result} @{name}({', '.join(x.type for x in values)})"
+        return self.call_address(Val(self, f"@{name}", PTR), returns, *values, lanes=lanes)
+
+    def call_address(self, function: Val, returns: DType | None, *arguments: Int, lanes: int = 1) -> Val:
+        result = "void" if returns is None else vector_of(element_type(returns), lanes)
+        text = f"call {result} {function.ref}({', '.join(str(self.value(x)) for x in arguments)})"
         if returns is not None:
             return self.emit(text, returns, lanes)
         self.lines.append(text)
         return self.constant(0)
-
-    def call_address(self, function: Val, *arguments: Int) -> None:
-        self.lines.append(f"call void {function.ref}({', '.join(str(self.value(x)) for x in arguments)})")
 
     def intrinsic(self, name: str, *operands: Val) -> Val:
         """An LLVM intrinsic whose operands and result share one type."""
@@ -292,8 +371,11 @@ class Function:
     # Memory
 
     def alloca(self, nbytes: int) -> Val:
-        self.stack.append(f"{(ref := self.fresh())} = alloca i8, i64 {nbytes}, align {64 if nbytes >= 1024 else 8}")
+        self.stack[ref := self.fresh()] = nbytes
         return Val(self, ref, PTR)
+
+    def stack_pointer(self) -> Val:
+        return self.coerced(self.call("llvm.stacksave.p0", PTR), I64)
 
     def load(self, pointer: Val, dtype: DType, lanes: int = 1) -> Val:
         stored = vector_of(element_type(dtype, in_memory=True), lanes)
@@ -358,7 +440,10 @@ class Function:
             self.known.popitem()
 
     def leave(self, result: Int | None = None) -> None:
-        self.lines.append("ret void" if result is None else f"ret {self.value(result)}")
+        if result is None or self.returns is None:
+            self.lines.append("ret void")
+        else:
+            self.lines.append(f"ret {self.coerced(result, self.returns)}")
         self.start(self.fresh("b"))
 
     @contextmanager
@@ -373,6 +458,10 @@ class Function:
             yield
         self.lines.append(f"br label %{end}")
         self.start(end)
+
+    def leave_if(self, condition: Int, result: Int | None = None, rare: bool = False) -> None:
+        with self.when(condition, rare):
+            self.leave(result)
 
     def branch(self, condition: Int, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         """Runs one of two pieces of code, and merges what they give: trees of numbers, of one structure."""
@@ -420,6 +509,10 @@ class Function:
         self.lines.append(f"br label %{head}")
         self.start(end)
         return current
+
+    def while_(self, holds: Callable[[], Int], body: Callable[[], object]) -> None:
+        """A loop whose state is all in memory."""
+        self.repeat((), lambda _: holds(), lambda _: (body(), ())[1])
 
     def loop(self, start: Int, stop: Int, body: Callable[..., Any], state: Any = None, step: Int = 1) -> Any:
         """`for i in range(start, stop, step)`: `body(i)`, or, with a state, `state = body(i, state)`."""

@@ -9,20 +9,19 @@ from __future__ import annotations
 import os
 import pickle
 import queue
-import re
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite
 
 from pir.executor.compile.cpu.llvm.code import SHARED
+from pir.executor.compile.cpu.target import target
 from pir.executor.runtime.cpu.cores import usable_cores
-from pir.executor.runtime.cpu.host import host
 from pir.executor.store import cache
 
 BYTES_PER_PROCESS = 400_000
@@ -32,12 +31,18 @@ MOST_PROCESSES = 16
 _kept: dict[str, bytes] = {}
 """The few texts that start with `SHARED` are compiled once for the process, even with no cache."""
 
-Job = tuple[str, str, bool]
-"""The arguments of `translate`."""
+
+class Job(NamedTuple):
+    """The arguments of the worker's `translate`."""
+
+    text: str
+    triple: str
+    features: str
+    optimise: bool
 
 
-def features() -> str:
-    return ",".join(f"+{name}" for name in sorted(host().features))
+def job_for(text: str, optimise: bool, for_linker: bool = False) -> Job:
+    return Job(text, target().triple(for_linker), target().llvm_features, optimise)
 
 
 def translate(job: Job, assembly: bool = False) -> bytes:
@@ -46,10 +51,10 @@ def translate(job: Job, assembly: bool = False) -> bytes:
     return worker.translate(*job, assembly)
 
 
-def compile_all(texts: Sequence[tuple[str, bool]]) -> list[bytes]:
+def compile_all(texts: Sequence[tuple[str, bool]], for_linker: bool = False) -> list[bytes]:
     """An object file for each text. The flag says whether to optimise it."""
-    jobs = [(text, features(), optimise) for text, optimise in texts]
-    keys = {job: cache.key(llvmlite.__version__, host().system, *job[1:], job[0].encode()) for job in jobs}
+    jobs = [job_for(text, optimise, for_linker) for text, optimise in texts]
+    keys = {job: cache.key(llvmlite.__version__, *job[1:], job.text.encode()) for job in jobs}
     codes = {job: code for job, key in keys.items() if (code := _kept.get(key) or cache.read(key))}
     missing = sorted((job for job in keys if job not in codes), key=_cost, reverse=True)
     with _progress(sum(map(_cost, missing))) as advance:
@@ -57,12 +62,12 @@ def compile_all(texts: Sequence[tuple[str, bool]]) -> list[bytes]:
             cache.write(keys[job], code)
             codes[job] = code
             advance(_cost(job))
-    _kept.update((keys[job], codes[job]) for job in jobs if job[0].startswith(SHARED))
+    _kept.update((keys[job], codes[job]) for job in jobs if job.text.startswith(SHARED))
     return [codes[job] for job in jobs]
 
 
 def _cost(job: Job) -> int:
-    return len(job[0]) // (1 if job[2] else 4)
+    return len(job.text) // (1 if job.optimise else 4)
 
 
 def _compiled(jobs: Sequence[Job]) -> Iterator[tuple[Job, bytes]]:
@@ -85,7 +90,7 @@ def _in_processes(jobs: Sequence[Job], count: int) -> Iterator[tuple[Job, bytes]
     def feed(process: Any) -> None:
         with suppress(IndexError, OSError, EOFError, ValueError, pickle.UnpicklingError):
             while job := waiting.pop():
-                pickle.dump(job, process.stdin)
+                pickle.dump(tuple(job), process.stdin)
                 process.stdin.flush()
                 results.put((job, pickle.load(process.stdout)))
         results.put(None)
@@ -119,28 +124,3 @@ def _progress(total: int) -> Iterator[Callable[[int], object]]:
 
     with tqdm(total=total, desc="compiling", bar_format="{l_bar}{bar}| {elapsed}", delay=1, leave=False) as bar:
         yield bar.update
-
-
-_SYMBOL = re.compile(rb"(?:pir_|Py)\w+")
-"""The names of ours and of Python's. LLVM finds the C library's itself."""
-
-
-class Engine:
-    """Links object files with LLVM, on the systems that the runtime's own linker does not know."""
-
-    def __init__(self, files: Sequence[bytes], outside: Callable[[str], int]) -> None:
-        from pir.executor.compile.cpu.llvm.worker import llvm, new_machine
-
-        for name in {name for file in files for name in _SYMBOL.findall(file)}:
-            if address := outside(name.decode()):
-                llvm.add_symbol(name.decode(), address)
-        machine = new_machine(features(), False)
-        empty = llvm.parse_assembly("")
-        empty.triple = machine.triple
-        self._engine = llvm.create_mcjit_compiler(empty, machine)
-        for file in files:
-            self._engine.add_object_file(llvm.ObjectFileRef.from_data(file))
-        self._engine.finalize_object()
-
-    def address(self, name: str) -> int:
-        return int(self._engine.get_function_address(name))

@@ -15,21 +15,28 @@ from typing import Any
 import llvmlite.binding as llvm
 
 
-def new_machine(features: str, optimise: bool) -> Any:
+def _is_this_architecture(triple: str) -> bool:
+    return triple.startswith("x86_64") == llvm.get_process_triple().startswith("x86_64")
+
+
+@functools.cache
+def _machine(triple: str, features: str, optimise: bool) -> Any:
     """It has only `features` beyond the base of the architecture, so that it is known exactly what the code needs."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    triple = llvm.get_process_triple()
+    if _is_this_architecture(triple):
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        llvm.initialize_native_asmparser()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     cpu = "x86-64" if triple.startswith("x86_64") else "generic"
-    return llvm.Target.from_triple(triple).create_target_machine(cpu, features, 2 * optimise, jit=True)
+    return llvm.Target.from_triple(triple).create_target_machine(cpu, features, 2 * optimise, "pic", "small")
 
 
-_machine = functools.cache(new_machine)
-
-
-def translate(text: str, features: str, optimise: bool, assembly: bool = False) -> bytes:
-    machine = _machine(features, optimise)
-    tuned = text.replace(") nounwind {", f') nounwind "tune-cpu"="{llvm.get_host_cpu_name()}" {{')
+def translate(text: str, triple: str, features: str, optimise: bool, assembly: bool = False) -> bytes:
+    machine = _machine(triple, features, optimise)
+    cpu = llvm.get_host_cpu_name() if _is_this_architecture(triple) else "generic"
+    tuned = text.replace(") nounwind {", f') nounwind "tune-cpu"="{cpu}" {{')
     with llvm.create_context() as context, llvm.parse_assembly(tuned, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()

@@ -10,7 +10,7 @@ import numpy as np
 from pir.dialects.quantised import I8
 from pir.dialects.types import I32, DType
 from pir.executor.compile.cpu.llvm.code import Function, Val, element_type, vector_of
-from pir.executor.runtime.cpu.host import host, is_x86
+from pir.executor.compile.cpu.target import target
 
 I16 = np.dtype(np.int16)
 Tile = Sequence[Sequence[Val]]
@@ -26,7 +26,7 @@ class Step(NamedTuple):
 
 def add_dots(f: Function, totals: Tile, steps: Sequence[Step], unsigned_columns: bool, top: int = 255) -> Tile:
     """One side has signed bytes, and the other unsigned ones, of at most `top`."""
-    features = host().features
+    features = target().features
     bits = 32 * totals[0][0].lanes
 
     def over_tile(totals: Tile, step: Step, add: Callable[[Val, Val, Val], Val], half: int | None = None) -> Tile:
@@ -70,7 +70,7 @@ def add_dots(f: Function, totals: Tile, steps: Sequence[Step], unsigned_columns:
 
 def _in_turn(x: Val) -> Val:
     """`x`, computed before what follows. LLVM would else regroup the integer sums, and run out of registers."""
-    return x.f.emit(f'call {x.type} asm sideeffect "", "=v,0"({x})', x.dtype, x.lanes) if is_x86() else x
+    return x.f.emit(f'call {x.type} asm sideeffect "", "=v,0"({x})', x.dtype, x.lanes) if target().is_x86 else x
 
 
 def _as(x: Val, dtype: DType) -> Val:

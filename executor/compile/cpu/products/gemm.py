@@ -16,11 +16,12 @@ from typing import NamedTuple, Protocol
 
 from pir.base.ownership import ALIGNMENT
 from pir.dialects.types import I64, DType
+from pir.executor.abi import WORD, Header
 from pir.executor.compile.cpu.kernels.loops import ceil_div
 from pir.executor.compile.cpu.llvm.code import PTR, SHARED, Function, Int, Unit, Val
-from pir.executor.compile.cpu.support.team import threads_for
-from pir.executor.runtime.cpu.host import vector_bytes, vector_registers
-from pir.executor.runtime.layout import WORD, Header
+from pir.executor.compile.cpu.support import pool, team
+from pir.executor.compile.cpu.target import compiling_for, target
+from pir.executor.targets import CpuTarget
 
 MOST_AXES = 8
 TILE_ROWS = 6
@@ -109,7 +110,7 @@ class Factors(Hashable, Protocol):
 
 def panel_width(dtype: DType) -> int:
     """The columns of B in one panel: two vectors of sums."""
-    return 2 * vector_bytes() // dtype.itemsize
+    return 2 * target().vector_bytes // dtype.itemsize
 
 
 def offsets(f: Function, factors: Factors, table: Val, start: Int, count: Int, axes: Val, side: int) -> Val:
@@ -132,7 +133,7 @@ def each_panel_group(f: Function, panels: Val, rows: int, body: Callable[[Val, i
     """Calls `body(first, count)` on as many panels at a time as the registers have room for, with `rows` rows of sums."""
     done: Int = 0
     for count in (4, 2, 1):
-        if count == 1 or (count <= most and 2 * count * rows <= vector_registers() * 3 // 4):
+        if count == 1 or (count <= most and 2 * count * rows <= target().vector_registers * 3 // 4):
             end = panels - (panels - done) % count
             f.loop(done, end, lambda first, count=count: body(first, count), step=count)
             done = end
@@ -201,7 +202,7 @@ def _define_tasks(f: Function, factors: Factors) -> None:
             ),
         )
         epilogue, arguments = product.pointer(Product.EPILOGUE), product.pointer(Product.ARGUMENTS)
-        f.call_address(epilogue, arguments, batch, row, rows, column, columns, sums, pitch)
+        f.call_address(epilogue, None, arguments, batch, row, rows, column, columns, sums, pitch)
 
     f.loop(first, end, task)
 
@@ -235,11 +236,11 @@ def _define_product(f: Function, factors: Factors) -> None:
     product[Product.SUMS_BYTES] = sums = (f.min(rows, m) * columns * size + ALIGNMENT - 1) & -ALIGNMENT
     product[Product.SEAT_BYTES] = own = sums + ((factors.packed_terms(f, product) * size + ALIGNMENT - 1) & -ALIGNMENT)
     with f.when(own > STACK_BYTES):
-        scratch = f.call("pir_scratch", PTR, context, own * threads_for(f, context, tasks, cycles))
+        scratch = pool.scratch(f, context, own * team.threads_for(f, context, tasks, cycles))
         with f.when(scratch == 0, rare=True):
             f.leave(0)
-        product[Product.SCRATCH] = scratch[Header.DATA]
-    f.call("pir_parallel", None, context, f.symbol(f"pir_tasks_{factors.name}"), product, tasks, cycles)
+        product[Product.SCRATCH] = scratch.record(Header).data
+    team.share(f, context, f.symbol(f"pir_tasks_{factors.name}"), product, tasks, cycles)
     f.leave(1)
 
 
@@ -249,10 +250,11 @@ def routine(factors: Factors) -> str:
 
 
 @functools.cache
-def text(factors: Factors) -> str:
+def text(factors: Factors, chosen: CpuTarget) -> str:
     unit = Unit()
-    _define_offsets(Function(unit, f"pir_offsets_{factors.name}", [PTR, I64, I64, PTR, I64]))
-    factors.define(unit)
-    _define_tasks(Function(unit, f"pir_tasks_{factors.name}", [PTR, I64, I64, I64]), factors)
-    _define_product(Function(unit, routine(factors), [PTR, PTR, I64], I64), factors)
+    with compiling_for(chosen):
+        _define_offsets(Function(unit, f"pir_offsets_{factors.name}", [PTR, I64, I64, PTR, I64]))
+        factors.define(unit)
+        _define_tasks(Function(unit, f"pir_tasks_{factors.name}", [PTR, I64, I64, I64]), factors)
+        _define_product(Function(unit, routine(factors), [PTR, PTR, I64], I64), factors)
     return SHARED + unit.text()

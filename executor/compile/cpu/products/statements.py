@@ -12,6 +12,7 @@ from pir.dialects.shape import broadcast_strides
 from pir.dialects.sizes import is_
 from pir.dialects.types import I64
 from pir.dialects.window import Window
+from pir.executor.abi import WORD
 from pir.executor.compile.cpu.kernels.loops import (
     Stream,
     ceil_div,
@@ -32,7 +33,6 @@ from pir.executor.compile.cpu.products.tiles import storage_of
 from pir.executor.compile.cpu.region.emitter import Emitter
 from pir.executor.compile.cpu.region.tensor import Tensor, channels_last
 from pir.executor.compile.nest import Nest
-from pir.executor.runtime.layout import WORD, Context
 
 
 class Axis(NamedTuple):
@@ -130,7 +130,7 @@ def run_product(
         words[word] = value
     e.shared.parallel = e.is_due = True
     e.shared.factors[factors.name] = factors
-    e.fail_if(f.call(gemm.routine(factors), I64, e.context, words, e.context[Context.THREADS]) == 0)
+    e.fail_if(f.call(gemm.routine(factors), I64, e.context, words, e.state.threads) == 0)
 
 
 def _epilogue(nest: Nest, dtype: Any, f: Function, arguments: Any, *block: Val) -> None:

@@ -15,7 +15,7 @@ from pir.executor.compile.cpu.kernels import moves
 from pir.executor.compile.cpu.llvm.code import Int, Val
 from pir.executor.compile.cpu.region.emitter import Emitter
 from pir.executor.compile.cpu.region.tensor import Operand, Tensor
-from pir.executor.compile.cpu.support.routines import ArrayWriter
+from pir.executor.compile.cpu.support.arrays import ArrayWriter
 from pir.executor.runtime import array_rules as rules
 
 

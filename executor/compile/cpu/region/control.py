@@ -20,13 +20,15 @@ from pir.dialects.shape import BroadcastOp, TransposeOp
 from pir.dialects.sizes import dense_strides, is_
 from pir.dialects.slicing import SliceOp
 from pir.dialects.types import I64, tensor_type, type_of
+from pir.executor.abi import Descriptor, Header, Outcome
 from pir.executor.compile import arena
 from pir.executor.compile.cpu.kernels import moves
-from pir.executor.compile.cpu.llvm.code import PTR, Int, Unit, Val
-from pir.executor.compile.cpu.region.emitter import Shared
+from pir.executor.compile.cpu.llvm.code import Unit, Val
 from pir.executor.compile.cpu.region.ops import OpEmitter
+from pir.executor.compile.cpu.region.shared import Shared
 from pir.executor.compile.cpu.region.tensor import Operand, Tensor
 from pir.executor.compile.cpu.region.values import in_register, is_array
+from pir.executor.compile.cpu.support import arrays, pool
 from pir.executor.compile.cpu.table import WITH_SCRATCH, kernel_for
 from pir.executor.compile.instructions import (
     IfInstruction,
@@ -38,7 +40,6 @@ from pir.executor.compile.instructions import (
     WhileInstruction,
     YieldInstruction,
 )
-from pir.executor.runtime.layout import Context, Header, NumPyArray, Request
 from pir.passes.analysis.inplace import before_updates
 
 SMALL = 16 << 10
@@ -62,8 +63,10 @@ class NativeCode:
 def native_code(shared: Shared, instruction: NativeInstruction, name: str, write: Callable[..., Region]) -> NativeCode:
     """The arena is held from entry to exit. Where that would raise the peak, only small temporaries go into it."""
     escaping = _escaping(instruction)
+    sends = len(shared.sends)
     region = write(shared, name, lambda value, size: value not in escaping, instruction)
     if region.arena_wastes_memory():
+        del shared.sends[sends:]
         region = write(shared, name, lambda value, size: value not in escaping and size <= SMALL, instruction)
     bound = arena.most_live(list(region.in_arena))
     return NativeCode(name, region.unit, region.is_hot, region.loop, region.lines, region.arena_bytes, bound)
@@ -107,36 +110,32 @@ class Region(OpEmitter):
         """The most by which one branch of an If needs more of the arena than the other."""
         self.growing = {item.op for item in instruction.code.walk() if isinstance(item, OpInstruction) and item.grows}
 
-        self.context[Context.THREAD_STATE] = f.call("PyEval_SaveThread", PTR)
         dying = set(instruction.releases)
         self.lent = set(instruction.inputs) - dying
-        for index, value in enumerate(instruction.inputs):
-            x = self._input(value, self.io.pointer(2 * index), self.io.pointer(2 * index + 1))
+        for value in instruction.inputs:
+            x = self._input(value)
             if isinstance(x, Tensor) and in_register(value) and value not in dying:
                 x = f.load(x.data, x.dtype)  # its slot keeps the reference
             self.define(value, x)
-        # The inputs' NumPy arrays have been read by now: Python may drop them when it is first asked for a block.
         size = Val(f, "<arena>", I64)
         block = self.arena_block = f.branch(size > 0, lambda: self.take(size, None), lambda: self.borrowed)
-        f.lines.append(f"{self.arena.ref} = getelementptr i8, {block.pointer(Header.DATA)}, i64 0")
+        f.lines.append(f"{self.arena.ref} = getelementptr i8, {block.record(Header).data}, i64 0")
         self.last_product = next(filter(_has_product, reversed(instruction.code.instructions)), None)
-        self.block(instruction.code)
-        word = 2 * len(instruction.inputs)
+        for value, x in zip(instruction.outputs, self.block(instruction.code), strict=False):
+            self.define(value, x)  # it ends with the program's own yield
         for value in instruction.outputs:
-            for item in self._output(value):
-                self.io[word] = item
-                word += 1
+            self._output(value)
         self._release_arena()
-        f.lines.append("br label %exit")
-        f.start("exit")
-        f.call("PyEval_RestoreThread", None, self.context.pointer(Context.THREAD_STATE))
+        f.lines.append(f"ret {f.value(Outcome.FINISHED)}")
+        f.start("failed")
+        f.leave(Outcome.FAILED)
         self.lines = len(f.lines)
         self.is_hot = self.loop is not None and self.lines < OPTIMISED_LINES
         self.finish()
 
     def _release_arena(self) -> None:
         with self.f.when(Val(self.f, "<arena>", I64) > 0):
-            self.f.call("pir_release", None, self.context, self.arena_block)
+            pool.release(self.f, self.context, self.arena_block)
 
     def arena_wastes_memory(self) -> bool:
         if all(life.size <= SMALL for life in self.in_arena):
@@ -147,37 +146,45 @@ class Region(OpEmitter):
 
     # The edge of the function
 
-    def _input(self, value: SSAValue, array: Val, header: Val) -> Operand:
+    def _input(self, value: SSAValue) -> Operand:
+        descriptor = self.frame.at(self.shared.in_frame(value).descriptor).record(Descriptor)
         if is_array(value):
-            return header
-        type_, sizes, strides = tensor_type(value), array.pointer(NumPyArray.SIZES), array.pointer(NumPyArray.STRIDES)
+            return descriptor.header
+        type_, sizes = tensor_type(value), descriptor.sizes
         shape = self.canonical(value, [sizes[axis] if size is None else size for axis, size in enumerate(type_.shape)])
         if (order := self.shared.orders.get(value)) is None:
-            steps = tuple(strides[axis] // type_.dtype.itemsize for axis in range(len(shape)))
+            steps = tuple(sizes[len(shape) + axis] // type_.dtype.itemsize for axis in range(len(shape)))
         else:
             steps = dense_strides(shape, order)
-        if value in self.shared.inputs:
+        if value in self.shared.borrowed_inputs:
             self.borrowed_inputs.add(value)
-        return Tensor(array.pointer(NumPyArray.DATA), shape, steps, type_.dtype, header)
+        return Tensor(descriptor.data, shape, steps, type_.dtype, descriptor.header)
 
-    def _output(self, value: SSAValue) -> Sequence[Int]:
+    def _output(self, value: SSAValue) -> None:
         x = self.values[value]
-        if is_array(value):
-            return [x]
-        x = self.boxed(x, value)
-        self.let_go(x)
-        self.shared.orders[value] = x.dense_order()
-        return [self.owner_of(x), x.data, *x.shape, *(stride * x.dtype.itemsize for stride in x.strides)]
+        if not is_array(value):
+            x = self.boxed(x, value)
+            self.let_go(x)
+            self.shared.orders[value] = x.dense_order()
+        self.describe(self.shared.in_frame(value), x)
 
     def _send(self, instruction: SendInstruction) -> None:
-        """Tells Python where the item's parts lie, and stops until it has copied them and is asked for more."""
-        inputs = enumerate(instruction.inputs)
-        parts = [(self.get(x), type_of(x).dtype) if is_array(x) else self.tensor(x, cell=index) for index, x in inputs]
-        number, address = self.show(parts, instruction.form)
-        with self.f.when(self.f.call("pir_suspend", I64, self.context, Request.ITEM, number, address) == 0, rare=True):
+        """Leaves a reference to each part of the item in the frame, and returns. The next call goes on from here."""
+        f, parts = self.f, []
+        for value, x in zip(instruction.inputs, self._references(instruction), strict=True):
+            parts.append((x if is_array(value) else self.boxed(x, value), type_of(value).dtype, self.origin(value)))
+        self.pauses.append(f.fresh("pause"))
+        self.state.send, self.state.pause = self.show(parts, instruction.form), len(self.pauses)
+        f.lines.append(f"ret {f.value(Outcome.PAUSED)}")
+        f.start(self.pauses[-1])
+        with f.when(self.state.is_closing != 0, rare=True):
             self._release_all()
-            self.fail_if(True)
-        self.forget(instruction.releases)
+            f.leave(Outcome.PAUSED)
+
+    def _references(self, instruction: Instruction) -> list[Operand]:
+        """One to each input. Those that die here give up their own."""
+        inputs = instruction.inputs
+        return [self.reference(x, () if x in inputs[i + 1 :] else instruction.releases) for i, x in enumerate(inputs)]
 
     def _release_all(self) -> None:
         """For a stream that is closed: each reference is given up in the ordinary way, so the leak check still counts."""
@@ -185,8 +192,8 @@ class Region(OpEmitter):
             if isinstance(x, Tensor) and value not in self.lent:
                 self.drop(x)
             elif is_array(value) and value not in self.lent:
-                self.f.call("pir_array_release", None, self.context, x)
-        self.f.call("pir_scratch", PTR, self.context, 0)
+                arrays.release(self.f, self.context, x)
+        pool.scratch(self.f, self.context, 0)
         self._release_arena()
 
     # Control flow
@@ -213,14 +220,11 @@ class Region(OpEmitter):
                     self.define(value, x)
                 self.forget(instruction.releases)
             if instruction is self.last_product:
-                self.f.call("pir_scratch", PTR, self.context, 0)
+                pool.scratch(self.f, self.context, 0)
         return []
 
     def _yield(self, instruction: YieldInstruction) -> list[Operand]:
-        inputs = instruction.inputs
-        handles = [
-            self.reference(x, () if x in inputs[i + 1 :] else instruction.releases) for i, x in enumerate(inputs)
-        ]
+        handles = self._references(instruction)
         return [self.conformed(x, target) for x, target in zip(handles, instruction.outputs, strict=True)]
 
     def _if(self, instruction: IfInstruction) -> list[Operand]:

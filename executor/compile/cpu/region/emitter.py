@@ -13,25 +13,20 @@ from xdsl.ir import SSAValue
 from pir.base.dtypes import named, spelling
 from pir.base.ownership import ALIGNMENT, MOST_BYTES, TOO_LARGE
 from pir.dialects.base import Op
-from pir.dialects.program import Module
 from pir.dialects.sizes import Sizes, Spec, dense_strides, known
-from pir.dialects.types import BOOL, I64, DType, tensor_type
-from pir.executor.artifact import ErrorSite, Hole, Literal, Origin, SendSite
+from pir.dialects.types import I64, DType, tensor_type
+from pir.executor.abi import DETAIL_WORDS, HEADER_BYTES, POISON, WORD, Context, Descriptor
+from pir.executor.artifact import ErrorSite, Hole, InFrame, Literal, SendSite
 from pir.executor.compile import arena
 from pir.executor.compile.arena import Lifetime
+from pir.executor.compile.cpu.llvm import resuming
 from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Unit, Val, tree_map
-from pir.executor.compile.cpu.products.gemm import Factors
+from pir.executor.compile.cpu.region.shared import Shared
 from pir.executor.compile.cpu.region.tensor import Operand, Order, Tensor
-from pir.executor.compile.cpu.support.routines import FULL_TANK, fill_bytes
-from pir.executor.compile.cpu.support.team import PARALLEL_CYCLES
-from pir.executor.compile.literals import Literals
-from pir.executor.compile.slots import Slots, label
+from pir.executor.compile.cpu.support import libc, pool, run, team
+from pir.executor.compile.slots import label
 from pir.executor.runtime.array_rules import retain
-from pir.executor.runtime.layout import DETAIL_WORDS, WORD, Context, Header
-from pir.executor.runtime.pool import CheckedPool
 from pir.executor.store import cache
-from pir.passes.analysis.symbolic import Shapes
-from pir.weights.table import Panels
 
 HUGE = 1 << 61
 """Products of sizes stop here, so that an absurd shape fails its check and does not wrap around."""
@@ -39,43 +34,18 @@ ARENA_BYTES = 1 << 32
 """A larger temporary gets a block of its own, so that only a run which reaches it needs the memory."""
 
 
-class Shared:
-    """What the native functions of one program have in common."""
-
-    def __init__(self, module: Module, literals: Literals, slots: Slots, poison: bool) -> None:
-        self.shapes, self.literals, self.slots, self.poison = Shapes(module.op), literals, slots, poison
-        self.inputs = set(module.body.args)
-        self.returned: set[SSAValue] = set()
-        """The values that may become outputs. They are made row-major, which the caller gets without a copy."""
-        self.kernels: dict[str, Unit] = {}
-        self.kernel_names: dict[Hashable, str] = {}
-        self.factors: dict[str, Factors] = {}
-        """The kinds of product, by name."""
-        self.sites: dict[ErrorSite, int] = {}
-        """The number of each, from 1."""
-        self.sends: dict[SendSite, int] = {}
-        self.origins: dict[Origin | None, int] = {None: 0}
-        self.table: dict[Literal, int] = {}
-        """The number of each array that the code may read."""
-        self.read_literals: set[int] = set()
-        """The numbers of those that it does read. A weight that it reads only in packed form is not among them."""
-        self.packed: set[Literal] = set()
-        """The weights that matmuls read from panels."""
-        self.rows_in_panels: dict[str | int, Panels] = {}
-        """The weights whose rows are gathered from the panels that a product reads."""
-        self.orders: dict[SSAValue, Order | None] = {}
-        """How the values that enter native functions are laid out, where that is known."""
-        self.parallel = self.calls_blas = False
-
-
 class Emitter(Sizes):
-    """Writes one function `(context, literals, io)`, which returns with the GIL held again."""
+    """Writes one function `(context, literals, frame)`, which returns an `Outcome`."""
 
     def __init__(self, shared: Shared, name: str, arena_takes: Callable[[SSAValue | None, int], bool]) -> None:
         super().__init__()
         self.shared, self.unit, self.arena_takes = shared, Unit(), arena_takes
-        self.f = f = Function(self.unit, name, [PTR, PTR, PTR])
-        self.context, self._literals, self.io = f.arguments
+        self.f = f = Function(self.unit, name, [PTR, PTR, PTR], I64)
+        self.context, self._literals, self.frame = f.arguments
+        self.state = self.context.record(Context)
+        f.start("body")
+        self.pauses: list[str] = []
+        """The labels at which it goes on after an item."""
         self._arguments, self._argument_words = Val(f, "%arguments", PTR), 1
         self._cells: dict[Hashable, Val] = {}
         self.time = 0
@@ -92,20 +62,31 @@ class Emitter(Sizes):
         self.growing: set[Op] = set()
         """The concats in this function that leave room to spare."""
         self.holders: Counter[Lifetime] = Counter()
-        self.borrowed = self.context.at(Context.BORROWED)
+        self.borrowed = self.state.borrowed
 
     def finish(self) -> None:
-        """Fills in what only the whole function tells: the arena's offsets, and which literals it reads."""
+        """Fills in what only the whole function tells: the arena's offsets, and the code before the body."""
         f = self.f
         self.arena_bytes = arena.place(list(self.in_arena))
         offsets = {token: life.offset for life, token in self.in_arena.items()} | {"<arena>": self.arena_bytes}
-        text = re.sub(r"<(?:\d+|arena)>", lambda match: str(offsets[match.group()]), "\n".join(f.lines))
-        f.stack.append(f"{self._arguments.ref} = alloca i64, i64 {self._argument_words}")
-        f.lines = []
-        for number in sorted(set(map(int, re.findall(r"%literal(\d+)", text)))):
+        body = re.sub(r"<(?:\d+|arena)>", lambda match: str(offsets[match.group()]), "\n".join(f.lines))
+        f.stack[self._arguments.ref] = WORD * self._argument_words
+        f.lines, f.known = [], {}
+        run.refuse_small_stack(f, self.context)
+        for number in sorted(set(map(int, re.findall(r"%literal(\d+)", body)))):
             f.lines.append(f"%literal{number} = load ptr, {self._literals.at(number)}")
             self.shared.read_literals.add(number)
-        f.lines.append(text)
+        if not self.pauses:
+            f.lines += ["br label %body", body]
+            return
+        f.types[self.arena.ref] = self.arena.type
+        lines = resuming.keep_across(f, body.split("\n"), self.pauses, self._kept_in_frame)
+        pause, self.state.pause = self.state.pause, 0
+        cases = " ".join(f"i64 {number}, label %{name}" for number, name in enumerate(self.pauses, 1))
+        f.lines += [f"switch {pause}, label %body [{cases}]", *lines]
+
+    def _kept_in_frame(self, nbytes: int) -> Val:
+        return self.frame.at(self.shared.reserve(-(-nbytes // WORD)))
 
     def cell(self, key: Hashable, nbytes: int) -> Val:
         """Stack memory that all instructions share: it holds nothing from one to the next."""
@@ -128,10 +109,7 @@ class Emitter(Sizes):
                     continue
                 key = ("product", f.value(total).ref, size.ref)
                 if key not in f.known:
-                    f.unit.declarations["umul"] = "declare {i64, i1} @llvm.umul.with.overflow.i64(i64, i64)"
-                    pair = f.raw(f"call {{i64, i1}} @llvm.umul.with.overflow.i64({f.value(total)}, {size})")
-                    low, over = (f.emit(f"extractvalue {{i64, i1}} {pair}, {i}", t) for i, t in enumerate((I64, BOOL)))
-                    f.known[key] = f.select(over | (low < 0) | (low > HUGE), HUGE, low)
+                    f.known[key] = f.product_or(total, size, HUGE)
                 total = f.known[key]
         return total
 
@@ -165,10 +143,9 @@ class Emitter(Sizes):
             numbers: list[Val] = []
             template = _with_holes(details, numbers)
             for index, number in enumerate(numbers[:DETAIL_WORDS]):
-                self.context[Context.DETAILS + index] = number
-            site = ErrorSite(label(self.op), message, template, out_of_memory)
-            self.context[Context.SITE] = self.shared.sites.setdefault(site, len(self.shared.sites) + 1)
-            self.f.lines.append("br label %exit")
+                self.state.details[index] = number
+            self.state.site = self.shared.site_number(ErrorSite(label(self.op), message, template, out_of_memory))
+            self.f.lines.append("br label %failed")
             self.f.start(self.f.fresh("b"))
 
     def canonical(self, value: SSAValue, shape: Sequence[Int]) -> tuple[Int, ...]:
@@ -185,34 +162,33 @@ class Emitter(Sizes):
 
     def spend(self, cycles: Int) -> None:
         """Counts work that this instruction does."""
-        if known(cycles) and cycles < FULL_TANK:
+        if known(cycles) and cycles < run.FULL_TANK:
             self.unmetered += cycles
             self.unpolled += cycles
         else:
-            self.context[Context.FUEL] -= cycles
+            self.state.fuel -= cycles
             self.is_due = True
 
     def poll_if_due(self) -> None:
-        """Between instructions: lets Python see Ctrl-C and the time limit, if enough time may have passed."""
-        if self.is_due or self.unpolled >= FULL_TANK:
-            self.fail_if(self.f.call("pir_poll", I64, self.context, self.unpolled) == 0)
+        """Between instructions: looks for Ctrl-C and the time limit, if enough time may have passed."""
+        if self.is_due or self.unpolled >= run.FULL_TANK:
+            self.fail_if(run.poll(self.f, self.context, self.unpolled) == 0)
             self.unpolled, self.is_due = 0, False
 
     def poll(self, cycles: Int) -> None:
         """The same for each trip of a loop, which may be only a few cycles."""
-        fuel = self.context[Context.FUEL] - cycles
-        self.context[Context.FUEL] = fuel
+        fuel = self.state.fuel - cycles
+        self.state.fuel = fuel
         with self.f.when(fuel < 0, rare=True):
-            self.fail_if(self.f.call("pir_refuel", I64, self.context) == 0)
+            self.fail_if(run.refuel(self.f, self.context) == 0)
 
     # Memory
 
     def origin(self, value: SSAValue | None) -> int:
-        origins = self.shared.origins
-        return origins.setdefault(None if value is None else self.shared.slots.origin(value), len(origins))
+        return 0 if value is None else self.shared.slots.origin(value)
 
     def take(self, nbytes: Int, value: SSAValue | None) -> Val:
-        header = self.f.call("pir_take", PTR, self.context, nbytes, self.origin(value))
+        header = pool.take(self.f, self.context, nbytes, self.origin(value))
         self.fail_if(header == 0)
         return header
 
@@ -227,7 +203,7 @@ class Emitter(Sizes):
         elif counted:
             self.allocates_dynamically = True
         strides = dense_strides(spec.shape, order)
-        return Tensor(header.pointer(Header.DATA), spec.shape, strides, spec.dtype, header, None, frozenset(keeps))
+        return Tensor(header.at(HEADER_BYTES, 1), spec.shape, strides, spec.dtype, header, None, frozenset(keeps))
 
     def allocate(self, spec: Spec, value: SSAValue | None, order: Order | None = None) -> Tensor:
         """A new tensor for `value`, or for scratch, in the arena if it can be."""
@@ -260,17 +236,13 @@ class Emitter(Sizes):
         self.let_go(tensor)
         self.drop(tensor)
         if self.shared.poison and tensor.home is not None and tensor.home not in self.holders:
-            fill_bytes(
-                self.f,
-                self.arena.at(Val(self.f, self.in_arena[tensor.home], I64), 1),
-                tensor.home.size,
-                CheckedPool.POISON,
-            )
+            start = self.arena.at(Val(self.f, self.in_arena[tensor.home], I64), 1)
+            libc.memset(self.f, start, POISON, tensor.home.size)
 
     def drop(self, tensor: Tensor) -> None:
         """Releases the reference of a tensor that no value stands for."""
         if tensor.owner is not None:
-            self.f.call("pir_release", None, self.context, tensor.owner)
+            pool.release(self.f, self.context, tensor.owner)
 
     def owner_of(self, tensor: Tensor) -> Val:
         return self.borrowed if tensor.owner is None else tensor.owner
@@ -290,20 +262,25 @@ class Emitter(Sizes):
         self.f.store(tensor.data, x)
         return tensor
 
-    def show(self, parts: Sequence[Any], form: str = "") -> tuple[int, Val]:
-        """Writes down for Python where tensors lie. A tensor array is given as its header and its dtype.
+    def describe(self, place: InFrame, x: Operand) -> None:
+        """Writes a tensor, or the header of a tensor array, into the frame."""
+        descriptor = self.frame.at(place.descriptor).record(Descriptor)
+        if isinstance(x, Val):
+            descriptor.header = x
+            return
+        descriptor.header, descriptor.data = self.owner_of(x), x.data
+        for index, number in enumerate([*x.shape, *(stride * x.dtype.itemsize for stride in x.strides)]):
+            descriptor.sizes[index] = number
 
-        Gives the number of a `SendSite`, and the address of the record.
-        """
-        words: list[Int] = []
-        for x in parts:
-            is_tensor = isinstance(x, Tensor)
-            words += (x.data, *x.shape, *(stride * x.dtype.itemsize for stride in x.strides)) if is_tensor else x[:1]
-        record = self.cell("shown", WORD * max(1, len(words)))
-        for index, word in enumerate(words):
-            record[index] = word
-        site = SendSite(form, tuple((x.dtype, len(x.shape)) if isinstance(x, Tensor) else (x[1], None) for x in parts))
-        return self.shared.sends.setdefault(site, len(self.shared.sends)), self.f.convert("ptrtoint", record, I64)
+    def show(self, parts: Sequence[tuple[Operand, DType, int]], form: str = "") -> int:
+        """Describes tensors or tensor arrays to the host, each with its dtype and its origin. Gives the `SendSite`'s number."""
+        places = []
+        for x, dtype, _ in parts:
+            places.append(self.shared.new_descriptor(dtype, len(x.shape) if isinstance(x, Tensor) else None))
+            self.describe(places[-1], x)
+        site = self.shared.site_number(ErrorSite(label(self.op)))
+        self.shared.sends.append(SendSite(form, tuple(places), tuple(origin for _, _, origin in parts), site))
+        return len(self.shared.sends) - 1
 
     # Kernels
 
@@ -339,11 +316,11 @@ class Emitter(Sizes):
         name, block = self.outline(
             key, arguments, [I64] * 3, lambda f, values, first, end, _: body(f, values, first, end)
         )
-        if not parallel or (known(cycles) and cycles < PARALLEL_CYCLES):
+        if not parallel or (known(cycles) and cycles < team.PARALLEL_CYCLES):
             self.f.call(name, None, block, 0, tasks, 0)
             return self.spend(cycles)
         self.shared.parallel = self.is_due = True
-        self.f.call("pir_parallel", None, self.context, self.f.symbol(name), block, tasks, cycles)
+        team.share(self.f, self.context, self.f.symbol(name), block, tasks, cycles)
 
 
 def _with_holes(tree: Any, values: list[Val]) -> Any:

@@ -29,8 +29,9 @@ from pir.dialects.shape import DimOp, IotaOp, ReshapeOp
 from pir.dialects.sizes import Spec, dense_strides, is_
 from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
 from pir.dialects.sorting import SortingOp, SuppressOp
-from pir.dialects.types import F32, F64, I32, I64, tensor_type
+from pir.dialects.types import F32, F64, tensor_type
 from pir.errors import VerifyError
+from pir.executor.abi import WORD, Header
 from pir.executor.compile.cpu.kernels import fourier, indexing, moves, sorting, systems, windows
 from pir.executor.compile.cpu.kernels.nests import preferred_order, run_nest, stream_of
 from pir.executor.compile.cpu.kernels.scalar import Lanes
@@ -39,15 +40,15 @@ from pir.executor.compile.cpu.products import blocks, large, panels, small, stat
 from pir.executor.compile.cpu.region import arrays
 from pir.executor.compile.cpu.region.tensor import Operand, Tensor, channels_last, row_major
 from pir.executor.compile.cpu.region.values import ValueEmitter, in_register
+from pir.executor.compile.cpu.support import run, system
 from pir.executor.compile.instructions import OpInstruction
 from pir.executor.compile.nest import Nest
-from pir.executor.runtime.layout import WORD, Header
 from pir.passes.analysis.inplace import before_updates, grows
 
 
 class OpEmitter(ValueEmitter):
     def emit(self, instruction: OpInstruction, write: Callable[..., Sequence[Operand]]) -> None:
-        """`write` is one of the methods below, which `support.KERNELS` names."""
+        """`write` is one of the methods below, which `table.KERNELS` names."""
         self._taken.clear()
         try:
             results = write(self, instruction.op, instruction)
@@ -171,7 +172,7 @@ class OpEmitter(ValueEmitter):
         x = self.reference(op.operands[0], instruction.releases)
         if isinstance(x, Val) or x.owner is None:
             return [x]
-        nbytes, size = self.product([*x.shape, x.dtype.itemsize]), x.owner[Header.SIZE]
+        nbytes, size = self.product([*x.shape, x.dtype.itemsize]), x.owner.record(Header).size
         return [moves.copy_unless(self, pins(size, nbytes) == 0, x, op.result)]
 
     def dim(self, op: DimOp, instruction: OpInstruction) -> Sequence[Operand]:
@@ -187,8 +188,8 @@ class OpEmitter(ValueEmitter):
         return [out]
 
     def entropy(self, op: Op, instruction: OpInstruction) -> Sequence[Operand]:
-        failed = self.f.call("getentropy", I32, word := self.cell("entropy", WORD), WORD)
-        self.fail_if(failed != 0, "the system gives no random bytes")
+        word = self.cell("entropy", WORD)
+        self.fail_if(system.entropy(self.f, word) == 0, "the system gives no random bytes")
         return [word[0]]
 
     def concat(self, op: ConcatOp, instruction: OpInstruction) -> Sequence[Operand]:
@@ -220,13 +221,13 @@ class OpEmitter(ValueEmitter):
         may_have_grown = isinstance(before_updates(source).owner, ConcatOp) and source in instruction.reuses[0]
         if may_have_grown and order is None and isinstance(x, Tensor) and x.owner is not None:
             self.reference(source, instruction.releases)  # it keeps its strides, and so its room to spare
-            return moves.copy_unless(self, x.owner[Header.COUNT] == 1, x, op.result)
+            return moves.copy_unless(self, x.owner.record(Header).count == 1, x, op.result)
         return self.output(instruction, 0, spec, order, fill=x)
 
     def _journal(self, target: Tensor, indices: Sequence[Tensor] = ()) -> None:
         """Lets the run's journal keep `target[indices]`."""
-        number, address = self.show([target, *indices])
-        self.fail_if(self.f.call("pir_ask", I64, self.context, -1 - number, address) == 0)
+        number = self.show([(x, x.dtype, 0) for x in (target, *indices)])
+        self.fail_if(run.overwriting(self.f, self.context, number) == 0)
 
     def set_slice(self, op: SetSliceOp, instruction: OpInstruction) -> Sequence[Operand]:
         out, bounds = self._updated(op, instruction), [self.size(value) for value in op.operands[2:]]

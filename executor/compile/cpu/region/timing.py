@@ -8,18 +8,22 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
+from ctypes import sizeof
 from typing import Any, NamedTuple
 
 from pir.dialects.base import TensorOp, ViewOp
 from pir.dialects.shape import DimOp
 from pir.dialects.sizes import is_
-from pir.dialects.types import I32, I64
+from pir.dialects.types import I64
 from pir.errors import VerifyError
-from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Unit
+from pir.executor.abi import WORD, Context, Timer, Timers
+from pir.executor.compile.cpu.llvm.code import PTR, Function, Unit, Val
+from pir.executor.compile.cpu.llvm.routine import routine
 from pir.executor.compile.cpu.region.control import Region
-from pir.executor.compile.cpu.region.emitter import Shared
+from pir.executor.compile.cpu.region.shared import Shared
 from pir.executor.compile.cpu.region.tensor import Operand
 from pir.executor.compile.cpu.region.values import in_register
+from pir.executor.compile.cpu.support import system
 from pir.executor.compile.instructions import (
     Instruction,
     InstructionList,
@@ -28,7 +32,6 @@ from pir.executor.compile.instructions import (
     WhileInstruction,
 )
 from pir.executor.compile.work import Work, is_counted, work
-from pir.executor.runtime.layout import WORD, Context, Timer, Timers
 
 
 class TimerPlace(NamedTuple):
@@ -42,31 +45,31 @@ class TimerTable:
 
     def __init__(self) -> None:
         self.places: dict[Instruction | None, TimerPlace] = {}
-        self.words = Timers.FIRST
+        self.words = sizeof(Timers) // WORD
 
     def offset(self, instruction: Instruction | None, ranks: tuple[int, ...] = ()) -> int:
         if instruction not in self.places:
             self.places[instruction] = TimerPlace(self.words, ranks)
-            self.words += Timer.SIZES + sum(ranks)
+            self.words += sizeof(Timer) // WORD + sum(ranks)
         return self.places[instruction].offset
 
 
-def lap_routine() -> Unit:
-    """`pir_lap(context, offset)` charges a timer. With an offset of 0 it measures what a reading itself takes."""
-    f = Function(Unit(), "pir_lap", [PTR, I64])
-    (context, offset), time = f.arguments, f.alloca(2 * WORD)
-    time[1] = 0
-    f.call("timespec_get", I32, time, f.constant(1, I32))
-    now, timers = time[0] * 10**9 + time[1], context.pointer(Context.TIMERS)
-    passed = f.max(now - timers[Timers.LAST], 0)
-    timers[Timers.LAST] = now
+@routine(PTR, I64)
+def lap(f: Function, context: Val, offset: Val) -> None:
+    """Charges a timer. With an offset of 0 it measures what a reading itself takes."""
+    now, pointer = system.clock(f), context.record(Context).timers
+    timers, timer = pointer.record(Timers), pointer.at(offset).record(Timer)
+    passed = now - timers.last_reading
+    timers.last_reading = now
     with f.when(offset == 0):
-        timers[Timers.LEAST] = f.min(timers[Timers.LEAST], passed)
+        timers.least_between_readings = f.min(timers.least_between_readings, passed)
         f.leave()
-    timer = timers.at(offset)
-    timer[Timer.NANOSECONDS] += passed
-    timer[Timer.READINGS] += 1
-    return f.unit
+    timer.nanoseconds += passed
+    timer.readings += 1
+
+
+def lap_unit() -> Unit:
+    return lap.define(Unit()).unit
 
 
 class TimedRegion(Region):
@@ -78,16 +81,17 @@ class TimedRegion(Region):
         super().__init__(shared, name, arena_takes, whole)
 
     def _lap(self, offset: int) -> None:
-        self.f.call("pir_lap", None, self.context, offset)
+        lap(self.f, self.context, offset)
 
     def _count(self, offset: int, done: Work) -> None:
-        timer = self.context.pointer(Context.TIMERS).at(offset)
-        totals: dict[int, Int] = {Timer.CALLS: 1, Timer.OPERATIONS: done.operations, Timer.BYTES: done.nbytes}
-        for word, amount in totals.items():
-            if not is_(amount, 0):
-                timer[word] += amount
-        for word, size in enumerate((size for shape in done.shapes for size in shape), Timer.SIZES):
-            timer[word] = size
+        timer = self.state.timers.at(offset).record(Timer)
+        timer.calls += 1
+        if not is_(done.operations, 0):
+            timer.operations += done.operations
+        if not is_(done.nbytes, 0):
+            timer.nbytes += done.nbytes
+        for index, size in enumerate(size for shape in done.shapes for size in shape):
+            timer.sizes[index] = size
 
     def block(self, region: InstructionList) -> list[Operand]:
         if region is self.whole.code:

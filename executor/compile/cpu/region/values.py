@@ -14,13 +14,14 @@ from pir.dialects.base import TensorOp, static_size
 from pir.dialects.constant import ConstantOp, WeightOp, is_literal
 from pir.dialects.sizes import Spec, dense_strides, known
 from pir.dialects.types import ArrayType, tensor_type
+from pir.executor.abi import WORD, Header
 from pir.executor.compile.cpu.kernels import moves
 from pir.executor.compile.cpu.llvm.code import Int, Val
 from pir.executor.compile.cpu.region.emitter import Emitter
 from pir.executor.compile.cpu.region.tensor import Operand, Order, Tensor
+from pir.executor.compile.cpu.support import arrays
 from pir.executor.compile.instructions import OpInstruction
 from pir.executor.runtime.array_rules import retain
-from pir.executor.runtime.layout import WORD, Header
 from pir.weights.table import Excerpt
 
 
@@ -104,7 +105,7 @@ class ValueEmitter(Emitter):
             if isinstance(x, Tensor):
                 self.release(x)
             elif x is not None and is_array(value):
-                self.f.call("pir_array_release", None, self.context, x)
+                arrays.release(self.f, self.context, x)
 
     def reference(self, value: SSAValue, dying: Sequence[SSAValue]) -> Operand:
         """A reference of the caller's own. A dying value gives up its own, so that the count stays as it is."""
@@ -174,12 +175,13 @@ class ValueEmitter(Emitter):
                 return tensor.data, tensor.owner
             _, x, fits = options[0]
             owner = self.owner_of(x)
+            header = owner.record(Header)
 
             def take_over() -> tuple[Val, Val]:
-                owner[Header.COUNT], owner[Header.ORIGIN] = 2, self.origin(value)
+                header.count, header.origin = 2, self.origin(value)
                 return x.data, owner
 
-            alone = (owner[Header.COUNT] == 1) & may_take_over(owner[Header.SIZE], nbytes)
+            alone = (header.count == 1) & may_take_over(header.size, nbytes)
             return self.f.branch(fits & alone, take_over, lambda: claim(options[1:]))
 
         data, owner = claim(options[:3])

@@ -1,1 +1,1 @@
-"""The runtime that generated code calls, which is generated too."""
+"""The runtime that generated code calls, which is generated too. It is the same for Python and for C."""

@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pir.dialects.types import BOOL, F32, DType
+from pir.executor.abi import Header
 from pir.executor.compile.cpu.kernels import functions
 from pir.executor.compile.cpu.kernels.functions import Real
 from pir.executor.compile.cpu.kernels.loops import Stream
 from pir.executor.compile.cpu.kernels.scalar import Lanes
-from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Val
+from pir.executor.compile.cpu.llvm.code import Function, Int, Val
 from pir.executor.compile.cpu.region.emitter import Emitter
-from pir.executor.runtime.layout import Header
+from pir.executor.compile.cpu.support import pool
 
 NEGLIGIBLE = {4: -104.0, 8: -746.0}
 """By item size: a score that is further below the largest has a weight that rounds to 0."""
@@ -135,6 +136,6 @@ def weight(x: Real) -> Real:
 
 def scratch(e: Emitter, nbytes: Int) -> Val:
     """The block that products use too."""
-    header = e.f.call("pir_scratch", PTR, e.context, nbytes)
+    header = pool.scratch(e.f, e.context, nbytes)
     e.fail_if(header == 0)
-    return header.pointer(Header.DATA)
+    return header.record(Header).data

@@ -17,7 +17,7 @@ from pir.executor.compile.cpu.kernels.functions import Real
 from pir.executor.compile.cpu.kernels.loops import Stream, ceil_div, each_index, unravel
 from pir.executor.compile.cpu.llvm.code import Function, Int, Val
 from pir.executor.compile.cpu.region.emitter import Emitter
-from pir.executor.runtime.cpu.host import vector_bytes, vector_registers
+from pir.executor.compile.cpu.target import target
 
 PART_KEYS = 256
 """The most keys in a part. From a quarter of this on, the number of parts is even."""
@@ -41,7 +41,7 @@ class Plan(NamedTuple):
 
 def _lanes(p: Problem) -> int:
     """The widest vector that divides the static sizes."""
-    return math.gcd(vector_bytes() // p.dtype.itemsize, *filter(known, (p.size, p.value_size)))
+    return math.gcd(target().vector_bytes // p.dtype.itemsize, *filter(known, (p.size, p.value_size)))
 
 
 def suits(p: Problem) -> Int:
@@ -86,7 +86,7 @@ class _Part:
         memory = f.alloca(plan.heads * pitch * p.dtype.itemsize)
         self.scores = [self.x.at(memory, head * pitch + plan.lanes) for head in range(plan.heads)]
         """For each head, with a vector to spare on both sides."""
-        self.accumulators = 16 if vector_registers() == 32 else 12 if plan.heads < MOST_HEADS else 8
+        self.accumulators = 16 if target().vector_registers == 32 else 12 if plan.heads < MOST_HEADS else 8
 
     def run(self, task: Val) -> None:
         f, p, plan, x = self.f, self.p, self.plan, self.x

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pir.dialects.types import BOOL, I32, I64, DType
+from pir.executor.abi import WORD
 from pir.executor.compile.cpu.kernels.attention.problem import (
     NEGLIGIBLE,
     Problem,
@@ -31,21 +32,20 @@ from pir.executor.compile.cpu.kernels.scalar import Lanes
 from pir.executor.compile.cpu.kernels.scratch import routine
 from pir.executor.compile.cpu.llvm.code import Function, Int, Val
 from pir.executor.compile.cpu.region.emitter import Emitter
-from pir.executor.compile.cpu.support.team import threads_for
-from pir.executor.runtime.cpu.host import host, vector_bytes, vector_registers
-from pir.executor.runtime.layout import WORD
+from pir.executor.compile.cpu.support import team
+from pir.executor.compile.cpu.target import target
 
 BLOCK_KEYS = 64
 
 
 def _register_tile() -> tuple[int, int]:
     """The lines of sums that stay in registers, and the vectors in a line. Without FMA a product needs a register too."""
-    return (8, 3) if vector_registers() == 32 else (4, 3) if "fma" in host().features else (4, 2)
+    return (8, 3) if target().vector_registers == 32 else (4, 3) if "fma" in target().features else (4, 2)
 
 
 def _vectors(f: Function, dtype: DType) -> tuple[Vectors, int]:
     """The widest vectors, and the elements in a line."""
-    lanes = vector_bytes() // dtype.itemsize
+    lanes = target().vector_bytes // dtype.itemsize
     return Vectors(f, dtype, lanes), lanes * _register_tile()[1]
 
 
@@ -61,7 +61,7 @@ def launch(e: Emitter, p: Problem) -> None:
     tasks = p.batch * p.groups * ceil_div(p.share * p.queries, pitch)
     cycles = e.product([tasks, p.keys + x.lanes, p.size + p.value_size + 16])
     seat_bytes = sum(_scratch_lines(p)) * pitch * p.dtype.itemsize
-    memory = scratch(e, e.product([seat_bytes, threads_for(f, e.context, tasks, cycles)]))
+    memory = scratch(e, e.product([seat_bytes, team.threads_for(f, e.context, tasks, cycles)]))
 
     def kernel(f: Function, arguments: Any, first: Val, end: Val, seat: Val) -> None:
         p, memory, seat_bytes = arguments
@@ -70,7 +70,7 @@ def launch(e: Emitter, p: Problem) -> None:
     general = p.general(f)._replace(share=f.value(p.share), size=f.value(p.size), value_size=f.value(p.value_size))
     name, block = e.outline("attention in tiles", (general, memory, f.value(seat_bytes)), [I64] * 3, kernel)
     e.shared.parallel = e.is_due = True
-    f.call("pir_parallel", None, e.context, f.symbol(name), block, tasks, cycles)
+    team.share(f, e.context, f.symbol(name), block, tasks, cycles)
 
 
 class _Tile:

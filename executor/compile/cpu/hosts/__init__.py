@@ -1,0 +1,1 @@
+"""The generated code that joins the runtime to a host."""

@@ -1,0 +1,90 @@
+"""The records through which the generated binding knows Python. Programs and the runtime know none of them."""
+
+from __future__ import annotations
+
+from ctypes import Structure, c_char, c_char_p, c_int32, c_int64, c_void_p, sizeof
+from enum import IntEnum
+
+_HEAD_BYTES = object.__basicsize__
+
+
+class PyObject(Structure):
+    """A Python float and a NumPy scalar have their number right after the head."""
+
+    _fields_ = [("counts", c_char * (_HEAD_BYTES - sizeof(c_void_p))), ("type", c_void_p), ("number", c_char * 0)]
+
+
+class NumPyArray(Structure):
+    """Its layout is part of NumPy's stable C interface."""
+
+    _fields_ = [
+        ("head", c_char * _HEAD_BYTES),
+        ("data", c_void_p),
+        ("rank", c_int32),
+        ("sizes", c_void_p),
+        ("strides", c_void_p),
+        ("base", c_void_p),
+        ("dtype", c_void_p),
+        ("flags", c_int32),
+    ]
+
+
+ROW_MAJOR_AND_ALIGNED, WRITABLE = 0x101, 0x400
+"""Flags of a `NumPyArray`."""
+
+
+class PyMethodDef(Structure):
+    _fields_ = [("name", c_char_p), ("function", c_void_p), ("flags", c_int32), ("doc", c_char_p)]
+
+
+METH_FASTCALL = 0x80
+
+
+class Known(Structure):
+    """The objects and the functions that the binding needs, and cannot import by name."""
+
+    _fields_ = [
+        ("host", c_void_p),
+        ("ndarray", c_void_p),
+        ("int", c_void_p),
+        ("bool", c_void_p),
+        ("none", c_void_p),
+        ("true", c_void_p),
+        ("stop_iteration", c_void_p),
+        ("address", c_void_p),  # the name of the attribute that has a pool's `Context`
+        ("new_array", c_void_p),  # PyArray_NewFromDescr
+        ("set_base", c_void_p),  # PyArray_SetBaseObject
+    ]
+
+
+class PortTypes(Structure):
+    """For one `PortRow`: its dtype, and the classes of NumPy's and of Python's numbers that have that dtype."""
+
+    _fields_ = [("dtype", c_void_p), ("scalar", c_void_p), ("number", c_void_p)]
+
+
+class Binding(Structure):
+    """A program, as Python calls it."""
+
+    _fields_ = [
+        ("program", c_void_p),
+        ("types", c_void_p),
+        ("nesters", c_void_p),  # for each `SendRow`, what makes its item of a list of arrays
+        ("callback", c_void_p),  # called with the pool and an `Event`
+        ("threads", c_int64),
+        ("checks_leaks", c_int64),
+    ]
+
+
+class Event(IntEnum):
+    POLL = 0
+    """Calling Python at all lets it raise KeyboardInterrupt."""
+    OVERWRITING = 1
+    FAILED = 2
+    """The callback raises the error that the context describes."""
+
+
+class Caller(Structure):
+    """What `Context.user` points at during a call."""
+
+    _fields_ = [("binding", c_void_p), ("pool", c_void_p), ("thread_state", c_void_p)]
