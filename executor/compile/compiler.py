@@ -18,7 +18,7 @@ from pir.dialects.types import type_of
 from pir.executor.artifact import Artifact, Body, Bound, Branch, Call, Fit, Fitted, Loop, Move, Pause, Record, Send
 from pir.executor.compile.backend import Backend
 from pir.executor.compile.cpu import fallbacks, generate
-from pir.executor.compile.cpu.region.shared import Shared
+from pir.executor.compile.cpu.emit.shared import Shared
 from pir.executor.compile.cpu.region.timing import TimerTable
 from pir.executor.compile.fit import Fitter
 from pir.executor.compile.instructions import (

@@ -13,13 +13,12 @@ from pir.dialects.control import walk
 from pir.dialects.program import Module
 from pir.dialects.types import TensorType, type_of
 from pir.executor.artifact import MachineCode, Main
+from pir.executor.compile.cpu.emit.shared import Shared
+from pir.executor.compile.cpu.emit.tensor import row_major
 from pir.executor.compile.cpu.llvm.code import Unit
-from pir.executor.compile.cpu.products import gemm
 from pir.executor.compile.cpu.products.packing import rows_in_panels, weights_to_pack
 from pir.executor.compile.cpu.region.control import OPTIMISED_LINES, NativeCode, Region, native_code, with_sources
 from pir.executor.compile.cpu.region.main import main_unit, whole_program
-from pir.executor.compile.cpu.region.shared import Shared
-from pir.executor.compile.cpu.region.tensor import row_major
 from pir.executor.compile.cpu.region.timing import TimedRegion, TimerTable, lap, lap_unit
 from pir.executor.compile.cpu.target import target
 from pir.executor.compile.instructions import NativeInstruction, OpInstruction, Plan
@@ -51,7 +50,7 @@ class Generated:
         ]
 
     def routines(self) -> list[Text]:
-        return [(gemm.text(self.shared.factors[name], target()), True) for name in sorted(self.shared.factors)]
+        return [(text, True) for _, text in sorted(self.shared.routines.items())]
 
     def units(self) -> list[tuple[Unit, bool]]:
         """Each kernel stands alone, so that the cache has it for every program that needs it."""

@@ -25,12 +25,12 @@ from pir.dialects.reduce import ArgExtremeOp, CumSumOp, ReduceOp
 from pir.dialects.shape import DimOp, IotaOp
 from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
 from pir.dialects.types import F16, F32, F64, ArrayType, tensor_type, type_of
+from pir.executor.compile.cpu.emit.tensor import Operand
 from pir.executor.compile.cpu.kernels import windows
-from pir.executor.compile.cpu.kernels.attention import attention
+from pir.executor.compile.cpu.ops.attention import attention
+from pir.executor.compile.cpu.ops.instructions import OpEmitter
 from pir.executor.compile.cpu.products import blocks
 from pir.executor.compile.cpu.products.gemm import MOST_AXES
-from pir.executor.compile.cpu.region.ops import OpEmitter
-from pir.executor.compile.cpu.region.tensor import Operand
 from pir.executor.compile.cpu.target import target
 
 MOST_PHASES = 64

@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 
 from pir.dialects.fourier import FourierOp
 from pir.dialects.types import F64, I64, DType
+from pir.executor.compile.cpu.emit.emitter import Emitter
+from pir.executor.compile.cpu.emit.tensor import Tensor
 from pir.executor.compile.cpu.kernels.loops import Stream, span, unravel, vector_lanes
 from pir.executor.compile.cpu.kernels.scalar import Lanes
 from pir.executor.compile.cpu.kernels.scratch import launch_with_scratch, routine, scratch
 from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Val
-from pir.executor.compile.cpu.region.emitter import Emitter
-from pir.executor.compile.cpu.region.tensor import Tensor
 from pir.executor.compile.cpu.support import libc
 
 RADICES = (4, 2, 3, 5)

@@ -10,12 +10,12 @@ from pir.dialects.index import IndexedOp, ScatterOp
 from pir.dialects.reduce import ArgExtremeOp, CumSumOp, wide_dtype
 from pir.dialects.types import I64
 from pir.executor.abi import WORD
+from pir.executor.compile.cpu.emit.emitter import Emitter
+from pir.executor.compile.cpu.emit.tensor import Operand, Tensor
 from pir.executor.compile.cpu.kernels.loops import Stream, each_index, merge_loops, nested, span, vector_lanes, widths
 from pir.executor.compile.cpu.kernels.nests import stream_of
 from pir.executor.compile.cpu.kernels.scalar import Lanes
 from pir.executor.compile.cpu.llvm.code import Function, Int, Val
-from pir.executor.compile.cpu.region.emitter import Emitter
-from pir.executor.compile.cpu.region.tensor import Operand, Tensor
 from pir.weights.table import Panels
 
 MASK_LANES = 32

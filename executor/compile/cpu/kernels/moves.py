@@ -13,10 +13,10 @@ from pir.dialects.internal import CopyOp
 from pir.dialects.sizes import Spec, dense_strides, is_
 from pir.dialects.types import DType, TensorType
 from pir.executor.abi import Header
+from pir.executor.compile.cpu.emit.emitter import Emitter
+from pir.executor.compile.cpu.emit.tensor import Operand, Order, Tensor
 from pir.executor.compile.cpu.kernels.nests import run_nest
 from pir.executor.compile.cpu.llvm.code import Int, Val, same
-from pir.executor.compile.cpu.region.emitter import Emitter
-from pir.executor.compile.cpu.region.tensor import Operand, Order, Tensor
 from pir.executor.compile.nest import Nest
 
 

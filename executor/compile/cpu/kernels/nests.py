@@ -16,6 +16,8 @@ from pir.dialects.shape import broadcast_strides
 from pir.dialects.sizes import is_, known
 from pir.dialects.types import F32, F64, DType, tensor_type
 from pir.executor.abi import WORD
+from pir.executor.compile.cpu.emit.emitter import Emitter
+from pir.executor.compile.cpu.emit.tensor import Operand, Order, Tensor, row_major
 from pir.executor.compile.cpu.kernels.loops import (
     Stream,
     ceil_div,
@@ -28,8 +30,6 @@ from pir.executor.compile.cpu.kernels.loops import (
 )
 from pir.executor.compile.cpu.kernels.scalar import Lanes
 from pir.executor.compile.cpu.llvm.code import Function, Int, Val
-from pir.executor.compile.cpu.region.emitter import Emitter
-from pir.executor.compile.cpu.region.tensor import Operand, Order, Tensor, row_major
 from pir.executor.compile.cpu.support.team import PARALLEL_CYCLES
 from pir.executor.compile.nest import Nest
 
@@ -43,6 +43,16 @@ ROWS_AHEAD = 12
 """A walk down long columns fetches this far ahead. The CPU does not, where each row is on another page."""
 
 Known = dict[SSAValue, Val]
+
+
+class Epilogue(NamedTuple):
+    """The nest that finishes the sums, and its inputs and then its outputs, with strides for the result's axes."""
+
+    nest: Nest
+    streams: Sequence[Stream]
+
+    def strides(self, axis: int, scale: Int = 1) -> list[Int]:
+        return [stream.strides[axis] * scale for stream in self.streams]
 
 
 def stream_of(e: Emitter, x: Operand, domain: Sequence[Int]) -> Stream:

@@ -11,8 +11,8 @@ import numpy as np
 from pir.base.ownership import ALIGNMENT
 from pir.dialects.sizes import Spec, is_, known
 from pir.dialects.types import DType
+from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Val
-from pir.executor.compile.cpu.region.emitter import Emitter
 from pir.executor.compile.cpu.support.team import PARALLEL_CYCLES, threads_for
 
 

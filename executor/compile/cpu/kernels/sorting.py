@@ -15,13 +15,13 @@ from pir.base.dtypes import kind_of
 from pir.dialects.sorting import SortingOp
 from pir.dialects.types import BOOL, F32, I32, I64, DType
 from pir.executor.abi import WORD
+from pir.executor.compile.cpu.emit.emitter import Emitter
+from pir.executor.compile.cpu.emit.tensor import Tensor
 from pir.executor.compile.cpu.kernels.indexing import each_true, true_bits
 from pir.executor.compile.cpu.kernels.loops import Stream, each_index, span, vector_lanes
 from pir.executor.compile.cpu.kernels.scalar import Lanes
 from pir.executor.compile.cpu.kernels.scratch import launch_with_scratch, routine
 from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Val
-from pir.executor.compile.cpu.region.emitter import Emitter
-from pir.executor.compile.cpu.region.tensor import Tensor
 from pir.executor.compile.cpu.support import libc
 
 FEW = 128

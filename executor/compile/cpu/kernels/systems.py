@@ -15,13 +15,13 @@ from pir.dialects.lapack import NOT_POSITIVE, SINGULAR
 from pir.dialects.sizes import known
 from pir.dialects.types import DType
 from pir.executor.abi import WORD
+from pir.executor.compile.cpu.emit.emitter import Emitter
+from pir.executor.compile.cpu.emit.tensor import Tensor
 from pir.executor.compile.cpu.kernels import moves
 from pir.executor.compile.cpu.kernels.loops import Stream, ceil_div, each_index, span, vector_lanes
 from pir.executor.compile.cpu.kernels.scalar import Lanes
 from pir.executor.compile.cpu.kernels.scratch import launch_with_scratch
 from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Val
-from pir.executor.compile.cpu.region.emitter import Emitter
-from pir.executor.compile.cpu.region.tensor import Tensor
 from pir.executor.compile.cpu.support import blas
 
 INLINE_ROWS = 16

@@ -11,14 +11,13 @@ from pir.dialects.pool import PoolOp
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import tensor_type
 from pir.dialects.window import Window
+from pir.executor.compile.cpu.emit.emitter import Emitter
+from pir.executor.compile.cpu.emit.tensor import Tensor, channels_last
 from pir.executor.compile.cpu.kernels.loops import Stream, each_index, nested, span, vector_lanes, widths
 from pir.executor.compile.cpu.kernels.moves import copied
-from pir.executor.compile.cpu.kernels.nests import finish_elements
+from pir.executor.compile.cpu.kernels.nests import Epilogue, finish_elements
 from pir.executor.compile.cpu.kernels.scalar import Lanes
 from pir.executor.compile.cpu.llvm.code import Function, Int, Val
-from pir.executor.compile.cpu.products.statements import Epilogue
-from pir.executor.compile.cpu.region.emitter import Emitter
-from pir.executor.compile.cpu.region.tensor import Tensor, channels_last
 
 
 def is_depthwise(op: ConvolutionOp) -> bool:

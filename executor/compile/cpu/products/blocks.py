@@ -16,16 +16,17 @@ from pir.dialects.quantised import I8, LEAST_TOP, U8, BlockMatMulOp
 from pir.dialects.shape import broadcast_strides
 from pir.dialects.sizes import Spec, is_
 from pir.dialects.types import F32, I32, I64, DType, tensor_type
+from pir.executor.compile.cpu.emit.emitter import Emitter
+from pir.executor.compile.cpu.emit.tensor import Tensor
 from pir.executor.compile.cpu.kernels.loops import Stream, ceil_div, each_index
+from pir.executor.compile.cpu.kernels.nests import Epilogue
 from pir.executor.compile.cpu.kernels.scalar import Lanes
 from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Unit, Val, tree_map
 from pir.executor.compile.cpu.products import gemm, tiles
 from pir.executor.compile.cpu.products.byte_dots import Step, Tile, add_dots
 from pir.executor.compile.cpu.products.gemm import BLOCK_DEPTH, FEW_ROWS, TILE_ROWS, Product, Task, panel_width
 from pir.executor.compile.cpu.products.panels import Scratch, rearranged
-from pir.executor.compile.cpu.products.statements import Axis, Epilogue, run_product
-from pir.executor.compile.cpu.region.emitter import Emitter
-from pir.executor.compile.cpu.region.tensor import Tensor
+from pir.executor.compile.cpu.products.statements import Axis, run_product
 
 FACTS = 8
 """A rounded block of activations is followed by this many bytes: its scale, and what the zero point needs of its sum."""

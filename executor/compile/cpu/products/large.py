@@ -8,9 +8,9 @@ from __future__ import annotations
 from typing import Any
 
 from pir.dialects.sizes import known
+from pir.executor.compile.cpu.emit.emitter import Emitter
+from pir.executor.compile.cpu.emit.tensor import Tensor
 from pir.executor.compile.cpu.llvm.code import Function, Int, Val
-from pir.executor.compile.cpu.region.emitter import Emitter
-from pir.executor.compile.cpu.region.tensor import Tensor
 from pir.executor.compile.cpu.support import blas
 
 LARGE, ROWS_PER_THREAD = 768, 256

@@ -8,11 +8,11 @@ from typing import Self
 
 from pir.dialects.sizes import Spec, dense_strides, is_, known
 from pir.executor.artifact import Literal
+from pir.executor.compile.cpu.emit.emitter import Emitter
+from pir.executor.compile.cpu.emit.tensor import Order, Tensor
 from pir.executor.compile.cpu.kernels.loops import ceil_div
 from pir.executor.compile.cpu.kernels.moves import copied, padded
 from pir.executor.compile.cpu.llvm.code import Int
-from pir.executor.compile.cpu.region.emitter import Emitter
-from pir.executor.compile.cpu.region.tensor import Order, Tensor
 from pir.weights import table
 
 PADDING_BYTES = 256 << 10

@@ -8,13 +8,12 @@ from typing import Any
 from xdsl.ir import Operation
 
 from pir.dialects.control import WhileOp
+from pir.executor.compile.cpu.emit.emitter import Emitter
+from pir.executor.compile.cpu.emit.tensor import Tensor
 from pir.executor.compile.cpu.kernels.loops import Stream
-from pir.executor.compile.cpu.kernels.nests import finish_elements
+from pir.executor.compile.cpu.kernels.nests import Epilogue, finish_elements
 from pir.executor.compile.cpu.kernels.scalar import times_plus
 from pir.executor.compile.cpu.llvm.code import Function, Int, Val
-from pir.executor.compile.cpu.products.statements import Epilogue
-from pir.executor.compile.cpu.region.emitter import Emitter
-from pir.executor.compile.cpu.region.tensor import Tensor
 
 SMALL = 8
 """The most rows, columns and terms. A row of the result is then one vector."""

@@ -13,6 +13,8 @@ from pir.dialects.sizes import is_
 from pir.dialects.types import I64
 from pir.dialects.window import Window
 from pir.executor.abi import WORD
+from pir.executor.compile.cpu.emit.emitter import Emitter
+from pir.executor.compile.cpu.emit.tensor import Tensor, channels_last
 from pir.executor.compile.cpu.kernels.loops import (
     Stream,
     ceil_div,
@@ -24,14 +26,13 @@ from pir.executor.compile.cpu.kernels.loops import (
     widths,
 )
 from pir.executor.compile.cpu.kernels.moves import copied
-from pir.executor.compile.cpu.kernels.nests import finish_elements
+from pir.executor.compile.cpu.kernels.nests import Epilogue, finish_elements
 from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Val
 from pir.executor.compile.cpu.products import gemm
 from pir.executor.compile.cpu.products.panels import Scratch, packed_weight, rearranged
 from pir.executor.compile.cpu.products.strips import each_strip, padded_order
 from pir.executor.compile.cpu.products.tiles import storage_of
-from pir.executor.compile.cpu.region.emitter import Emitter
-from pir.executor.compile.cpu.region.tensor import Tensor, channels_last
+from pir.executor.compile.cpu.target import target
 from pir.executor.compile.nest import Nest
 
 
@@ -42,16 +43,6 @@ class Axis(NamedTuple):
     a: Int
     b: Int
     streams: Sequence[Int]
-
-
-class Epilogue(NamedTuple):
-    """The nest that finishes the sums, and its inputs and then its outputs, with strides for the result's axes."""
-
-    nest: Nest
-    streams: Sequence[Stream]
-
-    def strides(self, axis: int, scale: Int = 1) -> list[Int]:
-        return [stream.strides[axis] * scale for stream in self.streams]
 
 
 def _merged(axes: Sequence[Axis], streams: int) -> list[Axis]:
@@ -129,7 +120,7 @@ def run_product(
     for word, value in enumerate([*for_k, *for_m, *for_batch], gemm.Product.AXES):
         words[word] = value
     e.shared.parallel = e.is_due = True
-    e.shared.factors[factors.name] = factors
+    e.shared.routines[factors.name] = gemm.text(factors, target())
     e.fail_if(f.call(gemm.routine(factors), I64, e.context, words, e.state.threads) == 0)
 
 

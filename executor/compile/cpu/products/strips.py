@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 
 from pir.dialects.sizes import Spec, is_, known
 from pir.dialects.window import Window
+from pir.executor.compile.cpu.emit.emitter import Emitter
+from pir.executor.compile.cpu.emit.tensor import Order, Tensor, channels_last
 from pir.executor.compile.cpu.kernels.loops import ceil_div, vector_lanes
 from pir.executor.compile.cpu.kernels.moves import padded
 from pir.executor.compile.cpu.llvm.code import Int
-from pir.executor.compile.cpu.region.emitter import Emitter
-from pir.executor.compile.cpu.region.tensor import Order, Tensor, channels_last
 
 STRIP_BYTES = 512 << 10
 WHOLE_STRIPS = 4

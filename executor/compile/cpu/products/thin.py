@@ -13,14 +13,13 @@ from typing import Any, NamedTuple
 from pir.dialects.conv import ConvolutionOp, ConvTransposeOp
 from pir.dialects.sizes import is_, known
 from pir.dialects.window import Window
+from pir.executor.compile.cpu.emit.emitter import Emitter
+from pir.executor.compile.cpu.emit.tensor import Tensor, channels_last
 from pir.executor.compile.cpu.kernels.loops import Stream, ceil_div, each_index, nested, span, vector_lanes, widths
 from pir.executor.compile.cpu.kernels.moves import copied
-from pir.executor.compile.cpu.kernels.nests import finish_elements
+from pir.executor.compile.cpu.kernels.nests import Epilogue, finish_elements
 from pir.executor.compile.cpu.kernels.scalar import Lanes
 from pir.executor.compile.cpu.llvm.code import Function, Int, Val
-from pir.executor.compile.cpu.products.statements import Epilogue
-from pir.executor.compile.cpu.region.emitter import Emitter
-from pir.executor.compile.cpu.region.tensor import Tensor, channels_last
 
 RUN = 64
 """A task has this many neighbouring positions, which it finishes as vectors."""

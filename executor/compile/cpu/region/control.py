@@ -22,12 +22,12 @@ from pir.dialects.slicing import SliceOp
 from pir.dialects.types import I64, tensor_type, type_of
 from pir.executor.abi import Descriptor, Header, Outcome
 from pir.executor.compile import arena
+from pir.executor.compile.cpu.emit.shared import Shared
+from pir.executor.compile.cpu.emit.tensor import Operand, Tensor
 from pir.executor.compile.cpu.kernels import moves
 from pir.executor.compile.cpu.llvm.code import Unit, Val
-from pir.executor.compile.cpu.region.ops import OpEmitter
-from pir.executor.compile.cpu.region.shared import Shared
-from pir.executor.compile.cpu.region.tensor import Operand, Tensor
-from pir.executor.compile.cpu.region.values import in_register, is_array
+from pir.executor.compile.cpu.ops.instructions import OpEmitter
+from pir.executor.compile.cpu.ops.values import in_register, is_array
 from pir.executor.compile.cpu.support import arrays, pool
 from pir.executor.compile.cpu.table import WITH_SCRATCH, kernel_for
 from pir.executor.compile.instructions import (

@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 from pir.dialects.base import CompositeOp, ViewOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.sorting import ArgSortPartOp
-from pir.executor.compile.cpu.region.values import in_register, is_fixed
+from pir.executor.compile.cpu.ops.values import in_register, is_fixed
 from pir.executor.compile.cpu.table import WITH_SCRATCH, can_hold, has_native_form
 from pir.executor.compile.instructions import (
     Instruction,

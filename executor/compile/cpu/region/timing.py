@@ -17,12 +17,12 @@ from pir.dialects.sizes import is_
 from pir.dialects.types import I64
 from pir.errors import VerifyError
 from pir.executor.abi import WORD, Context, Timer, Timers
+from pir.executor.compile.cpu.emit.shared import Shared
+from pir.executor.compile.cpu.emit.tensor import Operand
 from pir.executor.compile.cpu.llvm.code import PTR, Function, Unit, Val
 from pir.executor.compile.cpu.llvm.routine import routine
+from pir.executor.compile.cpu.ops.values import in_register
 from pir.executor.compile.cpu.region.control import Region
-from pir.executor.compile.cpu.region.shared import Shared
-from pir.executor.compile.cpu.region.tensor import Operand
-from pir.executor.compile.cpu.region.values import in_register
 from pir.executor.compile.cpu.support import system
 from pir.executor.compile.instructions import (
     Instruction,

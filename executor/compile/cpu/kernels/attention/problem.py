@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from pir.dialects.types import BOOL, F32, DType
 from pir.executor.abi import Header
+from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.kernels import functions
 from pir.executor.compile.cpu.kernels.functions import Real
 from pir.executor.compile.cpu.kernels.loops import Stream
 from pir.executor.compile.cpu.kernels.scalar import Lanes
 from pir.executor.compile.cpu.llvm.code import Function, Int, Val
-from pir.executor.compile.cpu.region.emitter import Emitter
 from pir.executor.compile.cpu.support import pool
 
 NEGLIGIBLE = {4: -104.0, 8: -746.0}

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pir.dialects.sizes import is_, known
+from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.kernels.attention.problem import Problem, Vectors, finite_top, larger, scratch, weight
 from pir.executor.compile.cpu.kernels.functions import Real
 from pir.executor.compile.cpu.kernels.loops import Stream, ceil_div, each_index, unravel
 from pir.executor.compile.cpu.llvm.code import Function, Int, Val
-from pir.executor.compile.cpu.region.emitter import Emitter
 from pir.executor.compile.cpu.target import target
 
 PART_KEYS = 256

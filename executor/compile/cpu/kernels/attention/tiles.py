@@ -17,6 +17,7 @@ from typing import Any
 
 from pir.dialects.types import BOOL, I32, I64, DType
 from pir.executor.abi import WORD
+from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.kernels.attention.problem import (
     NEGLIGIBLE,
     Problem,
@@ -31,7 +32,6 @@ from pir.executor.compile.cpu.kernels.loops import Stream, ceil_div, span, unrav
 from pir.executor.compile.cpu.kernels.scalar import Lanes
 from pir.executor.compile.cpu.kernels.scratch import routine
 from pir.executor.compile.cpu.llvm.code import Function, Int, Val
-from pir.executor.compile.cpu.region.emitter import Emitter
 from pir.executor.compile.cpu.support import team
 from pir.executor.compile.cpu.target import target
 

@@ -15,10 +15,10 @@ from pir.dialects.constant import ConstantOp, WeightOp, is_literal
 from pir.dialects.sizes import Spec, dense_strides, known
 from pir.dialects.types import ArrayType, tensor_type
 from pir.executor.abi import WORD, Header
+from pir.executor.compile.cpu.emit.emitter import Emitter
+from pir.executor.compile.cpu.emit.tensor import Operand, Order, Tensor
 from pir.executor.compile.cpu.kernels import moves
 from pir.executor.compile.cpu.llvm.code import Int, Val
-from pir.executor.compile.cpu.region.emitter import Emitter
-from pir.executor.compile.cpu.region.tensor import Operand, Order, Tensor
 from pir.executor.compile.cpu.support import arrays
 from pir.executor.compile.instructions import OpInstruction
 from pir.executor.runtime.array_rules import retain

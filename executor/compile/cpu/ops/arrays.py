@@ -11,10 +11,10 @@ from pir.base.ownership import MOST_BYTES
 from pir.dialects.array import ArrayJoinOp, array_position
 from pir.dialects.sizes import Spec, dense_strides
 from pir.dialects.types import ArrayType, TensorType, tensor_type
+from pir.executor.compile.cpu.emit.emitter import Emitter
+from pir.executor.compile.cpu.emit.tensor import Operand, Tensor
 from pir.executor.compile.cpu.kernels import moves
 from pir.executor.compile.cpu.llvm.code import Int, Val
-from pir.executor.compile.cpu.region.emitter import Emitter
-from pir.executor.compile.cpu.region.tensor import Operand, Tensor
 from pir.executor.compile.cpu.support.arrays import ArrayWriter
 from pir.executor.runtime import array_rules as rules
 

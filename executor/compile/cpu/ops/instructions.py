@@ -32,14 +32,14 @@ from pir.dialects.sorting import SortingOp, SuppressOp
 from pir.dialects.types import F32, F64, tensor_type
 from pir.errors import VerifyError
 from pir.executor.abi import WORD, Header
+from pir.executor.compile.cpu.emit.tensor import Operand, Tensor, channels_last, row_major
 from pir.executor.compile.cpu.kernels import fourier, indexing, moves, sorting, systems, windows
-from pir.executor.compile.cpu.kernels.nests import preferred_order, run_nest, stream_of
+from pir.executor.compile.cpu.kernels.nests import Epilogue, preferred_order, run_nest, stream_of
 from pir.executor.compile.cpu.kernels.scalar import Lanes
 from pir.executor.compile.cpu.llvm.code import Int, Val
+from pir.executor.compile.cpu.ops import arrays
+from pir.executor.compile.cpu.ops.values import ValueEmitter, in_register
 from pir.executor.compile.cpu.products import blocks, large, panels, small, statements, thin
-from pir.executor.compile.cpu.region import arrays
-from pir.executor.compile.cpu.region.tensor import Operand, Tensor, channels_last, row_major
-from pir.executor.compile.cpu.region.values import ValueEmitter, in_register
 from pir.executor.compile.cpu.support import run, system
 from pir.executor.compile.instructions import OpInstruction
 from pir.executor.compile.nest import Nest
@@ -99,7 +99,7 @@ class OpEmitter(ValueEmitter):
                 nest.anchor,
                 [operands.get(value, value) for value in nest.anchor.operands[: nest.anchor.tensor_count]],
                 domain,
-                statements.Epilogue(nest, streams),
+                Epilogue(nest, streams),
             )
         elif nest.pad:
             fill, *widths = (
@@ -119,9 +119,7 @@ class OpEmitter(ValueEmitter):
             )
         return [known_[value] for value in nest.outputs]
 
-    def _anchored(
-        self, op: Op, operands: Sequence[SSAValue], shape: Sequence[Int], epilogue: statements.Epilogue
-    ) -> None:
+    def _anchored(self, op: Op, operands: Sequence[SSAValue], shape: Sequence[Int], epilogue: Epilogue) -> None:
         if isinstance(op, PoolOp):
             return windows.pool(self, op, self.tensor(operands[0]), shape, epilogue)
         a, b, *rest = (self.tensor(value, cell) for cell, value in enumerate(operands))

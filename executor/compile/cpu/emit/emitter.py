@@ -19,10 +19,10 @@ from pir.executor.abi import DETAIL_WORDS, HEADER_BYTES, POISON, WORD, Context, 
 from pir.executor.artifact import ErrorSite, Hole, InFrame, Literal, SendSite
 from pir.executor.compile import arena
 from pir.executor.compile.arena import Lifetime
+from pir.executor.compile.cpu.emit.shared import Shared
+from pir.executor.compile.cpu.emit.tensor import Operand, Order, Tensor
 from pir.executor.compile.cpu.llvm import resuming
 from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Unit, Val, tree_map
-from pir.executor.compile.cpu.region.shared import Shared
-from pir.executor.compile.cpu.region.tensor import Operand, Order, Tensor
 from pir.executor.compile.cpu.support import libc, pool, run, team
 from pir.executor.compile.slots import label
 from pir.executor.runtime.array_rules import retain

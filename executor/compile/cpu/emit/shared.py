@@ -10,9 +10,8 @@ from pir.dialects.program import Module
 from pir.dialects.types import ArrayType, DType, type_of
 from pir.executor.abi import descriptor_words
 from pir.executor.artifact import ErrorSite, InFrame, Literal, SendSite
+from pir.executor.compile.cpu.emit.tensor import Order
 from pir.executor.compile.cpu.llvm.code import Unit
-from pir.executor.compile.cpu.products.gemm import Factors
-from pir.executor.compile.cpu.region.tensor import Order
 from pir.executor.compile.literals import Literals
 from pir.executor.compile.slots import Slots
 from pir.passes.analysis.symbolic import Shapes
@@ -31,8 +30,8 @@ class Shared:
         """The values that may become outputs. They are made row-major, which the caller gets without a copy."""
         self.kernels: dict[str, Unit] = {}
         self.kernel_names: dict[Hashable, str] = {}
-        self.factors: dict[str, Factors] = {}
-        """The kinds of product, by name."""
+        self.routines: dict[str, str] = {}
+        """The LLVM IR for each kind of product, by name. It is the same in every program."""
         self.sites: dict[ErrorSite, int] = {}
         """The number of each, from 1."""
         self.sends: list[SendSite] = []

@@ -1,0 +1,1 @@
+"""What all native code for ops is written with: tensors, checks, allocation and kernel launches."""
