@@ -44,7 +44,7 @@ def main(steps: int, memory_limit: str | None, folder: str | None) -> None:
     tokenizer, model = AutoTokenizer.from_pretrained(MODEL), AutoModel.from_pretrained(MODEL)
     head = torch.nn.Linear(model.config.hidden_size, len(FORMS))
 
-    # Exported in training mode, the program has dropout. It takes any batch size and length from 2 on.
+    # Exported in training mode, the program has dropout. Any batch size and length will do for it.
     example, _ = batch(tokenizer, SEEN, 4)
     sizes = {name: {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC} for name in example}
     exported = torch.export.export(model.train(), (), example, dynamic_shapes=sizes)

@@ -68,8 +68,7 @@ MODELS = {
 def saved(model, inputs, path):
     example = inputs(model.config, 2, 7)
     shapes = {name: [AUTO] * x.dim() for name, x in example.items()}
-    with torch.fx.experimental._config.patch(backed_size_oblivious=True):  # so that a batch may be 1
-        torch.export.save(torch.export.export(model, (), example, dynamic_shapes=shapes), path)
+    torch.export.save(torch.export.export(model, (), example, dynamic_shapes=shapes), path)
     return path
 
 

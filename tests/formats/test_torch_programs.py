@@ -138,22 +138,6 @@ def test_a_branch_that_python_took_on_a_size_is_checked(strict):
         exe.run({name: [0] * 6})
 
 
-@pytest.mark.parametrize("size", [0, 1])
-def test_a_size_below_2_needs_an_export_that_allows_it(size):
-    def function(x):
-        return x + 1 if x.shape[0] < 2 else x - 1
-
-    with pytest.raises(RunError, match="axis 0 of input 'xs_0' is below 2.*backed_size_oblivious"):
-        run(imported(function, randn(4), dynamic=True), {"xs_0": [0] * size}, 0)
-    with torch.fx.experimental._config.patch(backed_size_oblivious=True):
-        branching, plain = (imported(f, randn(4), dynamic=True) for f in (function, torch.exp))
-    with pytest.raises(RunError, match="the export (assumes|allows)"):
-        run(branching, {"xs_0": [0] * size}, 0)
-    assert_agrees(plain, torch.exp, randn(size))
-    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh())
-    assert_agrees(imported(model, randn(4, 3), dynamic=True), model, randn(size, 3))
-
-
 @pytest.mark.parametrize(
     ("function", "message"),
     [

@@ -77,6 +77,8 @@ class Node(NamedTuple):
     place: Place
     layers: tuple[tuple[str, str], ...] = ()
     """The dotted name and the class of each module whose `forward` it is in, from the outermost."""
+    stack: str = ""
+    """The lines of Python that led to it, as a traceback prints them."""
 
     @property
     def layer(self) -> str:
@@ -116,8 +118,6 @@ class Document(NamedTuple):
     """Python text that must hold of the inputs, which it calls by `paths`."""
     paths: list[tuple[str | int, ...]]
     """For each of the user's inputs, the argument of `forward`, and the keys that lead into it."""
-    layers: list[str]
-    """The dotted names of the model, which is "", and of all its modules."""
 
 
 def dtype_named(element: str) -> DType:
@@ -223,7 +223,9 @@ def _graph(graph: dict[str, Any], file: str) -> Graph:
         name = next((x.name for x in results if x), op)
         arguments = [(_typed(item["name"], str), argument(item["arg"])) for item in entry["inputs"]]
         place = Place(file, node=f"{layers[-1][0]}/{name}" if layers and layers[-1][0] else name)
-        return Node(op, overload, arguments, results, place, layers)
+        return Node(
+            op, overload, arguments, results, place, layers, _typed(entry["metadata"].get("stack_trace", ""), str)
+        )
 
     return Graph([*map(argument, graph["inputs"])], [*map(node, graph["nodes"])], [*map(argument, graph["outputs"])])
 
@@ -282,5 +284,4 @@ def read_document(data: bytes, what: str, place: Place) -> Document:
             for key, ends in root["range_constraints"].items()
         }
         guards = [_typed(guard, str) for guard in root.get("guards_code", [])]
-        layers = [_typed(entry["fqn"], str) for entry in module["module_call_graph"]]
-        return Document(graph, inputs, outputs, ranges, guards, paths, layers)
+        return Document(graph, inputs, outputs, ranges, guards, paths)

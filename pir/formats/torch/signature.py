@@ -14,19 +14,17 @@ from pir.dialects.types import TensorType, as_dtype
 from pir.errors import LoadError
 from pir.formats.torch import symbols
 from pir.formats.torch.aliases import Tensor
-from pir.formats.torch.document import Document, Name, Spec, Symbolic, walk
+from pir.formats.torch.document import Document, Name, Spec, Symbolic
 from pir.formats.torch.draft import Draft
 from pir.formats.torch.modes import BATCH_COUNT
 from pir.formats.torch.places import Stored
 from pir.formats.torch.rules import Absent, Number
+from pir.formats.torch.small_sizes import Branch, branches_on_small_sizes
 
 _STORED = ("parameter", "buffer", "tensor_constant")
 _NUMBERS = {"int": "int64", "float": "float64", "bool": "bool"}
 _LIFTED = "lifted_tensor_"
 """Starts the name that an export gives a tensor that `forward` writes out."""
-_FOR_SMALL_SIZES = (
-    "; for 0 and 1, export with a named Dim, or under torch.fx.experimental._config.patch(backed_size_oblivious=True)"
-)
 
 
 def port(spec: Spec, x: Name) -> Port:
@@ -43,12 +41,6 @@ def _guards_names(position: int, path: tuple[str | int, ...]) -> list[str]:
     if number.isdecimal() and len(number) < 9:
         paths.append((stem, int(number), *path[1:]))
     return ["L" + "".join(f"[{key!r}]" for key in keys) for keys in paths]
-
-
-def _is_all_pytorchs(document: Document) -> bool:
-    """Whether the model is made of the layers of `torch.nn` alone, so that no code of its own has looked at a size."""
-    classes = dict(layer for node in walk(document.graph) for layer in node.layers)
-    return all(classes.get(name, "").startswith("torch.nn.modules.") for name in ("", *document.layers))
 
 
 class Signature:
@@ -127,6 +119,22 @@ class Signature:
         for guard in self.document.guards:
             with suppress(symbols.Unreadable):
                 draft.insist(symbols.compute(self.b, guard, self._by_path), f"the export assumes that {guard}")
+        if known:
+            for branch in branches_on_small_sizes(self.document):
+                with suppress(symbols.Unreadable):
+                    self._check_branch(branch)
+
+    def _check_branch(self, branch: Branch) -> None:
+        """A `Dim` with `min=1` is the user's word that the export is right for 1."""
+        for name in symbols.symbols_in(branch.size):
+            is_vouched_for = branch.at == 1 and self.document.ranges.get(name, (None, None))[0] == 1
+            if name in self.draft.symbols and not is_vouched_for:
+                self.draft.insist(
+                    (self.draft.size(branch.size) != branch.at) | (self.draft.symbols[name] > 1),
+                    f"a size is {branch.at}, for which the model's condition {branch.line} may go another way than "
+                    "the export holds; export the model for that size too, or use torch.cond"
+                    + ("; if both ways give the same result, export with Dim(name, min=1)" if branch.at else ""),
+                )
 
     def _solve(self, what: str, size: Size, declared: Symbolic) -> None:
         """A derived size is `slope * symbol + start`, and may be all that gives the symbol."""
@@ -136,11 +144,10 @@ class Signature:
             self._check_range(f"the size from which {what} is derived", self.draft.symbols[name], name)
 
     def _check_range(self, what: str, size: Size, symbol: str) -> None:
-        """Tracing assumes that a size is 2 or more, and leaves no sign of a branch that Python took on that."""
+        """As in PyTorch, a lower bound of 2 is not held to: tracing assumes it of every size."""
         low, high = self.document.ranges.get(symbol, (None, None))
-        if low is not None and (low > 2 or (low > 0 and not _is_all_pytorchs(self.document))):
-            advice = _FOR_SMALL_SIZES if low == 2 else ""
-            self.draft.insist(size >= low, f"{what} is below {low}, the least that the export allows{advice}")
+        if low is not None and low > 2:
+            self.draft.insist(size >= low, f"{what} is below {low}, the least that the export allows")
         if high is not None and high < 2**62:
             self.draft.insist(size <= high, f"{what} is above {high}, the most that the export allows")
 
