@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import threading
+from collections import deque
 from collections.abc import Callable
 
 from pir.base import forks
@@ -12,12 +13,12 @@ from pir.executor.runtime.pool import Pool
 
 
 class Pools:
-    """Lists and dicts need no lock for a single change, so a fork cannot catch one held."""
+    """Deques and dicts need no lock for a single change, so a fork cannot catch one held."""
 
     def __init__(self, make: Callable[[], Pool]) -> None:
         self._make = make
         self._all: dict[Pool, None] = {}
-        self.idle: list[Pool] = []
+        self.idle: deque[Pool] = deque()
         self._most_idle = max(4, 2 * usable_cores())
         """A burst of streams or of threads may make any number of pools. Only this many stay."""
         self.last_peak = ctypes.c_int64()

@@ -57,4 +57,16 @@ def nester(form: str, count: int) -> Callable[[Sequence[Any]], Any]:
         raise VerifyError(f"its form must number the {count} operands in order from 0, but is {form[:80]!r}")
     if not form:
         return operator.itemgetter(0) if count == 1 else tuple
-    return lambda tensors: _mapped(tensors.__getitem__, tree)
+    return _maker(tree)
+
+
+def _maker(tree: Any) -> Callable[[Sequence[Any]], Any]:
+    if type(tree) is int:
+        return operator.itemgetter(tree)
+    if isinstance(tree, dict):
+        entries = [(key, _maker(part)) for key, part in tree.items()]
+        return lambda tensors: {key: make(tensors) for key, make in entries}
+    if isinstance(tree, tuple | list):
+        kind, makers = type(tree), [*map(_maker, tree)]
+        return lambda tensors: kind([make(tensors) for make in makers])
+    return lambda tensors: tree

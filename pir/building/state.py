@@ -188,14 +188,20 @@ def stream_tied(
     executable: Executable,
     ties: Sequence[Tie],
     inputs: Mapping[str, Any],
-    unpack: Callable[[Any], Any],
     lent: Collection[str] = (),
 ) -> Generator[Any, None, list[Any]]:
     """The run has read the state at its start, so it cannot go on once that has changed.
 
     That is also why it need not wait for its turn: of two that overlap, the one that ends later fails.
     """
-    items, states = stream_out_of_turn(executable, inputs, lent), _states_of(ties)
+    items = stream_out_of_turn(executable, inputs, lent)
+    return _watching(executable, ties, items) if ties else items
+
+
+def _watching(
+    executable: Executable, ties: Sequence[Tie], items: Generator[Any, None, list[Any]]
+) -> Generator[Any, None, list[Any]]:
+    states = _states_of(ties)
     first_stamps: list[list[Hashable]] = []
 
     def advance() -> Any:
@@ -205,7 +211,7 @@ def stream_tied(
         elif stamps != first_stamps[0]:
             raise RunError("a State that this generator uses has been changed between its items")
         _prepare(executable, ties)
-        return unpack(next(items))
+        return next(items)
 
     try:
         while True:

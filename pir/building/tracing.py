@@ -12,17 +12,17 @@ from pir.dialects.building.value import Value
 if TYPE_CHECKING:
     from pir.building.builder import Builder
 
-_current: ContextVar[Builder | None] = ContextVar("builder", default=None)
+current_builder: ContextVar[Builder | None] = ContextVar("builder", default=None)
 
 
 @contextmanager
 def tracing(builder: Builder | None) -> Iterator[None]:
     """Inside, this thread's calls go into `builder` even if no argument is a value. With None they run again."""
-    token = _current.set(builder)
+    token = current_builder.set(builder)
     try:
         yield
     finally:
-        _current.reset(token)
+        current_builder.reset(token)
 
 
 def values_in(tree: Any) -> Iterator[Value]:
@@ -35,7 +35,7 @@ def values_in(tree: Any) -> Iterator[Value]:
 
 def builder_of(*arguments: Any) -> Builder | None:
     """The builder of the first value in `arguments` or in their tuples, lists and dicts; or the one being traced."""
-    return next((cast("Builder", x.builder) for x in values_in(arguments)), _current.get())
+    return next((cast("Builder", x.builder) for x in values_in(arguments)), current_builder.get())
 
 
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:

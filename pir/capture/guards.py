@@ -20,9 +20,7 @@ import xxhash
 from pir.capture.leaves import dtype_of, fits_64_bits, is_array
 from pir.capture.objects import identity
 from pir.capture.windows import Window, memory_of, window_of
-
-ABSENT = object()
-"""What a read finds where there is nothing."""
+from pir.executor.shortcuts import ABSENT
 
 
 class Read(enum.Enum):
@@ -147,7 +145,7 @@ def fetch(read: Read, owner: Any, key: Any) -> Any:
     return owner.get(key, ABSENT) if isinstance(owner, dict) else owner[key]
 
 
-def _meets(x: Any, expected: Expected, found: list[Any]) -> bool:
+def meets(x: Any, expected: Expected, found: list[Any]) -> bool:
     if type(expected) is Same:
         item = expected.item
         return x is (found[item.guard] if type(item) is Found else item)
@@ -182,7 +180,7 @@ def failures(guards: Sequence[Guard], objects: Sequence[Any], inputs: dict[int, 
             owner = found[owner.guard]
         try:
             x = fetch(guard.read, owner, guard.key)
-            holds = _meets(x, expected, found)
+            holds = meets(x, expected, found)
         except Exception:  # the next tracing reports it, at the line that reads this
             x, holds = ABSENT, False
         found.append(x)

@@ -77,3 +77,8 @@ def constants_in(result: Result) -> Iterator[Any]:
         yield result.item
     for part in getattr(result, "parts", ()):
         yield from constants_in(part)
+
+
+def plain(count: int) -> Result:
+    """One output alone, or any other number of them as a tuple."""
+    return Output(0) if count == 1 else Parts(tuple, tuple(map(Output, range(count))))

@@ -32,6 +32,10 @@ def _in_libraries(name: str) -> int:
     return next(filter(None, (function_address(library, name) for library in system.libraries())), 0)
 
 
+class _Holder(int):
+    held: object
+
+
 class Runtime:
     """Its functions take and give integers, and keep the GIL. `compile/cpu/support/pool.py` says what each does."""
 
@@ -78,14 +82,19 @@ class Runtime:
         known = Known.from_address(self.function("pir_python_objects", 0)())
         known.host, known.address = ctypes.addressof(self.host), id(_ADDRESS)
         known.ndarray, known.int, known.bool = id(np.ndarray), id(int), id(bool)
+        known.dict, known.exception = id(dict), id(Exception)
         known.none, known.true, known.stop_iteration = id(None), id(True), id(StopIteration)
         known.new_array, known.set_base = table[_NEW_FROM_DESCR], table[_SET_BASE_OBJECT]
 
-    def builtin(self, name: str, record: ctypes.Structure) -> Callable[..., Any]:
-        """A function of the binding as a built-in one. Its caller must keep `record`, which the function works on."""
-        method = PyMethodDef(name.encode(), self._image.address(f"pir_{name}"), METH_FASTCALL)
+    def builtin(
+        self, name: str, record: ctypes.Structure, kept: object, flags: int = METH_FASTCALL
+    ) -> Callable[..., Any]:
+        """A function of the binding, as a built-in one that works on `record`. `kept` holds all that the record points at."""
+        address = _Holder(ctypes.addressof(record))
+        address.held = record, kept
+        method = PyMethodDef(name.encode(), self._image.address(f"pir_{name}"), flags)
         method = self._methods.setdefault(name, method)
-        return _new_builtin(ctypes.addressof(method), ctypes.addressof(record), None)
+        return _new_builtin(ctypes.addressof(method), address, None)
 
     def link(self, routines: Sequence[bytes], object_files: Sequence[bytes]) -> Image:
         """Loads a program. The `routines` are the same for many programs, and are loaded once."""

@@ -85,8 +85,8 @@ class NativeProgram:
         return self._sites[self.sends[number].site - 1].label
 
     def builtin(self, name: str) -> Callable[..., Any]:
-        """One of the functions in `compile/cpu/hosts/python.py`. It may be called for as long as this object lives."""
-        return runtime().builtin(f"python_{name}", self.binding)
+        """One of the functions in `compile/cpu/hosts/python.py`."""
+        return runtime().builtin(f"python_{name}", self.binding, self)
 
 
 def read_descriptor(frame: int, value: InFrame) -> tuple[int, np.ndarray]:

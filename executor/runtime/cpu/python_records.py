@@ -37,7 +37,7 @@ class PyMethodDef(Structure):
     _fields_ = [("name", c_char_p), ("function", c_void_p), ("flags", c_int32), ("doc", c_char_p)]
 
 
-METH_FASTCALL = 0x80
+METH_FASTCALL, METH_KEYWORDS = 0x80, 0x02
 
 
 class Known(Structure):
@@ -46,6 +46,8 @@ class Known(Structure):
     _fields_ = [
         ("host", c_void_p),
         ("ndarray", c_void_p),
+        ("dict", c_void_p),
+        ("exception", c_void_p),
         ("int", c_void_p),
         ("bool", c_void_p),
         ("none", c_void_p),
@@ -88,3 +90,73 @@ class Caller(Structure):
     """What `Context.user` points at during a call."""
 
     _fields_ = [("binding", c_void_p), ("pool", c_void_p), ("thread_state", c_void_p)]
+
+
+class Get(IntEnum):
+    """How a `Check` finds its object."""
+
+    ITSELF = 0
+    IN_DICT = 1
+    """`owner.get(key, absent)`, where the owner is an exact dict."""
+    ITEM = 2
+    ATTRIBUTE = 3
+    CALL = 4
+    """`key(owner)`."""
+    VARIABLE = 5
+    """The value of a context variable, which has a default."""
+
+
+class Expect(IntEnum):
+    """What a `Check` wants of it."""
+
+    ANYTHING = 0
+    SAME = 1
+    """To be `expected`; or else, if there is a `test`, to make that give True."""
+    SAME_AS_FOUND = 2
+    TYPE = 3
+    LENGTH = 4
+    """To have the type `expected`, and the length `number`."""
+
+
+class Check(Structure):
+    """Finds one object and tests it.
+
+    What has been found is numbered: the tuple of the call's keywords, its arguments, and then the object of each check.
+    """
+
+    _fields_ = [
+        ("get", c_int64),
+        ("owner", c_void_p),
+        ("found_owner", c_int64),  # if `owner` is null
+        ("key", c_void_p),
+        ("expect", c_int64),
+        ("expected", c_void_p),
+        ("test", c_void_p),
+        ("number", c_int64),
+        ("input", c_int64),  # the input of the program that it is, or -1
+    ]
+
+
+MOST_FOUND = 512
+"""They are kept on the stack."""
+
+
+class Shortcut(Structure):
+    """A program that serves the calls which pass its checks."""
+
+    _fields_ = [
+        ("positions", c_int64),  # how many arguments the call has without a keyword, and with one
+        ("keywords", c_int64),
+        ("checks", c_void_p),
+        ("check_count", c_int64),
+        ("absent", c_void_p),
+        ("binding", c_void_p),
+        ("claim", c_void_p),  # gives an idle pool, or raises
+        ("put_back", c_void_p),
+        ("last_peak", c_void_p),
+        ("finish", c_void_p),  # makes the result of the list of outputs; null if that is the only output
+    ]
+
+
+class Shortcuts(Structure):
+    _fields_ = [("rows", c_void_p), ("count", c_int64), ("otherwise", c_void_p)]

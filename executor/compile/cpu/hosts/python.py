@@ -215,42 +215,49 @@ def _array_of(f: Function, binding: Val, context: Val, number: Val) -> Val:
     return array
 
 
-@routine(PTR, PTR, PTR, returns=PTR)
-def next_arrays(f: Function, binding: Val, python_pool: Val, context: Val) -> Val:
-    """Runs on, and gives a list: the parts of an item, if the context then has a `pause`, or else the outputs."""
+@routine(PTR, PTR, PTR, I64, returns=PTR)
+def next_arrays(f: Function, binding: Val, python_pool: Val, context: Val, unlisted: Val) -> Val:
+    """Runs on, and gives a list: the parts of an item, if the context then has a `pause`, or else the outputs.
+
+    With `unlisted`, there is only one, and it gives that.
+    """
     state = context.record(Context)
     outcome = _without_the_gil(f, binding, python_pool, context, 0)
     with f.when(outcome == Outcome.FAILED, rare=True):
         f.leave(_raise(f, binding, python_pool, context))
     first, count = boundary.leaving_ports(f, context, outcome)
-    arrays, reserved = cpython.new_list(f, count), state.reserved
+    result = f.branch(
+        unlisted != 0,
+        lambda: _array_of(f, binding, context, first),
+        lambda: _list_of(f, binding, context, first, count),
+    )
+    with f.when(result == 0, rare=True):
+        pool.reclaim(f, context)
+        f.leave(0)
+    leaks = (outcome == Outcome.FINISHED) & (state.live != 0) & (binding.record(Binding).checks_leaks != 0)
+    with f.when(leaks, rare=True):
+        cpython.release(f, result)
+        state.fault = Fault.LEAK
+        f.leave(_raise(f, binding, python_pool, context))
+    return result
 
-    def give_up_if(condition: Int) -> None:
-        with f.when(condition, rare=True):
-            cpython.release(f, arrays)
-            pool.reclaim(f, context)
-            f.leave(0)
+
+@routine(PTR, PTR, I64, I64, returns=PTR)
+def _list_of(f: Function, binding: Val, context: Val, first: Val, count: Val) -> Val:
+    arrays, reserved = cpython.new_list(f, count), context.record(Context).reserved
+    f.leave_if(arrays == 0, 0, rare=True)
 
     def add(index: Val) -> None:
-        give_up_if((array := _array_of(f, binding, context, first + index)) == 0)
+        array = _array_of(f, binding, context, first + index)
+        with f.when(array == 0, rare=True):
+            cpython.release(f, arrays)
+            f.leave(0)
         cpython.set_in_list(f, arrays, index, array)
 
-    give_up_if(arrays == 0)
     f.loop(0, count, add)
     with f.when(count >= MANY_OUTPUTS):
-        pool.expect_to_lose(f, context, reserved - state.reserved)
-    with f.when(f.branch(outcome == Outcome.FINISHED, lambda: _leaks(f, binding, context), lambda: 0) != 0, rare=True):
-        cpython.release(f, arrays)
-        f.leave(_raise(f, binding, python_pool, context))
+        pool.expect_to_lose(f, context, reserved - context.record(Context).reserved)
     return arrays
-
-
-@routine(PTR, PTR, returns=I64)
-def _leaks(f: Function, binding: Val, context: Val) -> Int:
-    with f.when((context.record(Context).live != 0) & (binding.record(Binding).checks_leaks != 0)):
-        context.record(Context).fault = Fault.LEAK
-        f.leave(1)
-    return 0
 
 
 # The built-in functions
@@ -275,7 +282,7 @@ def run_whole(f: Function, self: Val, arguments: Val, count: Val) -> Val:
     """`run_whole(pool, nanoseconds, *inputs)` gives the list of the outputs, or None if an input does not fit."""
     entered = _entered(f, self, arguments)
     _start(f, entered, arguments)
-    return next_arrays(f, *entered)
+    return next_arrays(f, *entered, False)
 
 
 @routine(PTR, PTR, I64, returns=PTR)
@@ -291,7 +298,7 @@ def next_item(f: Function, self: Val, arguments: Val, count: Val) -> Val:
     binding, python_pool, context = _entered(f, self, arguments)
     state = context.record(Context)
     state.thread = cpython.thread_number(f)
-    arrays = next_arrays(f, binding, python_pool, context)
+    arrays = next_arrays(f, binding, python_pool, context, False)
     f.leave_if(arrays == 0, 0, rare=True)
     with f.when(state.pause == 0, rare=True):
         cpython.set_error(f, known(f).stop_iteration, arrays)

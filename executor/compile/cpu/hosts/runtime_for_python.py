@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pir.executor.compile.cpu.hosts import python
+from pir.executor.compile.cpu.hosts import python, shortcuts
 from pir.executor.compile.cpu.llvm import objects
 from pir.executor.compile.cpu.llvm.code import Unit
 from pir.executor.compile.cpu.llvm.routine import define_all
@@ -13,5 +13,5 @@ from pir.executor.runtime.cpu.host import host
 
 def object_files() -> list[bytes]:
     with compiling_for(host().baseline):
-        define_all(binding := Unit(), python)
+        define_all(binding := Unit(), python, shortcuts)
         return objects.compile_all([(whole.text(host().baseline), True), (binding.text(), True)])

@@ -1,0 +1,136 @@
+"""Spells what `Compilations` checks before a run as native checks, so that a warm call needs no Python.
+
+They pass only if the outline of the arguments and the guards would. Where they do not, Python's own path decides.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pir.building.tracing import current_builder
+from pir.capture import guards, results, users
+from pir.capture.guards import Guard, Read
+from pir.capture.leaves import is_array, is_scalar
+from pir.capture.objects import identity, is_tuple
+from pir.capture.windows import memory_of
+from pir.executor.runtime.cpu.python_records import Get
+from pir.executor.shortcuts import KEYWORDS, Checks, Found
+
+
+def checks_for(
+    signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any], guarded: Sequence[Guard]
+) -> Checks:
+    """For the calls that are written as this one is, and whose arguments have its outline."""
+    spelling = _Spelling(c := Checks(len(args), len(kwargs)))
+    for index, keyword in enumerate(kwargs):
+        c.same(c.get(Get.ITEM, KEYWORDS, index), keyword, keyword.__eq__)
+    c.same(c.get(Get.VARIABLE, current_builder), None)
+    spells = [functools.partial(spelling.argument, Found(1 + i), x) for i, x in enumerate([*args, *kwargs.values()])]
+    positional, named = spells[: len(args)], dict(zip(kwargs, spells[len(args) :], strict=True))
+    for part in signature.bind(*positional, **named).arguments.values():  # the inputs are in the parameters' order
+        for spell in part.values() if isinstance(part, dict) else part if isinstance(part, tuple) else [part]:
+            spell()
+    for guard in guarded:
+        spelling.guard(guard)
+    return c
+
+
+def finisher(result: results.Result, outputs: int) -> Callable[[Sequence[Any]], Any] | None:
+    """What makes the result of so many outputs; None if it is the only one."""
+    if type(result) is results.Output:
+        if outputs == 1:
+            return None
+        return operator.itemgetter(result.number)
+    if type(result) is results.Parts and result.cls is tuple and len(result.parts) > 1:
+        numbers = [part.number for part in result.parts if type(part) is results.Output]
+        if len(numbers) == len(result.parts):
+            return operator.itemgetter(*numbers)
+    return functools.partial(results.built, result)
+
+
+class _Spelling:
+    def __init__(self, checks: Checks) -> None:
+        self.checks = checks
+        self._inputs = itertools.count()
+        self._objects: list[Found] = []
+        self._found: list[Found] = []
+        """For each guard so far."""
+
+    def keys(self, found: Found, keys: Iterable[Any]) -> None:
+        c, keys = self.checks, tuple(keys)
+        c.has_length(found, dict, len(keys))
+        if keys:
+            listed = c.get(Get.CALL, found, tuple)
+            for index, key in enumerate(keys):
+                c.same(c.get(Get.ITEM, listed, index), key, functools.partial(_has_identity, identity(key)))
+
+    def argument(self, found: Found, x: Any) -> None:
+        """Follows `boundary.outline`."""
+        c, cls = self.checks, type(x)
+        if is_array(x) or is_scalar(x):
+            c.has_type(found, np.ndarray if is_array(x) else cls)
+            c.feed(found, next(self._inputs))
+        elif cls is list or is_tuple(x):
+            c.has_length(found, cls, len(x))
+            for index, item in enumerate(x):
+                self.argument(c.get(Get.ITEM, found, index), item)
+        elif cls is dict:
+            self.keys(found, x)
+            for name, item in x.items():
+                self.argument(c.get(Get.ITEM, found, name), item)
+        elif users.is_known_by_parts(x):
+            c.has_type(found, cls)
+            self._objects.append(found)
+        else:
+            c.same(found, x, lambda other: type(other) is cls and identity(other) == identity(x))
+
+    def _named(self, x: Any) -> Any:
+        return self._found[x.guard] if type(x) is guards.Found else x
+
+    def _read(self, guard: Guard) -> Found:
+        """Follows `guards.fetch`."""
+        c, owner, key = self.checks, self._named(guard.owner), guard.key
+        if guard.read is Read.GIVEN:
+            return self._objects[key]
+        if guard.read is Read.ATTRIBUTE:
+            return c.get(Get.ATTRIBUTE, owner, key)
+        if guard.read is Read.OWN:
+            return c.get(Get.IN_DICT, c.get(Get.ATTRIBUTE, owner, "__dict__"), key)
+        if guard.read is Read.CELL:
+            cell = c.get(Get.ITEM, c.get(Get.ATTRIBUTE, owner, "__closure__"), key)
+            return c.get(Get.ATTRIBUTE, cell, "cell_contents")
+        if guard.read is Read.ITEM and (type(owner) is dict or type(owner) is Found):
+            return c.get(Get.IN_DICT if type(owner) is dict else Get.ITEM, owner, key)
+        return c.get(Get.CALL, owner, lambda owner: guards.fetch(guard.read, owner, key))
+
+    def guard(self, guard: Guard) -> None:
+        c, expected = self.checks, guard.expected
+        self._found.append(found := self._read(guard))
+        if type(expected) is guards.Same:
+            c.same(found, self._named(expected.item))
+        elif type(expected) is guards.Equal:
+            c.same(found, expected.item, functools.partial(_has_identity, expected.identity))
+        elif type(expected) is guards.Instance:
+            c.has_type(found, expected.cls)
+        elif type(expected) is guards.Length:
+            c.has_length(found, expected.cls, expected.length)
+        elif type(expected) is guards.Keys:
+            self.keys(found, expected.keys)
+        elif type(expected) is guards.ArrayInput or type(expected) is guards.NumberInput:
+            c.has_type(found, expected.cls if type(expected) is guards.NumberInput else np.ndarray)
+            c.feed(found, expected.input)
+        else:
+            c.passes(found, lambda x: bool(guards.meets(x, expected, [])))
+            if type(expected) is guards.WindowInput:
+                c.feed(c.get(Get.CALL, found, memory_of), expected.input)
+
+
+def _has_identity(wanted: Any, x: Any) -> bool:
+    return bool(identity(x) == wanted)
