@@ -10,7 +10,7 @@ import pytest
 from jit_support import agree, assert_same
 
 import pir
-from pir.capture import function as jit_module
+from pir.capture import compilations as jit_module
 
 QUICK = {"opt_level": 0, "threads": 1}
 

@@ -35,8 +35,9 @@ from pir.executor.compile.nest import Nest
 
 BLOCK = 1024
 """A long row is split among threads at multiples of this."""
-SHARES = 32
-"""How many partial results a reduction of a whole tensor has. It is fixed, so that threads do not change a sum."""
+SHARES, SHARE_CYCLES = 32, 256
+"""The most partial results that a reduction of a whole tensor has, and the least work for one. Their number does not
+depend on the threads, so neither does a sum."""
 LONG_SUM = 512
 """A float32 sum of more terms than this in one lane is kept in float64."""
 ROWS_AHEAD = 12
@@ -113,6 +114,7 @@ class _Loops(NamedTuple):
     long_sums: bool
     shared: bool
     """Whether each task reduces a share of the first reduced loop, and stores its partial results."""
+    shares: Int
 
 
 def run_nest(
@@ -150,7 +152,7 @@ def run_nest(
         for i, (size, _) in enumerate(kept + reduced)
     ]
 
-    partials = {}
+    partials, shares = {}, f.max(1, f.min(cycles // SHARE_CYCLES, SHARES)) if shared else 1
     if shared:
         for index, value in enumerate(nest.outputs, len(inputs)):
             if value in nest.row_outputs:
@@ -159,19 +161,19 @@ def run_nest(
                 streams[index] = partials[value][1]
     arguments = _Loops(
         tuple(sizes[: len(kept)]), tuple(sizes[len(kept) :]), tuple(streams[: len(inputs)]), tuple(streams[len(inputs) :]),
-        across, tuple(lanes), long_sums, shared,
+        across, tuple(lanes), long_sums, shared, shares,
     )  # fmt: skip
-    tasks = SHARES if shared else math.prod([size for size, _ in kept[: -1 if across else None]])
+    tasks = shares if shared else math.prod([size for size, _ in kept[: -1 if across else None]])
     if across:
         tasks = tasks * ceil_div(length, _block(arguments))
     e.launch(nest.signature(), arguments, lambda f, a, *range_: _Kernel(f, nest, a).run(*range_), tasks, cycles)
     for value, (target, parts) in partials.items():
-        _combine_shares(f, value.owner, parts, target)
+        _combine_shares(f, value.owner, parts, shares, target)
 
 
-def _combine_shares(f: Function, op: Any, parts: Stream, target: Stream) -> None:
+def _combine_shares(f: Function, op: Any, parts: Stream, count: Int, target: Stream) -> None:
     s = Lanes(f)
-    total = f.loop(1, SHARES, lambda i, total: s.op(op.COMBINE, total, parts.load(i)), parts.load(0))
+    total = f.loop(1, count, lambda i, total: s.op(op.COMBINE, total, parts.load(i)), parts.load(0))
     f.store(target.data, s.cast(total, target.dtype))
 
 
@@ -203,7 +205,7 @@ class _Kernel:
         f, loops = self.f, self.loops
         streams = [*loops.inputs, *loops.outputs]
         if not loops.across:
-            sizes = [SHARES] if loops.shared else loops.kept
+            sizes = [loops.shares] if loops.shared else loops.kept
             each_index(
                 f, first, end, sizes, lambda index, task: self.row(streams, [] if loops.shared else index, 1, task)
             )
@@ -255,7 +257,7 @@ class _Kernel:
         ranges: list[tuple[Int, Int]] = [(0, size) for size in loops.reduced]
         if loops.shared:
             unit = loops.lanes[0] if len(ranges) == 1 else 1
-            share = ceil_div(loops.reduced[0], SHARES * unit) * unit
+            share = ceil_div(loops.reduced[0], loops.shares * unit) * unit
             ranges[0] = (f.min(task * share, loops.reduced[0]), f.min((task + 1) * share, loops.reduced[0]))
         row_inputs = dict(zip(nest.inputs, beside, strict=False))
         known: Known = {}
