@@ -4,15 +4,24 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from pir.executor.executable import Executable, parts_of
+from pir.executor.runtime.addresses import function_address
 from pir.executor.runtime.cpu import python_records as records
 from pir.executor.runtime.cpu.native import runtime
 from pir.executor.runtime.cpu.python_records import MOST_FOUND, Check, Expect, Get
 
 ABSENT = object()
 """What a read finds where there is nothing."""
+_FUNCTION_GETTERS = {
+    "__closure__": "PyFunction_GetClosure",
+    "__code__": "PyFunction_GetCode",
+    "__defaults__": "PyFunction_GetDefaults",
+    "__globals__": "PyFunction_GetGlobals",
+    "__kwdefaults__": "PyFunction_GetKwDefaults",
+}
 
 
 class Found(NamedTuple):
@@ -45,6 +54,14 @@ class Checks:
             row.owner = self._id(owner)
         self.rows.append(row)
         return self._last
+
+    def attribute(self, owner: object, name: str) -> Found:
+        """Those of a function are read by every call, and `getattr` takes several times as long for them."""
+        if type(owner) is not FunctionType or name not in _FUNCTION_GETTERS:
+            return self.get(Get.ATTRIBUTE, owner, name)
+        found = self.get(Get.GETTER, owner)
+        self.rows[-1].key = function_address(ctypes.pythonapi, _FUNCTION_GETTERS[name])
+        return found
 
     @property
     def _last(self) -> Found:
@@ -96,9 +113,9 @@ def shortcut(executable: Executable, checks: Checks, finish: Callable[[list[Any]
     whole, artifact = compiled.runner.whole, compiled.artifact
     if not whole or artifact.streams or artifact.fitted or artifact.written or compiled.assigns or compiled.recipe:
         return None
-    checks.same(checks.get(Get.ATTRIBUTE, executable, "_compiled"), compiled)  # replacing a weight may compile again
+    checks.same(checks.attribute(executable, "_compiled"), compiled)  # replacing a weight may compile again
     if whole.weight_slots:
-        literals = checks.get(Get.ATTRIBUTE, compiled.runner, "arrays")
+        literals = checks.attribute(compiled.runner, "arrays")
         for number, slot in enumerate(whole.weight_slots, len(compiled.ports)):
             checks.feed(checks.get(Get.ITEM, literals, slot), number)
     if checks.given + len(checks.rows) > MOST_FOUND:

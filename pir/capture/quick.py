@@ -100,12 +100,12 @@ class _Spelling:
         if guard.read is Read.GIVEN:
             return self._objects[key]
         if guard.read is Read.ATTRIBUTE:
-            return c.get(Get.ATTRIBUTE, owner, key)
+            return c.attribute(owner, key)
         if guard.read is Read.OWN:
-            return c.get(Get.IN_DICT, c.get(Get.ATTRIBUTE, owner, "__dict__"), key)
+            return c.get(Get.IN_DICT, c.attribute(owner, "__dict__"), key)
         if guard.read is Read.CELL:
-            cell = c.get(Get.ITEM, c.get(Get.ATTRIBUTE, owner, "__closure__"), key)
-            return c.get(Get.ATTRIBUTE, cell, "cell_contents")
+            cell = c.get(Get.ITEM, c.attribute(owner, "__closure__"), key)
+            return c.attribute(cell, "cell_contents")
         if guard.read is Read.ITEM and (type(owner) is dict or type(owner) is Found):
             return c.get(Get.IN_DICT if type(owner) is dict else Get.ITEM, owner, key)
         return c.get(Get.CALL, owner, lambda owner: guards.fetch(guard.read, owner, key))

@@ -104,6 +104,8 @@ class Get(IntEnum):
     """`key(owner)`."""
     VARIABLE = 5
     """The value of a context variable, which has a default."""
+    GETTER = 6
+    """What the C function at `key` gives for the owner: a borrowed reference, or null for None."""
 
 
 class Expect(IntEnum):

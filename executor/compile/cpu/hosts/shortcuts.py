@@ -17,6 +17,9 @@ from pir.executor.runtime.cpu.python_records import MOST_FOUND, Check, Expect, G
 def _get(f: Function, shortcut: Val, pointer: Val, owner: Val) -> Val:
     """A new reference; or null, perhaps with an exception."""
     how, key = pointer.record(Check).get, pointer.record(Check).key
+    with f.when(how == Get.GETTER):
+        x = f.call_address(key, PTR, owner)
+        f.leave(retained(f, f.select(x == 0, known(f).none, x)))
     with f.when(how == Get.IN_DICT):
         f.leave_if(owner.record(PyObject).type != known(f).dict, 0, rare=True)
         x = cpython.in_dict(f, owner, key)
