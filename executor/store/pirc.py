@@ -22,7 +22,7 @@ import xxhash
 from pir.base import forks
 from pir.base.dtypes import named, spelling
 from pir.base.files import check_readable, reading, write_files
-from pir.base.mapping import MappedFile, fingerprint, is_settled
+from pir.base.mapping import MappedFile, fingerprint
 from pir.base.ownership import ALIGNMENT
 from pir.building.variants import Recipe
 from pir.errors import CompileWarning, LoadError, Place
@@ -143,11 +143,11 @@ def _is_sound(pages: mmap.mmap) -> bool:
 
 def _check_body(file: io.FileIO, digest: bytes) -> None:
     """The cache remembers a file that passed, until the system says that it has changed."""
-    status = os.fstat(file.fileno())
-    key = cache.key("sound", digest, status.st_dev, status.st_ino, *fingerprint(status))
+    status, seen = os.fstat(file.fileno()), fingerprint(file.fileno())
+    key = cache.key("sound", digest, status.st_dev, status.st_ino, *seen)
     if cache.read(key) is not None:
         return
-    settled = is_settled(status)
+    settled = seen.is_settled
     # Reading, and not the mapping, so that pages which no run needs do not become part of the process.
     found, chunk = xxhash.xxh3_128(), memoryview(bytearray(CHUNK))
     while count := file.readinto(chunk):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -80,6 +81,24 @@ def check_writable(path: Path) -> None:
             if not folder.is_dir():
                 raise OSError(f"there is no folder {folder}")
             tempfile.TemporaryFile(dir=folder).close()
+            if _is_held(path):
+                raise OSError(
+                    "it is open, and Windows does not let an open file be replaced. "
+                    "Drop each executable that was loaded from it, in every process, or choose another name"
+                )
+
+
+def _is_held(path: Path) -> bool:
+    """Whether the file is open in a way that keeps it from being replaced."""
+    if sys.platform == "win32":
+        import _winapi
+
+        to_delete, shared_with_all, sharing_violation = 0x10000, 7, 32
+        try:
+            _winapi.CloseHandle(_winapi.CreateFile(str(path), to_delete, shared_with_all, 0, _winapi.OPEN_EXISTING, 0, 0))
+        except OSError as error:
+            return error.winerror == sharing_violation
+    return False
 
 
 def write_files(writers: Mapping[Path, Writer]) -> None:
@@ -114,11 +133,16 @@ def _put_in_place(drafts: Mapping[Path, Path]) -> None:
                         os.link(target, old)
                     except OSError:  # a file system without hard links
                         shutil.copy2(target, old)
-                    undo.callback(os.replace, old, target)
+                    undo.callback(_put_back, old, target, draft)
                 else:
                     undo.callback(target.unlink, missing_ok=True)
                 os.replace(draft, target)
         undo.pop_all()
+
+
+def _put_back(old: Path, target: Path, draft: Path) -> None:
+    if not draft.exists():  # else the target was not replaced, and what prevented that would prevent this
+        os.replace(old, target)
 
 
 def _send(draft: Path, stream: Path) -> None:

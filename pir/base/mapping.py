@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import mmap
 import os
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -24,14 +25,40 @@ def is_mapped(array: object) -> bool:
     return isinstance(array, _Pages)
 
 
-def fingerprint(status: os.stat_result) -> tuple[int, int, int]:
+class Fingerprint(NamedTuple):
     """Differs after a write, unless that came within the same tick of the file system's clock as the one before."""
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    size: int
+    written: int
+    changed: int
+    """The time that setting the file's times does not set back, in nanoseconds."""
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the tick of the last change is over, so that the next would show."""
+        return time.time_ns() - self.changed > (10**8 if self.changed % 10**9 else 3 * 10**9)
 
 
-def is_settled(status: os.stat_result) -> bool:
-    """Whether the tick of the last change is over, so that the next would show in the `fingerprint`."""
-    return time.time_ns() - status.st_ctime_ns > (10**8 if status.st_ctime_ns % 10**9 else 3 * 10**9)
+def fingerprint(descriptor: int) -> Fingerprint:
+    status = os.fstat(descriptor)
+    changed = status.st_ctime_ns
+    if sys.platform == "win32":  # there that is the time of creation
+        changed = _changed_on_windows(descriptor) or status.st_mtime_ns
+    return Fingerprint(status.st_size, status.st_mtime_ns, changed)
+
+
+if sys.platform == "win32":
+    import ctypes
+    import msvcrt
+
+    _TICKS_BEFORE_1970 = 116_444_736 * 10**9
+    _file_information = ctypes.WinDLL("kernel32").GetFileInformationByHandleEx
+
+    def _changed_on_windows(descriptor: int) -> int:
+        """0 on a file system that does not keep it."""
+        basic_info, times = 0, (ctypes.c_int64 * 5)()
+        _file_information(ctypes.c_void_p(msvcrt.get_osfhandle(descriptor)), basic_info, times, ctypes.sizeof(times))
+        return max(times[3] - _TICKS_BEFORE_1970, 0) * 100
 
 
 class MappedFile:
@@ -44,7 +71,7 @@ class MappedFile:
         """`is_sound` says whether the contents match their checksum."""
         self.pages = _Pages(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._path, self._is_sound, self._descriptor = path, is_sound, os.dup(file.fileno())
-        self._head, self._seen = self.pages[: self.HEAD], fingerprint(os.fstat(self._descriptor))
+        self._head, self._seen = self.pages[: self.HEAD], fingerprint(self._descriptor)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if hasattr(self, "_descriptor"):
@@ -57,10 +84,10 @@ class MappedFile:
         self.check()
 
     def check(self) -> None:
-        status = os.fstat(self._descriptor)
+        now = fingerprint(self._descriptor)
         # The size comes first, since reading past the file's end kills the process.
-        intact = status.st_size == len(self.pages) and self.pages[: self.HEAD] == self._head
-        if intact and fingerprint(status) != self._seen:  # renaming it, or changing its mode, does this too
+        intact = now.size == len(self.pages) and self.pages[: self.HEAD] == self._head
+        if intact and now != self._seen:  # renaming it, or changing its mode, does this too
             intact = self._is_sound(self.pages)
         if not intact:
             raise LoadError(
@@ -68,4 +95,4 @@ class MappedFile:
                 "To replace a file under a running process, write a new one and rename it",
                 Place(str(self._path)),
             )
-        self._seen = fingerprint(status)
+        self._seen = now

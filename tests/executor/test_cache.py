@@ -1,7 +1,6 @@
 """The disk cache: whole programs, single kernels, and compiling in several processes."""
 
 import os
-import resource
 import sys
 
 import numpy as np
@@ -70,6 +69,7 @@ def test_damaged_entries_are_compiled_again(translated, tmp_path, monkeypatch):
 
 
 def test_a_full_disk_leaves_no_drafts(tmp_path, monkeypatch):
+    resource = pytest.importorskip("resource", reason="needs POSIX's limit on a file's size")
     monkeypatch.setenv("PIR_CACHE_DIR", str(tmp_path))
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, before[1]))

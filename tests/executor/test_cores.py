@@ -1,6 +1,9 @@
 """CPU quotas, on made-up trees of control groups."""
 
+import ctypes
 import os
+import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -29,6 +32,7 @@ def v1(folder, quota):
         ("", "nonsense", {"cpu.max": "600000 100000"}, 6),
     ],
 )
+@pytest.mark.skipif(sys.platform == "darwin", reason="a Mac's own cores would be the tightest limit")
 def test_the_tightest_quota_above_the_process_holds(mounts, groups, files, cores, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
@@ -36,3 +40,23 @@ def test_the_tightest_quota_above_the_process_holds(mounts, groups, files, cores
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize(("levels", "cores"), [({b"hw.perflevel0.logicalcpu": 6}, 6), ({}, 10)])
+def test_a_macs_efficiency_cores_are_left_out(levels, cores, tmp_path, monkeypatch):
+    size_pointer, int_pointer = ctypes.POINTER(ctypes.c_size_t), ctypes.POINTER(ctypes.c_int32)
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, int_pointer, size_pointer, ctypes.c_void_p, ctypes.c_size_t)
+    def sysctlbyname(name, value, size, new, new_size):
+        if name not in levels or size[0] != 4 or new or new_size:
+            return -1
+        value[0] = levels[name]
+        return 0
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "darwin")
+        patch.setattr(ctypes, "CDLL", lambda name: SimpleNamespace(sysctlbyname=sysctlbyname))
+        patch.delattr(os, "sched_getaffinity", raising=False)
+        patch.setattr(os, "cpu_count", lambda: 10)
+        found = usable_cores(tmp_path)
+    assert found == cores

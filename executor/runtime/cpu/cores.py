@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
@@ -11,6 +13,8 @@ from pathlib import Path, PurePosixPath
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that the process may run on, within the CPU quota of its control group and of each above it."""
     counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    if sys.platform == "darwin" and (fast := performance_cores(ctypes.CDLL(None).sysctlbyname)):
+        counts.append(fast)
     with suppress(OSError, ValueError):
         for folder in _groups(root):
             for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # cgroup v2, and v1
@@ -18,6 +22,14 @@ def usable_cores(root: Path = Path("/")) -> int:
                     quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
                     counts += [-(-quota // period)] if quota > 0 < period else []
     return min(counts)
+
+
+def performance_cores(sysctlbyname: Callable[..., int]) -> int:
+    """Those of a Mac, or 0 if it has one kind. A kernel that is shared with an efficiency core waits for that core."""
+    count = ctypes.c_int32()
+    size = ctypes.c_size_t(ctypes.sizeof(count))
+    failed = sysctlbyname(b"hw.perflevel0.logicalcpu", ctypes.byref(count), ctypes.byref(size), None, ctypes.c_size_t())
+    return 0 if failed else count.value
 
 
 def _groups(root: Path) -> Iterator[Path]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import mmap
+import sys
 import struct
 from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple, TypeVar
@@ -232,7 +233,11 @@ def _allocated(size: int) -> np.ndarray:
     if size < OWN_PAGES:
         storage = np.empty(size + 64, np.uint8)
         return storage[-storage.ctypes.data % 64 :][:size]
-    try:  # to fault all pages in at once takes two thirds of the time
-        return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)), np.uint8)
+    try:
+        if sys.platform == "win32":
+            pages = mmap.mmap(-1, size)
+        else:  # to fault all pages in at once takes two thirds of the time
+            pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0))
     except OSError:
         raise MemoryError from None
+    return np.frombuffer(pages, np.uint8)
