@@ -150,6 +150,7 @@ def _check_body(file: io.FileIO, digest: bytes) -> None:
     settled = seen.is_settled
     # Reading, and not the mapping, so that pages which no run needs do not become part of the process.
     found, chunk = xxhash.xxh3_128(), memoryview(bytearray(CHUNK))
+    file.seek(HEADER.size)  # on Windows, mapping a file rewinds it
     while count := file.readinto(chunk):
         found.update(chunk[:count])
     if found.digest() != digest:

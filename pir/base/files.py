@@ -95,7 +95,9 @@ def _is_held(path: Path) -> bool:
 
         to_delete, shared_with_all, sharing_violation = 0x10000, 7, 32
         try:
-            _winapi.CloseHandle(_winapi.CreateFile(str(path), to_delete, shared_with_all, 0, _winapi.OPEN_EXISTING, 0, 0))
+            _winapi.CloseHandle(
+                _winapi.CreateFile(str(path), to_delete, shared_with_all, 0, _winapi.OPEN_EXISTING, 0, 0)
+            )
         except OSError as error:
             return error.winerror == sharing_violation
     return False

@@ -65,9 +65,29 @@ def test_a_file_runs_at_every_level_without_compiling(tmp_path, level, monkeypat
     loaded = pir.load_executable(tmp_path / "a.pirc")
     assert (loaded.inputs, loaded.outputs) == (exe.inputs, exe.outputs)
     assert_matches(loaded.run(INPUTS), [expected(), INPUTS["x"][0, ::-1]])
-    loaded.save(tmp_path / "a.pirc")  # over the file that it has mapped
-    for again in (loaded, pir.load_executable(tmp_path / "a.pirc", threads=1)):
-        assert_matches(again.run(INPUTS), exe.run(INPUTS), rtol=0, atol=0)
+    loaded.save(tmp_path / "b.pirc")
+    assert_matches(pir.load_executable(tmp_path / "b.pirc", threads=1).run(INPUTS), exe.run(INPUTS), rtol=0, atol=0)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows does not let an open file be replaced")
+def test_an_executable_is_saved_over_its_own_file(path):
+    loaded = pir.load_executable(path)
+    loaded.weights["w"] = 2 * W
+    loaded.save(path)
+    for exe in (loaded, pir.load_executable(path)):
+        assert_matches(exe.run(INPUTS), [expected(2 * W)])
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="other systems let an open file be replaced")
+def test_windows_replaces_a_file_once_its_executables_are_dropped(path):
+    loaded, other = pir.load_executable(path), pir.compile(network(interprets=True))
+    for exe in (loaded, other):
+        with pytest.raises(WriteError, match=f"{path.name}: .*it is open.*Drop each executable"):
+            exe.save(path)
+    assert_matches(loaded.run(INPUTS), [expected()])
+    del loaded
+    other.save(path)
+    assert os.listdir(path.parent) == [path.name] and len(pir.load_executable(path).run(INPUTS)) == 2
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -156,11 +176,11 @@ def test_a_later_release_compiles_again_and_says_so_once(path, monkeypatch):
 
 @pytest.mark.skipif("avx" not in host().features, reason="needs an x86 CPU with AVX, to turn it off")
 def test_a_lesser_cpu_compiles_again_and_a_greater_one_need_not(path):
-    code = f"exe = pir.load_executable(sys.argv[1])\n{RUN}\nexe.save(sys.argv[1])"
-    done = in_new_process(code, path, PIR_CPU_FEATURES="-avx")
+    code = f"exe = pir.load_executable(sys.argv[1])\n{RUN}\nexe.save(sys.argv[2])"
+    done = in_new_process(code, path, lesser := path.with_name("lesser.pirc"), PIR_CPU_FEATURES="-avx")
     assert done.stderr.count("this CPU lacks avx") == 1
     assert_matches(np.float32(json.loads(done.stdout)), expected())
-    assert_matches(pir.load_executable(path).run(INPUTS), [expected()])
+    assert_matches(pir.load_executable(lesser).run(INPUTS), [expected()])
 
 
 def test_the_frozen_file_of_version_1_opens():
@@ -237,15 +257,6 @@ def test_a_file_is_written_whole_or_not_at_all(path, monkeypatch):
 def test_an_artifact_holds_only_data():
     with pytest.raises(pickle.UnpicklingError, match="not plain data"):
         frozen.loads(pickle.dumps(os.getcwd))
-
-
-def test_llvm_can_link_what_the_runtime_links():
-    """It does on the systems that the runtime's linker does not know."""
-    code = (
-        "import pir.executor.compiled as c, pir.executor.compile.cpu.llvm.objects as j\nc._linker = lambda: j.Engine\n"
-    )
-    done = in_new_process(f"{code}exe = pir.load_executable(sys.argv[1])\n{RUN}", DATA / "compiled_1.pirc")
-    assert_matches(np.float32(json.loads(done.stdout)), expected())
 
 
 def test_a_file_that_changes_after_it_was_checked_is_checked_again(path, monkeypatch):

@@ -29,7 +29,8 @@ def _of_python(name: str, returns: Any, *parameters: Any) -> Callable[..., Any]:
 
 @functools.cache
 def _in_libraries(name: str) -> int:
-    return next(filter(None, (function_address(library, name) for library in system.libraries())), 0)
+    exported = system.SPELLINGS.get(name, name)
+    return next(filter(None, (function_address(library, exported) for library in system.libraries())), 0)
 
 
 class _Holder(int):

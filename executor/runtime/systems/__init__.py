@@ -1,4 +1,4 @@
-"""What loading code needs of an operating system. Each file has the same three names: `Pages`, `libraries` and `trim`."""
+"""What loading code needs of an operating system. Each file has the same names: `Pages`, `libraries`, `SPELLINGS` and `trim`."""
 
 import sys
 

@@ -10,6 +10,8 @@ import sys
 
 from pir.errors import LoadError
 
+SPELLINGS: dict[str, str] = {}
+
 
 class Pages:
     """Zeroed memory that can be written, until its start is made executable. It is unmapped when this object goes."""

@@ -8,9 +8,14 @@ import sys
 import weakref
 from ctypes import c_size_t, c_uint32, c_void_p
 
+import numpy as np
+
 from pir.errors import LoadError
 
 assert sys.platform == "win32"
+
+SPELLINGS = {"hypotf": "_hypotf"}
+"""The standard functions that the C library exports under other names."""
 
 _COMMIT_AND_RESERVE, _RELEASE = 0x3000, 0x8000
 _READ_WRITE, _EXECUTE_READ = 0x04, 0x20
@@ -27,7 +32,10 @@ class Pages:
         self.address = _kernel.VirtualAlloc(None, c_size_t(size), _COMMIT_AND_RESERVE, _READ_WRITE)
         if not self.address:
             raise MemoryError
-        weakref.finalize(self, _kernel.VirtualFree, c_void_p(self.address), c_size_t(0), _RELEASE).atexit = False
+        # A stream that is collected together with its code runs that code as it closes. The collector does not
+        # track arrays, so this one goes only after that.
+        self._token = np.empty(0)
+        weakref.finalize(self._token, _kernel.VirtualFree, c_void_p(self.address), c_size_t(0), _RELEASE).atexit = False
 
     def make_executable(self, size: int) -> None:
         address, length = c_void_p(self.address), c_size_t(size)

@@ -9,8 +9,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import mmap
-import sys
 import struct
+import sys
 from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 

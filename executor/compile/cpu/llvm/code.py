@@ -205,6 +205,12 @@ class Unit:
             whole.globals |= unit.globals
         return whole
 
+    def define_by_bytes(self, name: str, code: bytes) -> None:
+        """A function that is given as machine code. LLVM has an assembler only for the machine that it is on."""
+        digits = "\\" + code.hex("\\")
+        prologue = f'prologue [{len(code)} x i8] c"{digits}"'
+        self.globals[name] = f"define hidden void @{name}() nounwind naked {prologue} {{\nunreachable\n}}"
+
     def text(self) -> str:
         defined = {function.name for function in self.functions} | self.globals.keys()
         declared = [line for name, line in self.declarations.items() if name not in defined]
@@ -220,6 +226,8 @@ class Function:
         """The name and the size of each piece of stack memory."""
         self.visibility = "hidden"
         """Whether a shared library exports it. One that is exported has LLVM's word for that here."""
+        self.attributes = ""
+        """LLVM's, each with a space before it."""
         self.types: dict[str, str] = {}
         self.label, self.count = "entry", 0
         self.known: dict[Hashable, Any] = {}
@@ -228,7 +236,8 @@ class Function:
 
     def text(self) -> str:
         result = "void" if self.returns is None else element_type(self.returns)
-        head = f"define {self.visibility} {result} @{self.name}({', '.join(map(str, self.arguments))}) nounwind {{"
+        head = f"define {self.visibility} {result} @{self.name}({', '.join(map(str, self.arguments))})"
+        head += f"{self.attributes} nounwind {{"
         stack = [f"{ref} = alloca i8, i64 {n}, align {64 if n >= 1024 else 8}" for ref, n in self.stack.items()]
         return "\n".join([head, "entry:", *stack, *self.lines, "ret void" if result == "void" else "unreachable", "}"])
 

@@ -36,7 +36,7 @@ def _machine(triple: str, features: str, optimise: bool) -> Any:
 def translate(text: str, triple: str, features: str, optimise: bool, assembly: bool = False) -> bytes:
     machine = _machine(triple, features, optimise)
     cpu = llvm.get_host_cpu_name() if _is_this_architecture(triple) else "generic"
-    tuned = text.replace(") nounwind {", f') nounwind "tune-cpu"="{cpu}" {{')
+    tuned = text.replace(" nounwind {", f' nounwind "tune-cpu"="{cpu}" {{')
     with llvm.create_context() as context, llvm.parse_assembly(tuned, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()

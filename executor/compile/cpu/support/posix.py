@@ -13,6 +13,9 @@ from pir.executor.compile.cpu.target import target
 _SIGSET_BYTES, _ATTRIBUTES_BYTES, _PAGE_BYTES = 128, 128, 64 << 10
 """No system has more."""
 _MADV_HUGEPAGE = 14
+_SIG_SETMASK = {"linux": 2, "macos": 3}
+_STEADY_CLOCK = {"linux": 1, "macos": 8}
+"""CLOCK_MONOTONIC and CLOCK_UPTIME_RAW."""
 
 
 class _Bell(Structure):
@@ -29,7 +32,7 @@ def _is_macos() -> bool:
 
 
 def clock(f: Function) -> Int:
-    time, monotonic = f.alloca(2 * WORD), 8 if _is_macos() else 1
+    time, monotonic = f.alloca(2 * WORD), _STEADY_CLOCK[target().system]
     Import("clock_gettime", (I32, PTR), I32)(f, monotonic, time)
     return time[0] * 10**9 + time[1]
 
@@ -39,7 +42,7 @@ def entropy(f: Function, word: Val) -> Int:
 
 
 def start_thread(f: Function, handle: Val, function: Val, argument: Val) -> Int:
-    set_mask, how = Import("pthread_sigmask", (I32, PTR, PTR), I32), 3 if _is_macos() else 2
+    set_mask, how = Import("pthread_sigmask", (I32, PTR, PTR), I32), _SIG_SETMASK[target().system]
     every_signal, before = f.alloca(_SIGSET_BYTES), f.alloca(_SIGSET_BYTES)
     _call(f, "sigfillset", every_signal)
     set_mask(f, how, every_signal, before)  # a thread starts with its parent's mask

@@ -67,6 +67,7 @@ def call(f: Function, context: Val, function: Val) -> Int:
 
 def refuse_small_stack(f: Function, context: Val) -> None:
     """The first code of a program's function: its frame is set aside by now, but not yet touched."""
+    system.allow_any_frame(f)
     run = context.record(Context)
     lacking = f.coerced(run.stack_floor, I64) - f.stack_pointer()
     with f.when(lacking > 0, rare=True):

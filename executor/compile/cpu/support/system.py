@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import ModuleType
 
 from pir.dialects.types import I64
-from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Val
+from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Unit, Val
 from pir.executor.compile.cpu.llvm.routine import routine
 from pir.executor.compile.cpu.support import posix, windows
 from pir.executor.compile.cpu.target import target
@@ -16,6 +16,17 @@ BELL_BYTES = 192
 
 def _port() -> ModuleType:
     return windows if target().system == "windows" else posix
+
+
+def allow_any_frame(f: Function) -> None:
+    """Lets `f` start even if its frame does not fit the stack, so that it can check that itself."""
+    if _port() is windows:
+        f.attributes += f' "probe-stack"="{windows.PROBE}"'
+
+
+def define_probe(unit: Unit) -> None:
+    if _port() is windows:
+        unit.define_by_bytes(windows.PROBE, windows.PROBE_CODE)
 
 
 @routine(returns=I64)

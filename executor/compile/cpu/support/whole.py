@@ -17,4 +17,5 @@ def text(target: CpuTarget) -> str:
     unit = Unit()
     with compiling_for(target.baseline):
         define_all(unit, system, pool, arrays, run, boundary, team, blas)
+        system.define_probe(unit)
     return SHARED + unit.text()

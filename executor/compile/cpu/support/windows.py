@@ -11,6 +11,18 @@ _INFINITE = -1
 _close = Import("CloseHandle", (PTR,), I32)
 _wait = Import("WaitForSingleObject", (PTR, I32), I32)
 
+PROBE = "pir_probe_stack"
+PROBE_CODE = bytes.fromhex(
+    "4c8d542408 4929c2"  # r10 = the caller's stack pointer - rax, which is the bottom of its frame
+    "654c8b1c2578140000 4981c300600000"  # r11 = the end of the thread's stack + 24 KiB, for the guard pages
+    "4d39da 4d0f42d3"  # r10 = max(r10, r11)
+    "654c8b1c2510000000"  # r11 = the lowest page in use
+    "4d39da 730c 4981eb00100000 45841b ebef"  # while r10 < r11: read the page below r11, and move r11 there
+    "c3"
+)
+"""A stack here grows only page by page, so a large frame must be touched from the top as it is set aside. The system's
+routine for that kills the process if the frame does not fit. This one stops short, and leaves that case to the caller."""
+
 
 def clock(f: Function) -> Int:
     ticks, rate = f.alloca(WORD), f.alloca(WORD)
