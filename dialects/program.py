@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Block, Region, SSAValue
 
+from pir.base import hooks
 from pir.base.ports import Port
 from pir.dialects.base import ops_of
 from pir.dialects.constant import WeightOp
@@ -50,9 +50,7 @@ class Program:
 
     def __call__(self, /, *positional: Any, **inputs: Any) -> list[Any]:
         """The outputs for inputs by name. In a builder or a jit function they are values; elsewhere the program runs."""
-        return importlib.import_module("pir.building.calling").call(
-            self, positional, inputs
-        )  # it stands above the compiler
+        return hooks.call_program(self, positional, inputs)
 
     def _identity(self, name: str) -> Hashable:
         """The same for a weight in every program that has it from another. Equal elements do not make one weight."""
@@ -199,7 +197,7 @@ def copied(program: ProgramOp) -> ProgramOp:
 
 def _unpickle(data: bytes, weights: dict[str, np.ndarray], recipe: Any) -> Program:
     if recipe is not None:
-        from pir.building.variants import Recipe
+        from pir.base.variants import Recipe
 
         recipe = Recipe.from_plain(recipe)
     return Program(portable.loads(data), weights, recipe)

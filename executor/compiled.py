@@ -20,6 +20,7 @@ from pir.base.collecting import collector_paused
 from pir.base.kernel import Array
 from pir.base.mapping import is_mapped
 from pir.errors import CompileWarning, LoadError
+from pir.executor import runtime_code
 from pir.executor.artifact import Artifact, Fit, Fitted, Reference
 from pir.executor.options import Options
 from pir.executor.runtime.cpu.host import host
@@ -28,7 +29,7 @@ from pir.executor.runtime.frame import Step
 from pir.executor.runtime.memory import HOST, Memory
 from pir.executor.runtime.runner import Runner, Services
 from pir.executor.source import Source
-from pir.executor.store import cache, frozen, runtime_code
+from pir.executor.store import cache, frozen
 from pir.weights.table import Weight, WeightTable
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ import numpy as np
 from pir.base import forks
 from pir.base.kernel import Array
 from pir.base.ports import Port
-from pir.building.variants import Recipe, Variant
+from pir.base.variants import Recipe, Variant
 from pir.errors import InputError, MemoryLimitError, RunError
 from pir.executor.compiled import Compiled, build, needing_the_compiler, weight_bytes
 from pir.executor.options import Options
@@ -253,7 +253,7 @@ class Executable:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a compiled file, which `pir.load_executable` opens, whole or not at all."""
-        from pir.executor.store import pirc
+        from pir.executor import pirc
 
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"save takes the path of a file, not a {type(path).__name__}")

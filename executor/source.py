@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pir.base.mapping import MappedFile, is_mapped
-from pir.building.variants import Recipe, Variant
+from pir.base.variants import Recipe, Variant
 from pir.weights.table import Weight, WeightRef, WeightTable
 
 if TYPE_CHECKING:

@@ -2,10 +2,11 @@
 
 import importlib
 import sys
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from pir import _checkout  # noqa: F401  (`_checkout` must come before the subpackages)
-from pir.base import forks
+from pir.base import forks, hooks
 from pir.base.moved import MovedModules
 from pir.base.ports import Port
 from pir.errors import PirError
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from pir import functions, random
     from pir.api import compile, from_torch, load, load_executable, to_torch
     from pir.building.builder import Builder
-    from pir.building.state import State
+    from pir.calls.state import State
     from pir.capture import jit
     from pir.dialects.building.value import Value
     from pir.dialects.program import Program
@@ -58,7 +59,7 @@ _HOMES = {
     "pir.executor.executable": ("Executable", "MemoryStats"),
     "pir.executor.profiling.profile": ("Profile",),
     "pir.transforms.overrides": ("custom_gradient", "stop_gradient"),
-    "pir.building.state": ("State",),
+    "pir.calls.state": ("State",),
     "pir.transforms.training": ("grad", "value_and_grad"),
 }
 
@@ -71,6 +72,15 @@ def __getattr__(name: str) -> Any:
     with forks.GATE:
         module = importlib.import_module(home or f"pir.{name}")
     return globals().setdefault(name, getattr(module, name) if home else module)
+
+
+def _call_program(program: Any, positional: tuple[Any, ...], inputs: Mapping[str, Any]) -> list[Any]:
+    from pir.calls.calling import call
+
+    return call(program, positional, inputs)
+
+
+hooks.call_program = _call_program
 
 
 def __dir__() -> list[str]:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from pir.base import forks
 from pir.base.units import parse_bytes
 from pir.errors import InputError, PirError, suggestion
+from pir.executor import pirc
 from pir.executor.executable import Executable
 from pir.executor.options import Options
-from pir.executor.store import pirc
 
 if TYPE_CHECKING:
     from pir.bridges.torch_module import TorchModule

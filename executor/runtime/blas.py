@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib
 import itertools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+
+from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 from pir.executor.abi import BLAS_FUNCTIONS, ThreadCount
 from pir.executor.runtime.addresses import function_address
@@ -42,7 +43,7 @@ def _offer(functions: dict[str, int], count: ThreadCount | None) -> None:
 @functools.cache
 def offer_products() -> bool:
     """Puts NumPy's OpenBLAS into the host's table, if the system lets it be found through NumPy. That costs nothing."""
-    library = ctypes.CDLL(importlib.import_module("numpy._core._multiarray_umath").__file__)
+    library = ctypes.CDLL(_multiarray_umath.__file__)
     for prefix, suffix in _AFFIXES:
         functions = {name: function_address(library, f"{prefix}{name}_{suffix}") for name in BLAS_FUNCTIONS}
         if all(functions.values()) and (count := _openblas_count(library)):

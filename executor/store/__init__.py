@@ -1,1 +1,1 @@
-"""Compiled code on the disk: the cache and compiled files."""
+"""The disk cache, and the bytes of an artifact that it and compiled files hold."""

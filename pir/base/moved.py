@@ -20,7 +20,7 @@ MOVED = {
     "pir.layer": {"Layer": "pir.bridges.layer:Layer"},
     "pir.overrides": {"CustomGradient": "pir.transforms.overrides:CustomGradient"},
     "pir.ports": {"Port": "pir.base.ports:Port"},
-    "pir.state": {"State": "pir.building.state:State"},
+    "pir.state": {"State": "pir.calls.state:State"},
     "pir.torch_module": {"TorchModule": "pir.bridges.torch_module:TorchModule"},
 }
 """For each module that a release's pickles name and that is gone: where each of its classes is today."""

@@ -1,1 +1,1 @@
-"""Making programs from Python: the builder, calls of other programs, and state."""
+"""The builder that users write programs with, and how it takes in other programs."""

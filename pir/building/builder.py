@@ -40,7 +40,7 @@ class Builder(builder.Builder):
         if self.interpreter is not None:
             return self.interpreter.place
         frame = inspect.currentframe()
-        while frame is not None and frame.f_globals.get("__name__", "").startswith(("pir.", "contextlib")):
+        while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("pir", "contextlib"):
             frame = frame.f_back
         if frame is None:
             return NOWHERE

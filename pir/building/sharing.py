@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
-from pir.building.origins import Live, Saved
 from pir.dialects.building.graph import Graph
 from pir.dialects.building.value import Value
 from pir.dialects.constant import ANONYMOUS_PREFIX, WeightOp
 from pir.dialects.control import walk
 from pir.dialects.program import Module, Program
 from pir.errors import InputError
+from pir.weights.origins import Live, Saved
 from pir.weights.table import Weight, WeightRef, WeightTable
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from pir.base.dtypes import kind_of
-from pir.building.calling import included, own_state
+from pir.calls.calling import included, own_state
 from pir.capture import arrays, containers, members, numbers, operators, prelude, users
 from pir.capture.flow import Flow
 from pir.capture.frames import Function

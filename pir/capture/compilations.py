@@ -16,8 +16,8 @@ from pir import api
 from pir.base import forks
 from pir.base.units import parse_bytes
 from pir.building.builder import Builder
-from pir.building.state import Tie, run_tied, stream_tied
 from pir.building.tracing import builder_of
+from pir.calls.state import Tie, run_tied, stream_tied
 from pir.capture import boundary, guards, quick, results, states
 from pir.capture.allowance import Limits
 from pir.capture.attempts import best_tracing, first_tracing

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from pir.base.dtypes import is_bfloat16, kind_of
-from pir.building.state import State, Tie
+from pir.calls.state import State, Tie
 from pir.dialects.building.value import Value
 from pir.errors import PirError
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from pir.building.state import State
+from pir.calls.state import State
 from pir.capture import boundary, guards, states, users, windows
 from pir.capture.flow import Flow
 from pir.capture.guards import ABSENT, Found, Guard, Read, Same

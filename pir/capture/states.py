@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pir.building.state import State, Tie
+from pir.calls.state import State, Tie
 from pir.capture import arrays, choices
 from pir.capture.flow import Flow
 from pir.capture.objects import Array, Refusal, Scalar, Stateful

@@ -10,9 +10,9 @@ from pir.api import build, load
 from pir.base.files import check_writable
 from pir.cli.compiling import add_options, given_options
 from pir.cli.shell import PROGRAM_HELP, Parser, guarded
+from pir.executor import pirc
 from pir.executor.executable import Executable
 from pir.executor.options import Options
-from pir.executor.store import pirc
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -12,7 +12,7 @@ from pir.dialects.base import LiteralOp
 from pir.dialects.control import TerminatorOp, walk
 from pir.dialects.program import Module
 from pir.errors import UnsupportedError
-from pir.executor.store import pirc
+from pir.executor import pirc
 from pir.formats.load import load_module
 
 

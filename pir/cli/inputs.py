@@ -12,7 +12,7 @@ import numpy as np
 
 from pir.base.dtypes import kind_of
 from pir.base.ports import Port, show_shape
-from pir.building.variants import Variant
+from pir.base.variants import Variant
 from pir.cli.arrays import read_npy, read_npz
 from pir.cli.shell import say
 from pir.errors import InputError, LoadError, suggestion

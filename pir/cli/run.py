@@ -18,10 +18,10 @@ from pir.cli.inputs import gather_inputs
 from pir.cli.listing import output_lines, tensor_line
 from pir.cli.repeat import run_repeats
 from pir.cli.shell import PROGRAM_HELP, Parser, guarded, printable
+from pir.executor import pirc
 from pir.executor.executable import Executable, parts_of
 from pir.executor.options import Options
 from pir.executor.source import Source
-from pir.executor.store import pirc
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -19,8 +19,9 @@ import pir
 from pir.cli import compile as compile_command
 from pir.cli import run as run_command
 from pir.errors import CompileWarning, InputError, LoadError, MemoryLimitError, RunError, RunTimeoutError, WriteError
+from pir.executor import pirc
 from pir.executor.runtime.cpu.host import host
-from pir.executor.store import frozen, pirc
+from pir.executor.store import frozen
 
 DATA = ROOT / "tests" / "data"
 W, V = (np.random.default_rng(0).standard_normal(shape, np.float32) / 8 for shape in [(64, 200), (200, 64)])

@@ -9,7 +9,7 @@ from onnx_support import model, normal, session
 from support import assert_matches, run
 
 import pir
-from pir.building.variants import Recipe
+from pir.base.variants import Recipe
 from pir.formats.onnx import load_onnx, parse_onnx, reimport
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib
 from collections.abc import Callable, Sequence
 from ctypes import c_int64, c_void_p, py_object
 from typing import Any
 
 import numpy as np
+from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 from pir.base import forks
 from pir.executor.abi import Host
@@ -78,7 +78,7 @@ class Runtime:
         return prototype(c_int64, *[c_int64] * count)(self._image.address(name))
 
     def _introduce_python(self) -> None:
-        capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
+        capsule = _multiarray_umath._ARRAY_API
         table = Address(_of_python("PyCapsule_GetPointer", c_void_p, py_object, c_void_p)(capsule, None))
         known = Known.from_address(self.function("pir_python_objects", 0)())
         known.host, known.address = ctypes.addressof(self.host), id(_ADDRESS)

@@ -12,7 +12,7 @@ import numpy as np
 
 from pir.base.collecting import collector_paused
 from pir.base.files import check_contents, reading
-from pir.building.variants import Open, Recipe, Variant
+from pir.base.variants import Open, Recipe, Variant
 from pir.dialects.building.value import Value
 from pir.dialects.program import Module, Port, port_of
 from pir.dialects.shape import ReshapeToOp

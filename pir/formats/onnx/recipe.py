@@ -1,4 +1,4 @@
-"""What a program keeps of its model, so that it can be imported again for other calls: see `pir.building.variants`."""
+"""What a program keeps of its model, so that it can be imported again for other calls: see `pir.base.variants`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pir.building.variants import Open
+from pir.base.variants import Open
 from pir.dialects.building.graph import INLINE_ELEMENTS
 from pir.errors import LoadError
 from pir.formats.onnx import proto, wire

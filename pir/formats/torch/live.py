@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from pir.building.origins import Live
 from pir.dialects.program import Module
 from pir.errors import InputError, LoadError, Place
 from pir.formats.torch.document import OLDEST, dtype_named, read_document
 from pir.formats.torch.model import build, refuse_missing_ops
 from pir.formats.torch.places import Extent, Stored
+from pir.weights.origins import Live
 from pir.weights.table import Weight
 
 _PLACE = Place("<exported program>")

@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from pir.base.ports import Port
-from pir.building.origins import Saved
 from pir.dialects.program import Module
 from pir.errors import LoadError, Place, UnsupportedError
 from pir.formats.torch import (  # noqa: F401  (each enters its rules)
@@ -35,6 +34,7 @@ from pir.formats.torch.modes import shows_evaluation
 from pir.formats.torch.places import Stored
 from pir.formats.torch.rules import COMPLEX_RULES, RULES, rule_for
 from pir.formats.torch.signature import Signature, port
+from pir.weights.origins import Saved
 
 
 def supported_ops() -> dict[str, list[str]]:

@@ -24,14 +24,15 @@ from pir.base.dtypes import named, spelling
 from pir.base.files import check_readable, reading, write_files
 from pir.base.mapping import MappedFile, fingerprint
 from pir.base.ownership import ALIGNMENT
-from pir.building.variants import Recipe
+from pir.base.variants import Recipe
 from pir.errors import CompileWarning, LoadError, Place
+from pir.executor import runtime_code
 from pir.executor.artifact import Fit
 from pir.executor.compiled import FIRST_FIT, Bundle, Compiled, build, needing_the_compiler
 from pir.executor.options import Options
 from pir.executor.runtime.cpu.host import host
 from pir.executor.source import Source
-from pir.executor.store import cache, frozen, runtime_code
+from pir.executor.store import cache, frozen
 from pir.weights.table import Excerpt, Layout, Panels, Weight, WeightRef, WeightTable
 
 MAGIC, VERSION = b"\x89PIRC\r\n\x1a", 1

@@ -8,11 +8,11 @@ from typing import Any
 
 from pir import api
 from pir.base.ports import Port, show_shape
+from pir.base.variants import Variant
 from pir.building.builder import Builder
 from pir.building.inlining import inline
-from pir.building.state import State, Tie, run_tied
 from pir.building.tracing import builder_of
-from pir.building.variants import Variant
+from pir.calls.state import State, Tie, run_tied
 from pir.dialects.array import ArrayCreateOp
 from pir.dialects.base import ops_of
 from pir.dialects.building.value import Value

@@ -1,0 +1,1 @@
+"""Calling a program as a function, and the state that such calls keep."""
