@@ -251,14 +251,34 @@ class Executable:
                     self._compiled = build(source, old.options, old.fit)
             self._variants, self._weight_bytes = {}, None
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a compiled file, which `pir.load_executable` opens, whole or not at all."""
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        target: str | None = None,
+        cpu: str | None = None,
+        prefix: str | None = None,
+    ) -> None:
+        """Writes a compiled file, which `pir.load_executable` opens, whole or not at all.
+
+        A path that ends in .so, .dylib or .dll gets a library for C and its header. The other arguments are for that.
+        """
         from pir.executor import pirc
+        from pir.executor.export.platforms import is_library
 
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"save takes the path of a file, not a {type(path).__name__}")
+        path = Path(path).expanduser()
+        if is_library(path):
+            with forks.GATE, needing_the_compiler("to make a library"):
+                from pir.executor.export.library import export
+            compiled = self._compiled
+            export(compiled.source, compiled.options, compiled.fit, path, target, cpu, prefix)
+            return
+        if (target, cpu, prefix) != (None, None, None):
+            raise InputError(f"target, cpu and prefix are for a library (.so, .dylib or .dll), and not for {path.name}")
         with self._renewal.lock:
-            pirc.save(self._compiled, Path(path).expanduser())
+            pirc.save(self._compiled, path)
 
 
 def _check_timeout(timeout: Any) -> None:

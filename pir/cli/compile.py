@@ -1,4 +1,4 @@
-"""pir-compile: writes a compiled file."""
+"""pir-compile: writes a compiled file, or a library for C."""
 
 from __future__ import annotations
 
@@ -8,11 +8,14 @@ from pathlib import Path
 
 from pir.api import build, load
 from pir.base.files import check_writable
-from pir.cli.compiling import add_options, given_options
+from pir.cli.compiling import add_options, checked, given_options
 from pir.cli.shell import PROGRAM_HELP, Parser, guarded
 from pir.executor import pirc
+from pir.executor.compiled import FIRST_FIT
 from pir.executor.executable import Executable
+from pir.executor.export.platforms import TARGETS, is_library
 from pir.executor.options import Options
+from pir.executor.source import Source
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,25 +24,48 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _compile(args: argparse.Namespace) -> int:
     check_writable(args.output)
+    given = given_options(args)
+    if args.written:
+        given["written"] = tuple(tuple(pair.split("=", 1)) for pair in args.written)
+    library = {"target": args.target, "cpu": args.cpu, "prefix": args.prefix}
     if pirc.is_compiled_file(args.program):
-        compiled = pirc.load(Path(args.program), quietly=True, **given_options(args))
-        exe = Executable(compiled, compiled.options)
+        compiled = pirc.load(Path(args.program), quietly=True, **given)
+        Executable(compiled, compiled.options).save(args.output, **library)
+    elif is_library(args.output):
+        from pir.executor.export.library import export
+
+        export(Source.of(load(args.program)), Options(**given), FIRST_FIT, args.output, **library)
     else:
-        exe = build(load(args.program), Options(**given_options(args)))
-    exe.save(args.output)
+        build(load(args.program), Options(**given)).save(args.output)
     return 0
 
 
 def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = Parser(
-        "pir-compile", "Compile a program to one file, which pir-run and pir.load_executable start at once."
+        "pir-compile",
+        "Compile a program to one file, which pir-run and pir.load_executable start at once; or to a library for C.",
     )
-    parser.add_argument(
-        "program", metavar="PROGRAM", help=f"{PROGRAM_HELP}; or a compiled file, to bring it up to date"
-    )
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE.pirc", help="the file to write")
+    add = parser.add_argument
+    add("program", metavar="PROGRAM", help=f"{PROGRAM_HELP}; or a compiled file")
+    files = "a compiled file (.pirc), or a library (.so, .dylib or .dll) with its header beside it"
+    add("-o", "--output", type=Path, required=True, metavar="FILE", help=files)
+    pair = checked(str, lambda text: "=" in text, "of the form INPUT=OUTPUT")
+    add("--written", type=pair, action="append", metavar="INPUT=OUTPUT", help="write that output into that input")
     add_options(parser)
+
+    add = parser.add_argument_group("for a library").add_argument
+    add("--target", help=f"{', '.join(TARGETS)}; default: this machine")
+    add("--cpu", metavar="LEVEL", help="such as x86-64-v2; default: native, or with --target one that most CPUs have")
+    add("--prefix", help="what the names in C start with; default: pir")
+
     args = parser.parse(argv)
-    if args.output.suffix.lower() != ".pirc":
-        parser.error(f"-o writes a compiled file: name it {args.output.stem or 'FILE'}.pirc")
+    if not is_library(args.output):
+        if args.output.suffix.lower() != ".pirc":
+            stem = args.output.stem or "FILE"
+            parser.error(f"-o writes a compiled file: name it {stem}.pirc; or a library: name it .so, .dylib or .dll")
+        if (args.target, args.cpu, args.prefix) != (None, None, None):
+            parser.error("--target, --cpu and --prefix are for a library: name it .so, .dylib or .dll")
+    written = [pair.partition("=")[0] for pair in args.written or ()]
+    if len(set(written)) < len(written):
+        parser.error("--written names an input twice")
     return args

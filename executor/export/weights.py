@@ -1,0 +1,74 @@
+"""A library's weights, one after another, in the layouts that its code reads."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+from collections.abc import Iterable, Sequence
+from ctypes import sizeof
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import xxhash
+
+from pir.base.ownership import ALIGNMENT
+from pir.executor.artifact import Literal
+from pir.executor.compile.cpu.hosts.c_records import WEIGHTS_MAGIC, WeightsHead
+from pir.weights.table import Layout, Panels, Weight, WeightTable
+
+MOST_EMBEDDED = 32 << 10
+"""Up to this many bytes are in the library itself."""
+
+
+def _aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % ALIGNMENT
+
+
+class WeightsImage:
+    """`weights` are the program's, and `made` are those that the compiler computed."""
+
+    def __init__(self, literals: Iterable[Literal], weights: WeightTable, made: Sequence[Weight]) -> None:
+        self._weights, self._made = weights, made
+        self._starts: dict[tuple[Weight, Layout], int] = {}
+        self.nbytes = _aligned(sizeof(WeightsHead))
+        for weight, layout in dict.fromkeys(map(self._form, literals)):
+            self._starts[weight, layout] = self.nbytes
+            self.nbytes += _aligned(math.prod(layout.shape if layout else weight.shape) * weight.dtype.itemsize)
+        self.is_embedded = self.nbytes - _aligned(sizeof(WeightsHead)) <= MOST_EMBEDDED
+        contents = [(weight.digest, layout) for weight, layout in self._starts]
+        self.head = WEIGHTS_MAGIC + xxhash.xxh3_128_digest(repr(contents).encode())
+
+    def _form(self, literal: Literal) -> tuple[Weight, Layout]:
+        source, layout = literal
+        weight = self._made[source] if isinstance(source, int) else self._weights.entries[source].weight
+        return weight, layout if isinstance(layout, Panels) else None
+
+    def start_of(self, literal: Literal) -> int:
+        """Where its first element is."""
+        weight, layout = form = self._form(literal)
+        skipped = 0 if isinstance(literal.layout, Panels) else literal.layout.offset
+        return self._starts[form] + skipped * weight.dtype.itemsize
+
+    def _write(self, file: BinaryIO) -> None:
+        """One weight at a time, so that only one more is in memory."""
+        file.write(self.head)
+        for (weight, layout), start in self._starts.items():
+            if layout in weight.forms:
+                array = weight.forms[layout]
+            else:
+                array = layout.pack(weight.array()) if layout else weight.array()
+            file.write(bytes(start - file.tell()))
+            file.write(array.reshape(-1).view(np.uint8).data)
+        file.write(bytes(self.nbytes - file.tell()))
+
+    def contents(self) -> bytes:
+        self._write(file := io.BytesIO())
+        return file.getvalue()
+
+    def save(self, path: Path) -> None:
+        with path.open("wb") as file:
+            self._write(file)
+            file.flush()
+            os.fsync(file.fileno())
