@@ -179,7 +179,7 @@ def test_what_needs_python_is_refused_at_its_line(tmp_path):
         made(interpreted, tmp_path)
     for type_, words in (
         ("tensor<*xf32>", "rank of input 'x' is unknown"),
-        ("array<2xf32>", "a sequence"),
+        ("array<tensor<2xf32>>", "a sequence"),
     ):
         (source := tmp_path / "p.pir").write_text(f"pir.program version 1 (%x: {type_}) {{\n  pir.return %x\n}}\n")
         result = pir_compile(source, "-o", tmp_path / "libn.so")
