@@ -200,6 +200,22 @@ def test_a_failure_leaves_the_old_files(net, tmp_path, monkeypatch):
     assert before == (path.read_bytes(), path.with_suffix(".h").read_bytes())
 
 
+def test_the_program_in_the_docs(tmp_path):
+    page = (ROOT / "docs" / "c-library.md").read_text(encoding="utf-8")
+    (tmp_path / "main.c").write_text(re.search(r"(?s)```c\n(.*?)```", page)[1])
+    assert pir_compile(NEWTON, "-o", tmp_path / "libnewton.so").status == 0
+    output_of("cc", "-std=c99", *STRICT, "main.c", "-L.", "-lnewton", "-Wl,-rpath,$ORIGIN", cwd=tmp_path)
+    assert output_of(tmp_path / "a.out") == "4\n"
+
+
+@needs("rustc")
+def test_the_example_in_rust(tmp_path):
+    assert pir_compile(NEWTON, "-o", tmp_path / "libnewton.so").status == 0
+    source = ROOT / "examples" / "library" / "roots.rs"
+    output_of("rustc", "--edition", 2021, source, "-L.", "-Clink-arg=-Wl,-rpath,$ORIGIN", cwd=tmp_path)
+    assert output_of(tmp_path / "roots", 4, 9, -16).startswith("[2.0, 3.0, 4.0] after")
+
+
 @slow
 @pytest.mark.parametrize(
     "target, suffix, start",
