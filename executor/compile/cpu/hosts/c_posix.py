@@ -91,14 +91,14 @@ def _loaded_as(f: Function) -> Val:
 
 
 def watch_forks(f: Function) -> Int:
+    forget = team.forget.address(f)
     if _is_macos():  # its handlers cannot be taken back, so their code has to stay
         Import("dlopen", (PTR, I32), PTR)(f, _loaded_as(f), _MACOS_NEVER_UNLOAD)
-    else:
-        unloading = _called_by_the_loader(f.unit, "fini")
-        f.unit.globals["__dso_handle"] = "@__dso_handle = external hidden global i8"
-        # This takes the handler back. Only some linkers add code that does.
-        unloading.call("__cxa_finalize", None, Val(unloading, "@__dso_handle", PTR))
-    return Import("pthread_atfork", (PTR, PTR, PTR), I32)(f, 0, 0, team.forget.address(f)) == 0
+        return Import("pthread_atfork", (PTR, PTR, PTR), I32)(f, 0, 0, forget) == 0
+    # These are behind glibc's pthread_atfork. By that name, only some linkers' libraries take the handler back as they unload.
+    unloading = _called_by_the_loader(f.unit, "fini")
+    Import("__cxa_finalize", (PTR,))(unloading, description(unloading))
+    return Import("__register_atfork", (PTR, PTR, PTR, PTR), I32)(f, 0, 0, forget, description(f)) == 0
 
 
 def _called_by_the_loader(unit: Unit, moment: str) -> Function:
