@@ -52,8 +52,8 @@ def add_dots(f: Function, totals: Tile, steps: Sequence[Step], unsigned_columns:
     def pairs(x: Val, y: Val) -> Val:
         return in_x86("avx512.pmaddw.d.512" if bits == 512 else "avx2.pmadd.wd", I32, x, y)
 
-    if "avx512vnni" in features:
-        return over_steps(totals, lambda t, u, s: in_x86("avx512.vpdpbusd.512", I32, t, _as(u, I8), _as(s, I8)))
+    if "avx512vnni" in features:  # LLVM 20 wants the bytes in 32-bit lanes, and later releases take that form too
+        return over_steps(totals, lambda t, u, s: in_x86("avx512.vpdpbusd.512", I32, t, u, s))
     if "dotprod" in features:
         return over_steps(totals, lambda t, u, s: _neon(t, u, s, top))
     if ("avx512bw" if bits == 512 else "avx2") not in features:
