@@ -235,7 +235,7 @@ class TensorOp(Op):
     def can_fail(self) -> bool:
         if self.CHECKS_DATA or self.SIZED_BY_DATA or not all(tensor_type(value).ranked for value in self.operands):
             return True
-        s = Sizes()
+        s = Sizes[Size]()
         self.infer(s, *self.static_operands())
         return s.undecided
 

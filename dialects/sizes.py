@@ -9,13 +9,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
+from pir.base.symbols import N
 from pir.dialects.types import MAX_RANK, DType, TensorType
 from pir.errors import VerifyError, describe
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
+
 Size = Any
-"""An int, or what a `Sizes` uses for a number that it does not know."""
+"""In an op's rule, which serves every kind of `Sizes`: an int, or what stands there for a number that is not known."""
 
 
 class Unknown:
@@ -39,11 +43,11 @@ class Unknown:
 UNKNOWN: Size = Unknown()
 
 
-def known(size: Size) -> bool:
+def known(size: object) -> TypeIs[int]:
     return isinstance(size, int)
 
 
-def is_(size: Size, number: int) -> bool:
+def is_(size: object, number: int) -> bool:
     """Whether `size` is known to be `number`."""
     return isinstance(size, int) and size == number
 
@@ -70,8 +74,8 @@ class Spec(NamedTuple):
         return TensorType(self.dtype, (n if known(n) else None for n in self.shape))
 
 
-class Sizes:
-    """Decides what can be decided on integers. Subclasses give the unknown cases a meaning."""
+class Sizes(Generic[N]):
+    """Decides what can be decided on integers. Subclasses give a meaning to the unknown cases, which are `N`s."""
 
     def __init__(self) -> None:
         self.undecided = False
@@ -79,48 +83,48 @@ class Sizes:
         self.op: Any = None
         """The op whose rule is running, for a subclass that keeps checks for later."""
 
-    def require(self, condition: Size, message: str, *details: Any) -> None:
+    def require(self, condition: int | N, message: str, *details: object) -> None:
         """Fails with `message`, whose `{}` are filled from `details`, unless `condition` holds."""
         if not isinstance(condition, int):
             self.defer(condition, message, details)
         elif not condition:
             raise VerifyError(describe(message, details))
 
-    def defer(self, condition: Size, message: str, details: Sequence[Any]) -> None:
+    def defer(self, condition: N, message: str, details: Sequence[object]) -> None:
         self.undecided = True
 
-    def choose(self, condition: Size, a: Size, b: Size) -> Size:
+    def choose(self, condition: N, a: int | N, b: int | N) -> int | N:
         return UNKNOWN
 
-    def select(self, condition: Size, a: Size, b: Size) -> Size:
+    def select(self, condition: int | N, a: int | N, b: int | N) -> int | N:
         if isinstance(condition, int):
             return a if condition else b
         return a if known(a) and is_(b, a) else self.choose(condition, a, b)
 
-    def min(self, a: Size, b: Size) -> Size:
+    def min(self, a: int | N, b: int | N) -> int | N:
         return self.select(a < b, a, b)
 
-    def max(self, a: Size, b: Size) -> Size:
+    def max(self, a: int | N, b: int | N) -> int | N:
         return self.select(a > b, a, b)
 
-    def product(self, sizes: Iterable[Size]) -> Size:
+    def product(self, sizes: Iterable[int | N]) -> int | N:
         return math.prod(sizes)
 
-    def same(self, a: Size, b: Size, message: str, *details: Any) -> Size:
+    def same(self, a: int | N, b: int | N, message: str, *details: object) -> int | N:
         """The size that `a` and `b` must both be."""
         self.require(a == b, message, *details)
         return b if known(b) else a
 
-    def stretch(self, a: Size, b: Size) -> Size:
+    def stretch(self, a: int | N, b: int | N) -> int | N:
         """The broadcast of two sizes, neither of them known."""
         return self.select(a == 1, b, a)
 
-    def broadcast(self, *shapes: Sequence[Size]) -> tuple[Size, ...]:
+    def broadcast(self, *shapes: Sequence[int | N]) -> tuple[int | N, ...]:
         if all(type(n) is int for shape in shapes for n in shape):
             if len(distinct := {tuple(shape) for shape in shapes if shape}) <= 1:  # the usual case
                 return distinct.pop() if distinct else ()
         rank = max(map(len, shapes), default=0)
-        result: list[Size] = [1] * rank
+        result: list[int | N] = [1] * rank
         message = "shapes " + " and ".join(["{}"] * len(shapes)) + " do not broadcast"
         for shape in shapes:
             for axis, b in enumerate(shape, rank - len(shape)):
@@ -132,7 +136,7 @@ class Sizes:
                 result[axis] = a if known(a) else b if known(b) else self.stretch(a, b)
         return tuple(result)
 
-    def fits(self, shape: Sequence[Size], target: Sequence[Size]) -> None:
+    def fits(self, shape: Sequence[int | N], target: Sequence[int | N]) -> None:
         """Requires that `shape` broadcasts to exactly `target`."""
         message = "shape {} does not broadcast to {}"
         self.require(len(shape) <= len(target), message, shape, target)
@@ -140,17 +144,17 @@ class Sizes:
             if not is_(a, 1):
                 self.require((a == b) | (a == 1), message, shape, target)
 
-    def position(self, index: Size, length: Size, what: str) -> Size:
+    def position(self, index: int | N, length: int | N, what: str) -> int | N:
         """`index`, counted from the end if negative, which must lie within `length`."""
         inside = (index >= -length) & (index < length)
         self.require(inside, "index {} is out of range for " + what + " {}", index, length)
         return self.select(index < 0, index + length, index)
 
 
-def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> tuple[Size, ...]:
+def dense_strides(shape: Sequence[int | N], order: Sequence[int] | None = None) -> tuple[int | N, ...]:
     """Strides, in elements, with no gaps. `order` lists the axes from slowest to fastest; by default, row-major."""
-    strides: list[Size] = [0] * len(shape)
-    step: Size = 1
+    strides: list[int | N] = [0] * len(shape)
+    step: int | N = 1
     axes = list(range(len(shape)) if order is None else order)
     while axes:
         axis = axes.pop()

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from pir.base.dtypes import DType
 from pir.base.ports import Port
 from pir.errors import Place
 from pir.executor.targets import CpuTarget
@@ -95,7 +94,7 @@ class InFrame(NamedTuple):
 
     descriptor: int
     """The word of the frame at which it is described."""
-    dtype: np.dtype[Any]
+    dtype: DType
     rank: int | None
     """A tensor array has none."""
 
@@ -161,7 +160,7 @@ class ErrorSite(NamedTuple):
 
     label: Label
     message: str = ""
-    details: Any = ()
+    details: tuple[object, ...] = ()
     out_of_memory: bool = False
 
 

@@ -12,8 +12,8 @@ position on the other axes, the kernel makes `passes` passes over `axes`:
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Container, Sequence
+from typing import Any, TypeVar
 
 from xdsl.ir import SSAValue
 
@@ -26,6 +26,8 @@ from pir.dialects.reduce import ReduceOp
 from pir.dialects.sizes import Size, Sizes, Spec
 from pir.dialects.slicing import PadOp
 from pir.dialects.types import tensor_type
+
+T = TypeVar("T")
 
 
 class Nest:
@@ -75,11 +77,11 @@ class Nest:
         shape = self.aligned(tensor_type(value).shape, 1)
         return bool(self.axes) and all(shape[axis] == 1 for axis in self.axes)
 
-    def aligned(self, items: Sequence[Any], filler: Any) -> list[Any]:
+    def aligned(self, items: Sequence[T], filler: T) -> list[T]:
         """An input's sizes or strides, with one entry for each axis of the domain."""
         return [filler] * (self.rank - len(items)) + list(items)
 
-    def aligned_output(self, value: SSAValue, items: Sequence[Any], filler: Any) -> list[Any]:
+    def aligned_output(self, value: SSAValue, items: Sequence[T], filler: T) -> list[T]:
         if isinstance(value.owner, ReduceOp) and not value.owner.keepdims:
             rest = iter(items)
             return [filler if axis in self.axes else next(rest) for axis in range(self.rank)]
@@ -96,7 +98,7 @@ class Nest:
         reduced = [member.operands[0] for members in self.reductions for member in members]
         return specs[(reduced or self.full_outputs)[0]].shape
 
-    def needs(self, values: Sequence[SSAValue], ready: Any) -> list[SSAValue]:
+    def needs(self, values: Sequence[SSAValue], ready: Container[SSAValue]) -> list[SSAValue]:
         """`values` and all that they are computed from, operands first, without those in `ready`."""
         order: dict[SSAValue, None] = {}
         pending = [(value, False) for value in reversed(values)]
@@ -111,7 +113,7 @@ class Nest:
                 pending += [(value, True), *((operand, False) for operand in reversed(value.owner.operands))]
         return list(order)
 
-    def scalar(self, s: Scalar[Any], value: SSAValue, known: dict[SSAValue, Any]) -> Any:
+    def scalar(self, s: Scalar[T], value: SSAValue, known: dict[SSAValue, T]) -> T:
         """One element of a constant or of an elementwise op's result, whose operands are in `known`."""
         op = value.owner
         if isinstance(op, ConstantOp):

@@ -47,9 +47,6 @@ class Address(int):
     def __setitem__(self, word: int, value: int) -> None:
         WORDS[(self >> 3) + word - 1] = value
 
-    def pointer(self, word: int) -> Address:
-        return Address(WORDS[(self >> 3) + word - 1])
-
     def at(self, index: int, itemsize: int = WORD) -> Address:
         return Address(self + index * itemsize)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import builtins
 import ctypes
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from pir.executor.runtime.pool import Pool
 from pir.executor.runtime.values import HostBuffer, Owner
 
 Handle = tuple[Array, Owner]
+State = TypeVar("State")
 
 
 class TensorArray(Owner):
@@ -114,18 +115,18 @@ class _Direct:
     def __init__(self, pool: Pool, origin: int) -> None:
         self.pool, self.origin = pool, origin
 
-    def branch(self, condition: int, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    def branch(self, condition: int, then: Callable[[], State], otherwise: Callable[[], State]) -> State:
         return then() if condition else otherwise()
 
-    def loop(self, start: int, stop: int, body: Callable[..., Any], state: Any = None) -> Any:
+    def pointer(self, field: int) -> Address:
+        return Address(field or 0)  # ctypes reads a null pointer as None
+
+    def loop(self, start: int, stop: int, body: Callable[[int, State], State], state: State) -> State:
         for index in range(start, stop):
-            if state is None:
-                body(index)
-            else:
-                state = body(index, state)
+            state = body(index, state)
         return state
 
-    def repeat(self, state: Any, holds: Callable[[Any], int], body: Callable[[Any], Any]) -> Any:
+    def repeat(self, state: State, holds: Callable[[State], int], body: Callable[[State], State]) -> State:
         while holds(state):
             state = body(state)
         return state
@@ -160,7 +161,7 @@ class HostArray(TensorArray):
         self.header = Address(header) if header else rules.create(self._machine)
 
     def __len__(self) -> int:
-        return int(rules.table_of(self.header)[rules.LENGTH])
+        return rules.table_of(self.header).length
 
     @property
     def _machine(self) -> _Direct:
@@ -168,20 +169,20 @@ class HostArray(TensorArray):
 
     @property
     def _width(self) -> int:
-        return int(rules.table_of(self.header)[rules.WIDTH])
+        return rules.table_of(self.header).width
 
     def _tensor(self, entry: Address, width: int) -> Array:
         if width == 1:
             return view_at(entry, (), self.dtype)
-        shape = [size for word in range(rules.SIZES, width) if (size := entry[word]) >= 0]
-        return view_at(entry[rules.ADDRESS], shape, self.dtype)
+        sizes = [rules.size_of(entry, axis) for axis in range(width - rules.ENTRY_WORDS)]
+        return view_at(entry.record(rules.Entry).data or 0, [size for size in sizes if size >= 0], self.dtype)
 
     def _handle(self, entry: Address) -> Handle:
         """Takes over a reference to the entry's block."""
         tensor = self._tensor(entry, width := self._width)
         if width == 1:
             return self._copied(tensor)
-        return tensor, self.pool.owner_at(entry[rules.BLOCK])
+        return tensor, self.pool.owner_at(entry.record(rules.Entry).block)
 
     def _copied(self, tensor: Array) -> Handle:
         buffer = self.pool.take(shared_form(tensor.shape, self.dtype, HOST), self.origin)
@@ -191,7 +192,7 @@ class HostArray(TensorArray):
     def __getitem__(self, index: int) -> Handle:
         entry = rules.entry_of(self.header, index, width := self._width)
         if width > 1:
-            rules.retain(entry.pointer(rules.BLOCK))
+            rules.retain(Address(entry.record(rules.Entry).block))
         return self._handle(entry)
 
     def __setitem__(self, index: int, item: Handle) -> None:
@@ -203,7 +204,7 @@ class HostArray(TensorArray):
     def _put(self, index: int, inserts: bool, item: Handle, least_width: int = 0) -> None:
         (tensor, owner), width = item, least_width or rules.entry_width(item[0].ndim)
         if width != self._width and len(self):  # ranks differ
-            width = max(self._width, rules.SIZES + tensor.ndim)
+            width = max(self._width, rules.ENTRY_WORDS + tensor.ndim)
             if width != self._width:
                 self._widen(width)
         if width == 1:
@@ -239,7 +240,8 @@ class HostArray(TensorArray):
 
     def owners(self, indices: range) -> list[Owner]:
         width = self._width
-        headers = [rules.entry_of(self.header, index, width)[rules.BLOCK] for index in indices if width > 1]
+        entries = [rules.entry_of(self.header, index, width) for index in indices if width > 1]
+        headers = [entry.record(rules.Entry).block for entry in entries]
         return [HostBuffer.from_address(header) for header in (self.header, *headers) if header != self.pool.borrowed]
 
     def free(self, pool: Pool) -> None:

@@ -7,10 +7,12 @@ branch on an argument. `larger` is the `max` of whichever they are.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
-Int = Any
-Larger = Callable[[Int, Int], Int]
+from pir.base.symbols import N
+
+Larger = Callable[[int | N, int | N], int | N]
+_of_integers = cast(Callable[[object, object], int], max)
 
 ALIGNMENT = 64
 MOST_BYTES = 1 << 56
@@ -27,28 +29,28 @@ SMALL_OUTPUT = 4096
 MANY_OUTPUTS = 4
 
 
-def in_steps(n: Int, bits: int, least: Int, larger: Larger = max) -> Int:
+def in_steps(n: int | N, bits: int, least: int | N, larger: Larger[N] = _of_integers) -> int | N:
     """`n`, rounded up to a multiple of `least` that has at most `bits` significant bits."""
     step = larger(1 << larger(larger(n - 1, 0).bit_length() - bits, 0), least)
     return (n + step - 1) & -step
 
 
-def size_class(nbytes: Int, larger: Larger = max) -> Int:
+def size_class(nbytes: int | N, larger: Larger[N] = _of_integers) -> int | N:
     """The size of the block for `nbytes`: a multiple of 64, with 32 steps to each doubling, so at most 3% over."""
     return larger(in_steps(nbytes, 6, ALIGNMENT, larger), ALIGNMENT)
 
 
-def most_reserved(highest: Int, larger: Larger = max) -> Int:
+def most_reserved(highest: int | N, larger: Larger[N] = _of_integers) -> int | N:
     """What a pool may hold, with its idle blocks, if `highest` is the most that was ever live in it."""
     return highest + larger(24 << 10, highest >> 5)
 
 
-def about_fills(size: Int, nbytes: Int) -> Int:
+def about_fills(size: int | N, nbytes: int | N) -> int | N:
     """Whether an output of `nbytes` may take its block of `size` along to the caller."""
     return size <= nbytes + nbytes // 3 + SMALL_OUTPUT
 
 
-def spare_length(length: Int, larger: Larger = max, stride: Int = 0) -> Int:
+def spare_length(length: int | N, larger: Larger[N] = _of_integers, stride: int | N = 0) -> int | N:
     """The length to make room for when a value grows: 4 steps to each doubling, so at most 25% over.
 
     With a `stride`, it doubles instead, for as long as that adds no more than this length.
@@ -57,21 +59,21 @@ def spare_length(length: Int, larger: Larger = max, stride: Int = 0) -> Int:
     return in_steps(length, 3, least, larger)
 
 
-def may_take_over(size: Int, nbytes: Int) -> Int:
+def may_take_over(size: int | N, nbytes: int | N) -> int | N:
     """Whether a result of `nbytes` may be written in place into a block of `size`: it must fill about half."""
     return size // 2 <= nbytes + ALIGNMENT // 2
 
 
-def may_grow_into(size: Int, nbytes: Int) -> Int:
+def may_grow_into(size: int | N, nbytes: int | N) -> int | N:
     """Whether a concat may grow to `nbytes` within its block of `size`. One that has shrunk a lot moves out."""
     return (nbytes <= size) & (size // 3 <= nbytes + ALIGNMENT)
 
 
-def pins(size: Int, nbytes: Int) -> Int:
+def pins(size: int | N, nbytes: int | N) -> int | N:
     """Whether a view of `nbytes` is so small a part of its block of `size` that it should be copied out."""
     return (size >= PIN_FLOOR) & (size // PIN_RATIO >= nbytes)
 
 
-def is_loose(size: Int, holders: Int, nbytes: Int) -> Int:
+def is_loose(size: int | N, holders: int | N, nbytes: int | N) -> int | N:
     """Whether an array's element of `nbytes` would cost clearly less on a shared page than its share of its block."""
     return (nbytes <= LOOSE_BYTES) & ((size + BLOCK_COST) // holders > nbytes + nbytes // 8 + 16)

@@ -42,7 +42,7 @@ def notes(plan: Plan, options: Options) -> list[str]:
     op, reason, loop, _ = causes[0]
     assert loop
     culprit = "it" if op is loop else f"{op.name} at {op.place}"
-    others = f" A profile lists {len(causes) - 1} more such ops." * (len(causes) > 1)
+    others = f" A profile lists {len(causes) - 1} more such ops." if len(causes) > 1 else ""
     return [
         f"{loop.place}: this loop is not native code, so each trip goes through Python, because {culprit} {reason}.{others}"
     ]

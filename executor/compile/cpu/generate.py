@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+
+from xdsl.ir import SSAValue
 
 from pir.dialects.base import Op, TensorOp, ViewOp
 from pir.dialects.constant import WeightOp
@@ -14,10 +15,17 @@ from pir.dialects.program import Module
 from pir.dialects.types import TensorType, type_of
 from pir.executor.artifact import MachineCode, Main
 from pir.executor.compile.cpu.emit.shared import Shared
-from pir.executor.compile.cpu.emit.tensor import row_major
+from pir.executor.compile.cpu.emit.tensor import Order, row_major
 from pir.executor.compile.cpu.llvm.code import Unit
 from pir.executor.compile.cpu.products.packing import rows_in_panels, weights_to_pack
-from pir.executor.compile.cpu.region.control import OPTIMISED_LINES, NativeCode, Region, native_code, with_sources
+from pir.executor.compile.cpu.region.control import (
+    OPTIMISED_LINES,
+    NativeCode,
+    Region,
+    RegionWriter,
+    native_code,
+    with_sources,
+)
 from pir.executor.compile.cpu.region.main import main_unit, whole_program
 from pir.executor.compile.cpu.region.timing import TimedRegion, TimerTable, lap, lap_unit
 from pir.executor.compile.cpu.target import target
@@ -93,7 +101,7 @@ def generate(
     shared.returned = with_sources(set(plan.outputs), plan.body, views=False)
     shared.packed = weights_to_pack(module, shared.literals)
     shared.rows_in_panels = rows_in_panels(module, shared.literals)
-    write: Callable[..., Region] = Region
+    write: RegionWriter = Region
     if timers:
         write, shared.kernels[lap.name] = functools.partial(TimedRegion, timers), lap_unit()
     regions = {item: native_code(shared, item, f"region{i}", write) for i, item in enumerate(natives)}
@@ -109,7 +117,7 @@ def _main(shared: Shared, plan: Plan, natives: Sequence[NativeInstruction]) -> M
     )
 
 
-def _dense_values(module: Module, plan: Plan) -> dict[Any, Any]:
+def _dense_values(module: Module, plan: Plan) -> dict[SSAValue, Order | None]:
     """The values that are row-major when the interpreter holds them: inputs, weights and reference kernels' results."""
     values = [*plan.inputs, *(op.result for op in walk(module.body) if isinstance(op, WeightOp))]
     for item in plan.body.walk():

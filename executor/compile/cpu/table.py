@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 from xdsl.ir import SSAValue
 
@@ -20,78 +20,129 @@ from pir.dialects.index import GatherOp, NonZeroOp, ScatterOp
 from pir.dialects.internal import FusedOp, UnpinOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.pool import PoolOp
-from pir.dialects.quantised import NARROW_PRODUCTS, BlockMatMulOp, WideningConvOp
+from pir.dialects.quantised import NARROW_PRODUCTS, BlockMatMulOp, NarrowConvOp, NarrowMatMulOp, WideningConvOp
 from pir.dialects.reduce import ArgExtremeOp, CumSumOp, ReduceOp
 from pir.dialects.shape import DimOp, IotaOp
 from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
 from pir.dialects.types import F16, F32, F64, ArrayType, tensor_type, type_of
 from pir.executor.compile.cpu.emit.tensor import Operand
 from pir.executor.compile.cpu.kernels import windows
+from pir.executor.compile.cpu.ops import anchors, arrays, direct, moving, nests
+from pir.executor.compile.cpu.ops.anchors import Anchor, Anchored
 from pir.executor.compile.cpu.ops.attention import attention
-from pir.executor.compile.cpu.ops.instructions import OpEmitter
+from pir.executor.compile.cpu.ops.values import ValueEmitter, Write
 from pir.executor.compile.cpu.products import blocks
 from pir.executor.compile.cpu.products.gemm import MOST_AXES
 from pir.executor.compile.cpu.target import target
+from pir.executor.compile.instructions import OpInstruction
+from pir.executor.compile.nest import Nest
 
 MOST_PHASES = 64
 """A transposed convolution is one product for each combination of positions within its strides."""
 
-PLAIN_PRODUCTS = (MatMulOp, conv.ConvOp, conv.ConvTransposeOp, conv.ConvFiltersOp)
-PRODUCTS = (*PLAIN_PRODUCTS, *NARROW_PRODUCTS)
+PRODUCTS = (MatMulOp, conv.ConvOp, conv.ConvTransposeOp, conv.ConvFiltersOp, *NARROW_PRODUCTS)
 
 WITH_SCRATCH = (*PRODUCTS, AttentionOp)
 """The ops that share one block of scratch. They are compiled at -O1 too."""
 
 
+Kind = TypeVar("Kind", bound=Op)
+Accepts = Callable[[Op], bool]
+
+
 class KernelRow(NamedTuple):
-    write: Callable[..., Sequence[Operand]]
-    accepts: Callable[[Any], bool] = lambda op: True
+    write: Write
+    accepts: Accepts
+    anchor: Anchor | None = None
+    """What writes the op where it starts a nest."""
+
+
+def _any(op: Op) -> bool:
+    return True
+
+
+def _has_few_axes(op: Op) -> bool:
+    return len(tensor_type(op.result).shape) <= MOST_AXES
 
 
 def _is_plain_product(op: Op) -> bool:
     result = tensor_type(op.result)
     phases = math.prod(op.strides) if isinstance(op, conv.ConvTransposeOp) else 1
     wide = result.dtype in (F32, F64) or (isinstance(op, MatMulOp) and result.dtype.itemsize >= 4)
-    return wide and len(result.shape) <= MOST_AXES and phases <= MOST_PHASES
+    return wide and _has_few_axes(op) and phases <= MOST_PHASES
 
 
-def _is_narrow_product(op: Op) -> bool:
+def _is_narrow_conv(op: NarrowConvOp) -> bool:
     if isinstance(op, WideningConvOp) and windows.is_depthwise(op):  # its filters are few, and it has its own kernel
         return False
-    return len(tensor_type(op.result).shape) <= MOST_AXES and (
-        not isinstance(op, BlockMatMulOp) or blocks.has_kernel(op)
-    )
+    return _has_few_axes(op)
+
+
+def _is_block_matmul(op: BlockMatMulOp) -> bool:
+    return _has_few_axes(op) and blocks.has_kernel(op)
 
 
 def _is_single_or_double(op: Op) -> bool:
     return tensor_type(op.operands[0]).dtype in (F32, F64)
 
 
-KERNELS: dict[type[Op], KernelRow] = {
-    **dict.fromkeys((FusedOp, ElementwiseOp, ReduceOp, PoolOp), KernelRow(OpEmitter.nest)),
-    **dict.fromkeys(PLAIN_PRODUCTS, KernelRow(OpEmitter.nest, _is_plain_product)),
-    **dict.fromkeys(NARROW_PRODUCTS, KernelRow(OpEmitter.nest, _is_narrow_product)),
-    **dict.fromkeys((ArgExtremeOp, CumSumOp), KernelRow(OpEmitter.along_axis)),
-    array.ArrayOp: KernelRow(OpEmitter.tensor_array),
-    AttentionOp: KernelRow(attention),
-    ConcatOp: KernelRow(OpEmitter.concat),
-    DimOp: KernelRow(OpEmitter.dim),
-    EntropyOp: KernelRow(OpEmitter.entropy),
-    GatherOp: KernelRow(OpEmitter.gather),
-    IotaOp: KernelRow(OpEmitter.iota),
-    NonZeroOp: KernelRow(OpEmitter.nonzero),
-    PadOp: KernelRow(OpEmitter.pad),
-    ScatterOp: KernelRow(OpEmitter.scatter),
-    SetSliceOp: KernelRow(OpEmitter.set_slice),
-    factorisation.CholeskyOp: KernelRow(OpEmitter.cholesky, _is_single_or_double),
-    factorisation.SolveOp: KernelRow(OpEmitter.solve, _is_single_or_double),
-    factorisation.SolveTriangularOp: KernelRow(OpEmitter.solve_triangular, _is_single_or_double),
-    fourier.FourierOp: KernelRow(OpEmitter.dft),
-    sorting.SortingOp: KernelRow(OpEmitter.argsort),
-    sorting.SuppressOp: KernelRow(OpEmitter.suppress, _is_single_or_double),
-    UnpinOp: KernelRow(OpEmitter.unpin),
-    ViewOp: KernelRow(OpEmitter.view),
-}
+def _nest(e: ValueEmitter, op: Op, instruction: OpInstruction) -> Sequence[Operand]:
+    """The op that starts a fused group has its own row."""
+    nest = Nest(op)
+    row = kernel_for(type(nest.anchor)) if nest.anchor else None
+    return nests.write(e, nest, instruction, row.anchor if row else None)
+
+
+def _row(
+    kind: type[Kind],
+    write: Callable[[ValueEmitter, Kind, OpInstruction], Sequence[Operand]],
+    accepts: Callable[[Kind], bool] = _any,
+) -> tuple[type[Op], KernelRow]:
+    """The casts are safe because a row is found only by its op's class."""
+    return kind, KernelRow(cast(Write, write), cast(Accepts, accepts))
+
+
+def _anchor(
+    kind: type[Kind], write: Callable[[ValueEmitter, Kind, Anchored], None], accepts: Callable[[Kind], bool] = _any
+) -> tuple[type[Op], KernelRow]:
+    return kind, KernelRow(_nest, cast(Accepts, accepts), cast(Anchor, write))
+
+
+_ROWS = [
+    _row(FusedOp, _nest),
+    _row(ElementwiseOp, _nest),
+    _row(ReduceOp, _nest),
+    _anchor(PoolOp, anchors.pool),
+    _anchor(MatMulOp, anchors.matmul, _is_plain_product),
+    _anchor(conv.ConvOp, anchors.conv, _is_plain_product),
+    _anchor(conv.ConvTransposeOp, anchors.conv_transpose, _is_plain_product),
+    _anchor(conv.ConvFiltersOp, anchors.conv_filters, _is_plain_product),
+    _anchor(NarrowMatMulOp, anchors.narrow_matmul, _has_few_axes),
+    _anchor(NarrowConvOp, anchors.narrow_conv, _is_narrow_conv),
+    _anchor(BlockMatMulOp, anchors.block_matmul, _is_block_matmul),
+    _row(AttentionOp, attention),
+    _row(array.ArrayOp, arrays.tensor_array),
+    _row(ViewOp, moving.view),
+    _row(UnpinOp, moving.unpin),
+    _row(ConcatOp, moving.concat),
+    _row(PadOp, moving.pad),
+    _row(SetSliceOp, moving.set_slice),
+    _row(GatherOp, moving.gather),
+    _row(ScatterOp, moving.scatter),
+    _row(ArgExtremeOp, direct.along_axis),
+    _row(CumSumOp, direct.along_axis),
+    _row(DimOp, direct.dim),
+    _row(EntropyOp, direct.entropy),
+    _row(IotaOp, direct.iota),
+    _row(NonZeroOp, direct.nonzero),
+    _row(factorisation.CholeskyOp, direct.cholesky, _is_single_or_double),
+    _row(factorisation.SolveOp, direct.solve, _is_single_or_double),
+    _row(factorisation.SolveTriangularOp, direct.solve_triangular, _is_single_or_double),
+    _row(fourier.FourierOp, direct.dft),
+    _row(sorting.SortingOp, direct.argsort),
+    _row(sorting.SuppressOp, direct.suppress, _is_single_or_double),
+]
+KERNELS = dict(_ROWS)
 """A row serves the subclasses too. A composite op that has one is not expanded."""
 
 

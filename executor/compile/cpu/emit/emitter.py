@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from xdsl.ir import SSAValue
 
-from pir.base.dtypes import named, spelling
+from pir.base.dtypes import spelling
 from pir.base.ownership import ALIGNMENT, MOST_BYTES, TOO_LARGE
 from pir.dialects.base import Op
 from pir.dialects.sizes import Sizes, Spec, dense_strides, known
@@ -22,7 +21,7 @@ from pir.executor.compile.arena import Lifetime
 from pir.executor.compile.cpu.emit.shared import Shared
 from pir.executor.compile.cpu.emit.tensor import Operand, Order, Tensor
 from pir.executor.compile.cpu.llvm import resuming
-from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Unit, Val, tree_map
+from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Tree, Unit, Val, tree_map
 from pir.executor.compile.cpu.support import libc, pool, run, team
 from pir.executor.compile.slots import label
 from pir.executor.runtime.array_rules import retain
@@ -34,10 +33,14 @@ ARENA_BYTES = 1 << 32
 """A larger temporary gets a block of its own, so that only a run which reaches it needs the memory."""
 
 
-class Emitter(Sizes):
+ArenaTakes = Callable[[SSAValue | None, int], bool]
+"""Whether the memory for a value, of so many bytes, may be in the arena."""
+
+
+class Emitter(Sizes[Val]):
     """Writes one function `(context, literals, frame)`, which returns an `Outcome`."""
 
-    def __init__(self, shared: Shared, name: str, arena_takes: Callable[[SSAValue | None, int], bool]) -> None:
+    def __init__(self, shared: Shared, name: str, arena_takes: ArenaTakes) -> None:
         super().__init__()
         self.shared, self.unit, self.arena_takes = shared, Unit(), arena_takes
         self.f = f = Function(self.unit, name, [PTR, PTR, PTR], I64)
@@ -96,12 +99,12 @@ class Emitter(Sizes):
 
     # Sizes
 
-    def choose(self, condition: Int, a: Int, b: Int) -> Int:
+    def choose(self, condition: Val, a: Int, b: Int) -> Int:
         return self.f.select(condition, a, b)
 
-    def product(self, sizes: Any) -> Int:
+    def product(self, sizes: Iterable[Int]) -> Int:
         f, sizes = self.f, list(sizes)
-        total: Int = min(super().product(filter(known, sizes)), HUGE)
+        total: Int = min(math.prod(filter(known, sizes)), HUGE)
         for size in sizes:
             if not known(size):
                 if known(total) and total <= 1:
@@ -117,7 +120,7 @@ class Emitter(Sizes):
         """`count`, if a tensor of this shape has elements."""
         return self.f.select(self.product(shape) == 0, otherwise, count)
 
-    def defer(self, condition: Int, message: str, details: Sequence[Any]) -> None:
+    def defer(self, condition: Val, message: str, details: Sequence[object]) -> None:
         if ("holds", condition.ref) not in self.f.known:
             self.fail_if(condition == 0, message, details)
             self.f.known["holds", condition.ref] = True
@@ -129,7 +132,8 @@ class Emitter(Sizes):
         if static <= MOST_BYTES and len(key) == 1:
             return
         while key in self.f.known:  # each larger bound has a key of its own, so that it ends with its branch
-            if static <= min(self.f.known[key], MOST_BYTES):
+            bound = self.f.known[key]
+            if known(bound) and static <= min(bound, MOST_BYTES):
                 return
             key = (*key, "larger")
         total = self.product(self.f.max(size, 1) for size in shape if not known(size))
@@ -137,11 +141,11 @@ class Emitter(Sizes):
         self.f.known[key] = static
 
     def fail_if(
-        self, condition: Int, message: str = "", details: Sequence[Any] = (), out_of_memory: bool = False
+        self, condition: Int, message: str = "", details: Sequence[object] = (), out_of_memory: bool = False
     ) -> None:
         with self.f.when(condition, rare=True):
             numbers: list[Val] = []
-            template = _with_holes(details, numbers)
+            template = _with_holes(tuple(details), numbers)
             for index, number in enumerate(numbers[:DETAIL_WORDS]):
                 self.state.details[index] = number
             self.state.site = self.shared.site_number(ErrorSite(label(self.op), message, template, out_of_memory))
@@ -285,9 +289,13 @@ class Emitter(Sizes):
     # Kernels
 
     def outline(
-        self, key: Hashable, arguments: Any, parameters: Sequence[DType], body: Callable[..., None]
+        self,
+        key: Hashable,
+        arguments: Tree,
+        parameters: Sequence[DType],
+        body: Callable[[Function, Tree, Sequence[Val]], None],
     ) -> tuple[str, Val]:
-        """Writes `body(f, arguments, *parameters)` as a function, once for each `key` and each static part of `arguments`.
+        """Writes `body(f, arguments, parameters)` as a function, once for each `key` and each static part of `arguments`.
 
         Gives its name, and the block of memory to call it with, into which the other arguments are now stored.
         """
@@ -295,12 +303,9 @@ class Emitter(Sizes):
         template = _with_holes(arguments, values)
         if (name := self.shared.kernel_names.get((key, template))) is None:
             f = Function(Unit(), "", [PTR, *parameters])
-            words = iter(range(len(values)))
-            body(
-                f,
-                fill_holes(template, lambda hole: f.load(f.arguments[0].at(next(words)), named(hole.dtype))),
-                *f.arguments[1:],
-            )
+            words = (f.arguments[0].at(word) for word in range(len(values)))
+            loaded = tree_map(lambda x: f.load(next(words), x.dtype) if isinstance(x, Val) else x, arguments)
+            body(f, loaded, f.arguments[1:])
             # Named after its text, a kernel is the same in every program.
             name = f.name = self.shared.kernel_names[key, template] = f"kernel_{cache.key(f.text().encode())[:20]}"
             self.shared.kernels[name] = f.unit
@@ -310,11 +315,17 @@ class Emitter(Sizes):
         return name, self._arguments
 
     def launch(
-        self, key: Hashable, arguments: Any, body: Callable[..., None], tasks: Int, cycles: Int, parallel: bool = True
+        self,
+        key: Hashable,
+        arguments: Tree,
+        body: Callable[[Function, Tree, Val, Val], None],
+        tasks: Int,
+        cycles: Int,
+        parallel: bool = True,
     ) -> None:
         """Runs `body(f, arguments, first, end)` over `tasks` tasks: on several threads, if `cycles` is enough work."""
         name, block = self.outline(
-            key, arguments, [I64] * 3, lambda f, values, first, end, _: body(f, values, first, end)
+            key, arguments, [I64] * 3, lambda f, values, parameters: body(f, values, parameters[0], parameters[1])
         )
         if not parallel or (known(cycles) and cycles < team.PARALLEL_CYCLES):
             self.f.call(name, None, block, 0, tasks, 0)
@@ -323,15 +334,13 @@ class Emitter(Sizes):
         team.share(self.f, self.context, self.f.symbol(name), block, tasks, cycles)
 
 
-def _with_holes(tree: Any, values: list[Val]) -> Any:
-    def leaf(x: Any) -> Any:
+def _with_holes(tree: Tree, values: list[Val]) -> Tree:
+    """A hashable copy, with a `Hole` for each register. Those are added to `values`."""
+
+    def leaf(x: object) -> object:
         if not isinstance(x, Val):
             return x
         values.append(x)
         return Hole(spelling(x.dtype))
 
     return tree_map(leaf, tree)
-
-
-def fill_holes(template: Any, fill: Callable[[Any], Any]) -> Any:
-    return tree_map(lambda x: fill(x) if isinstance(x, Hole) else x, template)

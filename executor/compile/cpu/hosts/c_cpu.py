@@ -49,7 +49,7 @@ def _has(f: Function, row: Fields) -> Int:
 def check(f: Function) -> None:
     """Leaves with an error that names all that is missing."""
 
-    def look(number: Val, missing: Val) -> Int:
+    def look(number: Val, missing: Int) -> Int:
         row = described_row(f, "features", FeatureRow, number)
         lacks = _has(f, row) == 0
         with f.when(lacks & (missing == 0)):

@@ -54,7 +54,7 @@ def last_failure(f: Function) -> Int:
     """The `Text` of this thread; or null, if it has none."""
     rows, thread = _failures(f).record(_Failures).rows, c_system.this_thread(f)
 
-    def look(number: Val) -> None:
+    def look(number: Int) -> None:
         row = row_of(rows, Failure, number)
         f.leave_if(atomics.read(row.address_of("thread")) == thread, row.text)
 
@@ -154,7 +154,7 @@ def _list_live_values(f: Function, text: Val, context: Val) -> None:
     libc.memset(f, groups, 0, (LISTED + 1) * sizeof(_Group))
     newest, nothing = row_of(groups, _Group, LISTED), 1 << 62
 
-    def gather(origin: Val, total: Val) -> tuple[Int, Int]:
+    def gather(origin: Int, total: Int) -> tuple[Int, Int]:
         newest.nbytes = newest.count = 0
         newest.text, following[0] = found_at(f, described(f).origins)[origin], nothing
 
@@ -172,7 +172,7 @@ def _list_live_values(f: Function, text: Val, context: Val) -> None:
             f.loop(0, LISTED, lambda place: _put_larger_first(f, groups.at(place * sizeof(_Group), 1), last))
         return following[0], total + f.select(is_live, 1, 0)
 
-    def show(place: Val) -> None:
+    def show(place: Int) -> None:
         group = row_of(groups, _Group, place)
         say(f, text, "\n  ", found_at(f, group.text), ": ", size(group.nbytes))
         with f.when(group.nbytes >= 1024):
@@ -181,7 +181,8 @@ def _list_live_values(f: Function, text: Val, context: Val) -> None:
             say(f, text, " in ", group.count, " buffers")
 
     last = groups.at(LISTED * sizeof(_Group), 1)
-    _, total = f.repeat((0, 0), lambda state: state[0] != nothing, lambda state: gather(*state))
+    first: tuple[Int, Int] = 0, 0
+    _, total = f.repeat(first, lambda state: state[0] != nothing, lambda state: gather(*state))
     f.loop(0, f.min(total, LISTED), show)
     with f.when(total > LISTED):
         say(f, text, "\n  and ", total - LISTED, " more")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ctypes import Structure, c_char, c_double, c_int32, c_int64, c_uint8, c_uint16, c_void_p, sizeof
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pir.executor.abi import Host, Program
 from pir.executor.compile.cpu.llvm.code import PTR, Fields, Function, Int, Val
@@ -27,7 +27,7 @@ class Status(IntEnum):
 
 class Member(NamedTuple):
     name: str
-    kind: Any
+    kind: type
     declaration: str
     """In C, with `{}` for the name."""
     meaning: str

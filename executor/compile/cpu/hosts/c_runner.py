@@ -64,7 +64,7 @@ def new(f: Function, model: Val, result: Val) -> Int:
     return Status.OK
 
 
-def _free_state(f: Function, runner: Val, number: Val) -> None:
+def _free_state(f: Function, runner: Val, number: Int) -> None:
     allocation = row_of(runner.record(Runner).states, State, number).allocation
     with f.when(allocation != 0):
         pool.free(f, runner.record(Runner).context, allocation)
@@ -107,7 +107,7 @@ def _keep_those_with(f: Function, runner: Val, count: Int, address: Callable[[Va
     """Releases each block in which none of `count` addresses lies. The others are then the ones that are lent."""
     fields = runner.record(Runner)
 
-    def sort(index: Val, kept: Val) -> Int:
+    def sort(index: Val, kept: Int) -> Int:
         block = fields.blocks.pointer(index)
         start = f.coerced(block.record(Header).data, I64)
         end = start + block.record(Header).size
@@ -223,7 +223,7 @@ def _commit(f: Function, runner: Val) -> None:
     fields = runner.record(Runner)
     fields.held = first = fields.held - _state_count(f)
 
-    def assign(number: Val) -> None:
+    def assign(number: Int) -> None:
         state, block = row_of(fields.states, State, number), fields.blocks.pointer(first + number)
         _free_state(f, runner, number)
         state.data = _tensor_at(fields.context, _program(f).inputs + described(f).outputs + number).data

@@ -114,7 +114,7 @@ def show(f: Function, runner: Val, first: Val, count: Val, tensors: Val) -> None
         )
         libc.memcpy(f, shape, source.sizes, rank * WORD)
 
-        def set_stride(done: Val, dense: Val) -> Int:
+        def set_stride(done: Val, dense: Int) -> Int:
             axis = rank - 1 - done  # an axis of one element may have had any stride
             shape[rank + axis] = f.select(is_written, source.sizes[rank + axis] // itemsize, dense)
             return dense * shape[axis]

@@ -21,8 +21,8 @@ class Shown(NamedTuple):
     arguments: tuple[Int, ...]
 
 
-Part = str | Val | Shown
-"""A `Val` is an integer, or the address of a C string."""
+Part = str | int | Val | Shown
+"""A `Val` is an integer too, or the address of a C string."""
 
 
 def say(f: Function, text: Val, *parts: Part) -> None:
@@ -31,7 +31,7 @@ def say(f: Function, text: Val, *parts: Part) -> None:
             part.writer(f, text, *part.arguments)
         elif isinstance(part, str):
             _string(f, text, f.string(part))
-        elif part.dtype == PTR:
+        elif isinstance(part, Val) and part.dtype == PTR:
             _string(f, text, part)
         else:
             _number(f, text, part)

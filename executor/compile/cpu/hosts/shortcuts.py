@@ -104,7 +104,7 @@ def _attempt(f: Function, pointer: Val, arguments: Val, keywords: Val) -> Val:
     given, checks, found[0] = 1 + shortcut.positions + shortcut.keywords, shortcut.checks, keywords
     f.loop(1, given, lambda number: found.__setitem__(number, arguments[number - 1]))
 
-    def check_one(number: Val) -> tuple[Int, Int]:
+    def check_one(number: Int) -> tuple[Int, Int]:
         row = checks.at(number * sizeof(Check), 1)
         check = row.record(Check)
         owner = f.branch(check.owner != 0, lambda: check.owner, lambda: found.pointer(check.found_owner))
@@ -119,11 +119,12 @@ def _attempt(f: Function, pointer: Val, arguments: Val, keywords: Val) -> Val:
         _forget_error(f)
         return f.constant(0, PTR)
 
-    def release(number: Val) -> None:
+    def release(number: Int) -> None:
         with f.when(checks.at(number * sizeof(Check), 1).record(Check).get != Get.ITSELF):
             cpython.release(f, found.pointer(given + number))
 
-    count, holds = f.repeat((0, 1), lambda s: (s[0] < shortcut.check_count) & (s[1] != 0), lambda s: check_one(s[0]))
+    first: tuple[Int, Int] = 0, 1
+    count, holds = f.repeat(first, lambda s: (s[0] < shortcut.check_count) & (s[1] != 0), lambda s: check_one(s[0]))
     result = f.branch(holds != 0, lambda: _run(f, pointer, inputs), miss)
     f.loop(0, count, release)
     return result

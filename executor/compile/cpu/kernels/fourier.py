@@ -13,7 +13,7 @@ import cmath
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pir.dialects.fourier import FourierOp
 from pir.dialects.types import F64, I64, DType
@@ -66,10 +66,12 @@ def _times(s: Lanes, z: Complex, w: Complex) -> Complex:
     return s.op("sub", s.op("mul", a, c), s.op("mul", b, d)), s.op("add", s.op("mul", a, d), s.op("mul", b, c))
 
 
-def _turned(f: Function, steps: Int, whole: Val) -> Complex:
+def _turned(f: Function, steps: Int, whole: Int) -> Complex:
     """exp(-2πi steps / whole), in float64."""
     s, steps = Lanes(f), f.select(2 * steps > whole, steps - whole, steps)  # a smaller angle is rounded less
-    angle = s.op("mul", s.op("div", s.cast(f.value(steps), F64), s.cast(whole, F64)), s.constant(-2 * math.pi, F64))
+    angle = s.op(
+        "mul", s.op("div", s.cast(f.value(steps), F64), s.cast(f.value(whole), F64)), s.constant(-2 * math.pi, F64)
+    )
     return s.op("cos", angle), s.op("sin", angle)
 
 
@@ -95,12 +97,16 @@ def _lanes(dtype: DType) -> int:
     return vector_lanes() * 4 // dtype.itemsize
 
 
-def _stages(dtype: DType, f: Function, *parameters: Val) -> None:
+_Progress = tuple[Val, Int, _Planes, _Planes]
+"""The length of the transforms that are left, their number, where their input is, and where their output goes."""
+
+
+def _stages(dtype: DType, f: Function, parameters: Sequence[Val]) -> None:
     """Transforms `group` interleaved rows of `size` numbers in place. `roots` has the `size` roots of unity."""
     data, spare, roots = (_Planes(*parameters[i : i + 2]) for i in (0, 2, 4))
     size, group = parameters[6:]
 
-    def stage(radix: int, state: Any) -> Any:
+    def stage(radix: int, state: _Progress) -> _Progress:
         """Splits each of `done` transforms of `length` into `radix` shorter ones."""
         length, done, source, target = state
         rest, run = length // radix, done * group
@@ -108,7 +114,7 @@ def _stages(dtype: DType, f: Function, *parameters: Val) -> None:
         def column(j: Val) -> None:
             twiddles = [roots.load(dtype, j * k * done) for k in range(1, radix)]
 
-            def step(i: Int, width: int, _: Any) -> None:
+            def step(i: Int, width: int) -> None:
                 s = Lanes(f, width)
                 first, *others = _butterfly(
                     s, [source.load(dtype, i + run * (j + rest * k), width) for k in range(radix)]
@@ -121,23 +127,24 @@ def _stages(dtype: DType, f: Function, *parameters: Val) -> None:
         f.loop(0, rest, column)
         return rest, done * radix, target, source
 
-    def stages(state: Any, radix: int) -> Any:
+    def stages(state: _Progress, radix: int) -> _Progress:
         return f.repeat(state, lambda state: state[0] % radix == 0, functools.partial(stage, radix))
 
-    result = functools.reduce(stages, RADICES, (size, 1, data, spare))[2]
+    start: _Progress = size, 1, data, spare
+    result = functools.reduce(stages, RADICES, start)[2]
     with f.when(result.real != data.real):
         for target, source in zip(data, result, strict=True):
             libc.memmove(f, target, source, size * group * dtype.itemsize)
 
 
-def _scale(dtype: DType, f: Function, *parameters: Val) -> None:
+def _scale(dtype: DType, f: Function, parameters: Sequence[Val]) -> None:
     """Multiplies the first `count` numbers of `group` interleaved rows by those of a table."""
     data, table, (count, group) = _Planes(*parameters[:2]), _Planes(*parameters[2:4]), parameters[4:]
 
     def step(i: Val) -> None:
         factor = table.load(dtype, i)
 
-        def multiply(at: Int, width: int, _: Any) -> None:
+        def multiply(at: Int, width: int) -> None:
             data.store(at, _times(Lanes(f, width), data.load(dtype, at, width), factor))
 
         span(f, i * group, (i + 1) * group, [_lanes(dtype), 1], multiply)
@@ -165,7 +172,7 @@ def _fill_chirp(f: Function, dtype: DType, chirp: _Planes, response: _Planes, le
     s = Lanes(f)
     response.clear(dtype, size)
 
-    def step(j: Val, square: Val) -> Val:
+    def step(j: Val, square: Int) -> Int:
         real, imaginary = _turned(f, square, 2 * length)
         chirp.store(j, [s.cast(real, dtype), s.cast(imaginary, dtype)])
         conjugate = [s.cast(s.op("div", x, s.cast(size, F64)), dtype) for x in (real, s.op("neg", imaginary))]
@@ -182,7 +189,23 @@ def _inner_size(f: Function, length: Val) -> Val:
     def without(rest: Val, radix: int) -> Val:
         return f.repeat(rest, lambda rest: rest % radix == 0, lambda rest: rest // radix)
 
-    return f.select(functools.reduce(without, RADICES, length) == 1, length, 1 << (2 * length - 2).bit_length())
+    is_smooth = functools.reduce(without, RADICES, length) == 1
+    return f.select(is_smooth, length, f.value(1 << (2 * length - 2).bit_length()))
+
+
+class _Rows(NamedTuple):
+    source: Stream
+    target: Stream
+    outer: Sequence[Val]
+    tables: Val
+    given: Val
+    """The numbers in a row of the source. Zeros stand for the rest."""
+    parts: Val
+    """1 for real numbers, and 2 for complex ones."""
+    length: Val
+    size: Val
+    most: Val
+    """The rows in a group."""
 
 
 def transform(e: Emitter, op: FourierOp, x: Tensor, out: Tensor) -> None:
@@ -190,7 +213,7 @@ def transform(e: Emitter, op: FourierOp, x: Tensor, out: Tensor) -> None:
     stages = routine(e, ("dft stages", dtype), [PTR] * 6 + [I64] * 2, functools.partial(_stages, dtype))
     scale = routine(e, ("dft scale", dtype), [PTR] * 4 + [I64] * 2, functools.partial(_scale, dtype))
 
-    def prepare(f: Function, arguments: Any, first: Val, end: Val) -> None:
+    def prepare(f: Function, arguments: tuple[Val, Val, Val], first: Val, end: Val) -> None:
         tables, length, size = arguments
         roots, chirp, response, spare = _carved(tables, dtype, size, 4)
         _fill_roots(f, dtype, roots, size)
@@ -198,8 +221,8 @@ def transform(e: Emitter, op: FourierOp, x: Tensor, out: Tensor) -> None:
             _fill_chirp(f, dtype, chirp, response, length, size)
             stages(f, *response, *spare, *roots, size, 1)
 
-    def kernel(f: Function, arguments: Any, first: Val, end: Val, memory: Val) -> None:
-        source, target, outer, tables, (given, parts, length, size, most) = arguments
+    def kernel(f: Function, arguments: _Rows, first: Val, end: Val, memory: Val) -> None:
+        source, target, outer, tables, given, parts, length, size, most = arguments
         roots, chirp, response = _carved(tables, dtype, size, 3)
         data, spare = _carved(memory, dtype, size * most, 2)
         numbers = data.swapped if op.inverse else data
@@ -244,5 +267,6 @@ def transform(e: Emitter, op: FourierOp, x: Tensor, out: Tensor) -> None:
     with scratch(e, f.select(size == length, 2, 8) * size, dtype.itemsize) as tables:
         e.launch(("dft tables", dtype), (tables, length, size), prepare, 1, 10 * size, parallel=False)
         numbers = [*map(f.value, (f.min(x.shape[-2], length), x.shape[-1], length, size, most))]
-        arguments, nbytes = (source, target, [*map(f.value, outer)], tables, numbers), 4 * size * most * dtype.itemsize
+        arguments = _Rows(source, target, [*map(f.value, outer)], tables, *numbers)
+        nbytes = 4 * size * most * dtype.itemsize
         launch_with_scratch(e, ("dft", op.inverse), arguments, kernel, rows, rows * size * size.bit_length(), nbytes)

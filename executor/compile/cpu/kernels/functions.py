@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pir.dialects.types import F32, I32, I64
 from pir.executor.compile.cpu.llvm.code import Val
@@ -22,8 +22,8 @@ LN2_LOW = {4: -2.1219444005469057e-4, 8: 1.9082149292705877e-10}
 """ln 2 in two parts, by item size. The first has so few bits that its product with an exponent is exact."""
 
 
-def _operator(primitive: str, swapped: bool = False) -> Any:
-    def apply(self: Real, other: Any) -> Real:
+def _operator(primitive: str, swapped: bool = False) -> Callable[[Real, Real | float], Real]:
+    def apply(self: Real, other: Real | float) -> Real:
         operands = (self.value, self.like(other).value)
         return Real(self.s, self.s.op(primitive, *(operands[::-1] if swapped else operands)))
 
@@ -42,16 +42,16 @@ class Real:
     __sub__, __truediv__, __rtruediv__ = _operator("sub"), _operator("div"), _operator("div", swapped=True)
     __lt__, __gt__, equals = _operator("lt"), _operator("gt"), _operator("eq")
 
-    def like(self, x: Any) -> Real:
+    def like(self, x: Real | float) -> Real:
         return x if isinstance(x, Real) else Real(self.s, self.s.constant(x, self.value.dtype))
 
-    def intrinsic(self, name: str, *others: Any) -> Real:
+    def intrinsic(self, name: str, *others: Real | float) -> Real:
         return Real(self.s, self.f.intrinsic(name, self.value, *(self.like(x).value for x in others)))
 
-    def times_plus(self, factor: Any, term: Any) -> Real:
+    def times_plus(self, factor: Real | float, term: Real | float) -> Real:
         return self.intrinsic("fmuladd", factor, term)
 
-    def unless(self, condition: Real, other: Any) -> Real:
+    def unless(self, condition: Real, other: Real | float) -> Real:
         return Real(self.s, self.f.select(condition.value, self.like(other).value, self.value))
 
     def at_most(self, limit: float) -> Real:
@@ -142,9 +142,11 @@ def _erf_coefficients(limit: float, degree: int) -> list[float]:
 
     points = chebyshev.chebpts1(4 * degree)
     wanted = [target(u) for u in points]
-    fit: Any = [0.0]
+    fit = [0.0]
     for _ in range(2):  # the second round fits the rounding errors of the first
-        fit = chebyshev.chebadd(fit, chebyshev.chebfit(points, wanted - chebyshev.chebval(points, fit), degree))
+        fit = chebyshev.chebadd(
+            fit, chebyshev.chebfit(points, wanted - chebyshev.chebval(points, fit), degree)
+        ).tolist()
     return chebyshev.cheb2poly(fit).tolist()
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from ctypes import Structure, c_int64, sizeof
+from typing import NamedTuple
 
 from pir.dialects.index import IndexedOp, ScatterOp
 from pir.dialects.reduce import ArgExtremeOp, CumSumOp, wide_dtype
@@ -15,11 +16,29 @@ from pir.executor.compile.cpu.emit.tensor import Operand, Tensor
 from pir.executor.compile.cpu.kernels.loops import Stream, each_index, merge_loops, nested, span, vector_lanes, widths
 from pir.executor.compile.cpu.kernels.nests import stream_of
 from pir.executor.compile.cpu.kernels.scalar import Lanes
-from pir.executor.compile.cpu.llvm.code import Function, Int, Val
+from pir.executor.compile.cpu.llvm.code import Function, Int, Tree, Val
 from pir.weights.table import Panels
 
 MASK_LANES = 32
 """How many bools `nonzero` passes over at once."""
+
+
+class _BadIndex(Structure):
+    """What a kernel reports. The size is negative for as long as all indices are in range."""
+
+    _fields_ = [("index", c_int64), ("size", c_int64)]
+
+
+class _Indexed(NamedTuple):
+    table: Stream
+    other: Stream
+    pointers: Sequence[Stream]
+    limits: Sequence[tuple[Val, Val]]
+    """The size and the stride of each indexed axis."""
+    outer: Sequence[Val]
+    inner: Sequence[Val]
+    lanes: Sequence[int]
+    report: Val
 
 
 def gather_or_scatter(
@@ -51,8 +70,9 @@ def gather_or_scatter(
     mode = op.mode if isinstance(op, ScatterOp) else None
     width, pitch = (panels.width, math.prod(panels.shape[1:])) if panels else (0, 0)
 
-    def kernel(f: Function, arguments: Any, first: Val, end: Val) -> None:
-        table, other, pointers, limits, outer, inner, lanes, report = arguments
+    def kernel(f: Function, arguments: _Indexed, first: Val, end: Val) -> None:
+        table, other, pointers, limits, outer, inner, lanes, _ = arguments
+        report = arguments.report.record(_BadIndex)
 
         def move(here: Stream, there: Stream, i: Int, width: int) -> None:
             if mode is None:
@@ -65,35 +85,36 @@ def gather_or_scatter(
             for pointer, (size, stride) in zip(pointers, limits, strict=True):
                 i = Lanes(f).cast(pointer.moved(index).load(), I64)
                 with f.when((i < -size) | (i >= size), rare=True):
-                    report[0], report[1] = i, size
+                    report.index, report.size = i, size
                     f.leave()
                 i = f.select(i < 0, i + size, i)
                 offset = offset + (i // width * pitch + i % width * stride if panels else i * stride)
             here, there = table.moved(index), other.moved(index)
             here = here._replace(data=here.data.at(offset, here.dtype.itemsize))
 
-            def line(at: list[Int], _: Any) -> Any:
-                span(f, 0, inner[-1], lanes, lambda i, width, _: move(here.moved(at), there.moved(at), i, width))
+            def line(at: list[Int], _: tuple[()]) -> tuple[()]:
+                span(f, 0, inner[-1], lanes, lambda i, width: move(here.moved(at), there.moved(at), i, width))
                 return ()
 
             if inner:
-                nested(f, [(0, size) for size in inner[:-1]], line)
+                nested(f, [(0, size) for size in inner[:-1]], line, ())
             else:
                 move(here, there, 0, 1)
 
         each_index(f, first, end, outer, position)
 
-    report = e.cell("bad index", 2 * WORD)
-    report[1] = -1
+    cell = e.cell("bad index", sizeof(_BadIndex))
+    report = cell.record(_BadIndex)
+    report.size = -1
     outer = [f.value(size) for size in shape[:split]]
-    arguments = table, other, pointers, limits, outer, [f.value(size) for size, _ in inner], lanes, report
+    arguments = _Indexed(table, other, pointers, limits, outer, [f.value(size) for size, _ in inner], lanes, cell)
     cycles = math.prod(outer) * (8 + math.prod([size for size, _ in inner]) // 2)
-    tasks = math.prod(outer)
+    tasks: Int = math.prod(outer)
     tasks = e.unless_empty(shape, tasks, f.min(tasks, math.prod(outer[axis:])))  # the indices are still checked
     e.launch(
         ("indexed", mode, width, pitch), arguments, kernel, tasks, cycles, parallel=not mode
     )  # updates may collide
-    e.fail_if(report[1] >= 0, "index {} is out of range for an axis of size {}", [report[0], report[1]])
+    e.fail_if(report.size >= 0, "index {} is out of range for an axis of size {}", [report.index, report.size])
 
 
 def along_axis(e: Emitter, op: ArgExtremeOp | CumSumOp, x: Tensor, out: Tensor) -> None:
@@ -102,7 +123,7 @@ def along_axis(e: Emitter, op: ArgExtremeOp | CumSumOp, x: Tensor, out: Tensor) 
     source = Stream(x.data, x.dtype, x.strides).along(order).general(rank - 1)
     target = Stream(out.data, out.dtype, out.strides).along(order if scans else range(rank - 1)).general(-1)
 
-    def kernel(f: Function, arguments: Any, first: Val, end: Val) -> None:
+    def kernel(f: Function, arguments: tuple[Stream, Stream, Sequence[Val]], first: Val, end: Val) -> None:
         source, target, (*outer, length) = arguments
         s = Lanes(f)
 
@@ -114,7 +135,7 @@ def along_axis(e: Emitter, op: ArgExtremeOp | CumSumOp, x: Tensor, out: Tensor) 
                 result.store(s.cast(total, x.dtype), i)
                 return total
 
-            def compare(i: Val, best: tuple[Val, Val]) -> Any:
+            def compare(i: Val, best: tuple[Val, Val]) -> tuple[Val, Val]:
                 assert isinstance(op, ArgExtremeOp)
                 new, old = line.load(i), best[0]
                 wins = s.op(op.BEATS, new, old) | (s.op("ne", new, new) & s.op("eq", old, old))
@@ -123,7 +144,7 @@ def along_axis(e: Emitter, op: ArgExtremeOp | CumSumOp, x: Tensor, out: Tensor) 
             if scans:
                 f.loop(0, length, add, s.constant(-0.0, wide_dtype(x.dtype)))
             else:
-                result.store(f.loop(1, length, compare, (line.load(0), 0))[1])
+                result.store(f.loop(1, length, compare, (line.load(0), f.value(0)))[1])
 
         each_index(f, first, end, outer, row)
 
@@ -139,21 +160,29 @@ def true_bits(mask: Val) -> Val:
     return f.emit(f"zext i{mask.lanes} {f.raw(f'bitcast {mask} to i{mask.lanes}')} to i64", I64)
 
 
-def each_true(bits: Val, body: Callable[[Val, Any], Any], state: Any) -> Any:
+def each_true(bits: Val, body: Callable[[Val, Tree], Tree], state: Tree) -> Tree:
     """`state = body(lane, state)` for each bit that is set, from the lowest up."""
 
-    def step(current: Any) -> Any:
+    def step(current: tuple[Val, Tree]) -> tuple[Val, Tree]:
         rest, state = current
         return rest & (rest - 1), body(bits.f.call("llvm.cttz.i64", I64, rest, True), state)
 
     return bits.f.repeat((bits, state), lambda current: current[0] != 0, step)[1]
 
 
+class _Search(NamedTuple):
+    source: Stream
+    sizes: Sequence[Val]
+    out: Val
+    room: Val
+    found: Val
+
+
 def nonzero(e: Emitter, mask: Tensor, out: Tensor) -> None:
     loops = merge_loops(mask.shape, [mask.strides], range(len(mask.shape)))
     source = Stream(mask.data, mask.dtype, mask.strides).along([axis for _, axis in loops]).general(len(loops) - 1)
 
-    def kernel(f: Function, arguments: Any, first: Val, end: Val) -> None:
+    def kernel(f: Function, arguments: _Search, first: Val, end: Val) -> None:
         source, (*outer, length), out, count, found = arguments
 
         def note(position: Int, at: Val) -> Val:
@@ -162,7 +191,7 @@ def nonzero(e: Emitter, mask: Tensor, out: Tensor) -> None:
             return at + 1
 
         def row(index: list[Int], number: Int) -> None:
-            def look(i: Int, width: int, _: Any) -> None:
+            def look(i: Int, width: int) -> None:
                 bits = true_bits(f.splat(source.moved(index).load(i, width), width))
                 with f.when(bits != 0):
                     found[0] = each_true(bits, lambda lane, at: note(number * length + i + lane, at), found[0])
@@ -174,7 +203,7 @@ def nonzero(e: Emitter, mask: Tensor, out: Tensor) -> None:
     found, total, count = e.cell("found", WORD), e.product(mask.shape), e.f.value(out.shape[0])
     found[0] = 0
     sizes = [size for size, _ in loops] or [1]
-    arguments, rows = (source, [*map(e.f.value, sizes)], out.data, count, found), math.prod(sizes[:-1])
+    arguments, rows = _Search(source, [*map(e.f.value, sizes)], out.data, count, found), math.prod(sizes[:-1])
     e.launch("nonzero", arguments, kernel, e.unless_empty(mask.shape, rows), total, parallel=False)
     e.fail_if(found[0] != count, "the count is {}, but {} elements are true", [count, found[0]])
 

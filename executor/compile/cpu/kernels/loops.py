@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pir.dialects.sizes import is_, known
 from pir.dialects.types import DType
-from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Val, same
+from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Tree, Val, same
 from pir.executor.compile.cpu.target import target
 
 
@@ -74,7 +74,7 @@ def vector_lanes() -> int:
 
 
 def merge_loops(
-    sizes: Sequence[Int], strides: Sequence[Sequence[Int]], loops: Sequence[int], kinds: Sequence[Any] = ()
+    sizes: Sequence[Int], strides: Sequence[Sequence[Int]], loops: Sequence[int], kinds: Sequence[bool] = ()
 ) -> list[tuple[Int, int]]:
     """Drops the `loops` of one trip, and joins neighbours of one kind that each of `strides` walks evenly.
 
@@ -111,10 +111,10 @@ def each_index(
 ) -> None:
     """Calls `body(index, flat)` for a range of the row-major positions in `sizes`. It divides once per row."""
     if len(sizes) <= 1:
-        f.loop(first, end, lambda i: body([i] * len(sizes), i))
+        f.loop(first, end, lambda i: body([i] if sizes else [], i))
         return
 
-    def row(flat: Val) -> Int:
+    def row(flat: Int) -> Int:
         *outer, start = unravel(flat, sizes)
         stop = f.min(sizes[-1], start + end - flat)
         f.loop(start, stop, lambda i: body([*outer, i], flat - start + i))
@@ -124,11 +124,11 @@ def each_index(
 
 
 def nested(
-    f: Function, ranges: Sequence[tuple[Int, Int]], body: Callable[[list[Int], Any], Any], state: Any = ()
-) -> Any:
+    f: Function, ranges: Sequence[tuple[Int, Int]], body: Callable[[list[Int], Tree], Tree], state: Tree
+) -> Tree:
     """One loop for each range, around `state = body(index, state)`."""
 
-    def level(index: list[Int], state: Any) -> Any:
+    def level(index: list[Int], state: Tree) -> Tree:
         if len(index) == len(ranges):
             return body(index, state)
         return f.loop(*ranges[len(index)], lambda i, state: level([*index, i], state), state)
@@ -142,21 +142,31 @@ def widths(length: Int, lanes: int) -> list[int]:
         return [1]
     if known(length):
         rest = length % lanes
-        return [lanes] * (length >= lanes) + [1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
+        narrower = [1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
+        return [lanes, *narrower] if length >= lanes else narrower
     return list(dict.fromkeys([lanes, min(lanes, vector_lanes()), 1]))
 
 
-def span(
-    f: Function, start: Int, stop: Int, lanes: Sequence[int], body: Callable[[Int, int, Any], Any], states: Any = None
-) -> Any:
-    """Covers a range with vectors of each width in turn: `state = body(i, width, state)`, with a state for each width."""
+def span(f: Function, start: Int, stop: Int, lanes: Sequence[int], body: Callable[[Int, int], object]) -> None:
+    """Covers a range with vectors of each width in turn: `body(i, width)`."""
+    fold_span(f, start, stop, lanes, lambda i, width, _: (body(i, width), ())[1], [()] * len(lanes))
+
+
+def fold_span(
+    f: Function,
+    start: Int,
+    stop: Int,
+    lanes: Sequence[int],
+    body: Callable[[Int, int, Tree], Tree],
+    states: Sequence[Tree],
+) -> Sequence[Tree]:
+    """The same around `state = body(i, width, state)`, with a state for each width."""
     results = []
-    for width, state in zip(lanes, states or [()] * len(lanes), strict=True):
+    for width, state in zip(lanes, states, strict=True):
         end = stop - (stop - start) % width if known(start) and known(stop) else stop - ((stop - start) & (width - 1))
 
-        def step(i: Int, state: Any, width: int = width) -> Any:
-            result = body(i, width, state)
-            return result if states else ()
+        def step(i: Int, state: Tree, width: int = width) -> Tree:
+            return body(i, width, state)
 
         results.append(f.loop(start, end, step, state, width))
         start = end

@@ -102,7 +102,7 @@ def grown(e: Emitter, spec: Spec, parts: Sequence[Operand], axis: int, value: SS
     old = start_of(owner := e.owner_of(first))
     needed, size = e.product([length, row]), owner.record(Header).size
     fits = (owner.record(Header).count == 1) & may_grow_into(size, needed) & (first.data == old.data)
-    target = start_of(f.branch(fits & first.has_strides(old.strides), lambda: e.retain(old).owner, move))
+    target = start_of(f.branch(fits & first.has_strides(old.strides), lambda: e.owner_of(e.retain(old)), move))
     e.allocates_dynamically = True
     join(e, target, parts[1:], axis, first.shape[axis])
     return target

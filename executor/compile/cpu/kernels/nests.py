@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
@@ -22,6 +22,7 @@ from pir.executor.compile.cpu.kernels.loops import (
     Stream,
     ceil_div,
     each_index,
+    fold_span,
     merge_loops,
     nested,
     span,
@@ -156,7 +157,7 @@ def run_nest(
     if shared:
         for index, value in enumerate(nest.outputs, len(inputs)):
             if value in nest.row_outputs:
-                cell, dtype = e.cell(("partials", index), SHARES * WORD), _total_dtype(value.owner, long_sums)
+                cell, dtype = e.cell(("partials", index), SHARES * WORD), _total_dtype(_reduction(value), long_sums)
                 partials[value] = streams[index], Stream(cell, dtype, (1,))
                 streams[index] = partials[value][1]
     arguments = _Loops(
@@ -166,12 +167,19 @@ def run_nest(
     tasks = shares if shared else math.prod([size for size, _ in kept[: -1 if across else None]])
     if across:
         tasks = tasks * ceil_div(length, _block(arguments))
-    e.launch(nest.signature(), arguments, lambda f, a, *range_: _Kernel(f, nest, a).run(*range_), tasks, cycles)
+    e.launch(
+        nest.signature(), arguments, lambda f, loops, first, end: _Kernel(f, nest, loops).run(first, end), tasks, cycles
+    )
     for value, (target, parts) in partials.items():
-        _combine_shares(f, value.owner, parts, shares, target)
+        _combine_shares(f, _reduction(value), parts, shares, target)
 
 
-def _combine_shares(f: Function, op: Any, parts: Stream, count: Int, target: Stream) -> None:
+def _reduction(value: SSAValue) -> ReduceOp:
+    assert isinstance(value.owner, ReduceOp)
+    return value.owner
+
+
+def _combine_shares(f: Function, op: ReduceOp, parts: Stream, count: Int, target: Stream) -> None:
     s = Lanes(f)
     total = f.loop(1, count, lambda i, total: s.op(op.COMBINE, total, parts.load(i)), parts.load(0))
     f.store(target.data, s.cast(total, target.dtype))
@@ -192,7 +200,7 @@ def _block(loops: _Loops) -> int:
     return max(loops.lanes, default=1) if loops.reduced else BLOCK
 
 
-def _total_dtype(op: Any, long_sums: bool) -> DType:
+def _total_dtype(op: ReduceOp, long_sums: bool) -> DType:
     dtype = wide_dtype(tensor_type(op.result).dtype)
     return F64 if dtype == F32 and op.COMBINE == "add" and long_sums else dtype
 
@@ -217,12 +225,10 @@ class _Kernel:
             stop = length if whole else f.min(start + block, length)
             row = [stream.moved(index) for stream in streams]
             if loops.reduced or self.nest.axes:
-                span(f, start, stop, loops.lanes, lambda i, lanes, _: self.row(row, [i], lanes, 0))
+                span(f, start, stop, loops.lanes, lambda i, lanes: self.row(row, [i], lanes, 0))
             else:
                 known = self.invariants(row)
-                span(
-                    f, start, stop, loops.lanes, lambda i, lanes, _: self.elements(row, i, lanes, dict(known), [], True)
-                )
+                span(f, start, stop, loops.lanes, lambda i, lanes: self.elements(row, i, lanes, dict(known), [], True))
 
         whole = known(length) and length <= block
         each_index(f, first, end, [*loops.kept[:-1], *([] if whole else [ceil_div(length, block)])], part)
@@ -264,7 +270,8 @@ class _Kernel:
         totals: Known = {}
         for number, reductions in enumerate(nest.reductions):
             last = number == nest.passes - 1
-            needed = nest.needs([op.operands[0] for op in reductions] + nest.full_outputs * last, known)
+            stored = nest.full_outputs if last else []
+            needed = nest.needs([op.operands[0] for op in reductions] + stored, known)
             evaluate(nest, s, [value for value in needed if nest.is_row(value)], known, row_inputs)
             for op, total in zip(
                 reductions, self.one_pass(inside, ranges, lanes, known, reductions, last), strict=True
@@ -286,19 +293,19 @@ class _Kernel:
         known: Known,
         reductions: list[ReduceOp],
         store: bool,
-    ) -> list[Val]:
+    ) -> Sequence[Val]:
         f, loops = self.f, self.loops
         dtypes = [_total_dtype(op, loops.long_sums) for op in reductions]
 
-        def identities(lanes: int) -> list[Val]:
+        def identities(lanes: int) -> Sequence[Val]:
             return [f.constant(op.identity(dtype), dtype, lanes) for op, dtype in zip(reductions, dtypes, strict=True)]
 
-        def accumulate(streams: Sequence[Stream], i: Int, lanes: int, totals: Sequence[Val]) -> list[Val]:
+        def accumulate(streams: Sequence[Stream], i: Int, lanes: int, totals: Sequence[Val]) -> Sequence[Val]:
             s = Lanes(f, lanes)
             terms = self.elements(streams, i, lanes, dict(known), [op.operands[0] for op in reductions], store)
             return [s.op(op.COMBINE, t, s.cast(x, t.dtype)) for op, t, x in zip(reductions, totals, terms, strict=True)]
 
-        def down(index: list[Int], totals: Sequence[Val]) -> list[Val]:
+        def down(index: list[Int], totals: Sequence[Val]) -> Sequence[Val]:
             for x in streams if loops.long_sums and index and lanes > 1 else ():
                 if x.in_memory and is_(x.strides[-1], 1) and not is_(x.strides[-2], 0):
                     f.prefetch(x.moved([*index[:-1], index[-1] + ROWS_AHEAD]).data, lanes * x.dtype.itemsize)
@@ -307,11 +314,12 @@ class _Kernel:
         if loops.across:
             return nested(f, ranges, down, identities(lanes))
 
-        def along(index: list[Int], states: Any) -> Any:
+        def along(index: list[Int], states: Sequence[Sequence[Val]]) -> Sequence[Sequence[Val]]:
             row = [stream.moved(index) for stream in streams]
-            return span(f, *ranges[-1], loops.lanes, functools.partial(accumulate, row), states)
+            return fold_span(f, *ranges[-1], loops.lanes, functools.partial(accumulate, row), states)
 
-        states = nested(f, ranges[:-1], along, [identities(width) for width in loops.lanes])
+        states: Sequence[Sequence[Val]] = [identities(width) for width in loops.lanes]
+        states = nested(f, ranges[:-1], along, states)
         s, results = Lanes(f), []
         for number, op in enumerate(reductions):
             parts = [s.across(op.COMBINE, state[number]) for state in states] or [identities(1)[number]]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pir.base.dtypes import is_half, kind_of
 from pir.dialects.types import BOOL, F16, F32, F64, I32, I64, DType
 from pir.executor.compile.cpu.kernels import functions
-from pir.executor.compile.cpu.llvm.code import Function, Val, element_type, vector_of
+from pir.executor.compile.cpu.llvm.code import Function, Int, Val, element_type, vector_of
 
 _FLOAT_OPCODES = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
 _FLOAT_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "rint", "pow": "pow"}
@@ -63,7 +63,7 @@ class Lanes:
             return self._extreme(primitive, *operands)
         if primitive in functions.INLINE:
             return functions.INLINE[primitive](functions.Real(self, x)).value
-        name = primitive + "f" * (x.dtype == F32)
+        name = f"{primitive}f" if x.dtype == F32 else primitive
         return f.pack([f.call(name, x.dtype, *(f.part(v, lane, 1) for v in operands)) for lane in range(self.lanes)])
 
     def _extreme(self, primitive: str, x: Val, y: Val) -> Val:
@@ -111,7 +111,7 @@ class Lanes:
     def _power(self, x: Val, y: Val) -> Val:
         one = self.constant(1, x.dtype)
 
-        def square(_: Val, state: tuple[Val, Val, Val]) -> tuple[Val, Val, Val]:
+        def square(_: Int, state: tuple[Val, Val, Val]) -> tuple[Val, Val, Val]:
             result, base, bits = state
             result = self.f.select(self._compare("eq", bits & one, one), result * base, result)
             return result, base * base, self._binary("lshr", bits, one)
@@ -133,8 +133,8 @@ class Lanes:
         """A float64 as a float32 that keeps a trace of the lost bits, so that rounding it again is exact."""
         f, lost = self.f, (1 << 29) - 1
         bits = f.convert("bitcast", x, I64)
-        sticky = f.select((bits & lost) != 0, self.constant(lost + 1, I64), self.constant(0, I64))
-        return f.convert("fptrunc", f.convert("bitcast", (bits & ~lost) | sticky, x.dtype), F32)
+        sticky = f.select(bits.masked(lost) != 0, self.constant(lost + 1, I64), self.constant(0, I64))
+        return f.convert("fptrunc", f.convert("bitcast", bits.masked(~lost) | sticky, x.dtype), F32)
 
     def cast(self, x: Val, dtype: DType) -> Val:
         f, x = self.f, self.f.splat(x, self.lanes)

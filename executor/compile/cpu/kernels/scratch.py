@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from pir.base.ownership import ALIGNMENT
 from pir.dialects.sizes import Spec, is_, known
 from pir.dialects.types import DType
 from pir.executor.compile.cpu.emit.emitter import Emitter
-from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Val
+from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Tree, Val
 from pir.executor.compile.cpu.support.team import PARALLEL_CYCLES, threads_for
 
 
@@ -26,14 +26,20 @@ def scratch(e: Emitter, *factors: Int) -> Iterator[Val]:
 
 
 def launch_with_scratch(
-    e: Emitter, key: Hashable, arguments: Any, body: Callable[..., None], tasks: Int, cycles: Int, nbytes: Int
+    e: Emitter,
+    key: Hashable,
+    arguments: Tree,
+    body: Callable[[Function, Tree, Val, Val, Val], None],
+    tasks: Int,
+    cycles: Int,
+    nbytes: Int,
 ) -> None:
     """As `Emitter.launch`, for `body(f, arguments, first, end, memory)`. Each thread has `nbytes` of its own."""
     alone = is_(tasks, 1) or (known(cycles) and cycles < PARALLEL_CYCLES)
     shares = 1 if alone else threads_for(e.f, e.context, tasks, cycles)
     pitch = e.f.select(tasks > 0, (nbytes + ALIGNMENT - 1) & -ALIGNMENT, 0)
 
-    def kernel(f: Function, given: Any, first: Val, end: Val) -> None:
+    def kernel(f: Function, given: tuple[Tree, Val, tuple[Val, Val, Val]], first: Val, end: Val) -> None:
         arguments, memory, (tasks, shares, pitch) = given
 
         def share(i: Val) -> None:
@@ -44,13 +50,19 @@ def launch_with_scratch(
         f.loop(first, end, share)
 
     with scratch(e, shares, pitch) as memory:
-        numbers = [e.f.value(n) for n in (tasks, shares, pitch)]
+        numbers = e.f.value(tasks), e.f.value(shares), e.f.value(pitch)
         e.launch(key, (arguments, memory, numbers), kernel, shares, cycles, parallel=not alone)
 
 
-def routine(e: Emitter, key: Hashable, parameters: Sequence[DType], body: Callable[..., None]) -> Callable[..., None]:
-    """Writes `body(f, *parameters)` once. Gives what calls it from a kernel, as `call(f, *arguments)`."""
-    name, _ = e.outline(key, (), parameters, lambda f, _, *values: body(f, *values))
+class Call(Protocol):
+    def __call__(self, f: Function, *arguments: Int) -> None: ...
+
+
+def routine(
+    e: Emitter, key: Hashable, parameters: Sequence[DType], body: Callable[[Function, Sequence[Val]], None]
+) -> Call:
+    """Writes `body(f, parameters)` once. Gives what calls it from a kernel."""
+    name, _ = e.outline(key, (), parameters, lambda f, _, values: body(f, values))
 
     def call(f: Function, *arguments: Int) -> None:
         f.call(name, None, f.constant(0, PTR), *arguments)

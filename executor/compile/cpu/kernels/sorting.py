@@ -6,8 +6,8 @@ Each element becomes a signed integer key, so that one stable sort serves every 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -81,17 +81,19 @@ def _by_pairs(f: Function, dtype: DType, source: _Items, target: _Items, count: 
         numbers = _counting_from(f, first, lanes, dtype)
 
         def among(j: Val, key: Val) -> Val:
-            return (key < own) | ((key == own) & (s.cast(j, dtype) < numbers))
+            return (key < own) | (f.value(key == own) & (s.cast(j, dtype) < numbers))
 
         def add(precedes: Callable[[Val, Val], Val], j: Val, place: Val) -> Val:
             return place + s.cast(precedes(j, f.splat(source.key(dtype, j), lanes)), dtype)
 
-        for start, stop, precedes in (
+        parts: list[tuple[Int, Val, Callable[[Val, Val], Val]]] = [
             (0, first, lambda j, key: key <= own),
             (first, end, among),
             (end, count, lambda j, key: key < own),
-        ):
-            place = f.loop(start, stop, functools.partial(add, precedes), place)
+        ]
+        for start, stop, precedes in parts:
+            counted: Callable[[Val, Val], Val] = functools.partial(add, precedes)
+            place = f.loop(start, stop, counted, place)
         f.store(places, place)
 
         def move(i: Val) -> None:
@@ -110,13 +112,13 @@ def _by_digits(f: Function, dtype: DType, items: _Items, spare: _Items, count: V
     starts, first = f.alloca(values * WORD), items.key(dtype, 0)
     varying = f.loop(1, count, lambda i, bits: bits | s.op("xor", items.key(dtype, i), first), s.constant(0, dtype))
 
-    def by_digit(shift: Val, source: _Items, target: _Items) -> tuple[_Items, _Items]:
+    def by_digit(shift: Int, source: _Items, target: _Items) -> tuple[_Items, _Items]:
         def advance(key: Val) -> Val:
             counter = starts.at((s.cast(key, I64) - int(np.iinfo(dtype).min)) >> shift & (values - 1))
             counter[0] = (old := counter[0]) + 1
             return old
 
-        def accumulate(digit: Val, total: Val) -> Val:
+        def accumulate(digit: Int, total: Int) -> Int:
             own, starts[digit] = starts[digit], total
             return total + own
 
@@ -130,16 +132,15 @@ def _by_digits(f: Function, dtype: DType, items: _Items, spare: _Items, count: V
         f.loop(0, count, move)
         return target, source
 
-    def step(shift: Val, pair: tuple[_Items, _Items]) -> Any:
+    def step(shift: Int, pair: tuple[_Items, _Items]) -> tuple[_Items, _Items]:
         differ = (s.cast(varying, I64) >> shift & (values - 1)) != 0
         return f.branch(differ, lambda: by_digit(shift, *pair), lambda: pair)
 
     return f.loop(0, 8 * dtype.itemsize, step, (items, spare), DIGIT_BITS)[0]
 
 
-def _sort(
-    dtype: DType, f: Function, keys: Val, positions: Val, spare_keys: Val, spare_positions: Val, count: Val
-) -> None:
+def _sort(dtype: DType, f: Function, parameters: Sequence[Val]) -> None:
+    keys, positions, spare_keys, spare_positions, count = parameters
     items, spare = _Items(keys, positions), _Items(spare_keys, spare_positions)
     result = f.branch(
         count <= FEW,
@@ -148,6 +149,20 @@ def _sort(
     )
     with f.when(result.keys != keys):
         items.fill(dtype, result, 0, count)
+
+
+class _Sorting(NamedTuple):
+    source: Stream
+    target: Stream
+    outer: Sequence[Val]
+    length: Val
+    start: Val
+    wanted: Val
+    side: Val
+    """1 if the kept keys are the last in order, and else 0."""
+    kept: Val
+    capacity: Val
+    room: Val
 
 
 def argsort(e: Emitter, op: SortingOp, x: Tensor, out: Tensor, start: Int) -> None:
@@ -167,8 +182,8 @@ def argsort(e: Emitter, op: SortingOp, x: Tensor, out: Tensor, start: Int) -> No
     target = Stream(out.data, out.dtype, out.strides).along(order).general(-1)
     sort = routine(e, ("sort", dtype), [PTR] * 4 + [I64], functools.partial(_sort, dtype))
 
-    def kernel(f: Function, arguments: Any, first: Val, end: Val, memory: Val) -> None:
-        source, target, outer, (length, start, count, side, kept, capacity, room) = arguments
+    def kernel(f: Function, arguments: _Sorting, first: Val, end: Val, memory: Val) -> None:
+        source, target, outer, length, start, count, side, kept, capacity, room = arguments
         keys, from_end = memory.at(2 * room), side != 0
         items, spare = (_Items(keys.at(i * room, dtype.itemsize), memory.at(i * room)) for i in range(2))
 
@@ -188,7 +203,7 @@ def argsort(e: Emitter, op: SortingOp, x: Tensor, out: Tensor, start: Int) -> No
                     return held + 1
 
                 def scan(width: int, state: tuple[Val, Val]) -> tuple[Val, Val]:
-                    bound, other_way = f.splat(worst, width), f.select(from_end, (1 << width) - 1, 0)
+                    bound, other_way = f.splat(worst, width), f.value(f.select(from_end, (1 << width) - 1, 0))
 
                     def look(state: tuple[Val, Val]) -> tuple[Val, Val]:
                         i, held = state  # of equal keys the later goes last, so it wins only from the end
@@ -201,7 +216,7 @@ def argsort(e: Emitter, op: SortingOp, x: Tensor, out: Tensor, start: Int) -> No
                 sort(f, *items, *spare, held)
                 return read, held
 
-            span(f, 0, capacity, [lanes, 1], lambda i, n, _: items.put(i, key(i, n), _counting_from(f, i, n)))
+            span(f, 0, capacity, [lanes, 1], lambda i, n: items.put(i, key(i, n), _counting_from(f, i, n)))
             sort(f, *items, *spare, capacity)
             _, held = f.repeat((capacity, capacity), lambda state: state[0] < length, refill)
             wanted = items.positions.at(f.select(from_end, held - kept, start))
@@ -211,9 +226,18 @@ def argsort(e: Emitter, op: SortingOp, x: Tensor, out: Tensor, start: Int) -> No
 
     outer = [x.shape[axis] for axis in order[:-1]]
     rows, numbers = e.unless_empty(out.shape, e.product(outer)), (length, start, count, f.select(from_end, 1, 0))
-    arguments = source, target, [*map(f.value, outer)], [*map(f.value, (*numbers, kept, capacity, room))]
+    arguments = _Sorting(source, target, [*map(f.value, outer)], *map(f.value, (*numbers, kept, capacity, room)))
     cycles, nbytes = rows * (length // 2 + 40 * capacity), 2 * room * (WORD + dtype.itemsize)
     launch_with_scratch(e, ("argsort", op.descending), arguments, kernel, rows, cycles, nbytes)
+
+
+class _Boxes(NamedTuple):
+    corners: Sequence[Stream]
+    overlap: Val
+    out: Val
+    boxes: Val
+    limit: Val
+    room: Val
 
 
 def suppress(e: Emitter, low: Tensor, high: Tensor, overlap: Val, limit: Int, out: Tensor) -> None:
@@ -221,18 +245,19 @@ def suppress(e: Emitter, low: Tensor, high: Tensor, overlap: Val, limit: Int, ou
     dtype, count = low.dtype, out.shape[0]
     size, lanes = dtype.itemsize, vector_lanes() * 4 // dtype.itemsize
 
-    def kernel(f: Function, arguments: Any, first: Val, end: Val, memory: Val) -> None:
-        corners, overlap, out, (count, limit, room) = arguments
+    def kernel(f: Function, arguments: _Boxes, first: Val, end: Val, memory: Val) -> None:
+        corners, overlap, out, count, limit, room = arguments
         one, s = Lanes(f), Lanes(f, lanes)
         rows = [memory.at(i * room, size) for i in range(5)]
         libc.memset(f, memory, 0xFF, 5 * room * size)  # NaNs, which overlap nothing
+        start: tuple[Int, Int] = 0, 0
 
-        def judge(state: tuple[Val, Val]) -> tuple[Val, Val]:
+        def judge(state: tuple[Int, Int]) -> tuple[Int, Int]:
             i, found = state
             box = [corner.moved([i]).load(axis) for corner in corners for axis in range(2)]
             box.append(one.op("mul", *(one.op("sub", box[2 + axis], box[axis]) for axis in range(2))))
 
-            def compare(state: tuple[Val, Val]) -> tuple[Val, Val]:
+            def compare(state: tuple[Int, Int]) -> tuple[Int, Int]:
                 kept = [f.load(row.at(state[0], size), dtype, lanes) for row in rows]
                 sides = (
                     s.op("sub", s.op("min", box[2 + axis], kept[2 + axis]), s.op("max", box[axis], kept[axis]))
@@ -242,7 +267,7 @@ def suppress(e: Emitter, low: Tensor, high: Tensor, overlap: Val, limit: Int, ou
                 share = s.op("div", shared, s.op("sub", s.op("add", box[4], kept[4]), shared))
                 return state[0] + lanes, true_bits(s.op("gt", share, overlap))
 
-            stays = f.repeat((0, 0), lambda state: (state[0] < found) & (state[1] == 0), compare)[1] == 0
+            stays = f.repeat(start, lambda state: (state[0] < found) & (state[1] == 0), compare)[1] == 0
             with f.when(stays):
                 for row, number in zip(rows, box, strict=True):
                     f.store(row.at(found, size), number)
@@ -250,10 +275,10 @@ def suppress(e: Emitter, low: Tensor, high: Tensor, overlap: Val, limit: Int, ou
             return i + 1, found + f.select(stays, 1, 0)
 
         libc.memset(f, out, 0, count)
-        f.repeat((0, 0), lambda state: (state[0] < count) & (state[1] < limit), judge)
+        f.repeat(start, lambda state: (state[0] < count) & (state[1] < limit), judge)
 
     most = e.f.max(0, e.f.min(limit, count))
     room = (most + lanes) & -lanes
     corners = [Stream(x.data, dtype, x.strides).general(-1) for x in (low, high)]
-    arguments = corners, overlap, out.data, [*map(e.f.value, (count, most, room))]
+    arguments = _Boxes(corners, overlap, out.data, *map(e.f.value, (count, most, room)))
     launch_with_scratch(e, "suppress", arguments, kernel, 1, count * (20 + most // 2), 5 * room * size)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import NamedTuple
 
 from pir.dialects.factorisation import SolveTriangularOp
 from pir.dialects.lapack import NOT_POSITIVE, SINGULAR
@@ -18,7 +18,7 @@ from pir.executor.abi import WORD
 from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.emit.tensor import Tensor
 from pir.executor.compile.cpu.kernels import moves
-from pir.executor.compile.cpu.kernels.loops import Stream, ceil_div, each_index, span, vector_lanes
+from pir.executor.compile.cpu.kernels.loops import Stream, ceil_div, each_index, fold_span, span, vector_lanes
 from pir.executor.compile.cpu.kernels.scalar import Lanes
 from pir.executor.compile.cpu.kernels.scratch import launch_with_scratch
 from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Val
@@ -47,11 +47,11 @@ def _from_library(e: Emitter, name: str, dtype: DType, is_large: Int) -> Int:
     return e.f.select(is_large, blas.function(e.context, name, dtype), e.f.constant(0, PTR))
 
 
-def _call_lapack(f: Function, function: Val, failed: Val, *arguments: Int) -> None:
+def _call_lapack(f: Function, function: Int, failed: Val, *arguments: Int) -> None:
     """Its last argument is a status."""
     status = f.alloca(WORD)
     status[0] = 0
-    blas.call(f, function, *arguments, status)
+    blas.call(f, f.value(function), *arguments, status)
     with f.when(status[0] != 0):
         failed[0] = 1
 
@@ -75,7 +75,7 @@ def _line(data: Val, dtype: DType, start: Int) -> Stream:
 
 def _update(f: Function, x: Stream, start: Int, stop: Int, most: Int, change: Callable[[Lanes, Val, Int], Val]) -> None:
     """`x[i] = change(s, x[i], i)` in a range of at most `most` elements."""
-    span(f, start, stop, _widths(most), lambda i, width, _: x.store(change(Lanes(f, width), x.load(i, width), i), i))
+    span(f, start, stop, _widths(most), lambda i, width: x.store(change(Lanes(f, width), x.load(i, width), i), i))
 
 
 def _less(factor: Val, y: Stream) -> Callable[[Lanes, Val, Int], Val]:
@@ -91,27 +91,34 @@ def _note_unless(f: Function, failed: Val, comparison: str, pivot: Val) -> None:
         failed[0] = 1
 
 
+class _Cholesky(NamedTuple):
+    potrf: Int
+    data: Val
+    rows: Int
+    failed: Val
+
+
 def cholesky(e: Emitter, out: Tensor) -> None:
     """In place, on row-major matrices."""
     dtype, rows = out.dtype, out.shape[-1]
 
-    def kernel(f: Function, arguments: Any, first: Val, end: Val) -> None:
+    def kernel(f: Function, arguments: _Cholesky, first: Val, end: Val) -> None:
         potrf, data, n, failed = arguments
         s = Lanes(f)
 
-        def dot(x: Stream, y: Stream, count: Val) -> Val:
+        def dot(x: Stream, y: Stream, count: Int) -> Val:
             def term(k: Int, width: int, total: Val) -> Val:
                 return f.intrinsic("fmuladd", x.load(k, width), y.load(k, width), total)
 
-            *wide, total = span(f, 0, count, _widths(n), term, [f.constant(0, dtype, w) for w in _widths(n)])
+            *wide, total = fold_span(f, 0, count, _widths(n), term, [f.constant(0, dtype, w) for w in _widths(n)])
             return s.op("add", s.across("add", *wide), total) if wide else total
 
         def factor(batch: Val) -> None:
             def line(i: Int) -> Stream:
                 return _line(data, dtype, (batch * n + i) * n)
 
-            def by_loops(i: Val) -> None:
-                def rest(j: Val) -> Val:
+            def by_loops(i: Int) -> None:
+                def rest(j: Int) -> Val:
                     return s.op("sub", line(i).load(j), dot(line(i), line(j), f.value(j)))
 
                 f.loop(0, i, lambda j: line(i).store(s.op("div", rest(j), line(j).load(j)), j))
@@ -120,7 +127,7 @@ def cholesky(e: Emitter, out: Tensor) -> None:
             def by_library() -> None:  # it reads columns, so it sees the lower triangle as the upper one
                 _call_lapack(f, potrf, failed, blas.letter(f, "U"), n, line(0).data, n)
 
-            def finish(i: Val) -> None:
+            def finish(i: Int) -> None:
                 _note_unless(f, failed, "gt", line(i).load(i))
                 _update(f, line(i), i + 1, n, n, lambda s, x, j: s.constant(0, dtype))
 
@@ -132,11 +139,20 @@ def cholesky(e: Emitter, out: Tensor) -> None:
     count = e.unless_empty(out.shape, e.product(out.shape[:-2]))
     potrf = _from_library(e, "potrf", dtype, _is_large(rows))
     with _failing(e, NOT_POSITIVE) as failed, blas.alone(e.f, e.context, potrf != 0):
-        arguments, cycles = (
-            (potrf, out.data, _passed(e.f, rows), failed),
-            e.product([count, rows, rows, rows // 32 + 4]),
-        )
+        arguments = _Cholesky(potrf, out.data, _passed(e.f, rows), failed)
+        cycles = e.product([count, rows, rows, rows // 32 + 4])
         e.launch(("cholesky", dtype), arguments, kernel, count, cycles)
+
+
+class _Triangular(NamedTuple):
+    trsv: Int
+    trsm: Int
+    matrices: Stream
+    data: Val
+    batches: Sequence[Val]
+    rows: Int
+    columns: Int
+    failed: Val
 
 
 def solve_triangular(e: Emitter, op: SolveTriangularOp, a: Tensor, out: Tensor) -> None:
@@ -147,8 +163,8 @@ def solve_triangular(e: Emitter, op: SolveTriangularOp, a: Tensor, out: Tensor) 
     keeps = True if known(is_large) and not is_large else (is_large == 0) | suits
     a = e.retain(a) if keeps is True else moves.copy_unless(e, keeps, e.retain(a), op.result)
 
-    def kernel(f: Function, arguments: Any, first: Val, end: Val) -> None:
-        (trsv, trsm), a, data, batches, n, m, failed = arguments
+    def kernel(f: Function, arguments: _Triangular, first: Val, end: Val) -> None:
+        trsv, trsm, a, data, batches, n, m, failed = arguments
 
         def solve(index: Sequence[Int], task: Int) -> None:
             matrix, start = a.moved(index[:-1]), index[-1] * BLOCK_COLUMNS
@@ -157,7 +173,7 @@ def solve_triangular(e: Emitter, op: SolveTriangularOp, a: Tensor, out: Tensor) 
             def line(i: Int) -> Stream:
                 return _line(data, dtype, (task // ceil_div(m, BLOCK_COLUMNS) * n + i) * m + start)
 
-            def by_loops(step: Val) -> None:
+            def by_loops(step: Int) -> None:
                 i = step if lower else n - 1 - step
                 row, (low, high) = matrix.moved([i]), (0, i) if lower else (i + 1, n)
                 f.loop(low, high, lambda j: _update(f, line(i), 0, width, m, _less(row.load(j), line(j))))
@@ -171,10 +187,10 @@ def solve_triangular(e: Emitter, op: SolveTriangularOp, a: Tensor, out: Tensor) 
                 half = blas.either(f, by_rows == lower, "U", "L")
                 operands = matrix.data, f.select(by_rows, down, across), line(0).data, m
                 with f.when(width == 1):
-                    blas.call(f, trsv, half, blas.either(f, by_rows, "T", "N"), any_diagonal, n, *operands)
+                    blas.call(f, f.value(trsv), half, blas.either(f, by_rows, "T", "N"), any_diagonal, n, *operands)
                 with f.when(width != 1):
                     turn = blas.either(f, by_rows, "N", "T")
-                    blas.call(f, trsm, right, half, turn, any_diagonal, width, n, one, *operands)
+                    blas.call(f, f.value(trsm), right, half, turn, any_diagonal, width, n, one, *operands)
 
             f.loop(0, n, lambda i: _note_unless(f, failed, "ne", matrix.moved([i]).load(i)))
             f.branch(trsm != 0, by_library, lambda: f.loop(0, n, by_loops))
@@ -183,17 +199,10 @@ def solve_triangular(e: Emitter, op: SolveTriangularOp, a: Tensor, out: Tensor) 
 
     tasks = e.unless_empty(out.shape, e.product([*out.shape[:-2], ceil_div(columns, BLOCK_COLUMNS)]))
     matrices = Stream(a.data, dtype, tuple(map(f.value, a.strides)))
-    functions = [_from_library(e, name, dtype, is_large) for name in ("trsv", "trsm")]
-    with _failing(e, SINGULAR) as failed, blas.alone(f, e.context, functions[1] != 0):
-        arguments = (
-            functions,
-            matrices,
-            out.data,
-            [*map(f.value, out.shape[:-2])],
-            _passed(f, rows),
-            _passed(f, columns),
-            failed,
-        )
+    trsv, trsm = [_from_library(e, name, dtype, is_large) for name in ("trsv", "trsm")]
+    with _failing(e, SINGULAR) as failed, blas.alone(f, e.context, trsm != 0):
+        batches = [*map(f.value, out.shape[:-2])]
+        arguments = _Triangular(trsv, trsm, matrices, out.data, batches, _passed(f, rows), _passed(f, columns), failed)
         e.launch(("solve_triangular", lower), arguments, kernel, tasks, e.product([*out.shape, rows // 16 + 4]))
     e.drop(a)
 
@@ -202,13 +211,13 @@ def _eliminate(f: Function, column: Callable[[Int], Stream], n: Int, m: Int, fai
     """Gaussian elimination with partial pivoting, on the `n` columns of a matrix and then `m` right-hand sides."""
     s = Lanes(f)
 
-    def forward(j: Val) -> None:
+    def forward(j: Int) -> None:
         own = column(j)
 
-        def larger(i: Val, best: Val) -> Val:
+        def larger(i: Int, best: Int) -> Int:
             return f.select(s.op("gt", s.op("abs", own.load(i)), s.op("abs", own.load(best))), i, best)
 
-        def swap(c: Val) -> None:
+        def swap(c: Int) -> None:
             top, other = column(c).load(j), column(c).load(best)
             column(c).store(other, j)
             column(c).store(top, best)
@@ -227,11 +236,21 @@ def _eliminate(f: Function, column: Callable[[Int], Stream], n: Int, m: Int, fai
     f.loop(0, n, lambda step: f.loop(n, n + m, lambda c: backward(column(c), n - 1 - step)))
 
 
+class _Systems(NamedTuple):
+    gesv: Int
+    streams: Sequence[Stream]
+    """The matrices, the right-hand sides and the solutions."""
+    batches: Sequence[Val]
+    rows: Int
+    columns: Int
+    failed: Val
+
+
 def solve(e: Emitter, a: Tensor, y: Tensor, out: Tensor) -> None:
     """Each system is copied into scratch column by column, which is how LAPACK wants it."""
     f, dtype, (rows, columns) = e.f, out.dtype, out.shape[-2:]
 
-    def kernel(f: Function, arguments: Any, first: Val, end: Val, memory: Val) -> None:
+    def kernel(f: Function, arguments: _Systems, first: Val, end: Val, memory: Val) -> None:
         gesv, streams, batches, n, m, failed = arguments
 
         def column(c: Int) -> Stream:  # the pivots come first
@@ -257,6 +276,7 @@ def solve(e: Emitter, a: Tensor, y: Tensor, out: Tensor) -> None:
     cycles = e.product([count, rows + columns, rows, rows // 16 + 6])
     gesv = _from_library(e, "gesv", dtype, _is_large(rows, columns))
     with _failing(e, SINGULAR) as failed, blas.alone(f, e.context, gesv != 0):
-        arguments = gesv, streams, [*map(f.value, out.shape[:-2])], _passed(f, rows), _passed(f, columns), failed
+        batches = [*map(f.value, out.shape[:-2])]
+        arguments = _Systems(gesv, streams, batches, _passed(f, rows), _passed(f, columns), failed)
         nbytes = rows * WORD + e.product([rows + columns, rows, dtype.itemsize])
         launch_with_scratch(e, "solve", arguments, kernel, count, cycles, nbytes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 from pir.dialects.conv import ConvolutionOp, ConvOp
 from pir.dialects.pool import PoolOp
@@ -34,11 +34,21 @@ def depthwise(e: Emitter, op: ConvOp, x: Tensor, filters: Tensor, shape: Sequenc
     e.drop(filters)
 
 
+class _Sliding(NamedTuple):
+    image: Stream
+    weights: Stream | None
+    streams: Sequence[Stream]
+    positions: Sequence[Val]
+    sizes: Sequence[Val]
+    channels: Val
+    lanes: Sequence[int]
+
+
 def _slide(
     e: Emitter,
     window: Window,
     combine: str,
-    identity: Any,
+    identity: float,
     x: Tensor,
     filters: Tensor | None,
     shape: Sequence[Int],
@@ -49,11 +59,13 @@ def _slide(
     image, *streams = (
         s.along(order).general(rank - 1) for s in (Stream(x.data, x.dtype, x.strides), *epilogue.streams)
     )
-    weights = filters and Stream(filters.data, x.dtype, (*filters.strides[2:], filters.strides[0])).general(rank - 2)
+    weights = None
+    if filters:
+        weights = Stream(filters.data, x.dtype, (*filters.strides[2:], filters.strides[0])).general(rank - 2)
     positions = [value(shape[axis]) for axis in order[:-1]]
     lanes = widths(shape[1], 4 * vector_lanes() * 4 // max(4, x.dtype.itemsize))
 
-    def kernel(f: Function, arguments: Any, first: Val, end: Val) -> None:
+    def kernel(f: Function, arguments: _Sliding, first: Val, end: Val) -> None:
         image, weights, streams, positions, sizes, channels, lanes = arguments
 
         def position(index: list[Int], _: Int) -> None:
@@ -66,7 +78,7 @@ def _slide(
             ]
             line = [stream.moved(index) for stream in streams]
 
-            def vector(i: Int, width: int, _: Any) -> None:
+            def vector(i: Int, width: int) -> None:
                 s = Lanes(f, width)
 
                 def tap(at: list[Int], total: Val) -> Val:
@@ -83,7 +95,9 @@ def _slide(
 
         each_index(f, first, end, positions, position)
 
-    arguments = image, weights, streams, positions, [value(size) for size in x.shape[2:]], value(shape[1]), lanes
+    arguments = _Sliding(
+        image, weights, streams, positions, [value(size) for size in x.shape[2:]], value(shape[1]), lanes
+    )
     cycles = e.product(shape) // vector_lanes() * (2 * math.prod(window.kernel) + 4)
     e.launch(
         ("window", window, epilogue.nest.signature()),

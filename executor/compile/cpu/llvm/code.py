@@ -8,10 +8,11 @@ are folded and repeated expressions shared here, and loops carry their values in
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeAlias, TypeVar, cast, overload
 
 import numpy as np
 import xxhash
@@ -28,8 +29,13 @@ SHARED = "; shared by all programs\n"
 ANY_SIZE = 1 << 32
 """The magnitude of a number about which nothing is known."""
 
-Int = Any
+Int: TypeAlias = "int | Val"
 """A Python int or bool where the number is known, and else a `Val`."""
+Tree = TypeVar("Tree")
+"""Numbers in tuples and lists of a fixed structure. Declare a list as a `Sequence`, since it comes back as a tuple.
+
+mypy takes a loop's state to be of the type that it starts with, so annotate a first state that has an int in a tuple.
+"""
 
 
 def element_type(dtype: DType, in_memory: bool = False) -> str:
@@ -43,36 +49,6 @@ def element_type(dtype: DType, in_memory: bool = False) -> str:
 
 def vector_of(element: str, lanes: int) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
-
-
-def _arithmetic(opcode: str, neutral: int | None = None, swapped: bool = False) -> Any:
-    def apply(self: Val, other: Int) -> Int:
-        guess = self.guess * magnitude(other) if opcode == "mul" else ANY_SIZE
-        if isinstance(other, int):
-            if other == neutral and not swapped:
-                return self
-            if (opcode, other) in (("mul", 0), ("and", 0)) or (opcode, other, swapped) == ("srem", 1, False):
-                return 0
-            if opcode == "or" and self.dtype == BOOL:
-                return True
-            other = self.f.constant(other, self.dtype, self.lanes)
-        a, b = (other, self) if swapped else (self, other)
-        result = self.f.pure(f"{opcode} {a}, {b.ref}", self.dtype, self.lanes)
-        result.guess = guess
-        return result
-
-    return apply
-
-
-def _comparison(predicate: str) -> Any:
-    def apply(self: Val, other: Int) -> Int:
-        if isinstance(other, int):
-            other = self.f.constant(other, self.dtype, self.lanes)
-        elif predicate == "eq" and other.ref == self.ref:
-            return True
-        return self.f.pure(f"icmp {predicate} {self}, {other.ref}", BOOL, self.lanes)
-
-    return apply
 
 
 class Val:
@@ -90,22 +66,105 @@ class Val:
     def __bool__(self) -> bool:
         raise TypeError("a generated value has no truth until the run")
 
-    __add__ = __radd__ = _arithmetic("add", 0)
-    __mul__ = __rmul__ = _arithmetic("mul", 1)
-    __sub__, __rsub__ = _arithmetic("sub", 0), _arithmetic("sub", swapped=True)
-    __floordiv__, __rfloordiv__ = _arithmetic("sdiv", 1), _arithmetic("sdiv", swapped=True)
-    __mod__, __rmod__ = _arithmetic("srem"), _arithmetic("srem", swapped=True)
-    __and__ = __rand__ = _arithmetic("and")
-    __or__ = __ror__ = _arithmetic("or", 0)
-    __lshift__, __rlshift__ = _arithmetic("shl", 0), _arithmetic("shl", swapped=True)
-    __rshift__ = _arithmetic("ashr", 0)
-    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("slt", "sle", "sgt", "sge"))
-    __eq__: Any = _comparison("eq")
-    __ne__: Any = _comparison("ne")
-    __hash__: Any = None
+    def _like(self, other: Int) -> Val:
+        return self.f.constant(other, self.dtype, self.lanes) if isinstance(other, int) else other
 
-    def __neg__(self) -> Int:
+    def _apply(self, opcode: str, other: Int) -> Val:
+        return self.f.pure(f"{opcode} {self.type} {self.ref}, {self._like(other).ref}", self.dtype, self.lanes)
+
+    def _compare(self, predicate: str, other: Int) -> Val:
+        return self.f.pure(f"icmp {predicate} {self.type} {self.ref}, {self._like(other).ref}", BOOL, self.lanes)
+
+    def __add__(self, other: Int) -> Val:
+        return self if isinstance(other, int) and other == 0 else self._apply("add", other)
+
+    def __sub__(self, other: Int) -> Val:
+        return self if isinstance(other, int) and other == 0 else self._apply("sub", other)
+
+    def __rsub__(self, other: int) -> Val:
+        return self._like(other)._apply("sub", self)
+
+    def __neg__(self) -> Val:
         return 0 - self
+
+    @overload
+    def __mul__(self, other: Val) -> Val: ...
+    @overload
+    def __mul__(self, other: int) -> Int: ...
+    def __mul__(self, other: Int) -> Int:
+        if isinstance(other, int) and other in (0, 1):
+            return self if other else 0
+        result = self._apply("mul", other)
+        result.guess = self.guess * magnitude(other)
+        return result
+
+    def __floordiv__(self, other: Int) -> Val:
+        return self if isinstance(other, int) and other == 1 else self._apply("sdiv", other)
+
+    def __rfloordiv__(self, other: int) -> Val:
+        return self._like(other)._apply("sdiv", self)
+
+    @overload
+    def __mod__(self, other: Val) -> Val: ...
+    @overload
+    def __mod__(self, other: int) -> Int: ...
+    def __mod__(self, other: Int) -> Int:
+        return 0 if isinstance(other, int) and other == 1 else self._apply("srem", other)
+
+    def __rmod__(self, other: int) -> Val:
+        return self._like(other)._apply("srem", self)
+
+    @overload
+    def __and__(self, other: Val) -> Val: ...
+    @overload
+    def __and__(self, other: int) -> Int: ...
+    def __and__(self, other: Int) -> Int:
+        return 0 if isinstance(other, int) and other == 0 else self._apply("and", other)
+
+    def masked(self, bits: int) -> Val:
+        """`self & bits`, which is never folded to a Python int."""
+        return self._apply("and", bits)
+
+    @overload
+    def __or__(self, other: Val) -> Val: ...
+    @overload
+    def __or__(self, other: int) -> Int: ...
+    def __or__(self, other: Int) -> Int:
+        if isinstance(other, int) and other == 0:
+            return self
+        return True if isinstance(other, int) and self.dtype == BOOL else self._apply("or", other)
+
+    __radd__, __rmul__, __rand__, __ror__ = __add__, __mul__, __and__, __or__
+
+    def __lshift__(self, other: Int) -> Val:
+        return self if isinstance(other, int) and other == 0 else self._apply("shl", other)
+
+    def __rlshift__(self, other: int) -> Val:
+        return self._like(other)._apply("shl", self)
+
+    def __rshift__(self, other: Int) -> Val:
+        return self if isinstance(other, int) and other == 0 else self._apply("ashr", other)
+
+    def __rrshift__(self, other: int) -> Val:
+        return self._like(other)._apply("ashr", self)
+
+    def __lt__(self, other: Int) -> Val:
+        return self._compare("slt", other)
+
+    def __le__(self, other: Int) -> Val:
+        return self._compare("sle", other)
+
+    def __gt__(self, other: Int) -> Val:
+        return self._compare("sgt", other)
+
+    def __ge__(self, other: Int) -> Val:
+        return self._compare("sge", other)
+
+    def __eq__(self, other: Int) -> Int:  # type: ignore[override]
+        return True if isinstance(other, Val) and other.ref == self.ref else self._compare("eq", other)
+
+    def __ne__(self, other: Int) -> Val:  # type: ignore[override]
+        return self._compare("ne", other)
 
     @property
     def number(self) -> float | None:
@@ -113,7 +172,7 @@ class Val:
         digits = self.ref.partition("0x")[2][:16]
         return struct.unpack(">d", bytes.fromhex(digits))[0] if digits else None
 
-    def bit_length(self) -> Int:
+    def bit_length(self) -> Val:
         return 64 - self.f.call("llvm.ctlz.i64", I64, self, False)
 
     def at(self, index: Int, itemsize: int = WORD) -> Val:
@@ -137,6 +196,14 @@ class Val:
         return Fields(self, layout)
 
 
+@functools.cache
+def _field_dtype(layout: type[ctypes.Structure], name: str) -> DType | None:
+    kind = next(field[1] for field in layout._fields_ if field[0] == name)
+    if issubclass(kind, ctypes.Array | ctypes.Structure):
+        return None
+    return PTR if kind in (ctypes.c_void_p, ctypes.c_char_p, ctypes.py_object) else np.dtype(kind)
+
+
 class Fields:
     """The fields of a record in memory, by their names. Reading one loads it, and assigning to one stores it.
 
@@ -149,23 +216,18 @@ class Fields:
     def __init__(self, pointer: Val, layout: type[ctypes.Structure]) -> None:
         vars(self).update(_pointer=pointer, _layout=layout)
 
-    def address_of(self, name: str) -> Val:
-        return self._pointer.at(getattr(self._layout, name).offset, 1)
-
-    def _dtype(self, name: str) -> DType | None:
-        kind = next(field[1] for field in self._layout._fields_ if field[0] == name)
-        if issubclass(kind, ctypes.Array | ctypes.Structure):
-            return None
-        return PTR if kind in (ctypes.c_void_p, ctypes.c_char_p, ctypes.py_object) else np.dtype(kind)
+    def address_of(self, name: str | None = None) -> Val:
+        """Of a field, or of the whole record."""
+        return self._pointer if name is None else self._pointer.at(getattr(self._layout, name).offset, 1)
 
     def __getattr__(self, name: str) -> Val:
-        f, address, dtype = self._pointer.f, self.address_of(name), self._dtype(name)
+        f, address, dtype = self._pointer.f, self.address_of(name), _field_dtype(self._layout, name)
         if dtype is None:
             return address
         return f.coerced(f.load(address, dtype), dtype if dtype in (PTR, F64) else I64)
 
     def __setattr__(self, name: str, value: Int) -> None:
-        f, address, dtype = self._pointer.f, self.address_of(name), self._dtype(name)
+        f, address, dtype = self._pointer.f, self.address_of(name), _field_dtype(self._layout, name)
         assert dtype is not None, f"{name} is not one number"
         f.store(address, f.coerced(value, dtype))
 
@@ -177,15 +239,33 @@ def magnitude(number: Int) -> int:
 
 def same(a: Int, b: Int) -> bool:
     """Whether two numbers are proved equal."""
-    return a.ref == b.ref if isinstance(a, Val) and isinstance(b, Val) else type(a) is type(b) and a == b
+    if isinstance(a, Val):
+        return isinstance(b, Val) and a.ref == b.ref
+    return isinstance(b, int) and type(a) is type(b) and a == b
 
 
-def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """Applies `function` to the leaves of tuples and lists of one structure. Lists come back as tuples."""
-    if not isinstance(tree, tuple | list):
-        return function(tree, *others)
-    items = [tree_map(function, *parts) for parts in zip(tree, *others, strict=True)]
-    return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
+def _number(leaf: object) -> Int:
+    assert isinstance(leaf, (int, Val)), f"{leaf!r} cannot be held in a register"
+    return leaf
+
+
+def _rebuilt(tree: Sequence[object], items: Sequence[object]) -> object:
+    return tuple.__new__(type(tree), items) if isinstance(tree, tuple) else tuple(items)
+
+
+def tree_map(function: Callable[[object], object], tree: Tree) -> Tree:
+    """Replaces each leaf by what `function` gives for it."""
+    if not isinstance(tree, (tuple, list)):
+        return cast(Tree, function(tree))
+    return cast(Tree, _rebuilt(tree, [tree_map(function, item) for item in tree]))
+
+
+def tree_zip(function: Callable[[object, object], object], tree: Tree, other: object) -> Tree:
+    """The same for the leaves of two trees of one structure."""
+    if not isinstance(tree, (tuple, list)):
+        return cast(Tree, function(tree, other))
+    assert isinstance(other, (tuple, list))
+    return cast(Tree, _rebuilt(tree, [tree_zip(function, a, b) for a, b in zip(tree, other, strict=True)]))
 
 
 class Unit:
@@ -230,7 +310,7 @@ class Function:
         """LLVM's, each with a space before it."""
         self.types: dict[str, str] = {}
         self.label, self.count = "entry", 0
-        self.known: dict[Hashable, Any] = {}
+        self.known: dict[Hashable, Int] = {}
         """What has been computed at a point that dominates this one."""
         unit.functions.append(self)
 
@@ -260,7 +340,7 @@ class Function:
 
     def pure(self, text: str, dtype: DType, lanes: int = 1) -> Val:
         value = self.known.get(key := (text, dtype))
-        if value is None:
+        if not isinstance(value, Val):
             value = self.known[key] = self.emit(text, dtype, lanes)
         return value
 
@@ -314,15 +394,35 @@ class Function:
     def convert(self, opcode: str, x: Val, dtype: DType) -> Val:
         return self.pure(f"{opcode} {x} to {vector_of(element_type(dtype), x.lanes)}", dtype, x.lanes)
 
+    @overload
+    def select(self, condition: Int, a: Val, b: Val) -> Val: ...
+    @overload
+    def select(self, condition: Val, a: Val, b: Int) -> Val: ...
+    @overload
+    def select(self, condition: Val, a: Int, b: Val) -> Val: ...
+    @overload
+    def select(self, condition: Int, a: Int, b: Int) -> Int: ...
     def select(self, condition: Int, a: Int, b: Int) -> Int:
         if isinstance(condition, int) or same(a, b):
             return a if not isinstance(condition, int) or condition else b
         a, b = self.value(a), self.value(b)
         return self.pure(f"select {condition}, {a}, {b}", a.dtype, a.lanes)
 
+    @overload
+    def min(self, a: Val, b: Int) -> Val: ...
+    @overload
+    def min(self, a: Int, b: Val) -> Val: ...
+    @overload
+    def min(self, a: Int, b: Int) -> Int: ...
     def min(self, a: Int, b: Int) -> Int:
         return self.select(a < b, a, b)
 
+    @overload
+    def max(self, a: Val, b: Int) -> Val: ...
+    @overload
+    def max(self, a: Int, b: Val) -> Val: ...
+    @overload
+    def max(self, a: Int, b: Int) -> Int: ...
     def max(self, a: Int, b: Int) -> Int:
         return self.select(a > b, a, b)
 
@@ -352,7 +452,8 @@ class Function:
         """An LLVM intrinsic whose operands and result share one type."""
         x = operands[0]
         scalar = {"float": "f32", "double": "f64"}.get(element := element_type(x.dtype), element)
-        return self.call(f"llvm.{name}.{f'v{x.lanes}' * (x.lanes > 1)}{scalar}", x.dtype, *operands, lanes=x.lanes)
+        suffix = f"v{x.lanes}{scalar}" if x.lanes > 1 else scalar
+        return self.call(f"llvm.{name}.{suffix}", x.dtype, *operands, lanes=x.lanes)
 
     # Vectors
 
@@ -415,7 +516,7 @@ class Function:
 
     def to_bfloat16(self, x: Val) -> Val:
         """A float, rounded to the nearest bfloat16, and at a tie to the even one. Integers do it on every CPU."""
-        if (rounded := self.known.get((f"rounded {x.ref}", I32))) is not None:
+        if isinstance(rounded := self.known.get((f"rounded {x.ref}", I32)), Val):
             return rounded
 
         def op(opcode: str, a: Val, b: Int) -> Val:
@@ -458,7 +559,7 @@ class Function:
     @contextmanager
     def when(self, condition: Int, rare: bool = False) -> Iterator[None]:
         body, end = self.fresh("b"), self.fresh("b")
-        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' * rare
+        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if rare else ""
         self.lines.append(
             f"br {self.value(bool(condition) if isinstance(condition, int) else condition)}, label %{body}, label %{end}{weights}"
         )
@@ -472,7 +573,13 @@ class Function:
         with self.when(condition, rare):
             self.leave(result)
 
-    def branch(self, condition: Int, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    @overload
+    def branch(self, condition: Int, then: Callable[[], Val], otherwise: Callable[[], Val]) -> Val: ...
+    @overload
+    def branch(self, condition: Int, then: Callable[[], Int], otherwise: Callable[[], Int]) -> Int: ...
+    @overload
+    def branch(self, condition: Int, then: Callable[[], Tree], otherwise: Callable[[], Tree]) -> Tree: ...
+    def branch(self, condition: Int, then: Callable[[], object], otherwise: Callable[[], object]) -> object:
         """Runs one of two pieces of code, and merges what they give: trees of numbers, of one structure."""
         if isinstance(condition, int):
             return (then if condition else otherwise)()
@@ -486,35 +593,41 @@ class Function:
         self.start(end)
         (first, first_label), (second, second_label) = ends
 
-        def merge(a: Any, b: Any) -> Any:
-            if a is b or same(a, b):
+        def merge(a: object, b: object) -> object:
+            if a is b or same(_number(a), _number(b)):
                 return a
-            a, b = self.value(a), self.value(b)
-            return self.emit(f"phi {a.type} [{a.ref}, %{first_label}], [{b.ref}, %{second_label}]", a.dtype, a.lanes)
+            x, y = self.value(_number(a)), self.value(_number(b))
+            return self.emit(f"phi {x.type} [{x.ref}, %{first_label}], [{y.ref}, %{second_label}]", x.dtype, x.lanes)
 
-        return tree_map(merge, first, second)
+        return tree_zip(merge, first, second)
 
-    def repeat(self, state: Any, holds: Callable[[Any], Int], body: Callable[[Any], Any]) -> Any:
+    @overload
+    def repeat(self, state: Int, holds: Callable[[Val], Int], body: Callable[[Val], Int]) -> Val: ...
+    @overload
+    def repeat(self, state: Tree, holds: Callable[[Tree], Int], body: Callable[[Tree], Tree]) -> Tree: ...
+    def repeat(  # type: ignore[explicit-any]
+        self, state: object, holds: Callable[..., Int], body: Callable[..., object]
+    ) -> object:
         """`while holds(state): state = body(state)`, on a tree of numbers. Gives the last state."""
         head, inside, end, before = self.fresh("b"), self.fresh("b"), self.fresh("b"), self.label
         self.lines.append(f"br label %{head}")
         self.start(head)
-        positions: dict[str, int] = {}
+        positions: dict[int, int] = {}
 
-        def open_phi(x: Any) -> Val:
-            x = self.value(x)
+        def open_phi(leaf: object) -> Val:
+            x = self.value(_number(leaf))
             phi = self.emit(f"phi {x.type} [{x.ref}, %{before}]", x.dtype, x.lanes)
-            positions[phi.ref] = len(self.lines) - 1
+            positions[id(phi)] = len(self.lines) - 1
             return phi
 
-        def close_phi(phi: Val, x: Any) -> None:
-            self.lines[positions[phi.ref]] += f", [{self.value(x).ref}, %{self.label}]"
+        def close_phi(phi: object, leaf: object) -> None:
+            self.lines[positions[id(phi)]] += f", [{self.value(_number(leaf)).ref}, %{self.label}]"
 
         current = tree_map(open_phi, state)
         self.lines.append(f"br {self.value(holds(current))}, label %{inside}, label %{end}")
         self.start(inside)
         with self.scope():
-            tree_map(close_phi, current, body(current))
+            tree_zip(close_phi, current, body(current))
         self.lines.append(f"br label %{head}")
         self.start(end)
         return current
@@ -523,11 +636,31 @@ class Function:
         """A loop whose state is all in memory."""
         self.repeat((), lambda _: holds(), lambda _: (body(), ())[1])
 
-    def loop(self, start: Int, stop: Int, body: Callable[..., Any], state: Any = None, step: Int = 1) -> Any:
-        """`for i in range(start, stop, step)`: `body(i)`, or, with a state, `state = body(i, state)`."""
+    @overload
+    def loop(self, start: Int, stop: Val, body: Callable[[Val], object], *, step: Int = 1) -> None: ...
+    @overload
+    def loop(self, start: Int, stop: Int, body: Callable[[Int], object], *, step: Int = 1) -> None: ...
+    @overload
+    def loop(self, start: Int, stop: Val, body: Callable[[Val, Int], Int], state: Int, step: Int = 1) -> Int: ...
+    @overload
+    def loop(  # type: ignore[overload-overlap]
+        self, start: Int, stop: Val, body: Callable[[Val, Tree], Tree], state: Tree, step: Int = 1
+    ) -> Tree: ...
+    @overload
+    def loop(self, start: Int, stop: Int, body: Callable[[Int, Int], Int], state: Int, step: Int = 1) -> Int: ...
+    @overload
+    def loop(self, start: Int, stop: Int, body: Callable[[Int, Tree], Tree], state: Tree, step: Int = 1) -> Tree: ...
+    def loop(  # type: ignore[explicit-any]
+        self, start: Int, stop: Int, body: Callable[..., object], state: object = None, step: Int = 1
+    ) -> object:
+        """`for i in range(start, stop, step)`: `body(i)`, or, with a state, `state = body(i, state)`.
+
+        Where that is known to be one trip, `i` is an int.
+        """
         if state is None:
             self.loop(start, stop, lambda i, _: (body(i), ())[1], (), step)
             return None
-        if all(isinstance(n, int) for n in (start, stop, step)) and stop - start <= step:
+        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and stop - start <= step:
             return body(start, state) if start < stop else state
-        return self.repeat((start, state), lambda s: s[0] < stop, lambda s: (s[0] + step, body(*s)))[1]
+        first: tuple[Int, object] = start, state
+        return self.repeat(first, lambda s: s[0] < stop, lambda s: (s[0] + step, body(*s)))[1]

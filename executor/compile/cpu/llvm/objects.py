@@ -15,7 +15,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from subprocess import DEVNULL, PIPE
+from typing import NamedTuple
 
 import llvmlite
 
@@ -87,7 +88,8 @@ def _compiled(jobs: Sequence[Job]) -> Iterator[tuple[Job, bytes]]:
 def _in_processes(jobs: Sequence[Job], count: int) -> Iterator[tuple[Job, bytes]]:
     waiting, results = list(reversed(jobs)), queue.SimpleQueue[tuple[Job, bytes] | None]()
 
-    def feed(process: Any) -> None:
+    def feed(process: subprocess.Popen[bytes]) -> None:
+        assert process.stdin and process.stdout
         with suppress(IndexError, OSError, EOFError, ValueError, pickle.UnpicklingError):
             while job := waiting.pop():
                 pickle.dump(tuple(job), process.stdin)
@@ -97,12 +99,12 @@ def _in_processes(jobs: Sequence[Job], count: int) -> Iterator[tuple[Job, bytes]
 
     command = [sys.executable, "-P", "-S", str(Path(__file__).with_name("worker.py"))]
     environment = os.environ | {"PYTHONPATH": str(Path(llvmlite.__file__).parent.parent)}
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with ExitStack() as stack:
         running = 0
         with suppress(OSError, RuntimeError):
             for _ in range(count):
-                stack.callback(_end, process := subprocess.Popen(command, env=environment, **pipes))
+                process = subprocess.Popen(command, env=environment, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
+                stack.callback(_end, process)
                 threading.Thread(target=feed, args=[process], daemon=True).start()
                 running += 1
         for _ in range(running):

@@ -9,7 +9,7 @@ from types import ModuleType
 from pir.dialects.types import I32, I64, DType
 from pir.executor.compile.cpu.llvm.code import Function, Int, Unit, Val
 
-Body = Callable[..., Int | None]
+Body = Callable[..., "Int | None"]  # type: ignore[explicit-any]
 """Takes the `Function` and its arguments, writes its code, and gives its result."""
 
 

@@ -10,7 +10,6 @@ import functools
 import pickle
 import signal
 import sys
-from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -20,7 +19,7 @@ def _is_this_architecture(triple: str) -> bool:
 
 
 @functools.cache
-def _machine(triple: str, features: str, optimise: bool) -> Any:
+def _machine(triple: str, features: str, optimise: bool) -> llvm.TargetMachine:
     """It has only `features` beyond the base of the architecture, so that it is known exactly what the code needs."""
     if _is_this_architecture(triple):
         llvm.initialize_native_target()

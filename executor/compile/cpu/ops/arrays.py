@@ -3,19 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from xdsl.ir import SSAValue
 
 from pir.base.ownership import MOST_BYTES
-from pir.dialects.array import ArrayJoinOp, array_position
+from pir.dialects.array import (
+    ArrayAddOp,
+    ArrayCreateOp,
+    ArrayEditOp,
+    ArrayInsertOp,
+    ArrayJoinOp,
+    ArrayLengthOp,
+    ArrayOp,
+    ArrayPopOp,
+    ArrayReadOp,
+    array_position,
+)
 from pir.dialects.sizes import Spec, dense_strides
 from pir.dialects.types import ArrayType, TensorType, tensor_type
 from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.emit.tensor import Operand, Tensor
 from pir.executor.compile.cpu.kernels import moves
 from pir.executor.compile.cpu.llvm.code import Int, Val
+from pir.executor.compile.cpu.ops.values import ValueEmitter
 from pir.executor.compile.cpu.support.arrays import ArrayWriter
+from pir.executor.compile.instructions import OpInstruction
 from pir.executor.runtime import array_rules as rules
 
 
@@ -33,7 +45,7 @@ def create(e: Emitter, value: SSAValue) -> Val:
 
 
 def length(array: Val) -> Val:
-    return rules.table_of(array)[rules.LENGTH]
+    return array.f.value(rules.table_of(array).length)
 
 
 def _entry(array: Val, index: Int, type_: TensorType) -> Val:
@@ -44,8 +56,9 @@ def _element(e: Emitter, entry: Val, type_: TensorType) -> Operand:
     """The element, with the array's own reference."""
     if not type_.shape:
         return e.f.load(entry, type_.dtype)
-    shape = tuple(entry[rules.SIZES + axis] if size is None else size for axis, size in enumerate(type_.shape))
-    return Tensor(entry.pointer(rules.ADDRESS), shape, dense_strides(shape), type_.dtype, entry.pointer(rules.BLOCK))
+    shape = tuple(rules.size_of(entry, axis) if size is None else size for axis, size in enumerate(type_.shape))
+    fields = entry.record(rules.Entry)
+    return Tensor(fields.data, shape, dense_strides(shape), type_.dtype, fields.block)
 
 
 def read(e: Emitter, array: Val, index: Int, type_: TensorType) -> Operand:
@@ -55,13 +68,15 @@ def read(e: Emitter, array: Val, index: Int, type_: TensorType) -> Operand:
 
 def put(e: Emitter, array: Val, x: Operand, index: Int | None, inserts: bool, value: SSAValue) -> Val:
     """Takes over a reference to `array` and one to `x`, which is row-major. Without `index`, it appends."""
-    count, grows = length(array), True
+    count = length(array)
+    position: Int = count
+    grows: Int = True
     if index is not None:
-        index = e.f.branch(index == count, lambda: count, lambda: array_position(e, index, count))
-        grows = inserts or index == count
+        position = e.f.branch(index == count, lambda: count, lambda: array_position(e, index, count))
+        grows = inserts or position == count
     words = [x] if isinstance(x, Val) else [e.owner_of(x), x.data, *x.shape]
     e.allocates_dynamically = True
-    return rules.put(_writer(e, value), array, count if index is None else index, grows, words, x.dtype.itemsize)
+    return rules.put(_writer(e, value), array, position, grows, words, x.dtype.itemsize)
 
 
 def pop(e: Emitter, array: Val, index: Int, value: SSAValue) -> tuple[Val, Operand]:
@@ -82,7 +97,7 @@ def join(e: Emitter, op: ArrayJoinOp, array: Val) -> Tensor:
 
     first = f.branch(count > 0, lambda: part(0)[1], lambda: op.part([size or 0 for size in type_.shape]))
 
-    def measure(index: Val, total: Any) -> Any:
+    def measure(index: Val, total: Int) -> Int:
         shape = part(index)[1]
         for i, size in enumerate(shape):
             if i != axis:
@@ -92,7 +107,7 @@ def join(e: Emitter, op: ArrayJoinOp, array: Val) -> Tensor:
     shape = (*first[:axis], f.loop(0, count, measure, 0), *first[axis + 1 :])
     out = e.pooled(Spec(e.canonical(op.result, shape), result.dtype), op.result)
 
-    def place(index: Val, start: Any) -> Any:
+    def place(index: Val, start: Int) -> Int:
         x, shape = part(index)
         moves.join(e, out, [x], axis, start)
         return start + shape[axis]
@@ -100,3 +115,26 @@ def join(e: Emitter, op: ArrayJoinOp, array: Val) -> Tensor:
     f.loop(0, count, place, 0)
     e.spend(32 * count)
     return out
+
+
+def tensor_array(e: ValueEmitter, op: ArrayOp, instruction: OpInstruction) -> Sequence[Operand]:
+    if isinstance(op, ArrayCreateOp):
+        return [create(e, op.result)]
+    changes = isinstance(op, ArrayEditOp)
+    position = next(map(e.size, op.operands[2 if isinstance(op, ArrayAddOp) else 1 :]), None)
+    items = e.reference(op.operands[0], instruction.releases) if changes else e.get(op.operands[0])
+    assert isinstance(items, Val)
+    if isinstance(op, ArrayLengthOp):
+        return [length(items)]
+    if isinstance(op, ArrayReadOp):
+        assert position is not None
+        return [read(e, items, position, op.array_type.element)]
+    if isinstance(op, ArrayJoinOp):
+        return [join(e, op, items)]
+    if isinstance(op, ArrayPopOp):
+        return pop(e, items, -1 if position is None else position, op.result)
+    source = op.operands[1]
+    x = e.reference(source, instruction.releases)
+    if tensor_type(source).shape:
+        x = moves.row_major(e, e.boxed(x, source), source)
+    return [put(e, items, x, position, isinstance(op, ArrayInsertOp), op.result)]

@@ -13,7 +13,6 @@ from pir.executor.compile.cpu.kernels.attention import rows, tiles
 from pir.executor.compile.cpu.kernels.attention.problem import Problem
 from pir.executor.compile.cpu.kernels.loops import Stream
 from pir.executor.compile.cpu.kernels.nests import stream_of
-from pir.executor.compile.cpu.llvm.code import Val
 from pir.executor.compile.cpu.ops.values import ValueEmitter
 from pir.executor.compile.instructions import OpInstruction
 
@@ -22,17 +21,18 @@ def attention(e: ValueEmitter, op: AttentionOp, instruction: OpInstruction) -> S
     f, out = e.f, e.output(instruction, 0, e.result_spec(op), _order(op))
     q, k, v = (e.tensor(value, cell) for cell, value in enumerate(op.operands[:3]))
     (batch, heads, queries, value_size), (_, groups, keys, size) = out.shape, k.shape
-    scale = e.get(op.scale)
-    assert isinstance(scale, Val)
+    scale = e.register(op.scale)
     if (has_work := e.product(out.shape) != 0) is False:
         return [out]
     with f.when(has_work):
-        streams = [Stream(x.data, x.dtype, x.strides) for x in (q, k, v)]
-        streams.append(Stream(out.data, out.dtype, (*out.strides[:3], 1)))
-        streams += [stream_of(e, e.get(value), out.shape[:3]) for value in (op.first, op.end)]
+        q_stream, k_stream, v_stream = (Stream(x.data, x.dtype, x.strides) for x in (q, k, v))
+        result = Stream(out.data, out.dtype, (*out.strides[:3], 1))
+        first, end = (stream_of(e, e.get(value), out.shape[:3]) for value in (op.first, op.end))
         mask = stream_of(e, e.tensor(op.mask, 3), (*out.shape[:3], keys)) if op.mask else None
         sizes = batch, groups, heads // f.max(groups, 1), queries, keys, size, value_size
-        p = Problem._make([*streams, mask, scale, *sizes, op.softcap, op.fill, op.guard])
+        p = Problem(
+            q_stream, k_stream, v_stream, result, first, end, mask, scale, *sizes, op.softcap, op.fill, op.guard
+        )
         f.branch(rows.suits(p), lambda: rows.launch(e, p), lambda: tiles.launch(e, p))
     return [out]
 

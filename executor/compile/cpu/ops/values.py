@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from xdsl.ir import SSAValue
 
 from pir.base.ownership import may_take_over
-from pir.dialects.base import TensorOp, static_size
+from pir.dialects.base import Op, TensorOp, static_size
 from pir.dialects.constant import ConstantOp, WeightOp, is_literal
 from pir.dialects.sizes import Spec, dense_strides, known
-from pir.dialects.types import ArrayType, tensor_type
+from pir.dialects.types import ArrayType, DType, tensor_type
+from pir.errors import VerifyError
 from pir.executor.abi import WORD, Header
-from pir.executor.compile.cpu.emit.emitter import Emitter
+from pir.executor.compile.cpu.emit.emitter import ArenaTakes, Emitter
+from pir.executor.compile.cpu.emit.shared import Shared
 from pir.executor.compile.cpu.emit.tensor import Operand, Order, Tensor
 from pir.executor.compile.cpu.kernels import moves
 from pir.executor.compile.cpu.llvm.code import Int, Val
@@ -38,15 +39,36 @@ def is_fixed(value: SSAValue) -> bool:
     return is_literal(value) and not (isinstance(value.owner, WeightOp) and value.owner.trainable)
 
 
+Write = Callable[["ValueEmitter", Op, OpInstruction], Sequence[Operand]]
+"""Writes the code of one instruction, and gives its results."""
+
+
 class ValueEmitter(Emitter):
     """`values` has each live value: a `Tensor`, a register, or the header of a tensor array. Each holds a reference."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, shared: Shared, name: str, arena_takes: ArenaTakes) -> None:
+        super().__init__(shared, name, arena_takes)
         self.values: dict[SSAValue, Operand] = {}
         self.borrowed_inputs: set[SSAValue] = set()
         self._taken: set[SSAValue] = set()
         """The operands in the arena that results of this instruction have taken over."""
+
+    def emit(self, instruction: OpInstruction, write: Write) -> None:
+        self._taken.clear()
+        try:
+            results = write(self, instruction.op, instruction)
+        except VerifyError as error:  # a check that is sure to fail, but that no run may ever reach
+            self.fail_if(True, "{}", [error.message.removeprefix(f"{self.op.name}: ")])
+            results = [self._unreachable(value) for value in instruction.outputs]
+        for value, x in zip(instruction.outputs, results, strict=True):
+            self.define(value, x)
+        self.forget(instruction.releases)
+        self.poll_if_due()
+
+    def _unreachable(self, value: SSAValue) -> Tensor:
+        type_ = tensor_type(value)
+        shape = self.canonical(value, [0] * len(type_.shape))
+        return Tensor(self.borrowed, shape, dense_strides(shape), type_.dtype)
 
     def get(self, value: SSAValue) -> Operand:
         if value in self.values:
@@ -62,7 +84,7 @@ class ValueEmitter(Emitter):
         tensor = Tensor(self.address_of(literal), excerpt.shape, excerpt.strides, elements.dtype, literal=literal)
         return self.f.load(tensor.data, tensor.dtype) if elements.size == 1 else tensor
 
-    def elements(self, value: SSAValue) -> np.ndarray | None:
+    def elements(self, value: SSAValue) -> np.ndarray[tuple[int, ...], DType] | None:
         """Those of a value that is the same in every run."""
         op = value.owner
         return self.shared.literals.elements(op) if isinstance(op, ConstantOp | WeightOp) and is_fixed(value) else None
@@ -72,7 +94,13 @@ class ValueEmitter(Emitter):
         return self.boxed(self.get(value), value, transient=("operand", cell))
 
     def size(self, value: SSAValue) -> Int:
-        return static_size(value) if isinstance(value.owner, ConstantOp) else self.get(value)
+        return static_size(value) if isinstance(value.owner, ConstantOp) else self.register(value)
+
+    def register(self, value: SSAValue) -> Val:
+        """A value of one element."""
+        x = self.get(value)
+        assert isinstance(x, Val)
+        return x
 
     def spec(self, value: SSAValue) -> Spec:
         x = self.get(value)

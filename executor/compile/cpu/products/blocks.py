@@ -7,26 +7,27 @@ A 32-bit lane of a panel holds consecutive codes of one column, so no sum crosse
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from ctypes import Structure, c_void_p
+from typing import NamedTuple
 
 import numpy as np
 
 from pir.dialects.quantised import I8, LEAST_TOP, U8, BlockMatMulOp
 from pir.dialects.shape import broadcast_strides
-from pir.dialects.sizes import Spec, is_
+from pir.dialects.sizes import Spec, is_, known
 from pir.dialects.types import F32, I32, I64, DType, tensor_type
 from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.emit.tensor import Tensor
 from pir.executor.compile.cpu.kernels.loops import Stream, ceil_div, each_index
 from pir.executor.compile.cpu.kernels.nests import Epilogue
 from pir.executor.compile.cpu.kernels.scalar import Lanes
-from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Unit, Val, tree_map
+from pir.executor.compile.cpu.llvm.code import PTR, Fields, Function, Int, Unit, Val
 from pir.executor.compile.cpu.products import gemm, tiles
 from pir.executor.compile.cpu.products.byte_dots import Step, Tile, add_dots
 from pir.executor.compile.cpu.products.gemm import BLOCK_DEPTH, FEW_ROWS, TILE_ROWS, Product, Task, panel_width
 from pir.executor.compile.cpu.products.panels import Scratch, rearranged
-from pir.executor.compile.cpu.products.statements import Axis, run_product
+from pir.executor.compile.cpu.products.statements import Axis, product_cell, run_product
 
 FACTS = 8
 """A rounded block of activations is followed by this many bytes: its scale, and what the zero point needs of its sum."""
@@ -36,6 +37,12 @@ def has_kernel(op: BlockMatMulOp) -> bool:
     """Each block must start at a lane."""
     _, blocks, nbytes = tensor_type(op.operands[1]).shape
     return nbytes is not None and (nbytes % 4 == 0 or blocks == 1)
+
+
+class Tables(Structure):
+    """`Product.of_b` for a weight in blocks. Like its codes, both are in panels."""
+
+    _fields_ = [("scales", c_void_p), ("zeros", c_void_p)]
 
 
 class Blocks(NamedTuple):
@@ -74,17 +81,17 @@ class Blocks(NamedTuple):
     def top(self) -> int:
         return (1 << self.bits) - 1
 
-    def packs(self, product: Val) -> Int:
-        return not self.rounded and product[Product.M] > FEW_ROWS
+    def packs(self, product: Fields) -> Int:
+        return not self.rounded and product.m > FEW_ROWS
 
-    def is_thin(self, product: Val) -> Int:
+    def is_thin(self, product: Fields) -> Int:
         return False
 
-    def packed_terms(self, f: Function, product: Val) -> Int:
-        return f.select(self.packs(product), BLOCK_DEPTH * product[Product.COLUMNS], 0)
+    def packed_terms(self, f: Function, product: Fields) -> Int:
+        return f.select(self.packs(product), BLOCK_DEPTH * product.columns, 0)
 
-    def cycles(self, product: Val) -> Int:
-        return product[Product.K] * (self.terms // (3 if self.rounded else 1) + 2) + 16
+    def cycles(self, product: Fields) -> Int:
+        return product.k * (self.terms // (3 if self.rounded else 1) + 2) + 16
 
     def define(self, unit: Unit) -> None:
         if not self.rounded:
@@ -99,9 +106,8 @@ class Blocks(NamedTuple):
 
         def tile(row: Val, height: int) -> None:
             sums, offsets = task.sums.at(row * task.pitch, 4), task.row_offsets.at(row)
-            f.call(
-                f"pir_tile{height}_{self.name}", None, task.product, sums, task.pitch, task.a, offsets, first, panels
-            )
+            product = task.product.address_of()
+            f.call(f"pir_tile{height}_{self.name}", None, product, sums, task.pitch, task.a, offsets, first, panels)
 
         f.branch(
             self.packs(task.product),
@@ -113,11 +119,12 @@ class Blocks(NamedTuple):
 class _Weight:
     """Reads the panels of a product. A *cell* is one block of one panel, and `half` picks one of its two vectors."""
 
-    def __init__(self, f: Function, blocks: Blocks, product: Val) -> None:
+    def __init__(self, f: Function, blocks: Blocks, product: Fields) -> None:
         self.f, self.blocks, self.width = f, blocks, panel_width(F32)
-        self.lanes, self.count = self.width // 2, product[Product.K]
+        self.lanes, self.count = self.width // 2, product.k
         self.s = Lanes(f, self.lanes)
-        self.codes, self.scales, self.zeros = map(product.pointer, (Product.B, Product.SCALES, Product.ZEROS))
+        self.codes, tables = product.b, product.of_b.record(Tables)
+        self.scales, self.zeros = tables.scales, tables.zeros
 
     def word(self, cell: Int, word: Int, half: int) -> Val:
         """Signed codes come out 128 higher, as their zero points do."""
@@ -127,10 +134,10 @@ class _Weight:
 
     def plane(self, cell: Int, word: Int, half: int, plane: int) -> Val:
         x, bits = self.word(cell, word, half), self.blocks.bits
-        return x if bits == 8 else (x >> plane * bits) & self.blocks.top * 0x01010101
+        return x if bits == 8 else (x >> plane * bits).masked(self.blocks.top * 0x01010101)
 
     def centred(self, x: Val, term: int, zero: Val) -> Val:
-        return self.s.op("sub", self.s.cast((x >> term * self.blocks.bits) & self.blocks.top, F32), zero)
+        return self.s.op("sub", self.s.cast((x >> term * self.blocks.bits).masked(self.blocks.top), F32), zero)
 
     def scale(self, cell: Int, half: int) -> Val:
         return self._number(self.scales, self.blocks.scales, cell, half)
@@ -158,7 +165,7 @@ class _Weight:
 def _define_tile(f: Function, blocks: Blocks, rows: int) -> None:
     """Fills `rows` rows of sums for some panels. Those of one block are in registers, and are then scaled and added."""
     product, sums, pitch, a, row_offsets, first, panels = f.arguments
-    w = _Weight(f, blocks, product)
+    w = _Weight(f, blocks, product.record(Product))
     s, lanes, planes, streams = w.s, w.lanes, 8 // blocks.bits, rows <= 2
     starts = [a.at(row_offsets[row], blocks.units[0]) for row in range(rows)]
     run = math.gcd(blocks.words, 8 // planes) if blocks.rounded else 1
@@ -169,7 +176,8 @@ def _define_tile(f: Function, blocks: Blocks, rows: int) -> None:
             [sums.at(row * pitch + panel * w.width, 4).at(p * w.width + half * lanes, 4) for p, half in vectors]
             for row in range(rows)
         ]
-        tree_map(lambda place: f.store(place, s.constant(0, F32)), places)
+        for place in (place for row in places for place in row):
+            f.store(place, s.constant(0, F32))
 
         def one_block(block: Val) -> None:
             cells = [((first + panel + p) * w.count + block, half) for p, half in vectors]
@@ -212,7 +220,8 @@ def _define_tile(f: Function, blocks: Blocks, rows: int) -> None:
             zeros = [] if blocks.rounded else [w.zero(*cell) for cell in cells]
             nothing = s.constant(0, I32 if blocks.rounded else F32)
             origins = [of_row(row, facts, 1, I32) if blocks.rounded and alike else nothing for row in range(rows)]
-            totals = f.loop(0, blocks.words, some_words, [[x] * len(cells) for x in origins], run)
+            totals: Tile = [[x] * len(cells) for x in origins]
+            totals = f.loop(0, blocks.words, some_words, totals, run)
             for index, cell in enumerate(cells):
                 scale, zero = w.scale(*cell), w.zero(*cell)
                 for row in range(rows):
@@ -228,16 +237,16 @@ def _define_tile(f: Function, blocks: Blocks, rows: int) -> None:
     gemm.each_panel_group(f, panels, rows + (not blocks.rounded), tile, most=1 if streams else 2)
 
 
-def _by_float_tiles(f: Function, blocks: Blocks, task: Task, first: Val, panels: Val) -> None:
+def _by_float_tiles(f: Function, blocks: Blocks, task: Task, first: Val, panels: Int) -> None:
     """For many rows of floats, each part of the weight is decoded once, into scratch."""
     w, per_word = _Weight(f, blocks, task.product), blocks.per_word
     total, step = w.count * blocks.words, BLOCK_DEPTH // per_word
 
-    def some_words(start: Val) -> None:
+    def some_words(start: Int) -> None:
         count = f.min(step, total - start)
         depth = count * per_word
 
-        def decode(panel: Val, i: Val) -> None:
+        def decode(panel: Int, i: Int) -> None:
             cell = (first + panel) * w.count + (start + i) // blocks.words
             target = task.packing.at((panel * depth + i * per_word) * w.width, 4)
             for half in range(2):
@@ -267,11 +276,11 @@ def _round(e: Emitter, blocks: Blocks, x: Tensor, out: Tensor) -> None:
     words = range(0, lanes, blocks.per_word)
     order = ", ".join(f"i32 {w + byte * planes + p}" for w in words for p in range(planes) for byte in range(4))
 
-    def kernel(f: Function, arguments: Any, first: Val, end: Val) -> None:
+    def kernel(f: Function, arguments: tuple[Stream, Val, Sequence[Val]], first: Val, end: Val) -> None:
         source, out, sizes = arguments
         s, one = Lanes(f, lanes), Lanes(f)
 
-        def over_block(body: Any) -> Val:
+        def over_block(body: Callable[[Int, Val], Val]) -> Val:
             state = s.constant(0, I32)
             if blocks.terms > 8 * lanes:
                 return f.loop(0, blocks.terms, body, state, lanes)
@@ -283,7 +292,7 @@ def _round(e: Emitter, blocks: Blocks, x: Tensor, out: Tensor) -> None:
             line, target = source.moved(index), out.at(flat * (blocks.terms + FACTS), 1)
 
             def higher(i: Int, top: Val) -> Val:  # as integers, magnitudes keep their order, and a NaN is the highest
-                return f.intrinsic("smax", top, f.convert("bitcast", line.load(i, lanes), I32) & 0x7FFFFFFF)
+                return f.intrinsic("smax", top, f.convert("bitcast", line.load(i, lanes), I32).masked(0x7FFFFFFF))
 
             def rounded(i: Int, total: Val) -> Val:
                 whole = s.cast(s.op("round", s.op("mul", line.load(i, lanes), factor)), I32)
@@ -320,7 +329,7 @@ def block_matmul(
     e: Emitter,
     op: BlockMatMulOp,
     operands: Sequence[Tensor],
-    zero: np.ndarray | None,
+    zero: np.ndarray[tuple[int, ...], DType] | None,
     shape: Sequence[Int],
     epilogue: Epilogue,
 ) -> None:
@@ -328,7 +337,9 @@ def block_matmul(
     (x, codes, scales, zeros), width = operands, panel_width(F32)
     alike = zero is not None and zero.size and (zero == zero.flat[0]).all() and zero.flat[0] in range(-128, 256)
     kind = int(zero.flat[0]) if zero is not None and alike else zeros.dtype
-    blocks = Blocks(op.bits, codes.dtype == I8, ceil_div(codes.shape[2], 4), op.rounded, scales.dtype, kind)
+    nbytes = codes.shape[2]
+    assert known(nbytes)
+    blocks = Blocks(op.bits, codes.dtype == I8, (nbytes + 3) // 4, op.rounded, scales.dtype, kind)
     *lead, depth = x.shape
     count = codes.shape[1]
     with Scratch(e) as scratch:
@@ -337,10 +348,12 @@ def block_matmul(
         if op.rounded:
             _round(e, blocks, x, x := scratch.own(e.allocate(Spec((*lead, count, blocks.terms + FACTS), U8), None)))
         zeros = rearranged(e, zeros, scales.shape, broadcast_strides(e, zeros.shape, zeros.strides, scales.shape))
-        tables = [scratch.in_panels(_by_columns(e, t), 0, width).data for t in (scales, zeros)[: 2 - bool(alike)]]
+        scale_table = scratch.in_panels(_by_columns(e, scales), 0, width).data
+        zero_table = scale_table if alike else scratch.in_panels(_by_columns(e, zeros), 0, width).data
         rows = [Axis(size, x.strides[i], 0, epilogue.strides(i)) for i, size in enumerate(lead)]
         b = scratch.in_panels(_by_columns(e, codes), 0, width, 4)
         columns = Axis(shape[-1], 0, 0, epilogue.strides(-1))
-        run_product(
-            e, blocks, [x.data, b.data, tables[0], tables[-1]], [], rows, [Axis(count, 0, 0, ())], columns, epilogue
-        )
+        product = product_cell(e)
+        tables = product.of_b.record(Tables)
+        product.a, product.b, tables.scales, tables.zeros = x.data, b.data, scale_table, zero_table
+        run_product(e, blocks, product, [], rows, [Axis(count, 0, 0, ())], columns, epilogue)

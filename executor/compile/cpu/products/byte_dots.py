@@ -81,7 +81,7 @@ def _as(x: Val, dtype: DType) -> Val:
 def _byte(x: Val, number: int, unsigned: bool) -> Val:
     """One byte of each lane, widened to the lane."""
     top = 8 * x.dtype.itemsize - 8
-    return (x >> 8 * number) & 255 if unsigned else (x << top - 8 * number) >> top
+    return (x >> 8 * number).masked(255) if unsigned else (x << top - 8 * number) >> top
 
 
 def _every_other_byte(x: Val, half: int, unsigned: bool) -> Val:
@@ -101,4 +101,4 @@ def _neon(total: Val, unsigned: Val, signed: Val, top: int) -> Val:
         return total.f.call("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, total, x, _as(signed, I8), lanes=4)
 
     x = _as(unsigned, I8)
-    return dot(total, x) if top < 128 else dot(total, x & 127) - dot(total.f.constant(0, I32, 4), x & -128)
+    return dot(total, x) if top < 128 else dot(total, x.masked(127)) - dot(total.f.constant(0, I32, 4), x.masked(-128))

@@ -11,14 +11,15 @@ the caller's finishes and stores it.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from ctypes import Structure, c_int64, c_void_p, sizeof
 from typing import NamedTuple, Protocol
 
 from pir.base.ownership import ALIGNMENT
 from pir.dialects.types import I64, DType
 from pir.executor.abi import WORD, Header
 from pir.executor.compile.cpu.kernels.loops import ceil_div
-from pir.executor.compile.cpu.llvm.code import PTR, SHARED, Function, Int, Unit, Val
+from pir.executor.compile.cpu.llvm.code import PTR, SHARED, Fields, Function, Int, Unit, Val
 from pir.executor.compile.cpu.support import pool, team
 from pir.executor.compile.cpu.target import compiling_for, target
 from pir.executor.targets import CpuTarget
@@ -37,31 +38,77 @@ STACK_BYTES = 8 << 10
 """Scratch of up to this size is on the thread's stack. More comes from the pool."""
 
 
-class Axes:
-    """The words that describe one of batch, m and k: their number, and then `STEP` words for each."""
+class AxisRow(Structure):
+    """The size of an axis, and its stride in each factor."""
 
-    RANK, SIZE, A, B = range(4)
-    STEP = 3
+    _fields_ = [("size", c_int64), ("a", c_int64), ("b", c_int64)]
 
 
-class Product:
-    """The words that describe a product. The caller fills all before `ROWS`, and puts the axes from `AXES` on.
+class Axes(Structure):
+    """What one of batch, m and k stands for. It takes room only for the rows that it has."""
 
-    They are kept close together, since a worker thread has to fetch each cache line from the caller's core.
-    """
+    _fields_ = [("rank", c_int64), ("rows", AxisRow * MOST_AXES)]
 
-    A, B, PACKED, B_STRIDE, BATCHES, M, N, K, EPILOGUE, ARGUMENTS, M_AXES, BATCH_AXES = range(12)
-    SCALES, ZEROS = PACKED, B_STRIDE
-    """What those two words hold for a B in blocks, which is always packed."""
-    ROWS, COLUMNS, ROW_BLOCKS, COLUMN_BLOCKS, SCRATCH, SEAT_BYTES, SUMS_BYTES, AXES = range(12, 20)
-    """The k axes come first; `M_AXES` and `BATCH_AXES` point at the others."""
-    WORDS = AXES + 3 * (1 + Axes.STEP * MOST_AXES)
+
+class Product(Structure):
+    """Its words are kept close together, since a worker thread has to fetch each cache line from the caller's core."""
+
+    _fields_ = [
+        # What the caller gives
+        ("a", c_void_p),
+        ("b", c_void_p),
+        ("of_b", c_int64 * 2),  # a record that the kind of `Factors` declares
+        ("batches", c_int64),
+        ("m", c_int64),
+        ("n", c_int64),
+        ("k", c_int64),
+        ("epilogue", c_void_p),
+        ("arguments", c_void_p),  # the epilogue's
+        ("m_axes", c_void_p),
+        ("batch_axes", c_void_p),
+        # What the routine chooses
+        ("rows", c_int64),  # this and the next are those of a block
+        ("columns", c_int64),
+        ("row_blocks", c_int64),
+        ("column_blocks", c_int64),
+        ("scratch", c_void_p),
+        ("seat_bytes", c_int64),  # each thread's part of the scratch
+        ("sums_bytes", c_int64),  # and where the sums end in it
+        # The caller gives these too, and puts the other two `Axes` right after the last row of these.
+        ("k_axes", Axes),
+        ("room", Axes * 2),
+    ]
+
+
+def rank(axes: Val) -> Val:
+    return axes.record(Axes).rank
+
+
+def axis(axes: Val, number: Int = 0) -> Fields:
+    return _row(axes, number).record(AxisRow)
+
+
+def _row(axes: Val, number: Int) -> Val:
+    return axes.record(Axes).rows.at(number * (sizeof(AxisRow) // WORD))
+
+
+def write_axes(axes: Val, rows: Sequence[tuple[Int, Int, Int]]) -> Val:
+    """Each row has the fields of an `AxisRow`. Gives the address after the last."""
+    axes.record(Axes).rank = len(rows)
+    for number, (size, a, b) in enumerate(rows):
+        row = axis(axes, number)
+        row.size, row.a, row.b = size, a, b
+    return _row(axes, len(rows))
+
+
+IN_A, IN_B = AxisRow.a.offset // WORD, AxisRow.b.offset // WORD
+"""Tell `offsets` which strides to use."""
 
 
 class Task(NamedTuple):
     """One block of the result. `a` and `b` are at its batch, and the scratch is this thread's own."""
 
-    product: Val
+    product: Fields
     a: Val
     b: Val
     row_offsets: Val
@@ -95,16 +142,16 @@ class Factors(Hashable, Protocol):
 
     def sum_block(self, f: Function, task: Task) -> None: ...
 
-    def packs(self, product: Val) -> Int:
+    def packs(self, product: Fields) -> Int:
         """Whether `sum_block` copies all its columns of B."""
 
-    def is_thin(self, product: Val) -> Int:
+    def is_thin(self, product: Fields) -> Int:
         """Whether `sum_block` needs narrow blocks, even for few rows."""
 
-    def packed_terms(self, f: Function, product: Val) -> Int:
+    def packed_terms(self, f: Function, product: Fields) -> Int:
         """How many elements of `packing` a task uses, once its columns are chosen."""
 
-    def cycles(self, product: Val) -> Int:
+    def cycles(self, product: Fields) -> Int:
         """About how long one row of one panel takes."""
 
 
@@ -131,59 +178,60 @@ def each_tile(f: Function, rows: Val, body: Callable[[Val, int], object]) -> Non
 
 def each_panel_group(f: Function, panels: Val, rows: int, body: Callable[[Val, int], None], most: int = 4) -> None:
     """Calls `body(first, count)` on as many panels at a time as the registers have room for, with `rows` rows of sums."""
+
+    def some(count: int, first: Val) -> None:
+        body(first, count)
+
     done: Int = 0
     for count in (4, 2, 1):
         if count == 1 or (count <= most and 2 * count * rows <= target().vector_registers * 3 // 4):
             end = panels - (panels - done) % count
-            f.loop(done, end, lambda first, count=count: body(first, count), step=count)
+            f.loop(done, end, functools.partial(some, count), step=count)
             done = end
 
 
 def _define_offsets(f: Function) -> None:
     """Fills a table with the offsets of `count` positions from `first` on, in row-major order of some axes."""
     table, first, count, axes, side = f.arguments
-    last = axes[Axes.RANK] - 1
-    length, step = axes[Axes.SIZE + last * Axes.STEP], axes[side + last * Axes.STEP]
+    last = rank(axes) - 1
+    length, step = axis(axes, last).size, _row(axes, last)[side]
 
-    def peel(i: Val, state: tuple[Val, Val]) -> tuple[Val, Val]:
-        (rest, offset), axis = state, axes.at((last - i) * Axes.STEP)
-        size = axis[Axes.SIZE]
-        return rest // size, offset + rest % size * axis[side]
+    def peel(i: Val, state: tuple[Val, Int]) -> tuple[Val, Int]:
+        (rest, offset), size = state, axis(axes, last - i).size
+        return rest // size, offset + rest % size * _row(axes, last - i)[side]
 
     def run(done: Val) -> Val:
-        rest, offset = f.loop(0, last, peel, (first + done, 0))
+        position: tuple[Val, Int] = first + done, 0
+        rest, offset = f.loop(0, last, peel, position)
         start = f.branch(last > 0, lambda: (first + done) % length, lambda: first + done)
-        end, stride = f.min(count, done + length - start), f.splat(4 * step, 4)
+        end, stride = f.min(count, done + length - start), f.splat(f.value(4 * step), 4)
 
         def four(i: Val, offsets: Val) -> Val:  # the tables have room for the up to three that are too many
             f.store(table.at(i), offsets)
             return offsets + stride
 
-        f.loop(done, end, four, f.pack([offset + rest * axes[side] + i * step for i in range(4)]), 4)
+        f.loop(done, end, four, f.pack([offset + rest * _row(axes, 0)[side] + i * step for i in range(4)]), 4)
         return end
 
     f.repeat(0, lambda done: done < count, run)
 
 
 def _define_tasks(f: Function, factors: Factors) -> None:
-    product, first, end, seat = f.arguments
-    own, pitch = product[Product.SEAT_BYTES], product[Product.COLUMNS]
-    sums = f.select(own <= STACK_BYTES, f.alloca(STACK_BYTES), product.pointer(Product.SCRATCH).at(seat * own, 1))
-    packing = sums.at(product[Product.SUMS_BYTES], 1)
+    pointer, first, end, seat = f.arguments
+    product = pointer.record(Product)
+    own, pitch = product.seat_bytes, product.columns
+    sums = f.select(own <= STACK_BYTES, f.alloca(STACK_BYTES), product.scratch.at(seat * own, 1))
+    packing = sums.at(product.sums_bytes, 1)
     row_offsets, table, other = (f.alloca((n + 3) * WORD) for n in (PACKING_ROWS, BLOCK_DEPTH, BLOCK_DEPTH))
 
     def task(number: Val) -> None:
-        rest, column = number // product[Product.COLUMN_BLOCKS], number % product[Product.COLUMN_BLOCKS] * pitch
-        batch, row = rest // product[Product.ROW_BLOCKS], rest % product[Product.ROW_BLOCKS] * product[Product.ROWS]
-        rows = f.min(product[Product.ROWS], product[Product.M] - row)
-        columns = f.min(pitch, product[Product.N] - column)
-        a, b = (
-            product.pointer(word).at(
-                offsets(f, factors, table, batch, 1, product.pointer(Product.BATCH_AXES), side)[0], unit
-            )
-            for word, side, unit in zip((Product.A, Product.B), (Axes.A, Axes.B), factors.units, strict=True)
-        )
-        offsets(f, factors, row_offsets, row, rows, product.pointer(Product.M_AXES), Axes.A)
+        rest, column = number // product.column_blocks, number % product.column_blocks * pitch
+        batch, row = rest // product.row_blocks, rest % product.row_blocks * product.rows
+        rows = f.min(product.rows, product.m - row)
+        columns = f.min(pitch, product.n - column)
+        a = product.a.at(offsets(f, factors, table, batch, 1, product.batch_axes, IN_A)[0], factors.units[0])
+        b = product.b.at(offsets(f, factors, table, batch, 1, product.batch_axes, IN_B)[0], factors.units[1])
+        offsets(f, factors, row_offsets, row, rows, product.m_axes, IN_A)
         factors.sum_block(
             f,
             Task(
@@ -201,7 +249,7 @@ def _define_tasks(f: Function, factors: Factors) -> None:
                 (table, other),
             ),
         )
-        epilogue, arguments = product.pointer(Product.EPILOGUE), product.pointer(Product.ARGUMENTS)
+        epilogue, arguments = product.epilogue, product.arguments
         f.call_address(epilogue, None, arguments, batch, row, rows, column, columns, sums, pitch)
 
     f.loop(first, end, task)
@@ -209,9 +257,10 @@ def _define_tasks(f: Function, factors: Factors) -> None:
 
 def _define_product(f: Function, factors: Factors) -> None:
     """Chooses the blocks, and runs them. Gives 0 if there was no memory for their scratch."""
-    context, product, threads = f.arguments
+    context, pointer, threads = f.arguments
+    product = pointer.record(Product)
     width, size = panel_width(factors.sums), factors.sums.itemsize
-    batches, m, n = (product[word] for word in (Product.BATCHES, Product.M, Product.N))
+    batches, m, n = product.batches, product.m, product.n
     with f.when((batches == 0) | (m == 0) | (n == 0)):
         f.leave(1)
     packs, narrow, panels = f.value(factors.packs(product)), BLOCK_PANELS * width, ceil_div(n, width)
@@ -228,19 +277,19 @@ def _define_product(f: Function, factors: Factors) -> None:
         ceil_div(m, f.select(packs, PACKING_ROWS, f.select(slim, 2 * BLOCK_ROWS, BLOCK_ROWS))),
         f.min(wanted, ceil_div(m, 8 * TILE_ROWS)),
     )
-    product[Product.ROWS] = rows = ceil_div(m, row_blocks * TILE_ROWS) * TILE_ROWS
-    product[Product.COLUMNS], product[Product.COLUMN_BLOCKS] = columns, column_blocks
-    product[Product.ROW_BLOCKS] = row_blocks = ceil_div(m, rows)
+    product.rows = rows = ceil_div(m, row_blocks * TILE_ROWS) * TILE_ROWS
+    product.columns, product.column_blocks = columns, column_blocks
+    product.row_blocks = row_blocks = ceil_div(m, rows)
     cycles = batches * (m + 3) * panels * factors.cycles(product)  # streaming B takes as long as three rows
     tasks = batches * row_blocks * column_blocks
-    product[Product.SUMS_BYTES] = sums = (f.min(rows, m) * columns * size + ALIGNMENT - 1) & -ALIGNMENT
-    product[Product.SEAT_BYTES] = own = sums + ((factors.packed_terms(f, product) * size + ALIGNMENT - 1) & -ALIGNMENT)
+    product.sums_bytes = sums = (f.min(rows, m) * columns * size + ALIGNMENT - 1) & -ALIGNMENT
+    product.seat_bytes = own = sums + ((factors.packed_terms(f, product) * size + ALIGNMENT - 1) & -ALIGNMENT)
     with f.when(own > STACK_BYTES):
         scratch = pool.scratch(f, context, own * team.threads_for(f, context, tasks, cycles))
         with f.when(scratch == 0, rare=True):
             f.leave(0)
-        product[Product.SCRATCH] = scratch.record(Header).data
-    team.share(f, context, f.symbol(f"pir_tasks_{factors.name}"), product, tasks, cycles)
+        product.scratch = scratch.record(Header).data
+    team.share(f, context, f.symbol(f"pir_tasks_{factors.name}"), pointer, tasks, cycles)
     f.leave(1)
 
 

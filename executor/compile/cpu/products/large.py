@@ -5,7 +5,8 @@ Our threads each call it on a share of the rows, and its own are turned off mean
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from pir.dialects.sizes import known
 from pir.executor.compile.cpu.emit.emitter import Emitter
@@ -14,6 +15,24 @@ from pir.executor.compile.cpu.llvm.code import Function, Int, Val
 from pir.executor.compile.cpu.support import blas
 
 LARGE, ROWS_PER_THREAD = 768, 256
+
+
+class _Matrix(NamedTuple):
+    data: Val
+    form: Val
+    """BLAS's letter for whether it is transposed."""
+    pitch: Val
+
+
+class _Large(NamedTuple):
+    gemm: Val
+    operands: Sequence[_Matrix]
+    out: Val
+    m: Val
+    n: Val
+    k: Val
+    down: Val
+    tasks: Val
 
 
 def multiplied(e: Emitter, a: Tensor, b: Tensor, out: Tensor) -> Int:
@@ -30,11 +49,11 @@ def multiplied(e: Emitter, a: Tensor, b: Tensor, out: Tensor) -> Int:
         by_rows = (across == 1) & (down >= columns)
         pitch = f.select(by_rows, down, across)
         suits = suits & (by_rows | ((down == 1) & (across >= rows))) & (pitch <= blas.MOST_SIZE)
-        operands.append((x.data, blas.either(f, by_rows, "N", "T"), f.value(pitch)))
+        operands.append(_Matrix(x.data, blas.either(f, by_rows, "N", "T"), f.value(pitch)))
     threads, dtype, gemm = e.state.threads, out.dtype, blas.function(e.context, "gemm", out.dtype)
 
-    def kernel(f: Function, arguments: Any, first: Val, end: Val) -> None:
-        gemm, ((a, a_form, a_pitch), (b, b_form, b_pitch)), out, (m, n, k, down, tasks) = arguments
+    def kernel(f: Function, arguments: _Large, first: Val, end: Val) -> None:
+        gemm, ((a, a_form, a_pitch), (b, b_form, b_pitch)), out, m, n, k, down, tasks = arguments
         start, stop = first * m // tasks, end * m // tasks
         a, out = a.at(start * down, dtype.itemsize), out.at(start * n, dtype.itemsize)
         one, zero = f.constant(1, dtype), f.constant(0, dtype)
@@ -44,7 +63,8 @@ def multiplied(e: Emitter, a: Tensor, b: Tensor, out: Tensor) -> Int:
     def multiply() -> bool:
         numbers = [f.value(x) for x in (m, n, k, a.strides[-2], threads)]
         with blas.alone(f, e.context, True):
-            e.launch(("blas", dtype), (gemm, operands, out.data, numbers), kernel, threads, f.value(m * n // 16 * k))
+            arguments = _Large(gemm, operands, out.data, *numbers)
+            e.launch(("blas", dtype), arguments, kernel, threads, f.value(m * n // 16 * k))
         return True
 
     return f.branch(suits & (m >= ROWS_PER_THREAD * threads) & (gemm != 0), multiply, lambda: False)

@@ -56,13 +56,14 @@ class Scratch:
         return self.own(copied(self.e, x.view(0, *zip(*axes, strict=True)), None))
 
 
-def rearranged(e: Emitter, x: Tensor, shape: Sequence[Int], strides: Sequence[Int], offset: int = 0) -> Tensor:
+def rearranged(e: Emitter, x: Tensor, shape: Sequence[Int], strides: Sequence[Int], offset: Int = 0) -> Tensor:
     """A view that still knows which weight it is of."""
-    if x.literal is None or not all(map(known, (*shape, *strides))) or 0 in shape:
+    sizes, steps = tuple(filter(known, shape)), tuple(filter(known, strides))
+    if x.literal is None or len(sizes) < len(shape) or len(steps) < len(strides) or 0 in sizes or not known(offset):
         return x.view(offset, shape, strides)
     assert isinstance(x.literal.layout, table.Excerpt)
-    literal = Literal(x.literal.source, table.Excerpt(x.literal.layout.offset + offset, tuple(shape), tuple(strides)))
-    return Tensor(e.address_of(literal), tuple(shape), tuple(strides), x.dtype, literal=literal)
+    literal = Literal(x.literal.source, table.Excerpt(x.literal.layout.offset + offset, sizes, steps))
+    return Tensor(e.address_of(literal), sizes, steps, x.dtype, literal=literal)
 
 
 def packed_weight(e: Emitter, x: Tensor, batch_rank: int, width: int, group: int = 1) -> Tensor | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 from xdsl.ir import Operation
 
@@ -30,10 +30,18 @@ def suits(op: Operation, a: Tensor, shape: Sequence[Int]) -> Int:
     return (shape[0] <= SMALL) & (shape[1] <= SMALL) & (a.shape[1] <= SMALL)
 
 
+class _Small(NamedTuple):
+    a: Stream
+    b: Stream
+    streams: Sequence[Stream]
+    columns: Val
+    depth: Val
+
+
 def matmul(e: Emitter, a: Tensor, b: Tensor, shape: Sequence[Int], epilogue: Epilogue) -> None:
     dtype, size = a.dtype, a.dtype.itemsize
 
-    def kernel(f: Function, arguments: Any, first: Val, end: Val) -> None:
+    def kernel(f: Function, arguments: _Small, first: Val, end: Val) -> None:
         a, b, streams, columns, depth = arguments
         factors, sums = (f.alloca(SMALL * SMALL * size) for _ in range(2))
         zeros = f.constant(0, dtype, SMALL)
@@ -57,6 +65,7 @@ def matmul(e: Emitter, a: Tensor, b: Tensor, shape: Sequence[Int], epilogue: Epi
         f.loop(first, end, multiply)
         f.loop(first, end, finish)
 
-    factors = (Stream(x.data, dtype, x.strides).general(-1) for x in (a, b))
-    arguments = *factors, [stream.general(-1) for stream in epilogue.streams], *map(e.f.value, (shape[1], a.shape[1]))
+    left, right = (Stream(x.data, dtype, x.strides).general(-1) for x in (a, b))
+    streams = [stream.general(-1) for stream in epilogue.streams]
+    arguments = _Small(left, right, streams, e.f.value(shape[1]), e.f.value(a.shape[1]))
     e.launch(("small product", epilogue.nest.signature()), arguments, kernel, shape[0], 4 * SMALL**2, parallel=False)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from ctypes import sizeof
+from typing import NamedTuple
 
 from pir.dialects.conv import ConvolutionOp
 from pir.dialects.shape import broadcast_strides
 from pir.dialects.sizes import is_
-from pir.dialects.types import I64
+from pir.dialects.types import I64, DType
 from pir.dialects.window import Window
-from pir.executor.abi import WORD
 from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.emit.tensor import Tensor, channels_last
 from pir.executor.compile.cpu.kernels.loops import (
@@ -27,11 +28,11 @@ from pir.executor.compile.cpu.kernels.loops import (
 )
 from pir.executor.compile.cpu.kernels.moves import copied
 from pir.executor.compile.cpu.kernels.nests import Epilogue, finish_elements
-from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Val
+from pir.executor.compile.cpu.llvm.code import PTR, Fields, Function, Int, Val
 from pir.executor.compile.cpu.products import gemm
 from pir.executor.compile.cpu.products.panels import Scratch, packed_weight, rearranged
 from pir.executor.compile.cpu.products.strips import each_strip, padded_order
-from pir.executor.compile.cpu.products.tiles import storage_of
+from pir.executor.compile.cpu.products.tiles import of_b, storage_of
 from pir.executor.compile.cpu.target import target
 from pir.executor.compile.nest import Nest
 
@@ -77,20 +78,36 @@ def contract(
         if packed:
             steps = (stride // group for stride in packed.strides)
             batch = [axis if is_(axis.b, 0) else axis._replace(b=next(steps)) for axis in batch]
-        run_product(e, storage, [a.data, (packed or b).data, int(bool(packed)), n.b], batch, m, k, n, epilogue)
+        product = product_cell(e)
+        product.a, product.b = a.data, (packed or b).data
+        of_b(product).is_packed, of_b(product).stride = packed is not None, n.b
+        run_product(e, storage, product, batch, m, k, n, epilogue)
+
+
+def product_cell(e: Emitter) -> Fields:
+    return e.cell("product", sizeof(gemm.Product)).record(gemm.Product)
+
+
+class _Finishing(NamedTuple):
+    """The arguments of an epilogue's kernel."""
+
+    batch_sizes: Sequence[Val]
+    row_sizes: Sequence[Val]
+    streams: Sequence[Stream]
+    lanes: Sequence[int]
 
 
 def run_product(
     e: Emitter,
     factors: gemm.Factors,
-    head: Sequence[Int],
+    product: Fields,
     batch: Sequence[Axis],
     m: Sequence[Axis],
     k: Sequence[Axis],
     n: Axis,
     epilogue: Epilogue,
 ) -> None:
-    """`head` has the words of `gemm.Product` that come before the sizes."""
+    """The caller has filled in the product's `a`, `b` and `of_b`."""
     f, count = e.f, len(epilogue.streams)
     batch, m = batch or _merged([], count), _merged(m, count)
     streams = [
@@ -99,7 +116,7 @@ def run_product(
         )
         for i, stream in enumerate(epilogue.streams)
     ]
-    arguments = (
+    arguments = _Finishing(
         [f.value(axis.size) for axis in batch],
         [f.value(axis.size) for axis in m],
         streams,
@@ -109,22 +126,19 @@ def run_product(
         ("epilogue", epilogue.nest.signature()),
         arguments,
         [I64] * 5 + [PTR, I64],
-        lambda *rest: _epilogue(epilogue.nest, factors.sums, *rest),
+        functools.partial(_epilogue, epilogue.nest, factors.sums),
     )
-    words = e.cell("product", gemm.Product.WORDS * WORD)
-    sizes = [math.prod([axis.size for axis in axes]) for axes in (batch, m, [n], k)]
-    for_k, for_m, for_batch = ([len(axes), *(x for axis in axes for x in axis[:3])] for axes in (k, m, batch))
-    starts = [words.at(gemm.Product.AXES + len(for_k) + extra) for extra in (0, len(for_m))]
-    for word, value in enumerate([*head, *sizes, f.symbol(name), block, *starts]):
-        words[word] = value
-    for word, value in enumerate([*for_k, *for_m, *for_batch], gemm.Product.AXES):
-        words[word] = value
+    product.batches, product.m, product.n, product.k = [math.prod(x.size for x in axes) for axes in (batch, m, [n], k)]
+    product.epilogue, product.arguments = f.symbol(name), block
+    product.m_axes = m_axes = gemm.write_axes(product.k_axes, [axis[:3] for axis in k])
+    product.batch_axes = batch_axes = gemm.write_axes(m_axes, [axis[:3] for axis in m])
+    gemm.write_axes(batch_axes, [axis[:3] for axis in batch])
     e.shared.parallel = e.is_due = True
     e.shared.routines[factors.name] = gemm.text(factors, target())
-    e.fail_if(f.call(gemm.routine(factors), I64, e.context, words, e.state.threads) == 0)
+    e.fail_if(f.call(gemm.routine(factors), I64, e.context, product.address_of(), e.state.threads) == 0)
 
 
-def _epilogue(nest: Nest, dtype: Any, f: Function, arguments: Any, *block: Val) -> None:
+def _epilogue(nest: Nest, dtype: DType, f: Function, arguments: _Finishing, block: Sequence[Val]) -> None:
     (batch_sizes, row_sizes, streams, lanes), (batch, row, rows, column, columns, sums, pitch) = arguments, block
     streams = [stream.moved(unravel(batch, batch_sizes)) for stream in streams]
 
@@ -138,7 +152,7 @@ def _epilogue(nest: Nest, dtype: Any, f: Function, arguments: Any, *block: Val) 
             column,
             column + columns,
             lanes,
-            lambda i, width, _: finish_elements(nest, line, i, f.load(totals.at(i, dtype.itemsize), dtype, width)),
+            lambda i, width: finish_elements(nest, line, i, f.load(totals.at(i, dtype.itemsize), dtype, width)),
         )
 
     each_index(f, row, row + rows, row_sizes, finish)
@@ -172,7 +186,7 @@ class _Scratch(Scratch):
         length = x.shape[axis] // groups
         if is_(x.strides[axis], 1) and is_(length % 4, 0):
             return x
-        shape = [size + (-length & 3) * (i == axis) for i, size in enumerate(x.shape)]
+        shape = [size + (-length & 3) if i == axis else size for i, size in enumerate(x.shape)]
         return self.padded(x, shape, order=(*(i for i in range(len(shape)) if i != axis), axis))
 
     def with_last(self, x: Tensor, axis: int) -> Tensor:
@@ -257,7 +271,8 @@ def conv_transpose(
         groups = Axis(op.groups, width * g.strides[1], width * w.strides[0], epilogue.strides(1, channels))
         for phases in itertools.product(*map(range, window.strides)):
             rows, depths = [Axis(shape[0], g.strides[0], 0, epilogue.strides(0))], []
-            g_offset = w_offset = 0
+            g_offset: Int = 0
+            w_offset: Int = 0
             for axis, (phase, stride) in enumerate(zip(phases, window.strides, strict=True)):
                 (taps, start, move), i = _phase_taps(window, axis, phase), axis + 2
                 rows.append(

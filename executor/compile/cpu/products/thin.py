@@ -8,14 +8,23 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pir.dialects.conv import ConvolutionOp, ConvTransposeOp
 from pir.dialects.sizes import is_, known
 from pir.dialects.window import Window
 from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.emit.tensor import Tensor, channels_last
-from pir.executor.compile.cpu.kernels.loops import Stream, ceil_div, each_index, nested, span, vector_lanes, widths
+from pir.executor.compile.cpu.kernels.loops import (
+    Stream,
+    ceil_div,
+    each_index,
+    fold_span,
+    nested,
+    span,
+    vector_lanes,
+    widths,
+)
 from pir.executor.compile.cpu.kernels.moves import copied
 from pir.executor.compile.cpu.kernels.nests import Epilogue, finish_elements
 from pir.executor.compile.cpu.kernels.scalar import Lanes
@@ -45,7 +54,7 @@ class _Taps(NamedTuple):
 
 
 def _taps(f: Function, window: Window, axis: int, transposed: bool, position: Int, size: Int) -> _Taps:
-    count, stride, step, before = (field[axis] for field in window[:4])
+    count, stride, step, before = window.kernel[axis], window.strides[axis], window.dilations[axis], window.before[axis]
     if transposed:
         last, phase = (position + before) // stride, (position + before) % stride
         return _Taps(
@@ -53,6 +62,18 @@ def _taps(f: Function, window: Window, axis: int, transposed: bool, position: In
         )
     origin = position * stride - before
     return _Taps(f.max(ceil_div(-origin, step), 0), f.min(count, ceil_div(size - origin, step)), 0, 1, origin, step)
+
+
+class _Thin(NamedTuple):
+    image: Stream
+    weights: Stream
+    streams: Sequence[Stream]
+    positions: Sequence[Val]
+    sizes: Sequence[Val]
+
+
+_Totals = Sequence[Sequence[Val]]
+"""For each width of vector, the sum of each channel of the result."""
 
 
 def convolve(
@@ -65,13 +86,14 @@ def convolve(
     weights = Stream(filters.data, dtype, filters.strides).along(order)
     streams = [stream.along((1, 0, *range(2, rank))).general(rank - 1) for stream in epilogue.streams]
     outputs, depth, lanes = shape[1], x.shape[1], widths(x.shape[1], vector_lanes())
+    assert known(outputs)
 
-    def kernel(f: Function, arguments: Any, first: Val, end: Val) -> None:
+    def kernel(f: Function, arguments: _Thin, first: Val, end: Val) -> None:
         image, weights, streams, (*outer, length), sizes = arguments
         sums = Stream(f.alloca(outputs * RUN * dtype.itemsize), dtype, (RUN, 1))
 
-        def dots(here: Stream, there: Stream, totals: Any) -> Any:
-            def term(i: Int, width: int, totals: Any) -> Any:
+        def dots(here: Stream, there: Stream, totals: _Totals) -> _Totals:
+            def term(i: Int, width: int, totals: Sequence[Val]) -> Sequence[Val]:
                 factor = here.load(i, width)
                 factors = (Stream(there.data, dtype, (weights.strides[0], 1)).moved([n]) for n in range(outputs))
                 return [
@@ -79,7 +101,7 @@ def convolve(
                     for w, total in zip(factors, totals, strict=True)
                 ]
 
-            return span(f, 0, depth, lanes, term, totals)
+            return fold_span(f, 0, depth, lanes, term, totals)
 
         def run(index: list[Int], _: Int) -> None:
             batch, *above, block = index
@@ -90,12 +112,12 @@ def convolve(
             def position(at: Int) -> None:
                 taps = [*lead, _taps(f, window, len(lead), transposed, at, sizes[-1])]
 
-                def tap(steps: list[Int], totals: Any) -> Any:
+                def tap(steps: list[Int], totals: _Totals) -> _Totals:
                     here = image.moved([batch, *(t.at + j * t.step for t, j in zip(taps, steps, strict=True))])
                     there = weights.moved([0, *(t.tap + j * t.tap_step for t, j in zip(taps, steps, strict=True))])
                     return dots(here, there, totals)
 
-                zeros = [[f.constant(0, dtype, width)] * outputs for width in lanes]
+                zeros: _Totals = [[f.constant(0, dtype, width)] * outputs for width in lanes]
                 for n, parts in enumerate(zip(*nested(f, [t[:2] for t in taps], tap, zeros), strict=True)):
                     total = functools.reduce(functools.partial(s.op, "add"), [s.across("add", part) for part in parts])
                     sums.moved([n]).store(total, at - start)
@@ -107,7 +129,7 @@ def convolve(
                     start,
                     stop,
                     [vector_lanes(), 1],
-                    lambda i, width, _: finish_elements(epilogue.nest, line, i, totals.load(i - start, width)),
+                    lambda i, width: finish_elements(epilogue.nest, line, i, totals.load(i - start, width)),
                 )
 
             f.loop(start, stop, position)
@@ -116,7 +138,7 @@ def convolve(
         each_index(f, first, end, [*outer, ceil_div(length, RUN)], run)
 
     *outer, length = positions = [e.f.value(size) for size in (shape[0], *shape[2:])]
-    arguments = image, weights, streams, positions, [e.f.value(size) for size in x.shape[2:]]
+    arguments = _Thin(image, weights, streams, positions, [e.f.value(size) for size in x.shape[2:]])
     cycles = e.product(shape) * (math.prod(window.kernel) * depth // vector_lanes() + 16)
     tasks = e.unless_empty(shape, math.prod(outer) * ceil_div(length, RUN))
     e.launch(("thin", window, transposed, outputs, depth, epilogue.nest.signature()), arguments, kernel, tasks, cycles)

@@ -6,17 +6,29 @@ small block that is packed on the way.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from ctypes import Structure, c_int64
+from typing import NamedTuple
 
 import numpy as np
 
 from pir.dialects.types import I32, I64, DType
-from pir.executor.compile.cpu.kernels.loops import ceil_div, span
+from pir.executor.compile.cpu.kernels.loops import ceil_div, fold_span, span
 from pir.executor.compile.cpu.kernels.scalar import Lanes, times_plus
-from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Unit, Val, tree_map
+from pir.executor.compile.cpu.llvm.code import PTR, Fields, Function, Int, Unit, Val
 from pir.executor.compile.cpu.products import gemm
 from pir.executor.compile.cpu.products.byte_dots import Step, Tile, add_dots
-from pir.executor.compile.cpu.products.gemm import BLOCK_DEPTH, FEW_ROWS, TILE_ROWS, Axes, Product, Task, panel_width
+from pir.executor.compile.cpu.products.gemm import (
+    BLOCK_DEPTH,
+    FEW_ROWS,
+    IN_A,
+    IN_B,
+    TILE_ROWS,
+    Task,
+    axis,
+    panel_width,
+    rank,
+)
 
 THIN = 4
 """Up to this many rows or columns, dot products beat packing B."""
@@ -24,6 +36,16 @@ FAR_BYTES, NEAR_ELEMENTS = 1 << 10, 32 << 10
 """A transposed A is copied if its terms are this far apart, unless all of it is no larger than this."""
 AHEAD = 2 << 10
 """With one or two rows, a narrow B is fetched this many bytes before it is read."""
+
+
+class Elements(Structure):
+    """`Product.of_b` for these factors."""
+
+    _fields_ = [("is_packed", c_int64), ("stride", c_int64)]  # from one column to the next, if it is not packed
+
+
+def of_b(product: Fields) -> Fields:
+    return product.of_b.record(Elements)
 
 
 class Storage(NamedTuple):
@@ -50,7 +72,7 @@ class Storage(NamedTuple):
     @property
     def plain(self) -> str:
         """The name of the tiles that read B after it is packed on the way."""
-        return self.name + "_widened" * self.widens
+        return f"{self.name}_widened" if self.widens else self.name
 
     def load(self, pointer: Val, lanes: int = 1) -> Val:
         """Elements of B, as the multiplications take them."""
@@ -65,50 +87,50 @@ class Storage(NamedTuple):
             _define_pack(Function(unit, f"pir_pack_{self.name}", [PTR, PTR, PTR, I64, I64, I64, I64]), self)
             _define_dots(Function(unit, f"pir_dots_{self.name}", [PTR, I64, PTR, PTR, PTR, I64, I64]), self)
 
-    def is_packed(self, product: Val) -> Int:
-        return self.group > 1 or product[Product.PACKED] != 0
+    def is_packed(self, product: Fields) -> Int:
+        return self.group > 1 or of_b(product).is_packed != 0
 
-    def is_thin(self, product: Val) -> Int:
+    def is_thin(self, product: Fields) -> Int:
         """With both operands adjacent along k, the vectors of a thin product lie along k, not n."""
         if self.group > 1:
             return False
-        k = product.at(Product.AXES)
-        adjacent = (k[Axes.RANK] == 1) & (k[Axes.A] == 1) & (k[Axes.B] == 1) & (product[Product.PACKED] == 0)
-        return adjacent & ((product[Product.M] <= THIN) | (product[Product.N] <= THIN))
+        k = product.k_axes
+        adjacent = (rank(k) == 1) & (axis(k).a == 1) & (axis(k).b == 1) & (of_b(product).is_packed == 0)
+        return adjacent & ((product.m <= THIN) | (product.n <= THIN))
 
-    def packs(self, product: Val) -> Int:
-        many = product[Product.M] > FEW_ROWS
-        apart = many | (product[Product.B_STRIDE] != 1) | (product[Product.AXES] != 1)
-        return product.f.select(self.is_packed(product), self.widens and many, apart)
+    def packs(self, product: Fields) -> Int:
+        many = product.m > FEW_ROWS
+        apart = many | (of_b(product).stride != 1) | (rank(product.k_axes) != 1)
+        return many.f.select(self.is_packed(product), self.widens and many, apart)
 
-    def copies_a(self, product: Val) -> Int:
+    def copies_a(self, product: Fields) -> Int:
         """The terms of a transposed A lie a row apart, and so in few sets of the cache and on many pages."""
         if self.group > 1:
             return False
-        m, k = product.pointer(Product.M_AXES), product.at(Product.AXES)
-        transposed = (m[Axes.RANK] == 1) & (m[Axes.A] == 1) & (k[Axes.A] * self.a.itemsize >= FAR_BYTES)
-        return transposed & (product[Product.M] > FEW_ROWS) & (product[Product.K] * k[Axes.A] > NEAR_ELEMENTS)
+        m, k = product.m_axes, product.k_axes
+        transposed = (rank(m) == 1) & (axis(m).a == 1) & (axis(k).a * self.a.itemsize >= FAR_BYTES)
+        return transposed & (product.m > FEW_ROWS) & (product.k * axis(k).a > NEAR_ELEMENTS)
 
-    def copy_pitch(self, product: Val) -> Int:
+    def copy_pitch(self, product: Fields) -> Int:
         """The elements from one term to the next in the copy of A: an odd number of cache lines."""
         line = 64 // self.a.itemsize
-        return (ceil_div(product[Product.ROWS], line) | 1) * line
+        return (ceil_div(product.rows, line) | 1) * line
 
-    def packed_terms(self, f: Function, product: Val) -> Int:
-        of_a = f.select(self.copies_a(product), f.min(product[Product.K], BLOCK_DEPTH) * self.copy_pitch(product), 0)
+    def packed_terms(self, f: Function, product: Fields) -> Int:
+        of_a = f.select(self.copies_a(product), f.min(product.k, BLOCK_DEPTH) * self.copy_pitch(product), 0)
         return self.terms_of_b(f, product) + of_a
 
-    def terms_of_b(self, f: Function, product: Val) -> Int:
+    def terms_of_b(self, f: Function, product: Fields) -> Int:
         width = panel_width(self.sums)
-        last = f.select(self.is_packed(product), 0, f.select(product[Product.N] % width == 0, 0, width))
-        columns = f.select(self.is_thin(product), 0, f.select(self.packs(product), product[Product.COLUMNS], last))
-        return f.min(product[Product.K], BLOCK_DEPTH) * columns
+        last = f.select(self.is_packed(product), 0, f.select(product.n % width == 0, 0, width))
+        columns = f.select(self.is_thin(product), 0, f.select(self.packs(product), product.columns, last))
+        return f.min(product.k, BLOCK_DEPTH) * columns
 
-    def cycles(self, product: Val) -> Int:
-        return product[Product.K] + 16
+    def cycles(self, product: Fields) -> Int:
+        return product.k + 16
 
     def sum_block(self, f: Function, task: Task) -> None:
-        depth = task.product[Product.K]
+        depth = task.product.k
         f.branch(
             self.is_thin(task.product),
             lambda: _by_dots(f, self, task),
@@ -144,9 +166,9 @@ def multiply(f: Function, tiles: str, task: Task, column: Int, depth: Int, strip
 
 def _by_tiles(f: Function, storage: Storage, task: Task, k: Val) -> None:
     product, b, size, width = task.product, task.b, storage.units[1], panel_width(storage.sums)
-    total, k_axes, (table, other) = product[Product.K], product.at(Product.AXES), task.tables
-    depth, panels, stride = f.min(BLOCK_DEPTH, total - k), ceil_div(task.columns, width), product[Product.B_STRIDE]
-    gemm.offsets(f, storage, table, k, depth, k_axes, Axes.A)
+    total, k_axes, (table, other) = product.k, product.k_axes, task.tables
+    depth, panels, stride = f.min(BLOCK_DEPTH, total - k), ceil_div(task.columns, width), of_b(product).stride
+    gemm.offsets(f, storage, table, k, depth, k_axes, IN_A)
     task = task._replace(
         a=f.branch(storage.copies_a(product), lambda: _copy_a(f, storage, task, depth), lambda: task.a)
     )
@@ -158,7 +180,7 @@ def _by_tiles(f: Function, storage: Storage, task: Task, k: Val) -> None:
     def packed() -> None:
         strip = Strip(b.at(task.column * total + k * width, size), panels, width, total * width)
 
-        def widen(panel: Val) -> None:
+        def widen(panel: Int) -> None:
             source = strip.data.at(panel * strip.panel_step, size)
             target = task.packing.at(panel * depth * width, storage.sums.itemsize)
             f.loop(
@@ -180,7 +202,7 @@ def _by_tiles(f: Function, storage: Storage, task: Task, k: Val) -> None:
 
     def in_place() -> Int:
         """With few rows, packing B would cost as much as the product."""
-        step = k_axes[Axes.B]
+        step = axis(k_axes).b
         strip = Strip(b.at(k * step + task.column, size), task.columns // width, step, width)
         multiply(f, storage.name, task, 0, depth, strip, k == 0)
         return strip.panels * width
@@ -188,9 +210,9 @@ def _by_tiles(f: Function, storage: Storage, task: Task, k: Val) -> None:
     def unpacked() -> None:
         done = f.branch(storage.packs(product), lambda: 0, in_place)
         with f.when(done < task.columns):
-            gemm.offsets(f, storage, other, k, depth, k_axes, Axes.B)
+            gemm.offsets(f, storage, other, k, depth, k_axes, IN_B)
             source = b.at((task.column + done) * stride, size)
-            runs = f.select((k_axes[Axes.RANK] == 1) & (k_axes[Axes.B] == 1), depth, 0)
+            runs = f.select((rank(k_axes) == 1) & (axis(k_axes).b == 1), depth, 0)
             sizes = depth, runs, stride, task.columns - done
             f.call(f"pir_pack_{storage.name}", None, task.packing, source, other, *sizes)
             from_packing(done)
@@ -208,14 +230,14 @@ def _copy_a(f: Function, storage: Storage, task: Task, depth: Int) -> Val:
     )
     copy = task.packing.at(storage.terms_of_b(f, task.product), size)
 
-    def term(k: Val) -> None:
+    def term(k: Int) -> None:
         source, target = task.a.at(table[k] + first, size), copy.at(k * pitch, size)
         span(
             f,
             0,
             task.rows,
             [panel_width(storage.a) // 2, 1],
-            lambda i, lanes, _: f.store(target.at(i, size), f.load(source.at(i, size), storage.a, lanes)),
+            lambda i, lanes: f.store(target.at(i, size), f.load(source.at(i, size), storage.a, lanes)),
         )
         table[k] = k * pitch
 
@@ -224,10 +246,10 @@ def _copy_a(f: Function, storage: Storage, task: Task, depth: Int) -> Val:
 
 
 def _by_dots(f: Function, storage: Storage, task: Task) -> None:
-    (a_size, b_size), size, stride = storage.units, storage.sums.itemsize, task.product[Product.B_STRIDE]
+    (a_size, b_size), size, stride = storage.units, storage.sums.itemsize, of_b(task.product).stride
 
     def dots(out: Val, step: Int, x: Val, ys: Val, table: Val, count: Int) -> None:
-        f.call(f"pir_dots_{storage.name}", None, out, step, x, ys, table, count, task.product[Product.K])
+        f.call(f"pir_dots_{storage.name}", None, out, step, x, ys, table, count, task.product.k)
 
     def one_column(n: Val) -> None:
         column = task.b.at((task.column + n) * stride, b_size)
@@ -269,14 +291,16 @@ def _define_tile(f: Function, storage: Storage, rows: int) -> None:
     def tile(panel: Val, count: int) -> None:
         vectors = [(p, half * lanes) for p in range(count) for half in range(2)]
         places = [
-            [sums.at(row * pitch + (panel + p) * width + column, dtype.itemsize) for p, column in vectors]
+            sums.at(row * pitch + (panel + p) * width + column, dtype.itemsize)
             for row in range(rows)
+            for p, column in vectors
         ]
 
-        def term(k: Int, state: Any) -> Any:
+        def term(k: Int, state: tuple[Tile, Val]) -> tuple[Tile, Val]:
             (totals, line), offset = state, k_offsets[k]
-            for p in range(count * (rows <= 2 and storage.a != storage.b)):
-                f.prefetch(line.at(p * panel_step, b_size).at(AHEAD, 1), width * b_size)
+            if rows <= 2 and storage.a != storage.b:
+                for p in range(count):
+                    f.prefetch(line.at(p * panel_step, b_size).at(AHEAD, 1), width * b_size)
             step = Step(
                 lambda: [storage.load(line.at(p * panel_step, b_size).at(at, b_size), lanes) for p, at in vectors],
                 lambda row: f.splat(f.load(starts[row].at(offset, a_size), dtype), lanes),
@@ -286,17 +310,17 @@ def _define_tile(f: Function, storage: Storage, rows: int) -> None:
             )
             return new, line.at(b_step, b_size)
 
-        zeros = [[f.constant(0, dtype, lanes) for _ in row] for row in places]
+        zeros: Tile = [[f.constant(0, dtype, lanes) for _ in vectors] for _ in range(rows)]
         state = f.loop(0, depth - 1, lambda k, s: term(k + 1, term(k, s)), (zeros, b.at(panel * panel_step, b_size)), 2)
         totals = f.branch((depth & 1) != 0, lambda: term(depth - 1, state)[0], lambda: state[0])
         # Each block is summed on its own and then added, which loses less to rounding than one long sum.
-        s = Lanes(f, lanes)
-        totals = f.branch(
-            fresh != 0,
-            lambda: totals,
-            lambda: tree_map(lambda place, total: s.op("add", f.load(place, dtype, lanes), total), places, totals),
-        )
-        tree_map(f.store, places, totals)
+        s, own = Lanes(f, lanes), [total for row in totals for total in row]
+
+        def added() -> list[Val]:
+            return [s.op("add", f.load(place, dtype, lanes), total) for place, total in zip(places, own, strict=True)]
+
+        for place, total in zip(places, f.branch(fresh != 0, lambda: own, added), strict=True):
+            f.store(place, total)
 
     gemm.each_panel_group(f, panels, rows, tile)
 
@@ -316,13 +340,13 @@ def _define_pack(f: Function, storage: Storage) -> None:
         f.loop(0, whole, lambda p: f.store(place(p, k), storage.load(line.at(p * width, size), width)))
 
     def spread(panel: Val) -> None:
-        def square(column: Val, k: Val) -> None:
+        def square(column: Int, k: Int) -> None:
             corner = b.at((panel * width + column) * stride + k_offsets[k], size)
             rows = [storage.load(corner.at(i * stride, size), lanes) for i in range(lanes)]
             for i, row in enumerate(Lanes(f, lanes).transposed(rows)):
                 f.store(place(panel, k + i, column), row)
 
-        def quarter(column: Val) -> None:
+        def quarter(column: Int) -> None:
             lines = [b.at((panel * width + column + i) * stride, size) for i in range(4)]
 
             def gather(k: Val) -> None:
@@ -349,16 +373,16 @@ def _define_dots(f: Function, storage: Storage) -> None:
     out, step, x, ys, offsets, count, depth = f.arguments
     dtype, size, lanes = storage.sums, storage.b.itemsize, panel_width(storage.sums) // 2
 
-    def group(first: Val, many: int) -> None:
+    def group(first: Int, many: int) -> None:
         vectors = [ys.at(offsets[first + i], size) for i in range(many)]
 
-        def term(k: Val, width: int, totals: Any) -> Any:
+        def term(k: Int, width: int, totals: Sequence[Val]) -> Sequence[Val]:
             factor, pairs = f.load(x.at(k, dtype.itemsize), dtype, width), zip(vectors, totals, strict=True)
             return [times_plus(factor, storage.load(y.at(k, size), width), total) for y, total in pairs]
 
-        zeros = [[f.constant(0, dtype, width)] * many for width in (lanes, 1)]
+        zeros: Tile = [[f.constant(0, dtype, width)] * many for width in (lanes, 1)]
         s = Lanes(f)
-        for i, (most, rest) in enumerate(zip(*span(f, 0, depth, [lanes, 1], term, zeros), strict=True)):
+        for i, (most, rest) in enumerate(zip(*fold_span(f, 0, depth, [lanes, 1], term, zeros), strict=True)):
             f.store(out.at((first + i) * step, dtype.itemsize), s.op("add", s.across("add", most), rest))
 
-    span(f, 0, count, [4, 1], lambda first, many, _: group(first, many))
+    span(f, 0, count, [4, 1], group)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal, NamedTuple
 
 from xdsl.ir import SSAValue
 
@@ -22,12 +22,12 @@ from pir.dialects.slicing import SliceOp
 from pir.dialects.types import I64, tensor_type, type_of
 from pir.executor.abi import Descriptor, Header, Outcome
 from pir.executor.compile import arena
+from pir.executor.compile.cpu.emit.emitter import ArenaTakes
 from pir.executor.compile.cpu.emit.shared import Shared
-from pir.executor.compile.cpu.emit.tensor import Operand, Tensor
+from pir.executor.compile.cpu.emit.tensor import Operand, Order, Tensor
 from pir.executor.compile.cpu.kernels import moves
-from pir.executor.compile.cpu.llvm.code import Unit, Val
-from pir.executor.compile.cpu.ops.instructions import OpEmitter
-from pir.executor.compile.cpu.ops.values import in_register, is_array
+from pir.executor.compile.cpu.llvm.code import Int, Unit, Val
+from pir.executor.compile.cpu.ops.values import ValueEmitter, in_register, is_array
 from pir.executor.compile.cpu.support import arrays, pool
 from pir.executor.compile.cpu.table import WITH_SCRATCH, kernel_for
 from pir.executor.compile.instructions import (
@@ -48,6 +48,25 @@ OPTIMISED_LINES = 60_000
 """A function with a loop gets LLVM's full code generator up to this size. Past it, compile time would not be linear."""
 
 
+RegionWriter = Callable[[Shared, str, ArenaTakes, NativeInstruction], "Region"]
+_Layout = Literal["dense", "rows", "strided"]
+"""How a loop carries a tensor. With "rows", only the last stride is known to be 1."""
+
+
+class _Numbers(NamedTuple):
+    """What stands for a tensor where control flow joins. A loop leaves out the sizes and the strides that it knows."""
+
+    data: Val
+    owner: Val
+    sizes: Sequence[Int]
+    strides: Sequence[Int]
+
+
+class _LoopState(NamedTuple):
+    goes_on: Val
+    carried: Sequence[Val | _Numbers]
+
+
 @dataclass
 class NativeCode:
     name: str
@@ -60,7 +79,7 @@ class NativeCode:
     arena_lower_bound: int
 
 
-def native_code(shared: Shared, instruction: NativeInstruction, name: str, write: Callable[..., Region]) -> NativeCode:
+def native_code(shared: Shared, instruction: NativeInstruction, name: str, write: RegionWriter) -> NativeCode:
     """The arena is held from entry to exit. Where that would raise the peak, only small temporaries go into it."""
     escaping = _escaping(instruction)
     sends = len(shared.sends)
@@ -101,8 +120,8 @@ def _has_product(instruction: Instruction) -> bool:
     return any(isinstance(op, WITH_SCRATCH) for op in instruction.op.walk())
 
 
-class Region(OpEmitter):
-    def __init__(self, shared: Shared, name: str, arena_takes: Any, instruction: NativeInstruction) -> None:
+class Region(ValueEmitter):
+    def __init__(self, shared: Shared, name: str, arena_takes: ArenaTakes, instruction: NativeInstruction) -> None:
         super().__init__(shared, name, arena_takes)
         f, self.op = self.f, instruction.op
         self.loop: Op | None = None
@@ -152,6 +171,7 @@ class Region(OpEmitter):
             return descriptor.header
         type_, sizes = tensor_type(value), descriptor.sizes
         shape = self.canonical(value, [sizes[axis] if size is None else size for axis, size in enumerate(type_.shape)])
+        steps: tuple[Int, ...]
         if (order := self.shared.orders.get(value)) is None:
             steps = tuple(sizes[len(shape) + axis] // type_.dtype.itemsize for axis in range(len(shape)))
         else:
@@ -191,7 +211,7 @@ class Region(OpEmitter):
         for value, x in self.values.items():
             if isinstance(x, Tensor) and value not in self.lent:
                 self.drop(x)
-            elif is_array(value) and value not in self.lent:
+            elif isinstance(x, Val) and is_array(value) and value not in self.lent:
                 arrays.release(self.f, self.context, x)
         pool.scratch(self.f, self.context, 0)
         self._release_arena()
@@ -230,36 +250,33 @@ class Region(OpEmitter):
     def _if(self, instruction: IfInstruction) -> list[Operand]:
         condition, values, holders = self.get(instruction.inputs[0]), self.values, self.holders
         yielded: list[list[Operand]] = []
-        orders: list[list[Any]] = []
+        orders: list[list[Order | None]] = []
         needs: list[int] = []
 
-        def branch(region: InstructionList) -> Any:
+        def branch(region: InstructionList) -> Sequence[Val | _Numbers]:
             self.values, self.holders, before = dict(values), holders.copy(), len(self.in_arena)
             yielded.append(results := self.block(region))
-            orders.append([isinstance(x, Tensor) and x.dense_order() for x in results])
+            orders.append([x.dense_order() if isinstance(x, Tensor) else None for x in results])
             needs.append(arena.most_live(list(self.in_arena)[before:]))
-            return [x if isinstance(x, Val) else (x.data, self.owner_of(x), x.shape, x.strides) for x in results]
+            return [
+                x if isinstance(x, Val) else _Numbers(x.data, self.owner_of(x), x.shape, x.strides) for x in results
+            ]
 
+        assert isinstance(condition, Val)
         merged = self.f.branch(
             condition, lambda: branch(instruction.branches[0]), lambda: branch(instruction.branches[1])
         )
         self.lopsided = max(self.lopsided, abs(needs[0] - needs[1]))
         results: list[Operand] = []
         for value, x, a, b, first, second in zip(instruction.outputs, merged, *yielded, *orders, strict=True):
-            if isinstance(a, Tensor) and isinstance(b, Tensor):
-                data, owner, shape, strides = x
-                shape = self.canonical(value, shape)
-                strides = dense_strides(shape, first) if first is not None and first == second else strides
-                x = Tensor(
-                    data,
-                    shape,
-                    strides,
-                    a.dtype,
-                    None if a.owner is b.owner is None else owner,
-                    None,
-                    a.keeps | b.keeps,
-                )
-            results.append(x)
+            if isinstance(x, Val):
+                results.append(x)
+                continue
+            assert isinstance(a, Tensor) and isinstance(b, Tensor)
+            shape = self.canonical(value, x.sizes)
+            strides = dense_strides(shape, first) if first is not None and first == second else tuple(x.strides)
+            owner = None if a.owner is b.owner is None else x.owner
+            results.append(Tensor(x.data, shape, strides, a.dtype, owner, None, a.keeps | b.keeps))
         return results
 
     def _while(self, instruction: WhileInstruction) -> list[Operand]:
@@ -267,13 +284,15 @@ class Region(OpEmitter):
         layouts = [self._layout(value) for value in end.inputs[1:]]
         keeps: list[frozenset[arena.Lifetime]] = []
 
-        def pack(handles: Sequence[Operand]) -> Any:
-            return handles[0], [self._packed(*item) for item in zip(handles[1:], carried, layouts, strict=True)]
+        def pack(handles: Sequence[Operand]) -> _LoopState:
+            goes_on, *rest = handles
+            assert isinstance(goes_on, Val)
+            return _LoopState(goes_on, [self._packed(*item) for item in zip(rest, carried, layouts, strict=True)])
 
-        def unpack(state: Any) -> list[Operand]:
-            return [self._unpacked(*item) for item in zip(state[1], carried, layouts, keeps, strict=True)]
+        def unpack(state: _LoopState) -> list[Operand]:
+            return [self._unpacked(*item) for item in zip(state.carried, carried, layouts, keeps, strict=True)]
 
-        def trip(state: Any) -> Any:
+        def trip(state: _LoopState) -> _LoopState:
             before = self.unmetered
             for value, x in zip(carried, unpack(state), strict=True):
                 self.define(value, x)
@@ -284,10 +303,10 @@ class Region(OpEmitter):
 
         initial = self._yield(instruction.enter)
         keeps += [x.keeps if isinstance(x, Tensor) else frozenset() for x in initial[1:]]
-        return unpack(self.f.repeat(pack(initial), lambda state: state[0], trip))
+        return unpack(self.f.repeat(pack(initial), lambda state: state.goes_on, trip))
 
-    def _layout(self, value: SSAValue, depth: int = 0) -> str:
-        """How to carry what a body yields: "dense", "rows" (only the last stride is 1), or "strided".
+    def _layout(self, value: SSAValue, depth: int = 0) -> _Layout:
+        """How to carry what a body yields.
 
         A wrong guess costs a copy in the run. Most loops carry dense tensors, which have the fastest kernels.
         """
@@ -295,16 +314,14 @@ class Region(OpEmitter):
         if isinstance(op, IfOp | WhileOp) and depth < 8:
             index = op.results.index(value) + isinstance(op, WhileOp)
             inner = {self._layout(terminator(block).operands[index], depth + 1) for block in op.blocks}
-            return next(layout for layout in ("strided", "rows", "dense") if layout in inner)
-        return (
-            "rows"
-            if before_updates(value).owner in self.growing
-            else "strided"
-            if isinstance(op, SliceOp | TransposeOp | BroadcastOp)
-            else "dense"
-        )
+            if "strided" in inner:
+                return "strided"
+            return "rows" if "rows" in inner else "dense"
+        if before_updates(value).owner in self.growing:
+            return "rows"
+        return "strided" if isinstance(op, SliceOp | TransposeOp | BroadcastOp) else "dense"
 
-    def _packed(self, x: Operand, value: SSAValue, layout: str) -> Any:
+    def _packed(self, x: Operand, value: SSAValue, layout: _Layout) -> Val | _Numbers:
         """The numbers that stand for a loop value."""
         if isinstance(x, Val):
             return x
@@ -313,13 +330,16 @@ class Region(OpEmitter):
         elif layout == "rows" and not is_(x.strides[-1], 1):
             x = moves.copy_unless(self, (x.strides[-1] == 1) | (x.shape[-1] <= 1), x, value)
         sizes = [size for size, static in zip(x.shape, tensor_type(value).shape, strict=True) if static is None]
-        return x.data, self.owner_of(x), sizes, {"dense": (), "rows": x.strides[:-1], "strided": x.strides}[layout]
+        strides = {"dense": (), "rows": x.strides[:-1], "strided": x.strides}[layout]
+        return _Numbers(x.data, self.owner_of(x), sizes, strides)
 
-    def _unpacked(self, state: Any, value: SSAValue, layout: str, keeps: frozenset[arena.Lifetime]) -> Operand:
-        if is_array(value) or in_register(value):
+    def _unpacked(
+        self, state: Val | _Numbers, value: SSAValue, layout: _Layout, keeps: frozenset[arena.Lifetime]
+    ) -> Operand:
+        if isinstance(state, Val):
             return state
         data, owner, sizes, strides = state
         dynamic, type_ = iter(sizes), tensor_type(value)
         shape = tuple(next(dynamic) if size is None else size for size in type_.shape)
-        strides = {"dense": dense_strides(shape), "rows": (*strides, 1), "strided": strides}[layout]
+        strides = {"dense": dense_strides(shape), "rows": (*strides, 1), "strided": tuple(strides)}[layout]
         return Tensor(data, shape, strides, type_.dtype, owner, None, keeps)

@@ -7,21 +7,21 @@ less time than a reading does, so they are charged to the loop around them.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
 from ctypes import sizeof
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pir.dialects.base import TensorOp, ViewOp
 from pir.dialects.shape import DimOp
-from pir.dialects.sizes import is_
+from pir.dialects.sizes import Spec, is_
 from pir.dialects.types import I64
 from pir.errors import VerifyError
 from pir.executor.abi import WORD, Context, Timer, Timers
+from pir.executor.compile.cpu.emit.emitter import ArenaTakes
 from pir.executor.compile.cpu.emit.shared import Shared
 from pir.executor.compile.cpu.emit.tensor import Operand
-from pir.executor.compile.cpu.llvm.code import PTR, Function, Unit, Val
+from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Unit, Val
 from pir.executor.compile.cpu.llvm.routine import routine
-from pir.executor.compile.cpu.ops.values import in_register
+from pir.executor.compile.cpu.ops.values import Write, in_register
 from pir.executor.compile.cpu.region.control import Region
 from pir.executor.compile.cpu.support import system
 from pir.executor.compile.instructions import (
@@ -74,7 +74,7 @@ def lap_unit() -> Unit:
 
 class TimedRegion(Region):
     def __init__(
-        self, table: TimerTable, shared: Shared, name: str, arena_takes: Callable[..., bool], whole: NativeInstruction
+        self, table: TimerTable, shared: Shared, name: str, arena_takes: ArenaTakes, whole: NativeInstruction
     ) -> None:
         self.table, self.whole = table, whole
         self.around: WhileInstruction | None = None
@@ -112,11 +112,11 @@ class TimedRegion(Region):
         self.around = outer
         return results
 
-    def emit(self, instruction: OpInstruction, write: Callable[..., Sequence[Operand]]) -> None:
+    def emit(self, instruction: OpInstruction, write: Write) -> None:
         op, lines = instruction.op, self.f.lines
         if isinstance(op, DimOp) or all(map(in_register, (*instruction.inputs, *instruction.outputs))):
             return super().emit(instruction, write)
-        operands: list[Any] = []
+        operands: list[Spec | Int] = []
         if isinstance(op, TensorOp) and is_counted(instruction):
             operands = [
                 *map(self.spec, op.operands[: op.tensor_count]),

@@ -18,6 +18,7 @@ class ArrayWriter:
     def __init__(self, f: Function, context: Val, origin: Int, check: Callable[[Val], None]) -> None:
         self.f, self.context, self.origin, self.check = f, context, origin, check
         self.branch, self.loop, self.repeat, self.min, self.max = f.branch, f.loop, f.repeat, f.min, f.max
+        self.pointer = f.value
 
     def take(self, nbytes: Int) -> Val:
         self.check(header := pool.take(self.f, self.context, nbytes, self.origin))

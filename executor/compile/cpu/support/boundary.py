@@ -50,7 +50,7 @@ def _strides(descriptor: Val, rank: Val) -> Val:
     return descriptor.record(Descriptor).sizes.at(rank)
 
 
-def _each_written(f: Function, context: Val, first: Int, count: Int, action: Callable[[Val, Val], object]) -> None:
+def _each_written(f: Function, context: Val, first: Int, count: Val, action: Callable[[Val, Val], object]) -> None:
     def visit(number: Val) -> None:
         port = port_at(context, number)
         with f.when(port.record(PortRow).place != 0):
@@ -71,7 +71,7 @@ def _is_dense(f: Function, port: Val, descriptor: Val) -> Int:
     row, tensor = port.record(PortRow), descriptor.record(Descriptor)
     rank, strides = row.rank, _strides(descriptor, row.rank)
 
-    def step(index: Val, state: tuple[Val, Val]) -> tuple[Int, Int]:
+    def step(index: Val, state: tuple[Int, Val]) -> tuple[Int, Val]:
         (holds, stride), axis = state, rank - 1 - index
         size = tensor.sizes[axis]
         return holds & ((size == 1) | (strides[axis] == stride)), stride * size
@@ -86,7 +86,7 @@ def _set_dense_strides(f: Function, port: Val, descriptor: Val) -> None:
     row, sizes = port.record(PortRow), descriptor.record(Descriptor).sizes
     rank, strides = row.rank, _strides(descriptor, row.rank)
 
-    def step(index: Val, stride: Val) -> Int:
+    def step(index: Val, stride: Val) -> Val:
         strides[rank - 1 - index] = stride
         return stride * sizes[rank - 1 - index]
 
@@ -174,7 +174,7 @@ def admit(
     with f.when(rank != row.rank, rare=True):
         pool.fail(f, context, Fault.RANK, number, rank)
 
-    def check(axis: Val, nbytes: Val) -> Int:
+    def check(axis: Val, nbytes: Val) -> Val:
         size, wanted = sizes[axis], wanted_sizes[axis]
 
         def named() -> Val:
@@ -219,7 +219,7 @@ def lend(f: Function, context: Val) -> None:
     def lend_one(number: Val, port: Val) -> None:
         tensor, (first, end) = descriptor_of(context, port).record(Descriptor), extent(port)
 
-        def count_overlap(other: Val, count: Val) -> Int:
+        def count_overlap(other: Val, count: Int) -> Int:
             other_first, other_end = extent(port_at(context, other))
             return count + f.select((other != number) & (first < other_end) & (other_first < end), 1, 0)
 

@@ -54,7 +54,7 @@ def fail(f: Function, context: Val, fault: Fault, *details: Int) -> None:
     f.leave(0)
 
 
-def _list_number(f: Function, size: Val) -> Int:
+def _list_number(f: Function, size: Int) -> Int:
     """The size classes in their order: 64 up to 4 KiB, and then 32 to each doubling. Absurd sizes share the last."""
     shift = f.max((size - 1).bit_length() - 6, 6)
     return f.min((shift - 6) * 32 + (size >> shift), FREE_LISTS - 1)
@@ -233,7 +233,7 @@ def evict(f: Function, context: Val, amount: Val) -> None:
     f.leave_if(amount <= 0)
     lists, last = pool.free_lists, pool.last_list
 
-    def free_one(rest: Val, largest: Val) -> tuple[Int, Int]:
+    def free_one(rest: Val, largest: Int) -> tuple[Val, Int]:
         enough = f.min(_list_number(f, size_class(f.min(rest, LARGEST_BLOCK), f.max)), largest)
         number = f.repeat(enough, lambda n: lists[n] == 0, lambda n: n + 1)
         block = lists.pointer(number)

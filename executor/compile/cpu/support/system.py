@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from types import ModuleType
+from typing import Protocol
 
 from pir.dialects.types import I64
 from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Unit, Val
@@ -14,8 +14,26 @@ BELL_BYTES = 192
 """The room for a bell: a semaphore on which one thread sleeps."""
 
 
-def _port() -> ModuleType:
-    return windows if target().system == "windows" else posix
+class Port(Protocol):
+    """What such a file defines. The routines below say what each function does."""
+
+    def clock(self, f: Function) -> Int: ...
+    def entropy(self, f: Function, word: Val) -> Int: ...
+    def start_thread(self, f: Function, handle: Val, function: Val, argument: Val) -> Int: ...
+    def join_thread(self, f: Function, handle: Val) -> None: ...
+    def yield_thread(self, f: Function) -> None: ...
+    def make_bell(self, f: Function, bell: Val, /) -> Int: ...
+    def destroy_bell(self, f: Function, bell: Val, /) -> None: ...
+    def ring(self, f: Function, bell: Val, /) -> None: ...
+    def wait_for(self, f: Function, bell: Val, /) -> None: ...
+    def stack_bounds(self, f: Function, low: Val, high: Val) -> None: ...
+    def expect_much_use(self, f: Function, data: Val, nbytes: Val) -> None: ...
+
+
+def _port() -> Port:
+    if target().system == "windows":
+        return windows
+    return posix
 
 
 def allow_any_frame(f: Function) -> None:

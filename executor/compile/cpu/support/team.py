@@ -114,7 +114,7 @@ def _help(f: Function, seat: Val) -> Int:
     team = _team(f)
     job = team.address_of("job")
 
-    def claim(state: Val, count: Val) -> tuple[Val, Int]:
+    def claim(state: Val, count: Int) -> tuple[Val, Int]:
         wanted = f.select(seat != 0, state - 1, state + (1 << FIELD))
         won = atomics.replace(job, state, wanted)
         with f.when(won):  # the job cannot end before this chunk does, so its fields are safe to read now
@@ -126,7 +126,8 @@ def _help(f: Function, seat: Val) -> Int:
                 atomics.update("add", team.address_of("done"), 1)
         return atomics.read(job), count + f.select(won, 1, 0)
 
-    return f.repeat((atomics.read(job), 0), lambda s: _has_work(s[0], seat), lambda s: claim(*s))[1]
+    first: tuple[Val, Int] = atomics.read(job), 0
+    return f.repeat(first, lambda s: _has_work(s[0], seat), lambda s: claim(*s))[1]
 
 
 def _run_chunk(f: Function, kernel: Val, arguments: Val, tasks: Val, chunks: Val, chunk: Int, seat: Int) -> None:

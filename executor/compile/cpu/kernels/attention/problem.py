@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pir.dialects.types import BOOL, F32, DType
 from pir.executor.abi import Header
@@ -22,6 +22,10 @@ _HEADROOM = 32
 """A weight is first made this many powers of two too large, so that its exponent is a normal one."""
 _POWER_OF_TWO = (1, 0.693146978, 0.240222421, 0.0555073374, 0.00967151264, 0.00132647291)
 """`2 ** r` from -1/2 to 1/2, within 1e-7."""
+
+
+Sums = Sequence[Sequence[Val]]
+"""A tile of vectors that a loop keeps in registers."""
 
 
 class Problem(NamedTuple):
@@ -54,9 +58,11 @@ class Problem(NamedTuple):
 
     def general(self, f: Function) -> Problem:
         """With the counts and the outer strides as arguments, so that one kernel serves many shapes."""
-        changes: dict[str, Any] = {name: x.general(3) for name, x in self._asdict().items() if isinstance(x, Stream)}
-        changes |= {name: f.value(getattr(self, name)) for name in ("batch", "groups", "queries", "keys")}
-        return self._replace(**changes)
+        q, k, v, out, first, end = (x.general(3) for x in (self.q, self.k, self.v, self.out, self.first, self.end))
+        mask = self.mask.general(3) if self.mask else None
+        batch, groups, queries, keys = map(f.value, (self.batch, self.groups, self.queries, self.keys))
+        streams = self._replace(q=q, k=k, v=v, out=out, first=first, end=end, mask=mask)
+        return streams._replace(batch=batch, groups=groups, queries=queries, keys=keys)
 
     def bounds(self, f: Function, index: Sequence[Int]) -> tuple[Int, Int]:
         """The keys that one query sees, as a range within those that there are."""
@@ -92,6 +98,10 @@ class Vectors:
         if x.dtype == BOOL:
             return self(-math.inf).unless(Real(self.s, self.f.splat(x, self.lanes)), 0)
         return Real(self.s, self.f.splat(Lanes(self.f, x.lanes).cast(x, self.dtype), self.lanes))
+
+    def filled(self, number: float, count: int) -> Sequence[Val]:
+        """The first state of a loop."""
+        return [self(number).value] * count
 
     def at(self, pointer: Val, i: Int) -> Val:
         return pointer.at(i, self.dtype.itemsize)

@@ -7,13 +7,22 @@ their number.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pir.dialects.sizes import is_, known
 from pir.executor.compile.cpu.emit.emitter import Emitter
-from pir.executor.compile.cpu.kernels.attention.problem import Problem, Vectors, finite_top, larger, scratch, weight
+from pir.executor.compile.cpu.kernels.attention.problem import (
+    Problem,
+    Sums,
+    Vectors,
+    finite_top,
+    larger,
+    scratch,
+    weight,
+)
 from pir.executor.compile.cpu.kernels.functions import Real
 from pir.executor.compile.cpu.kernels.loops import Stream, ceil_div, each_index, unravel
 from pir.executor.compile.cpu.llvm.code import Function, Int, Val
@@ -62,13 +71,13 @@ def launch(e: Emitter, p: Problem) -> None:
     parts = f.select(p.keys < PART_KEYS // 4, 1, 2 * ceil_div(p.keys, 2 * PART_KEYS))
     rows = p.batch * p.groups * p.share * p.queries
     records = scratch(e, e.product([rows, parts, p.value_size + lanes, p.dtype.itemsize]))
-    adjacent = {name: getattr(p, name)._replace(strides=(*getattr(p, name).strides[:3], 1)) for name in "qkv"}
-    general = p.general(f)._replace(**{name: x.general(3) for name, x in adjacent.items()})
+    q, k, v = (x._replace(strides=(*x.strides[:3], 1)).general(3) for x in (p.q, p.k, p.v))
+    general = p.general(f)._replace(q=q, k=k, v=v)
     # With its stride in the code, a vector of keys needs one register for its addresses and not one for each key.
     general = general._replace(k=general.k._replace(strides=(*general.k.strides[:2], p.k.strides[2], 1)))
     plan = Plan(lanes, heads, f.value(parts), records)
 
-    def take_parts(f: Function, arguments: Any, first: Val, end: Val) -> None:
+    def take_parts(f: Function, arguments: tuple[Problem, Plan], first: Val, end: Val) -> None:
         f.loop(first, end, _Part(f, *arguments).run)
 
     # One thread gets about 8 bytes in a cycle from beyond its own caches, which is where a layer's keys are by now.
@@ -112,7 +121,7 @@ class _Part:
             f.prefetch(line.data.at(later, itemsize).at(i, itemsize))
         return self.x(line.load(i, self.x.lanes))
 
-    def score(self, indices: Sequence[Any], keys: Stream, key: Val, start: Val) -> None:
+    def score(self, indices: Sequence[Sequence[Int]], keys: Stream, key: Int, start: Int) -> None:
         """The scores of one vector of keys, for each head."""
         p, x = self.p, self.x
         queries, keys = [p.q.moved(index) for index in indices], keys._replace(data=keys.moved([key]).data)
@@ -125,7 +134,7 @@ class _Part:
             return [added(a, b, count // 2) for a, b in halves]
 
         def products(first: int, count: int) -> list[list[Real]]:
-            def term(i: Int, totals: Any) -> Any:
+            def term(i: Int, totals: Sums) -> Sums:
                 factors = [x(query.load(i, x.lanes)) for query in queries]
                 moved = keys._replace(data=keys.data.at(i, keys.dtype.itemsize))
                 lines = (self.read(moved.moved([first + j]), 0, AHEAD * keys.strides[0]) for j in range(count))
@@ -134,7 +143,8 @@ class _Part:
                     for line, row in zip(lines, totals, strict=True)
                 ]
 
-            totals = self.f.loop(0, p.size, term, [[x(0).value] * len(queries)] * count, x.lanes)
+            zeros: Sums = [x.filled(0, len(queries))] * count
+            totals = self.f.loop(0, p.size, term, zeros, x.lanes)
             return [[*map(x, terms)] for terms in zip(*totals, strict=True)]
 
         def added(a: Real, b: Real, distance: int) -> Real:
@@ -156,22 +166,21 @@ class _Part:
         for scores in self.scores:
             x.store(scores, count, x(-math.inf))
 
-        def raise_tops(j: Val, tops: Any) -> Any:
+        def raise_tops(j: Int, tops: Sequence[Val]) -> Sequence[Val]:
             return [larger(x(top), x.load(scores, j)).value for top, scores in zip(tops, self.scores, strict=True)]
 
         tops = [
-            x.across("max", x(top))
-            for top in f.loop(0, count, raise_tops, [x(-math.inf).value] * len(records), x.lanes)
+            x.across("max", x(top)) for top in f.loop(0, count, raise_tops, x.filled(-math.inf, len(records)), x.lanes)
         ]
         shifts = [finite_top(x(top)) for top in tops]
 
-        def raise_to_power(j: Val, totals: Any) -> Any:
+        def raise_to_power(j: Int, totals: Sequence[Val]) -> Sequence[Val]:
             powers = [weight(x.load(scores, j) - shift) for scores, shift in zip(self.scores, shifts, strict=True)]
             for scores, power in zip(self.scores, powers, strict=True):
                 x.store(scores, j, power)
             return [(x(total) + power).value for total, power in zip(totals, powers, strict=True)]
 
-        totals = f.loop(0, count, raise_to_power, [x(0).value] * len(records), x.lanes)
+        totals = f.loop(0, count, raise_to_power, x.filled(0, len(records)), x.lanes)
         for record, top, total in zip(records, tops, totals, strict=True):
             f.store(x.at(record, p.value_size), f.pack([top, x.across("add", x(total))]))
 
@@ -181,7 +190,7 @@ class _Part:
         def columns(first: Int, vectors: int) -> None:
             moved = values._replace(data=values.data.at(first, values.dtype.itemsize))
 
-            def term(j: Val, totals: Any) -> Any:
+            def term(j: Int, totals: Sums) -> Sums:
                 weights, line = [x.repeated(scores, j) for scores in self.scores], moved.moved([j])
                 numbers = (self.read(line, i * x.lanes, AHEAD * values.strides[0]) for i in range(vectors))
                 return [
@@ -189,31 +198,33 @@ class _Part:
                     for number, row in zip(numbers, totals, strict=True)
                 ]
 
-            for i, row in enumerate(f.loop(0, count, term, [[x(0).value] * len(records)] * vectors)):
+            zeros: Sums = [x.filled(0, len(records))] * vectors
+            totals = f.loop(0, count, term, zeros)
+            for i, row in enumerate(totals):
                 for record, total in zip(records, row, strict=True):
                     x.store(record, first + i * x.lanes, x(total))
 
         done: Int = 0
         for vectors in (n for n in (8, 4, 2, 1) if n * len(records) <= self.accumulators):
             end = p.value_size - (p.value_size - done) % (vectors * x.lanes)
-            f.loop(done, end, lambda first, n=vectors: columns(first, n), step=vectors * x.lanes)
+            f.loop(done, end, functools.partial(columns, vectors=vectors), step=vectors * x.lanes)
             done = end
 
 
-def _join(f: Function, arguments: Any, first: Val, end: Val) -> None:
+def _join(f: Function, arguments: tuple[Plan, Problem], first: Val, end: Val) -> None:
     plan, p = arguments
     x, one = Vectors(f, p.dtype, plan.lanes), Vectors(f, p.dtype, 1)
 
     def join(index: list[Int], row: Int) -> None:
-        def field(part: Val, number: int) -> Val:
+        def field(part: Int, number: int) -> Val:
             return x.at(plan.record(p, row, part), p.value_size + number)
 
-        def weigh(part: Val, total: Val) -> Val:
+        def weigh(part: Int, total: Val) -> Val:
             one.store(field(part, 0), 0, factor := weight(one.load(field(part, 0)) - shift))
             return one.load(field(part, 1)).times_plus(factor, one(total)).value
 
         def column(i: Int) -> None:
-            def term(part: Val, total: Val) -> Val:
+            def term(part: Int, total: Val) -> Val:
                 return x.load(plan.record(p, row, part), i).times_plus(x.repeated(field(part, 0)), x(total)).value
 
             result = normalised(x(f.loop(0, plan.parts, term, x(0).value)))

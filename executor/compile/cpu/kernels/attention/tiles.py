@@ -12,8 +12,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, TypeVar
 
 from pir.dialects.types import BOOL, I32, I64, DType
 from pir.executor.abi import WORD
@@ -21,6 +21,7 @@ from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.kernels.attention.problem import (
     NEGLIGIBLE,
     Problem,
+    Sums,
     Vectors,
     finite_top,
     larger,
@@ -28,14 +29,16 @@ from pir.executor.compile.cpu.kernels.attention.problem import (
     weight,
 )
 from pir.executor.compile.cpu.kernels.functions import Real
-from pir.executor.compile.cpu.kernels.loops import Stream, ceil_div, span, unravel
+from pir.executor.compile.cpu.kernels.loops import Stream, ceil_div, fold_span, unravel
 from pir.executor.compile.cpu.kernels.scalar import Lanes
 from pir.executor.compile.cpu.kernels.scratch import routine
-from pir.executor.compile.cpu.llvm.code import Function, Int, Val
+from pir.executor.compile.cpu.llvm.code import Function, Int, Tree, Val
 from pir.executor.compile.cpu.support import team
 from pir.executor.compile.cpu.target import target
 
 BLOCK_KEYS = 64
+
+Setting = TypeVar("Setting", bound=Hashable)
 
 
 def _register_tile() -> tuple[int, int]:
@@ -63,14 +66,23 @@ def launch(e: Emitter, p: Problem) -> None:
     seat_bytes = sum(_scratch_lines(p)) * pitch * p.dtype.itemsize
     memory = scratch(e, e.product([seat_bytes, team.threads_for(f, e.context, tasks, cycles)]))
 
-    def kernel(f: Function, arguments: Any, first: Val, end: Val, seat: Val) -> None:
-        p, memory, seat_bytes = arguments
+    def kernel(f: Function, arguments: tuple[Problem, Val, Val], parameters: Sequence[Val]) -> None:
+        (p, memory, seat_bytes), (first, end, seat) = arguments, parameters
         f.loop(first, end, _Tile(e, f, p, memory.at(seat * seat_bytes, 1)).run)
 
     general = p.general(f)._replace(share=f.value(p.share), size=f.value(p.size), value_size=f.value(p.value_size))
     name, block = e.outline("attention in tiles", (general, memory, f.value(seat_bytes)), [I64] * 3, kernel)
     e.shared.parallel = e.is_due = True
     team.share(f, e.context, f.symbol(name), block, tasks, cycles)
+
+
+class _Seen(NamedTuple):
+    """The range of the keys that some row of a tile sees, and that of those which all its rows see."""
+
+    low: Int
+    high: Int
+    last_first: Int
+    first_end: Int
 
 
 class _Tile:
@@ -91,7 +103,7 @@ class _Tile:
         self.rows: Int = 0
         """Rounded up to whole vectors. The lanes that are too many repeat the last row."""
 
-    def each_vector(self, body: Callable[[Val], None]) -> None:
+    def each_vector(self, body: Callable[[Int], None]) -> None:
         self.f.loop(0, self.rows, body, step=self.x.lanes)
 
     def run(self, task: Val) -> None:
@@ -100,14 +112,14 @@ class _Tile:
         low, high, self.last_first, self.first_end = self.locate(batch, group, tile * self.pitch)
         self.turn_in(self.queries, p.q.data, self.q_rows, p.size, p.q)
 
-        def start(row: Val) -> None:
+        def start(row: Int) -> None:
             scale = x(p.scale)
             self.each_line(self.queries, row, p.size, lambda q: q * scale)
             self.each_line(self.sums, row, _scratch_lines(p)[1], lambda _: x(0))
             x.store(self.tops, row, x(-math.inf))
             x.store(self.totals, row, x(0))
 
-        def finish(row: Val) -> None:
+        def finish(row: Int) -> None:
             self.each_line(self.sums, row, p.value_size, p.normaliser(x.load(self.totals, row)))
 
         self.each_vector(start)
@@ -115,24 +127,27 @@ class _Tile:
         f.loop(low, high, lambda key: self.block(keys, values, key, f.min(BLOCK_KEYS, high - key)), step=BLOCK_KEYS)
         self.each_vector(finish)
         arguments = self.sums, p.out.data, self.out_rows, self.rows, p.value_size
-        self.call(_turn_out, [p.out.dtype], *arguments)
+        self.call(_turn_out, p.out.dtype, *arguments)
 
-    def call(self, body: Callable[..., None], settings: list[Any], *arguments: Int) -> None:
-        """As a function of its own, `body` has all the registers to itself."""
-        settings, dtypes = [self.p.dtype, *settings], [self.f.value(x).dtype for x in arguments]
-        routine(self.e, (body, *settings), dtypes, functools.partial(body, *settings))(self.f, *arguments)
+    def call(
+        self, body: Callable[[Function, DType, Setting, Sequence[Val]], None], setting: Setting, *arguments: Int
+    ) -> None:
+        """As a function of its own, `body` has all the registers to itself. It is written once for each `setting`."""
+        dtype, dtypes = self.p.dtype, [self.f.value(x).dtype for x in arguments]
+        call = routine(self.e, (body, dtype, setting), dtypes, lambda f, values: body(f, dtype, setting, values))
+        call(self.f, *arguments)
 
-    def each_line(self, lines: Val, row: Val, count: Int, change: Callable[[Real], Real]) -> None:
+    def each_line(self, lines: Val, row: Int, count: Int, change: Callable[[Real], Real]) -> None:
         x = self.x
         self.f.loop(row, count * self.pitch, lambda i: x.store(lines, i, change(x.load(lines, i))), step=self.pitch)
 
-    def locate(self, batch: Int, group: Int, start: Int) -> Any:
-        """Fills the rows' tables. Gives the range of the keys that some row sees, and of those that all see."""
+    def locate(self, batch: Int, group: Int, start: Int) -> _Seen:
+        """Fills the rows' tables."""
         f, p = self.f, self.p
         count = f.min(self.pitch, p.share * p.queries - start)
         self.rows = (count + self.x.lanes - 1) & -self.x.lanes
 
-        def note(row: Val, state: Any) -> Any:
+        def note(row: Int, state: tuple[Int, Int, _Seen]) -> tuple[Int, Int, _Seen]:
             position, head, (low, high, last_first, first_end) = state
             index = [batch, group * p.share + head, position]
             for table, stream in ((self.q_rows, p.q), (self.out_rows, p.out), (self.mask_rows, p.mask)):
@@ -141,15 +156,15 @@ class _Tile:
             self.firsts[row], self.ends[row] = first, end = p.bounds(f, index)
             head = head + f.select(row + 1 < count, 1, 0)
             low, high = f.select(first < end, f.min(low, first), low), f.select(first < end, f.max(high, end), high)
-            ranges = low, high, f.max(last_first, first), f.min(first_end, end)
+            ranges = _Seen(low, high, f.max(last_first, first), f.min(first_end, end))
             return position + f.select(head == p.share, 1, 0), f.select(head == p.share, 0, head), ranges
 
-        return f.loop(0, self.rows, note, (start // p.share, start % p.share, (p.keys, 0, 0, p.keys)))[2]
+        return f.loop(0, self.rows, note, (start // p.share, start % p.share, _Seen(p.keys, 0, 0, p.keys)))[2]
 
     def turn_in(self, lines: Val, data: Val, table: Val, count: Int, like: Stream) -> None:
-        self.call(_turn_in, [like.dtype], lines, data, table, self.rows, count, like.strides[3])
+        self.call(_turn_in, like.dtype, lines, data, table, self.rows, count, like.strides[3])
 
-    def block(self, keys: Stream, values: Stream, key: Val, count: Int) -> None:
+    def block(self, keys: Stream, values: Stream, key: Int, count: Int) -> None:
         f, p = self.f, self.p
         keys, values = (stream._replace(data=stream.moved([key]).data) for stream in (keys, values))
         matters, has_bias = self.read_mask(keys, values, key, count) if p.mask else (True, False)
@@ -163,16 +178,16 @@ class _Tile:
     def as_floats(self, block: Stream, count: Int, size: Int) -> Stream:
         if block.dtype == self.p.dtype:
             return block
-        self.call(_widen, [block.dtype], self.widened, block.data, *block.strides, count, size)
+        self.call(_widen, block.dtype, self.widened, block.data, *block.strides, count, size)
         return Stream(self.widened, self.p.dtype, (size, 1))
 
     def multiply(self, out: Val, lines: Val, matrix: Stream, count: Int, depth: Int, factors: Val | None) -> None:
         for vectors in range(1, _register_tile()[1] + 1):
             with self.f.when(self.rows == vectors * self.x.lanes):
                 arguments = out, lines, matrix.data, *matrix.strides, count, depth
-                self.call(_multiply, [vectors, factors is not None], *arguments, out if factors is None else factors)
+                self.call(_multiply, (vectors, factors is not None), *arguments, out if factors is None else factors)
 
-    def read_mask(self, keys: Stream, values: Stream, key: Val, count: Int) -> tuple[Int, Int]:
+    def read_mask(self, keys: Stream, values: Stream, key: Int, count: Int) -> tuple[Int, Int]:
         """Whether the block can change any row, and whether its mask does anything, which is then in `bias`."""
         f, p = self.f, self.p
         assert p.mask
@@ -181,7 +196,7 @@ class _Tile:
 
         def extremes(like: Stream, data: Val, table: Val | None, step: Int, lines: Int, length: Int) -> list[Real]:
             found, arguments = f.alloca(2 * WORD), (data, step if table is None else table, like.strides[-1])
-            self.call(_extremes, [like.dtype, table is not None], found, *arguments, lines, length)
+            self.call(_extremes, (like.dtype, table is not None), found, *arguments, lines, length)
             return [one.load(found, i) for i in range(2)]
 
         low, high = extremes(mask, data, self.mask_rows, 0, self.rows, count)
@@ -214,12 +229,12 @@ class _Tile:
             self.turn_in(self.bias, data, self.mask_rows, count, mask)
         return matters, has_bias
 
-    def weigh(self, row: Val, key: Val, count: Int, has_bias: Int) -> None:
+    def weigh(self, row: Int, key: Int, count: Int, has_bias: Int) -> None:
         """Turns the scores of one vector of rows into weights."""
         f, p, x = self.f, self.p, self.x
         scores, pitch = x.at(self.scores, row), self.pitch
 
-        def adjust(change: Callable[[Val, Real], Real]) -> None:
+        def adjust(change: Callable[[Int, Real], Real]) -> None:
             f.loop(0, count, lambda j: x.store(scores, j * pitch, change(j, x.load(scores, j * pitch))))
 
         if p.softcap:
@@ -230,17 +245,18 @@ class _Tile:
         with f.when((key < self.last_first) | (key + count > self.first_end)):
             first, end = (self.within_block(table, row, key) for table in (self.firsts, self.ends))
 
-            def bounded(j: Val, score: Real) -> Real:
+            def bounded(j: Int, score: Real) -> Real:
                 here = f.splat(f.convert("trunc", f.value(j), I32), x.lanes)
                 return score.unless(Real(x.s, (here < first) | (here >= end)), -math.inf)
 
             adjust(bounded)
 
-        def raise_tops(j: Int, many: int, tops: Any) -> Any:
+        def raise_tops(j: Int, many: int, tops: Sequence[Val]) -> Sequence[Val]:
             return [larger(x(top), x.load(scores, (j + i) * pitch)).value for i, top in enumerate(tops)]
 
         before = x.load(self.tops, row)
-        many, last = span(f, 0, count, [4, 1], raise_tops, [[before.value] * 4, [before.value]])
+        tops: Sums = [[before.value] * 4, [before.value]]
+        many, last = fold_span(f, 0, count, [4, 1], raise_tops, tops)
         x.store(self.tops, row, top := functools.reduce(larger, map(x, (*many, *last))))
         top = finite_top(top)
 
@@ -251,28 +267,28 @@ class _Tile:
             return total
 
         x.store(self.factors, row, factor := weight(before - top))
-        most, rest = span(f, 0, count, [2, 1], raise_to_power, [x(0).value] * 2)
+        most, rest = fold_span(f, 0, count, [2, 1], raise_to_power, [x(0).value] * 2)
         x.store(self.totals, row, x.load(self.totals, row).times_plus(factor, x(most) + x(rest)))
 
-    def within_block(self, table: Val, row: Val, key: Val) -> Val:
+    def within_block(self, table: Val, row: Int, key: Int) -> Val:
         f, s = self.f, self.x.s
         bound = f.load(table.at(row), I64, s.lanes) - f.splat(f.value(key), s.lanes)
         return s.cast(s.op("min", s.op("max", bound, s.constant(0, I64)), s.constant(BLOCK_KEYS, I64)), I32)
 
 
-def _multiply(dtype: DType, vectors: int, adds: bool, f: Function, *arguments: Val) -> None:
+def _multiply(f: Function, dtype: DType, setting: tuple[int, bool], arguments: Sequence[Val]) -> None:
     """Line `i` of `out` becomes the sum of `matrix[i, k]` times line `k`, plus what it was times `factors` if it `adds`.
 
     `out` has room for whole register tiles, whose extra lines repeat the last.
     """
-    out, lines, matrix, down, across, count, depth, factors = arguments
+    (vectors, adds), (out, lines, matrix, down, across, count, depth, factors) = setting, arguments
     (x, pitch), height = _vectors(f, dtype), _register_tile()[0]
     columns = [vector * x.lanes for vector in range(vectors)]
 
     def tile(first: Val) -> None:
         starts = [x.at(matrix, f.min(first + i, count - 1) * down) for i in range(height)]
 
-        def term(k: Val, state: Any) -> Any:
+        def term(k: Int, state: tuple[Sums, Int]) -> tuple[Sums, Int]:
             totals, offset = state
             line = [x.load(x.at(lines, k), column) for column in columns]
             numbers = (x.repeated(start, offset) for start in starts)
@@ -281,45 +297,46 @@ def _multiply(dtype: DType, vectors: int, adds: bool, f: Function, *arguments: V
                 for number, row in zip(numbers, totals, strict=True)
             ], offset + across
 
-        totals, _ = f.loop(0, depth * pitch, term, ([[x(0).value] * vectors] * height, 0), pitch)
+        zeros: tuple[Sums, Int] = [[x(0).value] * vectors] * height, 0
+        totals, _ = f.loop(0, depth * pitch, term, zeros, pitch)
         target = x.at(out, first * pitch)
         for vector, column in enumerate(columns):
             factor = x.load(factors, column) if adds else None
             for i, row in enumerate(totals):
                 total, place = x(row[vector]), i * pitch + column
-                x.store(target, place, x.load(target, place).times_plus(factor, total) if adds else total)
+                x.store(target, place, x.load(target, place).times_plus(factor, total) if factor else total)
 
     f.loop(0, count, tile, step=height)
 
 
-def _turn_in(dtype: DType, stored: DType, f: Function, *arguments: Val) -> None:
+def _turn_in(f: Function, dtype: DType, stored: DType, arguments: Sequence[Val]) -> None:
     """Makes `count` lines of the rows that start at the offsets in `table`."""
     lines, data, table, rows, count, stride = arguments
     (x, pitch), one = _vectors(f, dtype), Vectors(f, dtype, 1)
     whole = f.select(stride == 1, count & -x.lanes, 0)
 
-    def square(row: Val, i: Val) -> None:
+    def square(row: Int, i: Int) -> None:
         starts = (data.at(table[row + lane] + i, stored.itemsize) for lane in range(x.lanes))
         for lane, line in enumerate(x.transposed([x(f.load(start, stored, x.lanes)) for start in starts])):
             x.store(x.at(lines, i * pitch + row), lane * pitch, line)
 
-    def element(row: Val, i: Val) -> None:
+    def element(row: Int, i: Int) -> None:
         one.store(lines, i * pitch + row, one(f.load(data.at(table[row] + i * stride, stored.itemsize), stored)))
 
     f.loop(0, rows, lambda row: f.loop(0, whole, lambda i: square(row, i), step=x.lanes), step=x.lanes)
     f.loop(whole, count, lambda i: f.loop(0, rows, lambda row: element(row, i)))
 
 
-def _turn_out(dtype: DType, stored: DType, f: Function, *arguments: Val) -> None:
+def _turn_out(f: Function, dtype: DType, stored: DType, arguments: Sequence[Val]) -> None:
     """The inverse of `_turn_in`, for rows of adjacent elements."""
     lines, data, table, rows, count = arguments
     (x, pitch), one = _vectors(f, dtype), Vectors(f, dtype, 1)
     whole = count & -x.lanes
 
-    def store(row: Int, i: Val, y: Real) -> None:
+    def store(row: Int, i: Int, y: Real) -> None:
         f.store(data.at(table[row] + i, stored.itemsize), y.s.cast(y.value, stored))
 
-    def square(row: Val, i: Val) -> None:
+    def square(row: Int, i: Int) -> None:
         corner = x.at(lines, i * pitch + row)
         for lane, y in enumerate(x.transposed([x.load(corner, lane * pitch) for lane in range(x.lanes)])):
             store(row + lane, i, y)
@@ -328,42 +345,55 @@ def _turn_out(dtype: DType, stored: DType, f: Function, *arguments: Val) -> None
     f.loop(whole, count, lambda i: f.loop(0, rows, lambda row: store(row, i, one.load(lines, i * pitch + row))))
 
 
-def _each_element(f: Function, line: Stream, length: Val, lanes: int, body: Any, states: Any = None) -> Any:
+def _each_element(
+    f: Function,
+    line: Stream,
+    length: Val,
+    lanes: int,
+    body: Callable[[Int, Val, Tree], Tree],
+    states: tuple[Tree, Tree],
+) -> tuple[Tree, Tree]:
     """`span` over a line, with vectors only if its elements are adjacent: `body(i, elements, state)`."""
     whole = f.select(line.strides[0] == 1, length & -lanes, 0)
-    adjacent, (wide, narrow) = line._replace(strides=(1,)), states or [(), ()]
+    adjacent, (wide, narrow) = line._replace(strides=(1,)), states
     wide = f.loop(0, whole, lambda i, state: body(i, adjacent.load(i, lanes), state), wide, lanes)
     return wide, f.loop(whole, length, lambda i, state: body(i, line.load(i), state), narrow)
 
 
-def _widen(dtype: DType, stored: DType, f: Function, *arguments: Val) -> None:
+def _widen(f: Function, dtype: DType, stored: DType, arguments: Sequence[Val]) -> None:
     out, data, down, across, count, size = arguments
 
     def convert(row: Val) -> None:
-        def put(i: Val, elements: Val, state: Any) -> Any:
+        def put(i: Int, elements: Val, state: tuple[()]) -> tuple[()]:
             x = Vectors(f, dtype, elements.lanes)
             x.store(out, row * size + i, x(elements))
             return state
 
-        _each_element(f, Stream(data, stored, (down, across)).moved([row]), size, _vectors(f, dtype)[0].lanes, put)
+        line = Stream(data, stored, (down, across)).moved([row])
+        _each_element(f, line, size, _vectors(f, dtype)[0].lanes, put, ((), ()))
 
     f.loop(0, count, convert)
 
 
-def _extremes(dtype: DType, stored: DType, has_table: bool, f: Function, *arguments: Val) -> None:
+_Range = tuple[Val, Val]
+_Scanned = tuple[Int, tuple[_Range, _Range]]
+"""The offset of the last row, and the extremes so far of the vectors and of the single elements."""
+
+
+def _extremes(f: Function, dtype: DType, setting: tuple[DType, bool], arguments: Sequence[Val]) -> None:
     """Stores the lowest and the highest element of some rows. The highest is NaN if any is.
 
     `where` is a table of the rows' offsets, or their stride. A row that repeats the one before is passed over.
     """
-    found, data, where, across, rows, length = arguments
+    (stored, has_table), (found, data, where, across, rows, length) = setting, arguments
     x, one = _vectors(f, dtype)[0], Vectors(f, dtype, 1)
 
-    def extend(_: Val, elements: Val, state: Any) -> Any:
+    def extend(_: Int, elements: Val, state: _Range) -> _Range:
         y = Vectors(f, dtype, elements.lanes)
         low, number = y(state[0]), y(elements)
         return low.unless(number < low, number).value, y.s.op("max", state[1], number.value)
 
-    def scan(row: Val, state: Any) -> Any:
+    def scan(row: Val, state: _Scanned) -> _Scanned:
         offset, (before, extremes) = where[row] if has_table else where * row, state
         line = Stream(data.at(offset, stored.itemsize), stored, (across,))
         is_new = (row == 0) | (offset != before)
@@ -371,6 +401,8 @@ def _extremes(dtype: DType, stored: DType, has_table: bool, f: Function, *argume
             is_new, lambda: _each_element(f, line, length, x.lanes, extend, extremes), lambda: extremes
         )
 
-    _, (wide, narrow) = f.loop(0, rows, scan, (0, [(y(math.inf).value, y(-math.inf).value) for y in (x, one)]))
+    wide, narrow = ((y(math.inf).value, y(-math.inf).value) for y in (x, one))
+    nothing: _Scanned = 0, (wide, narrow)
+    _, (wide, narrow) = f.loop(0, rows, scan, nothing)
     for i, primitive in enumerate(("min", "max")):
         one.store(found, i, one(one.s.op(primitive, x.s.across(primitive, wide[i]), narrow[i])))

@@ -1,0 +1,91 @@
+"""The ops that start a nest: products and window ops. Each hands its sums to the epilogue, which is the rest of the nest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from xdsl.ir import SSAValue
+
+from pir.dialects.base import Op
+from pir.dialects.conv import ConvFiltersOp, ConvOp, ConvTransposeOp
+from pir.dialects.linalg import MatMulOp
+from pir.dialects.pool import PoolOp
+from pir.dialects.quantised import (
+    BlockMatMulOp,
+    NarrowConvOp,
+    NarrowMatMulOp,
+)
+from pir.dialects.sizes import dense_strides
+from pir.dialects.types import F32, F64
+from pir.executor.compile.cpu.emit.tensor import Tensor
+from pir.executor.compile.cpu.kernels import windows
+from pir.executor.compile.cpu.kernels.nests import Epilogue
+from pir.executor.compile.cpu.llvm.code import Int
+from pir.executor.compile.cpu.ops.values import ValueEmitter
+from pir.executor.compile.cpu.products import blocks, large, small, statements, thin
+
+
+class Anchored(NamedTuple):
+    operands: Sequence[SSAValue]
+    shape: Sequence[Int]
+    """That of the result."""
+    epilogue: Epilogue
+
+
+Anchor = Callable[[ValueEmitter, Op, Anchored], None]
+
+
+def _tensors(e: ValueEmitter, given: Anchored) -> list[Tensor]:
+    return [e.tensor(value, cell) for cell, value in enumerate(given.operands)]
+
+
+def pool(e: ValueEmitter, op: PoolOp, given: Anchored) -> None:
+    windows.pool(e, op, e.tensor(given.operands[0]), given.shape, given.epilogue)
+
+
+def matmul(e: ValueEmitter, op: MatMulOp, given: Anchored) -> None:
+    (a, b), shape, epilogue = _tensors(e, given), given.shape, given.epilogue
+    plain = len(epilogue.nest.ops) == 1 and a.dtype in (F32, F64) and b.literal not in e.shared.packed
+    out = Tensor(epilogue.streams[0].data, tuple(shape), dense_strides(shape), a.dtype)
+
+    def not_small() -> None:
+        done = plain and large.multiplied(e, a, b, out)
+        e.f.branch(done, lambda: None, lambda: statements.matmul(e, a, b, shape, epilogue))
+
+    e.f.branch(small.suits(op, a, shape), lambda: small.matmul(e, a, b, shape, epilogue), not_small)
+
+
+def narrow_matmul(e: ValueEmitter, op: NarrowMatMulOp, given: Anchored) -> None:
+    a, b, *_ = _tensors(e, given)
+    statements.matmul(e, a, b, given.shape, given.epilogue)
+
+
+def block_matmul(e: ValueEmitter, op: BlockMatMulOp, given: Anchored) -> None:
+    blocks.block_matmul(e, op, _tensors(e, given), e.elements(given.operands[-1]), given.shape, given.epilogue)
+
+
+def conv(e: ValueEmitter, op: ConvOp, given: Anchored) -> None:
+    image, filters = _tensors(e, given)
+    if thin.suits(op, image, given.shape):
+        thin.convolve(e, op, image, filters, given.shape, given.epilogue)
+    elif windows.is_depthwise(op):
+        windows.depthwise(e, op, image, filters, given.shape, given.epilogue)
+    else:
+        statements.conv(e, op, image, filters, given.shape, given.epilogue)
+
+
+def narrow_conv(e: ValueEmitter, op: NarrowConvOp, given: Anchored) -> None:
+    image, filters, *_ = _tensors(e, given)
+    statements.conv(e, op, image, filters, given.shape, given.epilogue)
+
+
+def conv_transpose(e: ValueEmitter, op: ConvTransposeOp, given: Anchored) -> None:
+    features, filters = _tensors(e, given)
+    write = thin.convolve if thin.suits(op, features, given.shape) else statements.conv_transpose
+    write(e, op, features, filters, given.shape, given.epilogue)
+
+
+def conv_filters(e: ValueEmitter, op: ConvFiltersOp, given: Anchored) -> None:
+    image, features = _tensors(e, given)
+    statements.conv_filters(e, op, image, features, given.shape, given.epilogue)

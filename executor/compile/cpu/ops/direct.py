@@ -1,0 +1,81 @@
+"""The ops that need no more than memory for their result, and their kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pir.dialects.base import Op
+from pir.dialects.factorisation import CholeskyOp, SolveOp, SolveTriangularOp
+from pir.dialects.fourier import FourierOp
+from pir.dialects.index import NonZeroOp
+from pir.dialects.reduce import ArgExtremeOp, CumSumOp
+from pir.dialects.shape import DimOp, IotaOp
+from pir.dialects.sorting import SortingOp, SuppressOp
+from pir.executor.abi import WORD
+from pir.executor.compile.cpu.emit.tensor import Operand
+from pir.executor.compile.cpu.kernels import fourier, indexing, sorting, systems
+from pir.executor.compile.cpu.ops.values import ValueEmitter
+from pir.executor.compile.cpu.support import system
+from pir.executor.compile.instructions import OpInstruction
+
+
+def dim(e: ValueEmitter, op: DimOp, instruction: OpInstruction) -> Sequence[Operand]:
+    return [e.f.value(e.spec(op.operands[0]).shape[op.axis])]
+
+
+def iota(e: ValueEmitter, op: IotaOp, instruction: OpInstruction) -> Sequence[Operand]:
+    indexing.iota(e, out := e.output(instruction, 0, e.result_spec(op)))
+    return [out]
+
+
+def nonzero(e: ValueEmitter, op: NonZeroOp, instruction: OpInstruction) -> Sequence[Operand]:
+    out = e.output(instruction, 0, e.result_spec(op))
+    indexing.nonzero(e, e.tensor(op.operands[0]), out)
+    return [out]
+
+
+def entropy(e: ValueEmitter, op: Op, instruction: OpInstruction) -> Sequence[Operand]:
+    word = e.cell("entropy", WORD)
+    e.fail_if(system.entropy(e.f, word) == 0, "the system gives no random bytes")
+    return [word[0]]
+
+
+def along_axis(e: ValueEmitter, op: ArgExtremeOp | CumSumOp, instruction: OpInstruction) -> Sequence[Operand]:
+    out = e.output(instruction, 0, e.result_spec(op))
+    indexing.along_axis(e, op, e.tensor(op.operands[0]), out)
+    return [out]
+
+
+def argsort(e: ValueEmitter, op: SortingOp, instruction: OpInstruction) -> Sequence[Operand]:
+    out, start = e.output(instruction, 0, e.result_spec(op)), next(map(e.size, op.operands[1:]), 0)
+    sorting.argsort(e, op, e.tensor(op.x), out, start)
+    return [out]
+
+
+def suppress(e: ValueEmitter, op: SuppressOp, instruction: OpInstruction) -> Sequence[Operand]:
+    out, overlap = e.output(instruction, 0, e.result_spec(op)), e.register(op.overlap)
+    sorting.suppress(e, e.tensor(op.low), e.tensor(op.high), overlap, e.size(op.limit), out)
+    return [out]
+
+
+def dft(e: ValueEmitter, op: FourierOp, instruction: OpInstruction) -> Sequence[Operand]:
+    out = e.output(instruction, 0, e.result_spec(op))
+    fourier.transform(e, op, e.tensor(op.x), out)
+    return [out]
+
+
+def cholesky(e: ValueEmitter, op: CholeskyOp, instruction: OpInstruction) -> Sequence[Operand]:
+    systems.cholesky(e, out := e.output(instruction, 0, e.result_spec(op), fill=e.get(op.a)))
+    return [out]
+
+
+def solve(e: ValueEmitter, op: SolveOp, instruction: OpInstruction) -> Sequence[Operand]:
+    out = e.output(instruction, 0, e.result_spec(op))
+    systems.solve(e, e.tensor(op.a), e.tensor(op.y, cell=1), out)
+    return [out]
+
+
+def solve_triangular(e: ValueEmitter, op: SolveTriangularOp, instruction: OpInstruction) -> Sequence[Operand]:
+    out = e.output(instruction, 0, e.result_spec(op), fill=e.get(op.y))
+    systems.solve_triangular(e, op, e.tensor(op.a), out)
+    return [out]

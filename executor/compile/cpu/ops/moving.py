@@ -1,0 +1,127 @@
+"""The ops that only move elements, or that view them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pir.base.ownership import pins
+from pir.dialects.base import TensorOp, ViewOp
+from pir.dialects.index import GatherOp, ScatterOp
+from pir.dialects.internal import UnpinOp
+from pir.dialects.shape import ReshapeOp
+from pir.dialects.sizes import dense_strides, is_
+from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
+from pir.executor.abi import Header
+from pir.executor.compile.cpu.emit.tensor import Operand, Tensor
+from pir.executor.compile.cpu.kernels import indexing, moves
+from pir.executor.compile.cpu.llvm.code import Val
+from pir.executor.compile.cpu.ops.values import ValueEmitter, in_register
+from pir.executor.compile.cpu.products import panels
+from pir.executor.compile.cpu.support import run
+from pir.executor.compile.instructions import OpInstruction
+from pir.passes.analysis.inplace import before_updates, grows
+
+
+def view(e: ValueEmitter, op: ViewOp, instruction: OpInstruction) -> Sequence[Operand]:
+    spec, source = e.result_spec(op), op.operands[0]
+    sizes = [e.size(value) for value in op.operands[1:]]
+    x = e.reference(source, instruction.releases)
+    if isinstance(x, Val):
+        if in_register(op.result):
+            return [x]
+        x = e.boxed(x, op.result)
+    found = op.restride(e, x.spec, x.strides, spec, *sizes)
+    if found is None and len(x.shape) == spec.rank and any(grows(use.operation) for use in op.result.uses):
+        return [moves.reshaped_if_need_be(e, x, spec.shape, op.result)]
+    if isinstance(op, ReshapeOp) and (found is None or x.is_row_major() is True):
+        if x.is_row_major() is False and x.owner is None:
+            x = moves.copied(e, x, op.result)
+        found, x = (0, dense_strides(spec.shape)), moves.row_major(e, x, op.result)
+    assert found is not None
+    return [x.view(found[0], spec.shape, found[1])]
+
+
+def unpin(e: ValueEmitter, op: UnpinOp, instruction: OpInstruction) -> Sequence[Operand]:
+    x = e.reference(op.operands[0], instruction.releases)
+    if isinstance(x, Val) or x.owner is None:
+        return [x]
+    nbytes, size = e.product([*x.shape, x.dtype.itemsize]), x.owner.record(Header).size
+    return [moves.copy_unless(e, pins(size, nbytes) == 0, x, op.result)]
+
+
+def concat(e: ValueEmitter, op: ConcatOp, instruction: OpInstruction) -> Sequence[Operand]:
+    spec, parts = e.result_spec(op), [e.get(value) for value in op.operands]
+    if instruction.grows:
+        return [moves.grown(e, spec, parts, op.axis, op.result)]
+    order = (
+        parts[0].likely_order()
+        if isinstance(parts[0], Tensor) and not any(is_(n, 1) for n in parts[0].shape[1:])
+        else None
+    )
+    moves.join(e, out := e.output(instruction, 0, spec, order), parts, op.axis)
+    return [out]
+
+
+def pad(e: ValueEmitter, op: PadOp, instruction: OpInstruction) -> Sequence[Operand]:
+    x, fill = e.tensor(op.operands[0]), e.register(op.operands[1])
+    out = e.output(instruction, 0, e.result_spec(op), x.likely_order())
+    moves.padded(e, out, x, fill, [e.size(value) for value in op.operands[2::2]])
+    return [out]
+
+
+def _updated(e: ValueEmitter, op: TensorOp, instruction: OpInstruction) -> Tensor:
+    """The first operand, in memory that may be written."""
+    x, spec = e.get(source := op.operands[0]), e.result_spec(op)
+    if instruction.overwrites:
+        assert isinstance(x, Tensor)
+        return e.retain(x)
+    order = x.dense_order() if isinstance(x, Tensor) else None
+    may_have_grown = isinstance(before_updates(source).owner, ConcatOp) and source in instruction.reuses[0]
+    if may_have_grown and order is None and isinstance(x, Tensor) and x.owner is not None:
+        e.reference(source, instruction.releases)  # it keeps its strides, and so its room to spare
+        return moves.copy_unless(e, x.owner.record(Header).count == 1, x, op.result)
+    return e.output(instruction, 0, spec, order, fill=x)
+
+
+def _journal(e: ValueEmitter, target: Tensor, indices: Sequence[Tensor] = ()) -> None:
+    """Lets the run's journal keep `target[indices]`."""
+    number = e.show([(x, x.dtype, 0) for x in (target, *indices)])
+    e.fail_if(run.overwriting(e.f, e.context, number) == 0)
+
+
+def set_slice(e: ValueEmitter, op: SetSliceOp, instruction: OpInstruction) -> Sequence[Operand]:
+    out, bounds = _updated(e, op, instruction), [e.size(value) for value in op.operands[2:]]
+    offset, strides = op.part_strides(e, out.spec, out.strides, bounds)
+    part = out.view(offset, op.part(e, out.spec, bounds)[1], strides)
+    if instruction.overwrites:
+        _journal(e, part)
+    moves.copy(e, part, e.get(op.operands[1]))
+    return [out]
+
+
+def gather(e: ValueEmitter, op: GatherOp, instruction: OpInstruction) -> Sequence[Operand]:
+    spec, x, indices = e.result_spec(op), e.tensor(op.operands[0]), [*map(e.get, op.operands[1:])]
+    if len(indices) == 1 and len(x.shape) > 2 and not x.literal and op.result not in e.shared.returned:
+        # The result keeps the layout, so resizing a channels-last image moves whole pixels.
+        order, extra = x.likely_order(), spec.rank - len(x.shape)
+        stands_for = {axis: [axis + extra if axis > op.axis else axis] for axis in order}
+        stands_for[op.axis] = [*range(op.axis, op.axis + extra + 1)]
+        kept = tuple(new for axis in order for new in stands_for[axis])
+        x, picked = x.transposed(order), (out := e.output(instruction, 0, spec, kept)).transposed(kept)
+        indexing.gather_or_scatter(e, op, order.index(op.axis), x, picked, indices, picked.shape)
+        return [out]
+    picked = out = e.output(instruction, 0, spec)
+    if layout := e.shared.rows_in_panels.get(x.literal.source) if x.literal else None:
+        x, picked = panels.rows_of(e, x, layout, out)
+    indexing.gather_or_scatter(e, op, op.axis, x, picked, indices, picked.shape, layout)
+    return [out]
+
+
+def scatter(e: ValueEmitter, op: ScatterOp, instruction: OpInstruction) -> Sequence[Operand]:
+    out, (_, updates, *indices) = _updated(e, op, instruction), op.operands
+    shape = op.picked_shape(e, out.spec, [*map(e.spec, indices)])
+    if instruction.overwrites:
+        turned = [(*axes[op.axis :], *axes[: op.axis]) for axes in (out.shape, out.strides)]
+        _journal(e, out.view(0, *turned), [e.tensor(value, cell) for cell, value in enumerate(indices)])
+    indexing.gather_or_scatter(e, op, op.axis, out, e.get(updates), [*map(e.get, indices)], shape)
+    return [out]
