@@ -7,6 +7,7 @@ from pir.executor import targets
 from pir.executor.compile.cpu.hosts import c_errors
 from pir.executor.compile.cpu.hosts.c_records import FeatureRow, Status, described, described_row, found_at
 from pir.executor.compile.cpu.hosts.c_text import say
+from pir.executor.compile.cpu.llvm.machine_code import from_bytes
 from pir.executor.compile.cpu.llvm.code import Fields, Function, Int, Val
 from pir.executor.compile.cpu.llvm.routine import Import, routine
 from pir.executor.compile.cpu.target import target
@@ -14,24 +15,17 @@ from pir.executor.compile.cpu.target import target
 _U32 = DTYPES["ui32"]
 
 
-def _from_bytes(f: Function, name: str, code: bytes) -> Val:
-    """The address of a function that is given as machine code."""
-    body = f'[{len(code)} x i8] c"\\{code.hex(chr(92))}"'
-    f.unit.globals[name] = f"define internal void @{name}() naked prologue {body} {{ unreachable }}"
-    return f.symbol(name)
-
-
 @routine(I64, I64, returns=I64)
 def _cpuid(f: Function, leaf: Val, register: Val) -> Int:
     words = f.alloca(16)
     words[0], words[1] = leaf, 0
-    f.call_address(_from_bytes(f, "pir_c_cpuid", targets.cpuid_code(target().system)), None, words)
+    f.call_address(from_bytes(f, "pir_c_cpuid", targets.cpuid_code(target().system)), None, words)
     return f.coerced(f.load(words.at(register, 4), _U32), I64)
 
 
 def _x86_has(f: Function, row: Fields) -> Int:
     def saved() -> Val:
-        return f.coerced(f.call_address(_from_bytes(f, "pir_c_xgetbv", targets.XGETBV), _U32), I64)
+        return f.coerced(f.call_address(from_bytes(f, "pir_c_xgetbv", targets.XGETBV), _U32), I64)
 
     state = f.branch((_cpuid(f, 1, targets.ECX) >> targets.HAS_XGETBV & 1) != 0, saved, lambda: 0)
     has_leaf = row.leaf <= _cpuid(f, row.leaf & 0x80000000, 0)

@@ -17,9 +17,11 @@ from pir.executor.compile.cpu.hosts import (
     c_tensors,
     c_text,
     c_weights,
+    c_windows,
 )
 from pir.executor.compile.cpu.llvm import objects
 from pir.executor.compile.cpu.llvm.code import PTR, SHARED, Function, Unit, Val
+from pir.executor.compile.cpu.llvm.machine_code import define_as_bytes
 from pir.executor.compile.cpu.llvm.routine import Import, define_all
 from pir.executor.compile.cpu.support import whole
 from pir.executor.compile.cpu.target import compiling_for
@@ -128,6 +130,8 @@ def _host_text(target: CpuTarget) -> str:
         define_all(unit, c_text, c_system, c_errors, c_weights, c_model, c_tensors, c_runner)
         if target.is_x86:
             define_all(unit, c_cpu)
+    if target.system == "windows":
+        define_as_bytes(unit, "___chkstk_ms", c_windows.STACK_PROBE)
     return SHARED + unit.text()
 
 

@@ -17,6 +17,14 @@ _PAGE_READONLY, _FILE_MAP_READ = 2, 4
 _ALL_GROUPS = 0xFFFF
 _REASONS = {2: "No such file or directory", 3: "No such file or directory", 5: "Permission denied"}
 
+STACK_PROBE = bytes.fromhex(
+    "51 50 488d4c2418"  # push rcx; push rax; lea rcx, [the caller's rsp]
+    "483d00100000 7211"  # while rax >= 4096:
+    "4881e900100000 8509 482d00100000 ebe7"  # rcx -= 4096; read [rcx]; rax -= 4096
+    "4829c1 8509 58 59 c3"  # rcx -= rax; read [rcx]; pop rax; pop rcx; ret
+)
+"""`___chkstk_ms`, which touches each page of a large frame. The linker's own would bring 60 KB of other code along."""
+
 
 def this_thread(f: Function) -> Int:
     return Import("GetCurrentThreadId", (), I32)(f)
