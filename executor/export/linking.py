@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import shutil
 import subprocess
 import sys
@@ -22,14 +21,22 @@ _FROM_WINDOWS = ["memcmp", "memcpy", "memmove", "memset", "strcmp", "strlen", *_
 _ADVICE = "pip install 'pir-compiler[link]'"
 
 
+def _has_zig() -> bool:
+    try:
+        import ziglang  # noqa: F401
+    except ImportError:
+        return False
+    return True
+
+
 def linker_for(platform: Platform, path: Path) -> list[str]:
     """The start of its command. A named target prefers zig, whose libraries also run on systems older than this one."""
     target = platform.target
     choices = []
     is_this_system = target.baseline == host().baseline and target.system != "windows" and not platform.glibc
     if is_this_system and (cc := shutil.which("cc")):
-        choices.append([cc, "-static-libgcc"] if target.system == "linux" else [cc])
-    if importlib.util.find_spec("ziglang"):
+        choices.append([cc, "-static-libgcc", "-Wl,-z,noseparate-code"] if target.system == "linux" else [cc])
+    if _has_zig():
         ending = {"linux": f"-gnu.{platform.glibc or OLDEST_GLIBC}", "windows": "-gnu", "macos": ".11.0"}[target.system]
         choices.append([*_ZIG, "cc", "-target", f"{target.machine}-{target.system}{ending}"])
     if not choices:

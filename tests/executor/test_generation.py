@@ -9,6 +9,7 @@ import sys
 
 import numpy as np
 import pytest
+from library_support import needs_cc, output_of
 from memory_support import counting_pool
 from support import ROOT, assert_matches, is_all_native
 
@@ -94,6 +95,17 @@ def test_the_example_prints_onnx_runtimes_tokens_up_to_the_end(generate, folder,
         generate.main()
         assert capsys.readouterr().out == expected and len(expected.split()) > len(PROMPT) + 2
         shutil.copy(folder / "tokenizer.json", tmp_path)
+
+
+@needs_cc
+def test_the_example_in_c_prints_the_same_tokens(folder, tmp_path):
+    *_, end = tokens = greedy(folder, 7)
+    examples = ROOT / "examples" / "library"
+    prompt = output_of(sys.executable, examples / "prepare.py", "w5 w17 w300", folder, cwd=tmp_path).split()
+    flags = ["-std=c99", "-Wall", "-Wextra", "-Werror", "-I.", "-L.", "-lgenerate", "-Wl,-rpath,$ORIGIN"]
+    output_of("cc", examples / "generate.c", *flags, cwd=tmp_path)
+    printed = output_of(tmp_path / "a.out", tmp_path / "vocabulary.bin", 20, 0, *prompt)
+    assert printed == "".join(f"w{i}" for i in tokens[: tokens.index(end)]) + "\n"
 
 
 def test_sampling_gives_what_the_plain_function_gives(generate, folder):

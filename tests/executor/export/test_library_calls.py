@@ -1,6 +1,7 @@
 """A library does what the executable does, and fails in the same words."""
 
 import ctypes
+import os
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from commands import ENDLESS
 from library_support import (
     CANCELLED,
     INPUT,
+    LEAK,
     MEMORY,
     RUN,
     TIMEOUT,
@@ -29,6 +31,8 @@ from support import ROOT, parse
 
 import pir
 from pir.base.dtypes import named
+from pir.executor.compile import lower
+from pir.executor.runtime.cpu.cores import usable_cores
 
 pytestmark = needs_cc
 X = np.random.default_rng(0).normal(size=(300, 128)).astype(np.float32)
@@ -250,6 +254,42 @@ def test_the_limit_names_the_largest_values(tmp_path):
         assert len(c.run(X[:9])) == len(free.run(X)) == 12
         huge = tensor(np.broadcast_to(X[0], (1 << 40, 128)))
         assert "past what the system can give" in failure(free.run, huge)[1]
+
+
+def test_the_leak_check_names_the_value(tmp_path, monkeypatch):
+    class Forgetful(lower.Liveness):
+        def __init__(self, root):
+            super().__init__(root)
+            for op in self.after:
+                if op.name == "pir.reduce_max":
+                    self.after[op] = []
+
+    monkeypatch.setenv("PIR_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(lower, "Liveness", Forgetful)
+    b = pir.Builder()
+    x = b.input("x", "float32", [None, 128])
+    exe, path = made(b.build(np.cumsum(x, axis=0).max(axis=1)), tmp_path, check_leaks=True)
+    with Caller(path, check_leaks=0) as c:
+        assert failure(c.run, X) == (LEAK, python_error(exe.run, {"x": X}))
+
+
+def test_by_default_it_has_a_thread_for_each_core(net):
+    def threads():
+        return len(os.listdir("/proc/self/task"))
+
+    x, cores = np.tile(X, (40, 1)), os.sched_getaffinity(0)
+    before = threads()
+    with Caller(net[1]) as c:
+        c.run(x)
+        assert min(usable_cores(), 8) <= threads() - before + 1 <= usable_cores()
+    try:
+        os.sched_setaffinity(0, [min(cores)])
+        with Caller(net[1]) as c:
+            before = threads()
+            c.run(x)
+            assert threads() <= before
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def test_timeout_and_cancel(tmp_path, stream):

@@ -7,8 +7,8 @@ from pir.executor import targets
 from pir.executor.compile.cpu.hosts import c_errors
 from pir.executor.compile.cpu.hosts.c_records import FeatureRow, Status, described, described_row, found_at
 from pir.executor.compile.cpu.hosts.c_text import say
-from pir.executor.compile.cpu.llvm.machine_code import from_bytes
 from pir.executor.compile.cpu.llvm.code import Fields, Function, Int, Val
+from pir.executor.compile.cpu.llvm.machine_code import from_bytes
 from pir.executor.compile.cpu.llvm.routine import Import, routine
 from pir.executor.compile.cpu.target import target
 
