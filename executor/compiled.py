@@ -123,8 +123,9 @@ class Compiled:
         if self._source.file:
             self._source.file.check()
         with self.runner.journal.lock if self.runner.journal else nullcontext():
-            changing = self._on_device | {name: self._source.weights[name] for name in self.artifact.overwritten}
-            return self._source.with_weights({name: self.device.copy(x, HOST) for name, x in changing.items()})
+            changing = {name: self.device.copy(x, HOST) for name, x in self._on_device.items()}
+            changing |= {name: self._weight(name) for name in self.artifact.overwritten}
+            return self._source.with_weights(changing)
 
     @property
     def weight_table(self) -> WeightTable:
@@ -140,7 +141,7 @@ class Compiled:
     def _weight(self, name: str) -> Array:
         if self.runner.journal and name in self.artifact.overwritten:
             with self.runner.journal.lock:
-                return self._source.weights[name].copy()
+                return self.runner.journal.committed(self._source.weights[name])
         if slots := self._slots.get(name):
             return self.runner.arrays[slots[0]]
         array = self._source.weights[name]

@@ -11,7 +11,7 @@ from pir.base import forks
 
 
 class Journal:
-    """Whoever reads such a weight holds `lock`, and takes a copy. A run commits by emptying `entries`."""
+    """Such a weight is read with `committed`. A run commits by emptying `entries`."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -23,6 +23,15 @@ class Journal:
         sizes = zip(indices, target.shape, strict=False)
         key = tuple(np.clip(index.astype(np.int64), -size, size - 1) for index, size in sizes)
         self.entries.append((target, key, target[key].copy()))
+
+    def committed(self, weight: np.ndarray) -> np.ndarray:
+        """A copy, without the writes of a run that is under way. A signal handler may ask for one in the middle of it."""
+        with self.lock:
+            copy = weight.copy()
+            for target, key, old in reversed(self.entries):
+                if np.may_share_memory(target, weight):
+                    copy.reshape(target.shape)[key] = old
+            return copy
 
     def undo(self) -> None:
         while self.entries:

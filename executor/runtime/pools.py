@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 
@@ -13,11 +14,12 @@ from pir.executor.runtime.pool import Pool
 
 
 class Pools:
-    """Deques and dicts need no lock for a single change, so a fork cannot catch one held."""
+    """Deques and sets need no lock for a single change, so a fork cannot catch one held."""
 
     def __init__(self, make: Callable[[], Pool]) -> None:
         self._make = make
-        self._all: dict[Pool, None] = {}
+        self._all: set[weakref.ref[Pool]] = set()
+        """Weak, so that a pool which Ctrl-C keeps from being put back is freed."""
         self.idle: deque[Pool] = deque()
         self._most_idle = max(4, 2 * usable_cores())
         """A burst of streams or of threads may make any number of pools. Only this many stay."""
@@ -27,13 +29,14 @@ class Pools:
 
     @property
     def all(self) -> list[Pool]:
-        return list(self._all.copy())
+        return [pool for reference in self._all.copy() if (pool := reference()) is not None]
 
     def claim(self) -> Pool:
         try:
             pool = self.idle.pop()
         except IndexError:
-            self._all[pool := self._make()] = None
+            pool = self._make()
+            self._all.add(weakref.ref(pool, self._all.discard))
         pool.context.thread = threading.get_ident()
         return pool
 
@@ -47,7 +50,7 @@ class Pools:
     def drop(self, pool: Pool) -> None:
         """In place of `put_back`: the pool and its memory are not kept."""
         self.last_peak.value = pool.peak
-        self._all.pop(pool, None)
+        self._all.discard(weakref.ref(pool))
         pool.free_idle()
 
     def shrink(self) -> int:
@@ -70,5 +73,5 @@ class Pools:
         """
         for pool in self.all:
             if pool.context.thread not in (0, threading.get_ident()):
-                del self._all[pool]
+                self._all.discard(weakref.ref(pool))
                 pool.abandon()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -73,6 +73,15 @@ class State(Mapping[str, Any]):
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
+        self._running = threading.Lock()
+        """Held during a run. Only code that interrupts that, such as a signal handler, can have `_lock` and find it held."""
+        self._assigned: Collection[str] = ()
+        """The keys that this run assigns."""
+
+    def _refuse_during_a_run(self, keys: Iterable[str]) -> None:
+        for key in keys if self._running.locked() else ():
+            if key in self._assigned:
+                raise RunError(f"the entry {key!r} cannot be assigned here: this interrupts a run that assigns it")
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self._lock:
@@ -111,6 +120,7 @@ class State(Mapping[str, Any]):
         """Replaces several entries: all of them, or none if one does not fit."""
         versions = {key: _Own(self._fitted(key, value)) for key, value in arrays.items()}
         with self._lock:
+            self._refuse_during_a_run(versions)
             self._versions.update(versions)
 
     def _fitted(self, key: str, value: Any) -> np.ndarray:
@@ -156,12 +166,19 @@ def _states_of(ties: Sequence[Tie]) -> list[State]:
     return sorted({tie.state for tie in ties}, key=id)
 
 
-def _locking(states: Sequence[State], action: Callable[[], T]) -> T:
+def _locking(states: Sequence[State], ties: Sequence[Tie], action: Callable[[], T]) -> T:
     """Each lock has a `with` statement of its own, which Ctrl-C cannot leave half done."""
     if not states:
         return action()
-    with states[0]._lock:
-        return _locking(states[1:], action)
+    state = states[0]
+    assigned = [tie.key for tie in ties if tie.assigned and tie.state is state]
+    with state._lock:
+        if state._running.locked():
+            state._refuse_during_a_run(assigned)
+            return _locking(states[1:], ties, action)
+        state._assigned = assigned
+        with state._running:
+            return _locking(states[1:], ties, action)
 
 
 def _prepare(executable: Executable, ties: Sequence[Tie]) -> None:
@@ -181,7 +198,7 @@ def run_tied(executable: Executable, ties: Sequence[Tie], inputs: Mapping[str, A
         _prepare(executable, ties)
         return executable.run(inputs)
 
-    return _locking(_states_of(ties), run)
+    return _locking(_states_of(ties), ties, run)
 
 
 def stream_tied(
@@ -216,7 +233,7 @@ def _watching(
     try:
         while True:
             try:
-                ready = [_locking(states, advance)]
+                ready = [_locking(states, ties, advance)]
             except StopIteration as end:
                 outputs: list[Any] = end.value
                 return outputs

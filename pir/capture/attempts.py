@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -36,7 +37,7 @@ def _unrolling(
         t = Interpreter(b := builder(), unrolled, allowance, changing)
         t.place, b.interpreter = place, t
         try:
-            with tracing(b):
+            with tracing(b, sys._getframe()):
                 result = run(t)
             return len(t.refused), result
         except TooLong as error:

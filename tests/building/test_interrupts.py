@@ -1,6 +1,8 @@
 """State under Ctrl-C at any moment, and under threads that could wait for each other."""
 
+import gc
 import itertools
+import pickle
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -177,3 +179,71 @@ def test_threads_that_wait_for_each_others_streams_do_not_hang():
     with ThreadPoolExecutor(2) as threads:
         results = list(threads.map(work, executables, executables[::-1]))
     assert all(result == 1 or "for ever" in result for result in results) and results != [1, 1]
+
+
+def test_ctrl_c_at_any_point_strands_no_memory():
+    exe = pir.compile(pir.jit(lambda x: np.sort(x).cumsum()[:1]).program(np.ones(1)), threads=1)
+    inputs = {"x": np.ones(LARGE)}
+    for count in itertools.count():
+        exe.run(inputs)
+        if interrupted(lambda: exe.run(inputs), count) is None:
+            break
+    gc.collect()
+    exe.try_shrink_memory()
+    assert count and exe.memory_stats().reserved_bytes == 0
+
+
+def during(action, function_name, handler):
+    """Calls `handler` as a signal would, when the function of that name first returns."""
+    done = []
+
+    def profile(frame, event, _):
+        if event == "return" and frame.f_code.co_qualname == function_name and not done:
+            done.append(handler())
+
+    sys.setprofile(profile)
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return done[0]
+
+
+def test_a_handler_may_not_assign_what_the_run_assigns():
+    state = pir.State({"n": 0, "rate": 1})
+
+    def advance():
+        state["n"] = state["n"] + state["rate"]
+
+    first, second = pir.jit(advance), pir.jit(advance)
+    first(), second()
+    for handler in (second, advance):
+        with pytest.raises(RunError, match="interrupts a run that assigns it"):
+            during(first, "Runner.run", handler)
+        assert state["n"] == 2
+    during(first, "Runner.run", lambda: state.update({"rate": 10}))
+    first()
+    assert state["n"] == 13
+
+
+def test_a_handler_reads_no_half_written_entry():
+    state = pir.State({"cache": np.zeros(LARGE)})
+
+    @pir.jit
+    def write(i):
+        cache = state["cache"].copy()
+        cache[i] += 1
+        state["cache"] = cache
+
+    write(0)
+    (exe,) = write.executables
+    seen = during(lambda: write(1), "Runner.run", lambda: (state["cache"], pickle.loads(pickle.dumps(exe))))
+    assert seen[0][:2].tolist() == seen[1].weights["cache"][:2].tolist() == [1, 0]
+    assert state["cache"][:2].tolist() == [1, 1]
+
+
+def test_a_handler_is_no_part_of_the_tracing_that_it_interrupts():
+    double, x = pir.jit(lambda x: x * 2), np.ones(2)
+    outer = pir.jit(lambda x: x + 1)
+    assert during(lambda: outer(x), "Expressions.on_BinOp", lambda: double(x)).tolist() == [2, 2]
+    assert outer(x).tolist() == [2, 2]
