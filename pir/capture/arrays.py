@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from pir.capture import choices, numbers, sizes
+from pir.capture import choices, numbers, sizes, users
 from pir.capture.flow import Flow
 from pir.capture.forms import cells_in, plain_row
 from pir.capture.objects import (
     Array,
     Cell,
+    Container,
     Dict,
     Either,
     Elements,
@@ -72,7 +73,8 @@ _READ_ONLY = frozenset("broadcast_to broadcast_arrays diagonal diag".split())
 _IMPURE = frozenset(
     "at put putmask place copyto fill_diagonal put_along_axis shares_memory may_share_memory save savez savetxt "
     "savez_compressed load loadtxt genfromtxt fromfile fromregex memmap seterr seterrcall geterr setbufsize "
-    "set_printoptions info show_config show_runtime test".split()
+    "set_printoptions info show_config show_runtime test getbufsize geterrcall get_printoptions array2string "
+    "array_repr array_str".split()
 )
 _JOINS = {np.stack: 0, np.concatenate: 1, np.vstack: 2, np.hstack: 1}
 """The rank from which each joins along an axis that is there."""
@@ -86,8 +88,24 @@ def is_numpys(function: Any) -> bool:
     """Whether `function` is one of NumPy's that compute and do nothing else, or another that has a rule."""
     name = getattr(function, "__name__", "")
     listed = any(vars(home).get(name) is function for home in (np, np.linalg, np.fft))
-    ufunc = isinstance(function, np.ufunc) or isinstance(getattr(function, "__self__", None), np.ufunc)
+    owner = function if isinstance(function, np.ufunc) else getattr(function, "__self__", None)
+    ufunc = isinstance(owner, np.ufunc) and not _calls_python(owner)
     return name not in _IMPURE and (listed or ufunc or rule_for(function) is not None)
+
+
+def _calls_python(ufunc: np.ufunc) -> bool:
+    """Whether np.frompyfunc has made it."""
+    return ufunc.types == [f"{'O' * ufunc.nin}->{'O' * ufunc.nout}"]
+
+
+def _refuse_users_code(name: str, x: Any) -> None:
+    """NumPy may call a class that it is given, and the operators of the objects in an array."""
+    if isinstance(x, np.ndarray) and x.dtype == object:
+        x = [item if isinstance(item, np.ndarray | list | tuple) else type(item) for item in x.flat]
+    if users.is_own_class(x):
+        raise Refusal(f"{name} might run the code of {x.__name__}, which a jit function cannot let it do")
+    for item in x if isinstance(x, tuple | list) else ():
+        _refuse_users_code(name, item)
 
 
 def known(flow: Flow, x: Any) -> Any:
@@ -244,6 +262,7 @@ def _apply(flow: Flow, function: Any, rule: Any, name: str, args: tuple[Any, ...
         plain_args, plain_values = known(flow, operands)
         plain_kwargs = dict(zip(kwargs, plain_values, strict=True))
         if rule is None or sizes.may_compute(flow.allowance, rule, name, plain_args, plain_kwargs):
+            _refuse_users_code(name, (plain_args, plain_values))
             sizes.check_limit_ahead(flow.allowance, function, plain_args, plain_kwargs)
             result = _quietly(function, *plain_args, **plain_kwargs)
             sizes.check_limit(flow.allowance, name, result, (plain_args, plain_values))
@@ -298,7 +317,12 @@ def insist(flow: Flow, x: Any) -> None:
     """Has the run compute `x`, which nothing reads, for the error that this may raise."""
     if isinstance(x, Either):
         x = tuple(option for _, option in x.options)
+    if isinstance(x, Container) and x.unread is not None:
+        return
     content = flow.peek(x) if isinstance(x, Cell) else x.value if isinstance(x, Scalar) else x
+    if isinstance(content, Items):
+        for column in content.columns:
+            flow.require(flow.b.length(column) >= 0, "a count of elements is negative")
     if isinstance(content, dict):
         content = tuple(content.values())
     if isinstance(content, tuple) and not isinstance(x, Stateful):

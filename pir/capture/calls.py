@@ -9,7 +9,7 @@ import math
 import operator
 from collections.abc import Callable, Hashable
 from types import BuiltinMethodType, FunctionType, MethodType
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -18,9 +18,11 @@ from pir.calls.calling import included, own_state
 from pir.capture import arrays, containers, members, numbers, operators, prelude, users
 from pir.capture.flow import Flow
 from pir.capture.frames import Function
+from pir.capture.guards import ABSENT, Read
 from pir.capture.objects import (
     Array,
     Dict,
+    Effect,
     Either,
     Elements,
     Generator,
@@ -164,11 +166,11 @@ def _primitive(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str
     if any(cls.__module__.startswith("torch.nn") for cls in type(function).__mro__):
         raise Refusal(f"pir.jit takes NumPy code, and {name} is a PyTorch module; pir.from_torch imports one")
     if function is print:
-        raise Refusal(
+        raise Effect(
             "print would run while the function is compiled, and not in each call; return what you want to see"
         )
     if "random" in f"{module} {users.module_of(getattr(function, '__self__', None))}":
-        raise Refusal(f"{name} would give the same numbers in every call; draw them with pir.random, or pass them in")
+        raise Effect(f"{name} would give the same numbers in every call; draw them with pir.random, or pass them in")
     if isinstance(function, type) and module not in ("builtins", "itertools"):
         raise Refusal(f"a jit function cannot make a {name}; keep state in tuples, named tuples, lists and dicts")
     raise Refusal(f"a jit function cannot call {name} with these arguments: it may have effects, or need their values")
@@ -274,7 +276,19 @@ def _sorted(t: Tracer, items: Any, /, *, key: Any = None, reverse: Any = False) 
 
 def _isinstance(t: Tracer, x: Any, classes: Any) -> bool:
     members.refuse_overrides(t, classes, ("__instancecheck__", "__subclasscheck__"))
-    return issubclass(_type(t, x), classes)
+    cls = _type(t, x)
+    if any(map(users.is_own_class, (cls, *_classes_in(classes)))):  # bases can be replaced, and subclasses registered
+        return bool(t.outside.exactly(Read.SUBCLASS, cls, classes))
+    return issubclass(cls, classes)
+
+
+def _classes_in(classes: Any) -> list[Any]:
+    parts = classes if isinstance(classes, tuple) else get_args(classes)
+    return [cls for part in parts for cls in _classes_in(part)] if parts else [classes]
+
+
+def _callable(t: Tracer, x: Any) -> bool:
+    return t.outside.member(_type(t, x), "__call__") is not ABSENT
 
 
 def _type(flow: Flow, x: Any) -> type:
@@ -299,7 +313,7 @@ _WALKS: dict[type, Callable[..., Any]] = {
 _BUILTINS: dict[Any, Callable[..., Any]] = {
     abs: lambda flow, x: operators.unary(flow, operator.abs, x),
     bool: lambda flow, x: operators.as_object(operators.truth(flow, x)),
-    callable: lambda flow, x: callable(x) or isinstance(x, Method),
+    callable: _callable,
     float: lambda flow, x: Scalar(flow.value(_scalar(flow, x)).astype(F64), True),
     getattr: _getattr,
     int: lambda flow, x: Scalar(numbers.fitted(flow, flow.value(_scalar(flow, x)), I64), True),

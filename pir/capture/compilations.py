@@ -18,7 +18,7 @@ from pir.base.units import parse_bytes
 from pir.building.builder import Builder
 from pir.building.tracing import builder_of
 from pir.calls.state import Tie, run_tied, stream_tied
-from pir.capture import boundary, guards, quick, results, states
+from pir.capture import boundary, guards, history, quick, results, states
 from pir.capture.allowance import Limits
 from pir.capture.attempts import best_tracing, first_tracing
 from pir.capture.flow import Raised, Unreachable
@@ -72,6 +72,8 @@ class Compilation:
     changing: frozenset[Route]
     held: list[Any]
     """What the key knows by address."""
+    late: frozenset[int]
+    """For a generator: the guards of what it may read after an item."""
 
 
 class _Call(NamedTuple):
@@ -109,10 +111,38 @@ class Compilations:
             return trace(builder, self._function, *args, **kwargs)
         compiled, feed = _serving(candidates, call) or self._compile(call)
         if compiled.yields is not None:
-            return _streamed(compiled, feed, compiled.names[len(call.inputs) :])
+            if inspect.isgeneratorfunction(self._function):
+                return self._started_late(args, kwargs)
+            return self._streamed(compiled, feed, call)
         if (compiled, len(args), tuple(kwargs)) not in self._shortcuts:
             self._add_shortcut(compiled, args, kwargs)
         return results.built(compiled.result, run_tied(compiled.executable, compiled.ties, feed))
+
+    def _started_late(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> abc.Generator[Any, None, Any]:
+        """Python runs none of a generator's code until its first item is asked for."""
+        call = self._outlined(args, kwargs)
+        compiled, feed = _serving(self._by_key.get(call.key, ()), call) or self._compile(call)
+        return (yield from self._streamed(compiled, feed, call))
+
+    def _streamed(self, compiled: Compilation, feed: dict[str, Any], call: _Call) -> abc.Generator[Any, None, Any]:
+        yields, outside = compiled.yields, compiled.names[len(call.inputs) :]
+        assert yields is not None
+        if not compiled.executable.streams:  # no run reaches a yield
+            return results.built(compiled.result, run_tied(compiled.executable, compiled.ties, feed))
+        watches = history.watches(compiled.guards, compiled.late, call.objects)
+        lent = {name for name in outside if isinstance(feed[name], np.ndarray) and not feed[name].flags.writeable}
+        with closing(stream_tied(compiled.executable, compiled.ties, feed, lent)) as items:
+            while True:
+                try:
+                    ready = [next(items)]
+                except StopIteration as end:
+                    return results.built(compiled.result, end.value)
+                if type(ready[0]) is list:
+                    ready = [results.built(yields[ready[0][0]], ready[0][1:])]
+                yield ready.pop()  # no name here keeps the item
+                for watch in watches:
+                    if not watch.holds():
+                        raise watch.error(self._place)
 
     def _add_shortcut(self, compiled: Compilation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         made = None
@@ -177,6 +207,7 @@ class Compilations:
         try:
             result = t.call(t.outside.pinned(self._function), *bound.args, **bound.kwargs)
             if streams := isinstance(result, Generator):
+                t.outside.copies = True
                 result = result.run(lambda item: boundary.send(t, item, pack))
         except Unreachable:
             result = False  # no run gets this far
@@ -188,6 +219,7 @@ class Compilations:
             yields: dict[str, results.Result] = {}
 
             def pack(item: Any) -> Any:
+                t.outside.history.note_yield()
                 values: list[Value] = []
                 kind = boundary.add_outputs(t, item, values)
                 label = next((label for label, other in yields.items() if other == kind), str(len(yields)))
@@ -214,6 +246,7 @@ class Compilations:
                 outside.routes,
                 outside.changing or frozenset(),
                 outside.held,
+                outside.history.late(),
             )
 
         with forks.GATE:
@@ -256,20 +289,3 @@ def _changed(stale: Compilation, call: _Call) -> frozenset[Route]:
 def _verdict(t: Interpreter) -> list[Value]:
     """An output that keeps the function's checks in the program, if it has any."""
     return [] if t.checks.content is True else [t.value(t.checks.content)]
-
-
-def _streamed(compiled: Compilation, feed: dict[str, Any], outside: list[str]) -> abc.Generator[Any, None, Any]:
-    yields = compiled.yields
-    assert yields is not None
-
-    def unpack(item: Any) -> Any:
-        return results.built(yields[item[0]], item[1:]) if type(item) is list else item
-
-    if compiled.executable.streams:
-        lent = {name for name in outside if isinstance(feed[name], np.ndarray) and not feed[name].flags.writeable}
-        with closing(stream_tied(compiled.executable, compiled.ties, feed, lent)) as items:
-            unpacked: Any = map(unpack, items)
-            outputs = yield from unpacked
-    else:  # no run reaches a yield
-        outputs = run_tied(compiled.executable, compiled.ties, feed)
-    return results.built(compiled.result, outputs)

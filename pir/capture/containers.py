@@ -12,8 +12,10 @@ from pir.capture import arrays, forms, states
 from pir.capture.flow import Flow
 from pir.capture.objects import (
     NUMBERS,
+    UNBOUND,
     Array,
     Cell,
+    Container,
     Dict,
     Either,
     Elements,
@@ -76,6 +78,9 @@ def length(flow: Flow, x: Any) -> Any:
 
 def load(flow: Flow, x: Any, key: Any) -> Any:
     """`x[key]`, for a tuple, a list or a dict."""
+    if isinstance(x, Container) and x.unread is not None and type(key) in (int, str):
+        if (item := x.unread.item(key)) is not UNBOUND:
+            return item
     content = flow.read(x) if isinstance(x, Cell) else x
     if isinstance(x, Dict):
         return content[key_of(key)]
@@ -94,6 +99,12 @@ def load(flow: Flow, x: Any, key: Any) -> Any:
     if flow.could_unroll:
         raise Refusal("the position in this sequence must be known before the run")
     return _chosen(flow, at, content, 0, len(content))
+
+
+def has_key(flow: Flow, x: Dict, key: Any) -> bool:
+    if x.unread is not None and type(key) in (int, str):
+        return x.unread.item(key) is not UNBOUND
+    return key_of(key) in flow.read(x)
 
 
 def _position(flow: Flow, at: Any, size: Any) -> Any:

@@ -185,7 +185,7 @@ class Expressions(Tracer):
         if (method := members.special(self, items, "__contains__")) is not None:
             return as_object(operators.truth(self, self.call(method, items, x)))
         if isinstance(items, Dict):
-            return containers.key_of(x) in self.read(items)
+            return containers.has_key(self, items, x)
         if is_plain(x) and is_plain(items):
             members.refuse_overrides(self, (x, items), ["__eq__", "__iter__"])
             return x in items

@@ -30,6 +30,8 @@ class Read(enum.Enum):
     ATTRIBUTE = "getattr(owner, key)"
     OWN = "owner.__dict__[key]"
     MEMBER = "the entry `key` of the first class in owner.__mro__ that has one"
+    SUBCLASS = "issubclass(owner, key)"
+    ITSELF = "owner, of which more is expected than an earlier guard did"
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,9 +122,16 @@ class Guard:
     expected: Expected
 
 
-def digest(x: np.ndarray) -> Hashable:
+def digest(x: Any) -> Hashable:
+    """Of an array, or of what an array of objects holds."""
+    if type(x) in (list, tuple):
+        return type(x), *map(digest, x)
+    if type(x) is dict:
+        return dict, *map(digest, x.items())
+    if not isinstance(x, np.ndarray):
+        return identity(x)
     if x.dtype.hasobject:
-        return x.dtype, x.shape, x.tobytes()
+        return x.dtype, x.shape, digest(x.tolist())
     return x.dtype, x.shape, xxhash.xxh3_128_digest(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data)
 
 
@@ -138,6 +147,10 @@ def fetch(read: Read, owner: Any, key: Any) -> Any:
         return getattr(owner, key)
     if read is Read.MEMBER:
         return member_of(owner, key)
+    if read is Read.SUBCLASS:
+        return issubclass(owner, key)
+    if read is Read.ITSELF:
+        return owner
     if read is Read.OWN:
         return vars(owner).get(key, ABSENT)
     if read is Read.CELL:

@@ -12,7 +12,7 @@ import numpy as np
 from pir.base.dtypes import kind_of
 from pir.building.builder import Builder
 from pir.capture.allowance import Allowance
-from pir.capture.objects import Cell, Items, Lost, Refusal, Scalar, View, class_of, tick
+from pir.capture.objects import Cell, Effect, Items, Lost, Refusal, Scalar, View, class_of, tick
 from pir.dialects.building.graph import INLINE_ELEMENTS
 from pir.dialects.building.value import Value
 from pir.errors import NOWHERE
@@ -60,7 +60,7 @@ class Heap:
         for alias in (cell, *cell.partners):
             if alias.frozen:
                 verb = "writes" if alias is cell else "may write"
-                raise Refusal(f"this {verb} to {alias.frozen}, which a jit function cannot change; {alias.advice}")
+                raise Effect(f"this {verb} to {alias.frozen}, which a jit function cannot change; {alias.advice}")
             self.check_seal(alias)
         for partner in cell.partners:
             reason = f"this may share its memory with the {class_of(cell).__name__} that line {self.place.line} changes"

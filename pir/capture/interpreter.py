@@ -31,6 +31,7 @@ from pir.capture.objects import (
     Cell,
     Consumer,
     Dict,
+    Effect,
     Either,
     Elements,
     Generator,
@@ -222,7 +223,10 @@ class Interpreter(Expressions):
         self._become("continue")
 
     def on_If(self, node: ast.If) -> None:
-        self.branch(self.test(node.test), lambda: self.block(node.body), lambda: self.block(node.orelse))
+        condition = self.test(node.test)
+        if all(isinstance(statement, ast.Pass) for statement in (*node.body, *node.orelse)):
+            arrays.insist(self, condition)
+        self.branch(condition, lambda: self.block(node.body), lambda: self.block(node.orelse))
 
     def on_With(self, node: ast.With) -> None:
         """A program never warns about floats, so an `errstate` that does not raise changes nothing."""
@@ -247,7 +251,7 @@ class Interpreter(Expressions):
 
     def _bind(self, name: str, x: Any) -> None:
         if (variable := self.frame.find(name)) is None:
-            raise Refusal(f"a jit function cannot assign to {name!r}, which is outside it; return the new value")
+            raise Effect(f"a jit function cannot assign to {name!r}, which is outside it; return the new value")
         self.write(variable, x)
 
     def assign(self, target: ast.expr, x: Any) -> None:
@@ -259,7 +263,7 @@ class Interpreter(Expressions):
         elif isinstance(target, ast.Tuple | ast.List):
             self._unpack_into(target.elts, x)
         else:
-            raise Refusal("a jit function cannot assign to an attribute; return the new value")
+            raise Effect("a jit function cannot assign to an attribute; return the new value")
 
     def _unpack_into(self, targets: list[ast.expr], x: Any) -> None:
         star = next((i for i, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
@@ -283,6 +287,8 @@ class Interpreter(Expressions):
             arrays.insist(self, x)
 
     def _is_unread(self, target: ast.expr, statement: ast.stmt) -> bool:
+        if isinstance(target, ast.Starred):
+            return self._is_unread(target.value, statement)
         if isinstance(target, ast.Tuple | ast.List):
             return all(self._is_unread(part, statement) for part in target.elts)
         frame = self.frame
@@ -292,7 +298,9 @@ class Interpreter(Expressions):
 
     def on_AnnAssign(self, node: ast.AnnAssign) -> None:
         if node.value is not None:
-            self.assign(node.target, self.visit(node.value))
+            self.assign(node.target, x := self.visit(node.value))
+            if self._is_unread(node.target, node):
+                arrays.insist(self, x)
 
     def on_AugAssign(self, node: ast.AugAssign) -> None:
         op, target = OPERATORS[type(node.op)], node.target
@@ -349,7 +357,8 @@ class Interpreter(Expressions):
             self.rolled[node], self.could_unroll = trips, True
         try:
             if (first := test()) is not False:
-                self.loop(first, trip)
+                with self.outside.history.repeated():
+                    self.loop(first, trip)
         finally:
             self.could_unroll = outer
 

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from pir.capture import arrays, users
-from pir.capture.guards import ABSENT, member_of
+from pir.capture.guards import ABSENT, digest, member_of
 from pir.capture.objects import (
     PLAIN,
     Cell,
     Dict,
+    Effect,
     List,
     Made,
     Method,
@@ -73,23 +74,43 @@ def _computed(t: Tracer, x: Any, cls: type, name: str) -> Any:
 
 
 def _of_object(t: Tracer, x: Any, name: str) -> Any:
-    """Any other read is made again by each call's guard, so it needs none on the class."""
+    """A read that runs none of the user's code is made again by each call's guard, so it needs none on the class."""
     cls, member = type(x), member_of(type(x), name)
     if users.is_override(member_of(cls, "__getattribute__")):
-        raise Refusal(f"this would call {cls.__name__}.__getattribute__, which a jit function cannot do")
+        return _looked_up(t, x, name, lambda: t.call(special(t, x, "__getattribute__"), x, name))
     own = member_of(x, name) if isinstance(x, type) else _own_attributes(x).get(name, ABSENT)
     if _is_computed(member):
         if not hasattr(type(member), "__set__") and not isinstance(x, type):
             own = t.outside.own(x, name)
-        if hasattr(type(member), "__set__") or own is ABSENT:
+        if type(member) is property:
             return _computed(t, x, cls, name)
+        if hasattr(type(member), "__set__") or own is ABSENT:
+            return _looked_up(t, x, name, lambda: _computed(t, x, cls, name))
     if isinstance(x, type) and users.is_override(member_of(type(own), "__get__")):
-        return _computed(t, None, x, name)
+        return _looked_up(t, x, name, lambda: _computed(t, None, x, name))
     missing = member is ABSENT and own is ABSENT and not isinstance(x, ModuleType)
     if missing and users.is_override(member_of(cls, "__getattr__")):
         t.outside.member(cls, name)
         t.outside.member(x, name) if isinstance(x, type) else t.outside.own(x, name)
-        return t.call(special(t, x, "__getattr__"), x, name)
+        return _looked_up(t, x, name, lambda: t.call(special(t, x, "__getattr__"), x, name))
+    return t.outside.attribute(x, name)
+
+
+def _looked_up(t: Tracer, x: Any, name: str, traced: Callable[[], Any]) -> Any:
+    """By the user's `__getattr__`, `__getattribute__` or `__get__`, as that of a dict whose keys are attributes.
+
+    Where that cannot be traced, and shows no effect, each call's guard runs it. It must then give the same each time.
+    """
+    place = t.place
+    try:
+        return traced()
+    except Effect:
+        raise
+    except Refusal:
+        first, second = getattr(x, name), getattr(x, name)
+        if first is not second and digest(first) != digest(second):
+            raise
+    t.place = place
     return t.outside.attribute(x, name)
 
 

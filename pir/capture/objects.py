@@ -7,11 +7,12 @@ is replaced and never changed, so that a branch can be undone.
 from __future__ import annotations
 
 import enum
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import BuiltinMethodType, GeneratorType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,10 @@ tick = itertools.count().__next__
 
 class Refusal(PirError):
     """Python could do this, but a program cannot."""
+
+
+class Effect(Refusal):
+    """Python would change something here that outlasts the call."""
 
 
 class Weak(Value):
@@ -133,11 +138,37 @@ class View(Array):
         return self.base.root
 
 
-class List(Cell):
+class Unread(NamedTuple):
+    """How to read a list or a dict from outside."""
+
+    whole: Callable[[], Any]
+    item: Callable[[int | str], Any]
+    """Gives UNBOUND for an item that is not there. For a list, only `whole` guards that."""
+
+
+class Container(Cell):
+    """One from outside is read only as far as the function needs it, so that its other items may change freely."""
+
+    unread: Unread | None = None
+
+    @classmethod
+    def from_outside(cls, unread: Unread, what: str) -> Container:
+        container = cls(None, what)
+        container.unread = unread
+        del container.content
+        return container
+
+    @functools.cached_property
+    def content(self) -> Any:  # type: ignore[override]
+        assert self.unread is not None
+        return self.unread.whole()
+
+
+class List(Container):
     """Holds `Elements` while its length is known, and else `Items`."""
 
 
-class Dict(Cell):
+class Dict(Container):
     """Holds a dict."""
 
 
@@ -260,5 +291,5 @@ def class_of(x: Any) -> type:
     """What `type` gives for the object that `x` stands for."""
     if isinstance(x, Scalar | Walk | Generator):
         return x.cls
-    classes = (Array, np.ndarray), (List, list), (Stateful, State), (Dict, dict)
+    classes = (Array, np.ndarray), (List, list), (Stateful, State), (Dict, dict), (Partial, functools.partial)
     return next((cls for ours, cls in classes if isinstance(x, ours)), type(x))

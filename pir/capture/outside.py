@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Hashable, Iterable
+from functools import partial
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any, NamedTuple, cast
 
@@ -13,9 +14,11 @@ from pir.calls.state import State
 from pir.capture import boundary, guards, states, users, windows
 from pir.capture.flow import Flow
 from pir.capture.guards import ABSENT, Found, Guard, Read, Same
+from pir.capture.history import History
 from pir.capture.leaves import dtype_of, fits_64_bits, is_array, is_scalar
 from pir.capture.objects import (
     NUMBERS,
+    UNBOUND,
     Array,
     Dict,
     Elements,
@@ -23,6 +26,7 @@ from pir.capture.objects import (
     Refusal,
     Scalar,
     Stateful,
+    Unread,
     identity,
     is_plain,
     is_tuple,
@@ -58,6 +62,13 @@ class _Met(NamedTuple):
     """How later guards name it: a `Found`, or the object itself."""
 
 
+class _Reading(NamedTuple):
+    owner: Any
+    """Kept so that its address stays its own."""
+    taken: Any
+    guards: range = range(0)
+
+
 class Outside:
     """An array is an input. A number is a constant until it has changed once, and so is an array's shape.
 
@@ -74,8 +85,11 @@ class Outside:
         self.held: list[Any] = []
         """The arguments that are known by address, which the compilation must keep alive."""
         self.states: list[Stateful] = []
+        self.history = History()
+        self.copies = False
+        """Whether a run copies the arrays that can be written, as that of a generator does."""
         self._met: dict[int, _Met] = {}
-        self._reads: dict[Hashable, tuple[Any, Any]] = {}
+        self._reads: dict[Hashable, _Reading] = {}
         self._objects = 0
 
     # Reading
@@ -119,8 +133,8 @@ class Outside:
         if (mark := (Same, read, id(owner), key)) not in self._reads:
             x = guards.fetch(read, owner, key)
             self._note(self._source(read, owner, key, key), Same(x))
-            self._reads[mark] = owner, x
-        return self._reads[mark][1]
+            self._reads[mark] = _Reading(owner, x)
+        return self._reads[mark].taken
 
     def member(self, cls: type, name: str) -> Any:
         """What `cls` or its bases have under `name`, or ABSENT."""
@@ -184,9 +198,17 @@ class Outside:
                 x = guards.fetch(read, owner, key)
             except (AttributeError, ValueError) as error:
                 raise Refusal(f"{name!r} cannot be read: {error}") from None
-            what = f"{name!r}, from outside the function"
-            self._reads[mark] = owner, self._take(x, what, self._source(read, owner, key, name))
-        return self._reads[mark][1]
+            self._remember(mark, owner, x, f"{name!r}, from outside the function", self._source(read, owner, key, name))
+        return self._recalled(mark)
+
+    def _remember(self, mark: Hashable, owner: Any, x: Any, what: str, source: _Source | None) -> None:
+        first = len(self.guards)
+        taken = self._take(x, what, source)
+        self._reads[mark] = _Reading(owner, taken, range(first, len(self.guards)))
+
+    def _recalled(self, mark: Hashable) -> Any:
+        self.history.note_read(self._reads[mark].guards)
+        return self._reads[mark].taken
 
     def _take(self, x: Any, what: str, source: _Source | None) -> Any:
         """What stands for `x`, which `source` gives."""
@@ -201,11 +223,10 @@ class Outside:
         taken: Any
         if is_array(x):
             taken, found = self._array(x, what, source)
-        elif type(x) is list:
-            found = self._note(source, guards.Length(list, len(x)))
-            taken = List(Elements(self._items(x, what, source, found)), what)
-        elif type(x) is dict:
-            taken, found = self._dict(x, what, source)
+        elif type(x) is list or type(x) is dict:
+            found = self._note(source, guards.Instance(type(x)))
+            unread = Unread(partial(self._whole, x, what, source, found), partial(self._item, x, what, source, found))
+            taken = (List if type(x) is list else Dict).from_outside(unread, what)
         elif users.is_known_by_parts(x):
             taken, found = x, self._note(source, guards.Instance(type(x)))
         elif isinstance(x, State):
@@ -242,6 +263,8 @@ class Outside:
 
     def _array_input(self, x: Any, dtype: np.dtype[Any], source: _Source) -> tuple[Value, Found | None]:
         window = windows.window_of(x) if self.flow.allowance.limits.on_host and not source.changing else None
+        if window is not None and self.copies and x.flags.writeable:
+            window = None  # all that it is a part of would be copied
         if window is not None and (cut := windows.cut_of(window)) is not None:
             found = self._note(source, guards.WindowInput(window, len(self.names)))
             memory = self._input(source.name, dtype, [window.total])
@@ -251,22 +274,33 @@ class Outside:
         found = self._note(source, guards.ArrayInput(dtype, shape, len(self.names)))
         return self._input(source.name, dtype, shape), found
 
-    def _items(self, x: Any, what: str, source: _Source | None, found: Found | None) -> list[Any]:
-        items = []
-        for i, item in enumerate(x):
-            below = source and self._below(found, Read.ITEM, i, f"{source.name}.{i}", source.changing, label=None)
-            items.append(self._take(item, what, below))
-        return items
+    # Containers
 
-    def _dict(self, x: dict[Any, Any], what: str, source: _Source | None) -> tuple[Dict, Found | None]:
+    def _place_of(self, x: Any, key: Any, source: _Source | None, found: Found | None) -> _Source | None:
+        label = key if type(x) is dict else None
+        return source and self._below(found, Read.ITEM, key, f"{source.name}.{key}", source.changing, label)
+
+    def _items(self, x: Any, what: str, source: _Source | None, found: Found | None) -> list[Any]:
+        return [self._take(item, what, self._place_of(x, i, source, found)) for i, item in enumerate(x)]
+
+    def _item(self, x: Any, what: str, source: _Source | None, found: Found | None, key: Any) -> Any:
+        if type(x) is list and not (type(key) is int and -len(x) <= key < len(x)):
+            return UNBOUND
+        if (mark := (Unread, id(x), key)) not in self._reads:
+            self._remember(mark, x, guards.fetch(Read.ITEM, x, key), what, self._place_of(x, key, source, found))
+        return UNBOUND if (taken := self._recalled(mark)) is ABSENT else taken
+
+    def _whole(self, x: Any, what: str, source: _Source | None, found: Found | None) -> Elements | dict[Any, Any]:
+        itself = source and source._replace(read=Read.ITSELF, owner=found, key=None)
+        if type(x) is list:
+            self._note(itself, guards.Length(list, len(x)))
+            return Elements(self._item(x, what, source, found, i) for i in range(len(x)))
         if not is_plain(keys := tuple(x)):
             raise Refusal(f"{what}, has keys that are not numbers, strings or tuples")
-        found, entries = self._note(source, guards.Keys(keys, identity(keys))), {}
-        for key, item in x.items():
+        self._note(itself, guards.Keys(keys, identity(keys)))
+        for key in keys:
             self.check_class(key)
-            below = source and self._below(found, Read.ITEM, key, f"{source.name}.{key}", source.changing)
-            entries[key] = self._take(item, what, below)
-        return Dict(entries, what), found
+        return {key: self._item(x, what, source, found, key) for key in keys}
 
 
 _HEAP_TYPE = 1 << 9

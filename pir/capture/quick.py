@@ -99,6 +99,8 @@ class _Spelling:
         c, owner, key = self.checks, self._named(guard.owner), guard.key
         if guard.read is Read.GIVEN:
             return self._objects[key]
+        if guard.read is Read.ITSELF:
+            return c.get(Get.ITSELF, owner)
         if guard.read is Read.ATTRIBUTE:
             return c.attribute(owner, key)
         if guard.read is Read.OWN:
@@ -107,7 +109,10 @@ class _Spelling:
             cell = c.get(Get.ITEM, c.attribute(owner, "__closure__"), key)
             return c.attribute(cell, "cell_contents")
         if guard.read is Read.ITEM and (type(owner) is dict or type(owner) is Found):
-            return c.get(Get.IN_DICT if type(owner) is dict else Get.ITEM, owner, key)
+            in_dict = type(owner) is dict or (
+                type(guard.expected) is guards.Same and guard.expected.item is guards.ABSENT
+            )
+            return c.get(Get.IN_DICT if in_dict else Get.ITEM, owner, key)
         return c.get(Get.CALL, owner, lambda owner: guards.fetch(guard.read, owner, key))
 
     def guard(self, guard: Guard) -> None:

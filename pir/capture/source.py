@@ -7,6 +7,7 @@ import ast
 import copy
 import dis
 import inspect
+import itertools
 import linecache
 import sys
 import warnings
@@ -23,6 +24,7 @@ _IDLE = ("NOP", "PUSH_NULL", "EXTENDED_ARG", "NOT_TAKEN")
 _SYNONYMS = {"LOAD_METHOD": "LOAD_ATTR"}
 """Python spells a call of `np.sum` in two ways, by whether the text around the function imports `np`."""
 _KINDS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR
+_NAME_FIELDS: dict[type, str] = {ast.Attribute: "attr", ast.Name: "id", ast.arg: "arg"}
 _MAGICS = ("run_cell_magic", "run_line_magic")
 
 
@@ -42,7 +44,7 @@ def _definition(code: CodeType, file: str, pytest_config: Any) -> tuple[Definiti
     wanted, has_text = _outline(code), False
     for lines in _texts(code, file):
         has_text = has_text or bool(lines)
-        for node in _candidates(lines, code):
+        for node in (_mangled(candidate, code.co_qualname) for candidate in _candidates(lines, code)):
             twin = _compiled(node, code, lines, pytest_config)
             if twin is not None and _outline(twin) == wanted:
                 return node, lines
@@ -50,10 +52,7 @@ def _definition(code: CodeType, file: str, pytest_config: Any) -> tuple[Definiti
         raise Refusal(
             f"pir.jit needs the source of {code.co_name}, and {file} has none; define it in a file or a notebook"
         )
-    raise Refusal(
-        f"the source of {code.co_name} in {file} is not what Python compiled; has the file changed since, "
-        "or does it use a class's __private name?"
-    )
+    raise Refusal(f"the source of {code.co_name} in {file} is not what Python compiled; has the file changed since?")
 
 
 def _texts(code: CodeType, file: str) -> Iterator[list[str]]:
@@ -108,6 +107,20 @@ def _candidates(lines: list[str], code: CodeType) -> list[Definition]:
 
 
 _parsed = lru_cache(4)(ast.parse)
+
+
+def _mangled(node: Definition, qualified_name: str) -> Definition:
+    """Inside a class `Layer`, Python reads `__w` as `_Layer__w`."""
+    scopes = qualified_name.split(".")
+    classes = [name for name, inner in itertools.pairwise(scopes) if inner != "<locals>" and name.isidentifier()]
+    if not classes or not (owner := classes[-1].lstrip("_")):
+        return node
+    node = copy.deepcopy(node)
+    for part in ast.walk(node):
+        field = _NAME_FIELDS.get(type(part))
+        if field and (name := getattr(part, field)).startswith("__") and not name.endswith("__"):
+            setattr(part, field, f"_{owner}{name}")
+    return node
 
 
 def _is_rewritten(code: CodeType) -> bool:

@@ -34,6 +34,10 @@ def _in_library(x: Any) -> bool:
     return module_of(x).partition(".")[0] in _LIBRARIES
 
 
+def is_own_class(x: Any) -> bool:
+    return isinstance(x, type) and not _in_library(x)
+
+
 def is_prelude(function: FunctionType) -> bool:
     return function.__globals__ is vars(prelude)
 

@@ -21,13 +21,19 @@ class Window(NamedTuple):
     total: int
 
 
-def _whole(x: np.ndarray) -> Any:
-    return x if x.flags.f_contiguous else x.base
+def _whole(x: np.ndarray) -> np.ndarray | None:
+    """The nearest array without gaps that `x` is a view of. NumPy's stride tricks put an object of their own in between."""
+    whole: Any = x
+    while whole is not None and not (isinstance(whole, np.ndarray) and whole.flags.forc):
+        whole = getattr(whole, "base", None)
+    return whole
 
 
 def memory_of(x: np.ndarray) -> np.ndarray:
     """What an array that has a window is a part of, as a vector."""
     memory = np.asarray(_whole(x)).ravel("K")
+    if memory.dtype != x.dtype:
+        memory = memory.view(np.uint8)[: memory.nbytes - memory.nbytes % x.itemsize].view(x.dtype)
     if not x.flags.writeable:
         memory.flags.writeable = False
     return memory
@@ -35,16 +41,16 @@ def memory_of(x: np.ndarray) -> np.ndarray:
 
 def window_of(x: Any) -> Window | None:
     """That of an array which is not row-major."""
-    if type(x) not in ARRAYS or x.flags.c_contiguous or not x.flags.aligned:
+    if type(x) not in ARRAYS or x.flags.c_contiguous or not x.flags.aligned or not x.dtype.isnative:
         return None
     whole = _whole(x)
-    if not isinstance(whole, np.ndarray) or whole.dtype != x.dtype or not whole.flags.forc:
+    if whole is None or whole.dtype.hasobject:
         return None
     distances = x.ctypes.data - whole.ctypes.data, *x.strides
     if any(distance % x.itemsize for distance in distances):
         return None
     offset, *strides = (distance // x.itemsize for distance in distances)
-    return Window(x.dtype, x.shape, tuple(strides), offset, whole.size)
+    return Window(x.dtype, x.shape, tuple(strides), offset, whole.nbytes // x.itemsize)
 
 
 class Cut(NamedTuple):
@@ -59,8 +65,9 @@ def cut_of(window: Window) -> Cut | None:
     """None if no slice gives the window, as when its rows overlap."""
     shape, strides = window.shape, window.strides
     order = sorted((i for i in range(len(shape)) if shape[i] > 1 and strides[i]), key=lambda i: -abs(strides[i]))
-    if not order:
-        return None
+    if not order:  # one element, broadcast
+        is_inside = 0 <= window.offset < window.total
+        return Cut([window.total], [slice(window.offset, window.offset + 1)], order) if is_inside else None
     cut, size = Cut([], [], order), window.total
     lowest = window.offset + sum(min(0, (shape[i] - 1) * strides[i]) for i in order)
     for axis in order:
@@ -82,6 +89,8 @@ def cut_of(window: Window) -> Cut | None:
 def viewed(memory: Value, window: Window, cut: Cut) -> Value:
     b = memory.builder
     x = b.slice(memory.reshape(cut.box), dict(enumerate(cut.slices)))
+    if not cut.order:
+        return b.broadcast_to(x, window.shape)
     x = b.transpose(x, [cut.order.index(axis) for axis in sorted(cut.order)])
     others = [axis for axis in range(len(window.shape)) if axis not in cut.order]
     return b.broadcast_to(b.unsqueeze(x, others), window.shape) if others else x

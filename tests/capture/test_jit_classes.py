@@ -1,6 +1,7 @@
 """The user's properties, methods and operators are traced and guarded. None of them runs while a function is traced."""
 
 import enum
+import functools
 import pickle
 from typing import NamedTuple
 from unittest import mock
@@ -236,3 +237,88 @@ class Kernels:
 
 def test_a_jit_function_in_a_class_is_pickled_by_name():
     assert pickle.loads(pickle.dumps(Kernels.double)) is Kernels.double
+
+
+class Config(dict):
+    def __getattr__(self, name):
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+class Stored:
+    def __get__(self, instance, owner):
+        return vars(instance)["stored"]
+
+
+class Proxy:
+    rate = Stored()
+
+    def __init__(self):
+        self.stored = 2.0
+
+
+class Watched:
+    rate = 2.0
+
+    def __getattribute__(self, name):
+        return super().__getattribute__(name)
+
+
+@pytest.mark.parametrize(("held", "name"), [(Config(rate=2.0), None), (Proxy(), "stored"), (Watched(), "rate")])
+def test_a_lookup_that_cannot_be_traced_is_made_by_each_call(held, name):
+    f = agree(lambda x: x * held.rate, X)
+    for rate in (3.0, 4.0):
+        held.update(rate=rate) if name is None else setattr(held, name, rate)
+        assert_same(f(X), X * rate)
+
+
+def test_a_lookup_with_effects_is_refused():
+    class Counting:
+        count = 0
+
+        def __getattr__(self, name):
+            self.count += 1
+            return 1.0
+
+    class Drawing:
+        def __getattr__(self, name):
+            return next(numbers)
+
+    numbers, counting = iter(range(99)), Counting()
+    for held in (counting, Drawing()):
+        with pytest.raises(pir.PirError):
+            pir.jit(lambda held: held.rate)(held)
+    assert counting.count == 0
+
+
+def test_a_cached_property_may_call_a_jit_function():
+    double = pir.jit(lambda x: x * 2)
+
+    class Table:
+        @functools.cached_property
+        def rows(self):
+            return double(X)
+
+    table = Table()
+    assert_same(pir.jit(lambda x: x + table.rows)(X), X * 3)
+    assert_same(table.rows, X * 2)
+
+
+class _Secretive:
+    def __init__(self):
+        self.__rate = 2.0
+
+    def __scaled(self, __x):
+        return __x * self.__rate
+
+    def forward(self, x):
+        def inner(__y):
+            return self.__scaled(__y)
+
+        return inner(x)
+
+
+def test_private_names():
+    agree(_Secretive().forward, X)

@@ -285,3 +285,35 @@ def test_keys_and_fields_name_the_outputs(tmp_path):
     assert [port.name for port in pir.load_executable(tmp_path / "f.pirc").outputs] == names
     program = pir.jit(lambda x: (x, [x], {"loss": x})).program(X)
     assert [port.name for port in program.outputs] == ["out0", "out1", "out2.loss"]
+
+
+def annotated(x, i):
+    _: float = x[i]
+
+
+def starred(x, i):
+    _first, *_rest = x[i], 1
+
+
+def idle_branch(x, i):
+    if x[i] > 0:
+        pass
+
+
+def comprehension(x, i):
+    [x[k] for k in range(i + 1)]
+
+
+@pytest.mark.parametrize("check", [annotated, starred, idle_branch, comprehension])
+def test_other_statements_that_are_there_for_their_error(check):
+    state = pir.State({"n": 0})
+
+    @pir.jit
+    def f(x, i):
+        state["n"] = state["n"] + 1
+        check(x, i)
+
+    f(np.ones(3), 2)
+    with pytest.raises(pir.errors.RunError):
+        f(np.ones(3), 3)
+    assert state["n"] == 1

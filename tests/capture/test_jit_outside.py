@@ -1,5 +1,6 @@
 """What a jit function reads from outside is never stale, and an equal object needs no new compilation."""
 
+import abc
 import dataclasses
 import functools
 import gc
@@ -232,3 +233,133 @@ def test_a_function_that_is_also_an_argument():
     inner = pir.jit(double)
     f = pir.jit(lambda g, x: g(x) + inner(x), **QUICK)
     assert_same([f(double, X), f(scaling(5.0), X)], [4 * X, 7 * X])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: np.broadcast_to(np.arange(3.0)[2], (300, 300)),
+        lambda: (np.arange(9e4).reshape(300, 300) * (1 + 2j)).imag,
+        lambda: np.arange(18e4).view([("a", "f8"), ("b", "f8")]).reshape(300, 300)["b"],
+        lambda: np.arange(9e4).reshape(300, 300).view(np.int64)[:, 1:],
+        lambda: np.lib.stride_tricks.sliding_window_view(np.arange(12e4), 300)[::400],
+    ],
+    ids=["one number", "imaginary", "field", "bits", "frames"],
+)
+def test_a_view_of_another_kind_is_not_copied(make):
+    table = make()
+    agree(lambda i: table[i], 3, 7, memory_limit="64KiB")
+
+
+@pytest.mark.parametrize("level", [0, 2])
+def test_only_the_items_that_are_read_count(level):
+    losses = [1.0]
+    config = {"rate": 2.0, "losses": losses, "name": "a", "seen": {object(): 1}}
+
+    def f(x):
+        return x * config["rate"] + config["losses"][-1] + config.get("bias", 0.0)
+
+    compiled, seen = agree(f, X, opt_level=level), set()
+    for i in range(4):
+        losses.append(i + 2.0)
+        config["name"] = config[i] = str(i)
+        for _ in range(2):
+            assert_same(compiled(X), f(X))
+        seen |= set(compiled.executables)
+    assert len(seen) == 1
+    config["bias"] = 5.0
+    assert_same(compiled(X), f(X))
+    losses.clear()
+    with pytest.raises(pir.PirError, match="IndexError"):
+        compiled(X)
+
+
+def test_what_an_array_of_objects_holds_is_not_stale():
+    layers = np.array([np.ones(2), np.ones(3)], object)
+    compiled = agree(lambda x: x * layers[0], X)
+    layers[0][0] = 5
+    assert_same(compiled(X), X * [5, 1])
+
+
+class Doubler:
+    def __new__(cls, x):
+        raise AssertionError("the tracer has run this")
+
+
+DOUBLE = np.frompyfunc(Doubler, 1, 1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda: DOUBLE(2.0), lambda: np.fromfunction(Doubler, (2,)), lambda: np.getbufsize()],
+)
+def test_numpy_reads_nothing_behind_the_guards(function):
+    with pytest.raises(pir.PirError):
+        pir.jit(function)()
+
+
+def test_what_a_class_is_may_change():
+    class Layer(abc.ABC):  # noqa: B024
+        pass
+
+    class Thing:
+        pass
+
+    thing = Thing()
+
+    def f():
+        partial = functools.partial(np.sin)
+        return isinstance(thing, Layer | int), callable(thing), callable(partial), type(partial) is functools.partial
+
+    compiled = agree(f, ())
+    Layer.register(Thing)
+    assert_same(compiled(), (True, False, True, True))
+    Thing.__call__ = lambda self: None
+    assert_same(compiled(), (True, True, True, True))
+
+
+def test_a_generator_reads_from_its_first_item_on():
+    held = types.SimpleNamespace(count=3, scale=1.0)
+
+    def items():
+        for i in range(held.count):
+            yield i * held.scale
+
+    compiled = pir.jit(items, **QUICK)
+    stream = compiled()
+    held.scale = 2.0
+    assert next(stream) == 0
+    held.count = 9  # Python has read that already
+    assert stream.send("unheard") == 2
+    held.scale = 3.0
+    with pytest.raises(pir.errors.RunError, match="'scale' has been changed between"):
+        next(stream)
+    assert compiled.executables[-1].memory_stats().live_bytes == 0
+
+
+def test_a_generator_notices_a_change_in_a_loop_that_carries_nothing():
+    w = np.ones(2)
+
+    def items():
+        while True:
+            yield w
+
+    stream = pir.jit(items, **QUICK)()
+    assert next(stream).tolist() == next(stream).tolist() == [1, 1]
+    w = np.zeros(2)
+    with pytest.raises(pir.errors.RunError, match="'w' has been changed"):
+        next(stream)
+
+
+def test_a_generator_copies_no_more_than_the_view_that_it_reads():
+    corner = np.ones((1000, 1000))[:2, :2]
+
+    def items():
+        yield corner.sum()
+
+    compiled = pir.jit(items, **QUICK)
+    next(compiled())
+    tracemalloc.start()
+    total, (_, peak) = next(compiled()), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert total == 4 and peak < 1 << 20
