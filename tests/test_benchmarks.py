@@ -36,13 +36,13 @@ def test_the_overheads_fill_their_tables():
     assert {"1", "static", "dynamic", "10", "100"} <= set(labels)
 
 
-@pytest.mark.skipif(not os.environ.get("PIR_TEST_MODELS"), reason="slow: set PIR_TEST_MODELS=1")
 @needs_cc
 def test_small_libraries_are_small():
     sizes = {row[0]: row[1] for row in rows("c_library.py", "--small")}
     assert float(sizes["examples/newton.pir"]) < 100
 
 
+@pytest.mark.skipif(not os.environ.get("PIR_TEST_MODELS"), reason="slow: set PIR_TEST_MODELS=1")
 def test_attention_agrees_with_its_peers():
     assert [row[0] for row in rows("attention.py", "decode-30", "--seconds", "0")[2:]] == ["decode-30"]
 
