@@ -18,7 +18,7 @@ _ZIG = [sys.executable, "-m", "ziglang"]
 _MATH = "ceil cos exp exp2 floor fma fmax fmin fmod log log2 pow rint round sin sqrt tan trunc".split()
 _FROM_WINDOWS = ["memcmp", "memcpy", "memmove", "memset", "strcmp", "strlen", *_MATH, *(f"{name}f" for name in _MATH)]
 """zig would put its own versions of these into the library. The system's are the ones that an executable calls."""
-_ADVICE = "pip install 'pir-compiler[link]'"
+_ADVICE = "pip install ziglang"
 
 
 def _has_zig() -> bool:
