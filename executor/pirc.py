@@ -132,8 +132,12 @@ def _verified(path: Path) -> tuple[MappedFile, int]:
             problem = "cut short" if size < length else "damaged, and too long"
             raise LoadError(f"the compiled file is {problem}: it has {size:,} bytes, but was written with {length:,}")
         mapped = MappedFile(path, file, _is_sound)  # first, so that a write during the check shows afterwards
-        _check_body(file, digest)
-        mapped.check()
+        try:
+            _check_body(file, digest)
+            mapped.check()
+        except LoadError:
+            mapped.close()  # Windows would not let whoever handles the error replace the file
+            raise
         return mapped, index
 
 

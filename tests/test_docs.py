@@ -17,6 +17,8 @@ import pir
 from pir.cli import compile, opt, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BASH = shutil.which("bash")
+"""Windows would find the `bash` that starts its Linux subsystem before the one on the PATH."""
 BLOCK = re.compile(r"(?m)^(?P<skip>[ ]*<!-- no-run: .+ -->\n)?[ ]*```(?P<kind>\w*)\n(?P<code>(?s:.*?))^[ ]*```$")
 
 
@@ -34,12 +36,14 @@ def script(page):
             lines.append(f"exec(compile({chr(10) * line + code!r}, {str(page)!r}, 'exec'))")
         elif block["kind"] == "console" and not block["skip"]:
             for command in commands(code):
-                words = ["bash", "-o", "pipefail", "-c", command]
+                words = [BASH, "-o", "pipefail", "-c", command]
                 lines.append(f"__import__('subprocess').run({words!r}, check=True)")
     return "\n".join(lines)
 
 
 def run_page(page, folder):
+    if not BASH:
+        pytest.skip("the commands in the docs need bash")
     shutil.copytree(ROOT / "examples", folder / "examples")
     (folder / "page.py").write_text(script(page), encoding="utf-8")
     path = os.pathsep.join([sysconfig.get_path("scripts"), str(Path(sys.executable).parent), os.environ["PATH"]])

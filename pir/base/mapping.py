@@ -77,6 +77,11 @@ class MappedFile:
         if hasattr(self, "_descriptor"):
             close(self._descriptor)
 
+    def close(self) -> None:
+        """For a file whose pages have not been handed out."""
+        self.pages.close()
+        os.close(vars(self).pop("_descriptor"))
+
     def __enter__(self) -> None:
         self.check()
 

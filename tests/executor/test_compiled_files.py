@@ -149,9 +149,11 @@ def test_weights_are_mapped_read_replaced_and_pickled(path):
     assert_matches([exe.weights["w"], exe.weights["v"]], [W, V], rtol=0, atol=0)
     exe.weights["w"] = 2 * W
     assert 0 < exe.memory_stats().mapped_weight_bytes < stats.mapped_weight_bytes and path.read_bytes() == before
+    assert_matches(exe.run(INPUTS), [expected(2 * W)])
+    pickled = pickle.dumps(exe)
+    del exe
     path.unlink()
-    for twin in (exe, pickle.loads(pickle.dumps(exe))):
-        assert_matches(twin.run(INPUTS), [expected(2 * W)])
+    assert_matches(pickle.loads(pickled).run(INPUTS), [expected(2 * W)])
 
 
 def test_a_gradient_program_trains_and_is_fitted_from_a_file(tmp_path):
@@ -323,12 +325,19 @@ def test_a_file_that_is_overwritten_in_place_is_not_used(path, overwrite):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="Windows does not let an open file be replaced")
-def test_a_file_that_is_touched_or_replaced_by_renaming_still_serves(path):
+def test_a_file_that_is_touched_replaced_by_renaming_or_removed_still_serves(path):
     exe = pir.load_executable(path)
     before = exe.run(INPUTS)
-    for change in (lambda: os.utime(path), lambda: path.chmod(0o600), lambda: other_weights(path).replace(path)):
+    changes = [
+        lambda: os.utime(path),
+        lambda: path.chmod(0o600),
+        lambda: other_weights(path).replace(path),
+        path.unlink,
+    ]
+    for change in changes:
         change()
         assert_matches(exe.run(INPUTS), before, rtol=0, atol=0)
+    assert_matches(pickle.loads(pickle.dumps(exe)).run(INPUTS), before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("missing", ["xdsl", "llvmlite"])
