@@ -119,6 +119,7 @@ def compiled(source):
 
 
 def at(address, shape, strides, dtype):
+    address = address or 64  # an empty array's, which is never read. NumPy 2.1 writes through a null one.
     interface = {"data": (address, False), "shape": shape, "strides": strides, "typestr": dtype.str, "version": 3}
     return np.asarray(types.SimpleNamespace(__array_interface__=interface)).view(dtype)
 
