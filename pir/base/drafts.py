@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _LOCK = "lock"
+_PAUSES = (0.001, 0.01, 0.1, 0.5)
+"""The seconds between attempts. Windows cannot remove or make again what another save, or a scanner, is looking at."""
 
 
 @contextmanager
@@ -24,16 +27,31 @@ def draft_folder(beside: Path) -> Iterator[Path]:
         with FileLock(folder / _LOCK):
             yield folder
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        _remove(folder)
         with suppress(OSError):  # other saves are under way
             home.rmdir()
 
 
 def _new_folder(home: Path) -> Path:
+    pauses = iter(_PAUSES)
     while True:
-        home.mkdir(mode=0o700, exist_ok=True)
-        with suppress(FileNotFoundError):  # another save has just ended, and has removed it
-            return Path(tempfile.mkdtemp(dir=home))
+        try:
+            home.mkdir(mode=0o700, exist_ok=True)
+            with suppress(FileNotFoundError):  # another save has just ended, and has removed it
+                return Path(tempfile.mkdtemp(dir=home))
+        except (FileExistsError, PermissionError):  # or is removing it now
+            pause = next(pauses, None)
+            if pause is None:
+                raise
+            time.sleep(pause)
+
+
+def _remove(folder: Path) -> None:
+    for pause in (0, *_PAUSES):
+        time.sleep(pause)
+        shutil.rmtree(folder, ignore_errors=True)
+        if not os.path.lexists(folder):
+            return
 
 
 def _sweep(home: Path) -> None:

@@ -223,7 +223,15 @@ def test_a_child_forked_during_a_compilation_can_compile_and_replace_weights(mon
         replacing.result()
 
 
-@posix
+def needs_stacks_of(nbytes):
+    try:
+        threading.stack_size(threading.stack_size(nbytes))
+    except ValueError:
+        return pytest.mark.skip(reason="this system or this Python has no threads with so small a stack")
+    return posix
+
+
+@needs_stacks_of(64 << 10)
 def test_products_run_on_a_small_stack_and_count_their_scratch():
     b = pir.Builder()
     x, image = b.input("x", "float32", [None, None]), b.input("image", "float64", [1, 32, 40, 40])
@@ -271,7 +279,7 @@ def test_a_loop_of_slow_elements_looks_at_the_clock_every_few_trips():
     assert len(looks) >= 2
 
 
-@posix
+@needs_stacks_of(40 << 10)
 def test_a_function_that_is_too_large_for_the_threads_stack_is_refused():
     b = pir.Builder()
     x = b.input("x", "float32", [None])
