@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_info
 
 from pir.api import build
 from pir.base.dtypes import kind_of
@@ -29,6 +30,12 @@ def has_gpu():
 
 
 DEVICES = os.environ.get("PIR_TEST_DEVICES", "cpu,cuda" if has_gpu() else "cpu").split(",")
+
+
+needs_blas_threads = pytest.mark.skipif(
+    not any(row["user_api"] == "blas" for row in threadpool_info()),
+    reason="this NumPy's BLAS has no count of threads to set",
+)
 
 
 def parse(text):

@@ -8,7 +8,7 @@ import traceback
 import numpy as np
 import pytest
 from memory_support import X, program_of, repeat
-from support import checked
+from support import checked, needs_blas_threads
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import pir
@@ -31,6 +31,7 @@ def blas_threads():
     return [row["num_threads"] for row in threadpool_info() if row["user_api"] == "blas"]
 
 
+@needs_blas_threads
 def test_blas_gets_its_threads_back_whichever_run_ends_last():
     a = np.ones((1500, 1500), np.float32)
     exe = pir.compile(program_of(lambda b, a: [a @ a], {"a": a}), threads=1)

@@ -34,7 +34,12 @@ def with_all_features(system_name, machine):
     return CpuTarget(system_name, machine, frozenset(name for name, row in FEATURES.items() if row.machine == machine))
 
 
-TARGETS = [*(CpuTarget(*platform) for platform in PLATFORMS), *itertools.starmap(with_all_features, PLATFORMS)]
+TARGETS = [
+    *(CpuTarget(*platform) for platform in PLATFORMS if platform != ("macos", "aarch64")),
+    with_all_features("macos", "aarch64"),
+    with_all_features("windows", "x86_64"),
+]
+"""The least CPU of each platform, and the best of each architecture."""
 
 
 def program_for(target):
@@ -60,10 +65,7 @@ def test_every_op_links_and_imports_only_what_the_system_has(target):
     elf.Image([*runtime, *code.routines, *code.objects], lambda name: imported.add(name) or FAR_AWAY)
     assert imported - IMPORTS[target.system] == set()
     assert {"lgamma", "lgammaf", "memset"} <= imported
-
-
-def test_no_list_has_a_function_of_python():
-    assert [name for names in IMPORTS.values() for name in names if name.lstrip("_").startswith("Py")] == []
+    assert [name for name in imported if name.lstrip("_").startswith("Py")] == []
 
 
 @needs_zig

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from support import assert_matches, checked, run, tolerance
+from support import assert_matches, checked, needs_blas_threads, run, tolerance
 from threadpoolctl import threadpool_info
 
 import pir
@@ -125,6 +125,7 @@ def test_large_products_go_to_blas_and_leave_its_threads_as_they_were(dtype, mon
     assert threadpool_info()[: len(counts)] == counts
 
 
+@needs_blas_threads
 def test_threads_limit_the_blas_of_reference_kernels(monkeypatch):
     seen, counts = [], threadpool_info()
     monkeypatch.setattr(
