@@ -10,8 +10,9 @@ from threadpoolctl import threadpool_info
 
 from pir.api import build
 from pir.base.dtypes import kind_of
-from pir.dialects.bits import BitCastOp
 from pir.dialects.reduce import wide_dtype
+from pir.dialects.shape import BarrierOp, RefineOp, ReshapeToOp
+from pir.dialects.types import TensorType
 from pir.executor.compile.instructions import NativeInstruction, OpInstruction, YieldInstruction
 from pir.executor.options import Options
 from pir.executor.runtime.pool import CheckedPool
@@ -48,8 +49,11 @@ def checked(program, level=2, device="cpu", **options):
 
 
 def through_interpreter(x):
-    """`x`, by way of an op that has no native form."""
-    return x.builder.emit(BitCastOp, x, to=x.dtype)
+    """`x`, by way of a value whose rank is unknown, which native code cannot hold."""
+    b = x.builder
+    flat = b.arange(b.emit(BarrierOp, b.constant(1))) - 1
+    elements = b.emit(RefineOp, b.emit(ReshapeToOp, x, flat), type=TensorType(x.dtype, [None]))
+    return elements.reshape(b.dims(x))
 
 
 def op_names(exe):

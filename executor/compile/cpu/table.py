@@ -12,14 +12,14 @@ from xdsl.ir import SSAValue
 from pir.dialects import array, conv, factorisation, fourier, sorting
 from pir.dialects.attention import AttentionOp
 from pir.dialects.base import Op, ViewOp
-from pir.dialects.bits import EntropyOp
+from pir.dialects.bits import BitCastOp, EntropyOp
 from pir.dialects.control import IfOp, TerminatorOp, WhileOp
 from pir.dialects.effects import SendOp
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.index import GatherOp, NonZeroOp, ScatterOp
 from pir.dialects.internal import FusedOp, UnpinOp
 from pir.dialects.linalg import MatMulOp
-from pir.dialects.pool import PoolOp
+from pir.dialects.pool import ArgMaxPoolOp, PoolOp
 from pir.dialects.quantised import NARROW_PRODUCTS, BlockMatMulOp, NarrowConvOp, NarrowMatMulOp, WideningConvOp
 from pir.dialects.reduce import ArgExtremeOp, CumSumOp, ReduceOp
 from pir.dialects.shape import DimOp, IotaOp
@@ -124,12 +124,14 @@ _ROWS = [
     _row(array.ArrayOp, arrays.tensor_array),
     _row(ViewOp, moving.view),
     _row(UnpinOp, moving.unpin),
+    _row(BitCastOp, moving.bitcast),
     _row(ConcatOp, moving.concat),
     _row(PadOp, moving.pad),
     _row(SetSliceOp, moving.set_slice),
     _row(GatherOp, moving.gather),
     _row(ScatterOp, moving.scatter),
     _row(ArgExtremeOp, direct.along_axis),
+    _row(ArgMaxPoolOp, direct.argmax_pool),
     _row(CumSumOp, direct.along_axis),
     _row(DimOp, direct.dim),
     _row(EntropyOp, direct.entropy),

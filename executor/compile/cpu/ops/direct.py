@@ -8,12 +8,13 @@ from pir.dialects.base import Op
 from pir.dialects.factorisation import CholeskyOp, SolveOp, SolveTriangularOp
 from pir.dialects.fourier import FourierOp
 from pir.dialects.index import NonZeroOp
+from pir.dialects.pool import ArgMaxPoolOp
 from pir.dialects.reduce import ArgExtremeOp, CumSumOp
 from pir.dialects.shape import DimOp, IotaOp
 from pir.dialects.sorting import SortingOp, SuppressOp
 from pir.executor.abi import WORD
-from pir.executor.compile.cpu.emit.tensor import Operand
-from pir.executor.compile.cpu.kernels import fourier, indexing, sorting, systems
+from pir.executor.compile.cpu.emit.tensor import Operand, channels_last
+from pir.executor.compile.cpu.kernels import fourier, indexing, sorting, systems, windows
 from pir.executor.compile.cpu.ops.values import ValueEmitter
 from pir.executor.compile.cpu.support import system
 from pir.executor.compile.instructions import OpInstruction
@@ -43,6 +44,13 @@ def entropy(e: ValueEmitter, op: Op, instruction: OpInstruction) -> Sequence[Ope
 def along_axis(e: ValueEmitter, op: ArgExtremeOp | CumSumOp, instruction: OpInstruction) -> Sequence[Operand]:
     out = e.output(instruction, 0, e.result_spec(op))
     indexing.along_axis(e, op, e.tensor(op.operands[0]), out)
+    return [out]
+
+
+def argmax_pool(e: ValueEmitter, op: ArgMaxPoolOp, instruction: OpInstruction) -> Sequence[Operand]:
+    spec = e.result_spec(op)
+    out = e.output(instruction, 0, spec, channels_last(spec.rank))
+    windows.argmax_pool(e, op, e.tensor(op.x), out)
     return [out]
 
 

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from pir.base.ownership import pins
 from pir.dialects.base import TensorOp, ViewOp
+from pir.dialects.bits import BitCastOp
 from pir.dialects.index import GatherOp, ScatterOp
 from pir.dialects.internal import UnpinOp
 from pir.dialects.shape import ReshapeOp
@@ -39,6 +43,14 @@ def view(e: ValueEmitter, op: ViewOp, instruction: OpInstruction) -> Sequence[Op
         found, x = (0, dense_strides(spec.shape)), moves.row_major(e, x, op.result)
     assert found is not None
     return [x.view(found[0], spec.shape, found[1])]
+
+
+def bitcast(e: ValueEmitter, op: BitCastOp, instruction: OpInstruction) -> Sequence[Operand]:
+    """Copies integers, since a NaN of 16 bits may not survive as a float."""
+    x, words = e.tensor(op.x), np.dtype(f"int{8 * op.to.itemsize}")
+    out = e.output(instruction, 0, e.result_spec(op), x.likely_order())
+    moves.copy(e, replace(out, dtype=words), replace(x, dtype=words))
+    return [out]
 
 
 def unpin(e: ValueEmitter, op: UnpinOp, instruction: OpInstruction) -> Sequence[Operand]:
