@@ -18,7 +18,7 @@ from pir.building.tracing import current_builder
 from pir.capture import guards, results, users
 from pir.capture.guards import Guard, Read
 from pir.capture.leaves import is_array, is_scalar
-from pir.capture.objects import identity, is_tuple
+from pir.capture.objects import identity, is_tuple, retuple
 from pir.capture.windows import memory_of
 from pir.executor.runtime.cpu.python_records import Get
 from pir.executor.shortcuts import KEYWORDS, Checks, Found
@@ -48,11 +48,33 @@ def finisher(result: results.Result, outputs: int) -> Callable[[Sequence[Any]], 
         if outputs == 1:
             return None
         return operator.itemgetter(result.number)
-    if type(result) is results.Parts and result.cls is tuple and len(result.parts) > 1:
-        numbers = [part.number for part in result.parts if type(part) is results.Output]
-        if len(numbers) == len(result.parts):
-            return operator.itemgetter(*numbers)
-    return functools.partial(results.built, result)
+    if type(result) is results.Parts and result.parts == tuple(map(results.Output, range(outputs))):
+        return list if result.cls is list else functools.partial(tuple.__new__, result.cls)
+    return _maker(result)
+
+
+def _maker(result: results.Result) -> Callable[[Sequence[Any]], Any]:
+    """Does what `results.built` does, with its choices made beforehand."""
+    if type(result) is results.Output:
+        return operator.itemgetter(result.number)
+    if type(result) is not results.Parts and type(result) is not results.Entries:
+        return functools.partial(results.built, result)
+    parts = _parts_maker(result.parts)
+    if type(result) is results.Entries:
+        keys = result.keys
+        return lambda outputs: dict(zip(keys, parts(outputs)))  # noqa: B905
+    cls = result.cls
+    if cls is tuple:
+        return parts
+    return lambda outputs: retuple(cls, parts(outputs))
+
+
+def _parts_maker(parts: Sequence[results.Result]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    numbers = [part.number for part in parts if type(part) is results.Output]
+    if len(numbers) == len(parts) > 1:
+        return operator.itemgetter(*numbers)
+    makers = [*map(_maker, parts)]
+    return lambda outputs: tuple(map(operator.call, makers, itertools.repeat(outputs)))
 
 
 class _Spelling:
@@ -105,6 +127,8 @@ class _Spelling:
             return c.attribute(owner, key)
         if guard.read is Read.OWN:
             return c.get(Get.IN_DICT, c.attribute(owner, "__dict__"), key)
+        if guard.read is Read.MEMBER and isinstance(owner, type):
+            return c.get(Get.MEMBER, owner, key)
         if guard.read is Read.CELL:
             cell = c.get(Get.ITEM, c.attribute(owner, "__closure__"), key)
             return c.attribute(cell, "cell_contents")

@@ -138,3 +138,41 @@ def test_a_dropped_function_is_freed_and_its_call_lives_on():
     assert np.array_equal(call(2.0, X), 2 * X + 1) and call(2, 3) == 7
     del call
     assert executable() is None
+
+
+def test_a_warm_call_reads_classes_without_python_and_sees_them_change():
+    class Base:
+        def scaled(self, x):
+            return x * 2
+
+    class Layer(Base):
+        @property
+        def bias(self):
+            return 1.0
+
+    f, layer = pir.jit(lambda layer, pair: layer.scaled(pair.low) + layer.bias), Layer()
+    pair = Pair(X, X)
+    f(layer, pair)
+    names, result = python_calls(lambda: f(layer, pair))
+    assert names == [] and np.array_equal(result, 2 * X + 1)
+    Base.scaled = lambda self, x: x * 3
+    assert np.array_equal(f(layer, pair), 3 * X + 1)
+    Layer.bias = property(lambda self: 5.0)
+    assert np.array_equal(f(layer, pair), 3 * X + 5)
+
+
+@pytest.mark.parametrize(
+    ("function", "most_calls"),
+    [
+        (lambda x: (x,), 0),
+        (lambda x: [x, x + 1], 0),
+        (lambda x: Pair(x, x + 1), 0),
+        (lambda x: {"a": x, "b": x + 1}, 1),
+        (lambda x: ({"a": x}, [None, Pair(x + 1, "b")], (), {}), 14),
+    ],
+)
+def test_a_warm_result_has_the_plain_functions_containers(function, most_calls):
+    f = pir.jit(function)
+    f(X)
+    names, result = python_calls(lambda: f(X))
+    assert repr(result) == repr(function(X)) and len(names) <= most_calls

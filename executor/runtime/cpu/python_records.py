@@ -106,6 +106,8 @@ class Get(IntEnum):
     """The value of a context variable, which has a default."""
     GETTER = 6
     """What the C function at `key` gives for the owner: a borrowed reference, or null for None."""
+    MEMBER = 7
+    """The entry `key` of the first class in `owner.__mro__` that has one, or `absent`. The owner is a class."""
 
 
 class Expect(IntEnum):

@@ -14,7 +14,8 @@ call = Import("PyObject_Vectorcall", (PTR, PTR, I64, PTR), PTR)
 attribute = Import("PyObject_GetAttr", (PTR, PTR), PTR)
 item = Import("PyObject_GetItem", (PTR, PTR), PTR)
 in_dict = Import("PyDict_GetItemWithError", (PTR, PTR), PTR)
-"""Its result is borrowed."""
+in_class = Import("_PyType_Lookup", (PTR, PTR), PTR)
+"""The results of both are borrowed."""
 variable = Import("PyContextVar_Get", (PTR, PTR, PTR), I32)
 tuple_length = Import("PyTuple_Size", (PTR,), I64)
 length = Import("PyObject_Size", (PTR,), I64)

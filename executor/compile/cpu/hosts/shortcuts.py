@@ -26,6 +26,9 @@ def _get(f: Function, shortcut: Val, pointer: Val, owner: Val) -> Val:
         with f.when(x == 0):
             f.leave_if(cpython.pending_error(f) != 0, 0)
         f.leave(retained(f, f.select(x == 0, shortcut.record(Shortcut).absent, x)))
+    with f.when(how == Get.MEMBER):
+        x = cpython.in_class(f, owner, key)
+        f.leave(retained(f, f.select(x == 0, shortcut.record(Shortcut).absent, x)))
     with f.when(how == Get.ITEM):
         f.leave(cpython.item(f, owner, key))
     with f.when(how == Get.ATTRIBUTE):
