@@ -149,10 +149,11 @@ def _closed_over(function: Any) -> list[Value]:
     if not inspect.isfunction(function):
         return []
     try:
-        names = inspect.getclosurevars(function)
+        nonlocals = [cell.cell_contents for cell in function.__closure__ or ()]
     except ValueError:  # a name that is not yet bound
         return []
-    return [x for x in (*names.nonlocals.values(), *names.globals.values()) if isinstance(x, Value)]
+    named = map(function.__globals__.get, function.__code__.co_names)
+    return [x for x in (*nonlocals, *named) if isinstance(x, Value)]
 
 
 def _isolated(b: Builder, block: Block) -> tuple[Module, Sequence[SSAValue]]:
