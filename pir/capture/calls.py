@@ -87,6 +87,8 @@ def call(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         return _replaced(function.owner, *args, **kwargs)
     if isinstance(function, Method) and isinstance(function.owner, List | Dict):
         return _container_method(t, function.owner, function.name, args, kwargs)
+    if function is reversed and args and users.is_override(t.outside.member(type(args[0]), "__reversed__")):
+        return t.call(members.special(t, args[0], "__reversed__"), *args, **kwargs)
     if isinstance(function, type) and function in _WALKS and not (function is range and is_plain(args)):
         _check_arguments(function, _WALKS[function], (t, *args), kwargs)
         return _WALKS[function](t, *args, **kwargs)

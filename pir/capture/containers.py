@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from pir.capture import arrays, forms, states
+from pir.capture import arrays, forms, states, users
 from pir.capture.flow import Flow
+from pir.capture.guards import member_of
 from pir.capture.objects import (
     NUMBERS,
     UNBOUND,
@@ -218,6 +220,12 @@ def walk(flow: Flow, x: Any) -> Walk:
         return span(flow, x.start, x.stop, x.step)
     if isinstance(x, Either):
         return Walk(list, lambda: length(flow, x), lambda i: flow.each(lambda x: walk(flow, x).item(i), x), True)
+    if isinstance(x, type | enum.Enum) and not isinstance(
+        x, str | tuple
+    ):  # an enum's members, or the flags that are set
+        if users.is_override(member_of(type(x), "__iter__")):
+            raise Refusal(f"this would call {type(x).__name__}.__iter__, which a jit function cannot do")
+        return walk(flow, tuple(cast(Any, x)))
     length(flow, x)
     if isinstance(x, Array):
         return Walk(np.ndarray, lambda: length(flow, x), lambda i: arrays.load(flow, x, i), True)

@@ -68,6 +68,7 @@ def _is_computed(member: Any) -> bool:
 
 def _computed(t: Tracer, x: Any, cls: type, name: str) -> Any:
     member = t.outside.member(cls, name)
+    t.outside.member(cls, "__getattribute__")
     if (get := special(t, member, "__get__")) is not None:
         return t.call(get, member, x, cls)
     return t.call(t.outside.pinned(member.fget), x)
@@ -90,6 +91,7 @@ def _of_object(t: Tracer, x: Any, name: str) -> Any:
         return _looked_up(t, x, name, lambda: _computed(t, None, x, name))
     missing = member is ABSENT and own is ABSENT and not isinstance(x, ModuleType)
     if missing and users.is_override(member_of(cls, "__getattr__")):
+        t.outside.member(cls, "__getattribute__")
         t.outside.member(cls, name)
         t.outside.member(x, name) if isinstance(x, type) else t.outside.own(x, name)
         return _looked_up(t, x, name, lambda: t.call(special(t, x, "__getattr__"), x, name))

@@ -322,3 +322,40 @@ class _Secretive:
 
 def test_private_names():
     agree(_Secretive().forward, X)
+
+
+def test_a_lookup_that_is_added_later_is_seen():
+    class Layer:
+        @property
+        def rate(self):
+            return 2.0
+
+    layer = Layer()
+    f = agree(lambda x: x * layer.rate, X)
+    Layer.__getattribute__ = lambda self, name: 5.0
+    assert_same(f(X), X * 5)
+
+
+def test_iterating_follows_the_class():
+    class Pair(NamedTuple):
+        first: float
+        second: float
+
+        def __reversed__(self):
+            return [self.first]
+
+    class Side(enum.Flag):
+        LEFT = 1
+        RIGHT = 2
+
+    class Hiding(enum.EnumMeta):
+        def __iter__(cls):
+            yield 5
+
+    class Hidden(enum.Enum, metaclass=Hiding):
+        ONE = 1
+
+    agree(lambda x: list(reversed(Pair(x, -x))), X)
+    agree(lambda x: [x * side.value for side in (*Side, *(Side.LEFT | Side.RIGHT))], X)
+    with pytest.raises(pir.PirError, match="__iter__"):
+        pir.jit(lambda: list(Hidden))()

@@ -343,3 +343,13 @@ def test_mistakes():
     for form in ("(1, 0)", "0", "(0, 1.0)", "open('x')", "{0, 1}", "[" * 500):
         with pytest.raises(VerifyError, match=":4:5: pir.send: its form must"):
             parse(COUNTING.replace("{'i': 0, 'square': 1}", form))
+
+
+@pytest.mark.parametrize("level", [0, 2])
+def test_what_is_sent_in_is_ignored(level):
+    b = pir.Builder()
+    x = b.input("x", "int64")
+    b.send(x)
+    b.send(x + 1)
+    items = pir.compile(b.build(x), opt_level=level).stream({"x": 1})
+    assert [next(items), items.send("unheard")] == [1, 2]

@@ -19,6 +19,13 @@ from pir.executor.runtime.leaks import leak_error
 from pir.executor.runtime.pool import Pool
 
 
+class _Items(map):  # type: ignore[type-arg]
+    """Steps through a stream without any Python in between. Like a `yield` statement, it ignores what is sent in."""
+
+    def send(self, _: object) -> Any:
+        return next(self)
+
+
 class WholeProgram:
     """`literals`, in its methods, has the weights that may change in their slots."""
 
@@ -42,7 +49,7 @@ class WholeProgram:
     ) -> Generator[Any, None, list[Any]]:
         try:
             _, _borrowed = self._entered(self._start, inputs, literals, timeout, pool)
-            items: Any = map(self._next_item, itertools.repeat(pool))
+            items: Any = _Items(self._next_item, itertools.repeat(pool))
             outputs: list[Any] = yield from items
             return outputs
         except GeneratorExit:
