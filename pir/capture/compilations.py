@@ -18,7 +18,7 @@ from pir.base.units import parse_bytes
 from pir.building.builder import Builder
 from pir.building.tracing import builder_of
 from pir.calls.state import Tie, run_tied, stream_tied
-from pir.capture import boundary, guards, history, quick, results, states
+from pir.capture import boundary, guards, quick, results, states
 from pir.capture.allowance import Limits
 from pir.capture.attempts import best_tracing, first_tracing
 from pir.capture.flow import Raised, Unreachable
@@ -72,8 +72,6 @@ class Compilation:
     changing: frozenset[Route]
     held: list[Any]
     """What the key knows by address."""
-    late: frozenset[int]
-    """For a generator: the guards of what it may read after an item."""
 
 
 class _Call(NamedTuple):
@@ -113,7 +111,7 @@ class Compilations:
         if compiled.yields is not None:
             if inspect.isgeneratorfunction(self._function):
                 return self._started_late(args, kwargs)
-            return self._streamed(compiled, feed, call)
+            return _streamed(compiled, feed, call)
         if (compiled, len(args), tuple(kwargs)) not in self._shortcuts:
             self._add_shortcut(compiled, args, kwargs)
         return results.built(compiled.result, run_tied(compiled.executable, compiled.ties, feed))
@@ -122,27 +120,7 @@ class Compilations:
         """Python runs none of a generator's code until its first item is asked for."""
         call = self._outlined(args, kwargs)
         compiled, feed = _serving(self._by_key.get(call.key, ()), call) or self._compile(call)
-        return (yield from self._streamed(compiled, feed, call))
-
-    def _streamed(self, compiled: Compilation, feed: dict[str, Any], call: _Call) -> abc.Generator[Any, None, Any]:
-        yields, outside = compiled.yields, compiled.names[len(call.inputs) :]
-        assert yields is not None
-        if not compiled.executable.streams:  # no run reaches a yield
-            return results.built(compiled.result, run_tied(compiled.executable, compiled.ties, feed))
-        watches = history.watches(compiled.guards, compiled.late, call.objects)
-        lent = {name for name in outside if isinstance(feed[name], np.ndarray) and not feed[name].flags.writeable}
-        with closing(stream_tied(compiled.executable, compiled.ties, feed, lent)) as items:
-            while True:
-                try:
-                    ready = [next(items)]
-                except StopIteration as end:
-                    return results.built(compiled.result, end.value)
-                if type(ready[0]) is list:
-                    ready = [results.built(yields[ready[0][0]], ready[0][1:])]
-                yield ready.pop()  # no name here keeps the item
-                for watch in watches:
-                    if not watch.holds():
-                        raise watch.error(self._place)
+        return (yield from _streamed(compiled, feed, call))
 
     def _add_shortcut(self, compiled: Compilation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         made = None
@@ -219,7 +197,6 @@ class Compilations:
             yields: dict[str, results.Result] = {}
 
             def pack(item: Any) -> Any:
-                t.outside.history.note_yield()
                 values: list[Value] = []
                 kind = boundary.add_outputs(t, item, values)
                 label = next((label for label, other in yields.items() if other == kind), str(len(yields)))
@@ -246,7 +223,6 @@ class Compilations:
                 outside.routes,
                 outside.changing or frozenset(),
                 outside.held,
-                outside.history.late(),
             )
 
         with forks.GATE:
@@ -289,3 +265,20 @@ def _changed(stale: Compilation, call: _Call) -> frozenset[Route]:
 def _verdict(t: Interpreter) -> list[Value]:
     """An output that keeps the function's checks in the program, if it has any."""
     return [] if t.checks.content is True else [t.value(t.checks.content)]
+
+
+def _streamed(compiled: Compilation, feed: dict[str, Any], call: _Call) -> abc.Generator[Any, None, Any]:
+    yields, outside = compiled.yields, compiled.names[len(call.inputs) :]
+    assert yields is not None
+    if not compiled.executable.streams:  # no run reaches a yield
+        return results.built(compiled.result, run_tied(compiled.executable, compiled.ties, feed))
+    lent = {name for name in outside if isinstance(feed[name], np.ndarray) and not feed[name].flags.writeable}
+    with closing(stream_tied(compiled.executable, compiled.ties, feed, lent)) as items:
+        while True:
+            try:
+                ready = [next(items)]
+            except StopIteration as end:
+                return results.built(compiled.result, end.value)
+            if type(ready[0]) is list:
+                ready = [results.built(yields[ready[0][0]], ready[0][1:])]
+            yield ready.pop()  # no name here keeps the item

@@ -357,8 +357,7 @@ class Interpreter(Expressions):
             self.rolled[node], self.could_unroll = trips, True
         try:
             if (first := test()) is not False:
-                with self.outside.history.repeated():
-                    self.loop(first, trip)
+                self.loop(first, trip)
         finally:
             self.could_unroll = outer
 

@@ -159,7 +159,7 @@ class Container(Cell):
         return container
 
     @functools.cached_property
-    def content(self) -> Any:  # type: ignore[override]
+    def content(self) -> Any:
         assert self.unread is not None
         return self.unread.whole()
 

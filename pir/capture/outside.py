@@ -14,7 +14,6 @@ from pir.calls.state import State
 from pir.capture import boundary, guards, states, users, windows
 from pir.capture.flow import Flow
 from pir.capture.guards import ABSENT, Found, Guard, Read, Same
-from pir.capture.history import History
 from pir.capture.leaves import dtype_of, fits_64_bits, is_array, is_scalar
 from pir.capture.objects import (
     NUMBERS,
@@ -66,7 +65,6 @@ class _Reading(NamedTuple):
     owner: Any
     """Kept so that its address stays its own."""
     taken: Any
-    guards: range = range(0)
 
 
 class Outside:
@@ -85,7 +83,6 @@ class Outside:
         self.held: list[Any] = []
         """The arguments that are known by address, which the compilation must keep alive."""
         self.states: list[Stateful] = []
-        self.history = History()
         self.copies = False
         """Whether a run copies the arrays that can be written, as that of a generator does."""
         self._met: dict[int, _Met] = {}
@@ -198,16 +195,8 @@ class Outside:
                 x = guards.fetch(read, owner, key)
             except (AttributeError, ValueError) as error:
                 raise Refusal(f"{name!r} cannot be read: {error}") from None
-            self._remember(mark, owner, x, f"{name!r}, from outside the function", self._source(read, owner, key, name))
-        return self._recalled(mark)
-
-    def _remember(self, mark: Hashable, owner: Any, x: Any, what: str, source: _Source | None) -> None:
-        first = len(self.guards)
-        taken = self._take(x, what, source)
-        self._reads[mark] = _Reading(owner, taken, range(first, len(self.guards)))
-
-    def _recalled(self, mark: Hashable) -> Any:
-        self.history.note_read(self._reads[mark].guards)
+            what = f"{name!r}, from outside the function"
+            self._reads[mark] = _Reading(owner, self._take(x, what, self._source(read, owner, key, name)))
         return self._reads[mark].taken
 
     def _take(self, x: Any, what: str, source: _Source | None) -> Any:
@@ -287,8 +276,9 @@ class Outside:
         if type(x) is list and not (type(key) is int and -len(x) <= key < len(x)):
             return UNBOUND
         if (mark := (Unread, id(x), key)) not in self._reads:
-            self._remember(mark, x, guards.fetch(Read.ITEM, x, key), what, self._place_of(x, key, source, found))
-        return UNBOUND if (taken := self._recalled(mark)) is ABSENT else taken
+            item = guards.fetch(Read.ITEM, x, key)
+            self._reads[mark] = _Reading(x, self._take(item, what, self._place_of(x, key, source, found)))
+        return UNBOUND if (taken := self._reads[mark].taken) is ABSENT else taken
 
     def _whole(self, x: Any, what: str, source: _Source | None, found: Found | None) -> Elements | dict[Any, Any]:
         itself = source and source._replace(read=Read.ITSELF, owner=found, key=None)

@@ -19,7 +19,7 @@ from pir.executor.runtime.leaks import leak_error
 from pir.executor.runtime.pool import Pool
 
 
-class _Items(map):  # type: ignore[type-arg]
+class _Items(map):
     """Steps through a stream without any Python in between. Like a `yield` statement, it ignores what is sent in."""
 
     def send(self, _: object) -> Any:
