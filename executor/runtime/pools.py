@@ -41,7 +41,8 @@ class Pools:
         return pool
 
     def put_back(self, pool: Pool) -> None:
-        if len(self.idle) >= self._most_idle:
+        # Where the collector has closed a stream, it has first cleared the weak references to its pool.
+        if len(self.idle) >= self._most_idle or weakref.ref(pool) not in self._all:
             return self.drop(pool)
         context = pool.context
         self.last_peak.value, context.thread = context.peak, 0

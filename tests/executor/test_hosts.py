@@ -135,3 +135,19 @@ def test_a_stream_keeps_all_kinds_of_values_across_its_items():
     x = np.arange(9, dtype=np.float32)
     found, expected = [*pir.jit(kinds, check_leaks=True)(x, 6)], [*kinds(x, 6)]
     assert [(float(a), b.tolist()) for a, b in found] == [(float(a), b.tolist()) for a, b in expected]
+
+
+def test_a_stream_that_the_collector_has_taken_leaves_a_usable_executable(level):
+    def build(b, x):
+        b.send(x.sum())
+        b.send(x.astype("float16").sum())  # its reference kernel takes scratch
+        return [x + 1]
+
+    exe = checked(program_of(build, {"x": X[:9]}), level)
+    cycle = [exe.stream({"x": X[:9]})]
+    cycle.append(cycle)
+    next(cycle[0])
+    del cycle
+    gc.collect()
+    next(stream := exe.stream({"x": X[:9]}))
+    assert parts_of(exe)[1].all and next(stream) == X[:9].sum()
