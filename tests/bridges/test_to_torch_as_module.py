@@ -53,6 +53,7 @@ MODELS = {
     "dropouts": lambda: nn.Sequential(nn.Linear(4, 4), nn.Dropout(inplace=True), nn.Dropout1d(), nn.AlphaDropout()),
     "rrelu": lambda: nn.Sequential(nn.Linear(4, 4), nn.RReLU()),
     "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
+    "spectral norm as a hook": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
     "attention": lambda: nn.TransformerEncoderLayer(4, 2, 4, dropout=0.5),
     "lstm": lambda: nn.LSTM(4, 2, num_layers=2, dropout=0.5),
 }
@@ -95,6 +96,61 @@ def test_each_submodule_has_its_own_mode():
 class Noisy(nn.Linear):
     def forward(self, x):
         return super().forward(x + torch.randn_like(x) if self.training else x)
+
+
+class Centred(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("centre", torch.zeros(4))
+
+    def forward(self, x):
+        if self.training and self.centre is not None:
+            self.centre.lerp_(x.mean(0), 0.1)
+        return super().forward(x - self.centre)
+
+
+class Scoring(nn.Linear):
+    def forward(self, x):
+        x = super().forward(x)
+        if not self.training:
+            x = x.softmax(-1)
+        return x * 2
+
+
+class Dropping(nn.Linear):
+    def forward(self, x):
+        if self.training:
+            x = nn.functional.dropout(x)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("make", [Centred, lambda: Scoring(4, 4)])
+def test_a_side_for_training_does_not_run_after_eval(make):
+    model, x = nn.Sequential(make(), nn.Tanh()), randn(3, 4)
+    layer = layer_of(program_of(model, x))
+    assert_alike(layer, model, x)
+    with pytest.raises(RunError, match=r"self.training.*as_module.py:\d+; .*eval_program"):
+        layer.eval()(x)
+    assert_alike(layer_of(program_of(model.eval(), x)).eval(), model, x)
+
+
+def test_a_side_for_training_that_is_only_dropout_is_turned_off():
+    model, x = Dropping(4, 4), randn(3, 4)
+    assert_alike(layer_of(program_of(model, x)).eval(), model.eval(), x)
+
+
+class StraightThrough(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        with torch.no_grad():
+            size = y.abs().max()
+        return (y + (y.round() - y).detach()) / size
+
+
+def test_decomposing_lets_no_gradient_past_detach_and_no_grad(tmp_path):
+    model, x = StraightThrough(4, 4), randn(3, 4)
+    torch.export.save(export(model, x).run_decompositions(), tmp_path / "model.pt2")
+    assert_alike(layer_of(pir.load(tmp_path / "model.pt2")), model, x)
 
 
 def test_a_models_own_use_of_its_mode_needs_a_second_export():

@@ -79,6 +79,8 @@ class Node(NamedTuple):
     """The dotted name and the class of each module whose `forward` it is in, from the outermost."""
     stack: str = ""
     """The lines of Python that led to it, as a traceback prints them."""
+    is_detached: bool = False
+    """Whether it comes from a `detach` or a `no_grad` that decomposing has dropped."""
 
     @property
     def layer(self) -> str:
@@ -178,6 +180,12 @@ def _layers(stack: str) -> tuple[tuple[str, str], ...]:
     return tuple((f[1], f[2]) for f in frames if len(f) == 3 and not f[1].startswith("_empty_nn_module"))
 
 
+def _is_detached(op: str, metadata: dict[str, str]) -> bool:
+    if op == "alias" and '"target": "aten.detach' in metadata.get("from_node", ""):
+        return True
+    return not op.startswith("higher_order.") and metadata.get("torch_fn", "").endswith(".wrap_with_set_grad_enabled")
+
+
 def _graph(graph: dict[str, Any], file: str) -> Graph:
     names: dict[str, Name] = {key: Name(key, declared(meta)) for key, meta in graph["tensor_values"].items()}
 
@@ -223,9 +231,8 @@ def _graph(graph: dict[str, Any], file: str) -> Graph:
         name = next((x.name for x in results if x), op)
         arguments = [(_typed(item["name"], str), argument(item["arg"])) for item in entry["inputs"]]
         place = Place(file, node=f"{layers[-1][0]}/{name}" if layers and layers[-1][0] else name)
-        return Node(
-            op, overload, arguments, results, place, layers, _typed(entry["metadata"].get("stack_trace", ""), str)
-        )
+        stack = _typed(entry["metadata"].get("stack_trace", ""), str)
+        return Node(op, overload, arguments, results, place, layers, stack, _is_detached(op, entry["metadata"]))
 
     return Graph([*map(argument, graph["inputs"])], [*map(node, graph["nodes"])], [*map(argument, graph["outputs"])])
 

@@ -14,9 +14,9 @@ from pir.formats.torch import symbols
 from pir.formats.torch.aliases import Tensor, Writes
 from pir.formats.torch.document import Symbolic
 
+_EXPORT_BOTH = "give to_torch an export that was made after eval(), as eval_program"
 _UNKNOWN_IN_EVALUATION = (
-    "the export does not say whether the model draws these random numbers after eval() too; "
-    "give to_torch an export that was made after eval(), as eval_program"
+    f"the export does not say whether the model draws these random numbers after eval() too; {_EXPORT_BOTH}"
 )
 
 
@@ -34,6 +34,8 @@ class Draft:
         self._exported_in_evaluation = exported_in_evaluation
         self.new_parameters: dict[str, Tensor] = {}
         """By their names in a decomposed graph, the values that are written to parameters; each with that parameter."""
+        self.refined: dict[Tensor, str] = {}
+        """The buffers that are written only in training, each with its layer."""
         self.modeless: str | None = None
         """The layer of the op that is being converted, unless it is known what `eval()` does to that op."""
 
@@ -44,6 +46,15 @@ class Draft:
 
     def by_mode(self, layer: str, training: Value, evaluation: Value) -> Value:
         return self.b.where(self.trains(layer), training, evaluation.astype(training.dtype))
+
+    def write(self, target: Tensor, new: Value) -> None:
+        if target in self.refined:
+            new = self.by_mode(self.refined[target], new, target.value)
+        self.writes.write(target, new)
+
+    def insist_on_training(self, layer: str, reason: str) -> None:
+        if not self._exported_in_evaluation:
+            self.insist(self.trains(layer), f"{reason}; {_EXPORT_BOTH}")
 
     def size(self, size: int | Symbolic) -> Size:
         return size if isinstance(size, int) else symbols.compute(self.b, size.text, self.symbols)

@@ -9,12 +9,12 @@ from typing import Any
 from pir.dialects.building.graph import set_hint
 from pir.dialects.building.value import Value
 from pir.errors import LoadError
-from pir.formats.torch.aliases import Tensor, unseen
+from pir.formats.torch.aliases import Tensor, detached, unseen
 from pir.formats.torch.control import CONTROL
 from pir.formats.torch.document import Graph, Name, Node
 from pir.formats.torch.draft import Draft
 from pir.formats.torch.hidden_views import view_behind
-from pir.formats.torch.modes import in_evaluation, writes_only_in_training
+from pir.formats.torch.modes import in_evaluation
 from pir.formats.torch.pairs import Complex
 from pir.formats.torch.promotion import as_computed
 from pir.formats.torch.rules import Absent, Call, Number, Rule, in_place, out_of_place, rule_for
@@ -82,9 +82,7 @@ class Importer:
         target = n.arguments.get("out") or (n.first if in_place(node.op) and (n.copies or not rule.shares) else None)
         if target is not None:
             new = self.b.value(results[0]).astype(n.declared.dtype).astype(target.stored.dtype)
-            if writes_only_in_training(node):
-                new = self.draft.by_mode(node.layer, new, target.value)
-            self.writes.write(target, new)
+            self.draft.write(target, new)
             return [target]
         return [self._result(n, rule, i, results[i], name) if name else None for i, name in enumerate(node.results)]
 
@@ -109,6 +107,8 @@ class Importer:
         parameter = self.draft.new_parameters.get(name.name) if len(self.b.scopes) == 1 else None
         if parameter is not None:  # decomposing has dropped the `no_grad` that the write needed
             return self.item(unseen(self.b, parameter.value, result.stored), name)
+        if n.node.is_detached and name.declared:
+            return self.item(detached(self.b, result.stored), name)
         if name.declared and not rule.shares and (found := view_behind(n, index, result.stored, name.declared)):
             return Tensor(result.stored, name.declared, *found)
         if n.copies or not (rule.shares and n.first.declared and name.declared):

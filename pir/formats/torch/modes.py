@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from pir.formats.torch.document import Graph, Node, walk
 
 _SWITCHES = {
@@ -38,9 +40,11 @@ def in_evaluation(node: Node) -> Node | None:
     return node._replace(arguments=[(name, False if name == switch else x) for name, x in node.arguments])
 
 
-def writes_only_in_training(node: Node) -> bool:
-    """A spectral norm refines its vectors."""
-    return bool(node.layers) and node.layers[-1][1] == "torch.nn.utils.parametrizations._SpectralNorm"
+def is_refined_in_training(buffer: str, names: Container[str]) -> bool:
+    """Whether it is one of the two vectors of a spectral norm, as a parametrization or as a hook."""
+    if buffer.endswith(("._u", "._v")):
+        return "parametrizations" in buffer.split(".")
+    return buffer.endswith(("_u", "_v")) and f"{buffer[:-2]}_orig" in names
 
 
 def shows_evaluation(graph: Graph) -> bool:

@@ -16,10 +16,12 @@ from pir.formats.torch import symbols
 from pir.formats.torch.aliases import Tensor
 from pir.formats.torch.document import Document, Name, Spec, Symbolic
 from pir.formats.torch.draft import Draft
-from pir.formats.torch.modes import BATCH_COUNT
+from pir.formats.torch.modes import BATCH_COUNT, is_refined_in_training
+from pir.formats.torch.own_modes import branches_on_training
 from pir.formats.torch.places import Stored
 from pir.formats.torch.rules import Absent, Number
 from pir.formats.torch.small_sizes import Branch, branches_on_small_sizes
+from pir.formats.torch.sources import sources_of
 
 _STORED = ("parameter", "buffer", "tensor_constant")
 _NUMBERS = {"int": "int64", "float": "float64", "bool": "bool"}
@@ -52,6 +54,7 @@ class Signature:
         """The tensors among the inputs, by their names in the graph."""
         self._sizes: list[tuple[str, Size, int | Symbolic]] = []
         self._by_path: dict[str, Size] = {}
+        self._sources = sources_of(document.graph)
 
     def inputs(self) -> list[Any]:
         """What the graph takes."""
@@ -65,6 +68,9 @@ class Signature:
             else:
                 raise LoadError(f"the input {spec.name!r} is a {spec.kind}, which pir cannot take")
         self._check_sizes()
+        for source in self._sources:
+            for line, layer in branches_on_training(source):
+                self.draft.insist_on_training(layer, f"the export holds only the side for training of {line}")
         for spec, x in zip(self.document.outputs, self.document.graph.outputs, strict=True):
             if spec.kind == "parameter_mutation" and isinstance(x, Name):
                 self.draft.new_parameters[x.name] = self._changed(spec)
@@ -88,6 +94,8 @@ class Signature:
         elif not x.declared.requires_grad:
             cast(WeightOp, value.op).role = "frozen"
         self._weights[id(array)] = value, (tensor := Tensor(value, x.declared))
+        if spec.kind == "buffer" and is_refined_in_training(spec.name, self.tensors):
+            self.draft.refined[tensor] = spec.name.rpartition(".")[0]
         return tensor
 
     def _input(self, given: Port, x: Name, names: list[str]) -> Any:
@@ -120,7 +128,7 @@ class Signature:
             with suppress(symbols.Unreadable):
                 draft.insist(symbols.compute(self.b, guard, self._by_path), f"the export assumes that {guard}")
         if known:
-            for branch in branches_on_small_sizes(self.document):
+            for branch in branches_on_small_sizes(self.document, self._sources):
                 with suppress(symbols.Unreadable):
                     self._check_branch(branch)
 
@@ -160,7 +168,7 @@ class Signature:
             if isinstance(x, Absent):
                 raise x.refusal()
             if spec.kind.endswith("_mutation"):
-                self.draft.writes.write(self._changed(spec), x)
+                self.draft.write(self._changed(spec), x)
             elif x is not None and not isinstance(x, str):
                 outputs.append((f"grad_{spec.name}" if spec.kind.startswith("gradient") else spec.name, b.value(x)))
         outputs += [(f"new_{name}", x.value) for name, old, x in self._given.values() if x.value is not old]

@@ -1,26 +1,18 @@
 """Finds where a model's own Python treats a size of 0 or 1 apart.
 
-Tracing takes every dynamic size to be 2 or more, so `if x.shape[0] == 1` leaves no sign in an export. The ops' stack
-traces lead to the source, which is only parsed.
+Tracing takes every dynamic size to be 2 or more, so `if x.shape[0] == 1` leaves no sign in an export.
 """
 
 from __future__ import annotations
 
 import ast
-import linecache
 import operator
-import os
-import re
-import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from pir.formats.torch.document import Declared, Document, Name, Node, Symbolic, walk
+from pir.formats.torch.document import Declared, Document, Name, Symbolic
+from pir.formats.torch.sources import Source
 
-_FRAME = re.compile(r'File "(.+)", line (\d{1,9}), in .+\n(.+)')
-_LIBRARIES = ("torch", "transformers")
-"""Their branches on 0 and 1 are shortcuts to the same result."""
 _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
@@ -48,57 +40,29 @@ class _Measure(NamedTuple):
     axis: int | None
 
 
-def branches_on_small_sizes(document: Document) -> list[Branch]:
+def branches_on_small_sizes(document: Document, sources: list[Source]) -> list[Branch]:
     inputs = {
         spec.name: x.declared
         for spec, x in zip(document.inputs, document.graph.inputs, strict=True)
         if spec.kind == "user_input" and isinstance(x, Name) and x.declared
     }
-    ops_at: dict[str, dict[tuple[int, str], list[Node]]] = {}
-    for node in walk(document.graph):
-        for file, number, text in _FRAME.findall(node.stack):
-            ops_at.setdefault(file, {}).setdefault((int(number), text.strip()), []).append(node)
-    found = [branch for file, ops in ops_at.items() for branch in _in_file(file, ops, inputs)]
+    found = [branch for source in sources for branch in _in_function(source, inputs)]
     return list({(branch.size.text, branch.at): branch for branch in reversed(found)}.values())
 
 
-def _source(file: str) -> list[str]:
-    """Nothing, unless it is the model's own code, in a local file or a notebook's cell."""
-    if file not in linecache.cache and not (file.endswith(".py") and file[:2].strip("/\\") and os.path.isfile(file)):
-        return []
-    packages = [folder.name for folder in Path(file).parents if os.path.isfile(folder / "__init__.py")]
-    if packages and packages[-1] in _LIBRARIES:
-        return []
-    linecache.checkcache(file)
-    return linecache.getlines(file)
-
-
-def _in_file(file: str, ops_at: dict[tuple[int, str], list[Node]], inputs: dict[str, Declared]) -> Iterator[Branch]:
-    lines = _source(file)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            functions = [x for x in ast.walk(ast.parse("".join(lines))) if isinstance(x, ast.FunctionDef)]
-    except (SyntaxError, ValueError, RecursionError):
-        return
-    for function in functions:
-        span = range(function.lineno, (function.end_lineno or 0) + 1)
-        ops = [op for (n, text), ops in ops_at.items() if n in span and lines[n - 1].strip() == text for op in ops]
-        if not ops:
-            continue
-        operands = _tensors([x for op in ops for _, x in op.arguments])
-        results = _tensors([op.results for op in ops])
-        entering = [declared for name, declared in operands.items() if name not in results]
-        parameters = {x.arg for x in ast.walk(function.args) if isinstance(x, ast.arg)}
-        for code in _with_helpers(function, functions):
-            for measure, at, test in _flips(code, inputs):
-                if code is not function or _is_assigned(code, measure.variable, before=test.lineno):
-                    tensors = [*entering, *results.values()]
-                elif measure.variable in parameters and inputs.get(measure.variable) in entering:
-                    tensors = [inputs[measure.variable]]
-                else:
-                    tensors = entering
-                for size in _sizes(tensors, measure.axis, at):
-                    yield Branch(size, at, f"`{ast.unparse(test)}` at {file}:{test.lineno}")
+def _in_function(source: Source, inputs: dict[str, Declared]) -> Iterator[Branch]:
+    operands = _tensors([x for _, op in source.ops for _, x in op.arguments])
+    results = _tensors([op.results for _, op in source.ops])
+    entering = [declared for name, declared in operands.items() if name not in results]
+    for code in _with_helpers(source.code, source.neighbours):
+        for measure, at, test in _flips(code, inputs):
+            if code is not source.code or _is_assigned(code, measure.variable, before=test.lineno):
+                tensors = [*entering, *results.values()]
+            elif inputs.get(measure.variable) in entering:
+                tensors = [inputs[measure.variable]]
+            else:
+                tensors = entering
+            yield from (Branch(size, at, source.quote(test)) for size in _sizes(tensors, measure.axis, at))
 
 
 def _tensors(items: list[Any]) -> dict[str, Declared]:
