@@ -29,7 +29,7 @@ class AttentionOp(CompositeOp):
 
     `q` is [batch, heads, queries, size], `k` is [batch, groups, keys, size] and `v` is [batch, groups, keys, any size].
     Neighbouring heads share a group, and float32 queries may have 16-bit keys and values. `first` and `end` broadcast to [batch, heads, queries], and `mask` to
-    [batch, heads, queries, keys]; where a bool mask is false, the score is `fill`. A `softcap` other than 0 turns each
+    [batch, heads, queries, keys]; where a bool mask is false, the score is `fill`, and where any other is below `cutoff`, it is the mask alone. A `softcap` other than 0 turns each
     scaled product `s` into `softcap * tanh(s / softcap)`, before the mask.
 
     `guard` says which queries give zeros in place of NaN: those that see no key (`empty`), all whose softmax is NaN
@@ -46,6 +46,7 @@ class AttentionOp(CompositeOp):
     mask = opt_operand_def(AnyTensor)
     softcap: Setting[float] = Setting(float, 0.0)
     fill: Setting[float] = Setting(float, -math.inf)
+    cutoff: Setting[float] = Setting(float, -math.inf)
     guard: Setting[str] = Setting(str, "empty")
 
     def infer(self, s: Sizes, q: Spec, k: Spec, v: Spec, scale: Spec, first: Spec, end: Spec, *mask: Spec) -> Spec:
@@ -83,8 +84,15 @@ class AttentionOp(CompositeOp):
     def expand(self, b: Builder, q: Value, k: Value, v: Value, scale: Value, *limits: Value) -> Value:
         q = _checked(b, q, k, v) if self.can_fail() else q
         dtype, (q, k, v) = q.dtype, (x.astype(scale.dtype) for x in (q, k, v))
-        scores = masked(b, capped(b, grouped_product(b, q, k.mT) * scale, self.softcap), *limits, fill=self.fill)
+        scores = capped(b, grouped_product(b, q * scale, k.mT), self.softcap)
+        scores = masked(b, self._uncut(b, scores, *limits[2:]), *limits, fill=self.fill)
         return grouped_product(b, weights_for(b, scores, self.guard), _in_use(b, v, *limits[:2])).astype(dtype)
+
+    def _uncut(self, b: Builder, x: Value, *mask: Value) -> Value:
+        """`x`, with 0 where the mask is below the cutoff."""
+        if not mask or mask[0].dtype == BOOL or self.cutoff == -math.inf:
+            return x
+        return b.where(mask[0] < self.cutoff, 0, x)
 
     def vjp(
         self, b: GradientBuilder, g: Value, out: Value, q: Value, k: Value, v: Value, scale: Value, *limits: Value
@@ -95,13 +103,14 @@ class AttentionOp(CompositeOp):
         products = grouped_product(b, q, k.mT)
         scores = capped(b, products * scale, self.softcap)
         weights, of_weights = (
-            weights_for(b, masked(b, scores, *limits, fill=self.fill), self.guard),
+            weights_for(b, masked(b, self._uncut(b, scores, *limits[2:]), *limits, fill=self.fill), self.guard),
             grouped_product(b, g, v.mT),
         )
         of_scores = weights * (of_weights - (of_weights * weights).sum(3, keepdims=True))
         of_mask = [None if x.dtype == BOOL else b.unbroadcast(of_scores, x).astype(x.dtype) for x in limits[2:]]
         if self.mask and limits[2].dtype == BOOL and self.fill != -math.inf:
             of_scores = b.where(limits[2], of_scores, 0)
+        of_scores = self._uncut(b, of_scores, *limits[2:])
         if self.softcap:
             of_scores = of_scores * (1 - (scores / self.softcap) ** 2)
         of_q = grouped_product(b, of_scores, k) * scale

@@ -23,6 +23,13 @@ class FloatOp(UnaryOp):
     KINDS = "f"
 
 
+class ExactOp(FloatOp):
+    """A function whose whole results must be exact. NumPy's float32 loops miss them on some CPUs."""
+
+    def compute(self, k: Kernel, out: Array, x: Array) -> None:
+        getattr(k.xp, self.UFUNC)(x, out=out, dtype=F64, casting="same_kind")
+
+
 @irdl_op_definition
 class SigmoidOp(FloatOp):
     """`1 / (1 + exp(-x))`."""
@@ -30,10 +37,11 @@ class SigmoidOp(FloatOp):
     name = "pir.sigmoid"
 
     def compute(self, k: Kernel, out: Array, x: Array) -> None:
-        k.xp.negative(x, out=out)
-        k.xp.exp(out, out=out)
-        k.xp.add(out, 1, out=out)
-        k.xp.reciprocal(out, out=out)
+        """As `exp(min(x, 0)) / (1 + exp(-|x|))`, in which nothing overflows."""
+        top = k.xp.minimum(x, 0, out=k.scratch(x.shape, x.dtype))
+        k.xp.negative(k.xp.absolute(x, out=out), out=out)
+        k.xp.add(k.xp.exp(out, out=out), 1, out=out)
+        k.xp.divide(k.xp.exp(top, out=top), out, out=out)
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g * (out * (1 - out))]
@@ -139,7 +147,7 @@ class SqrtOp(FloatOp):
 
 
 @irdl_op_definition
-class CbrtOp(FloatOp):
+class CbrtOp(ExactOp):
     """The cube root."""
 
     name = "pir.cbrt"
@@ -191,7 +199,7 @@ class Log2Op(FloatOp):
 
 
 @irdl_op_definition
-class Log10Op(FloatOp):
+class Log10Op(ExactOp):
     """The logarithm to base 10."""
 
     name = "pir.log10"

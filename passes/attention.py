@@ -45,6 +45,8 @@ from pir.passes.rewrite import base_of, forward
 
 ABSORBING = -1e30
 """Adding a score to a number below this leaves it as it is, so a `select` of it can join an added mask."""
+WIDEST_SCALE = 1e12
+"""Scales that come to more, or to less than the inverse, keep the products in range, and must stay where they are."""
 MOST_MASKS = 4
 FEWEST_QUERIES = 16
 """Keys that are stored transposed suit only the kernel for many queries."""
@@ -268,9 +270,13 @@ class _Fusion:
             scale = b.constant(1, out.dtype)
             for factor, divides in chain.factors:
                 scale = scale / factor.reshape(()) if divides else scale * factor.reshape(())
+            if scale.const is not None and not 1 / WIDEST_SCALE < abs(scale.const.item()) < WIDEST_SCALE:
+                return
             mask, fill = self.one_mask(chain.masks, leads, lead)
             operands += [scale, b.constant(0, I64), b.constant(END, I64), *mask]
             settings = {"softcap": chain.softcap, "guard": chain.guard, "fill": fill}
+            if len(chain.masks) > 1 and any(x.fill is not None for x in chain.masks):
+                settings["cutoff"] = ABSORBING  # a `select` hides a NaN too
             (result,) = b.insert(op := AttentionOp.make([x.ssa for x in operands], settings, product.place))
         except VerifyError:
             return  # the shapes are proved not to fit: leave the ops to say so, if they ever run

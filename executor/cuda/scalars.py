@@ -67,7 +67,7 @@ _FLOAT = _ANY | {
     "rem": "fmod{f}({0}, {1})",
     "pow": "pow{f}({0}, {1})",
     "round": "rint{f}({0})",
-    "sigmoid": "1 / (1 + exp{f}(-{0}))",
+    "sigmoid": "({0} < 0 ? exp{f}(-fabs{f}({0})) : 1) / (1 + exp{f}(-fabs{f}({0})))",
 }
 _UNSIGNED = _ANY | {  # `u` is an unsigned type no narrower than int: only there does C++ wrap around
     "add": "({u}){0} + ({u}){1}",

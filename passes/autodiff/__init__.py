@@ -28,6 +28,7 @@ from pir.passes.autodiff.backward import Counting
 from pir.passes.autodiff.checks import after_checks, checks_under
 from pir.passes.autodiff.flow import counter_step, following, initial, is_zero, prune, reachable, sources
 from pir.passes.autodiff.reverse import Reversal
+from pir.passes.autodiff.squares import smooth_squares
 from pir.passes.expand import unfuse
 from pir.passes.rewrite import erase, move_before, replace
 
@@ -51,6 +52,7 @@ def differentiate(module: Module, wrt: Sequence[str], value: bool = False, other
     gather_literals(module)
     assigned = assigns_to_outputs(module.op)
     variables = {name: _variable(module, name) for name in wrt}
+    smooth_squares(module)
     prepare(module)
     end = module.op.end
     count = len(end.operands) - len(assigned)

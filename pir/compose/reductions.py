@@ -18,12 +18,13 @@ def log_sum_exp_by(b: Builder, x: Value, fold: Callable[[Value, str], Value]) ->
     """`log(sum(exp(x)))` without overflow. `fold(x, "max")` and `fold(x, "sum")` reduce, and keep the axes."""
     x = x.floating()
     wide = x.astype(wide_dtype(x.dtype))
-    peak = b.emit(StopGradientOp, fold(wide, "max"))  # any shift gives the same function
-    peak = b.where(abs(peak) < math.inf, peak, 0)
+    largest = fold(wide, "max")
+    peak = b.emit(StopGradientOp, largest)  # any shift gives the same function
+    endless = abs(peak) == math.inf  # the gaps would be NaN, and so would every slope
     # The sum is taken less 1, or terms far below the largest would be lost in it.
     top = (wide == peak).astype(wide.dtype)
-    rest = fold(b.exp(wide - peak) - top, "sum") + (fold(top, "sum") - 1)
-    return (b.log1p(rest) + peak).astype(x.dtype)
+    rest = fold(b.exp(b.where(endless, 0, wide - peak)) - top, "sum") + (fold(top, "sum") - 1)
+    return b.where(endless, largest, b.log1p(rest) + peak).astype(x.dtype)
 
 
 def log_sum_exp(b: Builder, x: Value, axis: Axes, keepdims: bool = False) -> Value:

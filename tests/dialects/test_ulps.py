@@ -33,8 +33,6 @@ def numbers(seed):
 
 def exactly(name, x):
     (result,) = SAMPLES[name].expected({"x": x.astype(np.float64)})
-    if name == "sigmoid":  # as in SciPy and PyTorch, it is 0 once `exp(-x)` overflows
-        return np.where(np.isinf(np.exp(-x)), 0, result)
     return np.where(np.isinf(x), np.inf, result) if name == "lgamma" else result  # SciPy has -inf for -inf
 
 

@@ -87,6 +87,29 @@ def test_every_spelling_keeps_its_results(seed):
         assert_matches(fused.run(feed), plain.run(feed), **CLOSE)
 
 
+@pytest.mark.parametrize("queries", [1, 18])
+def test_fusing_keeps_a_nan_hidden_and_large_scores_finite(queries):
+    b = pir.Builder()
+    q, k, v = (b.input(name, "float32", [2, 4, None, 16]) for name in "qkv")
+    seen, bias = b.input("seen", "bool", [2, 1, None, None]), b.input("bias", "float32", [4, None, None])
+    program = b.build(b.softmax(b.where(seen, (q / 1024) @ k.mT, LOWEST) + bias) @ v)
+    assert found(module := after(FuseAttentionPass(), program), AttentionOp)
+    fused = [checked(program, threads=1), checked(module.program(), 0)]
+    for size in 1, 1e19:
+        feed = feed_for(4, queries, 20)
+        feed["q"], feed["k"] = feed["q"] * size, feed["k"] * size
+        feed["seen"][..., 3], feed["k"][:, :, 3] = False, np.nan
+        assert np.isfinite(expected := run(program, feed, 0)).all()
+        for exe in fused:
+            assert_matches(exe.run(feed), expected, **CLOSE)
+
+
+def test_extreme_scales_stay_where_they_are():
+    b = pir.Builder()
+    q, k, v = (b.input(name, "float32", [2, 4, 4]) for name in "qkv")
+    assert not found(after(FuseAttentionPass(), b.build(b.softmax((q * 1e-25) @ (k.mT * 1e-25)) @ v)), AttentionOp)
+
+
 def test_a_mask_may_stretch_any_axis_of_the_scores():
     b = pir.Builder()
     q, k, v, mask = (b.input(name, "float32", [None] * 4) for name in ("q", "k", "v", "mask"))

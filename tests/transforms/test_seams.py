@@ -66,7 +66,7 @@ def test_angles_and_radii_on_the_axes_and_at_the_origin(level, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_whole_results_are_exact_in_native_code(dtype):
+def test_whole_results_are_exact(dtype, level):
     n = np.arange(1, 11, dtype=dtype)
     feed = {"cubes": n**3, "twos": 2**n, "tens": (10 ** np.arange(1, 11)).astype(dtype), "n": n}
 
@@ -75,7 +75,7 @@ def test_whole_results_are_exact_in_native_code(dtype):
             [np.cbrt(cubes), -np.cbrt(-cubes), np.log2(twos), np.log10(tens), np.hypot(20 * n, 21 * n) / 29]
         )
 
-    assert_matches(run(built(roots, **feed), feed), [np.tile(n, (5, 1))], rtol=0, atol=0)
+    assert_matches(run(built(roots, **feed), feed, level), [np.tile(n, (5, 1))], rtol=0, atol=0)
 
 
 ROWS = np.array([[0.0, -40, -50], [0, 0, 0], [2, 2, -1], [700, 700, -700], [-INF, 1, 1], [-800, -800, -800]])
@@ -106,6 +106,30 @@ def hessian(function, x):
 def test_logsumexp_is_curved_at_a_tie():
     p = softmax(ROWS[2])
     assert_matches(hessian(pir.functions.logsumexp, ROWS[2]), [p, np.diag(p) - np.outer(p, p)], **CLOSE)
+
+
+def test_an_infinite_logsumexp_leaves_the_other_rows_their_slopes():
+    x, p = np.array([[-INF, -INF], [1, 2]]), np.array([0, 0, *softmax([1, 2])])
+    found = hessian(lambda x: pir.functions.logsumexp(pir.functions.logsumexp(x, 1)), x)
+    assert_matches(found, [p.reshape(2, 2), np.diag(p) - np.outer(p, p)], **CLOSE)
+    ends = np.array([[-INF, -INF], [INF, 0]])
+    assert of_numpy(lambda x: np.logaddexp.reduce(x, 1), x=ends)[1].tolist() == [[0.5, 0.5], [1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("function", "curvature"),
+    [
+        (lambda x: np.linalg.norm(x) ** 2, 2 * np.eye(2)),
+        (lambda x: np.square(3 * np.linalg.norm(x[None], axis=1) / 2), 4.5 * np.eye(2)),
+        (lambda x: 0.5 * (n := np.linalg.norm(x)) * n, np.eye(2)),
+        (lambda x: np.std(x) ** 2, np.eye(2) - 0.5),
+        (lambda x: (abs(x) / 2) ** 2, np.eye(2) / 2),
+        (lambda x: np.hypot(x[0], 2 * x[1]) ** 2, np.diag([2.0, 8])),
+    ],
+)
+def test_the_square_of_a_magnitude_has_no_corner(function, curvature):
+    for x in np.array([[0.0, 0], [3, -4]]):
+        assert_matches(hessian(function, x), [curvature @ x, curvature], **CLOSE)
 
 
 @pytest.mark.parametrize("x", [[2.0, 0, 3], [0.0, 0, 3], [0.0, 0, 0]])

@@ -107,7 +107,8 @@ def exp(x: Real) -> Real:
 
 
 def sigmoid(x: Real) -> Real:
-    return 1 / (exp(x * -1) + 1)
+    small = exp(x.intrinsic("fabs") * -1)  # it cannot overflow
+    return x.like(1).unless(x < 0, small) / (small + 1)
 
 
 def tanh(x: Real) -> Real:

@@ -31,7 +31,19 @@ def attention(e: ValueEmitter, op: AttentionOp, instruction: OpInstruction) -> S
         mask = stream_of(e, e.tensor(op.mask, 3), (*out.shape[:3], keys)) if op.mask else None
         sizes = batch, groups, heads // f.max(groups, 1), queries, keys, size, value_size
         p = Problem(
-            q_stream, k_stream, v_stream, result, first, end, mask, scale, *sizes, op.softcap, op.fill, op.guard
+            q_stream,
+            k_stream,
+            v_stream,
+            result,
+            first,
+            end,
+            mask,
+            scale,
+            *sizes,
+            op.softcap,
+            op.fill,
+            op.cutoff,
+            op.guard,
         )
         f.branch(rows.suits(p), lambda: rows.launch(e, p), lambda: tiles.launch(e, p))
     return [out]

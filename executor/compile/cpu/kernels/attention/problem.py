@@ -49,6 +49,7 @@ class Problem(NamedTuple):
     value_size: Int
     softcap: float
     fill: float
+    cutoff: float
     guard: str
 
     @property
@@ -75,7 +76,11 @@ class Problem(NamedTuple):
     def masked(self, scores: Real, bias: Real) -> Real:
         """A key that a bool mask hides gets the fill, whatever its score."""
         assert self.mask
-        return scores.unless(bias < 0, self.fill) if self.mask.dtype == BOOL else scores + bias
+        if self.mask.dtype == BOOL:
+            return scores.unless(bias < 0, self.fill)
+        if self.cutoff > -math.inf:
+            scores = scores.unless(bias < self.cutoff, 0)
+        return scores + bias
 
     def normaliser(self, total: Real) -> Callable[[Real], Real]:
         """What turns a weighted sum of values into the result, given the sum of the weights."""

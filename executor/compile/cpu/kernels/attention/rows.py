@@ -135,7 +135,7 @@ class _Part:
 
         def products(first: int, count: int) -> list[list[Real]]:
             def term(i: Int, totals: Sums) -> Sums:
-                factors = [x(query.load(i, x.lanes)) for query in queries]
+                factors = [x(query.load(i, x.lanes)) * x(p.scale) for query in queries]
                 moved = keys._replace(data=keys.data.at(i, keys.dtype.itemsize))
                 lines = (self.read(moved.moved([first + j]), 0, AHEAD * keys.strides[0]) for j in range(count))
                 return [
@@ -156,7 +156,7 @@ class _Part:
             return added(fold(terms[:half]), fold(terms[half:]), half) if half else terms[0]
 
         for index, scores, total in zip(indices, self.scores, dots(0, x.lanes), strict=True):
-            score = p.capped(total * x(p.scale))
+            score = p.capped(total)
             if p.mask:
                 score = p.masked(score, x(p.mask.moved(index).load(key, x.lanes)))
             x.store(scores, key - start, score)
