@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import struct
 import uuid
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from ctypes import Structure, sizeof
 
@@ -15,6 +16,7 @@ from pir.executor.artifact import Artifact, ErrorSite, InFrame, filled
 from pir.executor.compile.cpu.hosts.c_errors import LISTED
 from pir.executor.compile.cpu.hosts.c_records import (
     DL_CODES,
+    FILE,
     HOLE,
     Description,
     FeatureRow,
@@ -51,7 +53,8 @@ def _encoded(text: str) -> bytes:
 class _Writer:
     """Each method adds something, unless it is there already, and gives its distance from the start."""
 
-    def __init__(self) -> None:
+    def __init__(self, file: str) -> None:
+        self.file = file
         self.content = bytearray(sizeof(Description))
         self.longest_text = 0
         self._distances: dict[tuple[bytes, int], int] = {}
@@ -68,6 +71,14 @@ class _Writer:
         self.longest_text = max(self.longest_text, len(data))
         return self.data(data + b"\0", 1)
 
+    def placed(self, text: str) -> int:
+        """A template that may name the file."""
+        data = _encoded(text)
+        self.longest_text = max(self.longest_text, len(data))
+        if self.file:
+            data = data.replace(_encoded(self.file), bytes([FILE]))
+        return self.data(data + b"\0", 1)
+
     def words(self, numbers: Sequence[int]) -> int:
         return self.data(struct.pack(f"<{len(numbers)}q", *numbers))
 
@@ -76,8 +87,10 @@ class _Writer:
 
 
 def description(artifact: Artifact, options: Options, weights: WeightsImage, weights_name: str) -> bytes:
-    code, signature, writer = artifact.code, Signature.of(artifact), _Writer()
+    code, signature = artifact.code, Signature.of(artifact)
     assert code
+    files = Counter(site.label.place.file for site in code.sites)
+    writer = _Writer(max(files, key=files.__getitem__, default=""))
     program, ports, sends, values = port_table(artifact)
     program.ports, program.sends = writer.data(ports), writer.data(sends)
     features = {name: FEATURES[name] for name in sorted(code.target.features)}
@@ -93,7 +106,8 @@ def description(artifact: Artifact, options: Options, weights: WeightsImage, wei
         literals=writer.words([weights.start_of(literal) if literal else 0 for literal in code.literals]),
         literal_count=len(code.literals),
         sites=writer.rows(_site_rows(writer, code.sites)),
-        origins=writer.words([writer.text(describe_value(origin)) for origin in artifact.origins]),
+        origins=writer.words([writer.placed(describe_value(origin)) for origin in artifact.origins]),
+        file=writer.text(writer.file),
         features=writer.rows(
             FeatureRow(writer.text(name), row.leaf, row.register, row.bit, row.saved_state)
             for name, row in features.items()
@@ -152,4 +166,4 @@ def _site_rows(writer: _Writer, sites: Sequence[ErrorSite]) -> Iterator[SiteRow]
         before, after = str(located(RunError(_MARK), site.label)).split(_MARK)
         template = describe(site.message, filled(site.details, map(_hole, range(DETAIL_WORDS))))
         status = Status.MEMORY_ERROR if site.out_of_memory else Status.RUN_ERROR
-        yield SiteRow(writer.text(before), writer.text(after), writer.text(template), status)
+        yield SiteRow(writer.placed(before), writer.placed(after), writer.text(template), status)

@@ -12,6 +12,8 @@ from pir.executor.compile.cpu.hosts.c_records import DL_CODES, DL_CPU, OPTIONS, 
 from pir.executor.export.signature import Signature
 from pir.executor.targets import CpuTarget
 
+BANNER = "A program that pir has compiled"
+"""How a header's first comment starts."""
 _MEANINGS = {
     Status.OK: "",
     Status.DONE: "The stream has no more items.",
@@ -57,7 +59,7 @@ def _tensor(port: Port) -> str:
 
 
 def _summary(signature: Signature, target: CpuTarget) -> Iterator[str]:
-    yield f"A program that pir has compiled for {target.machine}-{target.system}."
+    yield f"{BANNER} for {target.machine}-{target.system}."
     if target.features:
         yield f"The CPU must have {', '.join(sorted(target.features))}."
     yield ""

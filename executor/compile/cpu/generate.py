@@ -71,7 +71,9 @@ class Generated:
         from pir.executor.compile.cpu.llvm import objects  # LLVM is slow to import
 
         shared, common = self.shared, self.routines()
-        texts = [(unit.text(), is_hot) for unit, is_hot in self.units()]
+        # Optimised code is half as long. That counts in a small library, and there it takes little time.
+        is_small_library = for_linker and sum(code.lines for code in self.regions.values()) < OPTIMISED_LINES
+        texts = [(unit.text(), is_hot or is_small_library) for unit, is_hot in self.units()]
         compiled = objects.compile_all([*common, *texts], for_linker)
         largest = max(self.regions.values(), key=lambda code: code.arena_bytes)
         return MachineCode(

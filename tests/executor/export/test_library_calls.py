@@ -31,6 +31,7 @@ from support import ROOT, parse
 
 import pir
 from pir.base.dtypes import named
+from pir.dialects.pool import MaxPoolOp
 from pir.executor.compile import lower
 from pir.executor.runtime.cpu.cores import usable_cores
 
@@ -105,6 +106,15 @@ def test_a_gradient_with_a_limit(tmp_path):
     with Caller(path) as c:
         assert_same_bits(c.run(X), exe.run({"x": X}))
         assert "the memory limit of 8.0 MiB" in failure(c.run, np.tile(X, (8, 1)))[1]
+
+
+def test_the_gradient_of_a_max_pool(tmp_path):
+    b = pir.Builder()
+    pooled = b.emit(MaxPoolOp, b.input("x", "float32", [None, 3, 4, 4]), kernel=(2, 2), strides=(2, 2))
+    _, path = made(pir.grad(b.build(pooled.sum()), ["x"]), tmp_path)
+    x = np.arange(96, dtype=np.float32).reshape(2, 3, 4, 4)
+    with Caller(path) as c:
+        assert_same_bits(c.run(x), [np.tile(np.float32([[0, 0], [0, 1]]), (2, 3, 2, 2))])
 
 
 def test_outputs_can_be_the_next_inputs(net):

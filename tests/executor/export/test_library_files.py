@@ -187,6 +187,35 @@ def test_what_needs_python_is_refused_at_its_line(tmp_path):
     assert os.listdir(tmp_path) == ["p.pir"]
 
 
+@pytest.mark.parametrize("suffix", [".h", ".weights"])
+def test_a_users_own_file_beside_it_is_never_replaced(net, suffix, tmp_path):
+    own, path = tmp_path / f"model{suffix}", tmp_path / "model.so"
+    own.write_text("mine")
+    with pytest.raises(WriteError, match=f"model{suffix}: .* which pir has not written"):
+        net[0].save(path)
+    assert os.listdir(tmp_path) == [own.name] and own.read_text() == "mine"
+    own.unlink()
+    net[0].save(path)
+    net[0].save(path)
+
+
+def test_a_small_network_is_small_and_names_its_file_once(net):
+    content = net[1].read_bytes()
+    assert len(content) < 100_000 and content.count(b"library_support.py") == 1
+
+
+def test_a_small_stack_is_refused(tmp_path):
+    b = pir.Builder()
+    x = b.input("x", "float32", [None])
+    made(b.build(b.concat([x[i:] for i in range(200)], axis=0).sum()), tmp_path)
+    output_of("cc", HERE / "small_stack.c", f"-I{tmp_path}", tmp_path / "libmodel.so", "-pthread", "-o", tmp_path / "a")
+    small, large = output_of(tmp_path / "a").splitlines()
+    if small == "no such thread":
+        pytest.skip("this system's threads have larger stacks")
+    assert re.fullmatch(r"4: this code needs [\d.]+ KiB of stack, but the thread has [\d.]+ KiB", small)
+    assert large == "0: "
+
+
 def test_a_failure_leaves_the_old_files(net, tmp_path, monkeypatch):
     pir.compile(pir.load(NEWTON)).save(path := tmp_path / "libmodel.so")
     before = path.read_bytes(), path.with_suffix(".h").read_bytes()

@@ -97,9 +97,9 @@ def explain(f: Function, runner: Val) -> Int:
     """Writes why the context has failed, and gives the `Status`."""
     text, number = runner.record(Runner).message, runner.record(Runner).context.record(Context).site
     site = described_row(f, "sites", SiteRow, number)
-    say(f, text, found_at(f, site.before))
+    say(f, text, c_text.filled(found_at(f, site.before)))
     status = _cause(f, runner)
-    say(f, text, found_at(f, site.after))
+    say(f, text, c_text.filled(found_at(f, site.after)))
     return status
 
 
@@ -174,7 +174,7 @@ def _list_live_values(f: Function, text: Val, context: Val) -> None:
 
     def show(place: Int) -> None:
         group = row_of(groups, _Group, place)
-        say(f, text, "\n  ", found_at(f, group.text), ": ", size(group.nbytes))
+        say(f, text, "\n  ", c_text.filled(found_at(f, group.text)), ": ", size(group.nbytes))
         with f.when(group.nbytes >= 1024):
             say(f, text, " (", group.nbytes, " bytes)")
         with f.when(group.count > 1):

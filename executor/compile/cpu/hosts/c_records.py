@@ -127,6 +127,8 @@ class State(Structure):
 
 HOLE = 0xFF
 """In a template, this byte stands for a number. The next says which, from 1. No UTF-8 text has it."""
+FILE = 0xFE
+"""And this one for `Description.file`."""
 WEIGHTS_MAGIC = b"\x89PIRW\r\n\x1a"
 WEIGHTS_SUFFIX = ".weights"
 
@@ -150,7 +152,8 @@ class Description(Structure):
         ("literals", c_int64),  # where in the weights each is
         ("literal_count", c_int64),
         ("sites", c_int64),  # a `SiteRow` for each, after one for no site
-        ("origins", c_int64),  # a text for each
+        ("origins", c_int64),  # a template for each
+        ("file", c_int64),  # the path that most places have
         ("features", c_int64),
         ("feature_count", c_int64),
         ("shape_words", c_int64),
@@ -179,7 +182,7 @@ class WeightRow(Structure):
 
 
 class SiteRow(Structure):
-    """The texts that surround an error's message, and the template and the `Status` of the site's own check."""
+    """The templates that surround an error's message, and the template and the `Status` of the site's own check."""
 
     _fields_ = [("before", c_int32), ("after", c_int32), ("template", c_int32), ("status", c_int32)]
 

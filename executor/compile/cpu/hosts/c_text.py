@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from pir.dialects.types import DTYPES, I32, I64
-from pir.executor.compile.cpu.hosts.c_records import DL_CODES, HOLE, Text
+from pir.executor.compile.cpu.hosts.c_records import DL_CODES, FILE, HOLE, Text, described, found_at
 from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Val
 from pir.executor.compile.cpu.llvm.routine import Import, routine
 
@@ -53,7 +53,7 @@ def dtype(code: Int, bits: Int) -> Shown:
     return Shown(_dtype, (code, bits))
 
 
-def filled(template: Val, numbers: Val) -> Shown:
+def filled(template: Val, numbers: Int = 0) -> Shown:
     return Shown(_filled, (template, numbers))
 
 
@@ -166,7 +166,9 @@ def _filled(f: Function, text: Val, template: Val, numbers: Val) -> None:
         byte = byte_at(f, template, index)
         with f.when(byte == HOLE):
             say(f, text, numbers[byte_at(f, template, index + 1) - 1])
-        with f.when(byte != HOLE):
+        with f.when(byte == FILE):
+            say(f, text, found_at(f, described(f).file))
+        with f.when((byte != HOLE) & (byte != FILE)):
             _byte(f, text, byte)
         return index + f.select(byte == HOLE, 2, 1)
 
