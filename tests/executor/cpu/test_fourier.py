@@ -26,7 +26,8 @@ def test_every_length(dtype):
     for length in (*range(1, 66), 125, 243, 400, 1009, 8192, 20011):
         rows = (1, 1) if length % 3 == 2 else (3, 7)
         x = rng.normal(size=(*rows, max(length + rng.integers(-2, 3), 0), 1 + length % 2)).astype(dtype)
-        limit = 20 * np.finfo(dtype).eps * length**0.5
+        # The reference rounds too, and as much as we do where a long double is a double: on Windows and on an Arm Mac.
+        limit = 20 * float(np.finfo(dtype).eps + np.finfo(np.longdouble).eps) * length**0.5
         assert_matches(exe.run({"x": x, "length": length}), expected(x, length), rtol=0, atol=limit)
 
 
