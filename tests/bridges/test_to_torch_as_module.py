@@ -118,8 +118,13 @@ class Scoring(nn.Linear):
 
 
 class Dropping(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("num_batches_tracked", torch.tensor(0))
+
     def forward(self, x):
         if self.training:
+            self.num_batches_tracked.add_(1)
             x = nn.functional.dropout(x)
         return super().forward(x)
 
@@ -134,8 +139,8 @@ def test_a_side_for_training_does_not_run_after_eval(make):
     assert_alike(layer_of(program_of(model.eval(), x)).eval(), model, x)
 
 
-def test_a_side_for_training_that_is_only_dropout_is_turned_off():
-    model, x = Dropping(4, 4), randn(3, 4)
+def test_a_side_for_training_that_only_drops_and_counts_is_turned_off():
+    model, x = Dropping(), randn(3, 4)
     assert_alike(layer_of(program_of(model, x)).eval(), model.eval(), x)
 
 

@@ -5,7 +5,7 @@ import pytest
 from support import ROOT, assert_matches, checked, run
 
 import pir
-from pir.errors import LoadError, RunError
+from pir.errors import LoadError
 
 FOLDER = ROOT / "tests" / "data" / "torch"
 NAMES = ["text", "image", "image_decomposed", "control", "writes", "numbers", "pytorch_2_9"]
@@ -41,9 +41,11 @@ def test_buffers(name):
     assert_matches([exe.weights[key] for key in buffers], list(buffers.values()))
 
 
-def test_a_size_that_the_export_does_not_allow():
-    with pytest.raises(RunError, match="axis 0 of input 'x' is below 2"):
-        run(pir.load(FOLDER / "text.pt2"), {"x": [1]}, 0)
+def test_a_dynamic_size_may_be_1():
+    """The model has no positions, so a token that is repeated gives what it gives alone."""
+    program = pir.load(FOLDER / "text.pt2")
+    loss, best = run(program, {"x": [1, 1]}, 0)
+    assert_matches(run(program, {"x": [1]}, 0), [loss, best[:1]])
 
 
 def test_a_file_of_an_older_pytorch_is_refused():

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator, Sequence
 
-from pir.formats.torch.document import Node
-from pir.formats.torch.modes import in_evaluation
+from pir.formats.torch.document import Name, Node
+from pir.formats.torch.modes import BATCH_COUNT, in_evaluation
 from pir.formats.torch.sources import Source
 
 
@@ -46,10 +46,17 @@ def _took_a_way_of_training(source: Source, statement: ast.If) -> bool:
         return False
     if evaluating and isinstance(evaluating[-1], ast.Return):
         training = [*training, *_after(source.code, statement)]
-    if any("dropout" not in op.op or not in_evaluation(op) for op in _ops_in(source, training)):
+    if not all(map(_rests_in_evaluation, _ops_in(source, training))):
         return True
     is_reached = statement in source.code.body and bool(_ops_in(source, [statement, *_after(source.code, statement)]))
     return is_reached and any(map(_computes, evaluating))
+
+
+def _rests_in_evaluation(op: Node) -> bool:
+    """Whether `eval()` turns it off anyway: a dropout, or a norm's count of its batches."""
+    if "dropout" in op.op:
+        return in_evaluation(op) is not None
+    return any(isinstance(x, Name) and x.name.endswith(BATCH_COUNT) for _, x in op.arguments)
 
 
 def _after(code: ast.FunctionDef, statement: ast.stmt) -> list[ast.stmt]:
