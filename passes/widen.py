@@ -5,7 +5,8 @@
 becomes
     %y = pir.widening_matmul %x, %w
 
-A product of two 16-bit operands sums in float32 in any case, so it becomes the same, between two casts.
+A product of two 16-bit operands sums in float32 in any case, so it becomes the same, between two casts. One of narrow
+integers wraps around, so where it has no kernel it is the low bits of one in int32.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from pir.dialects.linalg import MatMulOp
 from pir.dialects.patterns import BuilderPattern
 from pir.dialects.program import Module
 from pir.dialects.quantised import WideningConvOp, WideningMatMulOp
-from pir.dialects.types import F32, type_of
+from pir.dialects.types import F32, I32, type_of
 from pir.passes.base import DevicePass
 
 NARROW = ("float16", "bfloat16", "int8", "uint8")
@@ -46,7 +47,7 @@ class WidenInProduct(BuilderPattern):
     def matches(self, op: Op) -> bool:
         if not isinstance(op, MatMulOp | ConvolutionOp):
             return False
-        if is_half(type_of(op.result).dtype):
+        if is_half(type_of(op.result).dtype) or _is_of_narrow_integers(op):
             return not self.has_kernel(op)
         source = op.operands[1].owner
         while isinstance(source, ViewOp):
@@ -56,6 +57,9 @@ class WidenInProduct(BuilderPattern):
 
     def rewrite(self, b: Builder, op: Op) -> Sequence[Value] | None:
         (x, y, *sizes), dtype = b.wrap(op.operands), type_of(op.result).dtype
+        if _is_of_narrow_integers(op):
+            exact = self._supported(b, MatMulOp, op, [x.astype(I32), y.astype(I32)])
+            return None if exact is None else [exact.astype(dtype)]
         x, product = x.astype(F32), None
         if kind := WIDENING.get(type(op)):
             product = self._supported(b, kind, op, [x, _before_cast(b, y)])
@@ -66,6 +70,11 @@ class WidenInProduct(BuilderPattern):
     def _supported(self, b: Builder, kind: type[Op], old: Op, operands: Sequence[Value]) -> Value | None:
         (product,) = b.insert(new := kind.make([x.ssa for x in operands], old.settings, old.place))
         return product if self.has_kernel(new) else None
+
+
+def _is_of_narrow_integers(op: Op) -> bool:
+    dtype = type_of(op.result).dtype
+    return isinstance(op, MatMulOp) and dtype.kind in "iu" and dtype.itemsize < I32.itemsize
 
 
 def _before_cast(b: Builder, x: Value) -> Value:

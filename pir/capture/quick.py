@@ -63,6 +63,7 @@ def _maker(result: results.Result) -> Callable[[Sequence[Any]], Any]:
     if type(result) is results.Entries:
         keys = result.keys
         return lambda outputs: dict(zip(keys, parts(outputs)))  # noqa: B905
+    assert type(result) is results.Parts
     cls = result.cls
     if cls is tuple:
         return parts

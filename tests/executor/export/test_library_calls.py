@@ -117,6 +117,14 @@ def test_the_gradient_of_a_max_pool(tmp_path):
         assert_same_bits(c.run(x), [np.tile(np.float32([[0, 0], [0, 1]]), (2, 3, 2, 2))])
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16"])
+def test_a_product_of_narrow_integers_wraps_around(dtype, tmp_path):
+    x = np.random.default_rng(0).integers(0, 1 << 16, (19, 70)).astype(dtype)
+    _, path = made(pir.jit(lambda x: x @ x.T).program(x), tmp_path)
+    with Caller(path) as c:
+        assert_same_bits(c.run(x), [x @ x.T])
+
+
 def test_outputs_can_be_the_next_inputs(net):
     exe, path = net
     with Caller(path) as c:
