@@ -33,7 +33,7 @@ def check_with_nvrtc(source):
 def emulated(monkeypatch):
     """Afterwards, NVRTC compiles each kernel that the test has generated, where it is installed."""
     if COMPILER is None:
-        pytest.skip("the emulated GPU needs g++")
+        pytest.skip("the emulated GPU needs a g++ for this architecture")
     gpu = EmulatedGpu()
     monkeypatch.setattr(device, "open_gpu", lambda: gpu)
     yield gpu

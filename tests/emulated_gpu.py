@@ -21,10 +21,21 @@ import numpy as np
 from pir.executor.cuda import device
 from pir.executor.cuda.calls import Launch
 from pir.executor.cuda.gpu import Gpu
+from pir.executor.runtime.cpu.host import host
 from pir.executor.runtime.memory import HOST
 from pir.weights.table import aligned_empty
 
-COMPILER = shutil.which("g++")
+
+def _compiler():
+    """A g++ whose libraries this Python can load. Under an emulator, the one on the PATH is the outer machine's."""
+    path = shutil.which("g++")
+    if path is None:
+        return None
+    machine = subprocess.run([path, "-dumpmachine"], capture_output=True, text=True).stdout
+    return path if machine.startswith("x86_64") == host().is_x86 else None
+
+
+COMPILER = _compiler()
 MATH = "fabs rint floor ceil sqrt exp log log1p expm1 tanh erf sin cos tan asin acos atan sinh cosh asinh acosh atanh"
 MATH += " cbrt log2 log10 erfc lgamma hypot atan2"
 
