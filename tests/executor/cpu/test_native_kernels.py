@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_info
 import pir
 from pir.dialects.conv import ConvFiltersOp, ConvTransposeOp
 from pir.dialects.kernel import Kernel
-from pir.executor.compile.cpu.products import large, small
+from pir.executor.compile.cpu.products import large, narrow, small
 from pir.executor.compile.instructions import NativeInstruction
 
 RNG = np.random.default_rng(0)
@@ -79,6 +79,25 @@ def test_one_matmul_kernel_serves_every_shape_and_layout(dtype):
         x, y, bias = normal(m, k, dtype=dtype), normal(k, n, dtype=dtype), normal(n, dtype=dtype)
         outputs = exe.run({"x": x, "y": y, "bias": bias, "xt": x.T, "yt": y.T})
         assert_matches(outputs, [np.maximum(x @ y + bias, 0), x @ y], **tolerance(dtype, 10))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("width", [2, 9, narrow.NARROW, narrow.NARROW + 1, 70])
+def test_a_vector_times_a_matrix_in_a_loop_from_either_side(dtype, width):
+    b = pir.Builder()
+    matrix, x, bias = b.input("a", dtype, ["k", width]), b.input("x", dtype, ["k", 2]), b.input("bias", dtype, [width])
+
+    def step(i, first, second):
+        moved = x + i.astype(dtype)
+        return i + 1, b.relu(matrix.T @ moved[:, 1] + bias), moved[:, 0] @ matrix
+
+    exe = checked(b.build(*b.while_(lambda i, *_: i < 2, step, (0, bias, bias))[1:]), threads=3)
+    rng = np.random.default_rng(width)
+    for k in [0, 1, 9, 10, 11, 12, 201, narrow.TALL, narrow.TALL + 1]:
+        a, x, bias = (rng.integers(-4, 5, shape).astype(dtype) for shape in [(k, width), (k, 2), width])
+        first, second = exe.run({"a": a, "x": x, "bias": bias})
+        np.testing.assert_array_equal(first, np.maximum(a.T @ (x[:, 1] + 1) + bias, 0))
+        np.testing.assert_array_equal(second, (x[:, 0] + 1) @ a)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -23,7 +23,7 @@ from pir.executor.compile.cpu.kernels import windows
 from pir.executor.compile.cpu.kernels.nests import Epilogue
 from pir.executor.compile.cpu.llvm.code import Int
 from pir.executor.compile.cpu.ops.values import ValueEmitter
-from pir.executor.compile.cpu.products import blocks, large, small, statements, thin
+from pir.executor.compile.cpu.products import blocks, large, narrow, small, statements, thin
 
 
 class Anchored(NamedTuple):
@@ -49,9 +49,15 @@ def matmul(e: ValueEmitter, op: MatMulOp, given: Anchored) -> None:
     plain = len(epilogue.nest.ops) == 1 and a.dtype in (F32, F64) and b.literal not in e.shared.packed
     out = Tensor(epilogue.streams[0].data, tuple(shape), dense_strides(shape), a.dtype)
 
-    def not_small() -> None:
+    def general() -> None:
         done = plain and large.multiplied(e, a, b, out)
         e.f.branch(done, lambda: None, lambda: statements.matmul(e, a, b, shape, epilogue))
+
+    def not_small() -> None:
+        if tall := narrow.product(e, op, a, b, shape, epilogue):
+            e.f.branch(a.shape[1] <= narrow.TALL, lambda: narrow.multiply(e, tall, epilogue), general)
+        else:
+            general()
 
     e.f.branch(small.suits(op, a, shape), lambda: small.matmul(e, a, b, shape, epilogue), not_small)
 

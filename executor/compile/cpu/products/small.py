@@ -19,13 +19,13 @@ SMALL = 8
 """The most rows, columns and terms. A row of the result is then one vector."""
 
 
-def _is_in_loop(op: Operation | None) -> bool:
-    return op is not None and (isinstance(op, WhileOp) or _is_in_loop(op.parent_op()))
+def is_in_loop(op: Operation | None) -> bool:
+    return op is not None and (isinstance(op, WhileOp) or is_in_loop(op.parent_op()))
 
 
 def suits(op: Operation, a: Tensor, shape: Sequence[Int]) -> Int:
     """Outside a loop, the time saved would not pay for compiling one more kernel."""
-    if len(shape) != 2 or not _is_in_loop(op):
+    if len(shape) != 2 or not is_in_loop(op):
         return False
     return (shape[0] <= SMALL) & (shape[1] <= SMALL) & (a.shape[1] <= SMALL)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from pir.dialects.conv import ConvolutionOp
 from pir.dialects.shape import broadcast_strides
 from pir.dialects.sizes import is_
-from pir.dialects.types import I64, DType
+from pir.dialects.types import F32, F64, I64, DType
 from pir.dialects.window import Window
 from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.emit.tensor import Tensor, channels_last
@@ -170,7 +170,18 @@ def matmul(e: Emitter, a: Tensor, b: Tensor, shape: Sequence[Int], epilogue: Epi
         batch, rows = [x for x in outer if not is_(x.b, 0)], [x for x in outer if is_(x.b, 0)]  # one B: more rows
         rows.append(Axis(shape[-2], a.strides[-2], 0, epilogue.strides(-2)))
         depth = Axis(b.shape[-2], a.strides[-1], b.strides[-2], ())
-        contract(e, a, b, batch, rows, [depth], Axis(shape[-1], 0, b.strides[-1], epilogue.strides(-1)), epilogue)
+        columns = Axis(shape[-1], 0, b.strides[-1], epilogue.strides(-1))
+        is_plain = not lead and a.dtype == b.dtype and a.dtype in (F32, F64) and b.literal is None
+        if is_plain and is_(columns.size, 1) and is_(a.strides[-2], 1):
+            # `A.T @ x` is `x @ A`, whose vectors run along adjacent elements.
+            a = a.view(0, a.shape, a.strides)
+            contract(e, b, a, [], [_swapped(columns)], [_swapped(depth)], _swapped(rows[0]), epilogue)
+        else:
+            contract(e, a, b, batch, rows, [depth], columns, epilogue)
+
+
+def _swapped(axis: Axis) -> Axis:
+    return axis._replace(a=axis.b, b=axis.a)
 
 
 class _Scratch(Scratch):
