@@ -61,6 +61,6 @@ def _sweep(home: Path) -> None:
         for folder in list(home.iterdir()):
             with suppress(OSError):  # among them the error for a lock that is held
                 if set(os.listdir(folder)) - {_LOCK}:  # until it has a draft, its writer may yet have to lock it
-                    with FileLock(folder / _LOCK, blocking=False):
+                    with FileLock(folder / _LOCK, timeout=0):
                         pass
                     shutil.rmtree(folder)
