@@ -9,7 +9,10 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from decimal import Context, Decimal, localcontext
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from pir.dialects.types import F32, I32, I64
 from pir.executor.compile.cpu.llvm.code import Val
@@ -132,23 +135,32 @@ def log(x: Real) -> Real:
     return special.unless(Real(x.s, (x > 0).value & (x < math.inf).value), result)
 
 
+_PI = "3.14159265358979323846264338327950288419716939937511"
+
+
 @functools.cache
 def _erf_coefficients(limit: float, degree: int) -> list[float]:
     """The polynomial in u = 2t / limit - 1 that best fits -log(erfc(t)) / t at Chebyshev points."""
     from numpy.polynomial import chebyshev
 
-    def target(u: float) -> float:
-        t = (u + 1) * limit / 2
-        return -(math.log1p(-math.erf(t)) if t < 1 else math.log(math.erfc(t))) / t
+    def target(u: Decimal) -> Decimal:
+        t = (u + 1) * Decimal(limit) / 2
+        total, term, n = Decimal(0), t, 1
+        while total + term != total:
+            total, term, n = total + term, term * 2 * t * t / (n + 2), n + 2
+        return -(1 - 2 / Decimal(_PI).sqrt() * (-t * t).exp() * total).ln() / t
 
-    points = chebyshev.chebpts1(4 * degree)
-    wanted = [target(u) for u in points]
-    fit = [0.0]
-    for _ in range(2):  # the second round fits the rounding errors of the first
-        fit = chebyshev.chebadd(
-            fit, chebyshev.chebfit(points, wanted - chebyshev.chebval(points, fit), degree)
-        ).tolist()
-    return chebyshev.cheb2poly(fit).tolist()
+    points = chebyshev.chebpts1(4 * degree).tolist()
+    with localcontext(Context(prec=45)):  # in floats, the last bits would depend on the machine's libraries
+        wanted = np.array([target(Decimal(u)) for u in points])
+        places, fit = np.array([Decimal(u) for u in points]), np.array([Decimal(0)] * (degree + 1))
+        terms = [np.full_like(places, Decimal(1)), places]
+        while len(terms) <= degree:
+            terms.append(2 * places * terms[-1] - terms[-2])
+        basis = np.array(terms)
+        for _ in range(2):  # the terms are orthogonal but for the points' rounding, which the second round makes good
+            fit = fit + basis @ (wanted - fit @ basis) / (basis * basis).sum(axis=1)
+        return [float(c) for c in chebyshev.cheb2poly(fit)]
 
 
 def erf(x: Real) -> Real:
