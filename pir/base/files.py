@@ -66,6 +66,7 @@ def _writing(path: Path) -> Iterator[None]:
     except BrokenPipeError:
         raise
     except OSError as error:
+        error.__traceback__ = None  # from Python 3.12 on it is in a cycle, which would keep the caller's files open
         raise WriteError(f"cannot write the file: {error.strerror or error}", Place(str(path))) from None
 
 
