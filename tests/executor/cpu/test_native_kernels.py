@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from decimal import Decimal, localcontext
 
 import numpy as np
 import pytest
@@ -36,10 +37,20 @@ def agrees(function, *arrays, dynamic=False, threads=3):
         assert_matches(actual, expected, **tolerance(expected.dtype, 10) if expected.dtype.kind == "f" else {})
 
 
+def exact_erf(x):
+    """By Taylor's series. On Windows, `math.erf` is itself up to 3 ulps off."""
+    with localcontext(prec=60):
+        t = Decimal(max(-7, min(x, 7)))
+        total, power = Decimal(0), t
+        for n in range(200):
+            total, power = total + power / (2 * n + 1), -power * t * t / (n + 1)
+        return float(total * 2 / Decimal("3.1415926535897932384626433832795").sqrt())
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
     "name, exact",
-    [("exp", math.exp), ("log", math.log), ("tanh", math.tanh), ("erf", math.erf), ("sigmoid", None)],
+    [("exp", math.exp), ("log", math.log), ("tanh", math.tanh), ("erf", exact_erf), ("sigmoid", None)],
 )
 def test_inline_functions_are_within_a_few_ulps(name, exact, dtype):
     info, exact = np.finfo(dtype), exact or (lambda x: 1 / (1 + math.exp(-x)))
