@@ -19,6 +19,7 @@ from pir.capture import arrays, containers, members, numbers, operators, prelude
 from pir.capture.flow import Flow
 from pir.capture.frames import Function
 from pir.capture.guards import ABSENT, Read
+from pir.capture.library import definition_for
 from pir.capture.objects import (
     Array,
     Dict,
@@ -44,7 +45,7 @@ from pir.capture.tracer import Tracer
 from pir.dialects.building.value import Value
 from pir.dialects.program import Program
 from pir.dialects.types import F64, I64
-from pir.numpy import rule_for
+from pir.numpy import method_for, rule_for
 
 _PURE = {getattr(builtins, name) for name in "abs bin bool chr complex divmod float format frozenset hex int ord pow range repr round str".split()}  # fmt: skip
 """Python runs these itself, where their arguments are known."""
@@ -123,6 +124,8 @@ def _replaced(x: Any, /, **fields: Any) -> Any:
 def _primitive(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not callable(function) and not isinstance(function, Method):
         raise TypeError(f"a {class_of(function).__name__} is not callable")
+    if (defined := _defined(t, function, args, kwargs)) is not None:
+        return defined()
     if isinstance(function, Method):
         if function.name == "tolist" and not arrays.is_known(t, function.owner):
             return t.call(prelude.tolist, function.owner)
@@ -176,6 +179,23 @@ def _primitive(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str
     if isinstance(function, type) and module not in ("builtins", "itertools"):
         raise Refusal(f"a jit function cannot make a {name}; keep state in tuples, named tuples, lists and dicts")
     raise Refusal(f"a jit function cannot call {name} with these arguments: it may have effects, or need their values")
+
+
+def _defined(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
+    """What traces the call from the library's definition, unless a rule or the function itself is to make it."""
+    if isinstance(function, Method):
+        rule, args = method_for(function.name), (function.owner, *args)
+        function = getattr(np.ndarray, function.name, None)
+    else:
+        rule = rule_for(function)
+    definition = definition_for(function)
+    if definition is None or (rule is not None and rule.takes(args, kwargs)):
+        return None
+    computes = users.module_of(function) == "math" or (arrays.is_numpys(function) and not isinstance(function, type))
+    if computes and kwargs.get("out") is None and arrays.is_known(t, (args, tuple(kwargs.values()))):
+        return None
+    _check_arguments(function, definition, args, kwargs)
+    return lambda: t.call(definition, *args, **kwargs)
 
 
 def _is_scalar_class(cls: type) -> bool:

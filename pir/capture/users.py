@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pir.capture import prelude
+from pir.capture import library, prelude
 
 _LIBRARIES = frozenset(("pir", "numpy", "scipy", "ml_dtypes", "torch", *sys.stdlib_module_names))
 _VALUES = (tuple, list, dict, set, frozenset, int, float, complex, str, bytes, np.ndarray, np.generic)
@@ -39,7 +39,8 @@ def is_own_class(x: Any) -> bool:
 
 
 def is_prelude(function: FunctionType) -> bool:
-    return function.__globals__ is vars(prelude)
+    """Whether `function` is one of pir's own that are traced."""
+    return function.__globals__ is vars(prelude) or module_of(function).startswith(f"{library.__name__}.")
 
 
 def is_traced(function: Any) -> bool:

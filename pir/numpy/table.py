@@ -26,6 +26,10 @@ _IDLE = {
 """The settings of common keywords that ask for nothing, and that every rule therefore accepts."""
 
 
+def _is_idle(keyword: str, given: Any) -> bool:
+    return keyword in _IDLE and type(given) is type(_IDLE[keyword]) and given == _IDLE[keyword]
+
+
 def shown(name: str) -> str:
     """A function's name as users write it."""
     return "np" + name.removeprefix("numpy") if name.startswith("numpy.") else name
@@ -43,11 +47,19 @@ class Rule:
         """Whether NumPy's result may share memory with an argument."""
         self.signature = inspect.signature(build)
 
+    def takes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether it has a parameter for each of these arguments."""
+        asked = {key: x for key, x in kwargs.items() if key in self.signature.parameters or not _is_idle(key, x)}
+        try:
+            self.signature.bind(None, *args, **asked)
+        except TypeError:
+            return False
+        return True
+
     def __call__(self, b: Builder, /, *args: Any, **kwargs: Any) -> Any:
         parameters = self.signature.parameters
         for key in kwargs.keys() - parameters.keys():
-            given = kwargs.pop(key)
-            if key not in _IDLE or type(given) is not type(_IDLE[key]) or given != _IDLE[key]:
+            if not _is_idle(key, kwargs.pop(key)):
                 advice = "; assign the result instead" if key == "out" else ""
                 raise b.error(f"{self.name} does not take `{key}=` on pir's values{advice}")
         try:
