@@ -11,6 +11,7 @@ import numpy as np
 
 from pir.capture import arrays, containers, members, numbers
 from pir.capture.flow import Truth
+from pir.capture.library import definition_for
 from pir.capture.objects import (
     Array,
     Cell,
@@ -164,6 +165,8 @@ def load(flow: Tracer, x: Any, key: Any) -> Any:
     if (method := members.special(flow, x, "__getitem__")) is not None:
         return flow.call(method, x, key)
     members.refuse_overrides(flow, key, ["__index__"])
+    if not isinstance(x, Made) and not callable(x) and (definition := definition_for(x)) is not None:  # np.mgrid
+        return flow.call(definition, key)
     if x is np.s_ or (is_plain(x) and is_plain(key)):
         return arrays.raised(x[key], Array, lambda key: key)
     if is_numpy(x):
