@@ -12,6 +12,7 @@ from pir.executor.runtime.addresses import function_address
 from pir.executor.runtime.cpu import python_records as records
 from pir.executor.runtime.cpu.native import runtime
 from pir.executor.runtime.cpu.python_records import MOST_FOUND, Check, Expect, Get
+from pir.executor.runtime.cpu.python_records import Form as Form
 
 ABSENT = object()
 """What a read finds where there is nothing."""
@@ -89,6 +90,14 @@ class Checks:
     def has_length(self, x: Found, cls: type, length: int) -> None:
         self._expect(x, Expect.LENGTH, cls, length)
 
+    def has_flags(self, x: Found, flags: int) -> None:
+        """For what an earlier check has found to be one of NumPy's arrays."""
+        self._expect(x, Expect.FLAGS, number=flags)
+
+    def fed(self, number: int) -> Found:
+        """What has been made this input."""
+        return Found(self.given + [row.input for row in self.rows].index(number))
+
     def feed(self, x: Found, number: int) -> None:
         """Makes it an input, which the run checks against its port."""
         is_last = self.rows and (
@@ -104,14 +113,17 @@ class Shortcut(NamedTuple):
     kept: object
 
 
-def shortcut(executable: Executable, checks: Checks, finish: Callable[[list[Any]], Any] | None) -> Shortcut | None:
+def shortcut(
+    executable: Executable, checks: Checks, forms: Sequence[int], finish: Callable[[list[Any]], Any] | None
+) -> Shortcut | None:
     """None if a run of the executable takes more than its generated code. `checks` must feed each of its inputs.
 
-    `finish` makes the result of the list of outputs. Without it, the result is the only output.
+    Each output takes its `Form`, and `finish` makes the result of their list. Without it, the result is the only output.
+    A call in which a written input may overlap another is not served.
     """
     compiled, pools = parts_of(executable)
     whole, artifact = compiled.runner.whole, compiled.artifact
-    if not whole or artifact.streams or artifact.fitted or artifact.written or compiled.assigns or compiled.recipe:
+    if not whole or artifact.streams or artifact.fitted or compiled.assigns or compiled.recipe:
         return None
     checks.same(checks.attribute(executable, "_compiled"), compiled)  # replacing a weight may compile again
     if whole.weight_slots:
@@ -122,6 +134,7 @@ def shortcut(executable: Executable, checks: Checks, finish: Callable[[list[Any]
         return None
     assert sorted(row.input for row in checks.rows if row.input >= 0) == list(range(whole.program.program.inputs))
     rows, claim, put_back = (Check * len(checks.rows))(*checks.rows), pools.idle.pop, pools.idle.append
+    words = (ctypes.c_int64 * len(forms))(*forms)
     record = records.Shortcut(
         positions=checks.positions,
         keywords=checks.keywords,
@@ -132,9 +145,10 @@ def shortcut(executable: Executable, checks: Checks, finish: Callable[[list[Any]
         claim=id(claim),
         put_back=id(put_back),
         last_peak=ctypes.addressof(pools.last_peak),
+        forms=ctypes.addressof(words),
         finish=id(finish) if finish else None,
     )
-    return Shortcut(record, (rows, checks.kept, claim, put_back, finish))
+    return Shortcut(record, (rows, words, checks.kept, claim, put_back, finish))
 
 
 def caller(shortcuts: Sequence[Shortcut], otherwise: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,10 +8,10 @@ import pir
 
 
 def assert_same(got, expected, path="result"):
-    """`got` is `expected`, with arrays for its numbers."""
+    """`got` is `expected`, in its types too."""
     if isinstance(expected, bool | int | float | np.generic | np.ndarray):
-        expected = np.asarray(expected)
-        assert isinstance(got, np.ndarray), f"{path} is {got!r}, not {expected!r}"
+        assert type(got) is type(expected), f"{path} is {got!r}, not {expected!r}"
+        got, expected = np.asarray(got), np.asarray(expected)
         assert (got.dtype, got.shape) == (expected.dtype, expected.shape), f"{path} is {got!r}, not {expected!r}"
         if expected.dtype.kind == "f":
             tolerance = 1e-5 if expected.itemsize < 8 else 1e-10
@@ -28,11 +28,22 @@ def assert_same(got, expected, path="result"):
         assert got == expected, f"{path} is {got!r}, not {expected!r}"
 
 
+def assert_same_arguments(got, expected, path="arguments"):
+    if isinstance(expected, np.ndarray) and expected.dtype.kind in "fc":
+        assert_same(got, expected, path)
+    elif isinstance(expected, tuple | list | dict):
+        assert len(got) == len(expected), f"{path} is {got!r}, not {expected!r}"
+        for key in expected if isinstance(expected, dict) else range(len(expected)):
+            assert_same_arguments(got[key], expected[key], f"{path}[{key!r}]")
+    else:
+        np.testing.assert_equal(got, expected, path)
+
+
 def agree(function, *calls, **options):
     """Each call gives the same result as the plain function, and leaves the same arguments. Gives the jit function."""
     compiled = pir.jit(function, **{"threads": 1, "opt_level": 0, "check_leaks": True} | options)
     for call in calls:
         ours, theirs = (copy.deepcopy(call if isinstance(call, tuple) else (call,)) for _ in range(2))
         assert_same(compiled(*ours), function(*theirs))
-        np.testing.assert_equal(ours, theirs)
+        assert_same_arguments(ours, theirs)
     return compiled

@@ -9,6 +9,7 @@ import numpy as np
 
 from pir.capture import arrays, forms, results, users
 from pir.capture.flow import Flow
+from pir.capture.given import Given
 from pir.capture.leaves import dtype_of, fits_64_bits, is_array, is_scalar
 from pir.capture.objects import (
     NUMBERS,
@@ -35,8 +36,9 @@ from pir.capture.objects import (
 from pir.dialects.building.value import Value
 from pir.dialects.types import NUMPY_NAMES, TensorType, as_dtype
 from pir.errors import InputError, VerifyError
+from pir.executor.shortcuts import Form
 
-ARGUMENT = "an argument"
+ARGUMENT = "an argument under pir.grad or in a builder"
 _DTYPES = ", ".join(NUMPY_NAMES.values())
 
 
@@ -95,7 +97,7 @@ def add_inputs(
         except (TypeError, VerifyError):
             raise InputError(f"argument {name!r} has dtype {like.dtype}; pir has {_DTYPES}") from None
         value = add_input(flow, name, names, type_)
-        return Array(value, what) if is_array(x) else Scalar(value, type(x) in NUMBERS)
+        return flow.take_given(value, what, x) if is_array(x) else Scalar(value, type(x) in NUMBERS)
     if type(x) is list or is_tuple(x):
         container(x)
         labels = getattr(x, "_fields", range(len(x)))
@@ -149,13 +151,19 @@ def add_outputs(flow: Flow, x: Any, outputs: list[Value]) -> results.Result:
     content = _content(flow, x)
     if isinstance(x, Stateful):
         return results.Constant(x.state)
-    if is_number(x) or is_numpy(x):
+    if isinstance(x, Given) and x.output is not None:
+        return results.Output(x.output)
+    if isinstance(x, Array):
         return results.Output(*added([flow.value(x)]))
+    if is_number(x) or is_numpy(x):
+        (number,) = added([flow.value(x)])
+        return results.Output(number, Form.NUMBER if is_number(x) else Form.SCALAR)
     if isinstance(x, Either):
         flags, options = zip(*x.options, strict=True)
         return results.Choice(added(flags), parts(options))
     if isinstance(content, Items):
-        return results.Rows(content.layout, added(content.columns))
+        columns = zip(content.columns, results.hold_numbers(content.layout), strict=True)
+        return results.Rows(content.layout, added(flow.b.array_stack(x) if flat else x for x, flat in columns))
     if isinstance(x, Dict):
         return results.Entries(tuple(content), parts(content.values()))
     if isinstance(x, List) or is_tuple(x):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 from collections import abc
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,10 +19,11 @@ from pir.base.units import parse_bytes
 from pir.building.builder import Builder
 from pir.building.tracing import builder_of
 from pir.calls.state import Tie, run_tied, stream_tied
-from pir.capture import boundary, guards, quick, results, states
+from pir.capture import boundary, guards, quick, results, states, writes
 from pir.capture.allowance import Limits
 from pir.capture.attempts import best_tracing, first_tracing
 from pir.capture.flow import Raised, Unreachable
+from pir.capture.given import Needs, Retrace, Writes
 from pir.capture.interpreter import Interpreter
 from pir.capture.objects import Generator, Refusal
 from pir.capture.outside import Route
@@ -34,6 +36,24 @@ from pir.executor.shortcuts import Shortcut, caller, shortcut
 MOST_COMPILATIONS = 32
 """How many a function keeps. Past that, the oldest goes."""
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
+_UNLABELLED = ""
+"""The items of a generator's first `yield` come without a label."""
+T = TypeVar("T")
+
+
+def _as_needed(attempt: Callable[[Callable[[Interpreter], T], Needs], T], run: Callable[[Interpreter], T]) -> T:
+    """Has `attempt` trace `run`, and again whenever the function turns out to need more. Needs only grow."""
+    needs = Needs()
+
+    def prepared(t: Interpreter) -> T:
+        t.needs = needs
+        return run(t)
+
+    while True:
+        try:
+            return attempt(prepared, needs)
+        except Retrace as retrace:
+            needs = retrace.needs
 
 
 def trace(builder: Builder, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -51,7 +71,9 @@ def trace(builder: Builder, function: Callable[..., Any], /, *args: Any, **kwarg
         return result
 
     outermost = builder.interpreter is None
-    return first_tracing(builder, run) if outermost else run(builder.interpreter)
+    if outermost:
+        return _as_needed(lambda run, _: first_tracing(builder, run), run)
+    return run(builder.interpreter)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +87,7 @@ class Compilation:
     """Those of its inputs: first the arguments' arrays and numbers, and then what the guards feed."""
     guards: list[guards.Guard]
     ties: list[Tie]
+    writes: Writes
     result: results.Result
     yields: dict[str, results.Result] | None
     """For a generator: how an item is made, by the label that its arrays come with."""
@@ -124,11 +147,10 @@ class Compilations:
 
     def _add_shortcut(self, compiled: Compilation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         made = None
-        if not compiled.ties:
-            checks = quick.checks_for(self._signature, args, kwargs, compiled.guards)
-            made = shortcut(
-                compiled.executable, checks, quick.finisher(compiled.result, len(compiled.executable.outputs))
-            )
+        if not compiled.ties and quick.can_check(compiled.guards, compiled.writes):
+            checks = quick.checks_for(self._signature, args, kwargs, compiled.guards, compiled.writes)
+            forms = quick.forms_for(compiled.result, len(compiled.executable.outputs), compiled.writes)
+            made = shortcut(compiled.executable, checks, forms, quick.finisher(compiled.result, len(forms)))
         with forks.GATE:
             self._keep_shortcuts({(compiled, len(args), tuple(kwargs)): made})
 
@@ -141,14 +163,21 @@ class Compilations:
         arguments = self._outlined(args, kwargs).arguments
 
         def run(t: Interpreter) -> Program:
+            t.minds_obstacles = False
             result, streams = self._result(t, arguments, lambda item: boundary.to_values(t, item))
             outputs = boundary.named_outputs(boundary.to_values(t, result))
+            for name, value in writes.new_values(t, t.outside.names, streams).items():
+                while name in outputs:
+                    name += "_"
+                outputs[name] = value
             ties = [tie for x in t.outside.states for tie in states.closed(t, x, list(outputs.values()))]
             if not (outputs or streams or any(tie.assigned for tie in ties)):
-                raise Refusal("a program needs an output, and this function returns no array and no number")
+                raise Refusal(
+                    "a program needs an output, and this function returns no array and no number, and writes none"
+                )
             return t.b.build(**outputs) if outputs else t.b.build(*_verdict(t))
 
-        return best_tracing(self._place, run, [None], self._limits())
+        return _as_needed(lambda run, _: best_tracing(self._place, run, [None], self._limits()), run)
 
     @property
     def executables(self) -> list[Executable]:
@@ -199,25 +228,29 @@ class Compilations:
             def pack(item: Any) -> Any:
                 values: list[Value] = []
                 kind = boundary.add_outputs(t, item, values)
-                label = next((label for label, other in yields.items() if other == kind), str(len(yields)))
+                fresh = str(len(yields)) if yields or not values else _UNLABELLED
+                label = next((label for label, other in yields.items() if other == kind), fresh)
                 yields[label] = kind
-                if kind == results.plain(len(values)):  # the program's item is the function's
-                    return values[0] if len(values) == 1 else tuple(values)
+                if label == _UNLABELLED:
+                    return values[0] if type(kind) is results.Output else tuple(values)
                 return [label, *values]
 
             returned, streams = self._result(t, call.arguments, pack)
             outputs: list[Value] = []
+            changes = writes.add_outputs(t, outputs, streams)
             result, outside = boundary.add_outputs(t, returned, outputs), t.outside
             for item in (item for part in (result, *yields.values()) for item in results.constants_in(part)):
                 outside.pinned(item)
             ties = [tie for x in outside.states for tie in states.closed(t, x, outputs)]
             program = t.b.build(*[*outputs, *_verdict(t)] or [t.value(True)])
+            written = {outside.names[x.input]: program.outputs[x.output].name for x in changes.arrays}
             return lambda: Compilation(
                 call.key,
-                api.compile(program, **self.options),
+                api.compile(program, written=written, **self.options),
                 outside.names,
                 outside.guards,
                 ties,
+                changes,
                 result,
                 yields if streams else None,
                 outside.routes,
@@ -225,14 +258,19 @@ class Compilations:
                 outside.held,
             )
 
+        def attempt(changed: frozenset[Route], run: Callable[[Interpreter], T], needs: Needs) -> T:
+            choices = dict.fromkeys(
+                [changed | needs.inputs, needs.inputs]
+            )  # what has changed may have to be a constant
+            return best_tracing(self._place, run, list(choices), self._limits())
+
         with forks.GATE:
             candidates = self._by_key.get(call.key, [])
             if (served := _serving(candidates, call)) is not None:
                 return served  # another thread has made it
             changed = _changed(candidates[0], call) if candidates else frozenset()
-            choices = [changed, frozenset()] if changed else [changed]  # what has changed may have to be a constant
-            fresh = best_tracing(self._place, run, choices, self._limits())()
-            self._keep(fresh, superseded=[] if call.objects else candidates)
+            fresh = _as_needed(functools.partial(attempt, changed), run)()
+            self._keep(fresh, superseded=[] if call.objects else [x for x in candidates if _fed(x, call) is None])
         if (served := _serving([fresh], call)) is None:
             raise Refusal("something that this function reads from outside differs at each reading", self._place)
         return served
@@ -249,10 +287,23 @@ class Compilations:
 def _serving(candidates: Sequence[Compilation], call: _Call) -> tuple[Compilation, dict[str, Any]] | None:
     """The first compilation whose guards hold, and its inputs."""
     for compiled in candidates:
-        inputs = dict(enumerate(call.inputs))
-        if next(guards.failures(compiled.guards, call.objects, inputs), None) is None:
+        inputs = _fed(compiled, call)
+        if inputs is not None and compiled.writes.fits(inputs):
+            compiled.writes.refuse_overlap(inputs, compiled.names)
+            for number in compiled.writes.twins:  # the run would see an overlap, and work on a copy
+                inputs[number] = np.broadcast_to(np.zeros((), inputs[number].dtype), _least_shape(compiled, number))
             return compiled, {name: inputs[i] for i, name in enumerate(compiled.names)}
     return None
+
+
+def _least_shape(compiled: Compilation, number: int) -> list[int]:
+    return [size if isinstance(size, int) else 0 for size in compiled.executable.inputs[number].shape or ()]
+
+
+def _fed(compiled: Compilation, call: _Call) -> dict[int, Any] | None:
+    """The inputs by their numbers, if the guards hold."""
+    inputs = dict(enumerate(call.inputs))
+    return inputs if next(guards.failures(compiled.guards, call.objects, inputs), None) is None else None
 
 
 def _changed(stale: Compilation, call: _Call) -> frozenset[Route]:
@@ -273,6 +324,7 @@ def _streamed(compiled: Compilation, feed: dict[str, Any], call: _Call) -> abc.G
     if not compiled.executable.streams:  # no run reaches a yield
         return results.built(compiled.result, run_tied(compiled.executable, compiled.ties, feed))
     lent = {name for name in outside if isinstance(feed[name], np.ndarray) and not feed[name].flags.writeable}
+    first = yields.get(_UNLABELLED)
     with closing(stream_tied(compiled.executable, compiled.ties, feed, lent)) as items:
         while True:
             try:
@@ -281,4 +333,8 @@ def _streamed(compiled: Compilation, feed: dict[str, Any], call: _Call) -> abc.G
                 return results.built(compiled.result, end.value)
             if type(ready[0]) is list:
                 ready = [results.built(yields[ready[0][0]], ready[0][1:])]
+            elif type(first) is results.Output:
+                ready = [results.converted(ready[0], first.form)]
+            elif first is not None:
+                ready = [results.built(first, ready[0])]
             yield ready.pop()  # no name here keeps the item

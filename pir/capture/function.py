@@ -54,7 +54,7 @@ class JitFunction(Compiling):
     def program(self, /, *args: Any, **kwargs: Any) -> Program:
         """The program for arguments of these dtypes and ranks. Its outputs are the result's arrays and numbers, in order.
 
-        What the function reads from outside is copied into it.
+        An argument that the function writes is one more output, `new_NAME`. What the function reads from outside is copied into it.
         """
         return self._compilations.program(*args, **kwargs)
 
@@ -71,7 +71,7 @@ def jit(**options: Any) -> Callable[[Callable[..., Any]], JitFunction]: ...
 def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Compiles a NumPy function, with its control flow. `options` are those of `pir.compile`.
 
-    A call gives what the plain function gives, with arrays for its numbers, or raises a `PirError` that says why not.
+    A call gives what the plain function gives, and writes what it writes, or raises a `PirError` that says why not.
     """
     known = [name for name in inspect.signature(api.compile).parameters if name not in ("program", "written")]
     for name in options.keys() - set(known):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +12,8 @@ import numpy as np
 from pir.base.dtypes import kind_of
 from pir.building.builder import Builder
 from pir.capture.allowance import Allowance
-from pir.capture.objects import Cell, Effect, Items, Lost, Refusal, Scalar, View, class_of, tick
+from pir.capture.given import READ_ONLY, Given, Needs, Retrace, are_twins
+from pir.capture.objects import Array, Cell, Effect, Items, Lost, Refusal, Scalar, View, class_of, tick
 from pir.dialects.building.graph import INLINE_ELEMENTS
 from pir.dialects.building.value import Value
 from pir.errors import NOWHERE
@@ -27,6 +28,22 @@ class Heap:
         self._seal: tuple[int, str] = (-1, "")
         self._frozen: dict[str, Cell] = {}
         self._large: dict[int, tuple[np.ndarray, Value]] = {}
+        self.needs = Needs()
+        self.minds_obstacles = True
+        """False where the caller's arrays are only examples."""
+        self.given: list[Given] = []
+        self.twins: dict[int, int] = {}
+
+    def take_given(self, content: Any, what: str, array: Any, route: Hashable = None) -> Array:
+        """The cell for one of the caller's arrays."""
+        number = self.b.root.args.index(content.ssa) if isinstance(content, Value) and content.op is None else None
+        if number is not None and self.needs.joins_twins:
+            for cell in self.given:
+                if cell.number is not None and are_twins(cell.array, array):
+                    self.twins[number] = cell.number
+                    return cell
+        self.given.append(cell := Given(content, what, array, number, route))
+        return cell
 
     def frozen(self, what: str, advice: str = Cell.advice) -> Cell:
         """A partner that forbids writes. Each tracing of a loop's body gets the same one."""
@@ -58,7 +75,9 @@ class Heap:
         if isinstance(cell, View):
             return self.write(cell.base, self.replaced(self.read(cell.base), cell.key, content))
         for alias in (cell, *cell.partners):
-            if alias.frozen:
+            if isinstance(alias, Given):
+                self._note_write(alias, alias is cell)
+            elif alias.frozen:
                 verb = "writes" if alias is cell else "may write"
                 raise Effect(f"this {verb} to {alias.frozen}, which a jit function cannot change; {alias.advice}")
             self.check_seal(alias)
@@ -66,6 +85,18 @@ class Heap:
             reason = f"this may share its memory with the {class_of(cell).__name__} that line {self.place.line} changes"
             self.set(partner, Lost(f"{reason}; copy one of the two before that line"))
         self.set(cell, content)
+
+    def _note_write(self, cell: Given, is_certain: bool) -> None:
+        cell.written_at = cell.written_at or self.place
+        obstacle = cell.layout.obstacle if is_certain and self.minds_obstacles else ""
+        if obstacle == READ_ONLY:
+            raise ValueError(f"assignment destination is read-only: it is {cell.frozen}")
+        if obstacle:
+            raise Effect(f"this writes to {cell.frozen}, but {obstacle}")
+        if cell.number is None and cell.route not in self.needs.inputs:
+            raise Retrace(self.needs._replace(inputs=self.needs.inputs | {cell.route}))
+        if cell.number is None:
+            raise Effect(f"this writes to {cell.frozen}, which cannot be an input of the program")
 
     def check_seal(self, cell: Cell) -> None:
         if cell.born < self._seal[0]:

@@ -16,16 +16,27 @@ import numpy as np
 
 from pir.building.tracing import current_builder
 from pir.capture import guards, results, users
+from pir.capture.given import Layout, Writes, layout_of
 from pir.capture.guards import Guard, Read
 from pir.capture.leaves import is_array, is_scalar
 from pir.capture.objects import identity, is_tuple, retuple
 from pir.capture.windows import memory_of
-from pir.executor.runtime.cpu.python_records import Get
-from pir.executor.shortcuts import KEYWORDS, Checks, Found
+from pir.executor.runtime.cpu.python_records import ROW_MAJOR, WRITABLE, Get
+from pir.executor.shortcuts import KEYWORDS, Checks, Form, Found
+
+
+def can_check(guarded: Sequence[Guard], writes: Writes) -> bool:
+    """Generated code knows only that a written array lies apart from all other inputs."""
+    has_constants = any(type(guard.expected) is guards.Content for guard in guarded)
+    return not writes.twins and not (writes.arrays and has_constants)
 
 
 def checks_for(
-    signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any], guarded: Sequence[Guard]
+    signature: inspect.Signature,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    guarded: Sequence[Guard],
+    writes: Writes,
 ) -> Checks:
     """For the calls that are written as this one is, and whose arguments have its outline."""
     spelling = _Spelling(c := Checks(len(args), len(kwargs)))
@@ -39,16 +50,38 @@ def checks_for(
             spell()
     for guard in guarded:
         spelling.guard(guard)
+    for number, layout in writes.layouts.items():
+        if layout == Layout(row_major=True):
+            c.has_flags(c.fed(number), ROW_MAJOR | WRITABLE)
+        else:
+            c.passes(c.fed(number), functools.partial(_has_layout, layout))
     return c
 
 
+def _has_layout(layout: Layout, x: Any) -> bool:
+    return layout_of(x) == layout
+
+
+def forms_for(result: results.Result, outputs: int, writes: Writes) -> list[int]:
+    """What generated code is to make of each output."""
+    is_simple = type(result) is results.Output or type(result) is results.Constant
+    forms: list[int] = [Form.NONE if is_simple else Form.ARRAY] * outputs
+    for part in results.parts_of(result):
+        if type(part) is results.Output:
+            forms[part.number] = part.form
+    for x in writes.arrays:
+        if forms[x.output] == Form.ARRAY:
+            forms[x.output] = Form.INPUT + x.input
+    return forms
+
+
 def finisher(result: results.Result, outputs: int) -> Callable[[Sequence[Any]], Any] | None:
-    """What makes the result of so many outputs; None if it is the only one."""
+    """What makes the result of so many outputs, which have their forms; None if it is the only one."""
     if type(result) is results.Output:
-        if outputs == 1:
-            return None
-        return operator.itemgetter(result.number)
-    if type(result) is results.Parts and result.parts == tuple(map(results.Output, range(outputs))):
+        return None if outputs == 1 else operator.itemgetter(result.number)
+    if type(result) is results.Constant and result.item is None:
+        return None if outputs == 1 else operator.itemgetter(0)
+    if type(result) is results.Parts and [getattr(x, "number", None) for x in result.parts] == list(range(outputs)):
         return list if result.cls is list else functools.partial(tuple.__new__, result.cls)
     return _maker(result)
 

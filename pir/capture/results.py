@@ -6,13 +6,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pir.capture.forms import Kind, plain_row
+import numpy as np
+
+from pir.capture.forms import Kind, framed
+from pir.capture.leaves import is_scalar
 from pir.capture.objects import retuple
+from pir.executor.shortcuts import Form
 
 
 @dataclass(frozen=True, slots=True)
 class Output:
     number: int
+    form: Form = Form.ARRAY
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -46,7 +51,7 @@ class Choice:
 
 @dataclass(frozen=True, slots=True)
 class Rows:
-    """A list whose length only the run knows. Each of its columns is an output that is a list."""
+    """A list whose length only the run knows. Each column is an output: a vector of numbers, or a list of arrays."""
 
     layout: Kind
     columns: tuple[int, ...]
@@ -57,7 +62,7 @@ Result = Output | Constant | Parts | Entries | Choice | Rows
 
 def built(result: Result, outputs: Sequence[Any]) -> Any:
     if type(result) is Output:
-        return outputs[result.number]
+        return converted(outputs[result.number], result.form)
     if type(result) is Parts:
         return retuple(result.cls, [built(part, outputs) for part in result.parts])
     if type(result) is Entries:
@@ -66,19 +71,49 @@ def built(result: Result, outputs: Sequence[Any]) -> Any:
         taken = [bool(outputs[flag]) for flag in result.flags].index(True)
         return built(result.parts[taken], outputs)
     if type(result) is Rows:
-        rows = zip(*[outputs[column] for column in result.columns], strict=True)
-        return [plain_row(result.layout, iter(row)) for row in rows]
+        return _rows(result.layout, (outputs[column] for column in result.columns))
     assert type(result) is Constant
     return result.item
 
 
-def constants_in(result: Result) -> Iterator[Any]:
-    if isinstance(result, Constant):
-        yield result.item
+def converted(x: Any, form: Form) -> Any:
+    """An output in its form. Generated code may have seen to that."""
+    if form is Form.ARRAY or (type(x) is not np.ndarray and is_scalar(x)):
+        return x
+    return _on_host(x).item() if form is Form.NUMBER else _on_host(x)[()]
+
+
+def _on_host(x: Any) -> Any:
+    """A run on a GPU gives CuPy's arrays."""
+    return x if type(x) is np.ndarray else x.get()
+
+
+def hold_numbers(layout: Kind) -> list[bool]:
+    """For each column of a list."""
+    if layout[0] == "tuple":
+        return [flat for part in layout[2] for flat in hold_numbers(part)]
+    return [True, True] if layout[0] == "mixed" else [layout[0] != "array"]
+
+
+def _rows(layout: Kind, columns: Iterator[Any]) -> list[Any]:
+    if layout[0] == "tuple":
+        rows = zip(*[_rows(part, columns) for part in layout[2]], strict=True)
+        return list(rows) if layout[1] is tuple else [framed(layout, list(row)) for row in rows]
+    if layout[0] == "array":
+        return list(next(columns))
+    vector = _on_host(next(columns))
+    if layout[0] == "mixed":
+        are_pythons = _on_host(next(columns))
+        return [x.item() if is_pythons else x for x, is_pythons in zip(vector, are_pythons, strict=True)]
+    return vector.tolist() if layout[0] == "number" else list(vector)
+
+
+def parts_of(result: Result) -> Iterator[Result]:
+    """It, and all that is in it."""
+    yield result
     for part in getattr(result, "parts", ()):
-        yield from constants_in(part)
+        yield from parts_of(part)
 
 
-def plain(count: int) -> Result:
-    """One output alone, or any other number of them as a tuple."""
-    return Output(0) if count == 1 else Parts(tuple, tuple(map(Output, range(count))))
+def constants_in(result: Result) -> Iterator[Any]:
+    return (part.item for part in parts_of(result) if isinstance(part, Constant))

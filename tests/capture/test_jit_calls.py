@@ -61,7 +61,7 @@ def test_the_program_has_the_arguments_as_inputs_and_can_be_saved(tmp_path):
     ]
     x = np.array([9, 2, -4], np.float32)
     outputs = pir.compile(program, **QUICK).run({"state.x": x, "state.pair.1": 3.0, "n": 5})
-    assert_same(outputs, [shrink(x, 1) * 3.0, 6])
+    assert_same(outputs, [shrink(x, 1) * 3.0, np.array(6)])
 
 
 def test_a_change_outside_is_seen_and_compiles_only_once_more():

@@ -153,7 +153,7 @@ def test_a_default_under_a_gradient_is_not_stale():
     for number in (2.0, 3.0):
         loss.__defaults__[0][:] = number
         assert_same(by_x(X), [np.full(2, number)])
-        assert_same(by_w(X), [-number, X])
+        assert_same(by_w(X), [np.array(-number), X])
 
 
 def test_a_global_may_come_to_hide_a_builtin():

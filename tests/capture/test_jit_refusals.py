@@ -11,26 +11,21 @@ CASES, SEEN, COUNT, STATE = [], [], 0, pir.State({"w": np.ones(3)})
 
 
 @CASES.append
-def writes_to_an_argument(x, n):
-    x[0] = 1  # the argument 'x', which a jit function cannot change; work on a copy
-
-
-@CASES.append
-def writes_through_a_view_of_an_argument(x, n):
-    tail = x.reshape(-1)[1:]
-    tail += 1  # may write to the argument 'x'
+def writes_to_an_argument_in_a_generator(x, n):
+    x[0] = 1  # the argument 'x', which a generator cannot change
+    yield n
 
 
 @CASES.append
 def writes_to_what_may_be_an_argument(x, n):
     y = x if n else x + 1
-    y *= 2  # may write to the argument 'x'
+    y *= 2  # the new elements of the argument 'x' are not known
 
 
 @CASES.append
 def reads_what_may_have_been_written(x, n):
-    a, b = x + 1, x + 2
-    (a if n else b)[0] = 0
+    a = x + 1
+    (a if n else x + 2)[0] = 0
     return a  # may share its memory
 
 

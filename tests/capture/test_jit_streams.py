@@ -45,7 +45,10 @@ def test_a_generation_loop_around_a_model(level, tmp_path):
     assert_same([list(compiled(ids, 200)), list(compiled(ids, 2))], [expected, expected[:2]])
     if level == 2:
         pir.compile(compiled.program(ids, 1), threads=1).save(tmp_path / "loop.pirc")
-        assert_same(list(pir.load_executable(tmp_path / "loop.pirc").stream({"ids": ids, "count": 200})), expected)
+        assert_same(
+            list(pir.load_executable(tmp_path / "loop.pirc").stream({"ids": ids, "count": 200})),
+            [*map(np.array, expected)],
+        )
 
 
 def doubling(x):
@@ -223,5 +226,7 @@ def test_a_generator_with_state_on_a_gpu(gpu):  # noqa: F811
             yield i, state["w"] + 1
 
     ours, theirs, x = fresh(), fresh(), np.arange(1, 4, dtype=np.float32)
-    items = [tuple(part.get() for part in item) for item in pir.jit(decay, device="cuda")(ours, x, 5)]
+    items = [
+        tuple(n if np.isscalar(n) else n.get() for n in item) for item in pir.jit(decay, device="cuda")(ours, x, 5)
+    ]
     assert_same((items, ours["w"]), (list(decay(theirs, x, 5)), theirs["w"]))

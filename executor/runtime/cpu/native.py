@@ -18,7 +18,7 @@ from pir.executor.runtime.cpu.elf import Image
 from pir.executor.runtime.cpu.python_records import METH_FASTCALL, Known, PyMethodDef
 from pir.executor.runtime.systems import system
 
-_NEW_FROM_DESCR, _SET_BASE_OBJECT = 94, 282
+_SCALAR, _NEW_FROM_DESCR, _SET_BASE_OBJECT = 60, 94, 282
 """Their places in the table of NumPy's C interface."""
 _ADDRESS = "address"
 
@@ -85,6 +85,7 @@ class Runtime:
         known.ndarray, known.int, known.bool = id(np.ndarray), id(int), id(bool)
         known.dict, known.exception = id(dict), id(Exception)
         known.none, known.true, known.stop_iteration = id(None), id(True), id(StopIteration)
+        known.float, known.item, known.new_scalar = id(float), id(np.generic.item), table[_SCALAR]
         known.new_array, known.set_base = table[_NEW_FROM_DESCR], table[_SET_BASE_OBJECT]
 
     def builtin(

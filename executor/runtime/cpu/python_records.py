@@ -29,7 +29,7 @@ class NumPyArray(Structure):
     ]
 
 
-ROW_MAJOR_AND_ALIGNED, WRITABLE = 0x101, 0x400
+ROW_MAJOR, ROW_MAJOR_AND_ALIGNED, WRITABLE = 0x1, 0x101, 0x400
 """Flags of a `NumPyArray`."""
 
 
@@ -49,12 +49,15 @@ class Known(Structure):
         ("dict", c_void_p),
         ("exception", c_void_p),
         ("int", c_void_p),
+        ("float", c_void_p),
         ("bool", c_void_p),
         ("none", c_void_p),
         ("true", c_void_p),
         ("stop_iteration", c_void_p),
         ("address", c_void_p),  # the name of the attribute that has a pool's `Context`
         ("new_array", c_void_p),  # PyArray_NewFromDescr
+        ("new_scalar", c_void_p),  # PyArray_Scalar
+        ("item", c_void_p),  # numpy.generic.item
         ("set_base", c_void_p),  # PyArray_SetBaseObject
     ]
 
@@ -120,6 +123,21 @@ class Expect(IntEnum):
     TYPE = 3
     LENGTH = 4
     """To have the type `expected`, and the length `number`."""
+    FLAGS = 5
+    """To have all the flags in `number`. It is one of NumPy's arrays."""
+
+
+class Form(IntEnum):
+    """What is made of an output."""
+
+    ARRAY = 0
+    SCALAR = 1
+    """NumPy's, of an output of rank 0."""
+    NUMBER = 2
+    """Python's."""
+    NONE = 3
+    INPUT = 4
+    """With the number of an input added: the very array that the output has been written into."""
 
 
 class Check(Structure):
@@ -158,6 +176,7 @@ class Shortcut(Structure):
         ("claim", c_void_p),  # gives an idle pool, or raises
         ("put_back", c_void_p),
         ("last_peak", c_void_p),
+        ("forms", c_void_p),  # a word for each output, with its `Form`
         ("finish", c_void_p),  # makes the result of the list of outputs; null if that is the only output
     ]
 

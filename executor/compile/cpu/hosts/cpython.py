@@ -1,6 +1,6 @@
 """The functions of CPython's C interface that the binding imports. Every version from 3.11 on exports them."""
 
-from pir.dialects.types import I32, I64
+from pir.dialects.types import F64, I32, I64
 from pir.executor.compile.cpu.llvm.code import PTR
 from pir.executor.compile.cpu.llvm.routine import Import
 
@@ -28,6 +28,7 @@ clear_error = Import("PyErr_Clear")
 to_address = Import("PyLong_AsVoidPtr", (PTR,), PTR)
 to_integer = Import("PyLong_AsLongLongAndOverflow", (PTR, PTR), I64)
 from_integer = Import("PyLong_FromLongLong", (I64,), PTR)
+from_float = Import("PyFloat_FromDouble", (F64,), PTR)
 new_list = Import("PyList_New", (I64,), PTR)
 set_in_list = Import("PyList_SetItem", (PTR, I64, PTR), I32)
 new_capsule = Import("PyCapsule_New", (PTR, PTR, PTR), PTR)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from ctypes import sizeof
 
 from pir.base.ownership import MANY_OUTPUTS, SMALL_OUTPUT
-from pir.dialects.types import I32, I64
+from pir.dialects.types import F64, I32, I64
 from pir.executor.abi import WORD, Context, Descriptor, Fault, Header, Outcome, PortRow, Program
 from pir.executor.compile.cpu.hosts import cpython
 from pir.executor.compile.cpu.llvm.code import PTR, Fields, Function, Int, Val
@@ -21,6 +21,7 @@ from pir.executor.runtime.cpu.python_records import (
     Binding,
     Caller,
     Event,
+    Form,
     Known,
     NumPyArray,
     PortTypes,
@@ -198,14 +199,44 @@ def take_out(f: Function, context: Val, block: Val, dtype: Val, rank: Val, sizes
 
 
 @routine(PTR, PTR, I64, returns=PTR)
-def _array_of(f: Function, binding: Val, context: Val, number: Val) -> Val:
-    """Trades the reference of a port that is leaving for an array; null if that fails. One written in place is None."""
+def _number_of(f: Function, pointer: Val, data: Val, form: Val) -> Val:
+    """The element at `data`, of a port with these `PortTypes`."""
+    types, is_pythons = pointer.record(PortTypes), form == Form.NUMBER
+    with f.when(is_pythons & (types.number == known(f).float)):
+        f.leave(cpython.from_float(f, f.load(data, F64)))
+    with f.when(is_pythons & (types.number == known(f).int)):
+        f.leave(cpython.from_integer(f, data[0]))
+    scalar = f.call_address(known(f).new_scalar, PTR, data, types.dtype, f.constant(0, PTR))
+    f.leave_if((form == Form.SCALAR) | (scalar == 0), scalar)
+    with f.when(types.number == known(f).bool):
+        number = called(f, known(f).bool, scalar)
+        cpython.release(f, scalar)
+        f.leave(number)
+    number = called(f, known(f).item, scalar)
+    cpython.release(f, scalar)
+    return number
+
+
+@routine(PTR, PTR, I64, I64, PTR, returns=PTR)
+def _object_of(f: Function, binding: Val, context: Val, number: Val, form: Val, inputs: Val) -> Val:
+    """Trades the reference of a port that is leaving for an object of that `Form`; null if that fails.
+
+    One that is written in place has no reference, and is None unless the form names its input.
+    """
     port = boundary.port_at(context, number)
     row, descriptor = port.record(PortRow), boundary.descriptor_of(context, port)
-    tensor, dtype = descriptor.record(Descriptor), binding.record(Binding).types.at(number * sizeof(PortTypes), 1)
-    dtype = dtype.record(PortTypes).dtype
-    with f.when(row.place != 0, rare=True):
-        f.leave(retained(f, known(f).none))
+    tensor, types = descriptor.record(Descriptor), binding.record(Binding).types.at(number * sizeof(PortTypes), 1)
+    dtype = types.record(PortTypes).dtype
+    with f.when(row.place != 0):
+        f.leave(
+            retained(f, f.branch(form >= Form.INPUT, lambda: inputs.pointer(form - Form.INPUT), lambda: known(f).none))
+        )
+    with f.when(form != Form.ARRAY):
+        x = f.branch(
+            form == Form.NONE, lambda: retained(f, known(f).none), lambda: _number_of(f, types, tensor.data, form)
+        )
+        pool.release(f, context, tensor.header)
+        f.leave(x)
     with f.when(tensor.header.record(Header).size > SMALL_OUTPUT):
         f.leave(take_out(f, context, tensor.header, dtype, row.rank, tensor.sizes, tensor.data))
     array = _new_array(f, dtype, row.rank, tensor.sizes, f.constant(0, PTR), 0)
@@ -215,11 +246,17 @@ def _array_of(f: Function, binding: Val, context: Val, number: Val) -> Val:
     return array
 
 
-@routine(PTR, PTR, PTR, I64, returns=PTR)
-def next_arrays(f: Function, binding: Val, python_pool: Val, context: Val, unlisted: Val) -> Val:
+def _form_at(f: Function, forms: Val, index: Int) -> Int:
+    return f.branch(forms == 0, lambda: Form.ARRAY, lambda: forms[index])
+
+
+@routine(PTR, PTR, PTR, I64, PTR, PTR, returns=PTR)
+def next_arrays(
+    f: Function, binding: Val, python_pool: Val, context: Val, unlisted: Val, forms: Val, inputs: Val
+) -> Val:
     """Runs on, and gives a list: the parts of an item, if the context then has a `pause`, or else the outputs.
 
-    With `unlisted`, there is only one, and it gives that.
+    With `unlisted`, there is only one, and it gives that. `forms` has a `Form` for each, or is null for arrays.
     """
     state = context.record(Context)
     outcome = _without_the_gil(f, binding, python_pool, context, 0)
@@ -228,8 +265,8 @@ def next_arrays(f: Function, binding: Val, python_pool: Val, context: Val, unlis
     first, count = boundary.leaving_ports(f, context, outcome)
     result = f.branch(
         unlisted != 0,
-        lambda: _array_of(f, binding, context, first),
-        lambda: _list_of(f, binding, context, first, count),
+        lambda: _object_of(f, binding, context, first, _form_at(f, forms, 0), inputs),
+        lambda: _list_of(f, binding, context, first, count, forms, inputs),
     )
     with f.when(result == 0, rare=True):
         pool.reclaim(f, context)
@@ -242,13 +279,13 @@ def next_arrays(f: Function, binding: Val, python_pool: Val, context: Val, unlis
     return result
 
 
-@routine(PTR, PTR, I64, I64, returns=PTR)
-def _list_of(f: Function, binding: Val, context: Val, first: Val, count: Val) -> Val:
+@routine(PTR, PTR, I64, I64, PTR, PTR, returns=PTR)
+def _list_of(f: Function, binding: Val, context: Val, first: Val, count: Val, forms: Val, inputs: Val) -> Val:
     arrays, reserved = cpython.new_list(f, count), context.record(Context).reserved
     f.leave_if(arrays == 0, 0, rare=True)
 
     def add(index: Val) -> None:
-        array = _array_of(f, binding, context, first + index)
+        array = _object_of(f, binding, context, first + index, _form_at(f, forms, index), inputs)
         with f.when(array == 0, rare=True):
             cpython.release(f, arrays)
             f.leave(0)
@@ -282,7 +319,7 @@ def run_whole(f: Function, self: Val, arguments: Val, count: Val) -> Val:
     """`run_whole(pool, nanoseconds, *inputs)` gives the list of the outputs, or None if an input does not fit."""
     entered = _entered(f, self, arguments)
     _start(f, entered, arguments)
-    return next_arrays(f, *entered, False)
+    return next_arrays(f, *entered, False, 0, 0)
 
 
 @routine(PTR, PTR, I64, returns=PTR)
@@ -298,7 +335,7 @@ def next_item(f: Function, self: Val, arguments: Val, count: Val) -> Val:
     binding, python_pool, context = _entered(f, self, arguments)
     state = context.record(Context)
     state.thread = cpython.thread_number(f)
-    arrays = next_arrays(f, binding, python_pool, context, False)
+    arrays = next_arrays(f, binding, python_pool, context, False, 0, 0)
     f.leave_if(arrays == 0, 0, rare=True)
     with f.when(state.pause == 0, rare=True):
         cpython.set_error(f, known(f).stop_iteration, arrays)

@@ -5,12 +5,22 @@ from __future__ import annotations
 from ctypes import sizeof
 
 from pir.dialects.types import I64
-from pir.executor.abi import WORD, Context
+from pir.executor.abi import WORD, Context, PortRow, Program
 from pir.executor.compile.cpu.hosts import cpython, python
 from pir.executor.compile.cpu.hosts.python import called, known, retained
-from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Val
+from pir.executor.compile.cpu.llvm.code import PTR, Fields, Function, Int, Val
 from pir.executor.compile.cpu.llvm.routine import routine
-from pir.executor.runtime.cpu.python_records import MOST_FOUND, Check, Expect, Get, PyObject, Shortcut, Shortcuts
+from pir.executor.runtime.cpu.python_records import (
+    MOST_FOUND,
+    Binding,
+    Check,
+    Expect,
+    Get,
+    NumPyArray,
+    PyObject,
+    Shortcut,
+    Shortcuts,
+)
 
 
 @routine(PTR, PTR, PTR, returns=PTR)
@@ -55,6 +65,44 @@ def _holds(f: Function, pointer: Val, x: Val, found: Val) -> Int:
         f.leave(f.branch(has_type, lambda: cpython.length(f, x) == check.number, lambda: False))
     with f.when(expect == Expect.SAME_AS_FOUND):
         f.leave(x == found.pointer(check.number))
+    with f.when(expect == Expect.FLAGS):
+        f.leave((x.record(NumPyArray).flags & check.number) == check.number)
+    return 1
+
+
+def _extent(f: Function, x: Val, itemsize: Val) -> tuple[Int, Int]:
+    """The first address of an array's elements, and the one past the last."""
+    array = x.record(NumPyArray)
+    data = f.coerced(array.data, I64)
+
+    def widen(axis: Val, ends: tuple[Int, Int]) -> tuple[Int, Int]:
+        reach = f.max(array.sizes[axis] - 1, 0) * array.strides[axis]
+        return ends[0] + f.min(reach, 0), ends[1] + f.max(reach, 0)
+
+    first: tuple[Int, Int] = data, data + itemsize
+    return f.loop(0, array.rank, widen, first)
+
+
+@routine(PTR, PTR, returns=I64)
+def _lie_apart(f: Function, pointer: Val, inputs: Val) -> Int:
+    """Whether no other input reaches into the stretch of memory of one that is written."""
+    program = pointer.record(Program)
+    f.leave_if(program.writes_in_place == 0, 1)
+
+    def row(number: Val) -> Fields:
+        return program.ports.at(number * sizeof(PortRow), 1).record(PortRow)
+
+    def check(number: Val) -> None:
+        def compare(other: Val) -> None:
+            with f.when((other != number) & (inputs.pointer(other).record(PyObject).type == known(f).ndarray)):
+                other_first, other_end = _extent(f, inputs.pointer(other), row(other).itemsize)
+                f.leave_if((first < other_end) & (other_first < end), 0, rare=True)
+
+        with f.when(row(number).place != 0):
+            first, end = _extent(f, inputs.pointer(number), row(number).itemsize)
+            f.loop(0, program.inputs, compare)
+
+    f.loop(0, program.inputs, check)
     return 1
 
 
@@ -62,6 +110,7 @@ def _holds(f: Function, pointer: Val, x: Val, found: Val) -> Int:
 def _run(f: Function, pointer: Val, inputs: Val) -> Val:
     """The result. Null with no exception means that no pool is idle, or that an input does not fit."""
     shortcut = pointer.record(Shortcut)
+    f.leave_if(_lie_apart(f, shortcut.binding.record(Binding).program, inputs) == 0, 0, rare=True)
     pool = called(f, shortcut.claim)
     with f.when(pool == 0, rare=True):
         _forget_error(f)
@@ -71,7 +120,7 @@ def _run(f: Function, pointer: Val, inputs: Val) -> Val:
     state.thread = cpython.thread_number(f)
 
     def run() -> Val:
-        outputs = python.next_arrays(f, shortcut.binding, pool, context, shortcut.finish == 0)
+        outputs = python.next_arrays(f, shortcut.binding, pool, context, shortcut.finish == 0, shortcut.forms, inputs)
         shortcut.last_peak[0] = state.peak
         return outputs
 
