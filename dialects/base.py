@@ -262,6 +262,10 @@ class ViewOp(TensorOp):
         """The result, of `shape`, on the storage of `x`. None if it has to be a copy of `x` in row-major order."""
         raise NotImplementedError
 
+    def fill(self, xp: Any, out: Array, x: Array) -> None:
+        """Makes that copy."""
+        xp.copyto(out.reshape(x.shape), x)
+
     def restride(
         self, s: Sizes, x: Spec, strides: Sequence[Size], out: Spec, *sizes: Any, **_: Any
     ) -> tuple[Size, Sequence[Size]] | None:
@@ -314,7 +318,7 @@ def check_axes(axes: Ints, rank: int) -> Ints:
     return axes
 
 
-_KIND_NAMES = {"b": "bool", "i": "integer", "u": "integer", "f": "floating-point"}
+_KIND_NAMES = {"b": "bool", "i": "integer", "u": "integer", "f": "floating-point", "c": "complex"}
 
 
 def common_dtype(kinds: str, *specs: Spec) -> DType:
@@ -324,5 +328,6 @@ def common_dtype(kinds: str, *specs: Spec) -> DType:
         if spec.dtype != dtype:
             raise VerifyError(f"operands have dtypes {dtype} and {spec.dtype}; cast one of them")
     if kind_of(dtype) not in kinds:
-        raise VerifyError(f"needs {' or '.join(dict.fromkeys(_KIND_NAMES[k] for k in kinds))} operands, found {dtype}")
+        names = dict.fromkeys(_KIND_NAMES[kind] for kind in kinds.replace("c", "") or kinds)
+        raise VerifyError(f"needs {' or '.join(names)} operands, found {dtype}")
     return dtype

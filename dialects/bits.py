@@ -19,14 +19,14 @@ from pir.errors import VerifyError
 
 @irdl_op_definition
 class BitCastOp(TensorOp):
-    """The same bits, read as the dtype `to`, which is as wide as the operand's. Neither may be bool."""
+    """The same bits, read as the dtype `to`, which is as wide as the operand's. Neither may be bool or complex."""
 
     name = "pir.bitcast"
     x = operand_def(AnyTensor)
     to: Setting[DType] = Setting(np.dtype)
 
     def infer(self, s: Sizes, x: Spec) -> Spec:
-        if self.to.itemsize != x.dtype.itemsize or "b" in (self.to.kind, x.dtype.kind):
+        if self.to.itemsize != x.dtype.itemsize or {self.to.kind, x.dtype.kind} & {"b", "c"}:
             raise VerifyError(f"the bits of a {x.dtype} cannot be read as a {self.to}")
         return Spec(x.shape, as_dtype(self.to))
 

@@ -46,6 +46,8 @@ def elements_attribute(data: bytes, type_: TensorType) -> DenseIntOrFPElementsAt
 
 def _prints_exactly(array: np.ndarray) -> bool:
     """xDSL prints infinities, NaNs and long whole floats as bits that it reads as integers, and takes -0.0 for 0.0."""
+    if kind_of(array.dtype) == "c":
+        return False
     if kind_of(array.dtype) != "f" or array.size > MOST_DENSE:
         return array.size <= MOST_DENSE
     signed_zero = array.size > 1 and bool(np.signbit(array[array == 0]).any())

@@ -16,13 +16,14 @@ from xdsl.traits import (
     Pure,
 )
 
-from pir.base.dtypes import is_bfloat16, kind_of
+from pir.base.dtypes import ALL_KINDS, is_bfloat16, is_complex, is_inexact, kind_of, part_dtype
 from pir.dialects.base import Setting, TensorOp, common_dtype
 from pir.dialects.constant import constant_of
 from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel, Scalar
 from pir.dialects.sizes import Sizes, Spec
 from pir.dialects.types import BOOL, AnyTensor, DType, as_dtype, tensor_type
+from pir.errors import VerifyError
 
 if TYPE_CHECKING:
     from pir.dialects.building.builder import Builder
@@ -82,7 +83,7 @@ class AddOp(BinaryOp):
 
     name = "pir.add"
     traits = traits_def(Commutative())
-    UFUNC = "add"
+    UFUNC, KINDS = "add", "iufc"
 
     def simplify(self, b: Builder, x: Value, y: Value) -> Value | None:
         # Adding +0.0 turns -0.0 into +0.0, so only -0.0 is neutral among floats.
@@ -98,7 +99,7 @@ class SubOp(BinaryOp):
     """`x - y`."""
 
     name = "pir.sub"
-    UFUNC = "subtract"
+    UFUNC, KINDS = "subtract", "iufc"
 
     def simplify(self, b: Builder, x: Value, y: Value) -> Value | None:
         return _unless_neutral(x, y, 0)
@@ -113,7 +114,7 @@ class MulOp(BinaryOp):
 
     name = "pir.mul"
     traits = traits_def(Commutative())
-    UFUNC = "multiply"
+    UFUNC, KINDS = "multiply", "iufc"
 
     def simplify(self, b: Builder, x: Value, y: Value) -> Value | None:
         kept = _unless_neutral(x, y, 1)
@@ -125,15 +126,15 @@ class MulOp(BinaryOp):
 
 class DivisionOp(BinaryOp):
     def foldable(self, x: Array, y: Array) -> bool:
-        return kind_of(y.dtype) == "f" or bool(y.all())
+        return is_inexact(y.dtype) or bool(y.all())
 
     def can_fail(self) -> bool:
         divisor = constant_of(self.operands[1])
-        unsafe = kind_of(tensor_type(self.result).dtype) != "f" and (divisor is None or not divisor.all())
+        unsafe = not is_inexact(tensor_type(self.result).dtype) and (divisor is None or not divisor.all())
         return unsafe or super().can_fail()
 
     def precondition(self, b: Builder, x: Value, y: Value) -> tuple[int, Value, str] | None:
-        return None if kind_of(y.dtype) == "f" else (1, y != 0, "integer division by zero")
+        return None if is_inexact(y.dtype) else (1, y != 0, "integer division by zero")
 
 
 @irdl_op_definition
@@ -141,9 +142,10 @@ class DivOp(DivisionOp):
     """`x / y`. An integer quotient is truncated toward zero."""
 
     name = "pir.div"
+    KINDS = "iufc"
 
     def compute(self, k: Kernel, out: Array, x: Array, y: Array) -> None:
-        if kind_of(out.dtype) == "f":
+        if is_inexact(out.dtype):
             k.xp.divide(x, y, out=out)
             return
         multiple = k.scratch(out.shape, out.dtype)
@@ -218,6 +220,7 @@ class PowOp(BinaryOp):
     """`x` to the power `y`, as C's `pow`."""
 
     name = "pir.pow"
+    KINDS = "iufc"
 
     def compute(self, k: Kernel, out: Array, x: Array, y: Array) -> None:
         if kind_of(y.dtype) == "f" and (half := k.xp.equal(y, 0.5, out=k.scratch(y.shape, BOOL))).any():
@@ -264,7 +267,7 @@ class MaxOp(BinaryOp):
     """The larger of `x` and `y`; NaN if either is."""
 
     name = "pir.max"
-    UFUNC, KINDS = "maximum", "biuf"
+    UFUNC, KINDS = "maximum", ALL_KINDS
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, y: Value) -> Gradients:
         return _to_winner(b, g, x > y, x == y)
@@ -275,7 +278,7 @@ class MinOp(BinaryOp):
     """The smaller of `x` and `y`; NaN if either is."""
 
     name = "pir.min"
-    UFUNC, KINDS = "minimum", "biuf"
+    UFUNC, KINDS = "minimum", ALL_KINDS
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, y: Value) -> Gradients:
         return _to_winner(b, g, x < y, x == y)
@@ -286,7 +289,7 @@ class NegOp(UnaryOp):
     """`-x`."""
 
     name = "pir.neg"
-    UFUNC = "negative"
+    UFUNC, KINDS = "negative", "iufc"
 
     def simplify(self, b: Builder, x: Value) -> Value | None:
         return x.source(0) if isinstance(x.op, NegOp) else None
@@ -297,10 +300,13 @@ class NegOp(UnaryOp):
 
 @irdl_op_definition
 class AbsOp(UnaryOp):
-    """The absolute value."""
+    """The absolute value. That of a complex number is real."""
 
     name = "pir.abs"
     UFUNC = "absolute"
+
+    def result_dtype(self, x: Spec) -> DType:
+        return part_dtype(common_dtype("iufc", x))
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g * b.sign(x)]
@@ -308,10 +314,10 @@ class AbsOp(UnaryOp):
 
 @irdl_op_definition
 class SignOp(UnaryOp):
-    """-1, 0 or 1; NaN for NaN."""
+    """-1, 0 or 1; NaN for NaN. For a complex number, `x / abs(x)`."""
 
     name = "pir.sign"
-    UFUNC = "sign"
+    UFUNC, KINDS = "sign", "iufc"
     FLAT = True
 
     def compute(self, k: Kernel, out: Array, x: Array) -> None:
@@ -344,12 +350,17 @@ class ReluOp(UnaryOp):
 
 @irdl_op_definition
 class CastOp(UnaryOp):
-    """Converts to the dtype `to`. A float is truncated toward zero; one that does not fit gives any integer."""
+    """Converts to the dtype `to`. A float is truncated toward zero; one that does not fit gives any integer.
+
+    A complex number becomes only another, or a bool: `pir.real` drops its imaginary part.
+    """
 
     name = "pir.cast"
     to: Setting[DType] = Setting(np.dtype)
 
     def result_dtype(self, x: Spec) -> DType:
+        if is_complex(x.dtype) and self.to.kind not in "bc":
+            raise VerifyError(f"a {x.dtype} cannot become a {self.to}; take its real part, or its absolute value")
         return as_dtype(self.to)
 
     def compute(self, k: Kernel, out: Array, x: Array) -> None:

@@ -17,7 +17,10 @@ def evaluate(op: TensorOp, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
     specs = op.run_specs(k, *arguments)
     if isinstance(op, ViewOp):
         view = op.view(k, specs[0].shape, *arguments)
-        return [operands[0].reshape(specs[0].shape) if view is None else view]
+        if view is None:
+            view = np.empty(specs[0].shape, specs[0].dtype)
+            op.fill(np, view, operands[0])
+        return [view]
     results = [np.empty(spec.shape, spec.dtype) for spec in specs]
     with np.errstate(all="ignore"):
         op.compute(k, *results, *arguments)

@@ -41,7 +41,7 @@ class MatMulOp(TensorOp):
     b = operand_def(AnyTensor)
 
     def infer(self, s: Sizes, a: Spec, b: Spec) -> Spec:
-        return Spec(product_shape(s, a, b), common_dtype("iuf", a, b))
+        return Spec(product_shape(s, a, b), common_dtype("iufc", a, b))
 
     def operations(self, out: Spec, a: Spec, b: Spec) -> Size:
         return 2 * math.prod(out.shape) * a.shape[-1]

@@ -13,6 +13,7 @@ from xdsl.traits import (
     Commutative,
 )
 
+from pir.base.dtypes import ALL_KINDS
 from pir.dialects.base import common_dtype
 from pir.dialects.elementwise import BinaryOp, ElementwiseOp, UnaryOp
 from pir.dialects.gradient import Gradients
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 class CompareOp(BinaryOp):
     def result_dtype(self, x: Spec, y: Spec) -> DType:
-        common_dtype("biuf", x, y)
+        common_dtype(ALL_KINDS, x, y)
         return BOOL
 
 
@@ -171,7 +172,7 @@ class SelectOp(ElementwiseOp):
     def result_dtype(self, condition: Spec, x: Spec, y: Spec) -> DType:
         if condition.dtype != BOOL:
             raise VerifyError(f"the condition must be bool, found {condition.dtype}")
-        return common_dtype("biuf", x, y)
+        return common_dtype(ALL_KINDS, x, y)
 
     def compute(self, k: Kernel, out: Array, condition: Array, x: Array, y: Array) -> None:
         if out is condition or (out is x and x is not y):  # these must be read before `out` is written

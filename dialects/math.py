@@ -27,7 +27,7 @@ class ExactOp(FloatOp):
     """A function whose whole results must be exact. NumPy's float32 loops miss them on some CPUs."""
 
     def compute(self, k: Kernel, out: Array, x: Array) -> None:
-        getattr(k.xp, self.UFUNC)(x, out=out, dtype=F64, casting="same_kind")
+        getattr(k.xp, self.UFUNC)(x, out=out, dtype=k.xp.result_type(x.dtype, F64), casting="same_kind")
 
 
 @irdl_op_definition
@@ -131,7 +131,7 @@ class RoundOp(FloatOp):
     """Rounds to the nearest integer, and a half to the even one."""
 
     name = "pir.round"
-    UFUNC = "rint"
+    UFUNC, KINDS = "rint", "fc"
     FLAT = True
 
 
@@ -140,7 +140,7 @@ class SqrtOp(FloatOp):
     """The square root."""
 
     name = "pir.sqrt"
-    UFUNC = "sqrt"
+    UFUNC, KINDS = "sqrt", "fc"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g / (out + out)]
@@ -170,7 +170,7 @@ class ExpOp(FloatOp):
     """`e` to the power `x`."""
 
     name = "pir.exp"
-    UFUNC = "exp"
+    UFUNC, KINDS = "exp", "fc"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g * out]
@@ -181,7 +181,7 @@ class LogOp(FloatOp):
     """The natural logarithm."""
 
     name = "pir.log"
-    UFUNC = "log"
+    UFUNC, KINDS = "log", "fc"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g / x]
@@ -192,7 +192,7 @@ class Log2Op(FloatOp):
     """The logarithm to base 2."""
 
     name = "pir.log2"
-    UFUNC = "log2"
+    UFUNC, KINDS = "log2", "fc"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g / math.log(2) / x]
@@ -203,7 +203,7 @@ class Log10Op(ExactOp):
     """The logarithm to base 10."""
 
     name = "pir.log10"
-    UFUNC = "log10"
+    UFUNC, KINDS = "log10", "fc"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g / math.log(10) / x]
@@ -214,7 +214,7 @@ class Log1pOp(FloatOp):
     """`log(1 + x)`, exact near 0."""
 
     name = "pir.log1p"
-    UFUNC = "log1p"
+    UFUNC, KINDS = "log1p", "fc"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g / (1 + x)]
@@ -225,7 +225,7 @@ class Expm1Op(FloatOp):
     """`exp(x) - 1`, exact near 0."""
 
     name = "pir.expm1"
-    UFUNC = "expm1"
+    UFUNC, KINDS = "expm1", "fc"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g * b.exp(x)]
@@ -236,7 +236,7 @@ class TanhOp(FloatOp):
     """The hyperbolic tangent."""
 
     name = "pir.tanh"
-    UFUNC = "tanh"
+    UFUNC, KINDS = "tanh", "fc"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g * (1 - out * out)]
@@ -247,7 +247,7 @@ class SinOp(FloatOp):
     """The sine."""
 
     name = "pir.sin"
-    UFUNC = "sin"
+    UFUNC, KINDS = "sin", "fc"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g * b.cos(x)]
@@ -258,7 +258,7 @@ class CosOp(FloatOp):
     """The cosine."""
 
     name = "pir.cos"
-    UFUNC = "cos"
+    UFUNC, KINDS = "cos", "fc"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [-g * b.sin(x)]
@@ -269,7 +269,7 @@ class TanOp(FloatOp):
     """The tangent."""
 
     name = "pir.tan"
-    UFUNC = "tan"
+    UFUNC, KINDS = "tan", "fc"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g * (1 + out * out)]
@@ -285,7 +285,7 @@ class AsinOp(FloatOp):
     """The inverse sine."""
 
     name = "pir.asin"
-    UFUNC = "arcsin"
+    UFUNC, KINDS = "arcsin", "fc"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g / b.sqrt(_one_less_square(b, x))]
@@ -296,7 +296,7 @@ class AcosOp(FloatOp):
     """The inverse cosine."""
 
     name = "pir.acos"
-    UFUNC = "arccos"
+    UFUNC, KINDS = "arccos", "fc"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [-g / b.sqrt(_one_less_square(b, x))]
@@ -307,7 +307,7 @@ class AtanOp(FloatOp):
     """The inverse tangent."""
 
     name = "pir.atan"
-    UFUNC = "arctan"
+    UFUNC, KINDS = "arctan", "fc"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g / (1 + x * x)]
@@ -318,7 +318,7 @@ class SinhOp(FloatOp):
     """The hyperbolic sine."""
 
     name = "pir.sinh"
-    UFUNC = "sinh"
+    UFUNC, KINDS = "sinh", "fc"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g * b.emit(CoshOp, x)]
@@ -329,7 +329,7 @@ class CoshOp(FloatOp):
     """The hyperbolic cosine."""
 
     name = "pir.cosh"
-    UFUNC = "cosh"
+    UFUNC, KINDS = "cosh", "fc"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g * b.emit(SinhOp, x)]
@@ -340,7 +340,7 @@ class AsinhOp(FloatOp):
     """The inverse hyperbolic sine."""
 
     name = "pir.asinh"
-    UFUNC = "arcsinh"
+    UFUNC, KINDS = "arcsinh", "fc"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g / b.emit(HypotOp, x, b.constant(1, x.dtype))]
@@ -351,7 +351,7 @@ class AcoshOp(FloatOp):
     """The inverse hyperbolic cosine."""
 
     name = "pir.acosh"
-    UFUNC = "arccosh"
+    UFUNC, KINDS = "arccosh", "fc"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g / (b.sqrt(x - 1) * b.sqrt(x + 1))]
@@ -362,7 +362,7 @@ class AtanhOp(FloatOp):
     """The inverse hyperbolic tangent."""
 
     name = "pir.atanh"
-    UFUNC = "arctanh"
+    UFUNC, KINDS = "arctanh", "fc"
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g / _one_less_square(b, x)]
@@ -374,6 +374,22 @@ class HypotOp(BinaryOp):
 
     name = "pir.hypot"
     UFUNC, KINDS = "hypot", "f"
+
+    def scalar(self, s: Scalar[Any], x: Any, y: Any) -> Any:
+        """In float64. Scaling by a power of two rounds nothing, and this is several times as fast as the C library."""
+        a, b = (s.op("abs", s.cast(part, F64)) for part in (x, y))
+        one, infinity = s.constant(1, F64), s.constant(math.inf, F64)
+        is_infinite = s.op("or", s.op("eq", a, infinity), s.op("eq", b, infinity))
+        scale = inverse = one
+        if x.dtype == F64:
+            size = s.op("add", a, b)
+            for comparison, bound, factor in ("gt", 2.0**500, 2.0**-600), ("lt", 2.0**-450, 2.0**700):
+                applies = s.op(comparison, size, s.constant(bound, F64))
+                scale = s.op("select", applies, s.constant(factor, F64), scale)
+                inverse = s.op("select", applies, s.constant(1 / factor, F64), inverse)
+        a, b = s.op("mul", a, scale), s.op("mul", b, scale)
+        root = s.op("mul", s.op("sqrt", s.op("add", s.op("mul", a, a), s.op("mul", b, b))), inverse)
+        return s.cast(s.op("select", is_infinite, infinity, root), x.dtype)
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, y: Value) -> Gradients:
         radius = _off_the_origin(b, out)

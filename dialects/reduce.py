@@ -12,7 +12,7 @@ from xdsl.irdl import (
     operand_def,
 )
 
-from pir.base.dtypes import is_half, kind_of
+from pir.base.dtypes import ALL_KINDS, is_half, kind_of
 from pir.dialects.base import Ints, Setting, TensorOp, check_axes, check_axis, common_dtype
 from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
@@ -33,6 +33,8 @@ def extreme(dtype: DType, highest: bool) -> Any:
     """The highest or the lowest value of `dtype`."""
     if dtype.kind == "b":
         return highest
+    if kind_of(dtype) == "c":
+        return complex(math.inf, math.inf) if highest else complex(-math.inf, -math.inf)
     if kind_of(dtype) == "f":
         return math.inf if highest else -math.inf
     return int(np.iinfo(dtype).max if highest else np.iinfo(dtype).min)
@@ -48,7 +50,7 @@ class ReduceOp(TensorOp):
 
     x = operand_def(AnyTensor)
     COMBINE: ClassVar[str]
-    KINDS: ClassVar[str] = "iuf"
+    KINDS: ClassVar[str] = "iufc"
     axes: Setting[Ints] = Setting(Ints)
     keepdims: Setting[bool] = Setting(bool, False)
 
@@ -148,7 +150,7 @@ class ReduceMaxOp(ReduceExtremeOp):
     """The maximum along `axes`; for bools, "any". No elements give the dtype's lowest value."""
 
     name = "pir.reduce_max"
-    COMBINE, KINDS = "max", "biuf"
+    COMBINE, KINDS = "max", ALL_KINDS
 
     def identity(self, dtype: DType) -> Any:
         return extreme(dtype, False)
@@ -159,7 +161,7 @@ class ReduceMinOp(ReduceExtremeOp):
     """The minimum along `axes`; for bools, "all". No elements give the dtype's highest value."""
 
     name = "pir.reduce_min"
-    COMBINE, KINDS = "min", "biuf"
+    COMBINE, KINDS = "min", ALL_KINDS
 
     def identity(self, dtype: DType) -> Any:
         return extreme(dtype, True)
@@ -213,7 +215,7 @@ class CumSumOp(AlongAxisOp):
 
     def infer(self, s: Sizes, x: Spec) -> Spec:
         check_axis(self.axis, x.rank)
-        return Spec(x.shape, common_dtype("iuf", x))
+        return Spec(x.shape, common_dtype("iufc", x))
 
     def compute(self, k: Kernel, out: Array, x: Array) -> None:
         if (wide := wide_dtype(x.dtype)) == x.dtype:

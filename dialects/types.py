@@ -16,7 +16,7 @@ from xdsl.ir import Attribute, Data, SSAValue, TypeAttribute
 from xdsl.irdl import base, eq, irdl_attr_definition
 from xdsl.rewriter import Rewriter
 
-from pir.base.dtypes import is_bfloat16, named
+from pir.base.dtypes import TABLE, Row, is_bfloat16, named
 from pir.base.ports import MAX_RANK as MAX_RANK
 from pir.dialects.names import set_name
 from pir.dialects.plain import PLAIN, with_plain
@@ -30,13 +30,7 @@ DType = np.dtype[Any]
 Shape = tuple[int | None, ...]
 """None stands for a size that is known only in a run."""
 
-NUMPY_NAMES = {
-    "i1": "bool",
-    **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"ui{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    "bf16": "bfloat16",
-}
+NUMPY_NAMES = {row.short: row.name for row in TABLE.values()}
 """Every dtype: its name in the IR, and in NumPy."""
 
 
@@ -63,13 +57,20 @@ class _Names(dict[DType, str]):
 DTYPES = _Dtypes()
 DTYPE_NAMES = _Names({DTYPES[name]: name for name in DTYPES if name != "bf16"})
 BOOL, I32, I64, F16, F32, F64 = (DTYPES[name] for name in ("i1", "i32", "i64", "f16", "f32", "f64"))
+C64, C128 = DTYPES["c64"], DTYPES["c128"]
 MAX_ELEMENTS = 1 << 48
 """The most elements that the static sizes of a type in a file may multiply to."""
 
-ELEMENT_TYPES: dict[str, Any] = {
-    name: builtin.IntegerType(int(name[2:]), builtin.Signedness.UNSIGNED) if name[0] == "u" else getattr(builtin, name)
-    for name in DTYPES
-}
+
+def _element_type(row: Row) -> Any:
+    if row.kind == "c":
+        return builtin.ComplexType(_element_type(TABLE[row.part]))
+    if row.kind == "u":
+        return builtin.IntegerType(8 * named(row.name).itemsize, builtin.Signedness.UNSIGNED)
+    return getattr(builtin, row.short)
+
+
+ELEMENT_TYPES = {row.short: _element_type(row) for row in TABLE.values()}
 _ELEMENT_NAMES = {element: name for name, element in ELEMENT_TYPES.items()}
 
 
@@ -82,12 +83,12 @@ def as_dtype(dtype: Any) -> DType:
 
 
 def is_supported(dtype: DType) -> bool:
-    return dtype.isnative and dtype.name in NUMPY_NAMES.values()
+    return dtype.isnative and dtype.name in TABLE
 
 
 def dtype_of(element: Attribute) -> DType:
     if element not in _ELEMENT_NAMES:
-        raise VerifyError(f"unknown element type {element}; there are {', '.join(DTYPES)}")
+        raise VerifyError(f"unknown element type {element}; there are {', '.join(map(str, _ELEMENT_NAMES))}")
     return DTYPES[_ELEMENT_NAMES[element]]
 
 

@@ -39,7 +39,7 @@ SMALL_ROW = 1 << 20
 def _suits_host(type_: Type) -> bool:
     if isinstance(type_, ArrayType):
         return type_.empty or _suits_host(type_.element)
-    if type_.size is None or len(type_.shape) > 1:
+    if type_.size is None or len(type_.shape) > 1 or type_.dtype.kind == "c":
         return False
     return type_.size == 1 or (type_.dtype.kind == "i" and type_.size <= SHAPE_VECTOR)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pir.base.dtypes import complex_dtype, part_dtype
 from pir.dialects import array, conv, index, linalg, logic, math, nn, pool, shape, slicing
 from pir.dialects import elementwise as ew
 from pir.dialects.array import ArrayJoinOp
@@ -16,6 +17,7 @@ from pir.dialects.base import Op
 from pir.dialects.building import subscript
 from pir.dialects.building.graph import Graph
 from pir.dialects.building.value import REFLECTED, Axes, Value
+from pir.dialects.complex import ComplexOp
 from pir.dialects.slicing import END
 from pir.dialects.types import F32, I64, ArrayType, TensorType, as_dtype
 
@@ -49,7 +51,7 @@ class Builder(Graph):
 
     def promote(self, *operands: Any) -> list[Value]:
         """The operands in one dtype, by NumPy's rules: a Python number adapts to the tensors beside it."""
-        items = [x if type(x) in (bool, int, float) else self.value(x) for x in operands]
+        items = [x if type(x) in (bool, int, float, complex) else self.value(x) for x in operands]
         dtype = np.result_type(*(x.dtype if isinstance(x, Value) else x for x in items))
         return [self.value(x, dtype).astype(dtype) for x in items]
 
@@ -68,6 +70,12 @@ class Builder(Graph):
 
     def minimum(self, x: Any, y: Any) -> Value:
         return self.promoting(ew.MinOp, x, y)
+
+    def complex(self, real: Any, imag: Any) -> Value:
+        """The complex numbers with these parts."""
+        parts = self.promote(real, imag)
+        dtype = part_dtype(complex_dtype(parts[0].dtype))
+        return self.emit(ComplexOp, *(part.astype(dtype) for part in parts))
 
     def clip(self, x: Any, low: Any, high: Any) -> Value:
         x = self.value(x) if low is None else self.maximum(x, low)

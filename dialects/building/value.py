@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import numpy as np
 from xdsl.ir import SSAValue
 
-from pir.base.dtypes import kind_of
+from pir.base.dtypes import is_complex, is_inexact
 from pir.dialects import elementwise as ew
 from pir.dialects import logic, reduce, sorting
 from pir.dialects.base import Op
+from pir.dialects.complex import ConjugateOp, ImagOp, RealOp
 from pir.dialects.constant import constant_of
 from pir.dialects.types import F64, DType, Shape, TensorType, Type, as_dtype, tensor_type, type_of
 from pir.errors import VerifyError
@@ -153,7 +154,7 @@ class Value:
             "a value has no elements until the run: write the function under pir.jit, or use the builder's functions, such as while_"
         )
 
-    __array__ = __float__ = __int__ = __index__ = _has_no_elements
+    __array__ = __complex__ = __float__ = __int__ = __index__ = _has_no_elements
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> Any:
         return self.builder.numpy_call(ufunc if method == "__call__" else getattr(ufunc, method), operands, keywords)
@@ -238,8 +239,21 @@ class Value:
         return self if dtype == self.dtype else self.builder.emit(ew.CastOp, self, to=dtype)
 
     def floating(self) -> Value:
-        """The value itself if it is floating-point, or else as float64."""
-        return self if kind_of(self.dtype) == "f" else self.astype(F64)
+        """The value itself if it is floating-point or complex, or else as float64."""
+        return self if is_inexact(self.dtype) else self.astype(F64)
+
+    @property
+    def real(self) -> Value:
+        return self.builder.emit(RealOp, self) if is_complex(self.dtype) else self
+
+    @property
+    def imag(self) -> Value:
+        return self.builder.emit(ImagOp, self) if is_complex(self.dtype) else self.builder.zeros_like(self)
+
+    def conjugate(self) -> Value:
+        return self.builder.emit(ConjugateOp, self) if is_complex(self.dtype) else self
+
+    conj = conjugate
 
     @_or_numpy
     def reshape(self, *shape: Any) -> Value:

@@ -11,6 +11,7 @@ from xdsl.ir import SSAValue
 
 from pir.dialects.array import ArrayAppendOp, ArrayCreateOp, ArrayStackOp
 from pir.dialects.base import Op, TensorOp, ViewOp
+from pir.dialects.complex import PairsOp
 from pir.dialects.constant import ConstantOp
 from pir.dialects.internal import TransferOp, UnpinOp
 from pir.dialects.shape import CheckOp, DimOp
@@ -109,6 +110,8 @@ def _is_supported(instruction: Instruction) -> bool:
     op = instruction.op
     if not isinstance(instruction, OpInstruction):
         return not op.EFFECT
+    if isinstance(op, PairsOp):
+        return False
     return not instruction.grows and (has_kernel(op) or isinstance(op, ViewOp | DimOp | TransferOp | UnpinOp))
 
 

@@ -9,6 +9,7 @@ from typing import Any, cast
 from xdsl.ir import SSAValue
 
 from pir.dialects.base import TensorOp, ViewOp
+from pir.dialects.complex import PairsOp
 from pir.dialects.constant import is_literal
 from pir.dialects.slicing import IndexOp, SlicingOp
 from pir.dialects.types import tensor_type
@@ -37,6 +38,8 @@ class Segment(NativeInstruction):
 
 def is_recordable(instruction: Instruction, on_device: Collection[SSAValue]) -> bool:
     if not isinstance(instruction, OpInstruction) or instruction.outputs[0] not in on_device:
+        return False
+    if isinstance(instruction.op, PairsOp):  # a recording's views keep their dtype
         return False
     return has_kernel(instruction.op) or (isinstance(instruction.op, ViewOp) and not _wanders(instruction))
 

@@ -9,13 +9,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from ctypes import Structure, sizeof
 
+from pir.base.dtypes import TABLE
 from pir.base.ports import Port, show_shape
 from pir.errors import RunError, describe
 from pir.executor.abi import DETAIL_WORDS, FOREVER, WORD
 from pir.executor.artifact import Artifact, ErrorSite, InFrame, filled
 from pir.executor.compile.cpu.hosts.c_errors import LISTED
 from pir.executor.compile.cpu.hosts.c_records import (
-    DL_CODES,
     FILE,
     HOLE,
     Description,
@@ -131,7 +131,7 @@ def _tensor_rows(
 ) -> list[TensorRow]:
     rows, shape = [], 0
     for value in values:
-        rows.append(TensorRow(code=DL_CODES[value.dtype.name.rstrip("0123456789")], shape=shape))
+        rows.append(TensorRow(code=TABLE[value.dtype.name].dlpack, shape=shape))
         shape += 2 * (value.rank or 0)
     first_with: dict[str, Port] = {}
     for row, port in zip(rows, signature.inputs, strict=False):

@@ -154,7 +154,7 @@ def view_step(record: Reference, op: ViewOp, memory: Memory) -> Step:
         (form,) = forms_for.static or forms_for(k, arguments)
         view = op.view(k, form.shape, *arguments)
         if view is None:
-            _copy(frame, form, arguments[0], record)
+            op.fill(memory.xp, _taken(frame, form, record), arguments[0])
         else:
             owner = frame.owners[target] = frame.owners[inputs[0]]
             owner.count += 1
@@ -164,10 +164,11 @@ def view_step(record: Reference, op: ViewOp, memory: Memory) -> Step:
     return step
 
 
-def _copy(frame: Frame, form: Form, array: Array, record: Reference) -> None:
+def _taken(frame: Frame, form: Form, record: Reference) -> Array:
+    """New memory for the result."""
     buffer = frame.owners[record.outputs[0]] = frame.pool.take(form, record.origins[0])
     frame.arrays[record.outputs[0]] = buffer.array
-    form.memory.xp.copyto(buffer.array.reshape(array.shape), array)
+    return buffer.array
 
 
 def unpin_step(record: Reference, op: UnpinOp, memory: Memory) -> Step:
@@ -176,7 +177,7 @@ def unpin_step(record: Reference, op: UnpinOp, memory: Memory) -> Step:
     def step(frame: Frame) -> None:
         array, owner = frame.arrays[source], frame.owners[source]
         if isinstance(owner, Buffer) and pins(owner.size, array.nbytes):
-            _copy(frame, Form(array.shape, array.dtype, memory), array, record)
+            memory.xp.copyto(_taken(frame, Form(array.shape, array.dtype, memory), record), array)
         else:
             owner.count += 1
             frame.arrays[target], frame.owners[target] = array, owner

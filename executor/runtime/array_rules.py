@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from ctypes import Structure, c_int64, c_void_p, sizeof
 from typing import Protocol, Self, TypeVar
 
+from pir.base.dtypes import DType, is_complex
 from pir.base.ownership import ALIGNMENT, in_steps, is_loose
 from pir.base.symbols import Symbol
 from pir.executor.abi import HEADER_BYTES, WORD, Header
@@ -96,8 +97,9 @@ def _when(m: Machine[P], condition: int | P, action: Callable[[], object]) -> No
     m.branch(condition, lambda: (action(), ())[1], tuple)
 
 
-def entry_width(rank: int) -> int:
-    return ENTRY_WORDS + rank if rank else 1
+def entry_width(rank: int, dtype: DType) -> int:
+    """A complex scalar may not fit in a word, and is kept as a tensor is."""
+    return ENTRY_WORDS + rank if rank or is_complex(dtype) else 1
 
 
 def _data(header: P) -> P:

@@ -202,7 +202,7 @@ class HostArray(TensorArray):
         self._put(index, True, item)
 
     def _put(self, index: int, inserts: bool, item: Handle, least_width: int = 0) -> None:
-        (tensor, owner), width = item, least_width or rules.entry_width(item[0].ndim)
+        (tensor, owner), width = item, least_width or rules.entry_width(item[0].ndim, self.dtype)
         if width != self._width and len(self):  # ranks differ
             width = max(self._width, rules.ENTRY_WORDS + tensor.ndim)
             if width != self._width:

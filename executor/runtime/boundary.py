@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pir.base.dtypes import is_bfloat16, kind_of
+from pir.base.dtypes import ALL_KINDS, is_bfloat16, is_complex, is_inexact, kind_of
 from pir.base.kernel import Array
 from pir.base.ownership import MANY_OUTPUTS, SMALL_OUTPUT, about_fills
 from pir.base.ports import Port, show_shape
@@ -81,11 +81,13 @@ def _from_python(value: Any, port: Port) -> np.ndarray:
     found = np.asarray(value)
     if hasattr(value, "__array__"):
         return found
-    if kind_of(found.dtype) not in "biuf":
+    if kind_of(found.dtype) not in ALL_KINDS:
         raise TypeError(f"a {type(value).__name__} that holds something other than numbers")
+    if is_complex(found.dtype) and not is_complex(port.dtype):
+        raise TypeError("it has complex numbers")
     with np.errstate(all="ignore"):
         array = np.array(value, port.dtype)
-    lossless = np.isinf(array) == np.isinf(found) if kind_of(port.dtype) == "f" else array == found
+    lossless = np.isinf(array) == np.isinf(found) if is_inexact(port.dtype) else array == found
     if not lossless.all():
         raise ValueError("it has a number that the dtype cannot hold")
     return array

@@ -1,16 +1,47 @@
-"""What NumPy does not know of bfloat16, which comes from the ml_dtypes library.
+"""The table of dtypes, and what NumPy does not know of them.
 
-That library is slow to import, so only `named` does it, and only a program that has bfloat16 pays.
+bfloat16 comes from ml_dtypes. That library is slow to import, so only `named` does it, and only a program that has bfloat16 pays.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 DType = np.dtype[Any]
+
+
+class Row(NamedTuple):
+    name: str
+    """In NumPy."""
+    short: str
+    """In the text format."""
+    kind: str
+    """NumPy's letter."""
+    dlpack: int
+    """DLPack's type code."""
+    safetensors: str
+    """Empty for a dtype that a weights file holds as its parts."""
+    part: str = ""
+    """Of a complex number, the dtype of the real and the imaginary part."""
+
+
+TABLE = {
+    row.name: row
+    for row in (
+        Row("bool", "i1", "b", 6, "BOOL"),
+        *(Row(f"int{bits}", f"i{bits}", "i", 0, f"I{bits}") for bits in (8, 16, 32, 64)),
+        *(Row(f"uint{bits}", f"ui{bits}", "u", 1, f"U{bits}") for bits in (8, 16, 32, 64)),
+        *(Row(f"float{bits}", f"f{bits}", "f", 2, f"F{bits}") for bits in (16, 32, 64)),
+        Row("bfloat16", "bf16", "f", 4, "BF16"),
+        Row("complex64", "c64", "c", 5, "", "float32"),
+        Row("complex128", "c128", "c", 5, "", "float64"),
+    )
+}
+"""Every dtype that pir has."""
+ALL_KINDS = "".join(dict.fromkeys(row.kind for row in TABLE.values()))
 
 
 @functools.lru_cache(64)
@@ -47,6 +78,35 @@ def kind_of(dtype: DType) -> str:
     """NumPy's letter for the kind, but "f" for bfloat16, which NumPy takes for raw bytes."""
     kind = dtype.kind
     return "f" if kind == "V" and is_bfloat16(dtype) else kind
+
+
+def is_complex(dtype: DType) -> bool:
+    return dtype.kind == "c"
+
+
+def is_inexact(dtype: DType) -> bool:
+    """Whether it is a float or a complex number, and so has gradients."""
+    return kind_of(dtype) in "fc"
+
+
+def part_dtype(dtype: DType) -> DType:
+    """That of the real part."""
+    return named(TABLE[dtype.name].part) if is_complex(dtype) else dtype
+
+
+def complex_dtype(dtype: DType) -> DType:
+    """The narrowest complex dtype that holds `dtype`."""
+    return np.result_type(np.float32 if is_half(dtype) else dtype, np.complex64)
+
+
+def as_pairs(array: Any) -> Any:
+    """A view of complex numbers that has their two parts on a new last axis."""
+    return array[..., None].view(part_dtype(array.dtype))
+
+
+def from_pairs(array: Any) -> Any:
+    """Undoes `as_pairs`. The last axis must be contiguous."""
+    return array.view(complex_dtype(array.dtype))[..., 0]
 
 
 def finfo(dtype: Any) -> np.finfo[Any]:

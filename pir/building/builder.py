@@ -149,7 +149,7 @@ class Builder(builder.Builder):
 
     def _like(self, x: Any, other: Value) -> Value:
         """`x` as a value. A Python number takes the dtype of `other`, if it is of a kind that fits."""
-        return self.value(x, np.result_type(other.dtype, x) if type(x) in (bool, int, float) else None)
+        return self.value(x, np.result_type(other.dtype, x) if type(x) in (bool, int, float, complex) else None)
 
     def build(self, /, *outputs: Any, **named: Any) -> Program:
         """Ends the program. Outputs given by position are named out0, out1, ..."""

@@ -14,7 +14,7 @@ from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
 from pir.dialects.types import F64, DType, as_dtype
 
-_NUMBERS = {"b": bool, "i": int, "f": float}
+_NUMBERS = {"b": bool, "i": int, "f": float, "c": complex}
 
 
 def _holds_values(x: Any) -> bool:
@@ -25,7 +25,7 @@ def _in_range(b: Builder, x: Value, dtype: DType) -> Value:
     """A number, in a run where an integer `dtype` can hold it."""
     if dtype.kind not in "iu" or np.can_cast(x.dtype, dtype):
         return x
-    x = Value(b, x.ssa)
+    x = Value(b, x.ssa).real
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     if kind_of(x.dtype) == "f":
         wide = x.astype(F64)

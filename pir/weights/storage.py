@@ -8,13 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from pir.base.dtypes import named
+from pir.base.dtypes import TABLE, as_pairs, is_complex, named
 from pir.base.files import Writer, check_readable, reading, write_files
 from pir.errors import LoadError, Place, WriteError
 
-_DTYPES = {"BOOL": "?", "BF16": "bfloat16"} | {
-    f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IUF" for size in (1, 2, 4, 8) if kind != "F" or size > 1
-}
+_DTYPES = {row.safetensors: row.name for row in TABLE.values() if row.safetensors}
 _METADATA = "__metadata__"
 _MARK = {"producer": "pir"}
 
@@ -64,6 +62,11 @@ def is_foreign(path: Path) -> bool:
         return False
 
 
+def _stored(array: np.ndarray) -> np.ndarray:
+    """The format has no complex128, so complex numbers are a last axis of 2."""
+    return np.require(as_pairs(array) if is_complex(array.dtype) else array, requirements="C")
+
+
 def weights_writer(weights: Mapping[str, np.ndarray]) -> Writer:
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
@@ -74,7 +77,7 @@ def weights_writer(weights: Mapping[str, np.ndarray]) -> Writer:
 
     def write(path: Path) -> None:
         try:
-            save_file({key: np.require(array, requirements="C") for key, array in weights.items()}, path, _MARK)
+            save_file({key: _stored(array) for key, array in weights.items()}, path, _MARK)
         except SafetensorError as error:
             raise OSError(str(error)) from None
 

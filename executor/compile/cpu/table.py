@@ -13,6 +13,7 @@ from pir.dialects import array, conv, factorisation, fourier, sorting
 from pir.dialects.attention import AttentionOp
 from pir.dialects.base import Op, ViewOp
 from pir.dialects.bits import BitCastOp, EntropyOp
+from pir.dialects.complex import FromPairsOp, ToPairsOp
 from pir.dialects.control import IfOp, TerminatorOp, WhileOp
 from pir.dialects.effects import SendOp
 from pir.dialects.elementwise import ElementwiseOp
@@ -27,7 +28,7 @@ from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
 from pir.dialects.types import F16, F32, F64, ArrayType, tensor_type, type_of
 from pir.executor.compile.cpu.emit.tensor import Operand
 from pir.executor.compile.cpu.kernels import windows
-from pir.executor.compile.cpu.ops import anchors, arrays, direct, moving, nests
+from pir.executor.compile.cpu.ops import anchors, arrays, direct, moving, nests, pairs
 from pir.executor.compile.cpu.ops.anchors import Anchor, Anchored
 from pir.executor.compile.cpu.ops.attention import attention
 from pir.executor.compile.cpu.ops.values import ValueEmitter, Write
@@ -123,6 +124,8 @@ _ROWS = [
     _row(AttentionOp, attention),
     _row(array.ArrayOp, arrays.tensor_array),
     _row(ViewOp, moving.view),
+    _row(ToPairsOp, pairs.to_pairs),
+    _row(FromPairsOp, pairs.from_pairs),
     _row(UnpinOp, moving.unpin),
     _row(BitCastOp, moving.bitcast),
     _row(ConcatOp, moving.concat),

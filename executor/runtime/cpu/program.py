@@ -28,7 +28,12 @@ from pir.executor.runtime.journal import Journal
 from pir.executor.runtime.leaks import leak_error
 from pir.executor.runtime.pool import Pool
 
-_NUMBERS = {np.dtype(float): id(float), np.dtype(np.int64): id(int), np.dtype(bool): id(bool)}
+_NUMBERS = {
+    np.dtype(float): id(float),
+    np.dtype(complex): id(complex),
+    np.dtype(np.int64): id(int),
+    np.dtype(bool): id(bool),
+}
 
 
 class NativeProgram:

@@ -6,6 +6,7 @@ from ctypes import Structure, c_char, c_double, c_int32, c_int64, c_uint8, c_uin
 from enum import IntEnum
 from typing import NamedTuple
 
+from pir.base.dtypes import TABLE
 from pir.executor.abi import Host, Program
 from pir.executor.compile.cpu.llvm.code import PTR, Fields, Function, Int, Val
 from pir.executor.compile.cpu.llvm.routine import Import
@@ -67,7 +68,7 @@ class DLTensor(Structure):
 
 
 DL_CPU = 1
-DL_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
+DL_CODES = {row.name.rstrip("0123456789"): row.dlpack for row in sorted(TABLE.values(), key=lambda row: row.dlpack)}
 """DLPack's code for each kind of dtype, by the start of its name in NumPy."""
 
 

@@ -48,13 +48,17 @@ def length(array: Val) -> Val:
     return array.f.value(rules.table_of(array).length)
 
 
+def _width(type_: TensorType) -> int:
+    return rules.entry_width(len(type_.shape), type_.dtype)
+
+
 def _entry(array: Val, index: Int, type_: TensorType) -> Val:
-    return rules.entry_of(array, index, rules.entry_width(len(type_.shape)))
+    return rules.entry_of(array, index, _width(type_))
 
 
 def _element(e: Emitter, entry: Val, type_: TensorType) -> Operand:
     """The element, with the array's own reference."""
-    if not type_.shape:
+    if _width(type_) == 1:
         return e.f.load(entry, type_.dtype)
     shape = tuple(rules.size_of(entry, axis) if size is None else size for axis, size in enumerate(type_.shape))
     fields = entry.record(rules.Entry)
@@ -82,7 +86,7 @@ def put(e: Emitter, array: Val, x: Operand, index: Int | None, inserts: bool, va
 def pop(e: Emitter, array: Val, index: Int, value: SSAValue) -> tuple[Val, Operand]:
     """Takes over a reference to `array`. Its reference to the element moves to the caller."""
     type_, index = element_type(value), array_position(e, index, length(array))
-    width = rules.entry_width(len(type_.shape))
+    width = _width(type_)
     return rules.remove(_writer(e, value), array, index, width, lambda entry: _element(e, entry, type_))
 
 

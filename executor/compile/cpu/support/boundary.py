@@ -9,7 +9,7 @@ from collections.abc import Callable
 from ctypes import sizeof
 
 from pir.base.ownership import MOST_BYTES, about_fills
-from pir.dialects.types import DTYPES, I64
+from pir.dialects.types import I64
 from pir.executor.abi import (
     ANY_SIZE,
     WORD,
@@ -120,13 +120,13 @@ def _copy(
     with f.when((step == itemsize) & (source_step == itemsize)):
         libc.memcpy(f, target, source, size * itemsize)
         f.leave()
-    for dtype in (DTYPES["i8"], DTYPES["i16"], DTYPES["i32"], I64):
+    for width in (1, 2, 4, 8, 16):
 
-        def element(index: Val, type_: str = f"i{8 * dtype.itemsize}") -> None:
+        def element(index: Val, type_: str = f"i{8 * width}") -> None:
             loaded = f.raw(f"load {type_}, {source.at(index * source_step, 1)}, align 1")
             f.lines.append(f"store {type_} {loaded}, {target.at(index * step, 1)}, align 1")
 
-        with f.when(itemsize == dtype.itemsize):
+        with f.when(itemsize == width):
             f.loop(0, size, element)
 
 
