@@ -31,7 +31,7 @@ def _result(s: Sizes, a: Spec, *sides: Spec) -> Spec:
     if a.rank < 2:
         raise VerifyError(f"needs a matrix, found rank {a.rank}")
     rows = s.same(a.shape[-2], a.shape[-1], "shape {} is not square", a.shape)
-    dtype = common_dtype("f", a, *sides)
+    dtype = common_dtype("fc", a, *sides)
     if not sides:
         return Spec((*a.shape[:-2], rows, rows), dtype)
     (y,) = sides
