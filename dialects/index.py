@@ -114,13 +114,14 @@ class ScatterOp(IndexedOp):
     indices = var_operand_def(AnyTensor)
     REUSES = slice(1)
     UFUNCS = {"set": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+    KINDS = {"set": "biufc", "add": "iufc", "mul": "iuf", "max": "biuf", "min": "biuf"}
     mode: Setting[str] = Setting(str, "set")
 
     def infer(self, s: Sizes, x: Spec, updates: Spec, *indices: Spec) -> Spec:
         if self.mode not in self.UFUNCS:
             raise VerifyError(f"mode {self.mode!r} is not one of {', '.join(self.UFUNCS)}")
         s.fits(updates.shape, self.picked_shape(s, x, indices))
-        return Spec(x.shape, common_dtype("iuf" if self.mode in ("add", "mul") else "biuf", x, updates))
+        return Spec(x.shape, common_dtype(self.KINDS[self.mode], x, updates))
 
     def compute(self, k: Kernel, out: Array, x: Array, updates: Array, *indices: Array) -> None:
         rows, shape = self.flatten(k, x, indices)

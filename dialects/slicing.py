@@ -12,7 +12,7 @@ from xdsl.irdl import (
     var_operand_def,
 )
 
-from pir.base.dtypes import kind_of
+from pir.base.dtypes import ALL_KINDS, kind_of
 from pir.dialects.base import Ints, Setting, TensorOp, ViewOp, check_axes, check_axis, common_dtype
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.gradient import Gradients, Part, Tile
@@ -186,7 +186,7 @@ class SetSliceOp(SlicingOp):
 
     def infer(self, s: Sizes, x: Spec, update: Spec, *bounds: Size) -> Spec:
         s.fits(update.shape, self.part(s, x, bounds)[1])
-        return Spec(x.shape, common_dtype("biuf", x, update))
+        return Spec(x.shape, common_dtype(ALL_KINDS, x, update))
 
     def compute(self, k: Kernel, out: Array, x: Array, update: Array, *bounds: int) -> None:
         if out is not x:
@@ -234,7 +234,7 @@ def joined_spec(s: Sizes, parts: Sequence[Spec], axis: int) -> Spec:
             shape[i] = shape[i] + size if i == axis else s.same(shape[i], size, *problem)
         if count % 64 == 0:  # no run has a size past 2^56, so a register holds the sum of 64 more
             s.require(shape[axis] < 2**60, "joining along axis {} gives a tensor that is too large", axis)
-    return Spec(tuple(shape), common_dtype("biuf", *parts))
+    return Spec(tuple(shape), common_dtype(ALL_KINDS, *parts))
 
 
 def join_into(k: Kernel, out: Array, parts: Sequence[Array], axis: int, start: int = 0) -> None:
@@ -260,7 +260,7 @@ class PadOp(TensorOp):
         for width in widths:
             s.require((width >= 0) & (width < 2**60), "the widths {} must not be negative or huge", widths)
         shape = tuple(widths[2 * axis] + size + widths[2 * axis + 1] for axis, size in enumerate(x.shape))
-        return Spec(shape, common_dtype("biuf", x, fill))
+        return Spec(shape, common_dtype(ALL_KINDS, x, fill))
 
     def compute(self, k: Kernel, out: Array, x: Array, fill: Array, *widths: int) -> None:
         for axis, size in enumerate(x.shape):

@@ -14,6 +14,7 @@ from pir.passes.attention import FuseAttentionPass
 from pir.passes.base import ProgramPass
 from pir.passes.batch_rows import BatchRowsPass
 from pir.passes.canonicalize import CanonicalizePass, FoldNormPass, FoldPass
+from pir.passes.complex import SplitComplexPass
 from pir.passes.cse import CSEPass
 from pir.passes.dce import DCEPass
 from pir.passes.expand import ExpandPass, GuardPass, UnfusePass
@@ -39,6 +40,7 @@ PASSES: dict[str, type[ProgramPass]] = {
     cls.name.removeprefix(PREFIX): cls
     for cls in (
         UnfusePass,
+        SplitComplexPass,
         FuseAttentionPass,
         ExpandPass,
         GuardPass,
@@ -78,7 +80,7 @@ class Target:
 
 def level_passes(target: Target, level: int, inplace: bool, limited: bool, fit: Pass | None) -> list[Pass]:
     """The whole pipeline of a device. `fit` has the last word on the order of the kernels, to meet a memory limit."""
-    passes: list[Pass] = [UnfusePass()]
+    passes: list[Pass] = [UnfusePass(), SplitComplexPass()]
     passes += [FuseAttentionPass().asking(target.has_kernel)] * (level > 0 and target.device == "cpu")
     passes += [ExpandPass().asking(target.has_kernel), GuardPass()]
     if level:

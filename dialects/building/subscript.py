@@ -21,7 +21,7 @@ def _entries(b: Builder, x: Value, key: Any) -> list[Any]:
             entries.append(entry)
             continue
         index = b.value(entry, np.int64 if isinstance(entry, list) and not entry else None)
-        if kind_of(index.dtype) == "f" or (index.dtype.kind == "b" and not index.rank):
+        if kind_of(index.dtype) in "fc" or (index.dtype.kind == "b" and not index.rank):
             raise b.error(f"a {index.type} cannot be an index")
         entries += [index] * (index.rank if index.dtype.kind == "b" else 1)
     spare = x.rank - sum(entry is not None and entry is not ... for entry in entries)

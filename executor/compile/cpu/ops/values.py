@@ -31,7 +31,7 @@ def is_array(value: SSAValue) -> bool:
 
 
 def in_register(value: SSAValue) -> bool:
-    return not is_array(value) and tensor_type(value).size == 1
+    return not is_array(value) and tensor_type(value).size == 1 and tensor_type(value).dtype.kind != "c"
 
 
 def is_fixed(value: SSAValue) -> bool:
@@ -76,13 +76,13 @@ class ValueEmitter(Emitter):
         op = value.owner
         assert isinstance(op, ConstantOp | WeightOp)
         elements = self.shared.literals.elements(op)
-        if elements.size == 1 and elements.item() == elements.item():  # a NaN's bits would not survive as text
+        if in_register(value) and elements.item() == elements.item():  # a NaN's bits would not survive as text
             return self.f.constant(elements.item(), elements.dtype)
         literal = self.shared.literals.of(op)
         excerpt = literal.layout
         assert isinstance(excerpt, Excerpt)
         tensor = Tensor(self.address_of(literal), excerpt.shape, excerpt.strides, elements.dtype, literal=literal)
-        return self.f.load(tensor.data, tensor.dtype) if elements.size == 1 else tensor
+        return self.f.load(tensor.data, tensor.dtype) if in_register(value) else tensor
 
     def elements(self, value: SSAValue) -> np.ndarray[tuple[int, ...], DType] | None:
         """Those of a value that is the same in every run."""
