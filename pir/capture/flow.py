@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from xdsl.ir import Block
 
 from pir.building.builder import Builder
+from pir.capture import blends, selects
 from pir.capture.allowance import Allowance
-from pir.capture.forms import FLAG, NOTHING, Describer, Form, Packer, Unpacker, join, types_of
+from pir.capture.forms import NOTHING, Describer, Form, Packer, Unpacker, join, narrowed, types_of
+from pir.capture.frames import Frame
 from pir.capture.heap import Heap
-from pir.capture.objects import DEAD, Cell, Either, Lost, Refusal, Scalar, is_tuple, retuple, tick
+from pir.capture.hints import Hint, Paths, Site
+from pir.capture.objects import DEAD, Array, Cell, Either, Lost, Refusal, Scalar, is_tuple, retuple, tick
 from pir.dialects.building.value import Value
-from pir.dialects.control import IfOp, WhileOp, YieldOp
+from pir.dialects.control import WhileOp, YieldOp
 from pir.errors import PirError, Place
 
 Truth = bool | Value
 MOST_STEPS = 200_000
 MOST_ROUNDS = 64
+MOST_CHOICES = 6
+"""How many operands of one operation may each be one of several things. Each doubles the branches."""
 PYTHON_ERRORS = (ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError)
 
 
@@ -63,6 +68,11 @@ class Flow(Heap):
         self.steps_left = MOST_STEPS
         self.refused: set[tuple[Place, str]] = set()
         """The refusals that were left to the runs that meet them."""
+        self.frames: list[Frame] = []
+        """Those of the calls that are under way."""
+        self.trail: list[Hashable] = []
+        """The places of those calls, and the trips of the unrolled loops among them."""
+        self._site: Site | None = None
 
     def spend(self, steps: int) -> None:
         self.steps_left -= steps
@@ -140,17 +150,12 @@ class Flow(Heap):
             with self._resumed(path, place):
                 found = map(describe, [*self._ends(path, cells), path.result])
                 forms = [join(*pair, f"the branch on line {place.line}") for pair in zip(forms, found, strict=True)]
-        yields = []
         for path in paths:
             with self._resumed(path, place):
                 packer = self._pack(forms, [*self._ends(path, cells), path.result])
-                yields.append(packer.values)
                 self.b.emit_all(YieldOp, *packer.values)
                 links |= packer.links(since)
-        values = self.b.insert(IfOp.make([condition.ssa], at=place, blocks=[path.block for path in paths]))
-        for i, (x, y) in enumerate(zip(*yields, strict=True)):
-            if x.type == y.type == FLAG and x.const is not None and y.const is not None and x.const != y.const:
-                values[i] = condition if x.const else ~condition
+        values = selects.results_of(self.b, condition, [path.block for path in paths])
         result = self._unpack(cells, forms, values, links)
         if all(path.fails for path in paths):
             raise Unreachable
@@ -158,18 +163,34 @@ class Flow(Heap):
             raise Refusal(result.reason)
         return result
 
-    def loop(self, condition: Truth, trip: Callable[[], Truth]) -> None:
-        """Runs `trip` while the condition holds. It gives the next condition.
+    def loop(self, condition: Truth, trip: Callable[[], Truth], counters: Sequence[Cell] = ()) -> None:
+        """Runs `trip` while the condition holds. It gives the next condition, and is sure to change the `counters`.
 
         The trip is traced until what it leaves fits the forms that it began with. Forms only widen, so a few rounds do.
         """
+        outer = self._site
+        self._site = Site(tick()) if outer is None else outer.inner((*self.trail, self.place))
+        try:
+            paths = None if outer is None else Paths([self.checks, *counters, *self.frames], outer.began)
+            self._loop(condition, trip, counters, self._site, paths)
+        finally:
+            self._site = outer
+
+    def _loop(
+        self, condition: Truth, trip: Callable[[], Truth], counters: Sequence[Cell], site: Site, paths: Paths | None
+    ) -> None:
         place, since = self.place, tick()
         describe, where = Describer(self, since, self.b.scopes), f"the loop on line {place.line}"
-        carried: dict[Cell, Form] = {}
-        links: set[Any] = set()
-        entry = Packer(self)
+        carried = {cell: replace(describe(cell.content), same=None) for cell in counters}
+        if paths and site.hint:
+            carried |= site.hint.carried_now(paths, describe, where)
+        entry = self._pack(list(carried.values()), [cell.content for cell in carried])
+        links = entry.links(since)
+        if paths and site.hint:
+            links |= site.hint.links_now(paths, carried)
 
         def traced(block: Block) -> Truth:
+            site.begin_round()
             self._unpack(list(carried), list(carried.values()), self.b.wrap(block.args), links)
             return trip()
 
@@ -180,7 +201,8 @@ class Flow(Heap):
             wider = carried | wider
             with self._resumed(path, place):
                 ends = self._ends(path, list(wider))
-                wider = {cell: join(wider[cell], describe(end), where) for cell, end in zip(wider, ends, strict=True)}
+                left = [describe(end) for end in ends]
+                wider = {cell: join(wider[cell], form, where) for cell, form in zip(wider, left, strict=True)}
                 packer = self._pack(list(wider.values()), ends) if wider == carried else None
                 if packer and packer.links(since) <= links:
                     self.b.emit_all(YieldOp, False if path.fails else path.result, *packer.values)
@@ -193,31 +215,65 @@ class Flow(Heap):
                 links = entry.links(since)
         else:
             raise Refusal("what this loop carries from trip to trip does not settle on one structure", place)
+        if paths:
+            site.hint = Hint(paths, carried, links)
         operands = [x.ssa for x in (self.b.value(condition), *entry.values)]
         values = self.b.insert(WhileOp.make(operands, at=place, blocks=[block]))
-        self._unpack(list(carried), list(carried.values()), values, links)
+        forms = list(carried.values())
+        if condition is True:  # so the results are what a trip has left
+            forms = list(map(narrowed, forms, left))
+        self._unpack(list(carried), forms, values, links)
 
     def each(self, run: Callable[..., Any], *operands: Any) -> Any:
         """`run(*operands)`, in a branch for each option of an operand that is one of several things."""
-        either = _first_either(operands)
-        if either is None:
-            return run(*operands)
+        eithers = [x for x in operands if isinstance(x, Either)]
+        if not eithers:
+            return self.each_inside(run, *operands)
+        if len(set(eithers)) > MOST_CHOICES:
+            raise Refusal(
+                f"more than {MOST_CHOICES} of the things used here have a type that depends on the data; "
+                "start each with its final type, as in np.float32(0) or np.zeros(3)"
+            )
+        either = eithers[0]
         (flag, first), rest = either.options[0], either.where(lambda x: x is not either.options[0][1])
         return self.branch(
             flag,
-            lambda: self.each(run, *_with(operands, either, first)),
-            lambda: self.each(run, *_with(operands, either, rest)),
+            lambda: self.each(run, *(first if x is either else x for x in operands)),
+            lambda: self.each(run, *(rest if x is either else x for x in operands)),
             PirError,  # an option that no run brings here must do no harm
         )
 
+    def each_inside(self, run: Callable[..., Any], *operands: Any) -> Any:
+        """As `each`, and also for the items of tuples and the bounds of slices."""
+        eithers = list(dict.fromkeys(_eithers_in(operands)))
+        if not eithers:
+            return run(*operands)
 
-def _first_either(x: Any) -> Either | None:
+        def with_options(*options: Any) -> Any:
+            return self.each_inside(run, *_with(operands, dict(zip(eithers, options, strict=True))))
+
+        return self.each(with_options, *eithers)
+
+    def subscripted(self, run: Callable[[Any, Any], Any], owner: Any, key: Any) -> Any:
+        """`run(owner, key)`, for each option of the owner and of the parts of the key."""
+
+        def of(owner: Any) -> Any:
+            parts = blends.as_index(self, key) if isinstance(owner, Array) else key
+            return self.each_inside(functools.partial(run, owner), parts)
+
+        return self.each(of, owner)
+
+
+def _eithers_in(x: Any) -> Iterator[Either]:
+    if isinstance(x, Either):
+        yield x
+    for item in (x.start, x.stop, x.step) if isinstance(x, slice) else x if is_tuple(x) else ():
+        yield from _eithers_in(item)
+
+
+def _with(x: Any, chosen: dict[Either, Any]) -> Any:
     if isinstance(x, slice):
-        x = x.start, x.stop, x.step
-    return x if isinstance(x, Either) else next(filter(None, map(_first_either, x)), None) if is_tuple(x) else None
-
-
-def _with(x: Any, either: Either, option: Any) -> Any:
-    if isinstance(x, slice):
-        return slice(*_with((x.start, x.stop, x.step), either, option))
-    return option if x is either else retuple(type(x), [_with(n, either, option) for n in x]) if is_tuple(x) else x
+        return slice(*_with((x.start, x.stop, x.step), chosen))
+    if is_tuple(x):
+        return retuple(type(x), [_with(item, chosen) for item in x])
+    return chosen[x] if isinstance(x, Either) else x

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from pir.capture import blends
 from pir.capture.objects import (
     DEAD,
     UNBOUND,
@@ -44,6 +45,8 @@ if TYPE_CHECKING:
 MOST_OPTIONS = 6
 FLAG = TensorType(BOOL, ())
 Kind = tuple[Any, ...]
+Link = tuple[int, int | Cell]
+"""A new cell, by its number, may be the same memory as another new one, or as a cell from before the region."""
 T = TypeVar("T")
 
 
@@ -55,6 +58,8 @@ class Form:
     same: Any = None
     """The identity of `item`, if it is the object on every path, and can be seen outside the region."""
     item: Any = field(default=None, compare=False)
+    absent: bool = False
+    """Whether this option has values, but holds in no run."""
 
     @property
     def name(self) -> str:
@@ -209,7 +214,7 @@ class Describer:
         if isinstance(x, Lost):
             return lost(x.reason)
         if isinstance(x, Either):
-            return Form(("either",), tuple(self(item) for _, item in x.options))
+            return either_of([self(item) for _, item in x.options])
         if isinstance(x, Value | np.ndarray):
             form = Form(("tensor",), type=TensorType(x.dtype, x.shape))
             return replace(form, same=id(x), item=x) if isinstance(x, np.ndarray) or self._visible(x) else form
@@ -259,7 +264,40 @@ def join(a: Form, b: Form, where: str) -> Form:
         kinds = ", ".join(map(spelled, list(options)[:3]))
         return lost(f"this keeps changing its kind in {where}: it is {kinds}, and so on")
     failed = [option for option in options.values() if option.name == "lost"]
-    return failed[0] if failed else Form(("either",), tuple(options.values()))
+    return failed[0] if failed else either_of(list(options.values()))
+
+
+def either_of(options: list[Form]) -> Form:
+    """Its type is that of a blend's value, which the options of that type share."""
+    dtype = None
+    if all(option.name in ("number", "scalar") for option in options):
+        scalars = [option.kind[1] for option in options if option.name == "scalar"]
+        dtype = blends.common_dtype(scalars, [_number_or_class(n) for n in options if n.name == "number"])
+    if dtype is None:
+        return Form(("either",), tuple(options))
+    shared = TensorType(dtype, ())
+    return Form(("either",), tuple(Form(n.kind, type=shared) if n.type == shared else n for n in options), shared)
+
+
+def _number_or_class(form: Form) -> Any:
+    return form.kind[1] if form.same is None or isinstance(form.item, Scalar) else form.item
+
+
+def _has_own_values(part: Form, whole: Form) -> bool:
+    return whole.type is None or part.type != whole.type
+
+
+def narrowed(form: Form, part: Form) -> Form:
+    """`form`, for objects that are known to have the narrower form `part`."""
+    if form.same is not None or part.name in ("dead", "lost"):
+        return form
+    if form.name == "either":
+        kept = {option.kind: option for option in _options(part)}
+        options = [narrowed(n, kept[n.kind]) if n.kind in kept else replace(n, absent=True) for n in form.parts]
+        return replace(form, parts=tuple(options))
+    if form.kind != part.kind or len(form.parts) != len(part.parts):
+        return form
+    return replace(form, parts=tuple(map(narrowed, form.parts, part.parts)))
 
 
 def _options(form: Form) -> tuple[Form, ...]:
@@ -315,7 +353,8 @@ def types_of(form: Form) -> Iterator[Type]:
     for part in form.parts:
         if form.name == "either":
             yield FLAG
-        yield from types_of(part)
+        if _has_own_values(part, form):
+            yield from types_of(part)
 
 
 def _has_cell(form: Form) -> bool:
@@ -339,10 +378,13 @@ class Packer:
             options = {
                 kind_of(item): (flag, item) for flag, item in (x.options if isinstance(x, Either) else [(True, x)])
             }
+            if form.type is not None:
+                self.values.append(blends.value_of(self.heap, x, form.type.dtype))
             for part in form.parts:
                 flag, item = options.get(part.kind, (False, DEAD))
                 self.values.append(self.b.value(flag))
-                self.add(part, item)
+                if _has_own_values(part, form):
+                    self.add(part, item)
         elif form.type is not None:
             self.values.append(self.heap.value(x))
         elif form.name == "items":
@@ -378,16 +420,16 @@ class Packer:
         for part in form.parts:
             if form.name == "either":
                 self.values.append(self.b.value(False))
-            self.add(part, DEAD)
+            if _has_own_values(part, form):
+                self.add(part, DEAD)
 
     def _zero(self, type_: Type) -> Value:
         if isinstance(type_, ArrayType):
             return self.b.array(type_.dtype, type_.element.shape)
         return self.heap.value(np.zeros([size or 0 for size in type_.shape], type_.dtype))
 
-    def links(self, since: int) -> set[tuple[int, int | Cell]]:
-        """Which of the new cells may be the same memory as another of them, or as a cell from before the region."""
-        found: set[tuple[int, int | Cell]] = set()
+    def links(self, since: int) -> set[Link]:
+        found: set[Link] = set()
         for i, source in enumerate(self.sources):
             aliases = {alias for cell in source for alias in cell.aliases}
             found.update((i, alias) for alias in aliases if alias.born < since)
@@ -405,11 +447,11 @@ class Unpacker:
     def take(self, form: Form) -> Any:
         if form.same is not None:
             return form.item
+        if form.name == "either":
+            return self._either(form)
         if form.type is not None:
             value = next(self.values)
             return value if form.name == "tensor" else Scalar(value, form.name == "number")
-        if form.name == "either":
-            return Either(tuple((next(self.values), self.take(part)) for part in form.parts))
         if form.name == "items":
             self.cells.append(memory := Cell(None))
             return Items(form.kind[1], tuple(map(self.take, form.parts)), memory)
@@ -431,6 +473,20 @@ class Unpacker:
             else retuple(form.kind[1], parts)
         )
 
-    def link(self, links: Iterable[tuple[int, int | Cell]]) -> None:
+    def _either(self, form: Form) -> Any:
+        shared: Any = None if form.type is None else next(self.values)
+        options = []
+        for part in form.parts:
+            flag = next(self.values)
+            item = self.take(part) if _has_own_values(part, form) else Scalar(shared, part.name == "number")
+            if not part.absent:
+                options.append((flag, item))
+        if len(options) == 1:
+            return options[0][1]
+        if shared is None or any(part.absent and not _has_own_values(part, form) for part in form.parts):
+            return Either(tuple(options))
+        return blends.Blend(tuple(options), shared)
+
+    def link(self, links: Iterable[Link]) -> None:
         for i, other in links:
             self.cells[i].pair([self.cells[other] if isinstance(other, int) else other])

@@ -45,6 +45,8 @@ class Frame:
         self.state = Cell(RUNNING)
         """Or else "break", "continue" or "return", while the statements that those skip are passed."""
         self.result = Cell(DEAD)
+        self.filled: Cell | None = None
+        """What a comprehension adds its items to."""
 
     def find(self, name: str) -> Cell | None:
         if name in self.variables or name in self.globals or self.parent is None:

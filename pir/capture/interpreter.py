@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from pir.building.builder import Builder
-from pir.capture import arrays, boundary, containers, members, operators, prelude, scopes, source, users
+from pir.capture import arrays, blends, boundary, containers, members, operators, prelude, scopes, source, users
 from pir.capture.allowance import Allowance
 from pir.capture.expressions import OPERATORS, Expressions
 from pir.capture.flow import Raised, Truth
@@ -67,7 +67,6 @@ class Interpreter(Expressions):
         """The loops that could have been unrolled, and their trips."""
         self.returned_at = NOWHERE
         self._copies = 1
-        self._depth = 0
 
     # Functions
 
@@ -85,16 +84,18 @@ class Interpreter(Expressions):
     @contextmanager
     def entered(self, frame: Frame) -> Iterator[None]:
         outer, self.frame = getattr(self, "frame", frame), frame
-        self._depth += 1
+        self.frames.append(frame)
+        self.trail.append(self.place)
         try:
-            if self._depth > MOST_CALLS:
+            if len(self.frames) > MOST_CALLS:
                 raise Refusal(
                     f"calls nest more than {MOST_CALLS} deep; if the data ends a recursion, write it as a loop"
                 )
             yield
         finally:
             self.frame = outer
-            self._depth -= 1
+            self.frames.pop()
+            self.trail.pop()
 
     def run(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         bound = function.__signature__.bind(*args, **kwargs)
@@ -213,7 +214,7 @@ class Interpreter(Expressions):
 
     def on_Return(self, node: ast.Return) -> None:
         self.leave(node.value and self.visit(node.value))
-        if self._depth == 1:
+        if len(self.frames) == 1:
             self.returned_at = self.place
 
     def on_Break(self, node: ast.Break) -> None:
@@ -259,7 +260,7 @@ class Interpreter(Expressions):
             self._bind(target.id, x)
         elif isinstance(target, ast.Subscript):
             owner, key = self.visit(target.value), self.visit(target.slice)
-            self.each(lambda owner, key: operators.store(self, owner, key, x), owner, key)
+            self.subscripted(lambda owner, key: operators.store(self, owner, key, blends.beside(x, owner)), owner, key)
         elif isinstance(target, ast.Tuple | ast.List):
             self._unpack_into(target.elts, x)
         else:
@@ -321,15 +322,18 @@ class Interpreter(Expressions):
                 return self.binary(op, x, other)
             return x
 
+        def with_value(x: Any) -> Any:
+            return self.each(updated, *blends.operands_of(op, x, self.visit(node.value)))
+
         def in_item(owner: Any, key: Any) -> None:
-            x = self.each(updated, old := operators.load(self, owner, key), self.visit(node.value))
+            x = with_value(old := operators.load(self, owner, key))
             if not (x is old and isinstance(x, View) and x.base is owner):
                 operators.store(self, owner, key, x)
 
         if isinstance(target, ast.Subscript):
-            self.each(in_item, self.visit(target.value), self.visit(target.slice))
+            self.subscripted(in_item, self.visit(target.value), self.visit(target.slice))
         else:
-            self.assign(target, self.each(updated, self.visit(target), self.visit(node.value)))
+            self.assign(target, with_value(self.visit(target)))
 
     def on_Delete(self, node: ast.Delete) -> None:
         for target in node.targets:
@@ -343,7 +347,9 @@ class Interpreter(Expressions):
 
     # Loops
 
-    def _repeat(self, node: ast.AST, trips: int | None, test: Callable[[], Truth], body: Callable[[], None]) -> None:
+    def _repeat(
+        self, node: ast.AST, trips: int | None, test: Callable[[], Truth], body: Callable[[], None], *counters: Cell
+    ) -> None:
         """Builds a loop. `trips` is how many it would take to unroll it instead, where that could be done."""
 
         def trip() -> Truth:
@@ -357,7 +363,7 @@ class Interpreter(Expressions):
             self.rolled[node], self.could_unroll = trips, True
         try:
             if (first := test()) is not False:
-                self.loop(first, trip)
+                self.loop(first, trip, counters)
         finally:
             self.could_unroll = outer
 
@@ -437,24 +443,26 @@ class Interpreter(Expressions):
             if steps.uniform and size * copies > SHORT and size > 1 and node not in self.unrolled:
                 break
             self._copies = copies * size if steps.uniform else copies
+            self.trail.append(done)
             try:
                 self.while_running(functools.partial(trip, done))
             finally:
+                self.trail.pop()
                 self._copies = copies
             self._resume("continue")
         if self._is(RUNNING) is False:
             return None
-        counter = Cell(Scalar(self.value(done), True))
+        counter = Cell(done)
 
         def counted() -> None:
             position = counter.content
             self.set(counter, Scalar(position.value + 1, True))
-            trip(position if position.value.const is None else int(position.value.const))
+            trip(position)
 
         def test() -> Truth:
-            return _both(self._is(RUNNING), counter.content.value < steps.length())
+            return _both(self._is(RUNNING), containers.index(self, counter.content) < steps.length())
 
-        self._repeat(node, None if isinstance(size, Value) else size, test, counted)
+        self._repeat(node, None if isinstance(size, Value) else size, test, counted, counter)
 
 
 def _text(node: ast.AST) -> str:
