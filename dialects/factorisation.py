@@ -42,7 +42,7 @@ def _result(s: Sizes, a: Spec, *sides: Spec) -> Spec:
     return Spec((*(s.same(own, other, message, a.shape, y.shape) for own, other in pairs), y.shape[-1]), dtype)
 
 
-def _triangle(b: Builder, x: Value, lower: bool, diagonal: float = 1) -> Value:
+def triangle(b: Builder, x: Value, lower: bool, diagonal: float = 1) -> Value:
     """A triangle of square matrices, with its diagonal scaled."""
     column = b.arange(b.dim(x, -1))
     row = column[:, None]
@@ -109,14 +109,14 @@ class CholeskyOp(FactoringOp):
             down, across = column[..., None], column[..., None, :]
             return b.where(index < j, x, b.where(index == j, down, x - down * across))
 
-        return _triangle(b, _for_each_row(b, rows, a, eliminate), True)
+        return triangle(b, _for_each_row(b, rows, a, eliminate), True)
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, a: Value) -> Gradients:
         """With T for the lower triangle at half its diagonal: `s = l⁻ᵀ T(lᵀ g) l⁻¹`, and the gradient is `T(s + sᵀ)`."""
-        s = _triangle(b, out.mT @ _triangle(b, g, True), True, 0.5)
+        s = triangle(b, out.mT @ triangle(b, g, True), True, 0.5)
         for _ in range(2):
             s = b.emit(SolveTriangularOp, out.mT, s, lower=False).mT
-        return [_triangle(b, s + s.mT, True, 0.5)]
+        return [triangle(b, s + s.mT, True, 0.5)]
 
 
 def _substitute(b: Builder, rows: Size, a: Value, y: Value, lower: bool) -> Value:
@@ -149,7 +149,7 @@ class SolveTriangularOp(FactoringOp):
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, a: Value, y: Value) -> Gradients:
         of_y = b.emit(SolveTriangularOp, a.mT, g, lower=not self.lower)
-        return [_triangle(b, -of_y @ out.mT, self.lower), of_y]
+        return [triangle(b, -of_y @ out.mT, self.lower), of_y]
 
 
 @irdl_op_definition

@@ -22,7 +22,8 @@ class Scalar(Protocol[V]):
     - `eq ne lt le gt ge`; `select(condition, a, b)`
     - `and or xor not` on bools and integers; `shl shr`, which shift everything out at or past the width
     - on floats: `sqrt floor ceil round exp log tanh erf sigmoid`, and C's
-      `cbrt log2 log10 log1p expm1 erfc lgamma sin cos tan asin acos atan sinh cosh asinh acosh atanh hypot atan2`
+      `cbrt log2 log10 log1p expm1 erfc lgamma tgamma sin cos tan asin acos atan sinh cosh asinh acosh atanh hypot
+      atan2`
     """
 
     def op(self, primitive: str, *operands: V) -> V: ...

@@ -93,7 +93,10 @@ class ThreadCount(Structure):
     ]
 
 
-BLAS_FUNCTIONS = tuple(letter + name for name in ("gemm", "trsm", "trsv", "potrf", "gesv") for letter in "sd")
+BLAS_FUNCTIONS = (
+    *(letter + name for name in ("gemm", "trsm", "trsv", "potrf", "gesv") for letter in "sd"),
+    *("dgetrf", "dgeqrf", "dorgqr", "dsyevd", "dsyevr", "dgesdd", "dgeev"),
+)
 """They have Fortran's interface. Each integer is passed as the address of 64 bits, which serves both of its widths."""
 
 

@@ -37,7 +37,7 @@ def _compiler():
 
 COMPILER = _compiler()
 MATH = "fabs rint floor ceil sqrt exp log log1p expm1 tanh erf sin cos tan asin acos atan sinh cosh asinh acosh atanh"
-MATH += " cbrt log2 log10 erfc lgamma hypot atan2"
+MATH += " cbrt log2 log10 erfc lgamma tgamma hypot atan2"
 
 HEAD = "".join(
     f"#define {name}{f} __builtin_{name}{f}\n" for name in [*MATH.split(), "fmod", "pow", "fma"] for f in ("", "f")

@@ -129,6 +129,13 @@ CASES = {
         F.solve_triangular(f[:, 1:], i); linalg.solve_triangular(p + a, x.T, "T", True); linalg.solve_triangular(p + a, v)
         linalg.cho_solve((p + a, True), v); linalg.cho_solve((p + a, False), x.T)
     """,
+    "decompositions": """
+        np.linalg.eigh(p); np.linalg.eigvalsh(a, "U"); np.linalg.svd(t, False); np.linalg.svd(f); np.linalg.svdvals(i)
+        np.linalg.svd(x, compute_uv=False); np.linalg.qr(x); np.linalg.qr(f, "r"); np.linalg.det(a); np.linalg.slogdet(a)
+        np.linalg.det(i[:, 1:]); np.linalg.pinv(x); np.linalg.pinv(f, rtol=None); np.linalg.pinv(a, hermitian=True)
+        np.linalg.lstsq(x.T, v); np.linalg.lstsq(x, y, 0.5); np.linalg.lstsq(f, i, -1); np.linalg.norm(x, 2)
+        np.linalg.norm(t, -2, (2, 0)); np.linalg.norm(f, "nuc", keepdims=True)
+    """,
     "layers": """
         F.top_k(x, 2); F.top_k(u % 3, n, 0, largest=False); F.top_k(odd, 5); F.top_k(odd, 1, largest=False); F.top_k(v, 0)
         F.logsumexp(x * 900); F.logsumexp(f, 1, keepdims=True); F.logsumexp(i); F.logsumexp(e, 0); F.logsumexp(t, (0, 1))

@@ -145,6 +145,7 @@ for name, function in {"tan": np.tan, "asin": np.arcsin, "acos": np.arccos, "ata
     add(name, [real(N, 3, low=-0.9, high=0.9)], op(name), function)
 add("acosh", [real(N, 3, low=1.2, high=4)], op("acosh"), np.arccosh)
 add("lgamma", [real(N, 3, low=-1.9, high=4)], op("lgamma"), scipy.special.gammaln)
+add("tgamma", [real(N, 3, low=0.1, high=4)], op("tgamma"), scipy.special.gamma)
 add("hypot", [real(N, 3), real(3)], op("hypot"), np.hypot)
 add("atan2", [real(N, 3), real(3)], op("atan2"), np.arctan2)
 add("abs/int", [ints(N, 3)], op("abs"), np.abs)
@@ -416,6 +417,34 @@ add(
     lambda b, a, y: op("solve_triangular", lower=True)(b, _dominant(a), y),
     _in_double(lambda a, y: np.linalg.solve(np.tril(a), y)),
 )
+
+
+def _add_decomposition(name, inputs, function):
+    """`function` gets arrays or values, in float64."""
+
+    def widened(*operands):
+        return tuple(x.astype(operands[0].dtype) for x in function(*(x.astype(float) for x in operands)))
+
+    add(name, inputs, lambda b, *operands: widened(*operands), widened)
+
+
+def _eigenvalues(a):
+    """Their sums of powers, which do not depend on their order."""
+    if isinstance(a, np.ndarray):
+        x, y = np.linalg.eigvals(a).real, np.linalg.eigvals(a).imag
+    else:
+        x, y, _ = a.builder.emit_all(OPS["pir.eig"], a, vectors="none")
+    return (x * x).sum(-1), (y * y).sum(-1)
+
+
+_add_decomposition("eigh", [real(N, 4, 4)], np.linalg.eigh)
+_add_decomposition("eig", [real(N, 4, 4)], _eigenvalues)
+_add_decomposition("svd", [real(N, 3)], lambda a: np.linalg.svd(a, full_matrices=False))
+_add_decomposition("qr", [real(N, 3)], np.linalg.qr)
+_add_decomposition("lu", [real(N, 4, 4)], np.linalg.slogdet)
+_add_decomposition("det", [real(N, 4, 4)], lambda a: [np.linalg.det(a)])
+_add_decomposition("pinv", [real(N, 2)], lambda a: [np.linalg.pinv(a)])
+_add_decomposition("lstsq", [real(N, 2), real(N)], lambda a, y: np.linalg.lstsq(a, y)[:1])
 
 
 def _meetings(sizes, kernel, strides, pads, dilations, ceil=False):

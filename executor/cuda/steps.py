@@ -88,7 +88,8 @@ def index(instruction: OpInstruction, slots: Slots, gpu: Gpu) -> Step:
 def reference(instruction: OpInstruction, slots: Slots, gpu: Gpu) -> Step:
     op = instruction.op
     assert isinstance(op, TensorOp)
-    compute = kernel_step(slots.reference(instruction), op, gpu, functools.partial(_reference_kernel, gpu, op))
+    kernel = _host_kernel if op.ON_HOST else _reference_kernel
+    compute = kernel_step(slots.reference(instruction), op, gpu, functools.partial(kernel, gpu, op))
 
     def step(frame: Frame) -> None:
         if frame.deadline is not None:
@@ -96,6 +97,19 @@ def reference(instruction: OpInstruction, slots: Slots, gpu: Gpu) -> Step:
         compute(frame)
 
     return step
+
+
+def _host_kernel(gpu: Gpu, op: TensorOp, k: Kernel, *arrays: Any) -> None:
+    """Runs on NumPy, with copies of the operands. It waits for the GPU."""
+    copies, count = [np.empty(x.shape, x.dtype) for x in arrays], len(op.results)
+    for copy, x in zip(copies[count:], arrays[count:], strict=True):
+        if x.size:
+            gpu.copy(dense := k.scratch(x.shape, x.dtype), x)
+            gpu.download(copy, dense)
+    op.compute(Kernel(), *copies)
+    for copy, out in zip(copies[:count], arrays[:count], strict=True):
+        if out.size:
+            gpu.upload(out, copy)
 
 
 def _reference_kernel(gpu: Gpu, op: TensorOp, k: Kernel, *arrays: Any) -> None:

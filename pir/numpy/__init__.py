@@ -12,7 +12,7 @@ import numpy as np
 
 from pir.dialects.building.builder import Builder
 from pir.errors import PirError
-from pir.numpy import creation, elementwise, indexing, layers, linalg, reductions, shapes, ufuncs  # noqa: F401  (importing a module enters its rules)
+from pir.numpy import creation, decompositions, elementwise, indexing, layers, linalg, reductions, shapes, ufuncs  # noqa: F401  (importing a module enters its rules)
 from pir.numpy.table import RULES, Rule, shown
 
 _HOMES = ("numpy", "scipy.special", "scipy.linalg", "pir.functions")

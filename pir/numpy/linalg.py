@@ -14,6 +14,7 @@ from pir.compose.reductions import p_norm
 from pir.compose.sizes import require
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Axes, Value
+from pir.dialects.decomposition import SvdOp
 from pir.dialects.factorisation import CholeskyOp, SolveOp, SolveTriangularOp
 from pir.dialects.reduce import wide_dtype
 from pir.dialects.types import BOOL, F64, I64, DType
@@ -91,8 +92,12 @@ def _norm(b: Builder, x: Value, ord: Any = None, axis: Axes = None, keepdims: bo
         raise b.error(f"`ord={ord!r}` is not a norm that pir has; it must be known before the run")
     if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2)):
         result = p_norm(b, wide, 2, axes, True)
+    elif len(axes) == 2 and ord in (2, -2, "nuc"):
+        matrices = b.transpose(x, [*(i for i in range(x.rank) if i not in axes), *axes])
+        _, s, _ = b.emit_all(SvdOp, matrices.astype(F64), vectors="none")
+        result = b.unsqueeze(s.sum(-1) if ord == "nuc" else b.squeeze(_bound(b, s, -1, ord), -1), axes)
     elif len(axes) == 2 or isinstance(ord, str):
-        one_of(b, "ord", ord, None, "fro", 1, -1, math.inf, -math.inf)
+        one_of(b, "ord", ord, None, "fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
         ord = float(ord)
         rows, columns = axis if isinstance(axis, Sequence) else axes
         result = _bound(b, abs(wide).sum(rows if abs(ord) == 1 else columns, True), axes, ord)
@@ -110,7 +115,7 @@ def _bound(b: Builder, x: Value, axes: Axes, sign: float) -> Value:
 # Linear systems. NumPy solves them in float64 whatever it returns, and SciPy in the dtype that it returns.
 
 
-def _result_dtype(b: Builder, *operands: Value) -> DType:
+def result_dtype(b: Builder, *operands: Value) -> DType:
     if any(is_half(x.dtype) for x in operands):
         raise b.error("np.linalg takes no float16 arrays")
     return np.result_type(*(x.dtype if kind_of(x.dtype) == "f" else F64 for x in operands))
@@ -129,12 +134,12 @@ def _solved(b: Builder, cls: type[SolveOp | SolveTriangularOp], a: Value, y: Val
 def _cholesky(b: Builder, a: Value, /, *, upper: bool = False) -> Value:
     if upper:
         return _cholesky(b, of_rank(b, a, 2).mT).mT
-    return b.emit(CholeskyOp, a.astype(F64)).astype(_result_dtype(b, a))
+    return b.emit(CholeskyOp, a.astype(F64)).astype(result_dtype(b, a))
 
 
 @rule("linalg.solve")
 def _solve(builder: Builder, a: Value, b: Value) -> Value:
-    return _solved(builder, SolveOp, a.astype(F64), b.astype(F64)).astype(_result_dtype(builder, a, b))
+    return _solved(builder, SolveOp, a.astype(F64), b.astype(F64)).astype(result_dtype(builder, a, b))
 
 
 @rule("linalg.inv")

@@ -215,7 +215,7 @@ def test_an_array_on_the_left_of_an_operator(builder):
     ("text", "message"),
     [
         ("np.fft.fft(x)", "np.fft.fft is not supported"),
-        ("np.linalg.svd(x)", "np.linalg.svd is not supported"),
+        ("np.linalg.tensorinv(x)", "np.linalg.tensorinv is not supported"),
         ("np.gcd(i, i)", "np.gcd is not supported"),
         ("np.subtract.reduce(x)", "np.subtract.reduce is not supported"),
         ("np.add.at(x, 0, 1)", "np.add.at is not supported"),
@@ -229,7 +229,7 @@ def test_an_array_on_the_left_of_an_operator(builder):
         ("np.ravel(x, 'F')", "np.ravel: too many positional"),
         ("np.pad(x, 1, 'mean')", "`mode='mean'` is not supported"),
         ("np.quantile(x, 0.5, method='nearest')", "`method='nearest'`"),
-        ("np.linalg.norm(x, 2)", "`ord=2`"),
+        ("np.linalg.norm(x, 3)", "`ord=3`"),
         ("np.mean(x, dtype=int)", "`dtype=int64`"),
         ("np.sum(x, dtype=complex)", "unsupported dtype"),
         ("np.sum(x, 2)", "axis 2 is out of range"),

@@ -39,7 +39,7 @@ def _passed(f: Function, size: Int) -> Int:
     return size if known(size) and size <= INLINE_ROWS else f.value(size)
 
 
-def _from_library(e: Emitter, name: str, dtype: DType, is_large: Int) -> Int:
+def from_library(e: Emitter, name: str, dtype: DType, is_large: Int) -> Int:
     """The address of the function for this system, or 0 if plain loops are to solve it."""
     if known(is_large) and not is_large:
         return 0
@@ -47,7 +47,7 @@ def _from_library(e: Emitter, name: str, dtype: DType, is_large: Int) -> Int:
     return e.f.select(is_large, blas.function(e.context, name, dtype), e.f.constant(0, PTR))
 
 
-def _call_lapack(f: Function, function: Int, failed: Val, *arguments: Int) -> None:
+def call_lapack(f: Function, function: Int, failed: Val, *arguments: Int) -> None:
     """Its last argument is a status."""
     status = f.alloca(WORD)
     status[0] = 0
@@ -57,7 +57,7 @@ def _call_lapack(f: Function, function: Int, failed: Val, *arguments: Int) -> No
 
 
 @contextmanager
-def _failing(e: Emitter, message: str) -> Iterator[Val]:
+def failing(e: Emitter, message: str) -> Iterator[Val]:
     """A word that a kernel sets to fail the run."""
     failed = e.cell("failed", WORD)
     failed[0] = 0
@@ -125,7 +125,7 @@ def cholesky(e: Emitter, out: Tensor) -> None:
                 line(i).store(s.op("sqrt", rest(i)), i)
 
             def by_library() -> None:  # it reads columns, so it sees the lower triangle as the upper one
-                _call_lapack(f, potrf, failed, blas.letter(f, "U"), n, line(0).data, n)
+                call_lapack(f, potrf, failed, blas.letter(f, "U"), n, line(0).data, n)
 
             def finish(i: Int) -> None:
                 _note_unless(f, failed, "gt", line(i).load(i))
@@ -137,8 +137,8 @@ def cholesky(e: Emitter, out: Tensor) -> None:
         f.loop(first, end, factor)
 
     count = e.unless_empty(out.shape, e.product(out.shape[:-2]))
-    potrf = _from_library(e, "potrf", dtype, _is_large(rows))
-    with _failing(e, NOT_POSITIVE) as failed, blas.alone(e.f, e.context, potrf != 0):
+    potrf = from_library(e, "potrf", dtype, _is_large(rows))
+    with failing(e, NOT_POSITIVE) as failed, blas.alone(e.f, e.context, potrf != 0):
         arguments = _Cholesky(potrf, out.data, _passed(e.f, rows), failed)
         cycles = e.product([count, rows, rows, rows // 32 + 4])
         e.launch(("cholesky", dtype), arguments, kernel, count, cycles)
@@ -199,8 +199,8 @@ def solve_triangular(e: Emitter, op: SolveTriangularOp, a: Tensor, out: Tensor) 
 
     tasks = e.unless_empty(out.shape, e.product([*out.shape[:-2], ceil_div(columns, BLOCK_COLUMNS)]))
     matrices = Stream(a.data, dtype, tuple(map(f.value, a.strides)))
-    trsv, trsm = [_from_library(e, name, dtype, is_large) for name in ("trsv", "trsm")]
-    with _failing(e, SINGULAR) as failed, blas.alone(f, e.context, trsm != 0):
+    trsv, trsm = [from_library(e, name, dtype, is_large) for name in ("trsv", "trsm")]
+    with failing(e, SINGULAR) as failed, blas.alone(f, e.context, trsm != 0):
         batches = [*map(f.value, out.shape[:-2])]
         arguments = _Triangular(trsv, trsm, matrices, out.data, batches, _passed(f, rows), _passed(f, columns), failed)
         e.launch(("solve_triangular", lower), arguments, kernel, tasks, e.product([*out.shape, rows // 16 + 4]))
@@ -257,7 +257,7 @@ def solve(e: Emitter, a: Tensor, y: Tensor, out: Tensor) -> None:
             return _line(memory.at(n), dtype, c * n)
 
         def by_library() -> None:
-            _call_lapack(f, gesv, failed, n, m, column(0).data, n, memory, column(n).data, n)
+            call_lapack(f, gesv, failed, n, m, column(0).data, n, memory, column(n).data, n)
 
         def copy(count: Int, source: Callable[[Int], Stream], target: Callable[[Int], Stream]) -> None:
             f.loop(0, count, lambda c: f.loop(0, n, lambda i: target(c).store(source(c).load(i), i)))
@@ -274,8 +274,8 @@ def solve(e: Emitter, a: Tensor, y: Tensor, out: Tensor) -> None:
     count = e.unless_empty(out.shape, e.product(out.shape[:-2]))
     streams = [Stream(x.data, dtype, tuple(map(f.value, x.strides))) for x in (a, y, out)]
     cycles = e.product([count, rows + columns, rows, rows // 16 + 6])
-    gesv = _from_library(e, "gesv", dtype, _is_large(rows, columns))
-    with _failing(e, SINGULAR) as failed, blas.alone(f, e.context, gesv != 0):
+    gesv = from_library(e, "gesv", dtype, _is_large(rows, columns))
+    with failing(e, SINGULAR) as failed, blas.alone(f, e.context, gesv != 0):
         batches = [*map(f.value, out.shape[:-2])]
         arguments = _Systems(gesv, streams, batches, _passed(f, rows), _passed(f, columns), failed)
         nbytes = rows * WORD + e.product([rows + columns, rows, dtype.itemsize])

@@ -1,0 +1,101 @@
+"""NumPy's decompositions. It computes them in float64, whatever it returns."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from pir.compose.sizes import at_least, pick
+from pir.dialects import decomposition as ops
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.value import Value
+from pir.dialects.types import F64, I32
+from pir.numpy.linalg import result_dtype
+from pir.numpy.operands import as_value, of_rank
+from pir.numpy.table import one_of, rule
+
+_EPSILON = float(np.finfo(F64).eps)
+_SAMPLE = np.ones((1, 1))
+
+
+def _named(name: str, *parts: Value) -> Any:
+    """In the class of named tuples that this function of NumPy's gives, which has no public name."""
+    return type(getattr(np.linalg, name)(_SAMPLE))(*parts)
+
+
+def _parts(b: Builder, cls: type[ops.DecomposingOp], a: Value, vectors: str, **settings: Any) -> list[Value]:
+    dtype = result_dtype(b, of_rank(b, a, 2))
+    return [x.astype(dtype) for x in b.emit_all(cls, a.astype(F64), vectors=vectors, **settings)]
+
+
+def _is_lower(b: Builder, half: str) -> bool:
+    one_of(b, "UPLO", half, "L", "U", "l", "u")
+    return half.upper() == "L"
+
+
+@rule("linalg.eigh")
+def _eigh(b: Builder, a: Value, UPLO: str = "L") -> Any:
+    return _named("eigh", *_parts(b, ops.EighOp, a, "full", lower=_is_lower(b, UPLO)))
+
+
+@rule("linalg.eigvalsh")
+def _eigvalsh(b: Builder, a: Value, UPLO: str = "L") -> Value:
+    return _parts(b, ops.EighOp, a, "none", lower=_is_lower(b, UPLO))[0]
+
+
+@rule("linalg.svdvals")
+def singular_values(b: Builder, x: Value, /) -> Value:
+    return _parts(b, ops.SvdOp, x, "none")[1]
+
+
+@rule("linalg.svd")
+def _svd(b: Builder, a: Value, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
+    one_of(b, "hermitian", hermitian, False)
+    if not compute_uv:
+        return singular_values(b, a)
+    return _named("svd", *_parts(b, ops.SvdOp, a, "full" if full_matrices else "reduced"))
+
+
+@rule("linalg.qr")
+def _qr(b: Builder, a: Value, mode: str = "reduced") -> Any:
+    one_of(b, "mode", mode, "reduced", "complete", "r")
+    q, r = _parts(b, ops.QrOp, a, {"reduced": "reduced", "complete": "full", "r": "none"}[mode])
+    return r if mode == "r" else _named("qr", q, r)
+
+
+@rule("linalg.det")
+def _det(b: Builder, a: Value) -> Value:
+    return b.emit(ops.DeterminantOp, a.astype(F64)).astype(result_dtype(b, a))
+
+
+@rule("linalg.slogdet")
+def _slogdet(b: Builder, a: Value) -> Any:
+    dtype = result_dtype(b, a)
+    return _named("slogdet", *(x.astype(dtype) for x in ops.signed_log_determinant(b, a.astype(F64))))
+
+
+@rule("linalg.pinv")
+def _pinv(b: Builder, a: Value, rcond: Any = None, hermitian: bool = False, *, rtol: Any = ...) -> Value:
+    dtype, (rows, columns) = result_dtype(b, a), b.dims(of_rank(b, a, 2))[-2:]
+    if rcond is not None and rtol is not ...:
+        raise b.error("np.linalg.pinv takes `rcond` or `rtol`, and not both")
+    if rtol is None:
+        rcond = at_least(b, rows, columns) * float(np.finfo(dtype).eps)
+    elif rcond is None:
+        rcond = 1e-15 if rtol is ... else rtol
+    if hermitian:
+        a = b.where(b.arange(rows)[:, None] >= b.arange(columns), a, a.mT)
+    return b.emit(ops.PseudoInverseOp, a.astype(F64), of_rank(b, as_value(b, rcond, F64), 0, 0)).astype(dtype)
+
+
+@rule("linalg.lstsq")
+def _lstsq(builder: Builder, a: Value, b: Value, rcond: Any = None) -> tuple[Value, Value, Value, Value]:
+    dtype, (m, n) = result_dtype(builder, a, b), builder.dims(of_rank(builder, a, 2, 2))
+    a, y = a.astype(F64), (b if of_rank(builder, b, 1, 2).rank == 2 else b[:, None]).astype(F64)
+    cutoff = as_value(builder, at_least(builder, m, n) * _EPSILON if rcond is None else rcond, F64)
+    cutoff = builder.where((cutoff > 0) & (cutoff < 1), cutoff, _EPSILON / 2)  # as in LAPACK
+    x, s = builder.emit_all(ops.LeastSquaresOp, a, y, cutoff)
+    rank, misses = (s > cutoff * s[:1]).sum(), a @ x - y
+    residuals = (misses * misses).sum(0)[: pick(builder, (rank == n) & (m > n), builder.dims(y)[1], 0)]
+    return (x if b.rank == 2 else x[:, 0]).astype(dtype), residuals.astype(dtype), rank.astype(I32), s.astype(dtype)
