@@ -164,16 +164,20 @@ class EigOp(DecomposingOp):
 
     def vjp(self, b: GradientBuilder, of_real: Value, of_imaginary: Value, gv: Value, *values: Value) -> Gradients:
         """In the basis `v`, the matrix has a block `[[x, y], [-y, x]]` for each pair of eigenvalues `x ± iy`."""
-        _, imaginary, v, a = values
+        real, imaginary, v, a = values
         if self.vectors == "none":
             _, imaginary, v = b.emit_all(EigOp, a)
-        else:
-            v = b.check(v, gv == 0, "the eigenvectors of a general matrix have no gradient in pir")
         steps = b.arange(b.dims(imaginary)[-1])
         is_partner = ((steps + b.sign(imaginary).astype(I64))[..., None] == steps).astype(F64)
         means = (of_real + (is_partner @ of_real[..., None])[..., 0]) / 2
         turns = is_partner * (of_imaginary[..., None] - of_imaginary[..., None, :]) / 2
         blocks = b.where(steps[:, None] == steps, means[..., None], turns)
+        if self.vectors != "none":
+            message = "eigenvectors have a gradient in pir only where all eigenvalues are real"
+            inner = v.mT @ b.check(gv, (gv == 0).all() | (imaginary == 0).all(), message)
+            inner = b.where(steps[:, None] == steps, 0, inner - (v.mT @ v) * (v * gv).sum(-2, keepdims=True))
+            is_idle = (gv == 0).all(-2)[..., None, :] | (steps[:, None] == steps)
+            blocks = blocks + _over(b, inner, real[..., None, :] - real[..., None], is_idle)
         return [b.emit(SolveOp, v.mT, blocks @ v.mT)]
 
 

@@ -428,21 +428,20 @@ def _add_decomposition(name, inputs, function):
     add(name, inputs, lambda b, *operands: widened(*operands), widened)
 
 
-def _eigenvalues(a):
-    """Their sums of powers, which do not depend on their order."""
+def _eigenvectors(a):
+    """The diagonal keeps the eigenvalues real."""
+    a = a + np.diag(np.arange(8.0) * 40)
     if isinstance(a, np.ndarray):
-        x, y = np.linalg.eigvals(a).real, np.linalg.eigvals(a).imag
-    else:
-        x, y, _ = a.builder.emit_all(OPS["pir.eig"], a, vectors="none")
-    return (x * x).sum(-1), (y * y).sum(-1)
+        return np.linalg.eig(a)
+    return a.builder.emit_all(OPS["pir.eig"], a)[::2]
 
 
-_add_decomposition("eigh", [real(N, 4, 4)], np.linalg.eigh)
-_add_decomposition("eig", [real(N, 4, 4)], _eigenvalues)
+_add_decomposition("eigh", [real(N, 8, 8)], np.linalg.eigh)
+_add_decomposition("eig", [real(N, 8, 8)], _eigenvectors)
 _add_decomposition("svd", [real(N, 3)], lambda a: np.linalg.svd(a, full_matrices=False))
 _add_decomposition("qr", [real(N, 3)], np.linalg.qr)
-_add_decomposition("lu", [real(N, 4, 4)], np.linalg.slogdet)
-_add_decomposition("det", [real(N, 4, 4)], lambda a: [np.linalg.det(a)])
+_add_decomposition("lu", [real(N, 8, 8)], np.linalg.slogdet)
+_add_decomposition("det", [real(N, 8, 8)], lambda a: [np.linalg.det(a / 2)])
 _add_decomposition("pinv", [real(N, 2)], lambda a: [np.linalg.pinv(a)])
 _add_decomposition("lstsq", [real(N, 2), real(N)], lambda a, y: np.linalg.lstsq(a, y)[:1])
 

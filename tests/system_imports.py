@@ -1,7 +1,7 @@
 """The functions that generated code may import, on each system."""
 
 _MATH = """acos acosh asin asinh atan atan2 atanh cbrt ceil cos cosh erfc exp2 expm1 floor fmod hypot lgamma log10 log1p
-log2 pow rint sin sinh tan"""
+log2 pow rint sin sinh tan tgamma"""
 _STANDARD = {"memcpy", "memmove", "memset", *(name + suffix for name in _MATH.split() for suffix in ("", "f"))}
 
 _POSIX = """clock_gettime getentropy pthread_cond_destroy pthread_cond_init pthread_cond_signal pthread_cond_wait
