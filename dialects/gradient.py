@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
+    from pir.dialects.base import Op
     from pir.dialects.building.value import Value
 
 
@@ -25,6 +26,9 @@ class Part(NamedTuple):
     """From a whole gradient, to its sum with this one."""
     tile: Tile | None = None
     """The part, if it is a known stretch of one axis. Tiles that cover a value are joined, not added to zeros."""
+    path: tuple[Op, ...] = ()
+    """The ops that took the part, first to last, and in `values` its gradient. Autodiff fills these in."""
+    values: Value | None = None
 
 
 Gradients = Sequence["Value | Part | None"]

@@ -14,9 +14,9 @@ from pir.dialects.base import LiteralOp, ViewOp, ops_of
 from pir.dialects.bits import EntropyOp
 from pir.dialects.building.graph import set_hint
 from pir.dialects.building.value import Value
-from pir.dialects.constant import WeightOp
+from pir.dialects.constant import WeightOp, is_literal
 from pir.dialects.control import ReturnOp, WhileOp, block_of, walk
-from pir.dialects.effects import first_send
+from pir.dialects.effects import AssignOp, first_send
 from pir.dialects.modes import settle_modes
 from pir.dialects.program import Module
 from pir.dialects.shape import BroadcastOp, ReshapeOp, SqueezeOp, UnsqueezeOp
@@ -26,7 +26,7 @@ from pir.dialects.verify import verify
 from pir.errors import InputError, suggestion
 from pir.passes.autodiff.backward import Counting
 from pir.passes.autodiff.checks import after_checks, checks_under
-from pir.passes.autodiff.flow import counter_step, following, initial, is_zero, prune, reachable, sources
+from pir.passes.autodiff.flow import counter_step, following, initial, is_zero, prune, reachable, sources, values_under
 from pir.passes.autodiff.reverse import Reversal
 from pir.passes.autodiff.squares import smooth_squares
 from pir.passes.expand import unfuse
@@ -37,7 +37,15 @@ PREFIX = "grad_"
 
 
 def has_gradients(module: Module) -> bool:
-    return any(name.startswith(PREFIX) for name in module.op.end.names)
+    """Whether an output is a gradient, or a value is: one keeps its name in a function or a program that calls for it."""
+    names = [*module.op.end.names, *(value.name_hint or "" for value in values_under(module.body))]
+    return any(name.startswith(PREFIX) for name in names)
+
+
+def can_be_fitted(module: Module) -> bool:
+    """Whether to meet a memory limit by recomputing. That may take a second run, which must not repeat an effect."""
+    repeatable = all(isinstance(op, AssignOp) or not op.EFFECT for op in walk(module.body))
+    return repeatable and has_gradients(module)
 
 
 def differentiate(module: Module, wrt: Sequence[str], value: bool = False, others: bool = False) -> None:
@@ -73,7 +81,7 @@ def differentiate(module: Module, wrt: Sequence[str], value: bool = False, other
     if checks:
         gradients[wrt[0]] = after_checks(b, checks, gradients[wrt[0]])
     for name, gradient in gradients.items():
-        if not gradient.name_hint:
+        if not is_literal(gradient) and gradient.owner is not module.body:
             set_hint(gradient, PREFIX + name)
     outputs = [*[("loss", loss)] * value, *((PREFIX + name, gradients[name]) for name in wrt), *after]
     set_outputs(module, distinct(outputs))

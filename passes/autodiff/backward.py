@@ -54,8 +54,6 @@ class Counting(Builder):
 class Backward(Counting, GradientBuilder):
     def __init__(self, module: Module) -> None:
         super().__init__(module)
-        self.originals: dict[SSAValue, SSAValue] = {}
-        """For a value in a copy of a loop, the value of the program that it is a copy of."""
         self._shapes = Shapes(module.op)
         self._holders: dict[int, tuple[SSAValue, int]] = {}
         values = list(values_under(module.body))
@@ -66,11 +64,8 @@ class Backward(Counting, GradientBuilder):
                         self._holders.setdefault(id(size), (value, axis))
         self._elements = _gradient_elements([value for value in values if isinstance(value.type, ArrayType)])
 
-    def original(self, value: SSAValue) -> SSAValue:
-        return self.originals.get(value, value)
-
     def _sizes_of(self, x: Value) -> Sequence[Size]:
-        return self._shapes[self.original(x.ssa)]
+        return self._shapes[x.ssa]
 
     def dim(self, x: Value, axis: int) -> Value:
         """Asks a value from outside every loop where one has the same size: that needs no tape."""
@@ -148,7 +143,7 @@ class Backward(Counting, GradientBuilder):
     # Arrays
 
     def _element(self, array: Value) -> TensorType:
-        return self._elements[self.original(array.ssa)]
+        return self._elements[array.ssa]
 
     def no_gradients(self, array: Value) -> Value:
         """An empty array for gradients of the elements of `array`."""

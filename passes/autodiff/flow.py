@@ -32,6 +32,14 @@ def following(loop: WhileOp, index: int) -> SSAValue:
     return terminator(loop.body).operands[1 + index]
 
 
+def loop_around(block: Block | None) -> WhileOp | None:
+    """The innermost loop whose body is `block`, or holds it."""
+    op = block.parent_op() if block else None
+    while isinstance(op, IfOp):
+        op = op.parent_op()
+    return op if isinstance(op, WhileOp) else None
+
+
 def sources(value: SSAValue) -> Sequence[SSAValue]:
     """The values that `value` is made from, the conditions of If and While included."""
     assert isinstance(value, OpResult | BlockArgument)

@@ -29,6 +29,7 @@ from pir.dialects.types import ArrayType, TensorType, tensor_type, type_of
 from pir.passes.analysis.cost import SMALL, estimated_bytes
 from pir.passes.autodiff.flow import prune, reachable, substitute
 from pir.passes.autodiff.slopes import join_slopes
+from pir.passes.autodiff.tables import Tables, reads_a_part
 from pir.passes.rewrite import move_before
 
 CHEAP = (ElementwiseOp, ViewOp, MeasureOp, IotaOp, GatherOp, PadOp, ArrayReadOp, StopGradientOp)
@@ -49,8 +50,10 @@ class Residuals:
         is_forward: Callable[[SSAValue], bool],
         is_free: Callable[[SSAValue], bool],
         gradients: Collection[SSAValue],
+        tables: Tables,
     ) -> None:
         self.forward, self.backward, self.is_forward, self.is_free = forward, backward, is_forward, is_free
+        self.tables = tables
         self.moved: set[Op] = set()
         prune(backward)
         join_slopes(backward, lambda value: is_forward(value) and value not in gradients)
@@ -66,7 +69,8 @@ class Residuals:
             runs_anyway = isinstance(op, TensorOp | ArrayReadOp) and op.parent is self.backward
             movable = isinstance(op, MeasureOp) or (runs_anyway and not any(v in gradients for v in op.results))
             if movable and all(map(self.is_forward, op.operands)) and not all(map(self.is_free, op.operands)):
-                if op.parent is self.backward or block_of(op.operands[0]) is self.forward:
+                x = op.operands[0]
+                if op.parent is self.backward or block_of(x) is self.forward or x in self.tables:
                     position = max(after.get(value, 0) for value in op.operands)
                     move_before(op, ops[position])
                     after.update(dict.fromkeys(op.results, position))
@@ -75,12 +79,15 @@ class Residuals:
     def _recipe(self, value: SSAValue) -> Op | None:
         """The op that may compute `value` again."""
         op = value.owner
-        if isinstance(op, Op) and op.parent is self.forward and not self.is_free(value):
-            return op if op in self.moved or (isinstance(op, CHEAP) and not op.BARRIER) else None
-        return None
+        if not isinstance(op, Op) or op.parent is not self.forward or self.is_free(value):
+            return None
+        if reads_a_part(op) and self.tables.outweighs(op.operands[0], self.forward):
+            return None
+        return op if op in self.moved or (isinstance(op, CHEAP) and not op.BARRIER) else None
 
     def choose(self) -> list[SSAValue]:
-        """Makes the cut, and gives the values of the forward block that the backward block must be given."""
+        """Makes the cut, and gives what the backward block must be given: values of the forward block, and those tables
+        from outside it that are not free."""
 
         def inputs(value: SSAValue) -> Sequence[SSAValue]:
             return () if (op := self._recipe(value)) is None else op.operands
@@ -94,7 +101,8 @@ class Residuals:
         self._again = _beyond_cut(list(filter(costs, found)), recipes, set(wanted))
         used = reachable(wanted, lambda value: inputs(value) if value in self._again else ()) - self._again
         own = [*self.forward.args, *(result for op in ops_of(self.forward) for result in op.results)]
-        return [value for value in own if value in used]
+        tables = [value for value in captures(self.forward) if value in used and value in self.tables and costs(value)]
+        return [*(value for value in own if value in used), *tables]
 
     def connect(self, loaded: dict[SSAValue, SSAValue], barriers: bool = False) -> None:
         """Has the backward block read `loaded` for the kept values, and compute the others just before their first use.

@@ -7,12 +7,14 @@ becomes
 
 An If hands what its taken branch saved to the backward If, as further results. A While that stands inside a region saves
 only its inputs, and runs again just before its backward loop, so that its tapes last one trip of the loop around it.
+But if one of those inputs is a table, it fills its tapes at once, and the loop around it saves each as one tensor.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, cast
 
@@ -23,18 +25,32 @@ from pir.dialects.array import ArrayEditOp, ArrayReadOp
 from pir.dialects.base import LiteralOp, Op, ops_of
 from pir.dialects.building.value import Value
 from pir.dialects.constant import constant_of, is_literal
-from pir.dialects.control import IfOp, WhileOp, add_result, block_of, blocks_under, captures, terminator
+from pir.dialects.control import IfOp, WhileOp, add_result, block_of, blocks_under, captures, reads, terminator
 from pir.dialects.elementwise import ElementwiseOp
+from pir.dialects.gradient import Part
+from pir.dialects.index import GatherOp
 from pir.dialects.program import Module
 from pir.dialects.types import SIZE, ArrayType, TensorType, join, type_of
 from pir.passes.analysis.cost import SMALL, estimated_bytes
-from pir.passes.autodiff import tapes
 from pir.passes.autodiff.activity import Certainty, active_values
 from pir.passes.autodiff.backward import Backward
-from pir.passes.autodiff.flow import advance, carry, counter_step, following, initial, reachable, sources
+from pir.passes.autodiff.flow import (
+    advance,
+    carry,
+    counter_step,
+    following,
+    initial,
+    loop_around,
+    reachable,
+    sources,
+    substitute,
+)
 from pir.passes.autodiff.gradients import Sums
 from pir.passes.autodiff.reach import Gradient, Tally, always, chosen, cleaned, counted, evidence, shown
+from pir.passes.autodiff.recording import Recorder
 from pir.passes.autodiff.residuals import Residuals
+from pir.passes.autodiff.tables import Tables, is_used_whole, reads_a_part
+from pir.passes.autodiff.windows import is_window, through
 from pir.passes.rewrite import move_before
 
 
@@ -48,6 +64,9 @@ class Reversal:
         self._certainty = Certainty()
         self._forward = set(blocks_under(module.body))
         self._gradients: set[SSAValue] = set()
+        self._tables = Tables(module.body)
+        self._bypassed: set[SSAValue] = set()
+        """Views that the If or While at hand captures, and that get no gradient of their own there."""
 
     def program(self) -> list[SSAValue]:
         """Adds the backward pass to the end of the program, and gives the gradients of `wrt`."""
@@ -80,7 +99,7 @@ class Reversal:
         return Sums(self.b, self._gradients)
 
     def _is_active(self, value: SSAValue) -> bool:
-        return self.b.original(value) in self._active
+        return value in self._active
 
     def _residuals(self, forward: Block, backward: Block, is_free: Callable[[SSAValue], bool]) -> Residuals:
         return Residuals(
@@ -89,6 +108,7 @@ class Reversal:
             lambda value: block_of(value) in self._forward,
             lambda value: is_literal(value) or is_free(value),
             self._gradients,
+            self._tables,
         )
 
     def _take_clean(self, sums: Sums, value: SSAValue) -> Gradient[Value]:
@@ -97,16 +117,46 @@ class Reversal:
     def _pass_on(self, sums: Sums, g: Gradient[Value], source: SSAValue, target: SSAValue) -> None:
         """Adds the gradient of `source` to that of `target`, which a region or a loop handed to it."""
         if self._is_active(target):
-            sums.add(target, replace(g, amount=self.b.conformed(g.amount, *self.b.wrap([source, target]))))
+            self._add(sums, target, replace(g, amount=self.b.conformed(g.amount, *self.b.wrap([source, target]))))
+
+    def _add(self, sums: Sums, value: SSAValue, g: Gradient[Any], block: Block | None = None) -> None:
+        """A small part of a view that `block` makes goes on to what is viewed, so that a trip fills no view with zeros."""
+        is_small = isinstance(g.amount, Part) and any(map(reads_a_part, g.amount.path)) and loop_around(block)
+        while is_window(op := value.owner) and (value in self._bypassed or (is_small and op.parent is block)):
+            value, g = op.operands[0], replace(g, amount=through(self.b, op, g.amount))
+        sums.add(value, g)
 
     def _captures(self, op: Op) -> list[SSAValue]:
-        return list(filter(self._is_active, dict.fromkeys(value for block in op.blocks for value in captures(block))))
+        """The values from outside the regions of `op`, to whose gradients those add."""
+        found = []
+        for value in filter(self._is_active, (value for block in op.blocks for value in captures(block))):
+            while value in self._bypassed:
+                value = cast(Op, value.owner).operands[0]
+            found.append(value)
+        return list(dict.fromkeys(found))
+
+    @contextmanager
+    def _bypassing(self, op: Op, sums: Sums) -> Iterator[None]:
+        """Where `op` may read only a little of a view that a loop makes, it adds to the gradient of what is viewed."""
+        outer, found = self._bypassed, set[SSAValue]()
+        for value in self._captures(op):
+            if isinstance(op, WhileOp) and is_used_whole(value, op.body):
+                continue
+            views = []
+            while value not in sums.whole and is_window(view := value.owner) and loop_around(view.parent):
+                views.append(value)
+                value = view.operands[0]
+            if value in sums.whole:
+                found.update(views)
+        self._bypassed = outer | found
+        yield
+        self._bypassed = outer
 
     def _block(self, block: Block, sums: Sums) -> None:
         for op in reversed(ops_of(block)):
             if isinstance(op, LiteralOp) or not any(v in sums and self._is_active(v) for v in op.results):
                 continue
-            with self.b.located(op.place):
+            with self.b.located(op.place), self._bypassing(op, sums):
                 taken = [*op.results, *self._captures(op)]
                 if (reached := sums.shared_flag(taken)) is None or always(reached):
                     self._reverse(op, sums)
@@ -129,9 +179,9 @@ class Reversal:
         b, operands = self.b, self.b.wrap(op.operands)
         seeds, values = [self._take_clean(sums, result) for result in op.results], [*b.wrap(op.results), *operands]
         certain = self._certainty.operands(op, [i for i, g in enumerate(seeds) if g.is_certain])
-        reached, reads = functools.reduce(sums.either, (g.reached for g in seeds)), None
+        reached, counts = functools.reduce(sums.either, (g.reached for g in seeds)), None
         if isinstance(op, ArrayReadOp | ArrayEditOp) and op.operands[0] not in certain:
-            reads = op.vjp(cast(Backward, Tally(b)), *(counted(b, g) for g in seeds), *values)
+            counts = op.vjp(cast(Backward, Tally(b)), *(counted(b, g) for g in seeds), *values)
         amounts, scaled = op.vjp(b, *(g.amount for g in seeds), *values), False
         for i, (x, amount) in enumerate(zip(operands, amounts, strict=False)):
             if amount is None or not self._is_active(x.ssa):
@@ -139,11 +189,13 @@ class Reversal:
             if isinstance(amount, Value) and not isinstance(op, ArrayEditOp):
                 scaled = scaled or self._is_scaled(op, amount, seeds)
                 amount = b.unbroadcast(amount, x, b.of(op.result)) if isinstance(op, ElementwiseOp) else amount
+            if isinstance(amount, Part) and (is_window(op) or isinstance(op, GatherOp)):
+                amount = amount._replace(path=(op,), values=seeds[0].amount)
             g: Gradient[Any] = Gradient(amount, reached, len(seeds) > 1 and scaled)
-            if reads is not None and x.ssa not in certain:
-                count: Any = reads[i]
+            if counts is not None and x.ssa not in certain:
+                count: Any = counts[i]
                 g = replace(g, reads=count) if isinstance(x.type, ArrayType) else replace(g, reached=count > 0)
-            sums.add(x.ssa, g)
+            self._add(sums, x.ssa, g, op.parent)
         return scaled
 
     def _is_scaled(self, op: Op, amount: Value, seeds: Sequence[Gradient[Value]]) -> bool:
@@ -189,20 +241,20 @@ class Reversal:
             residuals.connect(loaded)
 
     def _outside_loop(self, op: Op) -> Callable[[SSAValue], bool]:
-        """Tells the values that are there anyway: those from outside the loop around `op`, or else the inputs."""
-        loop = op.parent_op()
-        while isinstance(loop, IfOp):
-            loop = loop.parent_op()
-        if not isinstance(loop, WhileOp):
+        """Tells the values that are there anyway: those from outside the loop around `op`, or else the inputs.
+
+        A table is not, so that it is kept only when a branch is taken that needs all of it.
+        """
+        if (loop := loop_around(op.parent)) is None:
             return lambda value: value.owner is self.root
-        return lambda value: not loop.is_ancestor(value.owner)
+        return lambda value: not loop.is_ancestor(value.owner) and value not in self._tables
 
     def _hand_out(self, op: IfOp, side: int, value: SSAValue, spare: list[SSAValue]) -> SSAValue:
         """A result of `op` that is `value` when branch `side` is taken. `spare` has those that only the first branch fills."""
         end = terminator(op.blocks[side])
         for result, yielded in zip(op.results, end.operands, strict=True):
             if yielded is value and (result.type == value.type or isinstance(type_of(value), TensorType)):
-                if self.b.of(result).ranked == self.b.of(value).ranked:
+                if self.b.of(result).ranked == self.b.of(value).ranked and value not in self._tables:
                     return result
         for result in op.results if side else ():
             if result in spare and terminator(op.blocks[0]).operands[result.index].type == value.type:
@@ -237,10 +289,9 @@ class Reversal:
         settled = [*(i in certain for i in carried), *(g.is_certain for g in starts[len(carried) :])]
         unsure = [k for k, sure in enumerate(settled) if not sure]  # the loop carries whether these are reached
         firsts = [*(g.amount for g in starts), *(evidence(b, starts[k]) for k in unsure)]
-        loop = op if op.parent is self.root else self._run_again(op)
-        state = [*(loop.body.args[i] for i in carried), *outer]
-        with b.ahead_of(terminator(loop.body)):
-            (count,) = advance(loop, [trips + 1 for trips in carry(loop, [b.constant(0)])])
+        state = [*(op.body.args[i] for i in carried), *outer]
+        with b.ahead_of(terminator(op.body)):
+            (count,) = advance(op, [trips + 1 for trips in carry(op, [b.constant(0)])])
         ends: list[Gradient[Value]] = []
 
         def gathered(values: Sequence[Value]) -> list[Gradient[Value]]:
@@ -252,8 +303,8 @@ class Reversal:
             for value, g in zip(outer, gradients[len(carried) :], strict=True):
                 inner.add(value, g)
             for i, g in zip(carried, gradients, strict=False):
-                self._pass_on(inner, g, loop.body.args[i], following(loop, i))
-            self._block(loop.body, inner)
+                self._pass_on(inner, g, op.body.args[i], following(op, i))
+            self._block(op.body, inner)
             more = left > 0
             ends.extend(self._take_clean(inner, value) for value in state)
             return [more, left, *(g.amount for g in ends), *(evidence(b, ends[k]) for k in unsure)]
@@ -262,7 +313,7 @@ class Reversal:
         body = b.region([SIZE, *map(b.gradient_type, b.wrap(state)), *(x.type for x in firsts[len(state) :])], trip)
         backward = WhileOp.make([x.ssa for x in (again, count, *firsts)], at=op.place, blocks=[body])
         gradients = gathered(b.insert(backward)[1:])
-        self._record(loop, backward)
+        self._record(op, backward)
         entered = b.of(op.operands[0]).reshape(())
         for k in unsure:
             if ends[k].is_certain and starts[k].reads is None:  # any trip reaches it
@@ -272,54 +323,48 @@ class Reversal:
         for i, g in zip(carried, gradients, strict=False):
             self._pass_on(sums, g, op.results[i], initial(op, i))
 
-    def _run_again(self, op: WhileOp) -> WhileOp:
-        copies: dict[SSAValue, SSAValue] = {}
-        self.b.insert(copy := op.clone(copies))
-        self.b.originals.update({new: self.b.original(old) for old, new in copies.items()})
-        self._forward.update(blocks_under(copy.body))
-        return copy
-
-    def _record(self, loop: WhileOp, backward: WhileOp) -> None:
-        """Gives each trip of `backward` what it reads of the trip of `loop` that it undoes."""
-        b, arguments = self.b, list[SSAValue](loop.body.args)
-        steps = {x: step for i, x in enumerate(arguments) if (step := counter_step(loop, i)) is not None}
-        steps |= {x: 0 for i, x in enumerate(arguments) if following(loop, i) is x}
+    def _record(self, op: WhileOp, backward: WhileOp) -> None:
+        """Gives each trip of `backward` what it reads of the trip of `op` that it undoes."""
+        b, arguments = self.b, list[SSAValue](op.body.args)
+        steps = {x: step for i, x in enumerate(arguments) if (step := counter_step(op, i)) is not None}
+        steps |= {x: 0 for i, x in enumerate(arguments) if following(op, i) is x}
         free = set[SSAValue](steps)
-        residuals = self._residuals(loop.body, backward.body, lambda v: v in free or not loop.is_ancestor(v.owner))
+        residuals = self._residuals(op.body, backward.body, lambda v: v in free or not op.is_ancestor(v.owner))
         # What a trip yields is what the next one takes. If that is on tape, the backward loop has just popped it.
         kept = residuals.choose()
         taped = [i for i, x in enumerate(arguments) if x in kept and x not in steps]
-        passed = {following(loop, i): i for i in taped if following(loop, i).type == arguments[i].type}
-        passed = {value: i for value, i in passed.items() if value.owner is not loop.body}
+        passed = {following(op, i): i for i in taped if following(op, i).type == arguments[i].type}
+        passed = {value: i for value, i in passed.items() if value.owner is not op.body}
         free.update([*passed, *(arguments[i] for i in passed.values())])
         kept = residuals.choose() if passed else kept
         handed = {value: i for value, i in passed.items() if value in kept}
+        kept = list(dict.fromkeys([*kept, *(arguments[i] for i in handed.values())]))
 
+        copies: dict[SSAValue, SSAValue] = {}
+        packs = self._needs_a_table(op, [*kept, arguments[-1]])  # the last one counts the trips
+        loop = op if packs or op.parent is self.root else self._run_again(op, backward, copies)
+        recorder = Recorder(b, loop, backward, packs)
         loaded: dict[SSAValue, SSAValue] = {}
-        first = ops_of(backward.body)[0]
-        for value in dict.fromkeys([*kept, *(arguments[i] for i in handed.values())]):
+        for value in kept:
             if value in steps:
-                with b.ahead_of(first):
-                    start, trips = b.of(initial(loop, arguments.index(value))), b.of(backward.body.args[0]) - 1
-                    x = start + (trips * steps[value]).astype(start.dtype) if steps[value] else start
-                    loaded[value] = x.ssa
+                loaded[value] = recorder.counter(initial(op, arguments.index(value)), steps[value]).ssa
             elif value not in handed:
-                loaded[value] = self._tape(loop, backward, value, first)
+                loaded[value] = recorder.taped(copies.get(value, value)).ssa
         for value, i in handed.items():
             loaded[value] = carry(backward, [b.of(loop.results[i])])[0].ssa
             advance(backward, [b.of(loaded[arguments[i]])])
         residuals.connect(loaded)
 
-    def _tape(self, loop: WhileOp, backward: WhileOp, value: SSAValue, first: Op) -> SSAValue:
-        """Pushes `value` in `loop`, and pops it in `backward`, ahead of the op `first`."""
-        b = self.b
-        with b.ahead_of(loop):
-            empty = tapes.empty_tape(b, type_of(value))
-        after = value.owner.first_op if isinstance(value.owner, Block) else value.owner.next_op
-        assert isinstance(after, Op)
-        with b.ahead_of(after):
-            full = advance(loop, tapes.push(b, carry(loop, empty), b.of(value)))
-        with b.ahead_of(first):
-            rest, x = tapes.pop(b, carry(backward, full))
-            advance(backward, rest)
-        return x.ssa
+    def _needs_a_table(self, op: WhileOp, values: Sequence[SSAValue]) -> bool:
+        """Whether `op` computes these values of its body from a table, which would have to be kept to run it again."""
+        found = reachable(values, lambda value: sources(value) if op.is_ancestor(block_of(value) or op) else ())
+        return any(value in found and self._tables.outweighs(value, op.body) for value in reads(op))
+
+    def _run_again(self, op: WhileOp, backward: WhileOp, copies: dict[SSAValue, SSAValue]) -> WhileOp:
+        """Puts a copy of `op` ahead of `backward`, which then takes its number of trips from that."""
+        test = cast(Op, backward.operands[0].owner)
+        with self.b.ahead_of(test):
+            self.b.insert(copy := op.clone(copies))
+        for user in (test, backward):
+            substitute(user, {op.results[-1]: copy.results[-1]})
+        return copy
