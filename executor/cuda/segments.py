@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 from pir.dialects.base import TensorOp, ViewOp
 from pir.dialects.complex import PairsOp
 from pir.dialects.constant import is_literal
-from pir.dialects.slicing import IndexOp, SlicingOp
+from pir.dialects.slicing import IndexOp, SetSliceOp, SliceOp
 from pir.dialects.types import tensor_type
 from pir.errors import MemoryLimitError
 from pir.executor.compile.instructions import Instruction, InstructionList, NativeInstruction, OpInstruction
@@ -47,7 +47,9 @@ def is_recordable(instruction: Instruction, on_device: Collection[SSAValue]) -> 
 def _wanders(instruction: Instruction) -> bool:
     """Whether it takes a position that may differ on each trip, and so would need a recording for each."""
     op = instruction.op
-    return isinstance(op, IndexOp | SlicingOp) and not all(map(is_literal, instruction.inputs[op.tensor_count :]))
+    if not isinstance(op, IndexOp | SliceOp | SetSliceOp):
+        return False
+    return not all(map(is_literal, instruction.inputs[op.tensor_count :]))
 
 
 def _is_static(instruction: Instruction) -> bool:
