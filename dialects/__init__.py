@@ -10,6 +10,7 @@ from pir.dialects import (  # noqa: F401  (importing a module enters its ops in 
     constant,
     control,
     conv,
+    decomposition,
     effects,
     elementwise,
     factorisation,

@@ -199,6 +199,8 @@ class TensorOp(Op):
     """Whether the kernel can fail on the values of its operands, as an index out of range does."""
     SIZED_BY_DATA: ClassVar[bool] = False
     """Whether shapes need the operands' values. Such an op defines `types` and `run_specs`, and not `infer`."""
+    ON_HOST: ClassVar[bool] = False
+    """Whether the reference kernel takes only NumPy's arrays, so that a GPU hands it copies."""
     REUSES: ClassVar[slice] = slice(0)
     """The operands whose memory the kernel may be given as `out`."""
 

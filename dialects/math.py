@@ -9,6 +9,7 @@ from xdsl.irdl import (
     irdl_op_definition,
 )
 
+from pir.dialects.digamma import digamma
 from pir.dialects.elementwise import BinaryOp, UnaryOp
 from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel, Scalar
@@ -93,19 +94,22 @@ class LogGammaOp(FloatOp):
         k.xp.negative(k.xp.log(size, out=size), out=out, where=odd)
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
-        return [g * _digamma(b, x.astype(F64)).astype(x.dtype)]
+        return [g * digamma(b, x.astype(F64)).astype(x.dtype)]
 
 
-def _digamma(b: GradientBuilder, x: Value) -> Value:
-    """The asymptotic series at 10 more, where it is exact enough; and the reflection formula below a half."""
-    left = x < 0.5
-    y = b.where(left, 1 - x, x)
-    inverse = 1 / (y + 10)
-    series = b.constant(0.0)
-    for term in (1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12):
-        series = (series + term) * inverse * inverse
-    right = b.log(y + 10) - inverse / 2 - series - sum(1 / (y + i) for i in range(10))
-    return right - b.where(left, math.pi / b.tan(math.pi * b.where(left, x - b.round(x), 0.5)), 0)
+@irdl_op_definition
+class GammaOp(FloatOp):
+    """The gamma function."""
+
+    name = "pir.tgamma"
+
+    def compute(self, k: Kernel, out: Array, x: Array) -> None:
+        from scipy.special import gamma
+
+        gamma(x, out=out, casting="same_kind")
+
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
+        return [g * out * digamma(b, x.astype(F64)).astype(x.dtype)]
 
 
 @irdl_op_definition

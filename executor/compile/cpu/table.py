@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar, cast
 
 from xdsl.ir import SSAValue
 
-from pir.dialects import array, conv, factorisation, fourier, sorting
+from pir.dialects import array, conv, decomposition, factorisation, fourier, sorting
 from pir.dialects.attention import AttentionOp
 from pir.dialects.base import Op, ViewOp
 from pir.dialects.bits import BitCastOp, EntropyOp
@@ -28,7 +28,7 @@ from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
 from pir.dialects.types import F16, F32, F64, ArrayType, tensor_type, type_of
 from pir.executor.compile.cpu.emit.tensor import Operand
 from pir.executor.compile.cpu.kernels import windows
-from pir.executor.compile.cpu.ops import anchors, arrays, direct, moving, nests, pairs
+from pir.executor.compile.cpu.ops import anchors, arrays, decompositions, direct, moving, nests, pairs
 from pir.executor.compile.cpu.ops.anchors import Anchor, Anchored
 from pir.executor.compile.cpu.ops.attention import attention
 from pir.executor.compile.cpu.ops.values import ValueEmitter, Write
@@ -143,6 +143,11 @@ _ROWS = [
     _row(factorisation.CholeskyOp, direct.cholesky, _is_single_or_double),
     _row(factorisation.SolveOp, direct.solve, _is_single_or_double),
     _row(factorisation.SolveTriangularOp, direct.solve_triangular, _is_single_or_double),
+    _row(decomposition.EighOp, decompositions.eigh),
+    _row(decomposition.EigOp, decompositions.eig),
+    _row(decomposition.LuOp, decompositions.lu),
+    _row(decomposition.QrOp, decompositions.qr),
+    _row(decomposition.SvdOp, decompositions.svd),
     _row(fourier.FourierOp, direct.dft),
     _row(sorting.SortingOp, direct.argsort),
     _row(sorting.SuppressOp, direct.suppress, _is_single_or_double),
