@@ -11,6 +11,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from xdsl.ir import SSAValue
 
 from pir.base.dtypes import as_pairs, part_dtype
 from pir.dialects import array, complex, factorisation, index, logic, overrides, reduce, shape, slicing, sorting
@@ -137,11 +138,35 @@ def _cast(b: Builder, op: ew.CastOp, x: Split | Value) -> Made:
     return x.parts.each(lambda part: part.astype(part_dtype(op.to)))
 
 
+def _sources_of_shape(x: Value, depth: int = 4) -> set[tuple[SSAValue, bool]]:
+    """Values whose shapes decide that of `x`. Most parts that are joined again were taken from one complex value."""
+    op = x.op
+    if not x.rank:
+        return set()
+    if depth and isinstance(op, ew.ElementwiseOp):
+        return set().union(*(_sources_of_shape(x.source(i), depth - 1) for i in range(len(op.operands))))
+    if depth and isinstance(op, index.ScatterOp | slicing.SetSliceOp):
+        return _sources_of_shape(x.source(0), depth - 1)
+    is_part = isinstance(op, slicing.IndexOp) and op.axis == x.rank and x.source(0).shape[-1] == 2
+    return {(x.source(0).ssa, is_part) if is_part else (x.ssa, is_part)}
+
+
+def _stretched(b: Builder, size: Value | int, other: Value | int) -> Value | int:
+    """What the two broadcast to, if they do."""
+    if isinstance(size, int):
+        return other if size == 1 else size
+    if isinstance(other, int):
+        return size if other == 1 else other
+    return b.where(size == 1, other, size)
+
+
 @_rule(complex.ComplexOp)
 def _complex(b: Builder, op: Op, re: Value, im: Value) -> Parts:
-    if re.size is not None and re.type == im.type:
+    if (re.size is not None and re.type == im.type) or _sources_of_shape(re) == _sources_of_shape(im):
         return Parts(re, im)
-    sizes = b.dims(re if not im.rank else im if not re.rank else re + im)
+    rank = max(re.rank, im.rank)
+    shapes = [[1] * (rank - part.rank) + b.dims(part) for part in (re, im)]
+    sizes = [_stretched(b, *pair) for pair in zip(*shapes, strict=True)]
     return Parts(re, im).each(lambda part: b.broadcast_to(part, sizes))
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from pir.base.dtypes import kind_of
+from pir.base.dtypes import is_complex, kind_of
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
 
@@ -21,6 +21,11 @@ def sign_bit(x: Value) -> Value:
 
 def copy_sign(b: Builder, x: Value, y: Value) -> Value:
     return b.where(sign_bit(y), -abs(x), abs(x))
+
+
+def squared_size(x: Value) -> Value:
+    """`abs(x) ** 2`, with no root to take."""
+    return x.real * x.real + x.imag * x.imag if is_complex(x.dtype) else x * x
 
 
 def step(b: Builder, x: Value, at_zero: Value) -> Value:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from pir.compose.floats import root
+from pir.base.dtypes import is_complex
+from pir.compose.floats import root, squared_size
 from pir.compose.indexing import take_along
 from pir.compose.sizes import flip, for_range, positions
 from pir.dialects.building.builder import Builder
@@ -16,6 +17,8 @@ from pir.dialects.reduce import wide_dtype
 
 def log_sum_exp_by(b: Builder, x: Value, fold: Callable[[Value, str], Value]) -> Value:
     """`log(sum(exp(x)))` without overflow. `fold(x, "max")` and `fold(x, "sum")` reduce, and keep the axes."""
+    if is_complex(x.dtype):
+        raise b.error(f"the logarithm of a sum of exponentials takes real numbers, not a {x.type}")
     x = x.floating()
     wide = x.astype(wide_dtype(x.dtype))
     largest = fold(wide, "max")
@@ -34,6 +37,8 @@ def log_sum_exp(b: Builder, x: Value, axis: Axes, keepdims: bool = False) -> Val
 
 def p_norm_by(b: Builder, x: Value, p: float, fold: Callable[[Value, str], Value]) -> Value:
     """The `p`-norm, with a slope of 0 where it is 0. `fold` reduces by "sum", "max" or "min"."""
+    if is_complex(x.dtype):
+        return root(b, fold(squared_size(x), "sum")) if p == 2 else p_norm_by(b, abs(x), p, fold)
     x = x.floating()
     wide = x.astype(wide_dtype(x.dtype))
     if p == math.inf:

@@ -35,7 +35,7 @@ def _copy(b: Builder, a: Value) -> Value:
 @rule("astype", "ndarray.astype")
 def _astype(b: Builder, x: Value, /, dtype: Any, *, copy: bool = True) -> Value:
     one_of(b, "copy", copy, True)
-    return x.astype(dtype)
+    return (x if as_dtype(dtype).kind in "bc" else x.real).astype(dtype)
 
 
 @rule("full")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pir.base.dtypes import finfo, kind_of
+from pir.base.dtypes import finfo, is_complex, kind_of
 from pir.compose import floats
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
@@ -60,6 +60,8 @@ def _clip(b: Builder, a: Value, a_min: Any = None, a_max: Any = None, *, min: An
 def _round(b: Builder, a: Value, decimals: int = 0) -> Value:
     if (decimals := b.integer(decimals)) >= 0 and a.dtype.kind in "iu":
         return a
+    if is_complex(a.dtype):
+        return b.complex(_round(b, a.real, decimals), _round(b, a.imag, decimals))
     if not decimals:
         return apply(b, "rint", a)
     return floats.round_to(b, a.floating(), decimals).astype(a.dtype)
@@ -67,6 +69,8 @@ def _round(b: Builder, a: Value, decimals: int = 0) -> Value:
 
 @rule("nan_to_num")
 def _nan_to_num(b: Builder, x: Value, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Value:
+    if is_complex(x.dtype):
+        return b.complex(*(_nan_to_num(b, part, nan=nan, posinf=posinf, neginf=neginf) for part in (x.real, x.imag)))
     if kind_of(x.dtype) != "f":
         return x
     limits, result = finfo(x.dtype), x
@@ -80,7 +84,7 @@ def _nan_to_num(b: Builder, x: Value, *, nan: Any = 0.0, posinf: Any = None, neg
 def _isclose(builder: Builder, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Value:
     wanted = operand(builder, b)
     x, y = promote(builder, a, wanted, 0.0)[:2]
-    size = abs(wanted) if type(wanted) in (int, float) else abs(y)
+    size = abs(wanted) if type(wanted) in (int, float, complex) else abs(y)
     limit = apply(builder, "add", atol, apply(builder, "multiply", rtol, size))
     close = ((abs(x - y) <= limit) & (abs(y) < math.inf)) | (x == y)
     return close | ((x != x) & (y != y)) if equal_nan else close

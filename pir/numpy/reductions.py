@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pir.base.dtypes import kind_of
+from pir.base.dtypes import is_complex, is_inexact, kind_of, part_dtype
 from pir.compose import floats
 from pir.compose.indexing import take_along
 from pir.compose.reductions import log_sum_exp, scan
@@ -32,7 +32,7 @@ def _to_total(b: Builder, a: Value, dtype: Any) -> Value:
     """`a` in the dtype that its sums and products have."""
     if dtype is not None and as_dtype(dtype) == BOOL:
         raise b.error("`dtype=bool` is not supported for sums and products: use np.any or np.all")
-    return a.astype({"b": I64, "i": I64, "u": np.uint64, "f": a.dtype}[kind_of(a.dtype)] if dtype is None else dtype)
+    return a.astype({"b": I64, "i": I64, "u": np.uint64}.get(kind_of(a.dtype), a.dtype) if dtype is None else dtype)
 
 
 @rule("sum", "ndarray.sum")
@@ -139,9 +139,9 @@ _enter_accumulate("minimum")
 
 
 def _float_dtype(b: Builder, a: Value, dtype: Any) -> DType:
-    if dtype is not None and kind_of(as_dtype(dtype)) != "f":
+    if dtype is not None and not is_inexact(as_dtype(dtype)):
         raise b.error(f"`dtype={as_dtype(dtype)}` is not supported for statistics: they are floats")
-    return as_dtype(dtype) if dtype is not None else a.dtype if kind_of(a.dtype) == "f" else F64
+    return as_dtype(dtype) if dtype is not None else a.dtype if is_inexact(a.dtype) else F64
 
 
 @rule("mean", "ndarray.mean")
@@ -151,10 +151,12 @@ def _mean(b: Builder, a: Value, axis: Axes = None, dtype: Any = None, *, keepdim
 
 @rule("var", "ndarray.var")
 def _var(b: Builder, a: Value, axis: Axes = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Value:
-    x = a.astype(wide_dtype(dtype := _float_dtype(b, a, dtype)))
+    own = _float_dtype(b, a, dtype)
+    x = a.astype(wide_dtype(own))
     centred = x - x.mean(axis, True)
-    freedom = as_value(b, at_least(b, _count(b, a, axis) - ddof, 0), x.dtype)
-    return ((centred * centred).sum(axis, keepdims) / freedom).astype(dtype)
+    squares = floats.squared_size(centred)
+    freedom = as_value(b, at_least(b, _count(b, a, axis) - ddof, 0), squares.dtype)
+    return (squares.sum(axis, keepdims) / freedom).astype(own if dtype is not None else part_dtype(own))
 
 
 @rule("std", "ndarray.std")
@@ -166,7 +168,7 @@ def _std(b: Builder, a: Value, axis: Axes = None, dtype: Any = None, *, ddof: An
 def _average(b: Builder, a: Value, axis: Axes = None, weights: Any = None, *, keepdims: bool = False) -> Value:
     if weights is None:
         return a.mean(axis, keepdims)
-    a, weights, _ = promote(b, a, as_value(b, weights), 0.0 if kind_of(a.dtype) == "f" else np.float64(0))
+    a, weights, _ = promote(b, a, as_value(b, weights), 0.0 if is_inexact(a.dtype) else np.float64(0))
     axes = range(a.rank) if weights.rank == a.rank else [] if axis is None else b.axes(axis, a.rank)
     if weights.rank != a.rank and (weights.rank, len(axes)) != (1, 1):
         raise b.error("the weights must have the array's shape, or be a vector along `axis`")
@@ -191,7 +193,7 @@ def _nanmean(b: Builder, a: Value, axis: Axes = None, *, keepdims: bool = False)
 def _enter_skipping(how: str, extreme: Callable[..., Value], neutral: float) -> None:
     @rule(f"nan{how}")
     def skipping(b: Builder, a: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
-        if kind_of(a.dtype) != "f":
+        if not is_inexact(a.dtype):
             return extreme(b, a, axis, keepdims=keepdims)
         result = extreme(b, b.where(a == a, a, neutral), axis, keepdims=keepdims)
         return b.where((a == a).any(axis, keepdims), result, math.nan)
@@ -209,10 +211,11 @@ def _cov(b: Builder, m: Value, y: Any = None, rowvar: bool = True, bias: bool = 
         # NumPy's releases differ on whether to turn a single row.
         return require(b, x.T, b.dims(x)[0] != 1, "with `rowvar=False`, a matrix needs more than one row")
 
-    x = b.concat([variables_of(of_rank(b, as_value(b, x, F64), 1, 2)) for x in (m, y) if x is not None])
+    given = promote(b, np.float64(0), *(as_value(b, x) for x in (m, y) if x is not None))[1:]
+    x = b.concat([variables_of(of_rank(b, x, 1, 2)) for x in given])
     variables, count = b.dims(x)
     centred, lost = x - x.mean(1, True), int(not bias) if ddof is None else size_of(b, ddof)
-    result = centred @ centred.T / as_value(b, at_least(b, count - lost, 0), F64)
+    result = centred @ centred.T.conj() / as_value(b, at_least(b, count - lost, 0), F64)
     if is_number(variables, 1):
         return result[0, 0]
     return require(b, result, variables != 1, "one variable gives a scalar, but a rank cannot depend on the run")
@@ -222,8 +225,9 @@ def _cov(b: Builder, m: Value, y: Any = None, rowvar: bool = True, bias: bool = 
 def _corrcoef(b: Builder, x: Value, y: Any = None, rowvar: bool = True) -> Value:
     if not (c := _cov(b, x, y, rowvar)).rank:
         return c / c
-    deviations = b.sqrt(b.gather(c, [b.arange(b.dim(c, 0))] * 2))
-    return b.clip(c / deviations[:, None] / deviations, -1, 1)
+    deviations = b.sqrt(b.gather(c, [b.arange(b.dim(c, 0))] * 2).real)
+    c = c / deviations[:, None] / deviations
+    return b.complex(b.clip(c.real, -1, 1), b.clip(c.imag, -1, 1)) if is_complex(c.dtype) else b.clip(c, -1, 1)
 
 
 def _order_statistic(b: Builder, a: Value, axis: Axes, keepdims: bool, read: Callable[[Value, Size], Value]) -> Value:
@@ -234,7 +238,7 @@ def _order_statistic(b: Builder, a: Value, axis: Axes, keepdims: bool, read: Cal
     x = b.transpose(a, [*axes, *others]).reshape([count, *kept])
     x = require(b, take_along(b, x, x.argsort(0), 0), count > 0, "an empty array has no median or quantile")
     result, last = read(x, count), x[-1]
-    return b.where(last == last, result, math.nan) if kind_of(a.dtype) == "f" else result
+    return b.where(last == last, result, math.nan) if is_inexact(a.dtype) else result
 
 
 @rule("median")
@@ -248,6 +252,8 @@ def _enter_quantile(name: str, whole: int) -> None:
         b: Builder, a: Value, q: Any, axis: Axes = None, *, method: str = "linear", keepdims: bool = False
     ) -> Value:
         one_of(b, "method", method, "linear")
+        if is_complex(a.dtype):
+            raise b.error(f"np.{name} takes real numbers, not a {a.type}")
         q = operand(b, q)
         if whole == 1 and kind_of(as_value(b, q).dtype) != "f":  # NumPy's releases differ in the dtype that they give
             raise b.error("the `q` of np.quantile must be a float")

@@ -252,9 +252,9 @@ def _fliplr(b: Builder, m: Value) -> Value:
 
 
 @rule("roll")
-def _roll(b: Builder, a: Value, shift: Any, axis: Any = None) -> Value:
+def roll(b: Builder, a: Value, shift: Any, axis: Any = None) -> Value:
     if axis is None:
-        return _roll(b, flat(b, a), shift, 0).reshape(b.dims(a))
+        return roll(b, flat(b, a), shift, 0).reshape(b.dims(a))
     shifts, axes = shape_of(b, shift), _axis_list(axis)
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise b.error(f"there are {len(shifts)} shifts for {len(axes)} axes")
