@@ -11,7 +11,7 @@ import numpy as np
 
 from pir.base.dtypes import is_complex
 from pir.capture.flow import Flow
-from pir.capture.objects import Array, Refusal, Scalar, View, class_of, is_number, is_numpy
+from pir.capture.objects import Array, Scalar, View, class_of, is_number, is_numpy
 from pir.dialects.building.value import Value
 from pir.dialects.types import BOOL, C128, F64
 

@@ -81,7 +81,13 @@ def _enter_line(name: str, kind: fourier.Kind) -> None:
 
     @rule(name, home="scipy.fft")
     def scipys(
-        b: Builder, x: Value, n: Any = None, axis: int = -1, norm: Any = None, overwrite_x: Any = False, workers: Any = None
+        b: Builder,
+        x: Value,
+        n: Any = None,
+        axis: int = -1,
+        norm: Any = None,
+        overwrite_x: Any = False,
+        workers: Any = None,
     ) -> Value:
         return _on_axis(b, kind, x, n, axis, norm)
 
@@ -92,7 +98,13 @@ def _enter_many(name: str, kind: fourier.Kind, usual: Axes) -> None:
 
     @rule(name, home="scipy.fft")
     def scipys(
-        b: Builder, x: Value, s: Any = None, axes: Any = usual, norm: Any = None, overwrite_x: Any = False, workers: Any = None
+        b: Builder,
+        x: Value,
+        s: Any = None,
+        axes: Any = usual,
+        norm: Any = None,
+        overwrite_x: Any = False,
+        workers: Any = None,
     ) -> Value:
         return _on_axes(b, kind, x, s, axes, norm)
 
