@@ -93,11 +93,12 @@ def call(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     if isinstance(function, type) and function in _WALKS and not (function is range and is_plain(args)):
         _check_arguments(function, _WALKS[function], (t, *args), kwargs)
         return _WALKS[function](t, *args, **kwargs)
-    return t.each(
-        lambda args, values: _primitive(t, function, args, dict(zip(kwargs, values, strict=True))),
-        args,
-        tuple(kwargs.values()),
-    )
+
+    def primitive(*given: Any) -> Any:
+        return _primitive(t, function, given[: len(args)], dict(zip(kwargs, given[len(args) :], strict=True)))
+
+    each = t.each_inside if users.module_of(function).startswith("pir.") else t.each
+    return each(primitive, *args, *kwargs.values())
 
 
 def _filled(first: tuple[Any, ...], args: tuple[Any, ...]) -> list[Any]:
