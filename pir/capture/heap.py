@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pir.base.dtypes import kind_of
+from pir.base.dtypes import ALL_KINDS, kind_of
 from pir.building.builder import Builder
 from pir.capture.allowance import Allowance
 from pir.capture.given import READ_ONLY, Given, Needs, Retrace, are_twins
@@ -131,13 +131,16 @@ class Heap:
         if not isinstance(x, np.ndarray) or x.size <= INLINE_ELEMENTS:
             return self.b.value(x)
         first = x.flat[0]
-        if kind_of(x.dtype) in "biuf" and (x.view(bits := f"u{x.itemsize}") == first.view(bits)).all():
+        if kind_of(x.dtype) in ALL_KINDS and (x.view(bits := f"V{x.itemsize}") == first.view(bits)).all():
             return self.b.full(x.shape, first, x.dtype)
         if id(x) not in self._large:
             self._large[id(x)] = x, self.b.constant(x)
         return self._large[id(x)][1]
 
-    def part(self, whole: Any, key: tuple[Any, ...]) -> Any:
+    def part(self, whole: Any, key: tuple[Any, ...] | str) -> Any:
+        """`key` is a subscript, or else "real" or "imag"."""
+        if isinstance(key, str):
+            return getattr(whole, key)
         if isinstance(whole, np.ndarray) and _is_known(key) and self._may_gather(whole, key):
             return whole[key]
         return self.b.subscript(self.value(whole), key)
@@ -151,7 +154,11 @@ class Heap:
         picked = math.prod(map(math.prod, shapes)) * whole.nbytes // math.prod(sorted(whole.shape)[: len(indices)])
         return picked <= whole.nbytes or self.allowance.may_make(picked)
 
-    def replaced(self, whole: Any, key: tuple[Any, ...], update: Any) -> Any:
+    def replaced(self, whole: Any, key: tuple[Any, ...] | str, update: Any) -> Any:
+        if isinstance(key, str):
+            old = self.value(whole)
+            parts = {"real": old.real, "imag": old.imag} | {key: self.value(update)}
+            return self.b.complex(**parts)
         if isinstance(whole, np.ndarray) and _is_known(key) and not isinstance(update, Value):
             whole = whole.copy()
             whole[key] = update

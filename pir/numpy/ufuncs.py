@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pir.base.dtypes import kind_of
+from pir.base.dtypes import is_complex, kind_of
 from pir.compose import floats
 from pir.dialects import elementwise as ew
 from pir.dialects import math as ops
@@ -38,6 +38,10 @@ def _logical(function: Callable[..., Any]) -> Formula:
 
 def _on_floats(formula: Formula) -> Formula:
     return lambda b, x: formula(b, x) if kind_of(x.dtype) == "f" else x
+
+
+def _of_parts(test: Callable[[Value], Value], combine: Callable[..., Any]) -> Formula:
+    return lambda b, x: combine(test(x.real), test(x.imag)) if is_complex(x.dtype) else test(x)
 
 
 def _wide(formula: Formula) -> Formula:
@@ -94,7 +98,7 @@ FORMULAS: dict[str, Formula] = {
     "matmul": matmul,
     "negative": _python(operator.neg),
     "positive": _python(operator.pos),
-    "conjugate": _python(operator.pos),
+    "conjugate": lambda b, x: x.conjugate(),
     "absolute": lambda b, x: x if x.dtype == BOOL else abs(x),
     "fabs": _python(abs),
     "sign": _op(ew.SignOp),
@@ -137,8 +141,8 @@ FORMULAS: dict[str, Formula] = {
     "copysign": floats.copy_sign,
     "heaviside": lambda b, x, y: b.where(x != x, math.nan, floats.step(b, x, y)),
     "isnan": lambda b, x: x != x,
-    "isinf": lambda b, x: abs(x.floating()) == math.inf,
-    "isfinite": lambda b, x: abs(x.floating()) < math.inf,
+    "isinf": _of_parts(lambda x: abs(x.floating()) == math.inf, operator.or_),
+    "isfinite": _of_parts(lambda x: abs(x.floating()) < math.inf, operator.and_),
     **{name: _compare(function) for name, function in _COMPARISONS.items()},
     "logical_and": _logical(operator.and_),
     "logical_or": _logical(operator.or_),
