@@ -183,7 +183,10 @@ def meets(x: Any, expected: Expected, found: list[Any]) -> bool:
 
 
 def failures(guards: Sequence[Guard], objects: Sequence[Any], inputs: dict[int, Any]) -> Iterator[int]:
-    """The numbers of the guards that do not hold. `inputs` gets what the others feed, by the input's number."""
+    """The numbers of the guards that do not hold. `inputs` gets what the others feed, by the input's number.
+
+    Under negative numbers it gets the arrays that are constants, since a write to an input must not reach those either.
+    """
     found: list[Any] = []
     for guard in guards:
         owner, expected = guard.owner, guard.expected
@@ -205,3 +208,5 @@ def failures(guards: Sequence[Guard], objects: Sequence[Any], inputs: dict[int, 
             inputs[expected.input] = memory_of(x)
         elif type(expected) is NumberInput:
             inputs[expected.input] = np.asarray(x)
+        elif type(expected) is Content:
+            inputs[-len(found)] = x

@@ -245,10 +245,13 @@ class Outside:
         if source is not None and is_supported((dtype := dtype_of(x)).newbyteorder("=")):
             if source.changing or not isinstance(x, np.ndarray) or not self.flow.allowance.may_read(x.nbytes):
                 value, found = self._array_input(x, dtype, source)
-                return Array(value, what), found
+                return self.flow.take_given(value, what, x, source.route), found
         array = host_array(x)
         assert array is not None
-        return Array(array, what), source and self._note(source, guards.Content(guards.digest(array)))
+        if source is None:
+            return Array(array, what), None
+        found = self._note(source, guards.Content(guards.digest(array)))
+        return self.flow.take_given(array, what, x, source.route), found
 
     def _array_input(self, x: Any, dtype: np.dtype[Any], source: _Source) -> tuple[Value, Found | None]:
         window = windows.window_of(x) if self.flow.allowance.limits.on_host and not source.changing else None
