@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from pir.capture import arrays, calls, containers, members, operators, prelude, users
+from pir.capture import arrays, blends, calls, containers, members, operators, prelude, users
 from pir.capture.flow import Truth
 from pir.capture.frames import Frame, Function
 from pir.capture.objects import (
@@ -106,7 +106,7 @@ class Expressions(Tracer):
                 return self.call(prelude.repeated, lists[0], count)
             return operators.binary(self, op, x, y)
 
-        return self.each(apply, x, y)
+        return self.each(apply, *blends.operands_of(op, x, y))
 
     def define(self, node: Definition) -> Function:
         args = node.args
@@ -138,7 +138,8 @@ class Expressions(Tracer):
         return self.each(lambda x: members.attribute(self, x, node.attr), self.visit(node.value))
 
     def on_Subscript(self, node: ast.Subscript) -> Any:
-        return self.each(lambda x, key: operators.load(self, x, key), self.visit(node.value), self.visit(node.slice))
+        owner, key = self.visit(node.value), self.visit(node.slice)
+        return self.subscripted(lambda x, key: operators.load(self, x, key), owner, key)
 
     def on_Slice(self, node: ast.Slice) -> slice:
         return slice(*(bound and self.visit(bound) for bound in (node.lower, node.upper, node.step)))
@@ -269,7 +270,9 @@ class Expressions(Tracer):
 
     def on_ListComp(self, node: ast.ListComp) -> List:
         result = List(Elements())
-        self._comprehension(node.generators, lambda: containers.append(self, result, self.visit(node.elt)))(None)
+        self._comprehension(node.generators, lambda: containers.append(self, result, self.visit(node.elt)), result)(
+            None
+        )
         return result
 
     def on_DictComp(self, node: ast.DictComp) -> Dict:
@@ -277,11 +280,11 @@ class Expressions(Tracer):
             containers.store(self, result, self.visit(node.key), self.visit(node.value))
 
         result = Dict({})
-        self._comprehension(node.generators, add)(None)
+        self._comprehension(node.generators, add, result)(None)
         return result
 
     def _comprehension(
-        self, clauses: Sequence[ast.comprehension], add: Callable[[], None]
+        self, clauses: Sequence[ast.comprehension], add: Callable[[], None], filled: List | Dict | None = None
     ) -> Callable[[Consumer | None], None]:
         """Evaluates the first iterable, and gives what runs the rest."""
         outer, first = self.frame, self.visit(clauses[0].iter)
@@ -300,7 +303,7 @@ class Expressions(Tracer):
 
         def run(consumer: Consumer | None) -> None:
             frame = Frame(outer.home, outer, names)
-            frame.shared, frame.consumer = names, consumer
+            frame.shared, frame.consumer, frame.filled = names, consumer, filled
             with self.entered(frame):
                 nest(0, first)
 
