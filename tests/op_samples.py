@@ -429,14 +429,13 @@ def _add_decomposition(name, inputs, function):
 
 
 def _eigenvectors(a):
-    """The diagonal keeps the eigenvalues real."""
+    """The diagonal keeps the eigenvalues real. A small step may turn a vector round, so they are squared."""
     a = a + np.diag(np.arange(8.0) * 40)
-    if isinstance(a, np.ndarray):
-        return np.linalg.eig(a)
-    return a.builder.emit_all(OPS["pir.eig"], a)[::2]
+    w, v = np.linalg.eig(a) if isinstance(a, np.ndarray) else a.builder.emit_all(OPS["pir.eig"], a)[::2]
+    return w, v * v
 
 
-_add_decomposition("eigh", [real(N, 8, 8)], np.linalg.eigh)
+_add_decomposition("eigh", [real(N, 8, 8)], lambda a: [x * x for x in np.linalg.eigh(a)])
 _add_decomposition("eig", [real(N, 8, 8)], _eigenvectors)
 _add_decomposition("svd", [real(N, 3)], lambda a: np.linalg.svd(a, full_matrices=False))
 _add_decomposition("qr", [real(N, 3)], np.linalg.qr)
