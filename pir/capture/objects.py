@@ -21,8 +21,8 @@ from pir.calls.state import State, Tie
 from pir.dialects.building.value import Value
 from pir.errors import PirError
 
-NUMBERS = (bool, int, float)
-PLAIN = (*NUMBERS, complex, str, bytes, type(None), type(...), range, frozenset)
+NUMBERS = (bool, int, float, complex)
+PLAIN = (*NUMBERS, str, bytes, type(None), type(...), range, frozenset)
 tick = itertools.count().__next__
 """Orders the making of objects, which tells those of a region from those before it."""
 
@@ -66,7 +66,7 @@ class Scalar:
 
     @property
     def cls(self) -> type:
-        return {"b": bool, "i": int, "f": float}[kind_of(self.value.dtype)] if self.python else self.value.dtype.type
+        return NUMBERS["bifc".index(kind_of(self.value.dtype))] if self.python else self.value.dtype.type
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pir.capture import arrays, containers, members, numbers
+from pir.capture import arrays, complexes, containers, members, numbers
 from pir.capture.flow import Truth
 from pir.capture.library import definition_for
 from pir.capture.objects import (
@@ -79,7 +79,7 @@ def unary(flow: Tracer, op: Callable[..., Any], x: Any) -> Any:
         return arrays.operate(flow, op, x)
     if not is_number(x):
         raise Refusal(f"this operator is not supported on a {class_of(x).__name__}")
-    return numbers.unary(flow, op, x)
+    return (complexes if class_of(x) is complex else numbers).unary(flow, op, x)
 
 
 def binary(flow: Tracer, op: Callable[..., Any], x: Any, y: Any) -> Any:
@@ -100,7 +100,7 @@ def _builtin_binary(flow: Tracer, op: Callable[..., Any], x: Any, y: Any) -> Any
             members.refuse_overrides(flow, (x, y), (*members.TEXTS, *members.CONVERSIONS))
         return op(x, y)
     if is_number(x) and is_number(y):
-        return numbers.binary(flow, op, x, y)
+        return (complexes if complex in (class_of(x), class_of(y)) else numbers).binary(flow, op, x, y)
     if repeats or (op is operator.add and len(sequences) == 2 and isinstance(x, List) == isinstance(y, List)):
         parts = [tuple(containers.unpacked(flow, n)) if isinstance(n, List) else n for n in (x, y)]
         if not any(isinstance(n, Scalar) for n in parts):
@@ -134,7 +134,7 @@ def matches(flow: Tracer, x: Any, y: Any) -> Truth:
     def equal(x: Any, y: Any) -> Any:
         if x is y:
             return True
-        floats = class_of(x) is class_of(y) and issubclass(class_of(x), float | np.floating)
+        floats = class_of(x) is class_of(y) and issubclass(class_of(x), float | complex | np.inexact)
         if floats and not (is_plain(x) and is_plain(y)) and not any(is_plain(n) and n == n for n in (x, y)):
             first, second = flow.value(x), flow.value(y)
             message = "Python asks here whether two NaNs are one object, which a program cannot tell; use math.isnan"
