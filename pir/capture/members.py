@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from pir.capture import arrays, users
+from pir.capture import arrays, complexes, users
 from pir.capture.guards import ABSENT, digest, member_of
 from pir.capture.objects import (
     PLAIN,
+    Array,
     Cell,
     Dict,
     Effect,
@@ -44,8 +45,12 @@ ARITHMETIC = tuple(
 
 
 def attribute(t: Tracer, x: Any, name: str) -> Any:
+    if isinstance(x, Array | Scalar) and name in complexes.PARTS:
+        return complexes.part(t, x, name)
     if isinstance(x, Cell | Scalar):
         member = getattr(class_of(x), name)
+        if name == "conjugate" and not is_numpy(x):
+            return Partial(member, x)
         if isinstance(x, List | Dict) or (is_numpy(x) and callable(member)):
             return Method(x, name)
         if is_numpy(x):
