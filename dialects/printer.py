@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Block
 
-from pir.base.dtypes import kind_of
+from pir.base.dtypes import as_pairs, is_complex, kind_of
 from pir.dialects.base import Op, ops_of
 from pir.dialects.building.graph import INLINE_ELEMENTS
 from pir.dialects.constant import ConstantOp, WeightOp, looks_anonymous
@@ -54,6 +54,8 @@ def quote(text: str) -> str:
 
 
 def format_array(array: np.ndarray) -> str:
+    if is_complex(array.dtype):
+        return format_array(as_pairs(array))
     if not array.size:
         return "[]"
     if array.ndim:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pir.base.dtypes import kind_of
+from pir.base.dtypes import is_complex, kind_of, part_dtype
+from pir.dialects.complex import pairs_type
 from pir.dialects.types import DType, TensorType
 from pir.errors import LoadError
 from pir.formats.text.scanner import Bits
@@ -17,6 +18,8 @@ def array_of(data: bytes, type_: TensorType) -> np.ndarray:
 
 
 def element_bytes(number: Any, dtype: DType) -> bytes:
+    if is_complex(dtype):
+        return element_bytes(number, part_dtype(dtype)) + element_bytes(0, part_dtype(dtype))
     if isinstance(number, Bits) and dtype.kind != "b" and number < 256**dtype.itemsize:
         return np.array(int(number), f"u{dtype.itemsize}").tobytes()
     if isinstance(number, float) and kind_of(dtype) != "f" and number.is_integer():
@@ -35,7 +38,9 @@ def element_bytes(number: Any, dtype: DType) -> bytes:
 
 
 def literal_bytes(literal: Any, type_: TensorType) -> bytes:
-    """The elements of nested lists, which must have the shape of `type_`."""
+    """The elements of nested lists, which must have the shape of `type_`. A complex one is a list of its two parts."""
+    if is_complex(type_.dtype):
+        return literal_bytes(literal, pairs_type(type_))
     items = [literal]
     if type_.size == 0 and literal == []:
         return b""

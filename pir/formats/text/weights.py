@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from pir.base.dtypes import from_pairs, is_complex
+from pir.dialects.complex import pairs_type
 from pir.dialects.constant import WeightOp
 from pir.dialects.stored.saving import weights_file
 from pir.dialects.types import TensorType
@@ -44,7 +46,14 @@ def read_beside(program: Path | None, wanted: Collection[WeightOp]) -> dict[str,
         raise LoadError(f"weight {first.key!r} is not in the text, and the weights file {path} is missing", first.place)
     stored = read_weights(path, {op.key for op in wanted})
     for op in wanted:
-        if (array := stored.get(op.key)) is None:
+        array = stored.get(op.key)
+        if (
+            array is not None
+            and is_complex(op.type.dtype)
+            and TensorType(array.dtype, array.shape) == pairs_type(op.type)
+        ):
+            array = stored[op.key] = from_pairs(array)
+        if array is None:
             problem = f"it has no weight {op.key!r}"
         elif (found := TensorType(array.dtype, array.shape)) != op.type:
             problem = f"its weight {op.key!r} is a {found}, not a {op.type}"
