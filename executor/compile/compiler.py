@@ -37,7 +37,7 @@ from pir.executor.compile.lower import lower
 from pir.executor.compile.overwrites import take_overwrites
 from pir.executor.compile.slots import Slots
 from pir.executor.compile.written import written_ports
-from pir.passes.autodiff import has_gradients
+from pir.passes.autodiff import can_be_fitted
 from pir.passes.pipeline import optimise
 from pir.weights.table import Weight, WeightTable
 
@@ -68,7 +68,7 @@ class Lowered:
         self.module = module = Module(op, weights.arrays())
         self.backend, options = backend, backend.options
         self.streams = first_send(module.body) is not None
-        has_fits = has_gradients(module) and not self.streams
+        has_fits = can_be_fitted(module)
         inputs, outputs = module.program().inputs, module.program().outputs
         self.written = written_ports(options.written, inputs, outputs, self.streams)
         assigned = {weight.key: port_of(weight.key, weight.type) for weight in assigns_to_outputs(op)}
