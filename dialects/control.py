@@ -156,6 +156,32 @@ class WhileOp(RegionOp):
 
 
 @irdl_op_definition
+class FunctionOp(RegionOp):
+    """Defines the function `key`, which `pir.call` runs. Its results only say what types a call gives.
+
+    It stands in the program's own block, and uses nothing from outside but constants and weights.
+    """
+
+    name = "pir.function"
+    res = var_result_def(AnyValue)
+    region = region_def("single_block")
+    key: Setting[str] = Setting(str)
+
+    @property
+    def body(self) -> Block:
+        return self.regions[0].block
+
+    def types(self) -> Sequence[Type]:
+        end, declared = self.ending(self.body, "the body"), [*map(type_of, self.results)]
+        if len(end.operands) != len(declared):
+            raise VerifyError(f"the body yields {len(end.operands)} values, but must yield {len(declared)}", end.place)
+        for index, (type_, value) in enumerate(zip(declared, end.operands, strict=True)):
+            if not accepts(type_, type_of(value)):
+                raise VerifyError(f"result {index} is a {type_}, but is yielded as {type_of(value)}", end.place)
+        return declared
+
+
+@irdl_op_definition
 class ProgramOp(RegionOp):
     """The whole program. Its block's arguments are the inputs.
 
@@ -203,11 +229,12 @@ def check_dims(type_: Type, dims: Strings) -> None:
 
 
 def is_control(op: object) -> bool:
-    return isinstance(op, (IfOp, WhileOp))
+    """Whether `op` has regions of ordinary ops, as against those of one kernel."""
+    return isinstance(op, (IfOp, WhileOp, FunctionOp))
 
 
 def walk(block: Block) -> Iterator[Op]:
-    """Every op in `block` and in the If and While regions under it, in the order of the text."""
+    """Every op in `block` and in the If, While and function regions under it, in the order of the text."""
     pending = ops_of(block)[::-1]
     while pending:
         op = pending.pop()
@@ -218,7 +245,7 @@ def walk(block: Block) -> Iterator[Op]:
 
 
 def has_effects(op: Op) -> bool:
-    """Whether `op` has an effect, or is an If or a While around one that does."""
+    """Whether `op` has an effect, or is an If, a While or a function around one that does."""
     return op.EFFECT or (is_control(op) and any(inner.EFFECT for block in op.blocks for inner in walk(block)))
 
 
@@ -232,7 +259,7 @@ def add_result(op: Op, type_: Type, yielded: Sequence[SSAValue]) -> OpResult:
 
 
 def blocks_under(block: Block) -> list[Block]:
-    """`block` and every If and While block under it, outer ones first."""
+    """`block` and every If, While and function block under it, outer ones first."""
     return [block, *(inner for op in walk(block) if is_control(op) for inner in op.blocks)]
 
 

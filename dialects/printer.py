@@ -15,7 +15,7 @@ from pir.base.dtypes import as_pairs, is_complex, kind_of
 from pir.dialects.base import Op, ops_of
 from pir.dialects.building.graph import INLINE_ELEMENTS
 from pir.dialects.constant import ConstantOp, WeightOp, looks_anonymous
-from pir.dialects.control import IfOp, RegionOp, ReturnOp, WhileOp
+from pir.dialects.control import FunctionOp, IfOp, RegionOp, ReturnOp, WhileOp
 from pir.dialects.names import Names
 from pir.dialects.program import Module
 from pir.dialects.types import DTYPE_NAMES, type_of
@@ -95,6 +95,9 @@ class _Printer:
 
     def block(self, block: Block, indent: str) -> Iterator[str]:
         for op in ops_of(block):
+            if isinstance(op, FunctionOp):
+                yield from self.function(op, indent)
+                continue
             head = indent + f"{', '.join(map(self.name, op.results))} = " * bool(op.results) + op.name
             if not isinstance(op, RegionOp):
                 yield " ".join(filter(None, (head, self.operands(op), self.settings(op)))) + self.ending(op)
@@ -109,6 +112,12 @@ class _Printer:
                 yield f"{indent}}} else {{" if index else f"{head} {{"
                 yield from self.block(inner, indent + "  ")
             yield f"{indent}}}{self.ending(op)}"
+
+    def function(self, op: FunctionOp, indent: str) -> Iterator[str]:
+        parameters = ", ".join(f"{self.name(value)}: {type_of(value)}" for value in op.body.args)
+        yield f"{indent}{op.name} {quote(op.key)} ({parameters}){self.ending(op)} {{"
+        yield from self.block(op.body, indent + "  ")
+        yield f"{indent}}}"
 
     def operands(self, op: Op) -> str:
         if isinstance(op, ConstantOp):

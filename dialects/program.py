@@ -6,14 +6,14 @@ import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from xdsl.ir import Block, Region, SSAValue
 
 from pir.base import hooks
 from pir.base.ports import Port
-from pir.dialects.base import ops_of
+from pir.dialects.base import Op, ops_of
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import ProgramOp, walk
 from pir.dialects.effects import first_send
@@ -22,6 +22,8 @@ from pir.dialects.stored import portable
 from pir.dialects.types import ArrayType, Type, type_of
 from pir.errors import InputError
 from pir.weights.table import WeightTable
+
+AnyOp = TypeVar("AnyOp", bound=Op)
 
 
 def port_of(name: str, type_: Type, dims: Sequence[str] = ()) -> Port:
@@ -161,7 +163,7 @@ class Module:
         return Program(self.op, self.weights, self.recipe, dict(self.identities))
 
 
-def copied(program: ProgramOp) -> ProgramOp:
+def copied(original: AnyOp) -> AnyOp:
     """As xDSL's `clone`, but it keeps names whole, and needs only one sweep, since each value comes before its uses."""
     twins: dict[SSAValue, SSAValue] = {}
 
@@ -179,7 +181,7 @@ def copied(program: ProgramOp) -> ProgramOp:
 
     def copy(op: Any) -> Any:
         new = op.create(
-            operands=[twins[value] for value in op.operands],
+            operands=[twins.get(value, value) for value in op.operands],
             result_types=[value.type for value in op.results],
             properties=op.properties,
             attributes=op.attributes,
@@ -189,7 +191,7 @@ def copied(program: ProgramOp) -> ProgramOp:
         define(op.results, new.results)
         return new
 
-    return copy(program)
+    return copy(original)
 
 
 # Pickles name these two functions, so they keep their names and their place.

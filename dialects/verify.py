@@ -11,6 +11,7 @@ from xdsl.irdl import traits_def
 from xdsl.utils.exceptions import VerifyException
 
 from pir.dialects.base import Op, ops_of
+from pir.dialects.calls import check_calls
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import ProgramOp, RegionOp, TerminatorOp, captures, is_control
 from pir.dialects.effects import AssignOp, CurrentOp
@@ -57,6 +58,7 @@ def verify(program: ProgramOp, fresh: bool = False) -> None:
         raise VerifyError(f"{found[0].name}: {found[1]}", place_of(found[0].location))
     program.inferred_types()
     _verify_block(program.body, program, 0, fresh)
+    check_calls(program.body)
 
 
 def _verify_block(block: Block, parent: RegionOp, depth: int, fresh: bool) -> None:

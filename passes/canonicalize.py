@@ -12,7 +12,7 @@ from pir.dialects.base import LiteralOp, Op, ViewOp, ops_of
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
 from pir.dialects.constant import constant_of, is_literal
-from pir.dialects.control import IfOp, TerminatorOp, WhileOp, terminator
+from pir.dialects.control import FunctionOp, IfOp, TerminatorOp, WhileOp, terminator
 from pir.dialects.program import Module
 from pir.dialects.shape import ReshapeToOp
 from pir.dialects.types import I64, TensorType, tensor_type, type_of
@@ -96,6 +96,8 @@ class _Sweep:
                 self.branch(op)
             elif isinstance(op, WhileOp):
                 self.loop(op)
+            elif isinstance(op, FunctionOp):
+                self.block(op.body)
             elif not isinstance(op, LiteralOp | TerminatorOp):
                 self.plain(op)
 

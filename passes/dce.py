@@ -1,12 +1,16 @@
-"""Removes what neither the outputs nor an effect depend on: ops, results of an If, loop values, and weights."""
+"""Removes what neither the outputs nor an effect depend on: ops, results, loop values, parameters, and weights."""
 
 from __future__ import annotations
+
+from collections import defaultdict
 
 from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue
 
 from pir.dialects.base import Op, ops_of
+from pir.dialects.calls import CallOp, calls_by_callee, functions_in
 from pir.dialects.constant import WeightOp
-from pir.dialects.control import IfOp, WhileOp, is_control, terminator, walk
+from pir.dialects.control import FunctionOp, IfOp, WhileOp, is_control, terminator, walk
+from pir.dialects.linking import drop_parameters, gather_functions
 from pir.dialects.program import Module
 from pir.dialects.shape import DimOp
 from pir.passes.base import ProgramPass
@@ -21,7 +25,15 @@ class DCEPass(ProgramPass):
     def run(self, module: Module) -> None:
         effects = _with_effects(module.body)
         live, keys = _live_values(module, effects), set[str]()
+        functions, calls = functions_in(module.body), calls_by_callee(module.body)
+        for key, function in functions.items():
+            drop_parameters(function, calls[key], [x.index for x in function.body.args if x not in live])
+            kept = [result.index for result in function.results if result in live]
+            for op in (function, *calls[key]):
+                keep_results(op, kept)
         _sweep(module.body, live, effects, keys)
+        if functions:
+            gather_functions(module.body)
         for key in module.weights.keys() - keys:
             del module.weights[key]
 
@@ -47,7 +59,19 @@ def _live_values(module: Module, effects: set[Operation], ignored: type[Op] | tu
     live: set[SSAValue] = set()
     visited: set[Op] = set()
     pending: list[SSAValue] = list(module.op.end.operands)
+    functions = functions_in(module.body)
+    made: defaultdict[str, set[CallOp]] = defaultdict(set)
+    """The calls of each function that stay."""
+
+    def keep(call: CallOp) -> None:
+        made[call.callee].add(call)
+        parameters = functions[call.callee].body.args
+        pending.extend(x for x, parameter in zip(call.operands, parameters, strict=True) if parameter in live)
+
     for effect in effects:
+        if isinstance(effect, CallOp):
+            keep(effect)
+            continue
         pending += effect.operands[:1] if is_control(effect) else effect.operands
         if isinstance(effect, WhileOp):
             pending.append(terminator(effect.body).operands[0])
@@ -63,6 +87,13 @@ def _live_values(module: Module, effects: set[Operation], ignored: type[Op] | tu
                 pending += source.operands[0], source.operands[1 + index]
         elif isinstance(op, IfOp):
             pending += op.operands[0], *(terminator(block).operands[index] for block in op.blocks)
+        elif isinstance(op, CallOp):
+            keep(op)
+            pending.append(functions[op.callee].results[index])
+        elif isinstance(op, FunctionOp) and isinstance(value, OpResult):
+            pending.append(terminator(op.body).operands[index])
+        elif isinstance(op, FunctionOp):
+            pending += (call.operands[index] for call in made[op.key])
         elif isinstance(op, Op) and op not in visited and not isinstance(op, ignored):
             visited.add(op)
             pending += op.operands
@@ -71,11 +102,11 @@ def _live_values(module: Module, effects: set[Operation], ignored: type[Op] | tu
 
 def _sweep(block: Block, live: set[SSAValue], effects: set[Operation], keys: set[str]) -> None:
     for op in ops_of(block)[:-1]:
-        if live.isdisjoint(op.results) and op not in effects:
+        if live.isdisjoint(op.results) and op not in effects and not isinstance(op, FunctionOp):
             erase(op)
         elif isinstance(op, WeightOp):
             keys.add(op.key)
-        elif isinstance(op, IfOp | WhileOp):
+        elif is_control(op):
             if not live.issuperset(op.results):
                 keep_results(op, [result.index for result in op.results if result in live])
             for inner in op.blocks:

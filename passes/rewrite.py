@@ -9,7 +9,7 @@ from xdsl.ir import Block, Operation, SSAValue, SSAValues
 
 from pir.dialects.base import Op, ViewOp, ops_of
 from pir.dialects.constant import is_literal
-from pir.dialects.control import IfOp, WhileOp, terminator
+from pir.dialects.control import WhileOp, terminator
 from pir.dialects.names import set_name
 from pir.dialects.types import TensorType, type_of
 
@@ -51,8 +51,8 @@ def inline(op: Op, block: Block, arguments: Sequence[SSAValue] = ()) -> None:
     replace(op, list(end.operands))
 
 
-def keep_results(op: IfOp | WhileOp, kept: Sequence[int]) -> None:
-    """Drops all other results of an If, or loop values of a While. Nothing may use them but the op's own yields."""
+def keep_results(op: Op, kept: Sequence[int]) -> None:
+    """Drops all other results of an If, a function or a call, or loop values of a While. Nothing may use them but the op's own yields."""
 
     def narrow(user: Op, lead: int) -> None:
         user.operands = [*user.operands[:lead], *(user.operands[lead + index] for index in kept)]

@@ -15,8 +15,9 @@ from xdsl.ir import Block, SSAValue
 from pir.base.ownership import PIN_RATIO
 from pir.dialects.array import ArrayAddOp, ArrayCreateOp, ArrayEditOp
 from pir.dialects.base import Op, ViewOp, ops_of
+from pir.dialects.calls import CallOp, functions_in, is_or_has_call
 from pir.dialects.constant import is_literal
-from pir.dialects.control import IfOp, WhileOp, has_effects, is_control
+from pir.dialects.control import FunctionOp, IfOp, WhileOp, has_effects, is_control
 from pir.dialects.index import ScatterOp
 from pir.dialects.program import Module
 from pir.dialects.slicing import SetSliceOp
@@ -33,7 +34,9 @@ class SchedulePass(ProgramPass):
     name = "pir-schedule"
 
     def run(self, module: Module) -> None:
-        _schedule(module.body, Liveness(module.body), module.body)
+        liveness = Liveness(module.body)
+        for block in (module.body, *(function.body for function in functions_in(module.body).values())):
+            _schedule(block, liveness, module.body)
 
 
 def _schedule(block: Block, liveness: Liveness, root: Block) -> int:
@@ -101,7 +104,7 @@ class _Model:
     """A block's ops, and the large buffers that it owns."""
 
     def __init__(self, block: Block, liveness: Liveness, root: Block) -> None:
-        ops = [op for op in ops_of(block) if not any(map(is_literal, op.results))]
+        ops = [op for op in ops_of(block) if not (isinstance(op, FunctionOp) or any(map(is_literal, op.results)))]
         self.storages: dict[SSAValue, _Storage] = {}
         self.nodes: list[_Node] = []
         for value in (*block.args, *_handed(block, liveness)):
@@ -111,7 +114,8 @@ class _Model:
         nodes: dict[object, _Node] = {}
         fence: _Node | None = None
         for position, op in enumerate(ops):
-            values, is_fence = liveness.reads(op), has_effects(op)
+            values = liveness.reads(op)
+            is_fence = has_effects(op) or is_or_has_call(op)  # a callee may write in place what has been read before it
             before = self.nodes[fence.position if fence else 0 :] if is_fence else [fence] if fence else []
             producers = list(dict.fromkeys([*(nodes[v.owner] for v in values if v.owner in nodes), *before]))
             node = nodes[op] = _Node(op, position, producers, self.of(values))
@@ -157,7 +161,7 @@ class _Model:
         if node.made and node.reads:
             if isinstance(op, SetSliceOp | ScatterOp | ArrayEditOp) or grows(op):
                 node.updates = self.storages.get(op.operands[0])
-            takes_over = isinstance(op, ArrayEditOp | WhileOp) or node.updates is not None
+            takes_over = isinstance(op, ArrayEditOp | WhileOp | CallOp) or node.updates is not None
             node.reuses = self.of(op.operands if takes_over else [v for vs in reusable(op, op.operands) for v in vs])
 
 

@@ -13,10 +13,12 @@ from xdsl.ir import Block, SSAValue
 from pir.base.items import flattened
 from pir.dialects.base import CompositeOp, Ints, Op, TensorOp
 from pir.dialects.building.value import Axes, Value
+from pir.dialects.calls import CallOp
 from pir.dialects.constant import ANONYMOUS_PREFIX, ConstantOp, WeightOp, constant_of
-from pir.dialects.control import IfOp, ProgramOp, ReturnOp, WhileOp, YieldOp, has_effects, is_control
+from pir.dialects.control import FunctionOp, IfOp, ProgramOp, ReturnOp, WhileOp, YieldOp, has_effects, is_control
 from pir.dialects.effects import AssignOp, CurrentOp, SendOp
 from pir.dialects.evaluate import evaluate
+from pir.dialects.linking import gather_functions, simplify_calls
 from pir.dialects.names import set_hint as set_hint
 from pir.dialects.program import Module
 from pir.dialects.shape import RefineOp
@@ -45,6 +47,7 @@ class Graph:
         self._inputs: list[tuple[str, tuple[str, ...]]] = []
         self._constants: dict[tuple[TensorType, bytes], ConstantOp] = {}
         self._anonymous: dict[str, WeightOp] = {}
+        self._function_keys: set[str] = set()
         self._count = 0
         self._has_state = False
         self.scopes = [self.root]
@@ -315,6 +318,21 @@ class Graph:
             block.drop_all_references()
             types = wider
 
+    # Functions
+
+    def function_key(self, name: str) -> str:
+        """A key like `name` that no function has yet."""
+        key, number = name, 0
+        while key in self._function_keys:
+            number += 1
+            key = f"{name}_{number}"
+        self._function_keys.add(key)
+        return key
+
+    def call(self, key: str, arguments: Sequence[Value], types: Sequence[Type]) -> list[Value]:
+        """Adds a call of the function `key`, which may be defined later, and gives results of `types`."""
+        return self.insert(CallOp.make([x.ssa for x in arguments], {"callee": key}, self.place, types=types))
+
     # The program
 
     def add_input(self, name: str, type_: Type, dims: Sequence[str] = ()) -> Value:
@@ -332,18 +350,23 @@ class Graph:
             gather_assigns(self.root)
         settings = {"names": tuple(name for name, _ in self._inputs), "dims": tuple(dims for _, dims in self._inputs)}
         op = ProgramOp.make([], settings, self.place, [self.root])
+        if self._function_keys:
+            gather_functions(self.root)
         verify(op, fresh=True)
         sweep(self.root)
+        if self._function_keys:
+            simplify_calls(self.root)
+            sweep(self.root)
         used = {item.key for item in op.walk() if isinstance(item, WeightOp)}
         return Module(op, {key: array for key, array in self.weights.items() if key in used})
 
 
 def sweep(block: Block) -> None:
-    """Erases the ops that have no effect, and whose results nothing uses. Named weights stay, so that they can be asked for."""
+    """Erases the ops that have no effect, and whose results nothing uses. Functions and named weights stay."""
     op = cast(Op, block.last_op).prev_op
     while op is not None:
         previous = op.prev_op
-        named = isinstance(op, WeightOp) and not op.anonymous
+        named = isinstance(op, FunctionOp) or (isinstance(op, WeightOp) and not op.anonymous)
         if not named and not any(result.uses for result in op.results) and not has_effects(cast(Op, op)):
             block.erase_op(op)
         elif is_control(op):

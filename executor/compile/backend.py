@@ -40,9 +40,12 @@ class Backend:
     def group(self, module: Module, plan: Plan) -> None:
         """Replaces stretches of instructions by the ones that run them. The CPU compiles each plain `NativeInstruction`."""
         if self.options.opt_level == 2 and self.options.native_regions:
-            segments.make_regions_native(plan.body)
+            segments.make_functions_native(plan)
+            for region in plan.interpreted():
+                segments.make_regions_native(region, in_loop=region is not plan.body)
         elif self.options.opt_level:
-            segments.make_kernels_native(plan.body)
+            for region in plan.interpreted():
+                segments.make_kernels_native(region)
 
     def bind(self, instruction: Instruction, slots: Slots) -> Step | None:
         """The device's own step for an instruction; None leaves it to the runtime."""

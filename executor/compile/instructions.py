@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from xdsl.ir import SSAValue
 
 from pir.dialects.base import Op
+from pir.dialects.control import FunctionOp
 from pir.dialects.names import Names
 
 Values = Sequence[SSAValue]
@@ -49,6 +50,13 @@ class OpInstruction(Instruction):
     """Whether a concat appends to its first input where that has room, and otherwise leaves room for the next."""
     overwrites: bool = False
     """Whether it updates a weight where that lies, after telling the journal."""
+
+
+@dataclass(eq=False)
+class CallInstruction(OpInstruction):
+    """Runs a function, which takes over the inputs that are among its `releases`."""
+
+    function: FunctionPlan = field(kw_only=True)
 
 
 @dataclass(eq=False)
@@ -109,12 +117,43 @@ class NativeInstruction(Instruction):
 
 
 @dataclass(eq=False)
+class FunctionPlan:
+    """A function. It owns its parameters, and its last instruction yields to its results."""
+
+    op: FunctionOp
+    symbol: str
+    """The name of its machine code."""
+    body: InstructionList = field(init=False)
+    is_native: bool = False
+    """Whether it is one compiled function. All its calls are then in native code."""
+    strided: Collection[SSAValue] = ()
+    """The parameters and the results that native code passes with their strides."""
+
+    @property
+    def parameters(self) -> Values:
+        return self.op.body.args
+
+    @property
+    def results(self) -> Values:
+        return self.op.results
+
+
+@dataclass(eq=False)
 class Plan:
     """A whole program. Its last instruction yields to `outputs`."""
 
     inputs: Values
     outputs: Values
     body: InstructionList
+    functions: Sequence[FunctionPlan]
+
+    def interpreted(self) -> list[InstructionList]:
+        """The lists that the interpreter starts on: the program's, and those of the functions that are not native."""
+        return [self.body, *(function.body for function in self.functions if not function.is_native)]
+
+    def walk(self) -> Iterator[Instruction]:
+        for region in (self.body, *(function.body for function in self.functions)):
+            yield from region.walk()
 
 
 def describe(plan: Plan) -> str:
@@ -149,10 +188,16 @@ def describe(plan: Plan) -> str:
                 word = (
                     "native" if isinstance(instruction, NativeInstruction) else instruction.op.name.removeprefix("pir.")
                 )
+                if isinstance(instruction, CallInstruction):
+                    word += f" {instruction.function.op.key}"
                 head += f"{word} {names(instruction.inputs)}".rstrip()
             for index, inner in enumerate(instruction.regions):
                 yield f"{indent}}} else {{" if index else f"{head} {{"
                 yield from lines(inner, indent + "  ")
             yield (f"{indent}}}" if instruction.regions else head) + notes(instruction)
 
-    return "\n".join([f"plan ({names(plan.inputs)}) {{", *lines(plan.body, "  "), "}", ""])
+    text = [f"plan ({names(plan.inputs)}) {{", *lines(plan.body, "  "), "}"]
+    for function in plan.functions:
+        word = "native function" if function.is_native else "function"
+        text += [f"{word} {function.op.key} ({names(function.parameters)}) {{", *lines(function.body, "  "), "}"]
+    return "\n".join([*text, ""])

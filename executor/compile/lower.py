@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from xdsl.ir import Block, SSAValue
 
 from pir.dialects.base import LiteralOp, Op, ops_of
 from pir.dialects.building.graph import set_hint
-from pir.dialects.control import IfOp, TerminatorOp, WhileOp
+from pir.dialects.calls import CallOp, functions_in
+from pir.dialects.control import FunctionOp, IfOp, TerminatorOp, WhileOp
 from pir.dialects.effects import SendOp
 from pir.dialects.program import Module
 from pir.executor.compile.instructions import (
+    CallInstruction,
+    FunctionPlan,
     IfInstruction,
     Instruction,
     InstructionList,
@@ -29,8 +32,11 @@ from pir.passes.analysis.liveness import Liveness
 def lower(module: Module, inplace: bool, overwrites: Collection[Op] = ()) -> Plan:
     returned = module.op.end.operands
     outputs = _stand_ins(returned, [f"out{i}" for i in range(len(returned))])
-    lowering = _Lowering(Liveness(module.body), inplace, overwrites)
-    return Plan(module.body.args, outputs, lowering.block(module.body, outputs))
+    functions = {key: FunctionPlan(op, f"function{i}") for i, (key, op) in enumerate(functions_in(module.body).items())}
+    lowering = _Lowering(Liveness(module.body), inplace, overwrites, functions)
+    for function in functions.values():
+        function.body = lowering.block(function.op.body, function.results)
+    return Plan(module.body.args, outputs, lowering.block(module.body, outputs), [*functions.values()])
 
 
 def _stand_ins(like: Values, names: Sequence[str]) -> Values:
@@ -42,11 +48,13 @@ def _stand_ins(like: Values, names: Sequence[str]) -> Values:
 
 
 class _Lowering:
-    def __init__(self, liveness: Liveness, inplace: bool, overwrites: Collection[Op]) -> None:
-        self.liveness, self.inplace, self.overwrites = liveness, inplace, overwrites
+    def __init__(
+        self, liveness: Liveness, inplace: bool, overwrites: Collection[Op], functions: Mapping[str, FunctionPlan]
+    ) -> None:
+        self.liveness, self.inplace, self.overwrites, self.functions = liveness, inplace, overwrites, functions
 
     def block(self, block: Block, targets: Values) -> InstructionList:
-        instructions = [self.op(op, targets) for op in ops_of(block) if not isinstance(op, LiteralOp)]
+        instructions = [self.op(op, targets) for op in ops_of(block) if not isinstance(op, LiteralOp | FunctionOp)]
         return InstructionList(self.liveness.on_entry[block], instructions)
 
     def op(self, op: Op, targets: Values) -> Instruction:
@@ -63,6 +71,9 @@ class _Lowering:
             state = [*_stand_ins(inputs[:1], ["again"]), *op.body.args]
             enter = YieldInstruction(op, inputs, state, self.liveness.moved[op])
             return WhileInstruction(op, inputs, op.results, releases, enter=enter, body=self.block(op.body, state))
+        if isinstance(op, CallOp):
+            reuses = reusable(op, ())
+            return CallInstruction(op, inputs, op.results, releases, reuses, function=self.functions[op.callee])
         dying = set(releases) if self.inplace else set()
         growing = grows(op) and inputs[0] in dying
         return OpInstruction(op, inputs, op.results, releases, reusable(op, dying), growing, op in self.overwrites)

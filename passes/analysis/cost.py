@@ -7,6 +7,7 @@ import math
 from xdsl.ir import SSAValue
 
 from pir.dialects.base import LiteralOp, Op, ViewOp
+from pir.dialects.calls import CallOp
 from pir.dialects.control import is_control
 from pir.dialects.conv import ConvolutionOp
 from pir.dialects.linalg import MatMulOp
@@ -45,7 +46,9 @@ def worth_keeping(op: Op) -> bool:
 
 def allocates(op: Op) -> bool:
     """Whether `op` may take more than `SMALL` bytes. One that changes an array counts, as it may copy the array."""
-    return is_control(op) or (not isinstance(op, ViewOp | LiteralOp) and result_bytes(op) > SMALL)
+    if is_control(op) or isinstance(op, CallOp):
+        return True
+    return not isinstance(op, ViewOp | LiteralOp) and result_bytes(op) > SMALL
 
 
 def covered_share(op: ViewOp) -> float:

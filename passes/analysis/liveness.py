@@ -4,6 +4,7 @@ A block owns its arguments and its ops' results. A use inside a region counts as
 
 - An If hands the values that die at it to the branch taken, which releases at once those that it does not use.
 - A While only borrows its captures, since the next trip needs them: they die when the loop has ended.
+- A function owns its parameters, so a call hands it the arguments that die there.
 - Constants and weights belong to the program, and never die.
 """
 
@@ -15,7 +16,7 @@ from xdsl.ir import Block, SSAValue
 
 from pir.dialects.base import Op, ops_of
 from pir.dialects.constant import is_literal
-from pir.dialects.control import IfOp, WhileOp, block_of, is_control
+from pir.dialects.control import FunctionOp, IfOp, WhileOp, block_of, is_control
 
 
 class Liveness:
@@ -53,6 +54,8 @@ class Liveness:
                 for branch in op.blocks:
                     self._visit(branch, dying)
                 dying = []
+            elif isinstance(op, FunctionOp):
+                self._visit(op.body, [])
             elif isinstance(op, WhileOp):
                 self._visit(op.body, [])
                 captured = set(self.captures[op.body])

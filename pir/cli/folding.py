@@ -42,7 +42,7 @@ class Spot:
             spot = spot.parent
 
 
-def lay_out(body: InstructionList) -> list[Spot]:
+def lay_out(bodies: list[InstructionList]) -> list[Spot]:
     spots: list[Spot] = []
 
     def visit(region: InstructionList, parent: Spot | None) -> None:
@@ -53,7 +53,8 @@ def lay_out(body: InstructionList) -> list[Spot]:
                     visit(inner, spot)
             spot.end = len(spots) - 1
 
-    visit(body, None)
+    for body in bodies:
+        visit(body, None)
     return spots
 
 

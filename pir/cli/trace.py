@@ -95,7 +95,7 @@ class Trace:
         options = dataclasses.replace(real.options, native_regions=False, observer=self._observe, written=())
         traced = build(real.source, options, real.fit)
         compilation = traced.compilation
-        self.spots = lay_out(compilation.plan.body)
+        self.spots = lay_out(compilation.plan.interpreted())
         spots = {spot.instruction: spot for spot in self.spots}
         self._by_record = {record: spots[instruction] for record, instruction in compilation.instructions.items()}
         self._origins = {origin: value for value, origin in compilation.slots.origin_numbers.items()}

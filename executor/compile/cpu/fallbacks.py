@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pir.dialects.base import Op
+from pir.dialects.control import FunctionOp
 from pir.dialects.types import type_of
 from pir.executor.compile.cpu import table
 from pir.executor.compile.instructions import (
+    CallInstruction,
     InstructionList,
     NativeInstruction,
     Plan,
@@ -22,7 +24,7 @@ class Fallback(NamedTuple):
     op: Op
     reason: str
     loop: Op | None
-    """The innermost loop around it."""
+    """The innermost loop or function around it."""
     is_cause: bool
     """Whether it has no native form itself. The others are there because of such an op."""
 
@@ -31,7 +33,10 @@ def fallbacks(plan: Plan, options: Options) -> list[Fallback]:
     """The causes come first, and of them those in loops."""
     if not (options.device == "cpu" and options.opt_level == 2 and options.native_regions):
         return []
-    return sorted(_outside(plan.body, None), key=lambda row: (not row.is_cause, not row.op.regions, not row.loop))
+    rows = [*_outside(plan.body, None)]
+    for function in plan.functions:
+        rows += () if function.is_native else _outside(function.body, function.op)
+    return sorted(rows, key=lambda row: (not row.is_cause, not row.op.regions, not row.loop))
 
 
 def notes(plan: Plan, options: Options) -> list[str]:
@@ -43,9 +48,10 @@ def notes(plan: Plan, options: Options) -> list[str]:
     assert loop
     culprit = "it" if op is loop else f"{op.name} at {op.place}"
     others = f" A profile lists {len(causes) - 1} more such ops." if len(causes) > 1 else ""
-    return [
-        f"{loop.place}: this loop is not native code, so each trip goes through Python, because {culprit} {reason}.{others}"
-    ]
+    slow = "loop is not native code, so each trip"
+    if isinstance(loop, FunctionOp):
+        slow = "function is not native code, so each call"
+    return [f"{loop.place}: this {slow} goes through Python, because {culprit} {reason}.{others}"]
 
 
 def _outside(region: InstructionList, loop: Op | None) -> Iterator[Fallback]:
@@ -56,7 +62,7 @@ def _outside(region: InstructionList, loop: Op | None) -> Iterator[Fallback]:
         inside = op if isinstance(instruction, WhileInstruction) else loop
         if not table.has_native_form(op):
             yield Fallback(op, _reason(op), inside, True)
-        elif instruction.regions:
+        elif instruction.regions or isinstance(instruction, CallInstruction):
             yield Fallback(op, "holds an op that is not native", loop, False)
         else:
             yield Fallback(op, "takes less time than a native call would", loop, False)

@@ -14,8 +14,9 @@ from pir.base.units import format_bytes
 from pir.dialects.array import ArrayAddOp, ArrayOp
 from pir.dialects.base import OPS, Op, TensorOp, arity
 from pir.dialects.building.graph import INLINE_ELEMENTS, set_hint
-from pir.dialects.constant import ConstantOp, WeightOp, looks_anonymous
-from pir.dialects.control import IfOp, ProgramOp, RegionOp, ReturnOp, TerminatorOp, WhileOp, check_dims
+from pir.dialects.calls import CallOp, check_calls, mark_effects
+from pir.dialects.constant import ConstantOp, WeightOp, is_literal, looks_anonymous
+from pir.dialects.control import FunctionOp, IfOp, ProgramOp, RegionOp, ReturnOp, TerminatorOp, WhileOp, check_dims
 from pir.dialects.index import IndexedOp, ScatterOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.logic import SelectOp
@@ -50,8 +51,11 @@ class _Parser:
         self.ended: dict[str, int] = {}
         """The line of each name whose region has ended."""
         self.defined: list[tuple[str, int]] = []
+        self.signatures: dict[str, tuple[list[Type], list[Type]]] = {}
+        """The types of the parameters and of the results, for each function that has begun."""
         self.block = Block()
         self.depth = self.count = 0
+        self.in_function = False
 
     def program(self) -> Module:
         s = self.s
@@ -74,6 +78,8 @@ class _Parser:
             raise s.expected("the end of the file")
         if lacking := self.lacking():
             self.weights |= read_beside(self.path, lacking.values())
+        mark_effects(self.block)
+        check_calls(self.block)
         settings = {"names": tuple(name for name, _ in inputs), "dims": tuple(dims for _, dims in inputs)}
         return Module(ProgramOp.make([], settings, place, [self.block]), self.weights)
 
@@ -114,7 +120,9 @@ class _Parser:
         start, name = s.position, s.value_name()
         if name in self.visible:
             return self.visible[name]
-        if name in self.ended:
+        if self.in_function and any(name == other for other, _ in self.defined):
+            problem = "is outside this function, and is neither a constant nor a weight; pass it as an argument"
+        elif name in self.ended:
             problem = f"is used outside the region that defines it, at line {self.ended[name]}"
         elif s.defines(name, start):
             problem = "is used before its definition"
@@ -134,11 +142,17 @@ class _Parser:
     # Ops
 
     def add(
-        self, cls: type[Op], operands: Sequence[SSAValue], settings: dict[str, Any], place: Place, *blocks: Block
+        self,
+        cls: type[Op],
+        operands: Sequence[SSAValue],
+        settings: dict[str, Any],
+        place: Place,
+        *blocks: Block,
+        types: Sequence[Type] | None = None,
     ) -> Op:
         self.count += 1
         check_count(self.count, place)
-        self.block.add_op(op := cls.make(operands, settings, place, blocks))
+        self.block.add_op(op := cls.make(operands, settings, place, blocks, types))
         check_state_op(op, self.depth == 1)
         return op
 
@@ -149,6 +163,8 @@ class _Parser:
         outer, visible, first = self.block, self.visible, len(self.defined)
         self.block, self.depth = block, self.depth + 1
         self.visible = {} if owner is FusedOp else visible
+        if owner is FunctionOp:  # the names of what it cannot use are free
+            self.visible = {name: value for name, value in visible.items() if is_literal(value)}
         for (name, place), argument in zip(arguments, block.args, strict=False):
             self.define(name, argument, place)
         while not s.at("}"):
@@ -174,6 +190,10 @@ class _Parser:
         if name not in OPS or name == ProgramOp.name:
             raise LoadError(f"unknown op {name!r}{suggestion(name if '.' in name else f'pir.{name}', OPS)}", place)
         cls = OPS[name]
+        if cls is FunctionOp:
+            if names or self.depth > 1:
+                raise VerifyError(f"{name} stands in the program's own block, and gives no value", place)
+            return self.function(place)
         try:
             op, stated = self.region_op(cls, place) if issubclass(cls, RegionOp) else self.plain_op(cls, place)
             results = self.typed(op, stated)
@@ -230,6 +250,33 @@ class _Parser:
         stated, place = self.ending(place)
         return self.add(cls, operands, {}, place, *blocks), stated
 
+    def function(self, place: Place) -> None:
+        s = self.s
+        key = s.string()
+        s.expect("(")
+        parameters = s.items(")", self.parameter)
+        results, place = self.ending(place)
+        types = [type_ for _, type_ in parameters]
+        self.signatures.setdefault(key, (types, results))
+        self.in_function = True
+        body = Block(arg_types=[type_.attribute for type_ in types])
+        self.region(body, FunctionOp, [name for name, _ in parameters])
+        self.in_function = False
+        self.add(FunctionOp, [], {"key": key}, place, body, types=results).check()
+
+    def parameter(self) -> tuple[tuple[str, Place], Type]:
+        s = self.s
+        place, name = s.place(), s.value_name()
+        s.expect(":")
+        return (name, place), s.type()
+
+    def call(self, operands: Sequence[Any], settings: dict[str, Any], stated: list[Type], place: Place) -> Op:
+        """One that comes before its function has only its stated types to go by."""
+        parameters, results = self.signatures.get(str(settings.get("callee")), ([], stated))
+        dtypes = dict(enumerate(type_.dtype for type_ in parameters))
+        values = [self.constant(x, dtypes.get(i), place) for i, x in enumerate(operands)]
+        return self.add(CallOp, values, settings, place, types=stated or results)
+
     def binding(self) -> tuple[tuple[str, Place], SSAValue, Type]:
         s = self.s
         place, name = s.place(), s.value_name()
@@ -263,6 +310,8 @@ class _Parser:
             settings["type"] = stated[0]
         if stored:
             return self.stored_op(cls, literal, settings, place), stated
+        if cls is CallOp:
+            return self.call(operands, settings, stated, place), []
         dtypes = _literal_dtypes(cls, operands)
         values = [self.constant(x, dtype, place) for x, dtype in zip(operands, dtypes, strict=True)]
         return self.add(cls, values, settings, place), stated

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from xdsl.ir import SSAValue
 
@@ -13,9 +13,11 @@ from pir.dialects.sorting import ArgSortPartOp
 from pir.executor.compile.cpu.ops.values import in_register, is_fixed
 from pir.executor.compile.cpu.table import WITH_SCRATCH, can_hold, has_native_form
 from pir.executor.compile.instructions import (
+    CallInstruction,
     Instruction,
     InstructionList,
     NativeInstruction,
+    Plan,
     WhileInstruction,
     YieldInstruction,
 )
@@ -56,6 +58,18 @@ def make_regions_native(region: InstructionList, in_loop: bool = False) -> None:
     region.instructions = instructions
 
 
+def make_functions_native(plan: Plan, elsewhere: Collection[SSAValue] = ()) -> None:
+    """Marks each function that is native all through, with all that it calls. None of its values may be `elsewhere`."""
+    calls = [item for item in plan.walk() if isinstance(item, CallInstruction)]
+    for function in plan.functions:
+        values = [*function.parameters, *(x for item in function.body.walk() for x in (*item.inputs, *item.outputs))]
+        values += (x for call in calls if call.function is function for x in (*call.inputs, *call.outputs))
+        function.is_native = all(can_hold(value) and value not in elsewhere for value in values)
+    while mixed := [x for x in plan.functions if x.is_native and not all(map(_has_native_form, x.body.walk()))]:
+        for function in mixed:
+            function.is_native = False
+
+
 def _all(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
     return InstructionList((), list(instructions)).walk()
 
@@ -63,7 +77,13 @@ def _all(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
 def _is_native(instruction: Instruction) -> bool:
     if isinstance(instruction, YieldInstruction):
         return False
-    return all(has_native_form(item.op) and all(map(can_hold, item.outputs)) for item in _all([instruction]))
+    return all(map(_has_native_form, _all([instruction])))
+
+
+def _has_native_form(item: Instruction) -> bool:
+    if isinstance(item, CallInstruction):
+        return item.function.is_native
+    return has_native_form(item.op) and all(map(can_hold, item.outputs))
 
 
 def _is_worth_a_call(stretch: Sequence[Instruction]) -> bool:
@@ -72,7 +92,7 @@ def _is_worth_a_call(stretch: Sequence[Instruction]) -> bool:
 
 
 def _is_trivial(instruction: Instruction) -> bool:
-    if instruction.op.regions:
+    if instruction.op.regions or isinstance(instruction, CallInstruction):
         return False
     return isinstance(instruction.op, ViewOp) or all(map(in_register, (*instruction.inputs, *instruction.outputs)))
 
