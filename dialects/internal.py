@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xdsl.ir import Block, SSAValue
 from xdsl.irdl import (
@@ -22,14 +22,19 @@ from xdsl.traits import (
     Pure,
 )
 
-from pir.dialects.base import Ints, Op, Setting, TensorOp, ops_of
+from pir.dialects.base import CompositeOp, Ints, Op, Setting, TensorOp, ops_of
 from pir.dialects.constant import ConstantOp
 from pir.dialects.control import RegionOp, terminator
 from pir.dialects.elementwise import UnaryOp
 from pir.dialects.kernel import Array, Kernel, Scalar
 from pir.dialects.sizes import Sizes, Spec
+from pir.dialects.slicing import joined_spec
 from pir.dialects.types import SIZE, AnyTensor, AnyValue, Type, accepts, tensor_type, type_of
 from pir.errors import PirError, VerifyError
+
+if TYPE_CHECKING:
+    from pir.dialects.building.builder import Builder
+    from pir.dialects.building.value import Value
 
 
 @irdl_op_definition
@@ -46,6 +51,22 @@ class CopyOp(UnaryOp):
 
     def scalar(self, s: Scalar[Any], x: Any) -> Any:
         return x
+
+
+@irdl_op_definition
+class InterleaveOp(CompositeOp):
+    """`x` and `y`, stacked along a new last axis. It ends a fused group, whose kernel then stores both in their places."""
+
+    name = "pir.interleave"
+    x = operand_def(AnyTensor)
+    y = operand_def(AnyTensor)
+    INTERNAL = True
+
+    def infer(self, s: Sizes, x: Spec, y: Spec) -> Spec:
+        return joined_spec(s, [Spec((*part.shape, 1), part.dtype) for part in (x, y)], x.rank)
+
+    def expand(self, b: Builder, x: Value, y: Value) -> Value:
+        return b.stack([x, y], -1)
 
 
 @irdl_op_definition

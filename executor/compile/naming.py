@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pir.dialects.base import LiteralOp, Op
 from pir.dialects.elementwise import ElementwiseOp
-from pir.dialects.internal import FusedOp
+from pir.dialects.internal import FusedOp, InterleaveOp
 from pir.dialects.reduce import ReduceOp
 from pir.dialects.slicing import PadOp
 from pir.executor.artifact import Label
@@ -30,7 +30,7 @@ def op_name(op: Op) -> str:
 
 def op_kind(op: Op) -> str:
     ops = members(op)
-    if heavy := [member for member in ops if not isinstance(member, ElementwiseOp | ReduceOp | PadOp)]:
+    if heavy := [member for member in ops if not isinstance(member, ElementwiseOp | ReduceOp | PadOp | InterleaveOp)]:
         return op_name(heavy[0])
     if any(isinstance(member, ReduceOp) for member in ops):
         return "reduction"

@@ -20,7 +20,7 @@ from xdsl.ir import SSAValue
 from pir.dialects.base import Ints, Op
 from pir.dialects.constant import ConstantOp
 from pir.dialects.elementwise import ElementwiseOp
-from pir.dialects.internal import FusedOp, infer_ops
+from pir.dialects.internal import FusedOp, InterleaveOp, infer_ops
 from pir.dialects.kernel import Scalar
 from pir.dialects.reduce import ReduceOp
 from pir.dialects.sizes import Size, Sizes, Spec
@@ -42,10 +42,14 @@ class Nest:
 
         self.pad = next((member for member in rest if isinstance(member, PadOp)), None) if fused else None
         """The pad that ends the group. The kernel's one output is then the inside of the padded result."""
-        self.anchor = next((member for member in rest if member is not self.pad), None)
+        self.pairs = next((member for member in rest if isinstance(member, InterleaveOp)), None)
+        """What makes the group's last result. The kernel's last two outputs are then the halves of that."""
+        self.anchor = next((member for member in rest if member not in (self.pad, self.pairs)), None)
         """The matmul or convolution that starts the group. Its result is the domain, and is not in `inputs`."""
         if self.pad:
             self.outputs = [self.pad.operands[0]]
+        if self.pairs:
+            self.outputs[-1:] = self.pairs.operands
 
         made = {member.result for member in self.ops}
         self.inputs = list(dict.fromkeys(v for member in looped for v in member.operands if v not in made))

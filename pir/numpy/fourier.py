@@ -45,8 +45,7 @@ def _transform(b: Builder, kind: fourier.Kind, x: Value, sizes: Any, axes: Any, 
             length = size
         elif kind.gives_real and axis == axes[-1]:
             length = 2 * (length - 1)
-        x = require(b, x, length > 0, "a Fourier transform needs a length of 1 or more")
-        lengths.append(length)
+        lengths.append(require(b, length, length > 0, "a Fourier transform needs a length of 1 or more"))
     wide = complex_dtype(x.dtype if is_inexact(x.dtype) else F64)
     x = x.astype(wide if is_complex(x.dtype) else part_dtype(wide))
     return fourier.transform(b, kind, x, axes, lengths, norm or "backward")

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar, cast
 
 from xdsl.ir import SSAValue
 
-from pir.dialects import array, conv, decomposition, factorisation, fourier, sorting
+from pir.dialects import array, conv, decomposition, factorisation, sorting
 from pir.dialects.attention import AttentionOp
 from pir.dialects.base import Op, ViewOp
 from pir.dialects.bits import BitCastOp, EntropyOp
@@ -17,6 +17,7 @@ from pir.dialects.complex import FromPairsOp, ToPairsOp
 from pir.dialects.control import IfOp, TerminatorOp, WhileOp
 from pir.dialects.effects import SendOp
 from pir.dialects.elementwise import ElementwiseOp
+from pir.dialects.fourier import FourierSizeOp, FourierTablesOp, TransformOp
 from pir.dialects.index import GatherOp, NonZeroOp, ScatterOp
 from pir.dialects.internal import FusedOp, UnpinOp
 from pir.dialects.linalg import MatMulOp
@@ -28,7 +29,7 @@ from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
 from pir.dialects.types import F16, F32, F64, ArrayType, tensor_type, type_of
 from pir.executor.compile.cpu.emit.tensor import Operand
 from pir.executor.compile.cpu.kernels import windows
-from pir.executor.compile.cpu.ops import anchors, arrays, decompositions, direct, moving, nests, pairs
+from pir.executor.compile.cpu.ops import anchors, arrays, decompositions, direct, fourier, moving, nests, pairs
 from pir.executor.compile.cpu.ops.anchors import Anchor, Anchored
 from pir.executor.compile.cpu.ops.attention import attention
 from pir.executor.compile.cpu.ops.values import ValueEmitter, Write
@@ -148,7 +149,9 @@ _ROWS = [
     _row(decomposition.LuOp, decompositions.lu),
     _row(decomposition.QrOp, decompositions.qr),
     _row(decomposition.SvdOp, decompositions.svd),
-    _row(fourier.FourierOp, direct.dft),
+    _row(TransformOp, fourier.transform),
+    _row(FourierSizeOp, fourier.size),
+    _row(FourierTablesOp, fourier.tables),
     _row(sorting.SortingOp, direct.argsort),
     _row(sorting.SuppressOp, direct.suppress, _is_single_or_double),
 ]

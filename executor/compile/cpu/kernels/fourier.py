@@ -15,17 +15,16 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pir.dialects.fourier import FourierOp
+from pir.dialects.fourier import RADICES, TransformOp
 from pir.dialects.types import F64, I64, DType
 from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.emit.tensor import Tensor
 from pir.executor.compile.cpu.kernels.loops import Stream, span, unravel, vector_lanes
 from pir.executor.compile.cpu.kernels.scalar import Lanes
-from pir.executor.compile.cpu.kernels.scratch import launch_with_scratch, routine, scratch
+from pir.executor.compile.cpu.kernels.scratch import Call, launch_with_scratch, routine, scratch
 from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Val
 from pir.executor.compile.cpu.support import libc
 
-RADICES = (4, 2, 3, 5)
 GROUP_ELEMENTS = 1 << 14
 """A group of rows has at most this many numbers, which stay in the cache."""
 FINE_TURNS = 32
@@ -122,7 +121,7 @@ def _stages(dtype: DType, f: Function, parameters: Sequence[Val]) -> None:
                 for k, z in enumerate([first, *map(functools.partial(_times, s), others, twiddles)]):
                     target.store(i + run * (radix * j + k), z)
 
-            span(f, 0, run, [_lanes(dtype), 1], step)
+            span(f, 0, run, [*dict.fromkeys((_lanes(dtype), min(_lanes(dtype), 4), 1))], step)
 
         f.loop(0, rest, column)
         return rest, done * radix, target, source
@@ -183,7 +182,7 @@ def _fill_chirp(f: Function, dtype: DType, chirp: _Planes, response: _Planes, le
     f.loop(0, length, step, 0)
 
 
-def _inner_size(f: Function, length: Val) -> Val:
+def inner_size(f: Function, length: Val) -> Val:
     """The length that goes through the stages."""
 
     def without(rest: Val, radix: int) -> Val:
@@ -208,10 +207,13 @@ class _Rows(NamedTuple):
     """The rows in a group."""
 
 
-def transform(e: Emitter, op: FourierOp, x: Tensor, out: Tensor) -> None:
-    f, dtype = e.f, x.dtype
-    stages = routine(e, ("dft stages", dtype), [PTR] * 6 + [I64] * 2, functools.partial(_stages, dtype))
-    scale = routine(e, ("dft scale", dtype), [PTR] * 4 + [I64] * 2, functools.partial(_scale, dtype))
+def _stages_routine(e: Emitter, dtype: DType) -> Call:
+    return routine(e, ("dft stages", dtype), [PTR] * 6 + [I64] * 2, functools.partial(_stages, dtype))
+
+
+def fill_tables(e: Emitter, dtype: DType, tables: Val, length: Val, size: Val) -> None:
+    """As `FourierTablesOp` lays them out."""
+    stages = _stages_routine(e, dtype)
 
     def prepare(f: Function, arguments: tuple[Val, Val, Val], first: Val, end: Val) -> None:
         tables, length, size = arguments
@@ -220,6 +222,15 @@ def transform(e: Emitter, op: FourierOp, x: Tensor, out: Tensor) -> None:
         with f.when(size != length):
             _fill_chirp(f, dtype, chirp, response, length, size)
             stages(f, *response, *spare, *roots, size, 1)
+
+    e.launch(("dft tables", dtype), (tables, length, size), prepare, 1, 10 * size, parallel=False)
+
+
+def transform(e: Emitter, op: TransformOp, x: Tensor, out: Tensor, kept: Tensor | None = None) -> None:
+    """`kept` has the tables, if they are there already."""
+    f, dtype = e.f, x.dtype
+    stages = _stages_routine(e, dtype)
+    scale = routine(e, ("dft scale", dtype), [PTR] * 4 + [I64] * 2, functools.partial(_scale, dtype))
 
     def kernel(f: Function, arguments: _Rows, first: Val, end: Val, memory: Val) -> None:
         source, target, outer, tables, given, parts, length, size, most = arguments
@@ -261,12 +272,20 @@ def transform(e: Emitter, op: FourierOp, x: Tensor, out: Tensor) -> None:
 
     rows = e.unless_empty(out.shape, e.product(outer := out.shape[:-2]))
     length = f.value(f.select(rows > 0, out.shape[-2], 1))
-    size = _inner_size(f, length)
+    size = inner_size(f, length)
     most = f.max(1, f.min(f.min(rows, _lanes(dtype)), GROUP_ELEMENTS // size))
     source, target = (Stream(t.data, dtype, t.strides).general(len(t.shape) - 1) for t in (x, out))
-    with scratch(e, f.select(size == length, 2, 8) * size, dtype.itemsize) as tables:
-        e.launch(("dft tables", dtype), (tables, length, size), prepare, 1, 10 * size, parallel=False)
-        numbers = [*map(f.value, (f.min(x.shape[-2], length), x.shape[-1], length, size, most))]
+    numbers = [*map(f.value, (f.min(x.shape[-2], length), x.shape[-1], length, size, most))]
+
+    def launch(tables: Val) -> None:
         arguments = _Rows(source, target, [*map(f.value, outer)], tables, *numbers)
         nbytes = 4 * size * most * dtype.itemsize
         launch_with_scratch(e, ("dft", op.inverse), arguments, kernel, rows, rows * size * size.bit_length(), nbytes)
+
+    if kept is not None:
+        fits = (kept.shape[2] == size) & (kept.shape[0] == f.select(size == length, 1, 4)) & (kept.shape[1] == 2)
+        e.fail_if((rows > 0) & ((fits & kept.is_row_major()) == 0), "the tables are not those of this length")
+        return launch(kept.data)
+    with scratch(e, f.select(size == length, 2, 8) * size, dtype.itemsize) as tables:
+        fill_tables(e, dtype, tables, length, size)
+        launch(tables)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from pir.dialects.base import Op
 from pir.dialects.factorisation import CholeskyOp, SolveOp, SolveTriangularOp
-from pir.dialects.fourier import FourierOp
 from pir.dialects.index import NonZeroOp
 from pir.dialects.pool import ArgMaxPoolOp
 from pir.dialects.reduce import ArgExtremeOp, CumSumOp
@@ -14,7 +13,7 @@ from pir.dialects.shape import DimOp, IotaOp
 from pir.dialects.sorting import SortingOp, SuppressOp
 from pir.executor.abi import WORD
 from pir.executor.compile.cpu.emit.tensor import Operand, channels_last
-from pir.executor.compile.cpu.kernels import fourier, indexing, sorting, systems, windows
+from pir.executor.compile.cpu.kernels import indexing, sorting, systems, windows
 from pir.executor.compile.cpu.ops.values import ValueEmitter
 from pir.executor.compile.cpu.support import system
 from pir.executor.compile.instructions import OpInstruction
@@ -63,12 +62,6 @@ def argsort(e: ValueEmitter, op: SortingOp, instruction: OpInstruction) -> Seque
 def suppress(e: ValueEmitter, op: SuppressOp, instruction: OpInstruction) -> Sequence[Operand]:
     out, overlap = e.output(instruction, 0, e.result_spec(op)), e.register(op.overlap)
     sorting.suppress(e, e.tensor(op.low), e.tensor(op.high), overlap, e.size(op.limit), out)
-    return [out]
-
-
-def dft(e: ValueEmitter, op: FourierOp, instruction: OpInstruction) -> Sequence[Operand]:
-    out = e.output(instruction, 0, e.result_spec(op))
-    fourier.transform(e, op, e.tensor(op.x), out)
     return [out]
 
 
