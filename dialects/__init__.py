@@ -6,6 +6,7 @@ from pir.dialects import (  # noqa: F401  (importing a module enters its ops in 
     array,
     attention,
     bits,
+    calls,
     complex,
     constant,
     control,

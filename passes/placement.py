@@ -18,8 +18,9 @@ from xdsl.ir import Block, SSAValue
 
 from pir.dialects.array import ArrayAddOp, ArrayOp
 from pir.dialects.base import LiteralOp, Op, TensorOp, ViewOp, ops_of
+from pir.dialects.calls import CallOp
 from pir.dialects.constant import WeightOp
-from pir.dialects.control import IfOp, ReturnOp, TerminatorOp, WhileOp, block_of, is_control, walk
+from pir.dialects.control import FunctionOp, IfOp, ReturnOp, TerminatorOp, WhileOp, block_of, is_control, walk
 from pir.dialects.effects import AssignOp, SendOp
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.index import GatherOp, ScatterOp
@@ -48,12 +49,18 @@ def _is_single(value: SSAValue) -> bool:
     return isinstance(type_ := type_of(value), TensorType) and type_.size == 1
 
 
+def _passes_on(op: Op) -> bool:
+    return is_control(op) or isinstance(op, TerminatorOp | CallOp)
+
+
 def _receiver(op: Op, index: int) -> SSAValue | None:
-    """The value that an operand of a While or a Yield becomes. None for a condition."""
+    """The value that an operand of a While, a call or a Yield becomes. None for a condition."""
+    if isinstance(op, CallOp):
+        return op.function.body.args[index]
     parent = op.parent_op() if isinstance(op, TerminatorOp) else op
     if isinstance(parent, WhileOp):
         return parent.body.args[index - 1] if index else None
-    assert isinstance(parent, IfOp)
+    assert isinstance(parent, IfOp | FunctionOp)
     return None if parent is op else parent.results[index]
 
 
@@ -61,7 +68,7 @@ def _host_reads(op: Op, index: int) -> bool:
     """Whether an operand is a condition, a size or a position."""
     if isinstance(op, ReturnOp):
         return False
-    if is_control(op) or isinstance(op, TerminatorOp):
+    if _passes_on(op):
         return _receiver(op, index) is None
     if isinstance(op, ArrayOp):
         return index > isinstance(op, ArrayAddOp)
@@ -79,11 +86,13 @@ def _flows(op: Op) -> Iterator[tuple[SSAValue, SSAValue]]:
     if isinstance(op, WhileOp):
         for argument, result in zip(op.body.args, op.results, strict=True):
             yield from ((argument, result), (result, argument))
+    if isinstance(op, CallOp):
+        for given, result in zip(op.function.results, op.results, strict=True):
+            yield from ((given, result), (result, given))
     for index, operand in enumerate(op.operands):
         if isinstance(op, ReturnOp | MeasureOp) or _host_reads(op, index):
             continue
-        passed_on = is_control(op) or isinstance(op, TerminatorOp)
-        for target in [_receiver(op, index) or operand] if passed_on else op.results:
+        for target in [_receiver(op, index) or operand] if _passes_on(op) else op.results:
             yield operand, target
             if isinstance(operand.type, ArrayType):  # arrays are never transferred
                 yield target, operand
@@ -98,7 +107,9 @@ def on_device(module: Module) -> set[SSAValue]:
         for source, target in _flows(op):
             follows[source].append(target)
         large = [] if isinstance(op, MeasureOp) else [v for v in op.results if not _suits_host(type_of(v))]
-        if is_control(op):
+        if isinstance(op, FunctionOp):
+            large += [v for v in op.body.args if not _suits_host(type_of(v))]
+        if _passes_on(op):
             pending += large
         elif large or isinstance(op, FusedOp) or (isinstance(op, WeightOp) and op.trainable):
             pending += op.results
@@ -184,7 +195,7 @@ class _Placer:
             return there
         if isinstance(op, ReturnOp | MeasureOp | SendOp | AssignOp):
             return False
-        if is_control(op) or isinstance(op, TerminatorOp):
+        if _passes_on(op):
             return there != (_receiver(op, index) in self.found)
         return there if op.results[0] not in self.found else not (there or _takes_by_value(op, index))
 
