@@ -8,7 +8,7 @@ from typing import cast
 
 from xdsl.ir import Block, SSAValue
 
-from pir.base.dtypes import kind_of
+from pir.base.dtypes import is_inexact, kind_of
 from pir.dialects.array import ArrayAppendOp, ArrayCreateOp, ArrayLengthOp, ArrayWriteOp
 from pir.dialects.base import LiteralOp, ViewOp, ops_of
 from pir.dialects.bits import EntropyOp
@@ -29,6 +29,7 @@ from pir.passes.autodiff.checks import after_checks, checks_under
 from pir.passes.autodiff.flow import counter_step, following, initial, is_zero, prune, reachable, sources, values_under
 from pir.passes.autodiff.reverse import Reversal
 from pir.passes.autodiff.squares import smooth_squares
+from pir.passes.complex import split_complex
 from pir.passes.expand import unfuse
 from pir.passes.rewrite import erase, move_before, replace
 
@@ -59,6 +60,8 @@ def differentiate(module: Module, wrt: Sequence[str], value: bool = False, other
     unfuse(module)
     gather_literals(module)
     assigned = assigns_to_outputs(module.op)
+    split_complex(module)
+    gather_literals(module)
     variables = {name: _variable(module, name) for name in wrt}
     smooth_squares(module)
     prepare(module)
@@ -144,7 +147,7 @@ def _variable(module: Module, name: str) -> SSAValue:
     if name not in known:
         listed = ", ".join([*map(repr, list(known)[:8]), *["..."] * (len(known) > 8)]) or "none"
         raise InputError(f"there is no input or weight {name!r}{suggestion(name, known) or f'; there are: {listed}'}")
-    if kind_of(type_of(value := known[name]).dtype) != "f":
+    if not is_inexact(type_of(value := known[name]).dtype):
         raise InputError(f"{name!r} is a {type_of(value)}, and only floating-point values have gradients")
     return _trainable(value.owner) if isinstance(value.owner, WeightOp) else value
 
@@ -157,7 +160,7 @@ def _trainable(op: WeightOp) -> SSAValue:
 def _mark_state(loss: SSAValue, others: Sequence[SSAValue]) -> None:
     """Keeps the weights that only the other outputs read from being folded: a step replaces its running statistics."""
     for value in reachable(others, sources) - reachable([loss], sources):
-        if isinstance(op := value.owner, WeightOp) and kind_of(op.type.dtype) == "f" and not op.anonymous:
+        if isinstance(op := value.owner, WeightOp) and is_inexact(op.type.dtype) and not op.anonymous:
             _trainable(op)
 
 

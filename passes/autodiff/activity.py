@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from xdsl.ir import Block, SSAValue
 
-from pir.base.dtypes import kind_of
+from pir.base.dtypes import is_inexact
 from pir.dialects.array import ArrayOp, ArrayReadOp, ArrayWriteOp
 from pir.dialects.base import Op, ops_of
 from pir.dialects.control import IfOp, WhileOp, terminator
@@ -17,7 +17,7 @@ from pir.passes.autodiff.flow import following, initial, reachable, sources
 
 
 def active_values(losses: Sequence[SSAValue], wrt: Sequence[SSAValue]) -> set[SSAValue]:
-    users, losses = defaultdict(list), [loss for loss in losses if kind_of(type_of(loss).dtype) == "f"]
+    users, losses = defaultdict(list), [loss for loss in losses if is_inexact(type_of(loss).dtype)]
     for value in reachable(losses, _smooth_sources):
         for source in _smooth_sources(value):
             users[source].append(value)
@@ -28,7 +28,7 @@ def _smooth_sources(value: SSAValue) -> list[SSAValue]:
     if isinstance(value.owner, Op) and value.owner.FLAT:
         return []
     found = value.owner.differentiable if isinstance(value.owner, CustomGradientOp) else sources(value)
-    return [source for source in found if kind_of(type_of(source).dtype) == "f"]
+    return [source for source in found if is_inexact(type_of(source).dtype)]
 
 
 class Certainty:

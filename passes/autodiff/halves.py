@@ -24,6 +24,7 @@ from pir.passes.autodiff import PREFIX, distinct, gather_literals, prepare, set_
 from pir.passes.autodiff.activity import active_values
 from pir.passes.autodiff.flow import prune
 from pir.passes.autodiff.reverse import Reversal
+from pir.passes.complex import split_complex
 from pir.passes.expand import unfuse
 from pir.passes.rewrite import replace
 
@@ -60,6 +61,8 @@ def add_backward(module: Module, wrt: Sequence[int], count: int) -> dict[int, fr
     Of the first `count` outputs, each that has a gradient is given with the inputs that it reaches. The pause wants the
     gradients of those outputs, and the program gives those of these inputs, both in rising order.
     """
+    split_complex(module)
+    gather_literals(module)
     prepare(module)
     body, outputs = module.body, list(module.op.end.operands)
     inputs, reach = body.args, {}

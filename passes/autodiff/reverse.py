@@ -20,7 +20,7 @@ from typing import Any, cast
 
 from xdsl.ir import Block, SSAValue
 
-from pir.base.dtypes import kind_of
+from pir.base.dtypes import is_inexact
 from pir.dialects.array import ArrayEditOp, ArrayReadOp
 from pir.dialects.base import LiteralOp, Op, ops_of
 from pir.dialects.building.value import Value
@@ -205,7 +205,7 @@ class Reversal:
         def inputs(value: SSAValue) -> list[SSAValue]:
             if value in given or block_of(value) in self._forward:
                 return []
-            return [source for source in sources(value) if kind_of(type_of(source).dtype) == "f"]
+            return [source for source in sources(value) if is_inexact(type_of(source).dtype)]
 
         leaves = [value for value in reachable([amount.ssa], inputs) - given if not inputs(value)]
         return any((number := constant_of(value)) is None or number.any() or value in op.operands for value in leaves)

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from xdsl.ir import Block, SSAValue
 
-from pir.base.dtypes import kind_of
+from pir.base.dtypes import is_inexact
 from pir.building.builder import Builder
 from pir.building.inlining import inline
 from pir.building.tracing import builder_of, filled, mapped, run_on_values, tracing, values_in
@@ -137,7 +137,7 @@ def _state_under(block: Block) -> list[SSAValue]:
 def _variables(b: Builder, name: str, argument: Any) -> Any:
     tree = mapped(b.value, argument)
     for x in values_in(tree):
-        if kind_of(x.dtype) != "f":
+        if not is_inexact(x.dtype):
             raise InputError(f"{name!r} has dtype {x.dtype}, and only floating-point values have gradients")
     return tree
 

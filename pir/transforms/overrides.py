@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pir.base.dtypes import kind_of
+from pir.base.dtypes import is_inexact
 from pir.base.ports import show_shape
 from pir.building.builder import Builder
 from pir.building.tracing import builder_of, filled, mapped, run_on_values, values_in
@@ -25,7 +25,7 @@ def stop_gradient(x: Any) -> Any:
 
 def _stopped(x: Any) -> Any:
     if isinstance(x, Value):
-        return x.builder.emit(StopGradientOp, x) if kind_of(x.dtype) == "f" else x
+        return x.builder.emit(StopGradientOp, x) if is_inexact(x.dtype) else x
     return x.copy() if isinstance(x, np.ndarray) else np.asarray(x)[()]
 
 
@@ -62,7 +62,7 @@ class CustomGradient:
             return _stopped(x) if isinstance(x, Value) else x
 
         result = run_on_values(b, self._function, *mapped(held, args), **kwargs)
-        if not any(kind_of(x.dtype) == "f" for x in values_in(args)):
+        if not any(is_inexact(x.dtype) for x in values_in(args)):
             return result
         outputs = list(values_in(result := mapped(b.value, result)))
         never, *incoming = b.emit_all(IncomingOp, *outputs)
@@ -83,7 +83,7 @@ class CustomGradient:
 
 def _paired(x: Any, g: Any, what: str) -> Iterator[tuple[Value, Any]]:
     """Each floating-point value in `x` that `g` has a gradient for, and that gradient."""
-    if g is None or not any(kind_of(value.dtype) == "f" for value in values_in(x)):
+    if g is None or not any(is_inexact(value.dtype) for value in values_in(x)):
         return
     if isinstance(x, Value):
         yield x, g

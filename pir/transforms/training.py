@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, overload
 
-from pir.base.dtypes import kind_of
+from pir.base.dtypes import is_inexact
 from pir.dialects.program import Module, Program, ProgramWeights
 from pir.errors import InputError
 from pir.passes.autodiff import differentiate
@@ -44,7 +44,7 @@ def _differentiated(program: Program | Function, wrt: Names, value: bool, others
         )
     names = [wrt] if isinstance(wrt, str) else list(wrt) if isinstance(wrt, Iterable) else []
     if owner := wrt.program if isinstance(wrt, ProgramWeights) else None:
-        names = [name for name in names if kind_of(owner._weights.entries[name].weight.dtype) == "f"]
+        names = [name for name in names if is_inexact(owner._weights.entries[name].weight.dtype)]
     if not names or not all(isinstance(name, str) for name in names):
         raise InputError(f"wrt must name one or more inputs or weights, as in ['w', 'b'], not {wrt!r}")
     if not isinstance(program, Program):
