@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -10,14 +9,21 @@ from typing import TypeVar
 from pir.building.builder import Builder
 from pir.building.tracing import tracing
 from pir.capture.allowance import Allowance, Limits
-from pir.capture.flow import PYTHON_ERRORS, Raised, TooLong, message_of
+from pir.capture.flow import MOST_STEPS, PYTHON_ERRORS, Raised, TooLong, message_of
 from pir.capture.interpreter import Interpreter
 from pir.capture.objects import Refusal
 from pir.capture.outside import Route
+from pir.capture.unrolling import Loop
 from pir.errors import PirError, Place
 
 T = TypeVar("T")
 Changing = frozenset[Route] | None
+_MOST_WASTED_STEPS = 20_000
+"""Of the tracings that end in the same refusal as the one before."""
+
+
+class PastLimit(Refusal):
+    """Tracing has been given up, and knowing more arrays would not shorten it."""
 
 
 def _unrolling(
@@ -27,32 +33,51 @@ def _unrolling(
     allowance: Allowance,
     changing: Changing,
 ) -> tuple[int, T]:
-    """`run`, with one more loop unrolled for as long as it fails, since it may need that loop's counter.
+    """`run`, with other loops unrolled for as long as it fails, since it may need a loop's counter.
 
+    Each loop around the failure is tried alone. If none of them helps, ever more loops are unrolled together.
     The number counts the refusals that it has left to the run.
     """
-    unrolled: frozenset[ast.AST] = frozenset()
-    failure = None
+    forced: frozenset[Loop] = frozenset()
+    alone: frozenset[Loop] = frozenset()
+    around: list[Loop] = []
+    suspects: list[Loop] = []
+    failure, cheapest, wasted = None, None, 0
     while True:
-        t = Interpreter(b := builder(), unrolled, allowance, changing)
+        t = Interpreter(b := builder(), forced | alone, allowance, changing)
         t.place, b.interpreter = place, t
         try:
             with tracing(b, sys._getframe()):
                 result = run(t)
             return len(t.refused), result
         except TooLong as error:
-            raise failure or Refusal(message_of(error), t.place) from None
+            if failure is None:
+                raise PastLimit(str(error), t.place) from None
+            raise PastLimit(f"{failure.message}; so {error}" if around else failure.message, failure.place) from None
         except RecursionError:
             raise Refusal("the calls, the branches or the containers here nest too deep", t.place) from None
         except (Raised, *PYTHON_ERRORS) as error:
             raise PirError(message_of(error), t.place) from error
         except PirError as error:
-            failure = error.at(t.place)
+            around = t.unrolling.suspects(error)
+            earlier, failure = failure, error.at(t.place)
         finally:
             b.interpreter = None
-        if not t.rolled:
+        if earlier is None or (earlier.message, earlier.place) != (failure.message, failure.place):
+            forced, suspects = forced | alone, around
+        else:
+            wasted += MOST_STEPS - t.steps_left
+        if wasted > _MOST_WASTED_STEPS:
             raise failure
-        unrolled |= {min(t.rolled, key=t.rolled.__getitem__)}
+        if alone <= forced:  # no loop was on trial, or it has helped
+            cheapest = t.unrolling.cheapest()
+        alone = frozenset(suspects[:1])
+        if suspects:
+            suspects = suspects[1:]
+        elif cheapest is None:
+            raise failure
+        else:
+            forced |= {cheapest}
 
 
 def _tracings(
@@ -71,6 +96,8 @@ def _tracings(
                 traced = _unrolling(builder, place, run, allowance, changing)
             except PirError as error:
                 failure = error
+                if isinstance(error, PastLimit):
+                    break
             else:
                 succeeded = True
                 yield traced

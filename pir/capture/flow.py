@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from xdsl.ir import Block
+from xdsl.ir import Block, SSAValue
 
 from pir.building.builder import Builder
 from pir.capture import blends, selects
@@ -18,6 +18,7 @@ from pir.capture.frames import Frame
 from pir.capture.heap import Heap
 from pir.capture.hints import Hint, Paths, Site
 from pir.capture.objects import DEAD, Array, Cell, Either, Lost, Refusal, Scalar, is_tuple, retuple, tick
+from pir.dialects.base import ops_of
 from pir.dialects.building.value import Value
 from pir.dialects.control import WhileOp, YieldOp
 from pir.errors import PirError, Place
@@ -58,6 +59,15 @@ class Path:
     fails: bool
 
 
+@dataclass
+class Trial:
+    """Code that has been traced, and can still be taken back."""
+
+    block: Block
+    written: dict[Cell, Any]
+    is_kept: bool = True
+
+
 class Flow(Heap):
     def __init__(self, b: Builder, allowance: Allowance) -> None:
         super().__init__(b, allowance)
@@ -73,6 +83,8 @@ class Flow(Heap):
         self.trail: list[Hashable] = []
         """The places of those calls, and the trips of the unrolled loops among them."""
         self._site: Site | None = None
+        self._assumed: dict[SSAValue, bool] = {}
+        """What the branches around this code tell about conditions."""
 
     def spend(self, steps: int) -> None:
         self.steps_left -= steps
@@ -130,20 +142,47 @@ class Flow(Heap):
             self.set(cell, item)
         return items[-1] if len(items) > len(cells) else None
 
+    @contextmanager
+    def tentatively(self) -> Iterator[Trial]:
+        """What is traced inside counts, unless the trial says otherwise by the end."""
+        trial = Trial(Block(), {})
+        try:
+            with self.b.inside(trial.block), self.undone(tick()) as trial.written:
+                yield trial
+        finally:
+            if trial.is_kept:
+                selects.move_out(self.b, ops_of(trial.block))
+                for cell, content in trial.written.items():
+                    self.set(cell, content)
+            else:
+                trial.block.drop_all_references()
+
+    def _decided(self, condition: Truth) -> Truth:
+        if not isinstance(condition, Value):
+            return condition
+        if condition.const is not None:
+            return bool(condition.const)
+        for truth in (True, False):
+            if any(self._assumed.get(ssa, fact) != fact for ssa, fact in selects.implied(condition, truth).items()):
+                return not truth
+        return condition
+
     def branch(
         self, condition: Truth, then: Callable[[], Any], otherwise: Callable[[], Any], *errors: type[Exception]
     ) -> Any:
         """`then() if condition else otherwise()`."""
-        if isinstance(condition, Value) and condition.const is not None:
-            condition = bool(condition.const)
+        condition = self._decided(condition)
         if not isinstance(condition, Value):
             return then() if condition else otherwise()
         place, since = self.place, tick()
         describe = Describer(self, since, self.b.scopes)
-        paths = []
-        for run in (then, otherwise):
-            self.place = place
-            paths.append(self._path(run, Block(), since, errors))
+        paths, assumed = [], self._assumed
+        try:
+            for run, truth in ((then, True), (otherwise, False)):
+                self.place, self._assumed = place, assumed | selects.implied(condition, truth)
+                paths.append(self._path(run, Block(), since, errors))
+        finally:
+            self._assumed = assumed
         cells = list(paths[0].written | paths[1].written)
         forms, links = [NOTHING] * (len(cells) + 1), set()
         for path in paths:
@@ -228,7 +267,7 @@ class Flow(Heap):
         """`run(*operands)`, in a branch for each option of an operand that is one of several things."""
         eithers = [x for x in operands if isinstance(x, Either)]
         if not eithers:
-            return self.each_inside(run, *operands)
+            return run(*operands)
         if len(set(eithers)) > MOST_CHOICES:
             raise Refusal(
                 f"more than {MOST_CHOICES} of the things used here have a type that depends on the data; "

@@ -22,6 +22,7 @@ from pir.capture import arrays, blends, boundary, containers, members, operators
 from pir.capture.allowance import Allowance
 from pir.capture.expressions import OPERATORS, Expressions
 from pir.capture.flow import Raised, Truth
+from pir.capture.forms import cells_in
 from pir.capture.frames import RUNNING, Frame, Function, Home
 from pir.capture.guards import Read
 from pir.capture.objects import (
@@ -35,21 +36,24 @@ from pir.capture.objects import (
     Either,
     Elements,
     Generator,
+    Items,
     List,
     Refusal,
     Scalar,
     View,
+    Walk,
     class_of,
+    is_number,
+    is_numpy_scalar,
+    is_tuple,
 )
 from pir.capture.operators import as_object, as_truth
 from pir.capture.outside import Route
+from pir.capture.unrolling import MOST_ITEMS, MOST_TRIPS, SHORT, Copies, Loop, Unrolling
 from pir.dialects.building.value import Value
+from pir.dialects.control import walk
 from pir.errors import NOWHERE
 
-SHORT = 8
-"""Loops of Python's own that take this many trips, with those around them, are unrolled."""
-MOST_UNROLLED = 256
-"""A longer loop is unrolled only if its code needs the counter before the run, and only up to this many trips."""
 MOST_CALLS = 40
 
 
@@ -59,14 +63,13 @@ def _both(x: Truth, y: Truth) -> Truth:
 
 class Interpreter(Expressions):
     def __init__(
-        self, b: Builder, unrolled: frozenset[ast.AST], allowance: Allowance, changing: frozenset[Route] | None
+        self, b: Builder, forced: frozenset[Loop], allowance: Allowance, changing: frozenset[Route] | None
     ) -> None:
         super().__init__(b, allowance, changing)
-        self.unrolled = unrolled
-        self.rolled: dict[ast.AST, int] = {}
-        """The loops that could have been unrolled, and their trips."""
+        self.unrolling = Unrolling(forced)
         self.returned_at = NOWHERE
         self._copies = 1
+        self._refused_before_large = 0
 
     # Functions
 
@@ -110,6 +113,8 @@ class Interpreter(Expressions):
             with self.entered(frame):
                 self.block(scope.body)
                 self.while_running(lambda: self.leave(None))
+            if not self.frames:
+                self._check_large_loops(frame.result.content)
             return frame.result.content
 
         return Generator(body) if scope.yields else body(None)
@@ -348,7 +353,7 @@ class Interpreter(Expressions):
     # Loops
 
     def _repeat(
-        self, node: ast.AST, trips: int | None, test: Callable[[], Truth], body: Callable[[], None], *counters: Cell
+        self, loop: Loop, trips: int | None, test: Callable[[], Truth], body: Callable[[], None], *counters: Cell
     ) -> None:
         """Builds a loop. `trips` is how many it would take to unroll it instead, where that could be done."""
 
@@ -358,14 +363,32 @@ class Interpreter(Expressions):
             self._resume("continue")
             return test()
 
-        outer = self.could_unroll
-        if trips is not None and trips <= MOST_UNROLLED and node not in self.unrolled:
-            self.rolled[node], self.could_unroll = trips, True
-        try:
+        def build() -> None:
             if (first := test()) is not False:
                 self.loop(first, trip, counters)
+
+        if trips is None or loop in self.unrolling.forced:
+            return build()
+        outer, self.could_unroll = self.could_unroll, True
+        try:
+            with self.unrolling.rolling(loop, trips):
+                build()
         finally:
             self.could_unroll = outer
+
+    def _check_large_loops(self, result: Any) -> None:
+        """A loop that is one only to keep the program small must cost nothing else. A refusal has it unrolled."""
+        if self.unrolling.large and len(self.refused) > self._refused_before_large:
+            raise Refusal("a part of this function cannot be traced unless its loops are unrolled")
+        if self.unrolling.has_grown_list and self.outside.changing is None:
+            if any(isinstance(cell, List) and isinstance(cell.content, Items) for cell in cells_in(self, result)):
+                raise Refusal("a program has an output for each item of this list, so its length must be known")
+
+    def binary(self, op: Callable[..., Any], x: Any, y: Any) -> Any:
+        ints = class_of(x) is int and class_of(y) is int and isinstance(y, Scalar)
+        if ints and op in (operator.pow, operator.lshift) and self.unrolling.large.intersection(self.unrolling.open):
+            raise Refusal("this power may be a float, or leave 64 bits, so it must be known before the run")
+        return super().binary(op, x, y)
 
     def _after(self, otherwise: Sequence[ast.stmt]) -> None:
         def then() -> None:
@@ -385,15 +408,15 @@ class Interpreter(Expressions):
         def test() -> Truth:
             return as_truth(self.branch(self._is(RUNNING), lambda: as_object(self.test(node.test)), lambda: False))
 
-        pending = [test()]
-        for _ in range(MOST_UNROLLED if node in self.unrolled else 0):
+        loop, pending = Loop(node, self.place), [test()]
+        for _ in range(MOST_TRIPS if loop in self.unrolling.forced else 0):
             if pending[0] is not True:
                 break
             self.block(node.body)
             self._resume("continue")
             pending = [test()]
-        trips = MOST_UNROLLED if pending[0] is True else None
-        self._repeat(node, trips, lambda: pending.pop() if pending else test(), lambda: self.block(node.body))
+        trips = MOST_TRIPS if pending[0] is True else None
+        self._repeat(loop, trips, lambda: pending.pop() if pending else test(), lambda: self.block(node.body))
         if isinstance(node.test, ast.Constant) and node.test.value:
             self._rule_out(RUNNING)
         self._after(node.orelse)
@@ -427,32 +450,18 @@ class Interpreter(Expressions):
             return self.each(lambda items: self.iterate(node, items, body), items)
         if isinstance(items, Generator):
             return self._consume(items, body)
-        steps, copies = containers.walk(self, items), self._copies
+        loop, steps = Loop(node, self.place), containers.walk(self, items)
 
         def trip(position: Any) -> None:
             self.spend(1)
             body(steps.item(position))
 
-        for done in itertools.count():
-            if self._is(RUNNING) is False or isinstance(size := steps.length(), Value):
-                break
-            if done >= size:
-                return None
-            if size > MOST_UNROLLED * (1 if steps.uniform else 4):
-                break
-            if steps.uniform and size * copies > SHORT and size > 1 and node not in self.unrolled:
-                break
-            self._copies = copies * size if steps.uniform else copies
-            self.trail.append(done)
-            try:
-                self.while_running(functools.partial(trip, done))
-            finally:
-                self.trail.pop()
-                self._copies = copies
-            self._resume("continue")
+        done = self._unroll(loop, steps, trip)
         if self._is(RUNNING) is False:
             return None
-        counter = Cell(done)
+        size, counter = steps.length(), Cell(done)
+        if not isinstance(size, Value) and done >= size:
+            return None
 
         def counted() -> None:
             position = counter.content
@@ -462,7 +471,66 @@ class Interpreter(Expressions):
         def test() -> Truth:
             return _both(self._is(RUNNING), containers.index(self, counter.content) < steps.length())
 
-        self._repeat(node, None if isinstance(size, Value) else size, test, counted, counter)
+        most = MOST_TRIPS if steps.uniform else MOST_ITEMS
+        self._repeat(loop, None if isinstance(size, Value) or size > most else size, test, counted, counter)
+
+    def _unroll(self, loop: Loop, steps: Walk, trip: Callable[[int], None]) -> int:
+        """Traces the trips that are to be copies, and gives their number. The others are left to a loop."""
+        copies, outer = Copies(loop, 0), self._copies
+        may_roll = loop not in self.unrolling.forced
+        for done in itertools.count():
+            if self._is(RUNNING) is False or isinstance(size := steps.length(), Value) or done >= size:
+                break
+            if size > (MOST_TRIPS if steps.uniform else MOST_ITEMS):
+                break
+            if may_roll and size > 1 and steps.uniform and size * outer > SHORT:
+                break
+            if may_roll and size > 1 and loop in self.unrolling.large and self._can_roll(steps):
+                break
+            copies.size, before = size, self.steps_left
+            self._copies = outer * size if steps.uniform else outer
+            self.trail.append(done)
+            try:
+                with self.tentatively() as trial:
+                    self.while_running(functools.partial(trip, done))
+                    self._resume("continue")
+                    copies.add(sum(1 for _ in walk(trial.block)), before - self.steps_left)
+                    if may_roll and copies.are_large() and self._is(RUNNING) is not False:
+                        may_roll = self._can_roll(steps)
+                        trial.is_kept = not may_roll
+            finally:
+                self.trail.pop()
+                self._copies = outer
+            if not trial.is_kept:
+                if not self.unrolling.large:
+                    self._refused_before_large = len(self.refused)
+                self.unrolling.large.add(loop)
+                self.unrolling.has_grown_list |= any(isinstance(cell, List) for cell in trial.written)
+                break
+            copies.check_limits()
+        return done
+
+    def _can_roll(self, steps: Walk) -> bool:
+        """Whether one piece of code can fetch any of the items: they are numbers, or the rows of an array."""
+        if steps.uniform:
+            return True
+        outer, self.could_unroll, place = self.could_unroll, True, self.place
+        try:
+            with self.tentatively() as trial:
+                trial.is_kept = False
+                return _is_data(steps.item(0)) and _is_data(steps.item(Scalar(self.value(0) + 0, True)))
+        except Refusal:
+            return False
+        finally:
+            self.could_unroll, self.place = outer, place
+
+
+def _is_data(x: Any) -> bool:
+    if isinstance(x, Either):
+        return all(_is_data(option) for _, option in x.options)
+    if is_tuple(x):
+        return all(map(_is_data, x))
+    return isinstance(x, Scalar | View) or is_number(x) or is_numpy_scalar(x)
 
 
 def _text(node: ast.AST) -> str:

@@ -17,7 +17,7 @@ from pir.dialects.base import Op, ops_of
 from pir.dialects.building.value import Value
 from pir.dialects.control import IfOp, YieldOp, block_of, terminator
 from pir.dialects.elementwise import AddOp, CastOp, ElementwiseOp, NegOp, SubOp
-from pir.dialects.logic import SelectOp
+from pir.dialects.logic import NotOp, SelectOp
 from pir.dialects.types import BOOL, TensorType, type_of
 
 MOST_WASTED = 8
@@ -37,6 +37,19 @@ def chosen(condition: Value, x: Value, y: Value) -> Value:
     return condition.builder.emit(SelectOp, condition, x, y)
 
 
+def implied(condition: Value, truth: bool, depth: int = 8) -> dict[SSAValue, bool]:
+    """What is known where `condition` has this truth, as far as `not`, `and` and `or` tell."""
+    facts = {condition.ssa: truth}
+    if depth and isinstance(condition.op, NotOp):
+        facts |= implied(condition.source(0), not truth, depth - 1)
+    elif depth and isinstance(condition.op, SelectOp):
+        inner, x, y = map(condition.source, range(3))
+        for side, taken, other in ((True, x, y), (False, y, x)):
+            if other.const is not None and bool(other.const) != truth:
+                facts |= implied(inner, side, depth - 1) | implied(taken, truth, depth - 1)
+    return facts
+
+
 def results_of(b: Builder, condition: Value, blocks: Sequence[Block]) -> list[Value]:
     """What an If with these regions would give."""
     _share_beginning(b, *blocks)
@@ -48,8 +61,7 @@ def results_of(b: Builder, condition: Value, blocks: Sequence[Block]) -> list[Va
         block.erase_op(end)
     scalars = all(_is_scalar(x) for pair in differing for x in pair)
     if scalars and len(rest) <= MOST_WASTED and all(map(_is_harmless, rest)):
-        for op in rest:
-            _move_out(b, op)
+        move_out(b, rest)
         merged = {pair: chosen(condition, *b.wrap(pair)) for pair in differing}
     else:
         merged = {pair: chosen(condition, *b.wrap(pair)) for pair in differing if _are_flags(b, pair, blocks)}
@@ -66,17 +78,18 @@ def _share_beginning(b: Builder, first: Block, second: Block) -> None:
         alike = type(op) is type(twin) and op.properties == twin.properties and op.result_types == twin.result_types
         if not alike or op.regions or op.BARRIER or tuple(op.operands) != tuple(twin.operands):
             return
-        if op.location != twin.location and (op.EFFECT or op.can_fail()):
+        if (op.place.file, op.place.line) != (twin.place.file, twin.place.line) and (op.EFFECT or op.can_fail()):
             return  # an error names the line of the path that was taken
-        _move_out(b, op)
+        move_out(b, [op])
         for result, copy in zip(op.results, twin.results, strict=True):
             copy.replace_all_uses_with(result)
         second.erase_op(twin)
 
 
-def _move_out(b: Builder, op: Op) -> None:
-    op.detach()
-    b.insert(op)
+def move_out(b: Builder, ops: Sequence[Op]) -> None:
+    for op in ops:
+        op.detach()
+        b.insert(op)
 
 
 def _is_scalar(x: SSAValue) -> bool:

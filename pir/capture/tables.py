@@ -1,0 +1,52 @@
+"""A sequence of numbers of a known length, as a vector that the run can index."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pir.capture.flow import Flow
+from pir.capture.forms import MOST_OPTIONS, kind_of
+from pir.capture.leaves import fits_64_bits
+from pir.capture.objects import Either, Scalar, class_of, is_number, is_numpy_scalar, is_tuple, retuple
+from pir.dialects.building.value import Value
+
+
+def _is_one_number(x: Any) -> bool:
+    return isinstance(x, Scalar) or is_numpy_scalar(x) or (is_number(x) and fits_64_bits(x))
+
+
+def is_table(items: Sequence[Any]) -> bool:
+    """Whether all are numbers, or tuples of one form with numbers in them."""
+    first = items[0]
+    if not is_tuple(first):
+        return all(map(_is_one_number, items)) and len(set(map(kind_of, items))) <= MOST_OPTIONS
+    if not all(type(item) is type(first) and len(item) == len(first) for item in items):
+        return False
+    return all(map(is_table, zip(*items, strict=True)))
+
+
+def vector_of(flow: Flow, numbers: Sequence[Any]) -> Value:
+    """Of numbers that have one dtype."""
+    if not any(isinstance(number, Scalar) for number in numbers):
+        return flow.value(np.array(numbers, class_of(numbers[0])))
+    return flow.b.stack([flow.value(number) for number in numbers])
+
+
+def picked(flow: Flow, table: Sequence[Any], at: Value) -> Any:
+    """`table[at]`, for a position that is in range."""
+    if is_tuple(first := table[0]):
+        return retuple(type(first), [picked(flow, column, at) for column in zip(*table, strict=True)])
+    kinds = list(map(kind_of, table))
+    samples = dict(zip(kinds, table, strict=True))
+
+    def of_kind(kind: Any) -> Scalar:
+        filler = np.zeros((), class_of(samples[kind]))[()]
+        column = [item if own == kind else filler for own, item in zip(kinds, table, strict=True)]
+        return Scalar(vector_of(flow, column)[at], is_number(samples[kind]))
+
+    if len(samples) == 1:
+        return of_kind(kinds[0])
+    return Either(tuple((flow.value(np.array([own == kind for own in kinds]))[at], of_kind(kind)) for kind in samples))
