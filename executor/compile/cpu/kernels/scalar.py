@@ -7,17 +7,29 @@ from collections.abc import Sequence
 
 from pir.base.dtypes import is_half, kind_of
 from pir.dialects.types import BOOL, F16, F32, F64, I32, I64, DType
-from pir.executor.compile.cpu.kernels import functions
+from pir.executor.compile.cpu.kernels import angles, functions, powers
 from pir.executor.compile.cpu.llvm.code import Function, Int, Val, element_type, vector_of
+from pir.executor.compile.cpu.target import target
 
 _FLOAT_OPCODES = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
 _FLOAT_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "rint", "pow": "pow"}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_IN_KERNELS = angles.INLINE | powers.INLINE
+"""These pay on whole vectors. A scalar of a program's own loop goes to the C library, as one of Python's does."""
 
 
 def times_plus(x: Val, y: Val, total: Val) -> Val:
     """A term of a product. For floats it may round only once."""
     return x.f.intrinsic("fmuladd", x, y, total) if kind_of(x.dtype) == "f" else x * y + total
+
+
+def _is_kernel(f: Function) -> bool:
+    """A kernel is named after its text, and so has no name while it is written."""
+    return not f.name
+
+
+def _fuses_products() -> bool:
+    return "fma" in target().features or not target().is_x86
 
 
 class Lanes:
@@ -55,6 +67,8 @@ class Lanes:
         f, x = self.f, operands[0]
         if primitive in _FLOAT_OPCODES:
             return self._binary(_FLOAT_OPCODES[primitive], *operands)
+        if primitive in _IN_KERNELS and _is_kernel(f) and _fuses_products():
+            return _IN_KERNELS[primitive](*(functions.Real(self, v) for v in operands)).value
         if primitive in _FLOAT_INTRINSICS:
             return f.intrinsic(_FLOAT_INTRINSICS[primitive], *operands)
         if primitive == "neg":
