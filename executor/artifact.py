@@ -89,6 +89,27 @@ class Loop(Record):
     """A device's own way to run the whole loop, which says whether it did. Like `Bound`, it cannot be stored."""
 
 
+@dataclass(eq=False)
+class Procedure:
+    """A function that the interpreter runs. `slots` are those of all its values."""
+
+    parameters: SlotNumbers
+    results: SlotNumbers
+    slots: SlotNumbers
+    body: Body
+
+
+@dataclass(eq=False)
+class Invoke(Record):
+    """Runs the `Procedure` with this number. The inputs that are `handed` to it are released as it starts."""
+
+    procedure: int
+    handed: SlotNumbers
+
+
+TOO_DEEP = "RecursionError: the calls nest too deep; end the recursion sooner, or write it as a loop"
+
+
 class InFrame(NamedTuple):
     """A value that crosses the edge of a native function."""
 
@@ -257,3 +278,4 @@ class Artifact:
     fitted: Fitted | None
     notes: list[str]
     """What the user should be told, such as that a loop was too large to optimise."""
+    procedures: list[Procedure] = field(default_factory=list)

@@ -17,6 +17,7 @@ from pir.dialects.program import Module
 from pir.dialects.slicing import IndexOp
 from pir.errors import InputError, MemoryLimitError
 from pir.executor.compile.backend import Backend
+from pir.executor.compile.cpu.region.segments import make_functions_native
 from pir.executor.compile.instructions import Instruction, OpInstruction, Plan
 from pir.executor.compile.slots import Slots
 from pir.executor.cuda import loops, steps
@@ -79,8 +80,10 @@ class CudaDevice(Device, Backend):
         if self.options.opt_level == 2 and self.options.native_regions:
             self._loop_forms = loops.loop_forms(plan.body, self.on_device)
             self._stacks = {op for form in self._loop_forms.values() for op in form.stacks.values()}
-            make_host_loops_native(plan.body, self.on_device)
-            form_segments(plan.body, self.on_device)
+            make_functions_native(plan, self.on_device)
+            for region in plan.interpreted():
+                make_host_loops_native(region, self.on_device)
+                form_segments(region, self.on_device)
 
     def shortcut(self, loop: Instruction, slots: Slots) -> Callable[[Frame], bool] | None:
         form = self._loop_forms.get(loop)

@@ -14,8 +14,9 @@ import numpy as np
 
 from pir.base.kernel import Array
 from pir.errors import PirError
-from pir.executor.artifact import Artifact, Bound, Call, Literal, Record, Reference
+from pir.executor.artifact import Artifact, Bound, Call, Invoke, Literal, Record, Reference
 from pir.executor.runtime.boundary import Named, admit, changed_shape, check_writable, hand_over
+from pir.executor.runtime.calls import Calls
 from pir.executor.runtime.cpu.call import NativeCall
 from pir.executor.runtime.cpu.program import NativeProgram
 from pir.executor.runtime.cpu.whole import WholeProgram
@@ -84,6 +85,8 @@ class Runner:
                 return record.step
             if isinstance(record, Reference):
                 return services.reference(record, self.memory_of(record.outputs[0]))
+            if isinstance(record, Invoke):
+                return calls.step(record)
             assert isinstance(record, Call) and native
             return NativeCall(native, record, device).run
 
@@ -92,6 +95,7 @@ class Runner:
                 return NativeCall(native, record, device).items
             return None
 
+        calls = Calls(self.artifact.procedures, kernel, services.observer)
         if self.artifact.streams:
             interpreter = StreamingInterpreter(kernel, sender, device, services.observer)
             self._body, self._sender = interpreter.block(body), interpreter.sending_block(body)

@@ -19,6 +19,10 @@ SPARE_STACK = 32 << 10
 """A larger one must leave this much, for the kernels under it and for the host's functions."""
 LARGE_STACK = 1 << 20
 """The bounds of such a stack are remembered, since asking for those of a process's first thread is slow."""
+HOST_STACK = 256 << 10
+"""Calls that nest leave an eighth of the stack to the host, up to this much more."""
+CALL_STACK = 256 << 20
+"""They take no more than this, even of a stack that has no limit."""
 
 
 @routine(PTR, PTR, returns=I64)
@@ -73,6 +77,20 @@ def refuse_small_stack(f: Function, context: Val) -> None:
     with f.when(lacking > 0, rare=True):
         run.fault, run.details[1] = Fault.STACK, lacking
         f.leave(Outcome.FAILED)
+
+
+def make_room_for_calls(f: Function, context: Val) -> None:
+    """Comes before a call of a program's function, which cannot be tried again. An odd floor is one that is final."""
+    with f.when(f.coerced(context.record(Context).stack_floor, I64).masked(1) == 0, rare=True):
+        lower_floor(f, context)
+
+
+@routine(PTR)
+def lower_floor(f: Function, context: Val) -> None:
+    run, here = context.record(Context), f.stack_pointer()
+    known = _stack_floor(f, context, here)
+    floor = f.select(known == 0, here - SPARE_STACK, known + f.min((here - known) // 8, HOST_STACK))
+    run.stack_floor = f.min(f.max(floor, here - CALL_STACK), here - SMALL_FRAME) | 1
 
 
 @routine(PTR, I64, returns=I64)
