@@ -176,6 +176,16 @@ def filled(detail: Any, numbers: Iterator[Any]) -> Any:
     return next(numbers, None) if isinstance(detail, Hole) else detail
 
 
+class PythonSite(NamedTuple):
+    """What machine code asks of Python: to call the callback with the key `function`, or else to raise `error`."""
+
+    function: str
+    error: str
+    operands: tuple[InFrame, ...]
+    results: tuple[InFrame, ...]
+    origins: tuple[int, ...]
+
+
 class ErrorSite(NamedTuple):
     """A point where machine code can fail. Without a message, the context's `fault` says why."""
 
@@ -183,6 +193,7 @@ class ErrorSite(NamedTuple):
     message: str = ""
     details: tuple[object, ...] = ()
     out_of_memory: bool = False
+    python: PythonSite | None = None
 
 
 class SendSite(NamedTuple):

@@ -69,7 +69,8 @@ class Compiled:
     ) -> None:
         self.options, self.fit, self.artifact = options, fit, bundle.artifact
         self.device = device or Device(options.threads, self.artifact.calls_blas)
-        services = Services(functools.partial(_reference_step, _loaded(bundle.ops)), options.observer)
+        draws = any(callback.draws for callback in source.callbacks)
+        services = Services(functools.partial(_reference_step, _loaded(bundle.ops)), options.observer, draws)
         runtime_code.load()
         self.runner = runner = Runner(
             self.artifact, source.weights, bundle.made, self.device, services, options.check_leaks
@@ -197,7 +198,8 @@ def build(
     """`op` is the source's program, if it is at hand. A fit whose outcome is among `tried` raises `TriedBefore`."""
     nbytes = sum(weight.nbytes for weight in source.weights.distinct())
     with forks.GATE, nullcontext() if nbytes > 1 << 20 else collector_paused():  # garbage may hold weights
-        key = _cache_key(source, options, fit) if options.is_cached and cache.folder() else None
+        is_cached = options.is_cached and not source.callbacks  # no other process, and no other tracing, has those
+        key = _cache_key(source, options, fit) if is_cached and cache.folder() else None
         device, compilation = None, None
         if not (bundle := key and not tried and _read(key)):
             backend = _backend(options)

@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pir.base import forks
+from pir.base.callbacks import refuse_storing
 from pir.base.kernel import Array
 from pir.base.ports import Port
 from pir.base.variants import Recipe, Variant
-from pir.errors import InputError, MemoryLimitError, RunError
+from pir.errors import InputError, MemoryLimitError, RunError, RunTimeoutError
 from pir.executor.compiled import Compiled, build, needing_the_compiler, weight_bytes
 from pir.executor.options import Options
 from pir.executor.runtime.boundary import Named, as_array, check_names, check_shape, copied_in
@@ -74,6 +75,7 @@ class Executable:
 
     def __reduce__(self) -> tuple[Any, ...]:
         source = self._compiled.source
+        refuse_storing(source.callbacks, "pickle")
         fields = source.text, source.own_arrays(), sorted(source.trainable), sorted(source.anonymous)
         return _unpickle, (*fields, source.recipe and source.recipe.to_plain(), self._compiled.options.public())
 
@@ -182,7 +184,7 @@ class Executable:
         try:
             return self._run(self._variants.get(key) or self._add_variant(key), inputs, timeout)
         except RunError as error:
-            if not key.untied or type(error) is not RunError:
+            if not key.untied or isinstance(error, MemoryLimitError | RunTimeoutError):
                 raise
             failure = error
         named: Named = {}
@@ -269,6 +271,7 @@ class Executable:
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"save takes the path of a file, not a {type(path).__name__}")
         path = Path(path).expanduser()
+        refuse_storing(self._compiled.source.callbacks, "make a library of" if is_library(path) else "save")
         if is_library(path):
             with forks.GATE, needing_the_compiler("to make a library"):
                 from pir.executor.export.library import export

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pir.base.callbacks import Callback
 from pir.base.mapping import MappedFile, is_mapped
 from pir.base.variants import Recipe, Variant
 from pir.weights.table import Weight, WeightRef, WeightTable
@@ -27,11 +28,14 @@ class Source:
     recipe: Recipe | None
     file: MappedFile | None = None
     """Where the weights are mapped from, if they are."""
+    callbacks: tuple[Callback, ...] = ()
+    """The Python functions that the text names."""
 
     @staticmethod
     def of(program: Program) -> Source:
         from pir.dialects.constant import WeightOp
         from pir.dialects.control import walk
+        from pir.dialects.python import callbacks_in
         from pir.dialects.stored import portable
 
         ops = [op for op in walk(program._op.body) if isinstance(op, WeightOp)]
@@ -39,9 +43,8 @@ class Source:
         anonymous = frozenset(op.key for op in ops if op.anonymous)
         weights = program._weights
         weights.merge_equal([name for name in weights if name not in trainable])
-        return Source(
-            portable.dumps(program._op), WeightTable(dict(weights.entries)), trainable, anonymous, program._recipe
-        )
+        text, table = portable.dumps(program._op), WeightTable(dict(weights.entries))
+        return Source(text, table, trainable, anonymous, program._recipe, callbacks=callbacks_in(program._op.body))
 
     def op(self) -> ProgramOp:
         from pir.dialects.stored import portable

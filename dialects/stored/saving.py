@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
+from pir.base.callbacks import refuse_storing
 from pir.base.files import text_writer, write_files
 from pir.dialects.printer import large_weights, print_module
 from pir.dialects.program import Module
+from pir.dialects.python import callbacks_in
 from pir.errors import Place, WriteError
 from pir.weights.storage import is_foreign, weights_writer
 
@@ -23,6 +25,7 @@ def weights_file(program: Path) -> Path:
 
 def save(module: Module, path: Path, text: Callable[..., str] = print_module) -> None:
     """`text(module, whole=...)` prints it. Under a suffix that pir does not read, the text holds all the weights."""
+    refuse_storing(callbacks_in(module.body), "save")
     suffix = path.suffix.lower()
     if suffix in OTHER_SUFFIXES:
         raise WriteError(f"this writes text IR, not a {suffix} file: name it FILE.pir", Place(str(path)))

@@ -14,6 +14,7 @@ from pir.dialects.control import walk
 from pir.dialects.internal import ToHostOp, TransferOp
 from pir.dialects.kernel import Array
 from pir.dialects.program import Module
+from pir.dialects.python import PythonOp
 from pir.dialects.slicing import IndexOp
 from pir.errors import InputError, MemoryLimitError
 from pir.executor.compile.backend import Backend
@@ -35,6 +36,7 @@ from pir.executor.runtime.device import Device
 from pir.executor.runtime.frame import Frame, Step
 from pir.executor.runtime.memory import HOST, Memory
 from pir.executor.runtime.pool import Pool
+from pir.executor.runtime.python_calls import python_step
 from pir.passes.pipeline import Target
 
 INSTALL = 'pip install ".[cuda12]" or pip install ".[cuda13]", to suit the CUDA version that nvidia-smi shows'
@@ -95,6 +97,8 @@ class CudaDevice(Device, Backend):
             return segment_step(instruction.members, slots, self._program)
         if not isinstance(instruction, OpInstruction):
             return None
+        if isinstance(op, PythonOp):
+            return self._python_step(instruction, op, slots)
         if op in self._stacks:
             memory = self.gpu if op.result in self.on_device else HOST
             return loops.stack_step(instruction, slots, step_for(slots.reference(instruction), op, memory))
@@ -109,6 +113,20 @@ class CudaDevice(Device, Backend):
         if isinstance(op, TensorOp) and op.result in self.on_device:
             return steps.reference(instruction, slots, self.gpu)
         return None
+
+    def _python_step(self, instruction: OpInstruction, op: PythonOp, slots: Slots) -> Step:
+        memories = [self.gpu if value in self.on_device else HOST for value in instruction.outputs]
+        call = python_step(slots.reference(instruction), op.run, self, memories)
+
+        def step(frame: Frame) -> None:
+            kernel = frame.pool.kernels[self.gpu]
+            assert isinstance(kernel, GpuKernel)
+            if kernel.mailbox:  # a kernel that came before may yet fail
+                self.gpu.wait()
+                self._program.check(kernel.mailbox)
+            call(frame)
+
+        return step
 
     @contextmanager
     def running(self, pool: Pool) -> Iterator[None]:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from pir.base.raising import classified
 from pir.dialects.base import Op
 from pir.dialects.shape import CheckOp
 from pir.dialects.sizes import Sizes
-from pir.errors import RunError, VerifyError
+from pir.errors import VerifyError
 from pir.executor.cuda.gpu import Gpu, Mailbox
 
 
@@ -31,4 +32,4 @@ class Sites:
                 raise VerifyError(op.message)
             Sizes().position(index, size, "an axis of size")
         except VerifyError as error:
-            raise RunError(f"{op.name}: {error.message}", op.place) from None
+            raise classified(error.message, f"{op.name}: {error.message}", op.place) from None

@@ -12,17 +12,22 @@ from pir.dialects.constant import ConstantOp
 from pir.dialects.control import ProgramOp, ReturnOp
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.internal import UnpinOp
+from pir.dialects.python import PythonOp
 from pir.dialects.slicing import ConcatOp
 from pir.dialects.stored import portable
 from pir.executor.artifact import Reference
 from pir.executor.reference import array_steps, steps
+from pir.executor.runtime.device import Device
 from pir.executor.runtime.frame import Step
 from pir.executor.runtime.memory import Memory
+from pir.executor.runtime.python_calls import python_step
 
 
 def step_for(record: Reference, op: Op, memory: Memory) -> Step:
     if isinstance(op, ArrayOp):
         return array_steps.array_step(record, op, memory)
+    if isinstance(op, PythonOp):
+        return python_step(record, op.run, Device(), [memory] * len(record.outputs))
     if isinstance(op, UnpinOp):
         return steps.unpin_step(record, op, memory)
     if isinstance(op, ViewOp):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from pir.base.raising import classified, is_mixed
 from pir.errors import MemoryLimitError, PirError, RunError, VerifyError
 from pir.executor.artifact import Body, Branch, Label, Loop, Move, Record
 from pir.executor.runtime.frame import Frame, Step
@@ -17,9 +18,12 @@ def located(error: PirError | MemoryError, label: Label) -> PirError:
     """The error, with the op and the place of the instruction that it came from, unless it has a place already."""
     if not isinstance(error, PirError):
         return MemoryLimitError(f"{label.op}: out of memory", label.place)
-    if error.place:
+    if error.place or is_mixed(error):
         return error
-    return (RunError if isinstance(error, VerifyError) else type(error))(f"{label.op}: {error.message}", label.place)
+    message = f"{label.op}: {error.message}"
+    if isinstance(error, VerifyError) or type(error) is RunError:
+        return classified(error.message, message, label.place)
+    return type(error)(message, label.place)
 
 
 class Interpreter:
@@ -44,7 +48,7 @@ class Interpreter:
                         frame.check_time()
                         step(frame)
             except FAILURES as error:
-                raise located(error, labels[step]) from None
+                raise located(error, labels[step]) from error.__cause__
 
         return run
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from pir.base.generators import Generators
 from pir.base.kernel import Array, DType, Kernel
 from pir.base.units import format_bytes
 from pir.errors import MemoryLimitError
@@ -50,6 +51,7 @@ class Pool:
         self.kernels = _Kernels(weakref.proxy(self))  # no cycle, so a dropped pool is freed at once
         self.origins: Sequence[Origin | None] = ()
         self.timeout: float | None = None
+        self.generators: Generators | None = None
         self.slots: Sequence[list[Any]] = ()
         """These are of the run that is under way. Its frame's lists must not keep memory if it fails."""
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pir.base.generators import Generators
 from pir.base.kernel import Array
 from pir.errors import PirError
 from pir.executor.artifact import Artifact, Bound, Call, Invoke, Literal, Record, Reference
@@ -27,6 +28,7 @@ from pir.executor.runtime.journal import Journal
 from pir.executor.runtime.leaks import leak_error
 from pir.executor.runtime.memory import HOST, Memory
 from pir.executor.runtime.pool import Pool
+from pir.executor.runtime.python_calls import drawing
 from pir.executor.runtime.streaming import StreamingInterpreter
 from pir.executor.runtime.values import BORROWED
 from pir.weights.table import Layout, Panels, Weight, WeightRef, WeightTable
@@ -37,6 +39,8 @@ class Services(NamedTuple):
 
     reference: Callable[[Reference, Memory], Step]
     observer: Observer | None = None
+    draws: bool = False
+    """Whether the program draws from Python's or NumPy's generators."""
 
 
 class Runner:
@@ -52,6 +56,7 @@ class Runner:
         check_leaks: bool,
     ) -> None:
         self.artifact, self.device, self.check_leaks = artifact, device, check_leaks
+        self.draws = services.draws
         self.weights, self.made = _laid_out(artifact, weights, made)
         self.inputs = [(port, slot, origin, self.memory_of(slot)) for port, slot, origin in artifact.inputs]
         self.outputs = [(slot, origin, self.memory_of(slot)) for _, slot, origin in artifact.outputs]
@@ -114,6 +119,16 @@ class Runner:
 
     def run(self, inputs: Mapping[str, Any], timeout: float | None, pool: Pool) -> list[Any]:
         """The outputs, and then the new values of the assigned weights. An observed run drops its items."""
+        if not self.draws:
+            return self._run(inputs, timeout, pool)
+        generators = pool.generators = Generators()
+        try:
+            return self._run(inputs, timeout, pool)
+        finally:
+            generators.let_go()
+            pool.generators = None
+
+    def _run(self, inputs: Mapping[str, Any], timeout: float | None, pool: Pool) -> list[Any]:
         if self.whole:
             return self.whole.run(inputs, self.arrays, timeout, pool)
         device, frame = self.device, Frame(self.arrays.copy(), self.owners.copy(), pool, timeout)
@@ -162,8 +177,10 @@ class Runner:
     def stream(self, inputs: Mapping[str, Any], timeout: float | None, pool: Pool) -> Generator[Any, None, list[Any]]:
         """Gives the items, and returns what `run` does. Between items, the clock stops and the device is left."""
         if self.whole:
-            return self.whole.stream(inputs, self.arrays, timeout, pool)
-        return self._interpreted_stream(inputs, timeout, pool)
+            items = self.whole.stream(inputs, self.arrays, timeout, pool)
+        else:
+            items = self._interpreted_stream(inputs, timeout, pool)
+        return drawing(items, pool) if self.draws else items
 
     def _interpreted_stream(
         self, inputs: Mapping[str, Any], timeout: float | None, pool: Pool
