@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pir.capture import choices, numbers, sizes, users
+from pir.capture import choices, following, numbers, sizes, users
 from pir.capture.flow import Flow
 from pir.capture.forms import cells_in, plain_row
 from pir.capture.objects import (
@@ -34,6 +34,7 @@ from pir.capture.objects import (
     is_tuple,
     retuple,
 )
+from pir.capture.views import Axes, Flat, Shape, is_integer, like, under_transpose
 from pir.dialects.building.graph import INLINE_ELEMENTS
 from pir.dialects.building.value import Value
 from pir.dialects.types import ArrayType
@@ -70,6 +71,7 @@ _GIVE_BOOLS = frozenset(("allclose", "array_equal", "array_equiv"))
 """Their result is Python's own."""
 _KEEP_KIND = frozenset("copy astype reshape squeeze transpose real".split())
 _READ_ONLY = frozenset("broadcast_to broadcast_arrays diagonal diag".split())
+_CAST = frozenset("array asarray asanyarray ascontiguousarray astype".split())
 _IMPURE = frozenset(
     "at put putmask place copyto fill_diagonal put_along_axis shares_memory may_share_memory save savez savetxt "
     "savez_compressed load loadtxt genfromtxt fromfile fromregex memmap seterr seterrcall geterr setbufsize "
@@ -236,8 +238,16 @@ def _item(flow: Flow, x: Any) -> Any:
 
 
 def _apply(flow: Flow, function: Any, rule: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    args = tuple(_all_of(flow, x) if isinstance(x, Flat) else x for x in args)
+    result = _computed(flow, function, rule, name, args, kwargs)
+    if following.is_itself(name, args, kwargs, result):
+        return args[0]
+    return following.followed(flow, function, name, args, kwargs, result) if flow.needs.follows_views else result
+
+
+def _computed(flow: Flow, function: Any, rule: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if kwargs.get("out") is not None or (isinstance(function, np.ufunc) and len(args) > function.nin):
-        raise Refusal("`out=` is not supported in a jit function; assign the result instead")
+        raise Refusal(f"`out=` is not supported on {name} in a jit function; assign the result instead")
     operands = args, tuple(kwargs.values())
     if choices.in_lists(flow, operands):
         return choices.each(
@@ -254,7 +264,7 @@ def _apply(flow: Flow, function: Any, rule: Any, name: str, args: tuple[Any, ...
             return Scalar(x, name in _GIVE_BOOLS)
         array = Array(x)
         if isinstance(x, Value) or not x.flags.owndata or rule is not None:
-            array.pair(aliases)
+            array.pair(aliases if name not in _CAST or _has_dtype(args, x.dtype) else ())
             aliases.update([array] if aliases else [])  # two results may overlap too
         return array
 
@@ -295,6 +305,11 @@ def _apply(flow: Flow, function: Any, rule: Any, name: str, args: tuple[Any, ...
         lambda: raised(build(flow.b.array_stack), make),
         lambda: _apply(flow, function, rule, name, (List(Elements()), *args[1:]), kwargs),
     )
+
+
+def _has_dtype(args: tuple[Any, ...], dtype: np.dtype[Any]) -> bool:
+    """A function that casts an array gives a copy."""
+    return not args or not isinstance(args[0], Array) or args[0].dtype == dtype
 
 
 def _sharing(flow: Flow, result: Any, operands: Any) -> set[Cell]:
@@ -367,7 +382,7 @@ def operate_in_place(flow: Flow, op: Callable[..., Any], x: Array, other: Any) -
     flow.write(x, new if one_number else flow.b.broadcast_to(new, flow.b.dims(flow.value(old))))
 
 
-def _key(flow: Flow, key: Any) -> tuple[tuple[Any, ...], bool]:
+def key_of(flow: Flow, key: Any) -> tuple[tuple[Any, ...], bool]:
     """A subscript as the builder takes it, and whether it gives a view."""
     entries = key if is_tuple(key) else (key,)
     basic = not any(isinstance(entry, Cell | tuple | range) or class_of(entry) in (bool, np.bool_) for entry in entries)
@@ -381,14 +396,38 @@ def _key(flow: Flow, key: Any) -> tuple[tuple[Any, ...], bool]:
 
 
 def load(flow: Flow, x: Any, key: Any) -> Any:
+    if isinstance(x, Flat):
+        part = load(flow, x.vector, key)
+        return Array(flow.read(part)) if isinstance(part, View) else part
     x = x if isinstance(x, Array) else Array(flow.value(x))
     if choices.in_lists(flow, key):
         return choices.each(flow, lambda key: load(flow, x, key), key)
-    key, basic = _key(flow, key)
-    part = flow.part(flow.read(x), key)
+    key, basic = key_of(flow, key)
+    is_element = len(key) == x.ndim and all(map(is_integer, key))
+    part = flow.element(x, key) if is_element else flow.part(flow.read(x), key)
     if not part.ndim and not any(entry is ... for entry in key):
         return Scalar(part, False) if isinstance(part, Value) else part
-    return View(x, key, part) if basic else Array(part)
+    if not basic:
+        return Array(part)
+    if isinstance(x, View) and isinstance(x.key, Axes) and (moved := under_transpose(x.key, key)) is not None:
+        inner = View(x.base, moved[0], part)  # so that a write to it is one to a part of the base
+        return View(inner, moved[1], part) if part.ndim > 1 else inner
+    return View(x, key, part)
+
+
+def flat(flow: Flow, x: Any) -> Flat:
+    if not isinstance(x, Array):
+        x = Array(flow.value(x))
+    size = _size(flow, x)
+    size = size.value if isinstance(size, Scalar) else size
+    vector = x if x.ndim == 1 else View(x, Shape((size,)), like(x.dtype, 1))
+    return Flat(vector, lambda: size, lambda i: load(flow, vector, i))
+
+
+def _all_of(flow: Flow, x: Flat) -> Array:
+    """What NumPy's functions make of it. As in NumPy, it may be a view."""
+    (array := Array(flow.read(x.vector))).pair(x.vector.aliases)
+    return array
 
 
 def store(flow: Flow, x: Array, key: Any, update: Any) -> None:
@@ -405,13 +444,12 @@ def store(flow: Flow, x: Array, key: Any, update: Any) -> None:
             update = numbers.fitted(flow, update.value, x.dtype)
         else:
             update = as_value(flow.b, lowered(flow, update, lambda x: flow.b.array_stack(column_of(x))), x.dtype)
-    flow.write(x, _quietly(flow.replaced, flow.read(x), _key(flow, key)[0], update))
+    _quietly(flow.write_part, x, key_of(flow, key)[0], update)
 
 
 def shape_of(flow: Flow, x: Any) -> tuple[Any, ...]:
     content = flow.read(x) if isinstance(x, Array) else flow.value(x)
-    shape = content.shape if isinstance(content, np.ndarray) else flow.b.dims(content)
-    return tuple(Scalar(size, True) if isinstance(size, Value) else size for size in shape)
+    return tuple(Scalar(size, True) if isinstance(size, Value) else size for size in flow.sizes(content))
 
 
 def attribute(flow: Flow, x: Any, name: str) -> Any:
@@ -419,6 +457,7 @@ def attribute(flow: Flow, x: Any, name: str) -> Any:
     dtype = x.dtype if isinstance(x, Array) else x.value.dtype
     facts: dict[str, Callable[[], Any]] = {
         "dtype": lambda: dtype,
+        "flat": lambda: flat(flow, x),
         "itemsize": lambda: dtype.itemsize,
         "nbytes": lambda: _size(flow, x, dtype.itemsize),
         "ndim": lambda: getattr(x, "ndim", 0),

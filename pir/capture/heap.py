@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,13 +14,17 @@ from pir.base.dtypes import ALL_KINDS, kind_of
 from pir.building.builder import Builder
 from pir.capture.allowance import Allowance
 from pir.capture.given import READ_ONLY, Given, Needs, Retrace, are_twins
-from pir.capture.objects import Array, Cell, Effect, Items, Lost, Refusal, Scalar, View, class_of, tick
+from pir.capture.objects import Array, Cell, Effect, Either, Items, Lost, Refusal, Scalar, View, class_of, tick
+from pir.capture.views import Axes, Pick, Shape, under_transpose
 from pir.dialects.building.graph import INLINE_ELEMENTS
 from pir.dialects.building.value import Value
 from pir.errors import NOWHERE
 
+Key = tuple[Any, ...] | str | Axes | Shape
+"""That of a view: a subscript, "real" or "imag", a transpose, or a new shape."""
 
-class Heap:
+
+class Heap(ABC):
     def __init__(self, b: Builder, allowance: Allowance) -> None:
         self.b, self.allowance = b, allowance
         self.place = NOWHERE
@@ -33,6 +38,15 @@ class Heap:
         """False where the caller's arrays are only examples."""
         self.given: list[Given] = []
         self.twins: dict[int, int] = {}
+        self.row_major: set[Cell] = set()
+        """The arrays that NumPy is sure to have made row-major, in a tracing that follows views."""
+        self._losses: set[str] = set()
+        """The reasons of the arrays that were lost to a write, and that such a tracing might have kept."""
+        self.began = -1
+        """The tick at which the innermost open region did."""
+
+    @abstractmethod
+    def each(self, run: Callable[..., Any], *operands: Any) -> Any: ...
 
     def take_given(self, content: Any, what: str, array: Any, route: Hashable = None) -> Array:
         """The cell for one of the caller's arrays."""
@@ -53,15 +67,32 @@ class Heap:
 
     def peek(self, cell: Cell) -> Any:
         """The content, which may be lost."""
+        if isinstance(cell, Pick):
+            lost = [x for _, option in cell.options if isinstance(x := self.peek(option.root), Lost)]
+            return lost[0] if lost else self._picked(cell.options, self.peek)
         if not isinstance(cell, View):
             return cell.content
         whole = self.peek(cell.base)
         return whole if isinstance(whole, Lost) else self.part(whole, cell.key)
 
+    def _picked(self, options: Sequence[tuple[Value, Array]], look: Callable[[Array], Any]) -> Value:
+        (flag, first), rest = options[0], options[1:]
+        if not rest:
+            return self.value(look(first))
+        return self.b.branch(flag, lambda: [self.value(look(first))], lambda: [self._picked(rest, look)])[0]
+
+    def element(self, cell: Array, key: tuple[Any, ...]) -> Any:
+        """`cell[key]`, where that is one element."""
+        if isinstance(cell, Pick):
+            return self._picked(cell.options, lambda option: self.element(option, key))
+        return self.part(self.read(cell), key)
+
     def read(self, cell: Cell) -> Any:
         content = self.peek(cell)
         for x in (content, content.memory.content) if isinstance(content, Items) else (content,):
             if isinstance(x, Lost):
+                if x.reason in self._losses and not self.needs.follows_views:
+                    raise Retrace(self.needs._replace(follows_views=True))
                 raise Refusal(x.reason)
         return content
 
@@ -73,7 +104,9 @@ class Heap:
     def write(self, cell: Cell, content: Any) -> None:
         """A change that the traced code makes."""
         if isinstance(cell, View):
-            return self.write(cell.base, self.replaced(self.read(cell.base), cell.key, content))
+            return self.write_part(cell.base, cell.key, content)
+        if isinstance(cell, Pick):
+            return self.change(cell, lambda _: content)
         for alias in (cell, *cell.partners):
             if isinstance(alias, Given):
                 self._note_write(alias, alias is cell)
@@ -82,9 +115,33 @@ class Heap:
                 raise Effect(f"this {verb} to {alias.frozen}, which a jit function cannot change; {alias.advice}")
             self.check_seal(alias)
         for partner in cell.partners:
-            reason = f"this may share its memory with the {class_of(cell).__name__} that line {self.place.line} changes"
-            self.set(partner, Lost(f"{reason}; copy one of the two before that line"))
+            if not isinstance(partner, Pick):
+                self._lose(partner, cell)
         self.set(cell, content)
+
+    def _lose(self, partner: Cell, written: Cell) -> None:
+        reason = f"this may share its memory with the {class_of(written).__name__} that line {self.place.line} changes"
+        self.set(partner, lost := Lost(f"{reason}; copy one of the two before that line"))
+        if isinstance(partner, Array) and isinstance(written, Array):
+            self._losses.add(lost.reason)
+
+    def write_part(self, cell: Array, key: Key, update: Any) -> None:
+        """`cell[key] = update`."""
+        if isinstance(cell, View) and isinstance(cell.key, Axes) and isinstance(key, tuple):
+            moved = under_transpose(cell.key, key)
+            if moved is not None and update.ndim <= len(moved[1].order):
+                update = update[(None,) * (len(moved[1].order) - update.ndim) + (...,)]
+                return self.write_part(cell.base, moved[0], self.part(update, Axes(moved[1].inverse)))
+        self.change(cell, lambda whole: self.replaced(whole, key, update))
+
+    def change(self, cell: Array, new: Callable[[Any], Any]) -> None:
+        """`new` makes the new content of the old. For a `Pick` it runs in each branch, so that it can work in place."""
+        if isinstance(cell, Pick):
+            self.each(lambda option: self.change(option, new), Either(cell.options))
+        elif isinstance(cell, View):
+            self.change(cell.base, lambda whole: self.replaced(whole, cell.key, new(self.part(whole, cell.key))))
+        else:
+            self.write(cell, new(self.read(cell)))
 
     def _note_write(self, cell: Given, is_certain: bool) -> None:
         cell.written_at = cell.written_at or self.place
@@ -107,9 +164,11 @@ class Heap:
         """Undoes the writes made inside. Then the dict has what was written to each cell from before `since`."""
         written: dict[Cell, Any] = {}
         self._journals.append({})
+        outer, self.began = self.began, since
         try:
             yield written
         finally:
+            self.began = outer
             for cell, old in self._journals.pop().items():
                 if cell.born < since:
                     written[cell], cell.content = cell.content, old
@@ -137,8 +196,15 @@ class Heap:
             self._large[id(x)] = x, self.b.constant(x)
         return self._large[id(x)][1]
 
-    def part(self, whole: Any, key: tuple[Any, ...] | str) -> Any:
-        """`key` is a subscript, or else "real" or "imag"."""
+    def sizes(self, content: Any) -> tuple[Any, ...]:
+        return content.shape if isinstance(content, np.ndarray) else tuple(self.b.dims(content))
+
+    def part(self, whole: Any, key: Key) -> Any:
+        if isinstance(key, Axes):
+            return whole.transpose(key.order) if isinstance(whole, np.ndarray) else self.b.transpose(whole, key.order)
+        if isinstance(key, Shape):
+            is_known = isinstance(whole, np.ndarray) and _is_known(key.sizes)
+            return (whole if is_known else self.value(whole)).reshape(key.sizes)
         if isinstance(key, str):
             return getattr(whole, key)
         if isinstance(whole, np.ndarray) and _is_known(key) and self._may_gather(whole, key):
@@ -154,7 +220,11 @@ class Heap:
         picked = math.prod(map(math.prod, shapes)) * whole.nbytes // math.prod(sorted(whole.shape)[: len(indices)])
         return picked <= whole.nbytes or self.allowance.may_make(picked)
 
-    def replaced(self, whole: Any, key: tuple[Any, ...] | str, update: Any) -> Any:
+    def replaced(self, whole: Any, key: Key, update: Any) -> Any:
+        if isinstance(key, Axes):
+            return self.part(update, Axes(key.inverse))
+        if isinstance(key, Shape):
+            return self.part(update, Shape(self.sizes(whole)))
         if isinstance(key, str):
             old = self.value(whole)
             parts = {"real": old.real, "imag": old.imag} | {key: self.value(update)}
