@@ -18,14 +18,14 @@ def writes_to_an_argument_in_a_generator(x, n):
 
 @CASES.append
 def writes_to_what_may_be_an_argument(x, n):
-    y = x if n else x + 1
+    y = np.einsum("i->i", x)
     y *= 2  # the new elements of the argument 'x' are not known
 
 
 @CASES.append
 def reads_what_may_have_been_written(x, n):
-    a = x + 1
-    (a if n else x + 2)[0] = 0
+    a = np.outer(x, x).T
+    a.reshape(-1)[0] = 0
     return a  # may share its memory
 
 
@@ -79,7 +79,7 @@ def draws_with_hidden_state(x, n):
 
 @CASES.append
 def calls_a_function_without_a_rule(x, n):
-    return np.linalg.svd(x)  # np.linalg.svd is not supported
+    return np.linalg.tensorinv(x)  # np.linalg.tensorinv is not supported
 
 
 @CASES.append
