@@ -19,7 +19,7 @@ from pir.dialects.kernel import Array, Kernel
 from pir.dialects.reduce import times_other_zeros
 from pir.dialects.shape import IotaOp
 from pir.dialects.sizes import Size, Sizes, Spec
-from pir.dialects.slicing import SHAPE_VECTOR
+from pir.dialects.slicing import SHAPE_VECTOR, Path, Step, WriteOp
 from pir.dialects.types import BOOL, I64, AnyTensor, SizeTensor
 from pir.errors import RunError, VerifyError
 
@@ -102,7 +102,7 @@ class GatherOp(IndexedOp):
 
 
 @irdl_op_definition
-class ScatterOp(IndexedOp):
+class ScatterOp(IndexedOp, WriteOp):
     """`x` with `x[:, ..., i, j, ...]` updated from the second operand, which broadcasts.
 
     `mode` is "set", "add", "mul", "max" or "min". Where "set" names a position twice, the last update wins.
@@ -112,10 +112,14 @@ class ScatterOp(IndexedOp):
     x = operand_def(AnyTensor)
     updates = operand_def(AnyTensor)
     indices = var_operand_def(AnyTensor)
-    REUSES = slice(1)
     UFUNCS = {"set": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
     KINDS = {"set": "biufc", "add": "iufc", "mul": "iuf", "max": "biuf", "min": "biuf"}
     mode: Setting[str] = Setting(str, "set")
+
+    def written_path(self, b: Builder, numbers: Sequence[Value]) -> Path | None:
+        if self.mode != "set" or any(not index.ranked or index.rank for index in numbers):
+            return None
+        return [Step(self.axis, [b.size_value(index)]) for index in numbers]
 
     def infer(self, s: Sizes, x: Spec, updates: Spec, *indices: Spec) -> Spec:
         if self.mode not in self.UFUNCS:

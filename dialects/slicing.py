@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xdsl.irdl import (
     irdl_op_definition,
@@ -14,12 +14,12 @@ from xdsl.irdl import (
 
 from pir.base.dtypes import ALL_KINDS, kind_of
 from pir.dialects.base import Ints, Setting, TensorOp, ViewOp, check_axes, check_axis, common_dtype
-from pir.dialects.elementwise import ElementwiseOp
+from pir.dialects.elementwise import CastOp, ElementwiseOp
 from pir.dialects.gradient import Gradients, Part, Tile
 from pir.dialects.kernel import Array, Kernel
-from pir.dialects.shape import BroadcastOp, ReshapeOp, Strides, UnsqueezeOp
+from pir.dialects.shape import BroadcastOp, DimOp, ReshapeOp, Strides, UnsqueezeOp
 from pir.dialects.sizes import Size, Sizes, Spec, is_, known
-from pir.dialects.types import AnyTensor, SizeTensor
+from pir.dialects.types import I64, AnyTensor, SizeTensor
 from pir.errors import VerifyError
 
 if TYPE_CHECKING:
@@ -48,53 +48,159 @@ def slice_range(s: Sizes, length: Size, start: Size, stop: Size, step: Size) -> 
     return first, s.select(span > 0, (span - 1) // stride + 1, 0)
 
 
-class SlicingOp(TensorOp):
-    """An op whose sizes are a start, a stop and a step for each of `axes`."""
+class Step(NamedTuple):
+    """From a tensor to a part of it, on one axis: by a position, which drops the axis, or by a start, a stop and a step."""
 
-    axes: Setting[Ints] = Setting(Ints)
+    axis: int
+    numbers: Sequence[Any]
 
-    def part(self, s: Sizes, x: Spec, bounds: Sequence[Size]) -> tuple[list[Size], list[Size], list[Size]]:
-        """For every axis of `x`: the first position, the number of elements and the step."""
-        if len(bounds) != 3 * len(check_axes(self.axes, x.rank)):
-            raise VerifyError(f"needs a start, a stop and a step for each of {len(self.axes)} axes")
-        firsts, shape, steps = [0] * x.rank, list(x.shape), [1] * x.rank
-        for i, axis in enumerate(self.axes):
-            firsts[axis], shape[axis] = slice_range(s, x.shape[axis], *bounds[3 * i : 3 * i + 3])
-            steps[axis] = bounds[3 * i + 2]
-        return firsts, shape, steps
+    @property
+    def is_index(self) -> bool:
+        return len(self.numbers) == 1
 
-    def part_strides(self, s: Sizes, x: Spec, strides: Strides, bounds: Sequence[Size]) -> tuple[Size, Strides]:
-        firsts, _, steps = self.part(s, x, bounds)
-        offset = sum(first * stride for first, stride in zip(firsts, strides, strict=True))
-        return offset, [step * stride for step, stride in zip(steps, strides, strict=True)]
 
-    def key(self, rank: int, bounds: Sequence[int]) -> tuple[Any, ...]:
-        key = [slice(None)] * rank
-        for i, axis in enumerate(self.axes):
-            key[axis] = slice(*bounds[3 * i : 3 * i + 3])
-        return (*key, ...)
+Path = list[Step]
+"""Any chain of subscripts that are positions and slices."""
 
-    def slices(self, bounds: Sequence[Any]) -> dict[int, slice]:
-        return {axis: slice(*bounds[3 * i : 3 * i + 3]) for i, axis in enumerate(self.axes)}
+
+class Located(NamedTuple):
+    """Where a part lies, in elements."""
+
+    offset: Size
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+
+
+def located(s: Sizes, shape: Sequence[Size], strides: Strides, path: Path) -> Located:
+    offset, sizes, steps = 0, list(shape), list(strides)
+    for step in path:
+        axis = check_axis(step.axis, len(sizes))
+        if step.is_index:
+            first = s.position(step.numbers[0], sizes.pop(axis), "an axis of size")
+            offset = offset + first * steps.pop(axis)
+        else:
+            first, sizes[axis] = slice_range(s, sizes[axis], *step.numbers)
+            offset = offset + first * steps[axis]
+            steps[axis] = steps[axis] * step.numbers[2]
+    return Located(offset, tuple(sizes), tuple(steps))
+
+
+def viewed(x: Array, path: Path) -> Array:
+    for step in path:
+        entry = step.numbers[0] if step.is_index else slice(*step.numbers)
+        x = x[(slice(None),) * step.axis + (entry, ...)]
+    return x
+
+
+def part_at(b: Builder, x: Value, path: Path) -> Value:
+    for step in path:
+        if step.is_index:
+            x = b.emit(IndexOp, x, *step.numbers, axis=step.axis)
+        else:
+            x = b.emit(SliceOp, x, *step.numbers, axes=[step.axis])
+    return x
+
+
+def with_part(b: Builder, x: Value, path: Path, update: Value) -> Value:
+    """`x` with `part_at(b, x, path)` replaced."""
+    numbers = [number for step in path for number in step.numbers]
+    indexed = [count for count, step in enumerate(path) if step.is_index]
+    return b.emit(SetSliceOp, x, update, *numbers, axes=[step.axis for step in path], indexed=indexed)
+
+
+def path_of(x: Value) -> tuple[Value, Path]:
+    """The tensor that `x` is a part of, and how to get from there to `x`."""
+    path: Path = []
+    while isinstance(op := x.op, IndexOp | SliceOp):
+        path[:0] = op.path([x.source(i) for i in range(1, len(op.operands))])
+        x = x.source(0)
+    return x, path
+
+
+def is_part_at(part: Value, x: Value, path: Path) -> bool:
+    """Whether `part` is `part_at(b, x, path)`."""
+    (whole, found), (other, start) = path_of(part), path_of(x)
+    if whole.ssa is not other.ssa or len(found) != len(start) + len(path):
+        return False
+    for a, b in zip(found, start + path, strict=True):
+        if a.axis != b.axis or a.is_index != b.is_index or not all(map(_is_same_number, a.numbers, b.numbers)):
+            return False
+    return True
+
+
+def _is_same_number(a: Value, b: Value) -> bool:
+    """A position of a narrow dtype is cast anew for each subscript."""
+    if a.ssa is b.ssa:
+        return True
+    if a.const is not None and b.const is not None:
+        return bool(a.const == b.const)
+    if isinstance(a.op, CastOp) and isinstance(b.op, CastOp):
+        return a.dtype == b.dtype and _is_same_number(a.source(0), b.source(0))
+    return any(isinstance(x.op, CastOp) and x.dtype == I64 and x.source(0).ssa is y.ssa for x, y in ((a, b), (b, a)))
+
+
+class WriteOp(TensorOp):
+    """An op that gives its first operand with a part replaced by the second. The others say which part."""
+
+    REUSES = slice(1)
+
+    def written_path(self, b: Builder, numbers: Sequence[Value]) -> Path | None:
+        """None if the op does more than replace the part at a path."""
+        raise NotImplementedError
+
+    def simplify(self, b: Builder, x: Value, update: Value, *numbers: Value) -> Value | None:
+        """A part that is changed and then put back is one write, which touches only what has changed.
+
+            %row = index %a, %i;  %new = scatter %row, %v, %j;  scatter %a, %new, %i
+        becomes
+            set_slice %a, %v, %i, %j
+        """
+        if not isinstance(update.op, WriteOp | BroadcastOp) or (path := self.written_path(b, numbers)) is None:
+            return None
+        inner = [update.source(i) for i in range(len(update.op.operands))]
+        if isinstance(update.op, BroadcastOp):
+            is_needless = all(_is_size_of_part(size, axis, x, path) for axis, size in enumerate(inner[1:]))
+            return with_part(b, x, path, inner[0]) if is_needless and update.rank == _rank_of_part(x, path) else None
+        if not is_part_at(inner[0], x, path) or (rest := update.op.written_path(b, inner[2:])) is None:
+            return None
+        return with_part(b, x, path + rest, inner[1])
+
+
+def _rank_of_part(x: Value, path: Path) -> int:
+    return x.rank - sum(step.is_index for step in path)
+
+
+def _is_size_of_part(size: Value, axis: int, x: Value, path: Path) -> bool:
+    return isinstance(size.op, DimOp) and size.op.axis == axis and is_part_at(size.source(0), x, path)
 
 
 @irdl_op_definition
-class SliceOp(SlicingOp, ViewOp):
+class SliceOp(ViewOp):
     """`x[start:stop:step]` on each of `axes`, with Python's rules for bounds that are negative or too large."""
 
     name = "pir.slice"
     x = operand_def(AnyTensor)
     bounds = var_operand_def(SizeTensor)
     NARROWS = True
+    axes: Setting[Ints] = Setting(Ints)
+
+    def path(self, bounds: Sequence[Any]) -> Path:
+        return [Step(axis, bounds[3 * i : 3 * i + 3]) for i, axis in enumerate(self.axes)]
+
+    def slices(self, bounds: Sequence[Any]) -> dict[int, slice]:
+        return {step.axis: slice(*step.numbers) for step in self.path(bounds)}
 
     def infer(self, s: Sizes, x: Spec, *bounds: Size) -> Spec:
-        return Spec(tuple(self.part(s, x, bounds)[1]), x.dtype)
+        if len(bounds) != 3 * len(check_axes(self.axes, x.rank)):
+            raise VerifyError(f"needs a start, a stop and a step for each of {len(self.axes)} axes")
+        return Spec(located(s, x.shape, [0] * x.rank, self.path(bounds)).shape, x.dtype)
 
     def view(self, k: Kernel, shape: Ints, x: Array, *bounds: int) -> Array:
-        return x[self.key(x.ndim, bounds)]
+        return viewed(x, self.path(bounds))
 
     def restride(self, s: Sizes, x: Spec, strides: Strides, out: Spec, *bounds: Size) -> tuple[Size, Strides]:
-        return self.part_strides(s, x, strides, bounds)
+        part = located(s, x.shape, strides, self.path(bounds))
+        return part.offset, part.strides
 
     def simplify(self, b: Builder, x: Value, *bounds: Value) -> Value | None:
         spec, *numbers = self.static_operands()
@@ -124,16 +230,18 @@ class IndexOp(ViewOp):
     NARROWS = True
     axis: Setting[int] = Setting(int, 0)
 
+    def path(self, numbers: Sequence[Any]) -> Path:
+        return [Step(self.axis, numbers)]
+
     def infer(self, s: Sizes, x: Spec, index: Size) -> Spec:
-        s.position(index, x.shape[check_axis(self.axis, x.rank)], "an axis of size")
-        return Spec(x.shape[: self.axis] + x.shape[self.axis + 1 :], x.dtype)
+        return Spec(located(s, x.shape, [0] * x.rank, self.path([index])).shape, x.dtype)
 
     def view(self, k: Kernel, shape: Ints, x: Array, index: int) -> Array:
         return x[(slice(None),) * self.axis + (index, ...)]
 
     def restride(self, s: Sizes, x: Spec, strides: Strides, out: Spec, index: Size) -> tuple[Size, Strides]:
-        position = s.select(index < 0, index + x.shape[self.axis], index)
-        return position * strides[self.axis], [*strides[: self.axis], *strides[self.axis + 1 :]]
+        part = located(s, x.shape, strides, self.path([index]))
+        return part.offset, part.strides
 
     def simplify(self, b: Builder, x: Value, index: Value) -> Value | None:
         """Looks through the vectors in which exporters do their shape arithmetic."""
@@ -175,28 +283,44 @@ def _is_short_chain(x: Value, budget: int = 24) -> bool:
 
 
 @irdl_op_definition
-class SetSliceOp(SlicingOp):
-    """`x` with `x[start:stop:step]` on each of `axes` replaced by the second operand, which broadcasts."""
+class SetSliceOp(WriteOp):
+    """`x` with `x[start:stop:step]` on each of `axes` in turn replaced by the second operand, which broadcasts.
+
+    The entries of `axes` that `indexed` lists take one position instead, and drop their axis, as `pir.index` does.
+    """
 
     name = "pir.set_slice"
     x = operand_def(AnyTensor)
     update = operand_def(AnyTensor)
     bounds = var_operand_def(SizeTensor)
-    REUSES = slice(1)
+    axes: Setting[Ints] = Setting(Ints)
+    indexed: Setting[Ints] = Setting(Ints, ())
+
+    def path(self, numbers: Sequence[Any]) -> Path:
+        indexed = check_axes(self.indexed, len(self.axes))
+        counts = [1 if i in indexed else 3 for i in range(len(self.axes))]
+        if len(numbers) != sum(counts):
+            but = f", but a position for {len(indexed)} of them" if indexed else ""
+            raise VerifyError(f"needs a start, a stop and a step for each of {len(self.axes)} axes{but}")
+        edges = itertools.pairwise(itertools.accumulate(counts, initial=0))
+        return [Step(axis, numbers[start:end]) for axis, (start, end) in zip(self.axes, edges, strict=True)]
+
+    def written_path(self, b: Builder, numbers: Sequence[Value]) -> Path:
+        return self.path(numbers)
 
     def infer(self, s: Sizes, x: Spec, update: Spec, *bounds: Size) -> Spec:
-        s.fits(update.shape, self.part(s, x, bounds)[1])
+        s.fits(update.shape, located(s, x.shape, [0] * x.rank, self.path(bounds)).shape)
         return Spec(x.shape, common_dtype(ALL_KINDS, x, update))
 
     def compute(self, k: Kernel, out: Array, x: Array, update: Array, *bounds: int) -> None:
         if out is not x:
             k.xp.copyto(out, x)
-        k.xp.copyto(out[self.key(out.ndim, bounds)], update)
+        k.xp.copyto(viewed(out, self.path(bounds)), update)
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, update: Value, *bounds: Value) -> Gradients:
-        slices = self.slices(bounds)
-        part = b.unbroadcast(b.detached(b.slice(g, slices)), update)
-        return [b.set_slice(g, slices, b.constant(0, g.dtype)), part]
+        path = self.path(bounds)
+        part = b.unbroadcast(b.detached(part_at(b, g, path)), update)
+        return [with_part(b, g, path, b.constant(0, g.dtype)), part]
 
 
 @irdl_op_definition

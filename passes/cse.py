@@ -15,8 +15,9 @@ from pir.dialects.control import block_of, is_control
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.program import Module
 from pir.dialects.sizes import known
-from pir.dialects.types import TensorType, type_of
+from pir.dialects.types import TensorType, tensor_type, type_of
 from pir.passes.analysis.cost import allocates, estimated_bytes, result_bytes, worth_keeping
+from pir.passes.analysis.inplace import is_part_of_written
 from pir.passes.analysis.symbolic import Shapes
 from pir.passes.base import ProgramPass
 from pir.passes.rewrite import ancestor_in, is_movable, move_before, replace
@@ -139,6 +140,8 @@ class _Merging:
         return self.last_uses[value]
 
     def pays(self, earlier: Op, op: Op) -> bool:
+        if is_part_of_written(op) and op.parent is not earlier.parent and tensor_type(op.result).size != 1:
+            return False  # a branch that writes the base would have to copy it, or the part
         if isinstance(op, ViewOp):  # its base is alive here anyway, unless that was computed again
             return op.operands[0] is earlier.operands[0] or is_literal(op.operands[0])
         if worth_keeping(op):

@@ -16,6 +16,7 @@ from pir.dialects.program import Module
 from pir.dialects.shape import MeasureOp
 from pir.dialects.types import ArrayType
 from pir.passes.analysis.cost import SMALL, allocates, estimated_bytes, result_bytes
+from pir.passes.analysis.inplace import is_part_of_written
 from pir.passes.base import ProgramPass
 from pir.passes.rewrite import ancestor_in, base_of, move_before
 
@@ -93,7 +94,8 @@ def _costly(block: Block, ops: list[Op], targets: dict[Op, Block], root: Block) 
         weight = sum(held_longer(value, until) for value in values if value.owner not in held)
         weight += max((held[value.owner] for value in values if value.owner in held), default=0)
         crosses = allocations[until] > allocations[position[op] + 1]
-        if crosses and weight > result_bytes(op) + SMALL and not isinstance(op, ViewOp):
+        is_free = isinstance(op, ViewOp) and not is_part_of_written(op)
+        if crosses and weight > result_bytes(op) + SMALL and not is_free:
             costly.add(op)
         else:
             held[op] = weight

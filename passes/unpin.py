@@ -43,7 +43,7 @@ class UnpinPass(ProgramPass):
             family = _Family(pending.pop(), timelines)
             chosen += family.pinning()
             pending += (view for view in family.small if tensor_type(view).size is None)  # it may prove large in a run
-        for view in chosen:
+        for view in dict.fromkeys(chosen):
             op = cast(Op, view.owner)
             static = None not in (tensor_type(view).size, tensor_type(base_of(view)).size)
             copy = (CopyOp if static else UnpinOp).make([view], at=op.place)
@@ -166,4 +166,17 @@ class _Family:
             grows = allocates(user) and (is_control(user) or result_bytes(user) > estimated_bytes(view))
             return grows or timeline.allocations[int(end)] > timeline.allocations[last + 1]
 
-        return [view for end, view in views[:few] if pins(end, view)]
+        def smallest(view: SSAValue) -> list[SSAValue]:
+            """Where only parts of a view last, as an element of a row does, it is enough to copy those."""
+            users = [use.operation for use in view.uses if not isinstance(use.operation, MeasureOp)]
+            is_passed_through = all(
+                isinstance(user, ViewOp) and user.NARROWS and user.parent is block for user in users
+            )
+            if not users or not is_passed_through or tensor_type(view).size == 1:
+                return [view]
+            if pins(max(timeline.position[cast(Op, user)] for user in users), view):
+                return [view]
+            parts = [user.results[0] for user in users]
+            return [x for part in parts if pins(self.end_of(part), part) for x in smallest(part)]
+
+        return [x for end, view in views[:few] if pins(end, view) for x in smallest(view)]

@@ -15,7 +15,7 @@ from pir.dialects.control import walk
 from pir.dialects.internal import FusedOp
 from pir.dialects.program import Module, Program
 from pir.dialects.sizes import Sizes, known
-from pir.dialects.slicing import SlicingOp
+from pir.dialects.slicing import SetSliceOp, SliceOp
 from pir.dialects.types import tensor_type
 from pir.errors import PirError
 from pir.executor.compile.lower import lower
@@ -102,8 +102,11 @@ def _recorded(op: TensorOp, module: Module, shared: Recorders) -> tuple[CallList
         for index, value in enumerate(op.operands[:count]):
             if value not in module.on_device:
                 tensors[index] = tensors[index]._replace(strides=(0,) * len(tensors[index].shape), by_value=True)
-        defaults = (0, size, 1) if isinstance(op, SlicingOp) else (size,) * 3
-        sizes = [n if known(n) else defaults[i % 3] for i, n in enumerate(op.static_operands()[count:])]
+        given = op.static_operands()[count:]
+        defaults = [size] * len(given)
+        if isinstance(op, SliceOp | SetSliceOp):
+            defaults = [n for step in op.path(given) for n in ([0] if step.is_index else [0, size, 1])]
+        sizes = [n if known(n) else default for n, default in zip(given, defaults, strict=True)]
         with contextlib.suppress(PirError):
             specs = op.specs(Sizes(), [x.spec for x in tensors] + sizes)
             outs = [Layout.dense(base, *spec) for base, spec in enumerate(specs, ARENA + 1 + count)]

@@ -10,7 +10,7 @@ from pir.dialects.index import GatherOp, IndexedOp, ScatterOp
 from pir.dialects.reduce import ArgExtremeOp
 from pir.dialects.shape import IotaOp
 from pir.dialects.sizes import Sizes
-from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
+from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp, located
 from pir.dialects.types import F32, F64, I32, I64, DType
 from pir.executor.cuda.calls import CallList
 from pir.executor.cuda.layout import MAILBOX, Layout, row_major
@@ -41,8 +41,8 @@ def concat(calls: CallList, op: ConcatOp, out: Layout, *parts: Layout) -> None:
 
 def set_slice(calls: CallList, op: SetSliceOp, out: Layout, x: Layout, update: Layout, *bounds: int) -> None:
     copy(calls, out, x)
-    offset, strides = op.part_strides(Sizes(), out.spec, out.strides, bounds)
-    copy(calls, out.seen_as(op.part(Sizes(), out.spec, bounds)[1], strides, offset), update)
+    part = located(Sizes(), out.shape, out.strides, op.path(bounds))
+    copy(calls, out.seen_as(part.shape, part.strides, part.offset), update)
 
 
 def padding(shape: Sequence[int], widths: Sequence[int], inputs: Sequence[Layout]) -> tuple[list[Layout], list[int]]:

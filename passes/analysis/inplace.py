@@ -10,17 +10,17 @@ from collections.abc import Collection, Sequence
 
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
-from pir.dialects.base import Op, TensorOp
+from pir.dialects.base import Op, TensorOp, ViewOp
 from pir.dialects.control import IfOp, WhileOp, YieldOp
 from pir.dialects.elementwise import ElementwiseOp
-from pir.dialects.index import ScatterOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.reduce import ReduceOp
 from pir.dialects.shape import CheckOp, RefineOp
-from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
+from pir.dialects.slicing import ConcatOp, PadOp, WriteOp
 from pir.dialects.types import tensor_type
+from pir.passes.rewrite import base_of
 
-_KEEPERS = (RefineOp, CheckOp, ScatterOp, SetSliceOp)
+_KEEPERS = (RefineOp, CheckOp, WriteOp)
 
 
 def reusable(op: Op, dying: Collection[SSAValue]) -> list[list[SSAValue]]:
@@ -64,6 +64,14 @@ def before_updates(value: SSAValue) -> SSAValue:
     while isinstance(value.owner, _KEEPERS):
         value = value.owner.operands[0]
     return value
+
+
+def is_part_of_written(op: Op) -> bool:
+    """Whether `op` views a part of a tensor that is written, or that goes into a loop. Such a view should not linger."""
+    if not (isinstance(op, ViewOp) and op.NARROWS):
+        return False
+    uses = base_of(op.result).uses
+    return any(isinstance(x.operation, WhileOp) or (isinstance(x.operation, WriteOp) and x.index == 0) for x in uses)
 
 
 def grows(op: Operation) -> bool:

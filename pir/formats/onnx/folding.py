@@ -13,7 +13,7 @@ from pir.dialects.base import Op, TensorOp
 from pir.dialects.building.value import Value
 from pir.dialects.logic import EqualOp
 from pir.dialects.shape import DimOp, ReshapeOp, SqueezeOp, TransposeOp, UnsqueezeOp
-from pir.dialects.slicing import SHAPE_VECTOR, ConcatOp, SliceOp
+from pir.dialects.slicing import SHAPE_VECTOR, ConcatOp, SliceOp, viewed
 from pir.dialects.types import I64, SIZE, TensorType
 
 _MOVES = (ConcatOp, ReshapeOp, SliceOp, SqueezeOp, TransposeOp, UnsqueezeOp)
@@ -83,7 +83,7 @@ class FoldingBuilder(SharingBuilder):
             return parts[0].transpose(op.perm)
         if isinstance(op, SliceOp):
             numbers = [int(bound.const) for bound in bounds if bound.const is not None]
-            return parts[0][op.key(x.rank, numbers)] if len(numbers) == len(bounds) else None
+            return viewed(parts[0], op.path(numbers)) if len(numbers) == len(bounds) else None
         return parts[0].reshape([size or 0 for size in x.shape]) if parts[0].size == x.size else None
 
     def _sizes_in(self, x: Value) -> np.ndarray | None:

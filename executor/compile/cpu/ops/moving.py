@@ -14,7 +14,7 @@ from pir.dialects.index import GatherOp, ScatterOp
 from pir.dialects.internal import UnpinOp
 from pir.dialects.shape import ReshapeOp
 from pir.dialects.sizes import dense_strides, is_
-from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
+from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp, located
 from pir.executor.abi import Header
 from pir.executor.compile.cpu.emit.tensor import Operand, Tensor
 from pir.executor.compile.cpu.kernels import indexing, moves
@@ -103,8 +103,7 @@ def _journal(e: ValueEmitter, target: Tensor, indices: Sequence[Tensor] = ()) ->
 
 def set_slice(e: ValueEmitter, op: SetSliceOp, instruction: OpInstruction) -> Sequence[Operand]:
     out, bounds = _updated(e, op, instruction), [e.size(value) for value in op.operands[2:]]
-    offset, strides = op.part_strides(e, out.spec, out.strides, bounds)
-    part = out.view(offset, op.part(e, out.spec, bounds)[1], strides)
+    part = out.view(*located(e, out.shape, out.strides, op.path(bounds)))
     if instruction.overwrites:
         _journal(e, part)
     moves.copy(e, part, e.get(op.operands[1]))
