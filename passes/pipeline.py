@@ -20,6 +20,7 @@ from pir.passes.dce import DCEPass
 from pir.passes.expand import ExpandPass, GuardPass, UnfusePass
 from pir.passes.fuse import FusePass
 from pir.passes.gradient import GradPass, ValueAndGradPass
+from pir.passes.inline import InlinePass
 from pir.passes.licm import LICMPass
 from pir.passes.measures import HoistMeasuresPass
 from pir.passes.narrow_sorts import NarrowSortsPass
@@ -40,6 +41,7 @@ PASSES: dict[str, type[ProgramPass]] = {
     cls.name.removeprefix(PREFIX): cls
     for cls in (
         UnfusePass,
+        InlinePass,
         SplitComplexPass,
         FuseAttentionPass,
         ExpandPass,
@@ -80,7 +82,7 @@ class Target:
 
 def level_passes(target: Target, level: int, inplace: bool, limited: bool, fit: Pass | None) -> list[Pass]:
     """The whole pipeline of a device. `fit` has the last word on the order of the kernels, to meet a memory limit."""
-    passes: list[Pass] = [UnfusePass(), SplitComplexPass()]
+    passes: list[Pass] = [UnfusePass(), InlinePass(), SplitComplexPass()]
     passes += [FuseAttentionPass().asking(target.has_kernel)] * (level > 0 and target.device == "cpu")
     passes += [ExpandPass().asking(target.has_kernel), GuardPass()]
     if level:

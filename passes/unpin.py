@@ -12,6 +12,7 @@ from xdsl.ir import Block, SSAValue, Use
 from pir.base.ownership import PIN_FLOOR, PIN_RATIO
 from pir.dialects.array import ArrayAddOp
 from pir.dialects.base import Op, ViewOp, ops_of
+from pir.dialects.calls import CallOp
 from pir.dialects.constant import is_literal
 from pir.dialects.control import WhileOp, YieldOp, block_of, is_control, walk
 from pir.dialects.internal import CopyOp, UnpinOp
@@ -155,7 +156,7 @@ class _Family:
             return [view for end, view in views[:few] if end == math.inf]
         timeline, last = self.timelines[block], int(needed)
         op = timeline.ops[last]
-        overwrites = is_control(op) or any(reusable(op, self.large))
+        overwrites = is_control(op) or isinstance(op, CallOp) or any(reusable(op, self.large))
 
         def pins(end: float, view: SSAValue) -> bool:
             if end == math.inf or (overwrites and end >= last):

@@ -14,6 +14,7 @@ from xdsl.ir import SSAValue
 
 from pir.dialects.array import ArrayAddOp
 from pir.dialects.base import Op, ViewOp
+from pir.dialects.calls import CallOp
 from pir.dialects.control import IfOp, WhileOp, terminator
 from pir.dialects.internal import UnpinOp
 from pir.dialects.shape import BroadcastOp, TransposeOp
@@ -93,12 +94,12 @@ def native_code(shared: Shared, instruction: NativeInstruction, name: str, write
 
 def _escaping(instruction: NativeInstruction) -> set[SSAValue]:
     """The values whose storage may outlive what the text shows: it leaves the function, goes round a loop, or
-    enters a tensor array. They need blocks of their own, with counts."""
+    enters a call or a tensor array. They need blocks of their own, with counts."""
     escaping = set(instruction.outputs)
     for item in instruction.code.walk():
         if isinstance(item, WhileInstruction):
             escaping.update(item.inputs, item.body.instructions[-1].inputs)
-        elif isinstance(item.op, ArrayAddOp | UnpinOp):
+        elif isinstance(item.op, ArrayAddOp | CallOp | UnpinOp):
             escaping.update(item.inputs)
     return with_sources(escaping, instruction.code)
 
