@@ -210,7 +210,9 @@ class Flow(Heap):
         outer = self._site
         self._site = Site(tick()) if outer is None else outer.inner((*self.trail, self.place))
         try:
-            paths = None if outer is None else Paths([self.checks, *counters, *self.frames], outer.began)
+            paths = None
+            if outer is not None and not self.needs.follows_views:  # a hint would name the cells of an earlier round
+                paths = Paths([self.checks, *counters, *self.frames], outer.began)
             self._loop(condition, trip, counters, self._site, paths)
         finally:
             self._site = outer

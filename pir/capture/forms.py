@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from pir.capture import blends
+from pir.capture import blends, places
 from pir.capture.objects import (
     DEAD,
     UNBOUND,
@@ -60,6 +60,8 @@ class Form:
     item: Any = field(default=None, compare=False)
     absent: bool = False
     """Whether this option has values, but holds in no run."""
+    at: places.Places = ()
+    """Where an array may lie, in a tracing that follows views."""
 
     @property
     def name(self) -> str:
@@ -233,6 +235,8 @@ class Describer:
             return form if isinstance(x, Scalar) and not self._visible(x.value) else _kept(form, x)
         if isinstance(x, Cell) and not isinstance(x, Stateful):
             form = Form(kind_of(x), (self(self.heap.peek(x)),))
+            if isinstance(x, Array) and self.heap.needs.follows_views:
+                form = replace(form, at=places.places_of(x, self.since))
             return _kept(form, x) if x.born < self.since else form
         inner = isinstance(x, Made) and x.born > self.since
         if inner or (isinstance(x, slice) and any(isinstance(n, Scalar | Cell) for n in (x.start, x.stop, x.step))):
@@ -252,7 +256,7 @@ def join(a: Form, b: Form, where: str) -> Form:
     if a.kind == b.kind and a.name != "either":
         parts = tuple(join(x, y, where) for x, y in zip(a.parts, b.parts, strict=True))
         type_ = a.type and b.type and types.join(a.type, b.type)
-        return Form(a.kind, parts, type_, a.same if a.same == b.same else None, a.item)
+        return Form(a.kind, parts, type_, a.same if a.same == b.same else None, a.item, at=places.joined(a.at, b.at))
     if a.name == "entries":
         return lost(f"this dict has the keys {list(a.item)} on one path through {where}, and {list(b.item)} on another")
     if a.name in ("elements", "items"):
@@ -348,6 +352,10 @@ def _as_items(element: Form) -> Form:
 def types_of(form: Form) -> Iterator[Type]:
     if form.same is not None:
         return
+    if places.are_references(form.at):
+        yield from places.types_of(form.at)
+        if places.INSIDE not in form.at:
+            return
     if form.type is not None:
         yield form.type
     for part in form.parts:
@@ -372,7 +380,9 @@ class Packer:
     def add(self, form: Form, x: Any) -> None:
         if form.same is not None:
             return
-        if x is DEAD:
+        if places.are_references(form.at):
+            self._references(form, x)
+        elif x is DEAD:
             self._blank(form)
         elif form.name == "either":
             options = {
@@ -395,6 +405,13 @@ class Packer:
         else:
             for part, item in zip(form.parts, x.values() if isinstance(x, dict) else x, strict=True):
                 self.add(part, item)
+
+    def _references(self, form: Form, x: Any) -> None:
+        values, made = places.packed(self.heap, form.at, None if x is DEAD else x)
+        self.values += values
+        if places.INSIDE in form.at:
+            self.sources.append(set(made))
+            self.add(form.parts[0], self.heap.peek(x) if made else DEAD)
 
     def _items(self, form: Form, x: Items | Elements) -> None:
         if isinstance(x, Items):
@@ -449,6 +466,10 @@ class Unpacker:
             return form.item
         if form.name == "either":
             return self._either(form)
+        if places.are_references(form.at):
+            values = iter([next(self.values) for _ in places.types_of(form.at)])
+            inside = self.take(replace(form, at=())) if places.INSIDE in form.at else None
+            return places.unpacked(form.at, values, inside)
         if form.type is not None:
             value = next(self.values)
             return value if form.name == "tensor" else Scalar(value, form.name == "number")

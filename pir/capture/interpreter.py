@@ -18,7 +18,19 @@ from typing import Any
 import numpy as np
 
 from pir.building.builder import Builder
-from pir.capture import arrays, blends, boundary, containers, members, operators, prelude, scopes, source, users
+from pir.capture import (
+    arrays,
+    blends,
+    boundary,
+    containers,
+    destinations,
+    members,
+    operators,
+    prelude,
+    scopes,
+    source,
+    users,
+)
 from pir.capture.allowance import Allowance
 from pir.capture.expressions import OPERATORS, Expressions
 from pir.capture.flow import Raised, Truth
@@ -268,6 +280,8 @@ class Interpreter(Expressions):
             self.subscripted(lambda owner, key: operators.store(self, owner, key, blends.beside(x, owner)), owner, key)
         elif isinstance(target, ast.Tuple | ast.List):
             self._unpack_into(target.elts, x)
+        elif isinstance(target, ast.Attribute) and isinstance(owner := self.visit(target.value), Array):
+            destinations.assign_attribute(self, owner, target.attr, x)
         else:
             raise Effect("a jit function cannot assign to an attribute; return the new value")
 
