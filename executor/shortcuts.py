@@ -125,6 +125,8 @@ def shortcut(
     whole, artifact = compiled.runner.whole, compiled.artifact
     if not whole or artifact.streams or artifact.fitted or compiled.assigns or compiled.recipe:
         return None
+    if compiled.runner.draws:  # Python takes the generators' locks
+        return None
     checks.same(checks.attribute(executable, "_compiled"), compiled)  # replacing a weight may compile again
     if whole.weight_slots:
         literals = checks.attribute(compiled.runner, "arrays")

@@ -50,6 +50,7 @@ class Runtime:
             free=function_address(ctypes.pythonapi, "PyMem_RawFree"),
             trim=_in_libraries("malloc_trim"),
             poll=self._image.address("pir_python_poll"),
+            python=self._image.address("pir_python_call"),
             overwriting=self._image.address("pir_python_overwriting"),
         )
         self._introduce_python()

@@ -87,6 +87,8 @@ class Event(IntEnum):
     OVERWRITING = 1
     FAILED = 2
     """The callback raises the error that the context describes."""
+    CALL = 3
+    """Of a Python function of the program's."""
 
 
 class Caller(Structure):

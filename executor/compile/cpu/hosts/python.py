@@ -91,6 +91,11 @@ def poll(f: Function, context: Val) -> Int:
 
 
 @routine(PTR, returns=I64)
+def call(f: Function, context: Val) -> Int:
+    return _tell_during_a_call(f, context, Event.CALL)
+
+
+@routine(PTR, returns=I64)
 def overwriting(f: Function, context: Val) -> Int:
     return _tell_during_a_call(f, context, Event.OVERWRITING)
 
