@@ -9,11 +9,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from pir.capture import arrays, forms, states, users
+from pir.capture import arrays, forms, states, tables, users
 from pir.capture.flow import Flow
 from pir.capture.guards import member_of
 from pir.capture.objects import (
-    NUMBERS,
     UNBOUND,
     Array,
     Cell,
@@ -96,8 +95,8 @@ def load(flow: Flow, x: Any, key: Any) -> Any:
     if not isinstance(at, Value):
         return content[at]
     at = _position(flow, at, len(content))
-    if (cls := type(content[0])) in NUMBERS and all(type(item) is cls for item in content):
-        return Scalar(flow.value(np.array(content, cls))[at], True)
+    if tables.is_table(content):
+        return tables.picked(flow, content, at)
     if flow.could_unroll:
         raise Refusal("the position in this sequence must be known before the run")
     return _chosen(flow, at, content, 0, len(content))
