@@ -124,6 +124,7 @@ class Array(Cell):
         super().__init__(content, frozen)
         like = content if like is None else like
         self.dtype, self.ndim = like.dtype, like.ndim
+        self.views: list[View] = []
 
 
 class View(Array):
@@ -132,6 +133,7 @@ class View(Array):
     def __init__(self, base: Array, key: Any, like: Any) -> None:
         super().__init__(None, like=like)
         self.base, self.key = base, key
+        base.views.append(self)
 
     @property
     def root(self) -> Cell:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pir.capture import arrays, complexes, containers, members, numbers
+from pir.capture import arrays, complexes, containers, destinations, members, numbers
 from pir.capture.flow import Truth
 from pir.capture.library import definition_for
 from pir.capture.objects import (
@@ -29,6 +29,7 @@ from pir.capture.objects import (
     is_tuple,
 )
 from pir.capture.tracer import Tracer
+from pir.capture.views import Flat
 from pir.dialects.building.value import Value
 from pir.dialects.types import BOOL
 
@@ -169,7 +170,7 @@ def load(flow: Tracer, x: Any, key: Any) -> Any:
         return flow.call(definition, key)
     if x is np.s_ or (is_plain(x) and is_plain(key)):
         return arrays.raised(x[key], Array, lambda key: key)
-    if is_numpy(x):
+    if is_numpy(x) or isinstance(x, Flat):
         return arrays.load(flow, x, key)
     if isinstance(x, List | Dict | str | range) or is_tuple(x):
         return containers.load(flow, x, key)
@@ -179,6 +180,8 @@ def load(flow: Tracer, x: Any, key: Any) -> Any:
 def store(flow: Tracer, x: Any, key: Any, item: Any) -> None:
     if isinstance(x, Array):
         return flow.each(lambda item: arrays.store(flow, x, key, item), item)
+    if isinstance(x, Flat):
+        return destinations.store_flat(flow, x, key, item)
     if not isinstance(x, List | Dict):
         raise Refusal(f"a jit function cannot assign to an item of a {class_of(x).__name__}")
     containers.store(flow, x, key, item)
