@@ -15,7 +15,7 @@ import numpy as np
 
 from pir.base.dtypes import kind_of
 from pir.calls.calling import included, own_state
-from pir.capture import arrays, containers, members, numbers, operators, prelude, users
+from pir.capture import arrays, complexes, containers, members, numbers, operators, prelude, users
 from pir.capture.flow import Flow
 from pir.capture.frames import Function
 from pir.capture.guards import ABSENT, Read
@@ -137,7 +137,7 @@ def _primitive(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str
     if hashable and function in _SPECIAL and len(args) == 1 and not kwargs:
         if (method := members.special(t, args[0], _SPECIAL[function])) is not None:
             return t.call(method, *args)
-    if module == "math" or (of_constant and not isinstance(owner, type)) or (hashable and function in _PURE):
+    if module in ("math", "cmath") or (of_constant and not isinstance(owner, type)) or (hashable and function in _PURE):
         operands = args, tuple(kwargs.values())
         if arrays.is_known(t, operands):
             names = (*members.TEXTS, *members.CONVERSIONS, *members.COMPARISONS)
@@ -192,7 +192,9 @@ def _defined(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, 
     definition = definition_for(function)
     if definition is None or (rule is not None and rule.takes(args, kwargs)):
         return None
-    computes = users.module_of(function) == "math" or (arrays.is_numpys(function) and not isinstance(function, type))
+    computes = users.module_of(function) in ("math", "cmath") or (
+        arrays.is_numpys(function) and not isinstance(function, type)
+    )
     if computes and kwargs.get("out") is None and arrays.is_known(t, (args, tuple(kwargs.values()))):
         return None
     _check_arguments(function, definition, args, kwargs)
@@ -337,6 +339,7 @@ _BUILTINS: dict[Any, Callable[..., Any]] = {
     abs: lambda flow, x: operators.unary(flow, operator.abs, x),
     bool: lambda flow, x: operators.as_object(operators.truth(flow, x)),
     callable: _callable,
+    complex: complexes.make,
     float: lambda flow, x: Scalar(flow.value(_scalar(flow, x)).astype(F64), True),
     getattr: _getattr,
     int: lambda flow, x: Scalar(numbers.fitted(flow, flow.value(_scalar(flow, x)), I64), True),
@@ -352,6 +355,8 @@ _BUILTINS: dict[Any, Callable[..., Any]] = {
     round: _round,
     slice: lambda flow, *bounds: slice(*bounds),
     type: _type,
+    np.real: lambda flow, val: complexes.part(flow, _numeric(flow, val), "real"),
+    np.imag: lambda flow, val: complexes.part(flow, _numeric(flow, val), "imag"),
     np.isscalar: lambda flow, x: isinstance(x, Scalar) or np.isscalar(x),
     np.ndim: lambda flow, a: len(_shape(flow, a)),
     np.shape: lambda flow, a: _shape(flow, a),
@@ -365,6 +370,10 @@ def _array(flow: Flow, x: Any) -> Array:
     if not isinstance(array := x if isinstance(x, Array) else arrays.call(flow, np.array, (x,), {}), Array):
         raise Refusal("the shape of this list depends on whether it is empty; use len")
     return array
+
+
+def _numeric(flow: Flow, x: Any) -> Any:
+    return x if is_number(x) or is_numpy(x) else _array(flow, x)
 
 
 def _shape(flow: Flow, x: Any) -> tuple[Any, ...]:

@@ -12,10 +12,22 @@ import numpy as np
 
 from pir.dialects.building.builder import Builder
 from pir.errors import PirError
-from pir.numpy import creation, decompositions, elementwise, indexing, layers, linalg, reductions, shapes, ufuncs  # noqa: F401  (importing a module enters its rules)
+from pir.numpy import (  # noqa: F401  (importing a module enters its rules)
+    complex,
+    creation,
+    decompositions,
+    elementwise,
+    fourier,
+    indexing,
+    layers,
+    linalg,
+    reductions,
+    shapes,
+    ufuncs,
+)
 from pir.numpy.table import RULES, Rule, shown
 
-_HOMES = ("numpy", "scipy.special", "scipy.linalg", "pir.functions")
+_HOMES = ("numpy", "scipy.special", "scipy.linalg", "scipy.fft", "pir.functions")
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pir.base.dtypes import is_half, kind_of
+from pir.base.dtypes import is_half, is_inexact, part_dtype
 from pir.compose.linalg import einsum
 from pir.compose.reductions import p_norm
 from pir.compose.sizes import require
@@ -62,7 +62,7 @@ def _inner(builder: Builder, a: Value, b: Value, /) -> Value:
 
 @rule("vdot")
 def _vdot(builder: Builder, a: Value, b: Value, /) -> Value:
-    return matmul(builder, flat(builder, a), flat(builder, b))
+    return matmul(builder, flat(builder, a).conj(), flat(builder, b))
 
 
 @rule("outer")
@@ -105,7 +105,7 @@ def _norm(b: Builder, x: Value, ord: Any = None, axis: Axes = None, keepdims: bo
         result = _bound(b, abs(wide), axes, ord)
     else:
         result = p_norm(b, wide, ord, axes, True)
-    return (result if keepdims else b.squeeze(result, axes)).astype(x.dtype)
+    return (result if keepdims else b.squeeze(result, axes)).astype(part_dtype(x.dtype))
 
 
 def _bound(b: Builder, x: Value, axes: Axes, sign: float) -> Value:
@@ -118,7 +118,7 @@ def _bound(b: Builder, x: Value, axes: Axes, sign: float) -> Value:
 def result_dtype(b: Builder, *operands: Value) -> DType:
     if any(is_half(x.dtype) for x in operands):
         raise b.error("np.linalg takes no float16 arrays")
-    return np.result_type(*(x.dtype if kind_of(x.dtype) == "f" else F64 for x in operands))
+    return np.result_type(*(x.dtype if is_inexact(x.dtype) else F64 for x in operands))
 
 
 def _solved(b: Builder, cls: type[SolveOp | SolveTriangularOp], a: Value, y: Value, **settings: Any) -> Value:
@@ -134,12 +134,13 @@ def _solved(b: Builder, cls: type[SolveOp | SolveTriangularOp], a: Value, y: Val
 def _cholesky(b: Builder, a: Value, /, *, upper: bool = False) -> Value:
     if upper:
         return _cholesky(b, of_rank(b, a, 2).mT).mT
-    return b.emit(CholeskyOp, a.astype(F64)).astype(result_dtype(b, a))
+    return b.emit(CholeskyOp, a.astype(np.result_type(a.dtype, F64))).astype(result_dtype(b, a))
 
 
 @rule("linalg.solve")
 def _solve(builder: Builder, a: Value, b: Value) -> Value:
-    return _solved(builder, SolveOp, a.astype(F64), b.astype(F64)).astype(result_dtype(builder, a, b))
+    wide_a, wide_b, _ = promote(builder, a, b, np.float64(0))
+    return _solved(builder, SolveOp, wide_a, wide_b).astype(result_dtype(builder, a, b))
 
 
 @rule("linalg.inv")
@@ -158,7 +159,10 @@ def _scipy_triangular(
     builder: Builder, a: Value, b: Value, trans: Any = 0, lower: bool = False, *, check_finite: bool = True
 ) -> Value:
     one_of(builder, "trans", trans, 0, 1, 2, "N", "T", "C")
-    a, b = (single_or_double(builder, x) for x in promote(builder, of_rank(builder, a, 2), b))
+    a, b = promote(builder, of_rank(builder, a, 2), b)
+    single_or_double(builder, a.real)
+    if trans in (2, "C"):
+        a = a.conj()
     if check_finite:
         b = builder.check(b, (abs(a) < math.inf).all() & (abs(b) < math.inf).all(), "an array has an inf or a NaN")
     return (
@@ -172,5 +176,5 @@ def _cho_solve(builder: Builder, c_and_lower: Any, b: Value, *, check_finite: bo
         raise builder.error("cho_solve takes a pair of a factor and whether it is the lower one")
     (factor,), lower = listed(builder, c_and_lower[:1]), bool(c_and_lower[1])
     of_rank(builder, factor, 2, 2)
-    half = _scipy_triangular(builder, factor, b, int(not lower), lower, check_finite=check_finite)
-    return _scipy_triangular(builder, factor, half, int(lower), lower, check_finite=False)
+    half = _scipy_triangular(builder, factor, b, 0 if lower else 2, lower, check_finite=check_finite)
+    return _scipy_triangular(builder, factor, half, 2 if lower else 0, lower, check_finite=False)
