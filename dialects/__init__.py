@@ -24,6 +24,7 @@ from pir.dialects import (  # noqa: F401  (importing a module enters its ops in 
     nn,
     overrides,
     pool,
+    python,
     quantised,
     reduce,
     shape,

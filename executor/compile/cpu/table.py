@@ -22,6 +22,7 @@ from pir.dialects.index import GatherOp, NonZeroOp, ScatterOp
 from pir.dialects.internal import FusedOp, UnpinOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.pool import ArgMaxPoolOp, PoolOp
+from pir.dialects.python import CallPythonOp, DrawOp, RaiseOp
 from pir.dialects.quantised import NARROW_PRODUCTS, BlockMatMulOp, NarrowConvOp, NarrowMatMulOp, WideningConvOp
 from pir.dialects.reduce import ArgExtremeOp, CumSumOp, ReduceOp
 from pir.dialects.shape import DimOp, IotaOp
@@ -29,7 +30,18 @@ from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
 from pir.dialects.types import F16, F32, F64, ArrayType, tensor_type, type_of
 from pir.executor.compile.cpu.emit.tensor import Operand
 from pir.executor.compile.cpu.kernels import windows
-from pir.executor.compile.cpu.ops import anchors, arrays, decompositions, direct, fourier, moving, nests, pairs
+from pir.executor.compile.cpu.ops import (
+    anchors,
+    arrays,
+    decompositions,
+    direct,
+    draws,
+    fourier,
+    moving,
+    nests,
+    pairs,
+    python,
+)
 from pir.executor.compile.cpu.ops.anchors import Anchor, Anchored
 from pir.executor.compile.cpu.ops.attention import attention
 from pir.executor.compile.cpu.ops.values import ValueEmitter, Write
@@ -137,6 +149,9 @@ _ROWS = [
     _row(ArgExtremeOp, direct.along_axis),
     _row(ArgMaxPoolOp, direct.argmax_pool),
     _row(CumSumOp, direct.along_axis),
+    _row(CallPythonOp, python.call_python),
+    _row(RaiseOp, python.raise_error),
+    _row(DrawOp, draws.draw),
     _row(DimOp, direct.dim),
     _row(EntropyOp, direct.entropy),
     _row(IotaOp, direct.iota),

@@ -3,30 +3,36 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from pir.base.callbacks import callback_for, raise_error
 from pir.base.dtypes import usual
 from pir.base.items import nester
 from pir.base.units import format_bytes
 from pir.errors import MemoryLimitError, PirError, RunError, describe
-from pir.executor.abi import MOST_THREADS, WORD, Fault, Program, descriptor_words
+from pir.executor.abi import HEADER_BYTES, MOST_THREADS, WORD, Fault, Program, descriptor_words
 from pir.executor.artifact import MAIN, Artifact, ErrorSite, InFrame, Label, filled
 from pir.executor.port_table import port_table
 from pir.executor.runtime import blas
-from pir.executor.runtime.addresses import ALL_MEMORY, address_of, view_at
+from pir.executor.runtime.addresses import ALL_MEMORY, Address, address_of, view_at
+from pir.executor.runtime.arrays import HostArray
 from pir.executor.runtime.boundary import changed_shape
 from pir.executor.runtime.cpu.cores import usable_cores
 from pir.executor.runtime.cpu.native import runtime
 from pir.executor.runtime.cpu.python_records import Binding, Event, PortTypes
 from pir.executor.runtime.frame import timed_out
-from pir.executor.runtime.interpreter import located
+from pir.executor.runtime.interpreter import FAILURES, located
 from pir.executor.runtime.journal import Journal
 from pir.executor.runtime.leaks import leak_error
+from pir.executor.runtime.memory import HOST, Form
 from pir.executor.runtime.pool import Pool
+from pir.executor.runtime.python_calls import called
 
 _NUMBERS = {
     np.dtype(float): id(float),
@@ -101,6 +107,24 @@ def read_descriptor(frame: int, value: InFrame) -> tuple[int, np.ndarray]:
     return words[0], view_at(words[1], words[2 : 2 + rank], value.dtype, words[2 + rank :])
 
 
+def _copy_of(pool: Pool, value: InFrame) -> Any:
+    if value.rank is None:
+        items = HostArray(pool, value.dtype, Address(pool.context.frame)[value.descriptor])
+        return [tensor.copy() for tensor in items.tensors()]
+    return read_descriptor(pool.context.frame, value)[1].copy()
+
+
+def _leave_result(pool: Pool, address: int, result: np.ndarray, origin: int) -> None:
+    """A number goes in the place of its descriptor."""
+    if not result.ndim:
+        ctypes.memmove(address, address_of(result), result.itemsize)
+        return
+    buffer = pool.take(Form(result.shape, result.dtype, HOST), origin)
+    np.copyto(buffer.array, result)
+    header = pool.header_of(buffer)
+    struct.pack_into(f"{2 + result.ndim}q", ALL_MEMORY, address - WORD, header, header + HEADER_BYTES, *result.shape)
+
+
 class _Callback:
     def __init__(self, artifact: Artifact, journal: Journal | None) -> None:
         assert artifact.code
@@ -111,9 +135,27 @@ class _Callback:
         if event == Event.OVERWRITING:
             assert self._journal
             self._journal.note(*[read_descriptor(context.frame, x)[1] for x in self._code.sends[context.send].parts])
+        elif event == Event.CALL:
+            self._call_python(pool, self._code.sites[context.send - 1])
+        elif event == Event.POLL and pool.generators:  # other threads get their turn
+            pool.generators.let_go()
+            time.sleep(0)
+            pool.generators.hold()
         elif event == Event.FAILED:
             site = self._code.sites[context.site - 1] if context.site else None
             raise located(self._error(pool, site), site.label) if site else self._error(pool, None)
+
+    def _call_python(self, pool: Pool, site: ErrorSite) -> None:
+        call, frame = site.python, pool.context.frame
+        assert call
+        run = callback_for(call.function).run if call.function else functools.partial(raise_error, call.error)
+        results = called(run, [_copy_of(pool, x) for x in call.operands], pool, site.label.place)
+        pool.origins = self._artifact.origins
+        try:
+            for result, place, origin in zip(results, call.results, call.origins, strict=True):
+                _leave_result(pool, frame + place.descriptor * WORD, result, origin)
+        except FAILURES as error:
+            raise located(error, site.label).with_traceback(None) from None
 
     def _error(self, pool: Pool, site: ErrorSite | None) -> PirError:
         fault, details = pool.context.fault, pool.context.details
