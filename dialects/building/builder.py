@@ -197,30 +197,29 @@ class Builder(Graph):
 
     # Parts
 
-    def _bounds(self, x: Value, slices: Slices) -> tuple[list[int], list[Value]]:
-        parts = sorted(((self.axis(axis, x.rank), part) for axis, part in slices.items()), key=lambda item: item[0])
-        bounds = []
-        for _, part in parts:
-            step = 1 if part.step is None else part.step
+    def slice_steps(self, rank: int, slices: Slices) -> slicing.Path:
+        path = []
+        for axis, part in sorted(((self.axis(axis, rank), part) for axis, part in slices.items()), key=lambda x: x[0]):
+            step, bounds = 1 if part.step is None else part.step, []
             for bound, forward, backward in ((part.start, 0, END), (part.stop, END, -END)):
                 if bound is None and isinstance(step, Value):
                     bound = self.where(step > 0, forward, backward)
                 elif bound is None:
                     bound = forward if self.integer(step) > 0 else backward
                 bounds.append(bound)
-            bounds.append(step)
-        return [axis for axis, _ in parts], self._sizes(bounds)
+            path.append(slicing.Step(axis, self._sizes([*bounds, step])))
+        return path
 
     def slice(self, x: Any, slices: Slices) -> Value:
         """`x` with a Python slice applied to each axis in `slices`."""
         x = self.value(x)
-        axes, bounds = self._bounds(x, slices)
-        return self.emit(slicing.SliceOp, x, *bounds, axes=axes) if axes else x
+        path = self.slice_steps(x.rank, slices) if slices else []
+        bounds = [bound for step in path for bound in step.numbers]
+        return self.emit(slicing.SliceOp, x, *bounds, axes=[step.axis for step in path]) if path else x
 
     def set_slice(self, x: Any, slices: Slices, update: Value) -> Value:
         x = self.value(x)
-        axes, bounds = self._bounds(x, slices)
-        return self.emit(slicing.SetSliceOp, x, update, *bounds, axes=axes)
+        return slicing.with_part(self, x, self.slice_steps(x.rank, slices), update)
 
     def index(self, x: Any, position: Any, axis: int = 0) -> Value:
         x = self.value(x)
