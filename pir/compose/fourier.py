@@ -25,6 +25,16 @@ class Kind(NamedTuple):
     gives_real: bool = False
 
 
+KINDS = {
+    "fft": Kind(inverse=False),
+    "ifft": Kind(inverse=True),
+    "rfft": Kind(inverse=False, takes_real=True),
+    "irfft": Kind(inverse=True, gives_real=True),
+    "hfft": Kind(inverse=False, gives_real=True),
+    "ihfft": Kind(inverse=True, takes_real=True),
+}
+
+
 def _along(b: Builder, pairs: Value, axis: int, length: Size, inverse: bool) -> Value:
     moved = b.emit(FourierOp, move_axis(b, pairs, axis, -2), b.size_value(length), inverse=inverse)
     return move_axis(b, moved, -2, axis)

@@ -17,15 +17,6 @@ from pir.numpy.operands import as_value, of_rank, shape_of, size_of
 from pir.numpy.shapes import roll
 from pir.numpy.table import one_of, rule
 
-_KINDS = {
-    "fft": fourier.Kind(inverse=False),
-    "ifft": fourier.Kind(inverse=True),
-    "rfft": fourier.Kind(inverse=False, takes_real=True),
-    "irfft": fourier.Kind(inverse=True, gives_real=True),
-    "hfft": fourier.Kind(inverse=False, gives_real=True),
-    "ihfft": fourier.Kind(inverse=True, takes_real=True),
-}
-
 
 def _transform(b: Builder, kind: fourier.Kind, x: Value, sizes: Any, axes: Any, norm: Any) -> Value:
     one_of(b, "norm", norm, None, *fourier.NORMS)
@@ -111,7 +102,7 @@ def _enter_many(name: str, kind: fourier.Kind, usual: Axes) -> None:
         rule(f"fft.{name}")(numpys)
 
 
-for _name, _kind in _KINDS.items():
+for _name, _kind in fourier.KINDS.items():
     _enter_line(_name, _kind)
     _enter_many(f"{_name}2", _kind, (-2, -1))
     _enter_many(f"{_name}n", _kind, None)

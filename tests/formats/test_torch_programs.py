@@ -9,7 +9,7 @@ from torch_support import array, as_module, assert_agrees, assert_gradients_agre
 
 import pir
 from pir.errors import InputError, LoadError, RunError
-from pir.formats.torch.rules import COMPLEX_RULES, RULES
+from pir.formats.torch.rules import RULES
 
 nn, F, aten = torch.nn, torch.nn.functional, torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -25,9 +25,8 @@ def test_core_aten_has_rules():
     for op, _, overload in (name.partition(".") for name in names):
         if torch.Tag.core in getattr(getattr(torch.ops.aten, op), overload or "default").tags:
             core.append((op.removesuffix("_"), overload or "default"))
-    known = RULES | COMPLEX_RULES
     assert len(core) > 150
-    assert [op for op, overload in core if op not in known and f"{op}.{overload}" not in known] == []
+    assert [op for op, overload in core if op not in RULES and f"{op}.{overload}" not in RULES] == []
 
 
 # Control flow

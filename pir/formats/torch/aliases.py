@@ -10,9 +10,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from pir.base.dtypes import kind_of
+from pir.base.dtypes import is_inexact
 from pir.compose.sizes import require
-from pir.dialects import index, reduce, shape, slicing
+from pir.dialects import complex, index, reduce, shape, slicing
 from pir.dialects.building import subscript
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
@@ -86,11 +86,6 @@ class Writes:
             part = step(whole)
         finally:
             b.simplify = simplify
-        if isinstance(
-            part.op, slicing.ConcatOp
-        ):  # it joins a complex tensor's parts: see where each element comes from
-            positions = step(b.arange(b.count(whole)).reshape(b.dims(whole)))
-            return b.scatter(whole.reshape(-1), [positions], new).reshape(b.dims(whole))
         while part.ssa is not whole.ssa:
             new, part = _undo(b, part, new), part.source(0)
         return new
@@ -118,18 +113,28 @@ def _undo(b: Builder, part: Value, new: Value) -> Value:
             return subscript.write(b, x, (*[slice(None)] * op.axis, *rest), new)
         case index.GatherOp():
             return b.scatter(x, rest, new, op.axis)
+        case complex.RealOp():
+            return b.complex(new, x.imag)
+        case complex.ImagOp():
+            return b.complex(x.real, new)
+        case complex.ConjugateOp():
+            return new.conj()
+        case complex.ToPairsOp():
+            return b.emit(complex.FromPairsOp, new)
+        case complex.FromPairsOp():
+            return b.emit(complex.ToPairsOp, new)
         case StopGradientOp():
             return unseen(b, x, new)
     raise LoadError(f"it writes to a view that {op.name} makes, which pir cannot carry back")
 
 
 def detached(b: Builder, x: Value) -> Value:
-    return b.emit(StopGradientOp, x) if kind_of(x.dtype) == "f" else x
+    return b.emit(StopGradientOp, x) if is_inexact(x.dtype) else x
 
 
 def unseen(b: Builder, old: Value, new: Value) -> Value:
     """`new`, with its gradient going to `old`: that is what becomes of a write that autograd does not see."""
-    if kind_of(new.dtype) != "f":
+    if not is_inexact(new.dtype):
         return new
     never, gradient, _ = b.emit_all(IncomingOp, new := detached(b, new))
     return b.emit(CustomGradientOp, never, new, old, gradient, count=1)

@@ -108,20 +108,20 @@ class Archive:
             identity = (entry, meta) if math.prod(cast(Any, meta.sizes)) else key
             if identity not in distinct:
                 distinct[identity] = self._tensor(storages[entry], meta, key, entry)
-            width = meta.dtype.itemsize * (1 + meta.is_complex)
+            width = meta.held_dtype.itemsize * (1 + meta.is_complex)
             extent = Extent(entry, width, *cast(Any, (meta.offset, meta.sizes, meta.strides)))
             tensors[key] = Stored(distinct[identity], extent)
         return tensors
 
     def _tensor(self, storage: np.ndarray, meta: Any, key: str, entry: str) -> np.ndarray:
-        size = meta.dtype.itemsize * (1 + meta.is_complex)
-        strides = [n * size for n in meta.strides] + [meta.dtype.itemsize] * meta.is_complex
+        size = meta.held_dtype.itemsize * (1 + meta.is_complex)
+        strides = [n * size for n in meta.strides] + [meta.held_dtype.itemsize] * meta.is_complex
         try:
             if 0 in meta.sizes:
-                return np.empty(meta.held, meta.dtype)
+                return np.empty(meta.held, meta.held_dtype)
             if not storage.size:
                 raise ValueError
-            view = np.ndarray(meta.held, meta.dtype, storage, meta.offset * size, strides)
+            view = np.ndarray(meta.held, meta.held_dtype, storage, meta.offset * size, strides)
         except (TypeError, ValueError, OverflowError):
             problem = f"the entry {entry!r} has {storage.size} bytes, too few for {key!r} of shape {list(meta.sizes)}"
             raise LoadError(problem, self._place) from None

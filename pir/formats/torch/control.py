@@ -121,7 +121,7 @@ def _scan(
                 grown = map(b.append, values[kept:own], outputs[kept:])
                 return [*outputs[:kept], *grown, *(root.value for root in changed)]
 
-        lists = [b.array(declared.dtype, declared.held) for declared in types]
+        lists = [b.array(declared.dtype, declared.shape) for declared in types]
         starts = [*(_value(importer, x) for x in initial), *lists, *(root.value for root in changed)]
         return for_range(b, count, starts, trip)
 

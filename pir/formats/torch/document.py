@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from pir.base.dtypes import complex_dtype
 from pir.dialects.types import DType, as_dtype
 from pir.errors import LoadError, Place
 
@@ -45,12 +46,17 @@ class Declared(NamedTuple):
 
     @property
     def dtype(self) -> DType:
-        """That of each part, if it is complex."""
+        """complex32 is computed as complex64."""
+        return complex_dtype(self.held_dtype) if self.is_complex else self.held_dtype
+
+    @property
+    def held_dtype(self) -> DType:
+        """That of an input, an output or a weight: of each part, if it is complex."""
         return dtype_named(self.element)
 
     @property
     def held(self) -> tuple[int | None, ...]:
-        """The shape in pir, where a complex number is a last axis of 2."""
+        """The shape of one of those, in which a complex number is a last axis of 2."""
         return self.shape + (2,) * self.is_complex
 
     @property

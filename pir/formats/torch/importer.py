@@ -15,9 +15,8 @@ from pir.formats.torch.document import Graph, Name, Node
 from pir.formats.torch.draft import Draft
 from pir.formats.torch.hidden_views import view_behind
 from pir.formats.torch.modes import in_evaluation
-from pir.formats.torch.pairs import Complex
 from pir.formats.torch.promotion import as_computed
-from pir.formats.torch.rules import Absent, Call, Number, Rule, in_place, out_of_place, rule_for
+from pir.formats.torch.rules import Absent, Call, Number, Rule, converted, in_place, out_of_place, rule_for
 
 _MISFITS = (TypeError, ValueError, LookupError, ArithmeticError, AttributeError, AssertionError, StopIteration)
 """What a rule raises on arguments of a kind that PyTorch would not have written."""
@@ -28,15 +27,7 @@ def values_of(x: Any) -> Any:
         raise x.refusal()
     if isinstance(x, list):
         return [values_of(item) for item in x]
-    return _as_taken(x.value, x) if isinstance(x, Tensor) else x
-
-
-def _as_taken(x: Value, like: Tensor) -> Value | Complex:
-    return Complex.of(x) if like.declared and like.declared.is_complex else x
-
-
-def _as_held(x: Any) -> Any:
-    return x.joined() if isinstance(x, Complex) else x
+    return x.value if isinstance(x, Tensor) else x
 
 
 class Importer:
@@ -78,10 +69,10 @@ class Importer:
             n.node = as_computed(n, out_of_place(node.op), dict(zip(n.arguments, values, strict=True)))
         twin = in_evaluation(node)
         self.draft.modeless = None if twin else node.layer
-        results = self._in_both_modes(n, rule, values, twin) if twin else [*map(_as_held, rule.apply(n, values))]
+        results = self._in_both_modes(n, rule, values, twin) if twin else rule.apply(n, values)
         target = n.arguments.get("out") or (n.first if in_place(node.op) and (n.copies or not rule.shares) else None)
         if target is not None:
-            new = self.b.value(results[0]).astype(n.declared.dtype).astype(target.stored.dtype)
+            new = converted(self.b.value(results[0]), n.declared.dtype).astype(target.stored.dtype)
             self.draft.write(target, new)
             return [target]
         return [self._result(n, rule, i, results[i], name) if name else None for i, name in enumerate(node.results)]
@@ -122,7 +113,7 @@ class Importer:
         return Tensor(result.stored, name.declared, base, functools.partial(self._again, n, rule, index, others))
 
     def _again(self, n: Call, rule: Rule, index: int, others: list[Any], base: Value) -> Value:
-        return _as_held(rule.apply(n, [_as_taken(base, n.first), *others])[index])
+        return rule.apply(n, [base, *others])[index]
 
     def item(self, x: Any, name: Name | None) -> Any:
         """A result as the export declares it: a tensor of that dtype and those static sizes, or a number."""
@@ -131,8 +122,8 @@ class Importer:
                 return x
             x = x.astype({"int": "int64", "float": "float64"}.get(name.kind if name else "", x.dtype))
             return Number(self.b, x.ssa) if x.const is None else x.const.item()
-        x = self.b.value(x).astype(name.declared.dtype)
-        x = self.b.refine(Value(self.b, x.ssa), name.declared.held)
+        x = converted(self.b.value(x), name.declared.dtype)
+        x = self.b.refine(Value(self.b, x.ssa), name.declared.shape)
         if x.op and x.op.place is self.b.place and x.const is None:
             set_hint(x.ssa, name.name)
         return Tensor(x, name.declared)

@@ -11,8 +11,8 @@ from pir.dialects.program import Module
 from pir.errors import LoadError, Place, UnsupportedError
 from pir.formats.torch import (  # noqa: F401  (each enters its rules)
     ops_activation,
-    ops_complex,
     ops_create,
+    ops_fourier,
     ops_index,
     ops_layers,
     ops_linalg,
@@ -32,14 +32,14 @@ from pir.formats.torch.draft import Draft
 from pir.formats.torch.importer import Importer
 from pir.formats.torch.modes import shows_evaluation
 from pir.formats.torch.places import Stored
-from pir.formats.torch.rules import COMPLEX_RULES, RULES, rule_for
+from pir.formats.torch.rules import ON_COMPLEX, RULES, rule_for
 from pir.formats.torch.signature import Signature, port
 from pir.weights.origins import Saved
 
 
 def supported_ops() -> dict[str, list[str]]:
     """By family. Names without a dot are ATen's, and stand for their in-place twins too."""
-    families: dict[str, set[str]] = {"control": set(CONTROL), "complex": set(COMPLEX_RULES)}
+    families: dict[str, set[str]] = {"control": set(CONTROL), "complex": set(ON_COMPLEX)}
     for name, rule in RULES.items():
         family = rule.convert.__module__.rpartition("ops_")[2]
         families.setdefault(family, set()).add(name if family == "numbers" else name.partition(".")[0])

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from pir.base.dtypes import finfo, kind_of
+from pir.base.dtypes import finfo, is_complex, kind_of
 from pir.compose import floats
 from pir.dialects.building.value import Value
 from pir.dialects.elementwise import DivOp
@@ -50,7 +50,6 @@ def _as_numpy(enter: Callable[[str, Formula], None], same: str, **others: str) -
 _as_numpy(
     unary,
     "positive square reciprocal floor ceil sqrt exp log log2 log10 sin cos tan sinh cosh tanh deg2rad rad2deg",
-    absolute="abs",
     negative="neg",
     trunc="fix",
     exp2="special_exp2",
@@ -81,8 +80,10 @@ _test("isneginf", lambda b, x: x.floating() == -math.inf)
 _test("signbit", lambda b, x: floats.sign_bit(x.floating()))
 unary("bitwise_not", lambda b, x: ~x)
 unary("sign sgn", lambda b, x: x if x.dtype == BOOL else b.where(x == x, b.sign(x), 0))
-unary("conj_physical", lambda b, x: x)
-unary("angle", lambda b, x: math.pi * b.relu(-b.sign(x)))
+unary("conj_physical _conj_physical", lambda b, x: x.conj())
+rule("abs absolute")(lambda n, x, /: FORMULAS["absolute"](n.b, x if is_complex(x.dtype) else n.cast(x)))
+rule("complex")(lambda n, x, y, /: n.b.complex(x, y))
+rule("polar")(lambda n, size, angle, /: n.b.complex(size * n.b.cos(angle), size * n.b.sin(angle)))
 unary("rsqrt", lambda b, x: 1 / b.sqrt(x))
 unary("frac", lambda b, x: x - FORMULAS["trunc"](b, x))
 unary("sigmoid special_expit", lambda b, x: b.sigmoid(x))
@@ -95,6 +96,11 @@ _binary("heaviside", floats.step)
 _binary("xlogy special_xlogy", floats.x_log_y)
 _binary("logaddexp2", lambda b, x, y: floats.log_add_exp(b, x, y, base_two=True))
 _binary("ldexp", lambda b, x, y: x * 2**y)
+
+
+@rule("angle")
+def angle(n: Call, x: Value, /) -> Value:
+    return n.numpy("angle", x) if is_complex(x.dtype) else math.pi * n.b.relu(-n.b.sign(n.cast(x)))
 
 
 @rule("add")

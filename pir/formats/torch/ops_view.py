@@ -5,15 +5,22 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from pir.base.dtypes import part_dtype
 from pir.compose.sizes import Size, along, at_least, at_most, is_number, pick, require
 from pir.dialects.bits import BitCastOp
 from pir.dialects.building.value import Value
+from pir.dialects.complex import FromPairsOp, ToPairsOp
 from pir.errors import LoadError
 from pir.formats.torch.aliases import detached
 from pir.formats.torch.layouts import is_dense, is_viewable, memory_order, same_place
 from pir.formats.torch.rules import Call, Dims, Ints, view
 
-view("alias lift_fresh resolve_conj resolve_neg conj real")(lambda n, x, /: x)
+view("alias lift_fresh resolve_conj resolve_neg")(lambda n, x, /: x)
+view("conj _conj")(lambda n, x, /: x.conj())
+view("real")(lambda n, x, /: x.real)
+view("imag")(lambda n, x, /: x.imag)
+view("view_as_real")(lambda n, x, /: n.b.emit(ToPairsOp, x))
+view("view_as_complex")(lambda n, x, /: n.b.emit(FromPairsOp, x.astype(part_dtype(n.dtype))))
 view("detach")(lambda n, x, /: detached(n.b, x))
 view("contiguous", same_place)(lambda n, x, /: x)
 view("type_as", same_place)(lambda n, x, other, /: x)

@@ -19,13 +19,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 from pir.base.dtypes import is_half, kind_of
+from pir.compose import fourier
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
 from pir.dialects.reduce import wide_dtype
-from pir.dialects.types import F32, DType
+from pir.dialects.types import C64, F32, DType
 from pir.errors import LoadError
 from pir.formats.torch.aliases import Tensor
-from pir.formats.torch.document import Declared, Node, dtype_named
+from pir.formats.torch.document import Declared, Node
 from pir.numpy.table import RULES as NUMPY_RULES
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ _IDLE = frozenset(
     "cudnn_enable cudnn_enabled half_to_float".split()
 )
 """Arguments that change no element, or whose effect is the declared dtype."""
-_KINDS = {"b": 0, "u": 1, "i": 1, "f": 2}
+_KINDS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 
 
 class Number(Value):
@@ -89,11 +90,11 @@ class Call:
     @property
     def dtype(self) -> DType:
         """What to compute the first result in."""
-        dtype = dtype_named(self.declared.element)
+        dtype = self.declared.dtype
         return F32 if is_half(dtype) else dtype
 
     def cast(self, x: Scalar, dtype: DType | None = None) -> Value:
-        return self.b.value(x).astype(self.dtype if dtype is None else dtype)
+        return converted(self.b.value(x), self.dtype if dtype is None else dtype)
 
     def common(self, *operands: Scalar) -> list[Value]:
         """The operands in PyTorch's common dtype: a scalar tensor or a number counts only if it is of a higher kind."""
@@ -106,6 +107,12 @@ class Call:
         dtypes = {x.dtype for x, level in zip(values, levels, strict=True) if level == max(levels)}
         if max(levels) == (_KINDS["f"], 0):
             dtypes = {F32}
+        if max(levels) == (_KINDS["c"], 0):
+            dtypes = {C64}
+        if max(levels)[0] == _KINDS["c"]:
+            dtypes |= {
+                x.dtype for x, number in zip(values, weak, strict=True) if not number and kind_of(x.dtype) == "f"
+            }
         dtype = dtypes.pop() if len(dtypes) == 1 else np.result_type(*(F32 if is_half(d) else d for d in dtypes))
         return [x.astype(dtype) for x in values]
 
@@ -124,13 +131,9 @@ class Rule:
     """Floats of 16 bits arrive as float32, so that only the results are rounded, as in PyTorch's kernels."""
     shares: Shares | None
     """For a view: whether a result shares the elements of the first argument."""
-    like: Rule | None = None
-    """The rule whose arguments it takes. It then gets them as they come, all by position."""
 
     @functools.cached_property
     def _parameters(self) -> tuple[int, set[str]]:
-        if self.like:
-            return self.like._parameters
         parameters = list(inspect.signature(self.convert).parameters.values())[1:]
         count = sum(parameter.kind is parameter.POSITIONAL_ONLY for parameter in parameters)
         return count, {parameter.name for parameter in parameters[count:]}
@@ -142,8 +145,6 @@ class Rule:
         return [name for name in given if not {name, f"{name}_"} & names and name not in _IDLE]
 
     def apply(self, n: Call, values: Sequence[Any]) -> list[Any]:
-        if self.like:
-            return self.convert(n, *values)
         count, names = self._parameters
         values = [_widened(x) for x in values] if self.wide else values
         keys = [name if name in names else f"{name}_" for name, _ in n.node.arguments]
@@ -160,8 +161,20 @@ def _widened(x: Any) -> Any:
 
 RULES: dict[str, Rule] = {}
 """By an op's name, or by "name.overload" for an overload that differs from the others."""
-COMPLEX_RULES: dict[str, Rule] = {}
-"""For the nodes that take or give a complex tensor."""
+ON_COMPLEX = frozenset(
+    """
+    alias detach contiguous resolve_conj resolve_neg view _unsafe_view reshape view_as reshape_as flatten ravel unflatten squeeze
+    unsqueeze expand expand_as permute t numpy_T mT transpose movedim select slice narrow split split_with_sizes chunk unbind
+    diagonal cat concat stack repeat flip roll triu tril index index_select gather slice_scatter select_scatter constant_pad_nd
+    pad clone lift_fresh_copy to _to_copy type_as copy zeros ones empty full zeros_like ones_like scalar_tensor eye where
+    _assert_tensor_metadata sym_size sym_numel
+    view_as_real view_as_complex real imag complex polar conj _conj conj_physical _conj_physical abs angle
+    neg add sub mul div reciprocal square sqrt rsqrt exp log sin cos tan sinh cosh tanh eq ne
+    sum mean prod cumsum matmul mm bmm mv dot outer einsum
+    _fft_r2c _fft_c2c _fft_c2r stft hann_window hamming_window fft_fftshift fft_ifftshift
+    """.split()
+) | {f"fft_{name}{axes}" for name in fourier.KINDS for axes in ("", "2", "n")}
+"""The ops whose rules are right for complex tensors too."""
 
 
 def rule(names: str, wide: bool = True) -> Callable[[F], F]:
@@ -198,14 +211,15 @@ def out_of_place(op: str) -> str:
 
 
 def rule_for(node: Node) -> Rule | None:
-    op, rules = node.op, COMPLEX_RULES if node.is_complex else RULES
-    if op not in rules:
-        op = out_of_place(op)
-    if f"{op}.{node.overload}" in RULES:  # the other overloads' rule would be wrong, on complex tensors too
-        return rules.get(f"{op}.{node.overload}")
-    if op not in rules and (found := rules.get(op.removesuffix("_copy"))) and found.shares:
-        return dataclasses.replace(found, shares=None)
-    return rules.get(op)
+    op = node.op if node.op in RULES else out_of_place(node.op)
+    if f"{op}.{node.overload}" in RULES:
+        op = f"{op}.{node.overload}"
+    is_copy = op not in RULES
+    op = op.removesuffix("_copy") if is_copy else op
+    found = RULES.get(op)
+    if found is None or (node.is_complex and op not in ON_COMPLEX) or (is_copy and not found.shares):
+        return None
+    return dataclasses.replace(found, shares=None) if is_copy else found
 
 
 def one_of(table: dict[Any, Any], key: Any, what: str) -> Any:
@@ -218,6 +232,11 @@ def spread(numbers: Any, rank: int) -> list[Any]:
     """A number for each of `rank` axes, where one may stand for all."""
     numbers = list(numbers) if isinstance(numbers, Sequence) else [numbers]
     return numbers * rank if len(numbers) == 1 else numbers
+
+
+def converted(x: Value, dtype: DType) -> Value:
+    """As in PyTorch, a complex number that becomes a real one loses its imaginary part."""
+    return (x if dtype.kind in "bc" else x.real).astype(dtype)
 
 
 def scaled(x: Value, factor: Scalar) -> Value:

@@ -6,15 +6,17 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, cast
 
+from pir.base.dtypes import part_dtype
 from pir.base.ports import Port
 from pir.compose.sizes import Size
 from pir.dialects.building.value import Value
+from pir.dialects.complex import FromPairsOp, ToPairsOp
 from pir.dialects.constant import WeightOp
 from pir.dialects.types import TensorType, as_dtype
 from pir.errors import LoadError
 from pir.formats.torch import symbols
 from pir.formats.torch.aliases import Tensor
-from pir.formats.torch.document import Document, Name, Spec, Symbolic
+from pir.formats.torch.document import Declared, Document, Name, Spec, Symbolic
 from pir.formats.torch.draft import Draft
 from pir.formats.torch.modes import BATCH_COUNT, is_refined_in_training
 from pir.formats.torch.own_modes import branches_on_training
@@ -33,7 +35,20 @@ def port(spec: Spec, x: Name) -> Port:
     if x.declared is None:
         return Port(spec.name or x.name, (), as_dtype(_NUMBERS[x.kind]), False)
     shape = tuple(n if isinstance(n, int) else symbols.bare_symbol(n) or None for n in x.declared.sizes)
-    return Port(spec.name or x.name, shape + (2,) * x.declared.is_complex, x.declared.dtype, False)
+    return Port(spec.name or x.name, shape + (2,) * x.declared.is_complex, x.declared.held_dtype, False)
+
+
+def _taken(held: Value, declared: Declared) -> Tensor:
+    """The tensor for an input or a weight, which holds complex numbers as pairs."""
+    if declared.is_complex:
+        return Tensor(held.builder.emit(FromPairsOp, held.astype(part_dtype(declared.dtype))), declared)
+    return Tensor(held, declared)
+
+
+def _held(x: Tensor) -> Value:
+    if x.declared is not None and x.declared.is_complex:
+        return x.value.builder.emit(ToPairsOp, x.value).astype(x.declared.held_dtype)
+    return x.value
 
 
 def _guards_names(position: int, path: tuple[str | int, ...]) -> list[str]:
@@ -48,8 +63,8 @@ def _guards_names(position: int, path: tuple[str | int, ...]) -> list[str]:
 class Signature:
     def __init__(self, draft: Draft, document: Document, tensors: Mapping[str, Stored]) -> None:
         self.draft, self.b, self.document, self.tensors = draft, draft.b, document, tensors
-        self._weights: dict[int, tuple[Value, Tensor]] = {}
-        """By the identity of their arrays, which tied ones share."""
+        self._weights: dict[int, tuple[Value, Value, Tensor]] = {}
+        """Each weight, what its tensor started as, and that tensor; by the identity of their arrays, which tied ones share."""
         self._given: dict[str, tuple[str, Value, Tensor]] = {}
         """The tensors among the inputs, by their names in the graph."""
         self._sizes: list[tuple[str, Size, int | Symbolic]] = []
@@ -80,12 +95,12 @@ class Signature:
         if spec.name not in self.tensors:
             raise LoadError(f"the {spec.kind.replace('_', ' ')} {spec.name!r} is not stored")
         array = self.tensors[spec.name].array
-        if x.declared is None or (x.declared.dtype, x.declared.held) != (array.dtype, array.shape):
+        if x.declared is None or (x.declared.held_dtype, x.declared.held) != (array.dtype, array.shape):
             raise LoadError(f"{spec.name!r} is stored with another dtype or shape than the graph has for it")
         if spec.kind == "tensor_constant" and spec.name.rpartition(".")[2].startswith(_LIFTED):
-            return Tensor(self.b.constant(array), x.declared)
+            return _taken(self.b.constant(array), x.declared)
         if id(array) in self._weights:
-            value, tensor = self._weights[id(array)]
+            value, _, tensor = self._weights[id(array)]
             cast(WeightOp, value.op).aliases += (spec.name,)
             return tensor
         value = self.b.weight(spec.name, array)
@@ -93,7 +108,8 @@ class Signature:
             cast(WeightOp, value.op).role = "buffer" if spec.kind == "buffer" and spec.persistent else "constant"
         elif not x.declared.requires_grad:
             cast(WeightOp, value.op).role = "frozen"
-        self._weights[id(array)] = value, (tensor := Tensor(value, x.declared))
+        tensor = _taken(value, x.declared)
+        self._weights[id(array)] = value, tensor.value, tensor
         if spec.kind == "buffer" and is_refined_in_training(spec.name, self.tensors):
             self.draft.refined[tensor] = spec.name.rpartition(".")[0]
         return tensor
@@ -109,7 +125,8 @@ class Signature:
         for axis, (size, declared) in enumerate(zip(self.b.dims(value), x.declared.sizes, strict=False)):
             self._by_path |= {f"{name}.size()[{axis}]": size for name in names}
             self._sizes.append((f"axis {axis} of input {given.name!r}", size, declared))
-        self._given[x.name] = given.name, value, (tensor := Tensor(value, x.declared))
+        tensor = _taken(value, x.declared)
+        self._given[x.name] = given.name, tensor.value, tensor
         return tensor
 
     def _check_sizes(self) -> None:
@@ -164,17 +181,18 @@ class Signature:
         b = self.b
         values = [x.value if isinstance(x, Tensor) else x for x in items]
         outputs = []
-        for spec, x in zip(self.document.outputs, values, strict=True):
+        given = [_held(x) if isinstance(x, Tensor) else x for x in items]
+        for spec, x, held in zip(self.document.outputs, values, given, strict=True):
             if isinstance(x, Absent):
                 raise x.refusal()
             if spec.kind.endswith("_mutation"):
                 self.draft.write(self._changed(spec), x)
             elif x is not None and not isinstance(x, str):
-                outputs.append((f"grad_{spec.name}" if spec.kind.startswith("gradient") else spec.name, b.value(x)))
-        outputs += [(f"new_{name}", x.value) for name, old, x in self._given.values() if x.value is not old]
-        for old, x in self._weights.values():
+                outputs.append((f"grad_{spec.name}" if spec.kind.startswith("gradient") else spec.name, b.value(held)))
+        outputs += [(f"new_{name}", _held(x)) for name, old, x in self._given.values() if x.value is not old]
+        for weight, old, x in self._weights.values():
             if x.value is not old:
-                self._assign(old, x.value)
+                self._assign(weight, _held(x))
         return [(name, self._checked(x)) for name, x in outputs]
 
     def _assign(self, weight: Value, new: Value) -> None:
@@ -200,5 +218,5 @@ class Signature:
         if spec.kind == "user_input_mutation" and spec.name in self._given:
             return self._given[spec.name][2]
         if spec.name in self.tensors and id(self.tensors[spec.name].array) in self._weights:
-            return self._weights[id(self.tensors[spec.name].array)][1]
+            return self._weights[id(self.tensors[spec.name].array)][2]
         raise LoadError(f"the model changes {spec.name!r}, which it does not have")
