@@ -16,7 +16,7 @@ from pir.dialects.settings import REQUIRED
 
 PAGE = Path(__file__).with_name("ir.md")
 MARK = "<!-- docs/op_reference.py writes the rest of this page. -->\n"
-KINDS = {"b": "bool", "i": "signed", "u": "unsigned", "f": "float"}
+KINDS = {"b": "bool", "i": "signed", "u": "unsigned", "c": "complex numbers", "f": "float"}
 
 
 def operands(cls: type[Op]) -> str:

@@ -23,7 +23,7 @@ class Row(NamedTuple):
     dlpack: int
     """DLPack's type code."""
     safetensors: str
-    """Empty for a dtype that a weights file holds as its parts."""
+    """Empty if that format lacks it."""
     part: str = ""
     """Of a complex number, the dtype of the real and the imaginary part."""
 
@@ -36,7 +36,7 @@ TABLE = {
         *(Row(f"uint{bits}", f"ui{bits}", "u", 1, f"U{bits}") for bits in (8, 16, 32, 64)),
         *(Row(f"float{bits}", f"f{bits}", "f", 2, f"F{bits}") for bits in (16, 32, 64)),
         Row("bfloat16", "bf16", "f", 4, "BF16"),
-        Row("complex64", "c64", "c", 5, "", "float32"),
+        Row("complex64", "c64", "c", 5, "C64", "float32"),
         Row("complex128", "c128", "c", 5, "", "float64"),
     )
 }

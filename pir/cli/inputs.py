@@ -127,6 +127,8 @@ def _made_up(ports: Sequence[Port], given: Mapping[str, Any], shapes: Mapping[st
 
 def _random(rng: np.random.Generator, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
     """Integers are mostly indices, masks and trip counts, so they are kept small."""
+    if kind_of(dtype) == "c":
+        return np.asarray(rng.random(shape) + 1j * rng.random(shape), dtype)
     if kind_of(dtype) == "f":
         return np.asarray(rng.random(shape, np.float32), dtype)
     if math.prod(shape) == 1:

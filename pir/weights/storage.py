@@ -8,13 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from pir.base.dtypes import TABLE, as_pairs, is_complex, named
+from pir.base.dtypes import TABLE, as_pairs, from_pairs, is_complex, named
 from pir.base.files import Writer, check_readable, reading, write_files
 from pir.errors import LoadError, Place, WriteError
 
 _DTYPES = {row.safetensors: row.name for row in TABLE.values() if row.safetensors}
 _METADATA = "__metadata__"
 _MARK = {"producer": "pir"}
+_PAIRS = "complex"
+"""The format has no complex128, so complex numbers are written as a last axis of 2. This item of the metadata lists them."""
 
 
 def read_weights(path: Path, keys: Collection[str] | None = None) -> dict[str, np.ndarray]:
@@ -33,6 +35,9 @@ def read_weights(path: Path, keys: Collection[str] | None = None) -> dict[str, n
                 names = [name for name in checked.keys() if keys is None or name in keys]
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             start, weights = file.tell(), {}
+            paired = (
+                json.loads((header.get(_METADATA) or {}).get(_PAIRS, "[]")) if _is_ours(header.get(_METADATA)) else []
+            )
             for name in names:
                 entry = header[name]
                 if entry["dtype"] not in _DTYPES:
@@ -44,11 +49,19 @@ def read_weights(path: Path, keys: Collection[str] | None = None) -> dict[str, n
                     raise ValueError("it ends early")
                 if array.dtype == bool:
                     np.minimum(raw, 1, out=raw)  # generated code takes a bool to be 0 or 1
+                if name in paired:
+                    if array.shape[-1:] != (2,) or array.dtype not in (np.float32, np.float64):
+                        raise ValueError(f"{name!r} is not pairs of floats")
+                    weights[name] = from_pairs(array)
         except (SafetensorError, ValueError, TypeError) as error:
             raise LoadError(
                 f"the weights file is truncated or corrupt, or is not safetensors ({error})", place
             ) from None
     return weights
+
+
+def _is_ours(metadata: Mapping[str, str] | None) -> bool:
+    return metadata is not None and _MARK.items() <= metadata.items()
 
 
 def is_foreign(path: Path) -> bool:
@@ -57,13 +70,12 @@ def is_foreign(path: Path) -> bool:
 
     try:
         with safe_open(path, "numpy") as file:
-            return file.metadata() != _MARK
+            return not _is_ours(file.metadata())
     except (OSError, SafetensorError):
         return False
 
 
 def _stored(array: np.ndarray) -> np.ndarray:
-    """The format has no complex128, so complex numbers are a last axis of 2."""
     return np.require(as_pairs(array) if is_complex(array.dtype) else array, requirements="C")
 
 
@@ -75,9 +87,12 @@ def weights_writer(weights: Mapping[str, np.ndarray]) -> Writer:
         if key == _METADATA or key.encode(errors="replace").decode() != key:
             raise WriteError(f"a safetensors file cannot hold a weight named {key!r}")
 
+    paired = [key for key, array in weights.items() if is_complex(array.dtype)]
+    metadata = _MARK | ({_PAIRS: json.dumps(paired)} if paired else {})
+
     def write(path: Path) -> None:
         try:
-            save_file({key: _stored(array) for key, array in weights.items()}, path, _MARK)
+            save_file({key: _stored(array) for key, array in weights.items()}, path, metadata)
         except SafetensorError as error:
             raise OSError(str(error)) from None
 

@@ -12,15 +12,19 @@ from support import DEVICES, assert_matches, run
 
 import pir
 from pir.base.dtypes import finfo, kind_of
+from pir.dialects import complex
 from pir.dialects.base import OPS
 from pir.dialects.control import walk
 from pir.dialects.conv import ConvolutionOp
 from pir.dialects.elementwise import CastOp, DivisionOp, ElementwiseOp, PowOp
+from pir.dialects.logic import CompareOp, SelectOp
 from pir.dialects.program import Module
 from pir.dialects.types import DTYPES, type_of
 from pir.errors import VerifyError
 from pir.executor.cuda import device as cuda
 
+REAL = [dtype for dtype in DTYPES.values() if dtype.kind != "c"]
+"""No kernel sees a complex number."""
 ELEMENTWISE = {name: cls for name, cls in OPS.items() if issubclass(cls, ElementwiseOp) and not cls.INTERNAL}
 EITHER_ZERO = {"max", "min", "relu", "reduce_max", "reduce_min", "max_pool", "scatter/max", "scatter/min"}
 EITHER_ZERO |= {"reduce_sum", "cumsum", "sum_pool", "matmul", "conv", "conv_transpose", "conv_filters"}
@@ -69,7 +73,7 @@ def assert_as_reference(compiled, b, outputs, inputs):
     assert not faults, "\n".join(faults)
 
 
-@pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
+@pytest.mark.parametrize("dtype", REAL, ids=str)
 def test_elementwise_ops_on_every_pair_of_edges(dtype, compiled):
     b, outputs = pir.Builder(), []
     inputs = dict(zip("xy", (grid.ravel() for grid in np.meshgrid(edges(dtype), edges(dtype))), strict=True))
@@ -78,13 +82,15 @@ def test_elementwise_ops_on_every_pair_of_edges(dtype, compiled):
     x = b.where(always, x, y)  # x again, but now what follows fuses into few kernels
     for name, cls in ELEMENTWISE.items():
         if cls is CastOp:
-            for to in DTYPES.values():
+            for to in REAL:
                 source = x
                 if kind_of(dtype) == "f" and to.kind in "iu":  # a float that does not fit gives any integer
                     wide, info = x.astype(np.float64), np.iinfo(to)
                     source = b.where((wide > info.min - 1.0) & (wide < info.max + 1.0), x, 0)
                 outputs.append((f"cast/{to}", source.astype(to)))
-        elif kind_of(dtype) in cls.KINDS or cls.result_dtype is not ElementwiseOp.result_dtype:
+        elif cls.__module__ == complex.__name__:
+            continue
+        elif kind_of(dtype) in cls.KINDS or issubclass(cls, CompareOp | SelectOp):
             second = y
             if kind_of(dtype) != "f" and issubclass(cls, DivisionOp):
                 second = b.where(y == 0, 3, y)
@@ -127,7 +133,7 @@ SLOW = [(name, "emulated -O2") for name in ("int16", "int32", "int64", "uint8", 
 
 @pytest.mark.parametrize(
     ("dtype", "compiled"),
-    [pair for pair in itertools.product(DTYPES.values(), TARGETS) if pair not in SLOW],
+    [pair for pair in itertools.product(REAL, TARGETS) if pair not in SLOW],
     indirect=["compiled"],
     ids=str,
 )

@@ -4,6 +4,7 @@ import codecs
 import random
 import tracemalloc
 
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -103,8 +104,8 @@ def test_weights_that_do_not_fit(weighted):
     assert "it has no weight 'w'" in message(program)
     save_file({"w": np.ones((500, 500))}, weights)
     assert "is a tensor<500x500xf64>, not a tensor<500x500xf32>" in message(program)
-    save_file({"w": np.ones(1, np.complex64)}, weights)
-    assert "has dtype C64" in message(program)
+    save_file({"w": np.ones(1, ml_dtypes.float8_e4m3fn)}, weights)
+    assert "has dtype F8_E4M3" in message(program)
     weights.write_bytes(weights.read_bytes()[:-1])
     assert "truncated" in message(program)
     weights.write_bytes(LFS)
@@ -127,7 +128,7 @@ def test_weights_are_held_once(weighted):
 def test_weights_round_trip(tmp_path):
     rng, weights = np.random.default_rng(0), {}
     for name, dtype in DTYPES.items():
-        data = rng.integers(0, 2 if name == "i1" else 256, (4, 24), np.uint8).view(dtype)
+        data = rng.integers(0, 2 if name == "i1" else 256, (4, 48), np.uint8).view(dtype)
         weights |= {name: data, f"{name}/转置": data.T, f"{name} 0-d": data[0, 0, ...], f"{name}.empty": data[:0]}
     write_weights(tmp_path / "w.safetensors", weights)
 

@@ -27,7 +27,7 @@ def saved(folder, proto, name="model.onnx"):
 
 
 @pytest.mark.parametrize("rows", [1, 9000])
-@pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
+@pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES.values() if dtype.kind != "c"], ids=str)
 def test_tensors_in_raw_and_typed_fields(dtype, rows):
     limits = np.iinfo(dtype) if dtype.kind in "iu" else None
     array = np.array([[limits.min, limits.max, 1] if limits else [-1.5, 0, np.inf]] * rows, dtype)

@@ -36,21 +36,21 @@ def isnan(z: Any) -> bool:
     return bool(np.isnan(complex(z)))
 
 
-def _applied(function: Callable[..., Any], z: Any) -> complex:
+def _applied(function: Callable[..., Any], z: Any, overflows: bool = False) -> complex:
     result = complex(function(complex(z)))
     if not (np.isfinite(result) | ~np.isfinite(complex(z))):
-        if function in (np.exp, np.sinh, np.cosh, np.sin, np.cos):
+        if overflows:
             raise OverflowError("math range error")
         raise ValueError("math domain error")
     return result
 
 
 def _define(name: str) -> None:
-    function = getattr(np, name)
+    function, overflows = getattr(np, name), name in ("exp", "sin", "cos", "sinh", "cosh")
 
     @defines(name, home="cmath")
     def definition(z: Any, /) -> complex:
-        return _applied(function, z)
+        return _applied(function, z, overflows)
 
 
 for _name in "sqrt exp log10 sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh".split():
