@@ -12,12 +12,14 @@ import numpy as np
 from xdsl.ir import Block, Region, SSAValue
 
 from pir.base import hooks
+from pir.base.callbacks import refuse_storing
 from pir.base.ports import Port
 from pir.dialects.base import Op, ops_of
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import ProgramOp, walk
 from pir.dialects.effects import first_send
 from pir.dialects.names import set_name
+from pir.dialects.python import callbacks_in
 from pir.dialects.stored import portable
 from pir.dialects.types import ArrayType, Type, type_of
 from pir.errors import InputError
@@ -98,6 +100,7 @@ class Program:
         return f"<pir.Program ({inputs}) -> ({outputs})>"
 
     def __reduce__(self) -> tuple[Any, ...]:
+        refuse_storing(callbacks_in(self._op.body), "pickle")
         recipe = None if self._recipe is None else self._recipe.to_plain()
         return _unpickle, (portable.dumps(self._op), self._weights.arrays(), recipe)
 

@@ -27,6 +27,7 @@ from pir.dialects.index import GatherOp, ScatterOp
 from pir.dialects.internal import FusedOp, ToDeviceOp, ToHostOp
 from pir.dialects.names import set_name
 from pir.dialects.program import Module
+from pir.dialects.python import PythonOp
 from pir.dialects.shape import MeasureOp, ReshapeToOp
 from pir.dialects.slicing import SHAPE_VECTOR, ConcatOp, IndexOp, PadOp, SetSliceOp
 from pir.dialects.types import ArrayType, TensorType, Type, tensor_type, type_of
@@ -90,7 +91,7 @@ def _flows(op: Op) -> Iterator[tuple[SSAValue, SSAValue]]:
         for given, result in zip(op.function.results, op.results, strict=True):
             yield from ((given, result), (result, given))
     for index, operand in enumerate(op.operands):
-        if isinstance(op, ReturnOp | MeasureOp) or _host_reads(op, index):
+        if isinstance(op, ReturnOp | MeasureOp | PythonOp) or _host_reads(op, index):
             continue
         for target in [_receiver(op, index) or operand] if _passes_on(op) else op.results:
             yield operand, target
@@ -109,7 +110,7 @@ def on_device(module: Module) -> set[SSAValue]:
         large = [] if isinstance(op, MeasureOp) else [v for v in op.results if not _suits_host(type_of(v))]
         if isinstance(op, FunctionOp):
             large += [v for v in op.body.args if not _suits_host(type_of(v))]
-        if _passes_on(op):
+        if _passes_on(op) or isinstance(op, PythonOp):
             pending += large
         elif large or isinstance(op, FusedOp) or (isinstance(op, WeightOp) and op.trainable):
             pending += op.results
@@ -193,7 +194,7 @@ class _Placer:
         there = op.operands[index] in self.found
         if _host_reads(op, index):
             return there
-        if isinstance(op, ReturnOp | MeasureOp | SendOp | AssignOp):
+        if isinstance(op, ReturnOp | MeasureOp | SendOp | AssignOp | PythonOp):
             return False
         if _passes_on(op):
             return there != (_receiver(op, index) in self.found)
