@@ -16,7 +16,7 @@ from pir.dialects.settings import REQUIRED
 
 PAGE = Path(__file__).with_name("ir.md")
 MARK = "<!-- docs/op_reference.py writes the rest of this page. -->\n"
-KINDS = {"b": "bool", "i": "signed", "u": "unsigned", "c": "complex numbers", "f": "float"}
+KINDS = {"b": "bool", "i": "signed", "u": "unsigned", "f": "float", "c": "complex"}
 
 
 def operands(cls: type[Op]) -> str:
@@ -36,7 +36,7 @@ def attributes(cls: type[Op]) -> str:
 
 def meaning(cls: type[Op]) -> str:
     text = " ".join((cls.__doc__ or "").split())
-    if issubclass(cls, ElementwiseOp) and cls.result_dtype is ElementwiseOp.result_dtype and cls.KINDS != "biuf":
+    if issubclass(cls, ElementwiseOp) and cls.result_dtype is ElementwiseOp.result_dtype and cls.KINDS != "biufc":
         text += f" ({', '.join(KINDS[kind] for kind in cls.KINDS)})"
     return text.replace("|", "\\|") + " *View.*" * issubclass(cls, ViewOp)
 

@@ -22,19 +22,18 @@ from pir.dialects.building.builder import Builder
 from pir.dialects.building.graph import sweep
 from pir.dialects.building.value import Value
 from pir.dialects.complex import FromPairsOp, pairs_type
-from pir.dialects.control import IfOp, WhileOp, terminator
-from pir.dialects.index import ScatterOp
+from pir.dialects.control import IfOp, WhileOp, terminator, walk
 from pir.dialects.names import set_name
 from pir.dialects.program import Module
 from pir.dialects.shape import BroadcastOp
-from pir.dialects.slicing import ConcatOp, SetSliceOp
+from pir.dialects.slicing import ConcatOp, WriteOp
 from pir.dialects.types import TensorType, Type, tensor_type, type_of
 from pir.errors import VerifyError
 from pir.passes.base import ProgramPass
 from pir.passes.complex.forms import Split, part_type
 from pir.passes.complex.parts import Parts
 from pir.passes.complex.rules import Made, rule_for
-from pir.passes.rewrite import erase, forward
+from pir.passes.rewrite import erase, forward, replace
 
 
 class SplitComplexPass(ProgramPass):
@@ -52,8 +51,20 @@ def _is_complex(value: SSAValue) -> bool:
 
 def split_complex(module: Module) -> None:
     if any(_is_complex(value) for op in module.op.walk() for value in op.operands):
-        _Splitter(Builder(module, simplify=True)).edge(module.body)
+        b = Builder(module, simplify=True)
+        _shorten_writes(b, module)
+        _Splitter(b).edge(module.body)
         sweep(module.body)
+
+
+def _shorten_writes(b: Builder, module: Module) -> None:
+    """A write through a view becomes one to the array itself. As two writes, one for each part, it would not be recognised."""
+    for op in walk(module.body):
+        if isinstance(op, WriteOp) and _is_complex(op.result):
+            with b.ahead_of(op):
+                if (shorter := b.simplified(op)) is not None:
+                    replace(op, [x.ssa for x in shorter])
+    sweep(module.body)
 
 
 @dataclass
@@ -205,7 +216,7 @@ def _form_sources(value: SSAValue) -> Sequence[SSAValue] | None:
         return [following] if _is_remade(following) else [op.operands[place], following]
     if isinstance(op, FromPairsOp | BroadcastOp) or rule_for(op) is None:
         return []
-    if isinstance(op, ViewOp | ScatterOp | SetSliceOp):
+    if isinstance(op, ViewOp | WriteOp):
         return op.operands[:1]
     return op.operands if isinstance(op, ConcatOp) else None
 

@@ -252,10 +252,10 @@ def _set_slice(b: Builder, op: slicing.SetSliceOp, x: Split, update: Split, *bou
         return _on_parts(b, op, x, update, *bounds)
     if update.is_paired and update.pairs.rank > 1:
         return _on_pairs(b, op, x, update, *bounds)
-    pairs = x.pairs
+    pairs, path = x.pairs, op.path(bounds)
+    last = pairs.rank - 1 - len(op.indexed)
     for place, part in enumerate((update.parts.re, update.parts.im)):
-        column = b.unsqueeze(part, -1) if part.rank else part
-        pairs = b.set_slice(pairs, op.slices(bounds) | {-1: slice(place, place + 1)}, column)
+        pairs = slicing.with_part(b, pairs, [*path, slicing.Step(last, [b.constant(place)])], part)
     return pairs
 
 

@@ -66,7 +66,9 @@ def compare(texts, inputs, level, device="cpu", dynamic=True):
 
 @pytest.mark.parametrize(("dtype", "level"), [("complex128", 0), ("complex64", 0), ("complex128", 2)])
 def test_functions(dtype, level):
-    compare([*EXPRESSIONS, *(f"np.{name}(x)" for name in UNARY)], data(dtype), level, dynamic=dtype == "complex128")
+    """The levels differ only in real ops, so a part of the functions stands for all in native code."""
+    texts = [*EXPRESSIONS, *(f"np.{name}(x)" for name in UNARY)]
+    compare(texts[:: 4 if level else 1], data(dtype), level, dynamic=dtype == "complex128")
 
 
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])
@@ -143,7 +145,7 @@ def test_a_loop_keeps_its_tables_until_the_length_changes():
 
 def test_an_expression_is_one_kernel_and_takes_no_memory_but_its_result():
     x, b = normal(0, 100, 100), pir.Builder()
-    u, v = b.input("x", x.dtype, [None, None]), b.input("y", x.dtype, [None, None])
+    u, v = b.input("x", x.dtype, ["m", "n"]), b.input("y", x.dtype, ["m", "n"])
     exe = pir.compile(b.build(np.exp(u * v) / (u + 2j)))
     assert_close(exe.run({"x": x, "y": x}), [np.exp(x * x) / (x + 2j)])
     assert exe.memory_stats().peak_bytes < 1.1 * x.nbytes

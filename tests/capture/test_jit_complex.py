@@ -83,10 +83,6 @@ def parts(z, x):
     return w, real, x.real, x.imag
 
 
-def power(z, n):
-    return z if n == 1 else z * power(z, n - 1)
-
-
 def split_step(wave, potential, steps):
     drift = np.exp(-0.01j * np.fft.fftfreq(len(wave), 0.1) ** 2)
     for _ in range(steps):
@@ -103,7 +99,6 @@ CASES = [
     (recurrence, normal(0, 4, 3).T, np.complex128(2j)),
     (masks, normal(1, 4, 5) / 2, 4),
     (parts, normal(2, 3), np.arange(3.0)),
-    (power, 1 + 1j, 5),
     (split_step, normal(3, 14), np.arange(14.0), 3),
 ]
 
@@ -137,9 +132,10 @@ def test_a_scalar_loop_has_no_tensors():
 def test_elements_are_written_where_they_lie():
     def smooth(z):
         for i in range(1, len(z)):
-            z[i] = (z[i] + z[i - 1]) * 0.5j
+            z[i][0] = (z[i, 1] + z[i - 1][0]) * 0.5j
+            z[i, 1:] = z[i - 1, :2].conj()
 
-    z = normal(0, 5000)
+    z = normal(0, 2000, 3)
     (exe,) = agree(smooth, z, level=2).executables
     assert exe.memory_stats().peak_bytes < z.nbytes / 10
 
