@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from pir.base.dtypes import kind_of
-from pir.capture import arrays
+from pir.capture import arrays, complexes
 from pir.capture.given import Given
 from pir.capture.library import definition_for, in_place, masked
 from pir.capture.objects import Array, Method, Refusal, View, class_of, is_number, is_numpy, is_tuple
@@ -220,8 +220,8 @@ def assign_attribute(t: Tracer, x: Array, name: str, item: Any) -> None:
         _reshape_in_place(t, x, item)
     elif name == "flat":
         store_flat(t, arrays.flat(t, x), slice(None), item)
-    elif name in ("real", "imag"):
-        part = arrays.attribute(t, x, name)
+    elif name in complexes.PARTS:
+        part = complexes.writable_part(t, x, name)
         t.each(lambda item: arrays.store(t, part, ..., item), item)
     else:
         raise Refusal(f"a jit function cannot assign to the attribute {name!r} of an array")
