@@ -28,7 +28,7 @@ MOST_STEPS = 200_000
 MOST_ROUNDS = 64
 MOST_CHOICES = 6
 """How many operands of one operation may each be one of several things. Each doubles the branches."""
-PYTHON_ERRORS = (ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError)
+PYTHON_ERRORS = (ArithmeticError, AttributeError, ImportError, LookupError, NameError, TypeError, ValueError)
 
 
 class Raised(Exception):
@@ -210,9 +210,7 @@ class Flow(Heap):
         outer = self._site
         self._site = Site(tick()) if outer is None else outer.inner((*self.trail, self.place))
         try:
-            paths = None
-            if outer is not None and not self.needs.follows_views:  # a hint would name the cells of an earlier round
-                paths = Paths([self.checks, *counters, *self.frames], outer.began)
+            paths = None if outer is None else Paths([self.checks, *counters, *self.frames], outer.began)
             self._loop(condition, trip, counters, self._site, paths)
         finally:
             self._site = outer

@@ -17,42 +17,21 @@ import numpy as np
 
 from pir.capture.forms import NOTHING, Describer, Form, Link, either_of, join, kind_of
 from pir.capture.frames import Frame, Function
-from pir.capture.objects import (
-    PLAIN,
-    Array,
-    Cell,
-    Container,
-    Either,
-    Generator,
-    Items,
-    Made,
-    Method,
-    Partial,
-    Scalar,
-    View,
-    Walk,
-)
+from pir.capture.objects import PLAIN, Array, Cell, Either, Made, Mark, Scalar
 from pir.dialects.building.value import Value
 
 
 def _parts(x: Any) -> Iterable[tuple[Hashable, Any]]:
     if isinstance(x, Frame):
         return [*x.variables.items(), *enumerate((x.state, x.result, x.parent, x.filled))]
-    if isinstance(x, View):
-        return [("base", x.base)]
-    if isinstance(x, Container) and "content" not in vars(x):
-        return ()  # to read it would leave guards
-    if isinstance(x, Cell):
-        return [(None, x.content)]
-    if isinstance(x, Items):
-        return vars(x).items()
-    if isinstance(x, Function):
-        return [(None, x.parent)]
-    if isinstance(x, Method | Partial | Walk | Generator):
-        return vars(x).items()
     if isinstance(x, dict):
         return x.items()
-    return enumerate(x) if isinstance(x, tuple) else ()
+    if isinstance(x, tuple):
+        return enumerate(x)
+    if isinstance(x, Function):
+        return [(None, x.parent)]
+    # A list from outside has no content among these until it is read.
+    return vars(x).items() if type(x).__module__.startswith(__package__) else ()
 
 
 def _sort_of(x: Any) -> Hashable:
@@ -74,7 +53,7 @@ class Paths:
         for place, x in pending:
             if isinstance(x, Either):
                 pending += [(place, option) for _, option in x.options]
-            elif type(x) not in PLAIN and self._objects.setdefault(path := (place, _sort_of(x)), x) is x:
+            elif type(x) not in (*PLAIN, Mark) and self._objects.setdefault(path := (place, _sort_of(x)), x) is x:
                 if id(x) not in self._paths:
                     self._paths[id(x)] = path
                     pending += [((path, key), part) for key, part in _parts(x)]
@@ -119,8 +98,12 @@ class Hint:
         if form.name == "either":
             parts = tuple(part for part in parts if part is not NOTHING)
             return either_of(list(parts)) if len(parts) > 1 else parts[0] if parts else NOTHING
-        if any(part is NOTHING for part in parts):
+        at = tuple(replace(n, root=n.root and paths.successor(self.paths, n.root)) for n in form.at)
+        if any(part is NOTHING for part in parts) or any(
+            n.root and not m.root for n, m in zip(form.at, at, strict=True)
+        ):
             return NOTHING
+        form = replace(form, at=at)
         if form.same is None or not isinstance(form.item, Made | Scalar | Value | np.ndarray):
             return replace(form, parts=parts) if form.name != "dead" else NOTHING
         item = paths.successor(self.paths, form.item)

@@ -10,8 +10,9 @@ import ast
 import functools
 import itertools
 import operator
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import FunctionType
 from typing import Any
 
@@ -24,8 +25,10 @@ from pir.capture import (
     boundary,
     containers,
     destinations,
+    imports,
     members,
     operators,
+    patterns,
     prelude,
     scopes,
     source,
@@ -73,6 +76,18 @@ def _both(x: Truth, y: Truth) -> Truth:
     return y if x is True else x if x is False or y is True else False if y is False else x & y
 
 
+def _only_imports(node: ast.stmt) -> bool:
+    """As in `import scipy` or `HAS_SCIPY = True`."""
+    if isinstance(node, ast.Assign):
+        return isinstance(node.value, ast.Constant) and all(isinstance(target, ast.Name) for target in node.targets)
+    return isinstance(node, ast.Import | ast.ImportFrom)
+
+
+def _refuse_errors_for_warnings(action: Any) -> None:
+    if action not in ("ignore", "default", "always", "module", "once", None):
+        raise Refusal("a program gives no warnings, so a jit function cannot turn them into errors")
+
+
 class Interpreter(Expressions):
     def __init__(
         self, b: Builder, forced: frozenset[Loop], allowance: Allowance, changing: frozenset[Route] | None
@@ -81,6 +96,7 @@ class Interpreter(Expressions):
         self.unrolling = Unrolling(forced)
         self.returned_at = NOWHERE
         self._copies = 1
+        self._catches_warnings = False
         self._refused_before_large = 0
 
     # Functions
@@ -246,15 +262,77 @@ class Interpreter(Expressions):
             arrays.insist(self, condition)
         self.branch(condition, lambda: self.block(node.body), lambda: self.block(node.orelse))
 
+    def on_Match(self, node: ast.Match) -> None:
+        subject = self.visit(node.subject)
+
+        def first_of(cases: Sequence[ast.match_case]) -> None:
+            if not cases:
+                return
+            case, matcher = cases[0], patterns.Matcher(self, cases[0].pattern)
+
+            def accepted() -> Any:
+                for name, capture in matcher.captures.items():
+                    self._bind(name, capture.content)
+                    self.set(capture, DEAD)
+                return case.guard is None or as_object(self.test(case.guard))
+
+            taken = as_truth(self.branch(matcher.matches(case.pattern, subject), accepted, lambda: False))
+            self.branch(taken, lambda: self.block(case.body), lambda: first_of(cases[1:]))
+
+        first_of(node.cases)
+
     def on_With(self, node: ast.With) -> None:
-        """A program never warns about floats, so an `errstate` that does not raise changes nothing."""
-        for item in node.items:
-            call = item.context_expr
-            if not isinstance(call, ast.Call) or item.optional_vars or self.visit(call.func) is not np.errstate:
-                raise Refusal("a jit function cannot have `with`, but for np.errstate")
-            if any(self.visit(keyword.value) not in ("ignore", "warn") for keyword in call.keywords):
-                raise Refusal("in a jit function, np.errstate takes only 'ignore' and 'warn'")
-        self.block(node.body)
+        """A program never warns, so settings that only silence warnings change nothing."""
+        outer = self._catches_warnings
+        try:
+            for item in node.items:
+                self._enter(item)
+            self.block(node.body)
+        finally:
+            self._catches_warnings = outer
+
+    def _enter(self, item: ast.withitem) -> None:
+        call = item.context_expr
+        manager = self.visit(call.func) if isinstance(call, ast.Call) and not item.optional_vars else None
+        if not any(manager is known for known in (np.errstate, warnings.catch_warnings, nullcontext)):
+            raise Refusal("a jit function cannot have `with`, but for np.errstate and warnings.catch_warnings")
+        assert isinstance(call, ast.Call)
+        _, settings = self._arguments(call)
+        if manager is np.errstate and any(x not in ("ignore", "warn", None) for x in settings.values()):
+            raise Refusal("in a jit function, np.errstate takes only 'ignore' and 'warn'")
+        if manager is warnings.catch_warnings:
+            _refuse_errors_for_warnings(settings.get("action", "ignore"))
+            self._catches_warnings = True
+
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._catches_warnings and (function is warnings.simplefilter or function is warnings.filterwarnings):
+            return _refuse_errors_for_warnings(args[0] if args else kwargs.get("action"))
+        return super().call(function, *args, **kwargs)
+
+    def on_Import(self, node: ast.Import | ast.ImportFrom) -> None:
+        package = self.frame.home.function.__globals__.get("__package__")
+        for name, x in imports.imported(self, node, package):
+            self._bind(name, x)
+
+    on_ImportFrom = on_Import
+
+    def on_Try(self, node: ast.Try) -> None:
+        """Only around imports, whose errors come before the run."""
+        if node.finalbody or any(handler.name for handler in node.handlers) or not all(map(_only_imports, node.body)):
+            raise Refusal(
+                "a jit function cannot have `try`, but around imports: a run cannot go on after an error; "
+                "test for the case with `if`"
+            )
+        place = self.place
+        try:
+            self.block(node.body)
+        except ImportError as error:
+            for handler in node.handlers:
+                if handler.type is None or isinstance(error, self.visit(handler.type)):
+                    self.place = place
+                    return self.block(handler.body)
+            raise
+        self.block(node.orelse)
 
     def on_Assert(self, node: ast.Assert) -> None:
         if __debug__:
@@ -289,15 +367,23 @@ class Interpreter(Expressions):
         star = next((i for i, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
 
         def fitted(x: Any) -> tuple[Any, ...]:
-            items = containers.unpacked(self, self.drained(x), len(targets) if star is None else None)
-            if star is not None and (stop := star + len(items) - len(targets) + 1) >= star:
-                items[star:stop] = [List(Elements(items[star:stop]))]
+            if star is not None:
+                return self._around_star(x, star, len(targets) - star - 1)
+            items = containers.unpacked(self, self.drained(x), len(targets))
             if len(items) != len(targets):
                 raise ValueError(f"{len(items)} values cannot be unpacked into {len(targets)} names")
             return tuple(items)
 
         for target, item in zip(targets, fitted(x) if type(x) is tuple else self.each(fitted, x), strict=True):
             self.assign(target.value if isinstance(target, ast.Starred) else target, item)
+
+    def _around_star(self, x: Any, before: int, after: int) -> tuple[Any, ...]:
+        """So many first items, a list of those in between, and so many last ones."""
+        items = List(Elements(x)) if is_tuple(x) else x if type(x) is List else self.call(list, x)
+        message = f"ValueError: expected at least {before + after} values to unpack"
+        self.require(containers.length(self, items) >= before + after, message)
+        keys = [*range(before), slice(before, -after or None), *range(-after, 0)]
+        return tuple(operators.load(self, items, key) for key in keys)
 
     def on_Assign(self, node: ast.Assign) -> None:
         x = self.visit(node.value)
@@ -359,6 +445,8 @@ class Interpreter(Expressions):
             if isinstance(target, ast.Name):
                 self.visit(target)
                 self._bind(target.id, UNBOUND)
+            elif isinstance(target, ast.Tuple | ast.List):
+                self.on_Delete(ast.Delete(target.elts))
             elif isinstance(target, ast.Subscript) and isinstance(owner := self.visit(target.value), List | Dict):
                 containers.edit(self, owner, "__delitem__", self.visit(target.slice))
             else:

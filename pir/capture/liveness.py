@@ -31,6 +31,13 @@ def live_after(body: Sequence[ast.stmt]) -> dict[ast.stmt, Names]:
                 live = _read(node.test) | before(node.body, live, jumps) | before(node.orelse, live, jumps)
             elif isinstance(node, ast.With):
                 live = _read(*node.items) | before(node.body, live, jumps)
+            elif isinstance(node, ast.Match):
+                tests = [part for case in node.cases for part in (case.pattern, case.guard) if part]
+                live = live.union(_read(node.subject, *tests), *(before(c.body, live, jumps) for c in node.cases))
+            elif isinstance(node, ast.Try):
+                live = before(node.finalbody, live, jumps)
+                handled = frozenset().union(*(before(n.body, live, jumps) | _read(n) for n in node.handlers))
+                live = handled | before(node.body, before(node.orelse, live, jumps), jumps | handled)
             elif isinstance(node, ast.While | ast.For):
                 live = before_loop(node, live | before(node.orelse, live, jumps))
             elif isinstance(node, ast.Break | ast.Continue):

@@ -23,6 +23,17 @@ def _own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
             yield from _own_nodes(ast.iter_child_nodes(node))
 
 
+def bound_name(alias: ast.alias) -> str:
+    return alias.asname or alias.name.partition(".")[0]
+
+
+def captured_name(node: ast.AST) -> str | None:
+    """That which a part of a pattern binds."""
+    if isinstance(node, ast.MatchMapping):
+        return node.rest
+    return node.name if isinstance(node, ast.MatchAs | ast.MatchStar) else None
+
+
 class Scope(NamedTuple):
     """What a function's text says about it."""
 
@@ -42,6 +53,8 @@ def scope_of(node: Definition) -> Scope:
     own = list(_own_nodes(body))
     bound = {n.id for n in own if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Load)}
     bound |= {n.name for n in own if isinstance(n, ast.FunctionDef)}
+    bound |= {bound_name(n) for n in own if isinstance(n, ast.alias)}
+    bound |= set(filter(None, map(captured_name, own)))
     declared = {name for n in own if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}
     globals_ = frozenset(name for n in own if isinstance(n, ast.Global) for name in n.names)
     inner = [n for f in own if isinstance(f, (*_SCOPES, ast.GeneratorExp)) for n in ast.walk(f)]
