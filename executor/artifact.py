@@ -213,6 +213,8 @@ class Main(NamedTuple):
     weights: tuple[tuple[int, InFrame], ...]
     """Those that may change, each with its slot. They enter as inputs do."""
     outputs: tuple[InFrame, ...]
+    strided: tuple[int, ...] = ()
+    """The numbers of the inputs that it takes with any strides."""
 
 
 MAIN = "pir_main"
