@@ -18,9 +18,11 @@ from pir.passes.complex import SplitComplexPass
 from pir.passes.cse import CSEPass
 from pir.passes.dce import DCEPass
 from pir.passes.expand import ExpandPass, GuardPass, UnfusePass
+from pir.passes.fourier_tables import FourierTablesPass
 from pir.passes.fuse import FusePass
 from pir.passes.gradient import GradPass, ValueAndGradPass
 from pir.passes.inline import InlinePass
+from pir.passes.interleave import InterleavePass
 from pir.passes.licm import LICMPass
 from pir.passes.measures import HoistMeasuresPass
 from pir.passes.narrow_sorts import NarrowSortsPass
@@ -59,6 +61,8 @@ PASSES: dict[str, type[ProgramPass]] = {
         BatchRowsPass,
         StackRowsPass,
         FusePass,
+        InterleavePass,
+        FourierTablesPass,
         GatherRowsPass,
         FuseOnDevicePass,
         SchedulePass,
@@ -99,6 +103,8 @@ def level_passes(target: Target, level: int, inplace: bool, limited: bool, fit: 
             passes += [BatchRowsPass()] * (level == 2 and not limited)  # it trades a little memory for time
             passes += [StackRowsPass()] * (level == 2 and inplace)
             passes += [FusePass().asking(target.has_kernel)]
+            passes += [InterleavePass()] * (fit is None)
+            passes += [FourierTablesPass()] * (level == 2 and not limited)
         passes += order
     passes += [HoistMeasuresPass(), UnpinPass(), *([fit] if fit else [])]
     return passes + [PlacePass()] * (target.device == "cuda")

@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 
 from pir.dialects.base import TensorOp, static_size
 from pir.dialects.conv import ConvFiltersOp
+from pir.dialects.internal import FusedOp
 from pir.dialects.quantised import (
     MATMULS,
     BlockMatMulOp,
@@ -40,16 +41,16 @@ def write(e: ValueEmitter, nest: Nest, instruction: OpInstruction, anchor: Ancho
     inputs = [e.get(operands[value]) for value in nest.inputs]
     if not nest.anchor and not nest.pad and all(map(in_register, (*instruction.inputs, *instruction.outputs))):
         return _in_registers(e, nest, inputs)
-    final = [nest.pad.result] if nest.pad else nest.outputs
+    final = op.outputs if isinstance(op, FusedOp) else op.results
     for inner, outer in zip(final, instruction.outputs, strict=True):
         specs[inner] = Spec(e.canonical(outer, specs[inner].shape), specs[inner].dtype)
     e.require_size(domain := nest.domain(specs), 1)
     if nest.anchor is None or isinstance(nest.anchor, (*MATMULS, BlockMatMulOp, ConvFiltersOp)):
-        order = row_major(nest.rank) if nest.anchor else preferred_order(nest, inputs, domain)
+        order = row_major(nest.rank) if nest.anchor or nest.pairs else preferred_order(nest, inputs, domain)
     else:
         order = channels_last(nest.rank)
     results = [
-        e.output(instruction, index, specs[value], None if nest.is_row(value) else order)
+        e.output(instruction, index, specs[value], None if nest.pairs or nest.is_row(value) else order)
         for index, value in enumerate(final)
     ]
     if isinstance(nest.anchor, TensorOp):
@@ -60,6 +61,10 @@ def write(e: ValueEmitter, nest: Nest, instruction: OpInstruction, anchor: Ancho
     elif nest.pad:
         fill, widths = e.register(nest.pad.operands[1]), [*map(static_size, nest.pad.operands[2:])]
         run_nest(e, nest, domain, inputs, [moves.inside(e, results[0], domain, fill, widths[::2])])
+    elif nest.pairs:
+        *others, pairs = results
+        halves = [pairs.view(half, pairs.shape[:-1], pairs.strides[:-1]) for half in range(2)]
+        run_nest(e, nest, domain, inputs, others + halves)
     else:
         run_nest(e, nest, domain, inputs, results)
     return results
