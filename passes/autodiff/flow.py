@@ -9,7 +9,7 @@ from xdsl.ir import Block, BlockArgument, OpResult, SSAValue
 from pir.dialects.base import Op, ops_of
 from pir.dialects.building.value import Value
 from pir.dialects.constant import WeightOp, constant_of
-from pir.dialects.control import IfOp, WhileOp, add_result, is_control, terminator, walk
+from pir.dialects.control import IfOp, WhileOp, add_result, has_effects, is_control, terminator, walk
 from pir.dialects.elementwise import AddOp, SubOp
 from pir.dialects.types import tensor_type, type_of
 from pir.passes.rewrite import erase, keep_results
@@ -62,13 +62,18 @@ def reachable(start: Iterable[SSAValue], edges: Callable[[SSAValue], Iterable[SS
 
 
 def prune(block: Block) -> None:
-    """Erases what the block's own results do not need. Named weights stay, so that they can be asked for."""
+    """Erases what the block's own results and its effects do not need. Named weights stay, so that they can be asked for."""
     inside = set(values_under(block))
-    live = reachable(terminator(block).operands, lambda value: sources(value) if value in inside else ())
+    effects, needed = {op for op in walk(block) if has_effects(op)}, list(terminator(block).operands)
+    for op in effects:
+        needed += op.operands[:1] if is_control(op) else op.operands
+        if isinstance(op, WhileOp):
+            needed.append(terminator(op.body).operands[0])
+    live = reachable(needed, lambda value: sources(value) if value in inside else ())
     pending = ops_of(block)[:-1]
     while pending:
         op = pending.pop()
-        if live.isdisjoint(op.results):
+        if live.isdisjoint(op.results) and op not in effects:
             if not isinstance(op, WeightOp) or op.anonymous:
                 erase(op)
         elif isinstance(op, IfOp | WhileOp):

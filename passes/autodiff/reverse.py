@@ -25,7 +25,17 @@ from pir.dialects.array import ArrayEditOp, ArrayReadOp
 from pir.dialects.base import LiteralOp, Op, ops_of
 from pir.dialects.building.value import Value
 from pir.dialects.constant import constant_of, is_literal
-from pir.dialects.control import IfOp, WhileOp, add_result, block_of, blocks_under, captures, reads, terminator
+from pir.dialects.control import (
+    IfOp,
+    WhileOp,
+    add_result,
+    block_of,
+    blocks_under,
+    captures,
+    has_effects,
+    reads,
+    terminator,
+)
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.gradient import Part
 from pir.dialects.index import GatherOp
@@ -341,7 +351,8 @@ class Reversal:
         kept = list(dict.fromkeys([*kept, *(arguments[i] for i in handed.values())]))
 
         copies: dict[SSAValue, SSAValue] = {}
-        packs = self._needs_a_table(op, [*kept, arguments[-1]])  # the last one counts the trips
+        # The last argument counts the trips. A loop with effects cannot run again.
+        packs = has_effects(op) or self._needs_a_table(op, [*kept, arguments[-1]])
         loop = op if packs or op.parent is self.root else self._run_again(op, backward, copies)
         recorder = Recorder(b, loop, backward, packs)
         loaded: dict[SSAValue, SSAValue] = {}
