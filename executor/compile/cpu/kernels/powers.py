@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from decimal import Context, Decimal
+from decimal import Context
 
 from pir.dialects.types import F32, F64
 from pir.executor.compile.cpu.kernels.functions import (
