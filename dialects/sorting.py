@@ -56,10 +56,54 @@ class ArgSortPartOp(SortingOp):
     count = operand_def(SizeTensor)
 
     def infer(self, s: Sizes, x: Spec, start: Size, count: Size) -> Spec:
-        size = x.shape[check_axis(self.axis, x.rank)]
-        inside = (start >= 0) & (count >= 0) & (count <= size - start)
-        s.require(inside, "{} positions from {} on are out of range for an axis of size {}", count, start, size)
-        return Spec((*x.shape[: self.axis], count, *x.shape[self.axis + 1 :]), I64)
+        return Spec(_part_shape(s, x, self.axis, start, count), I64)
+
+
+def _part_shape(s: Sizes, x: Spec, axis: int, start: Size, count: Size) -> tuple[Size, ...]:
+    size = x.shape[check_axis(axis, x.rank)]
+    inside = (start >= 0) & (count >= 0) & (count <= size - start)
+    s.require(inside, "{} positions from {} on are out of range for an axis of size {}", count, start, size)
+    return (*x.shape[:axis], count, *x.shape[axis + 1 :])
+
+
+def in_order(b: Builder, x: Value, order: Value, axis: int) -> Value:
+    """The elements that `order` names in each row along `axis`."""
+    others = [[i for i in range(x.rank) if i != own] for own in range(x.rank)]
+    return b.gather(x, [order if i == axis else b.unsqueeze(b.arange(n), others[i]) for i, n in enumerate(b.dims(x))])
+
+
+class ValueSortingOp(AlongAxisOp, CompositeOp):
+    pass
+
+
+@irdl_op_definition
+class SortOp(ValueSortingOp):
+    """The elements in the order of `pir.argsort`."""
+
+    name = "pir.sort"
+
+    def infer(self, s: Sizes, x: Spec) -> Spec:
+        check_axis(self.axis, x.rank)
+        return Spec(x.shape, common_dtype("biuf", x))
+
+    def expand(self, b: Builder, x: Value) -> Value:
+        return in_order(b, x, b.emit(ArgSortOp, x, axis=self.axis), self.axis)
+
+
+@irdl_op_definition
+class SortPartOp(ValueSortingOp):
+    """`count` of the elements that `pir.sort` gives, from `start` on. The others are not sorted."""
+
+    name = "pir.sort_part"
+    x = operand_def(AnyTensor)
+    start = operand_def(SizeTensor)
+    count = operand_def(SizeTensor)
+
+    def infer(self, s: Sizes, x: Spec, start: Size, count: Size) -> Spec:
+        return Spec(_part_shape(s, x, self.axis, start, count), common_dtype("biuf", x))
+
+    def expand(self, b: Builder, x: Value, start: Value, count: Value) -> Value:
+        return in_order(b, x, b.emit(ArgSortPartOp, x, start, count, axis=self.axis), self.axis)
 
 
 @irdl_op_definition

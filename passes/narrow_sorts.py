@@ -5,7 +5,7 @@
 becomes
     %best = pir.argsort_part %x, %zero, %k
 
-The part may be a slice or an index, of the order, of its reverse, or of the elements that it picks.
+The part may be a slice or an index, of the order, of its reverse, or of the elements that it picks; or of `pir.sort`.
 """
 
 from __future__ import annotations
@@ -24,13 +24,15 @@ from pir.dialects.patterns import BuilderPattern
 from pir.dialects.program import Module
 from pir.dialects.sizes import Size, Sizes, is_
 from pir.dialects.slicing import END, IndexOp, SliceOp, slice_range
-from pir.dialects.sorting import ArgSortOp, ArgSortPartOp
+from pir.dialects.sorting import ArgSortOp, ArgSortPartOp, SortOp, SortPartOp, in_order
 from pir.dialects.types import tensor_type
 from pir.passes.analysis.symbolic import Shapes, same_size
 from pir.passes.base import ProgramPass
 
 MOST_PARTS = 2
 """Each part is found on its own, and a long one costs as much as the whole sort."""
+NEAR_AN_END = 256
+"""Within one part in so many of either end, one pass that keeps the best few beats partitioning."""
 
 
 class NarrowSortsPass(ProgramPass):
@@ -39,12 +41,12 @@ class NarrowSortsPass(ProgramPass):
     name = "pir-narrow-sorts"
 
     def run(self, module: Module) -> None:
-        sorts = [op for op in walk(module.body) if isinstance(op, ArgSortOp) and _has_elements(op.result)]
+        sorts = [op for op in walk(module.body) if isinstance(op, ArgSortOp | SortOp) and _has_elements(op.result)]
         if not sorts:
             return
         shapes, parts = Shapes(module.op), {}
         for sort in sorts:
-            readers = list(_readers(sort.result, sort.axis, shapes))
+            readers = list(_readers(sort.result, sort.axis, shapes, isinstance(sort, ArgSortOp)))
             # A reader in a loop of its own would search again on every trip.
             if len(readers) <= MOST_PARTS and all(
                 _is_part(op, sort.axis) and op.parent is sort.parent for op in readers
@@ -82,7 +84,7 @@ def _picks(op: Operation, order: SSAValue, axis: int, shapes: Shapes) -> bool:
     return is_as_long and op.indices[axis] is order and op.indices.count(order) == 1
 
 
-def _readers(value: SSAValue, axis: int, shapes: Shapes, is_order: bool = True) -> Iterator[Operation]:
+def _readers(value: SSAValue, axis: int, shapes: Shapes, is_order: bool) -> Iterator[Operation]:
     for user in dict.fromkeys(use.operation for use in value.uses):
         if _reverses(user, axis):
             yield from _readers(user.results[0], axis, shapes, is_order)
@@ -112,6 +114,13 @@ def _part(b: Builder, x: Value, axis: int, length: Size, start: Size, count: Siz
     source, *rest = b.wrap(op.operands)
     if isinstance(op, ArgSortOp):
         return b.emit(ArgSortPartOp, source, b.size_value(start), b.size_value(count), **op.settings)
+    if isinstance(op, SortOp):
+        bounds = b.size_value(start), b.size_value(count)
+        return b.branch(
+            b.value(b.minimum(start + count, length - start) <= length // NEAR_AN_END),
+            lambda: [in_order(b, source, b.emit(ArgSortPartOp, source, *bounds, axis=axis), axis)],
+            lambda: [b.emit(SortPartOp, source, *bounds, axis=axis)],
+        )[0]
     if isinstance(op, SliceOp):
         return b.slice(_part(b, source, axis, length, length - start - count, count), {axis: slice(None, None, -1)})
     rest[axis] = _part(b, rest[axis], axis, length, start, count)
@@ -120,7 +129,7 @@ def _part(b: Builder, x: Value, axis: int, length: Size, start: Size, count: Siz
 
 def _length(b: Builder, value: SSAValue, axis: int) -> Size:
     """Measured on what is sorted, so that nothing needs the sort."""
-    while not isinstance(op := value.owner, ArgSortOp):
+    while not isinstance(op := value.owner, ArgSortOp | SortOp):
         assert isinstance(op, Op)
         value = op.indices[axis] if isinstance(op, GatherOp) else op.operands[0]
     return b.dims(b.wrap([op.x])[0])[axis]

@@ -10,7 +10,7 @@ from xdsl.ir import Block, SSAValue
 
 from pir.base.dtypes import is_inexact, kind_of
 from pir.dialects.array import ArrayAppendOp, ArrayCreateOp, ArrayLengthOp, ArrayWriteOp
-from pir.dialects.base import LiteralOp, ViewOp, ops_of
+from pir.dialects.base import LiteralOp, Op, ViewOp, ops_of
 from pir.dialects.bits import EntropyOp
 from pir.dialects.building.graph import set_hint
 from pir.dialects.building.value import Value
@@ -30,7 +30,7 @@ from pir.passes.autodiff.flow import counter_step, following, initial, is_zero, 
 from pir.passes.autodiff.reverse import Reversal
 from pir.passes.autodiff.squares import smooth_squares
 from pir.passes.complex import split_complex
-from pir.passes.expand import unfuse
+from pir.passes.expand import ExpandComposite, unfuse
 from pir.passes.rewrite import erase, move_before, replace
 
 PREFIX = "grad_"
@@ -96,9 +96,17 @@ def differentiate(module: Module, wrt: Sequence[str], value: bool = False, other
 
 
 def prepare(module: Module) -> None:
-    """The rewrites that make a backward pass cheaper."""
+    """The rewrites that a backward pass needs, or that make it cheaper."""
+    definitions = ExpandComposite(module, lambda op: not _needs_its_definition(op))
+    while definitions.apply(module.op):
+        gather_literals(module)
     _hoist_views(module)
     _find_appends(module)
+
+
+def _needs_its_definition(op: Op) -> bool:
+    """Whether a composite op has no gradient but that of the ops which define it."""
+    return type(op).vjp is Op.vjp and not op.FLAT and any(is_inexact(type_of(x).dtype) for x in op.results)
 
 
 def distinct(outputs: Sequence[tuple[str, SSAValue]]) -> list[tuple[str, SSAValue]]:

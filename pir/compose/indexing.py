@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from pir.base.dtypes import kind_of
+from pir.base.dtypes import is_complex, kind_of
 from pir.compose.sizes import Size, is_number, positions, require
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
-from pir.dialects.sorting import ArgSortPartOp
+from pir.dialects.sorting import ArgSortPartOp, SortOp, SortPartOp
 from pir.dialects.types import I64
 
 
@@ -25,6 +25,18 @@ def take_along(b: Builder, x: Value, indices: Value, axis: int) -> Value:
 def put_along(b: Builder, x: Value, indices: Value, updates: Value, axis: int, mode: str = "set") -> Value:
     """`x` with the elements that `take_along` would pick updated. `mode` is as in `Builder.scatter`."""
     return b.scatter(x, _grid(b, x, indices, axis), updates, 0, mode)
+
+
+def sort(b: Builder, x: Value, axis: int) -> Value:
+    axis = b.axis(axis, x.rank)
+    return take_along(b, x, x.argsort(axis), axis) if is_complex(x.dtype) else b.emit(SortOp, x, axis=axis)
+
+
+def sorted_part(b: Builder, x: Value, axis: int, start: Size, count: Size) -> Value:
+    """`count` of the sorted elements, from `start` on."""
+    if is_complex(x.dtype):
+        return b.slice(sort(b, x, axis), {axis: slice(start, start + count)})
+    return b.emit(SortPartOp, x, b.size_value(start), b.size_value(count), axis=b.axis(axis, x.rank))
 
 
 def top_k(b: Builder, x: Value, k: Size, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from pir.compose.indexing import sort
 from pir.compose.sizes import for_range, move_axis
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
@@ -32,6 +33,14 @@ def unique(b: Builder, x: Value, axis: int | None = None, ordered: bool = True) 
         arrival = first.argsort()
         first, counts, inverse = first[arrival], counts[arrival], arrival.argsort()[inverse]
     return [b.gather(x, [first], axis), first, inverse, counts]
+
+
+def distinct(b: Builder, x: Value) -> tuple[Value, Value]:
+    """The elements and the counts that `unique` gives, which take no sort of positions."""
+    x = sort(b, x.reshape(-1), 0)
+    now, before, count = x[1:], x[:-1], b.dim(x, 0)
+    (starts,) = b.nonzero(b.pad((now != before) & (before == before), [(b.minimum(count, 1), 0)], True))
+    return x[starts], b.concat([starts, b.vector([count])])[1:] - starts
 
 
 def suppress(b: Builder, low: Value, high: Value, overlap: Any, limit: Any) -> Value:

@@ -8,7 +8,7 @@ import numpy as np
 
 from pir.base.dtypes import kind_of
 from pir.compose import selection
-from pir.compose.indexing import take_along
+from pir.compose.indexing import sort
 from pir.compose.layout import triangle
 from pir.compose.searching import search_sorted
 from pir.compose.sizes import at_least, at_most, positions
@@ -111,8 +111,8 @@ def _argsort(b: Builder, a: Value, axis: int | None = -1, kind: Any = None, *, s
 
 @rule("sort")
 def _sort(b: Builder, a: Value, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Value:
-    a, axis = on_axis(b, a, axis)
-    return take_along(b, a, _argsort(b, a, axis, kind), axis)
+    one_of(b, "kind", kind, *_KINDS)
+    return sort(b, *on_axis(b, a, axis))
 
 
 @rule("searchsorted", "ndarray.searchsorted")
@@ -131,7 +131,8 @@ def _isin(b: Builder, element: Value, test_elements: Value, *, invert: bool = Fa
     else:
         table, x = promote(b, table, element)
         possible = x == x
-    found = (search_sorted(b, table, x, True, nan_last=True) > search_sorted(b, table, x, nan_last=True)) & possible
+    place = search_sorted(b, table, x, nan_last=True)
+    found = (place < b.dim(table, 0)) & (b.pad(table, [(0, 1)])[place] == x) & possible
     return ~found if invert else found
 
 
@@ -139,7 +140,9 @@ def _isin(b: Builder, element: Value, test_elements: Value, *, invert: bool = Fa
 def _unique(
     b: Builder, ar: Value, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False
 ) -> Any:
+    if not (return_index or return_inverse):
+        values, counts = selection.distinct(b, ar)
+        return (values, counts) if return_counts else values
     values, first, inverse, counts = selection.unique(b, ar)
     extras = (first, return_index), (inverse.reshape(b.dims(ar)), return_inverse), (counts, return_counts)
-    asked = [x for x, wanted in extras if wanted]
-    return (values, *asked) if asked else values
+    return (values, *(x for x, wanted in extras if wanted))

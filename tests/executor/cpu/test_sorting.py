@@ -7,6 +7,7 @@ from op_samples import op, suppressed
 from support import assert_matches, checked, is_all_native, op_names, run
 
 import pir
+from pir.executor.compile.cpu.target import compiling_for, target
 
 LENGTHS = (0, 1, 2, 17, 128, 129, 700, 5001)
 
@@ -47,6 +48,45 @@ def test_every_part_of_the_order(dtype):
         exe.run({"x": rows, "start": 4999, "count": 3})
 
 
+def without(features):
+    if features == "all":
+        return compiling_for(target().baseline)
+    return compiling_for(target()._replace(features=frozenset(x for x in target().features if features not in x)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "lacking"),
+    [(dtype, "nothing") for dtype in ("bool", "int8", "uint32", "int64", "uint64", "float16", "float32", "float64")]
+    + [("float32", "avx512"), ("int64", "avx512"), ("float64", "avx512"), ("float32", "all"), ("int64", "all")],
+)
+def test_every_part_of_the_sorted_elements(dtype, lacking):
+    b = pir.Builder()
+    x, start, count = b.input("x", dtype, [None, None]), b.input("start", "int64"), b.input("count", "int64")
+    with without(lacking):
+        exe = checked(b.build(op("sort_part", axis=1)(b, x, start, count), np.sort(x.T.copy()[::-1], 0).T), threads=2)
+    assert is_all_native(exe)
+    for length in (*range(40), 63, 64, 65, 127, 128, 129, 255, 256, 257, 700, 5001):
+        rows, few = rows_of(dtype, length), min(length, 1)
+        for first, size in {(0, length), (0, 0), (length - few, few), (length // 2, few), (length // 3, length // 2)}:
+            part, whole = exe.run({"x": rows, "start": first, "count": size})
+            assert part.tobytes() == np.sort(rows, stable=True)[:, first : first + size].tobytes()
+            assert whole.tobytes() == np.sort(rows[:, ::-1], stable=True).tobytes()
+
+
+def test_keys_that_differ_only_in_their_last_bits_are_put_in_order():
+    rng, b = np.random.default_rng(0), pir.Builder()
+    x = (rng.integers(-2, 2, 9000) << 62) + (rng.integers(0, 3, 9000) << 30) + rng.integers(0, 500, 9000)
+    assert_matches(run(b.build(b.input("x", "int64", [None]).argsort()), {"x": x}), [x.argsort(stable=True)])
+
+
+def test_a_median_sorts_nothing():
+    b, x = pir.Builder(), np.random.default_rng(0).normal(size=(7, 1000))
+    value, calls = b.input("x", "float64", [None, None]), [np.median, lambda x: np.percentile(x, [5, 50], 1)]
+    exe = checked(b.build(*(call(value) for call in calls)))
+    assert_matches(exe.run({"x": x}), [call(x) for call in calls])
+    assert [name for name in op_names(exe) if "sort" in name] == ["pir.sort_part"] * 2
+
+
 def test_top_k_holds_far_less_than_a_row():
     b, logits = pir.Builder(), np.random.default_rng(0).normal(size=(1, 49152)).astype(np.float32)
     exe = checked(b.build(*pir.functions.top_k(b.input("x", "float32", [None, None]), 40)), threads=1)
@@ -57,7 +97,7 @@ def test_top_k_holds_far_less_than_a_row():
 PARTS = """np.argsort(-v, stable=True)[:k]; np.argsort(v, stable=True)[-k:]; np.argsort(v, stable=True)[::-1][:k]
     np.argsort(v, stable=True)[:-k:-1]; np.argsort(v, stable=True)[k:2]; np.argsort(v, stable=True)[-k]; np.sort(v)[-k]
     np.sort(x)[1:, -k:]; np.sort(x, 0)[::-1][1]; np.flip(np.sort(x), 1)[:, :3]; x.T[np.argsort(x[0], stable=True)][:k]
-    np.argsort(x, stable=True)[:, 0]; np.sort(v)[900:]; np.sort(v)[-900::-1]"""
+    np.argsort(x, stable=True)[:, 0]; np.sort(v)[900:]; np.sort(v)[-900::-1]; np.sort(np.tile(v, 9))[-k]"""
 WHOLES = """np.argsort(v, stable=True)[::2]; np.sort(x)[0]; (s := np.sort(v))[:k] + s.sum()
     v[np.argsort(x[0], stable=True)][:k]; (s := np.sort(v))[0] + s[1] + s[2]"""
 
@@ -78,7 +118,7 @@ def test_a_sort_of_which_a_part_is_read_is_narrowed(text, dynamic):
         inputs |= {f"{name}{i}": x for name, x in arrays.items()}
     exe = checked(b.build(*results), threads=1)
     assert_matches(exe.run(inputs), expected)
-    assert op_names(exe).count("pir.argsort") == len(results) * (text is WHOLES)
+    assert sum(name in ("pir.argsort", "pir.sort") for name in op_names(exe)) == len(results) * (text is WHOLES)
 
 
 def test_a_narrowed_index_is_still_checked():

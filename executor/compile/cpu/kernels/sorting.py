@@ -1,6 +1,6 @@
 """The kernels that sort, that find the first or the last few in order, and that suppress boxes.
 
-Each element becomes a signed integer key, so that one stable sort serves every dtype and both directions.
+For its position, each element becomes a signed integer key, so that one stable sort serves every dtype and both directions.
 """
 
 from __future__ import annotations
@@ -12,21 +12,23 @@ from typing import NamedTuple
 import numpy as np
 
 from pir.base.dtypes import kind_of
+from pir.base.ownership import ALIGNMENT
+from pir.dialects.reduce import wide_dtype
 from pir.dialects.sorting import SortingOp
 from pir.dialects.types import BOOL, F32, I32, I64, DType
 from pir.executor.abi import WORD
 from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.emit.tensor import Tensor
-from pir.executor.compile.cpu.kernels.indexing import each_true, true_bits
-from pir.executor.compile.cpu.kernels.loops import Stream, each_index, span, vector_lanes
+from pir.executor.compile.cpu.kernels import quicksort
+from pir.executor.compile.cpu.kernels.loops import Stream, each_index, fold_span, span, vector_lanes
+from pir.executor.compile.cpu.kernels.masks import each_true, true_bits
 from pir.executor.compile.cpu.kernels.scalar import Lanes
 from pir.executor.compile.cpu.kernels.scratch import launch_with_scratch, routine
 from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Val
 from pir.executor.compile.cpu.support import libc
 
 FEW = 128
-"""Up to this many keys, comparing all pairs in vectors beats the passes of a radix sort."""
-DIGIT_BITS = 8
+"""Up to this many keys, comparing all pairs in vectors beats a quicksort."""
 
 
 def _key_dtype(dtype: DType) -> DType:
@@ -42,10 +44,16 @@ def _key(x: Val, descending: bool) -> Val:
         magnitude = bits & highest  # so that the two zeros are equal
         key = f.select(s.op("ne", x, x), highest, f.select(bits < 0, -magnitude, magnitude))
     else:
-        key = s.cast(x, dtype)
-        if kind_of(x.dtype) == "u" and x.dtype.itemsize == dtype.itemsize:
-            key = s.op("xor", key, s.op("not", highest))
+        key = _flipped(s.cast(x, dtype), x.dtype)
     return s.op("not", key) if descending else key
+
+
+def _flipped(key: Val, dtype: DType) -> Val:
+    """From the bits of an integer of `dtype` to a signed key in the same order, and back."""
+    if kind_of(dtype) != "u" or dtype.itemsize != key.dtype.itemsize:
+        return key
+    s = Lanes(key.f, key.lanes)
+    return s.op("xor", key, s.constant(np.iinfo(key.dtype).min, key.dtype))
 
 
 def _counting_from(f: Function, first: Int, lanes: int, dtype: DType = I64) -> Val:
@@ -106,49 +114,116 @@ def _by_pairs(f: Function, dtype: DType, source: _Items, target: _Items, count: 
     return target
 
 
-def _by_digits(f: Function, dtype: DType, items: _Items, spare: _Items, count: Val) -> _Items:
-    """A radix sort, from the lowest digit up. It skips a digit that all keys share. Gives where the result is."""
-    s, values = Lanes(f), 1 << DIGIT_BITS
-    starts, first = f.alloca(values * WORD), items.key(dtype, 0)
-    varying = f.loop(1, count, lambda i, bits: bits | s.op("xor", items.key(dtype, i), first), s.constant(0, dtype))
+def _by_words(f: Function, dtype: DType, items: _Items, spare: _Items, count: Val, is_last: Val) -> None:
+    """Each of `spare` must have a word for each key. If `is_last`, positions count from 0, and keys are not needed again."""
+    words = spare.positions
+    mask = quicksort.order(f, dtype, items.keys, words, spare.keys, count)
 
-    def by_digit(shift: Int, source: _Items, target: _Items) -> tuple[_Items, _Items]:
-        def advance(key: Val) -> Val:
-            counter = starts.at((s.cast(key, I64) - int(np.iinfo(dtype).min)) >> shift & (values - 1))
-            counter[0] = (old := counter[0]) + 1
-            return old
+    def move(i: Val) -> None:
+        source = words[i] & mask
+        spare.put(i, items.key(dtype, source), items.positions[source])
 
-        def accumulate(digit: Int, total: Int) -> Int:
-            own, starts[digit] = starts[digit], total
-            return total + own
-
-        def move(i: Val) -> None:
-            key = source.key(dtype, i)
-            target.put(advance(key), key, source.positions[i])
-
-        libc.memset(f, starts, 0, values * WORD)
-        f.loop(0, count, lambda i: advance(source.key(dtype, i)))
-        f.loop(0, values, accumulate, 0)
+    def with_keys() -> None:
         f.loop(0, count, move)
-        return target, source
+        items.fill(dtype, spare, 0, count)
 
-    def step(shift: Int, pair: tuple[_Items, _Items]) -> tuple[_Items, _Items]:
-        differ = (s.cast(varying, I64) >> shift & (values - 1)) != 0
-        return f.branch(differ, lambda: by_digit(shift, *pair), lambda: pair)
-
-    return f.loop(0, 8 * dtype.itemsize, step, (items, spare), DIGIT_BITS)[0]
+    f.branch(is_last, lambda: f.loop(0, count, lambda i: items.positions.__setitem__(i, words[i] & mask)), with_keys)
 
 
 def _sort(dtype: DType, f: Function, parameters: Sequence[Val]) -> None:
-    keys, positions, spare_keys, spare_positions, count = parameters
+    keys, positions, spare_keys, spare_positions, count, is_last = parameters
     items, spare = _Items(keys, positions), _Items(spare_keys, spare_positions)
-    result = f.branch(
+    f.branch(
         count <= FEW,
-        lambda: _by_pairs(f, dtype, items, spare, count),
-        lambda: _by_digits(f, dtype, items, spare, count),
+        lambda: items.fill(dtype, _by_pairs(f, dtype, items, spare, count), 0, count),
+        lambda: _by_words(f, dtype, items, spare, count, is_last != 0),
     )
-    with f.when(result.keys != keys):
-        items.fill(dtype, result, 0, count)
+
+
+def _rows(x: Tensor, out: Tensor, axis: int) -> tuple[Stream, Stream, list[Int]]:
+    """Both with `axis` last, and the sizes of the other axes."""
+    order = [*(i for i in range(len(x.shape)) if i != axis), axis]
+    source, target = (Stream(y.data, y.dtype, y.strides).along(order).general(len(order) - 1) for y in (x, out))
+    return source, target, [x.shape[i] for i in order[:-1]]
+
+
+class _Selecting(NamedTuple):
+    source: Stream
+    target: Stream
+    outer: Sequence[Val]
+    length: Val
+    start: Val
+    wanted: Val
+    room: Val
+
+
+def sort(e: Emitter, axis: int, x: Tensor, out: Tensor, start: Int) -> None:
+    """Fills `out` with the sorted elements from `start` on. Floats are their own keys."""
+    is_float, lanes = kind_of(x.dtype) == "f", [vector_lanes(), 1]
+    dtype = wide_dtype(x.dtype) if is_float else _key_dtype(x.dtype)
+    size, (source, target, outer) = dtype.itemsize, _rows(x, out, axis)
+
+    def kernel(f: Function, arguments: _Selecting, first: Val, end: Val, keys: Val) -> None:
+        source, target, outer, length, start, count, room = arguments
+
+        def row(index: list[Int], _: Int) -> None:
+            line, result = source.moved(index), target.moved(index)
+
+            def read(i: Int, width: int, changed: Val) -> Val:
+                s, element = Lanes(f, width), f.splat(line.load(i, width), width)
+                key = _plain(element := s.cast(element, dtype)) if is_float else _key(element, False)
+                f.store(keys.at(i, size), key)
+                return changed | s.op("xor", _bits(key), _bits(element)) if is_float else changed
+
+            def write(i: Int, width: int) -> None:
+                key = f.load(keys.at(start + i, size), dtype, width)
+                result.store(Lanes(f, width).cast(key if is_float else _flipped(key, x.dtype), x.dtype), i)
+
+            changes = fold_span(f, 0, length, lanes, read, [f.constant(0, _key_dtype(dtype), n) for n in lanes])
+            quicksort.sort(f, dtype, keys, keys.at(room, 1), 0, length, start, start + count)
+            if is_float:
+                with f.when((Lanes(f).across("or", changes[0]) | changes[1]) != 0):
+                    _restore(f, line, length, keys, dtype)
+            span(f, 0, count, lanes, write)
+
+        each_index(f, first, end, outer, row)
+
+    quicksort.require(e, dtype)
+    length, rows = x.shape[axis], e.unless_empty(out.shape, e.product(outer))
+    room = (length * size + ALIGNMENT - 1 & -ALIGNMENT) + quicksort.padding()
+    numbers = map(e.f.value, (length, start, out.shape[axis], room))
+    arguments = _Selecting(source, target, [*map(e.f.value, outer)], *numbers)
+    launch_with_scratch(e, "sort", arguments, kernel, rows, rows * (8 * length + 50), 2 * room)
+
+
+def _bits(x: Val) -> Val:
+    return x.f.convert("bitcast", x, _key_dtype(x.dtype))
+
+
+def _plain(x: Val) -> Val:
+    """With infinity for NaN, and 0 for -0."""
+    s = Lanes(x.f, x.lanes)
+    zero, infinity = s.constant(0, x.dtype), s.constant(np.inf, x.dtype)
+    return x.f.select(s.op("eq", x, zero), zero, x.f.select(s.op("lt", x, infinity), x, infinity))
+
+
+def _restore(f: Function, line: Stream, length: Val, keys: Val, dtype: DType) -> None:
+    """Puts the row's own zeros and NaNs among its sorted keys, in the order in which they came."""
+    s = Lanes(f)
+    zero, start = s.constant(0, dtype), (f.value(0), f.value(0))
+
+    def count(i: Val, places: tuple[Val, Val]) -> tuple[Val, Val]:
+        x = s.cast(line.load(i), dtype)
+        return places[0] + s.cast(s.op("lt", x, zero), I64), places[1] + s.cast(s.op("eq", x, x), I64)
+
+    def put(i: Val, places: tuple[Val, Val]) -> tuple[Val, Val]:
+        x = s.cast(line.load(i), dtype)
+        is_zero, is_nan = s.op("eq", x, zero), s.op("ne", x, x)
+        place = f.select(is_zero, places[0], f.select(is_nan, places[1], length))  # any other goes past the end
+        f.store(keys.at(place, dtype.itemsize), x)
+        return places[0] + s.cast(is_zero, I64), places[1] + s.cast(is_nan, I64)
+
+    f.loop(0, length, put, f.loop(0, length, count, start))
 
 
 class _Sorting(NamedTuple):
@@ -177,15 +252,15 @@ def argsort(e: Emitter, op: SortingOp, x: Tensor, out: Tensor, start: Int) -> No
     kept = f.select(from_end, length - start, start + count)
     capacity = f.select(2 * kept + 32 < length // 3, 2 * kept + 32, length)
     room = (capacity + 2 * lanes) & -lanes
-    order = [*(axis for axis in range(len(x.shape)) if axis != op.axis), op.axis]
-    source = Stream(x.data, x.dtype, x.strides).along(order).general(len(order) - 1)
-    target = Stream(out.data, out.dtype, out.strides).along(order).general(-1)
-    sort = routine(e, ("sort", dtype), [PTR] * 4 + [I64], functools.partial(_sort, dtype))
+    source, target, outer = _rows(x, out, op.axis)
+    beyond = quicksort.padding() // WORD
+    quicksort.require(e, I64)
+    sort = routine(e, ("sort", dtype), [PTR] * 4 + [I64] * 2, functools.partial(_sort, dtype))
 
     def kernel(f: Function, arguments: _Sorting, first: Val, end: Val, memory: Val) -> None:
         source, target, outer, length, start, count, side, kept, capacity, room = arguments
-        keys, from_end = memory.at(2 * room), side != 0
-        items, spare = (_Items(keys.at(i * room, dtype.itemsize), memory.at(i * room)) for i in range(2))
+        spare, from_end = _Items(memory, memory.at(room + beyond)), side != 0
+        items = _Items(memory.at(3 * room + 2 * beyond), memory.at(2 * room + 2 * beyond))
 
         def row(index: list[Int], _: Int) -> None:
             line, result = source.moved(index), target.moved(index)
@@ -213,21 +288,20 @@ def argsort(e: Emitter, op: SortingOp, x: Tensor, out: Tensor, start: Int) -> No
                     return f.repeat(state, lambda state: (state[0] + width <= length) & (state[1] < capacity), look)
 
                 read, held = scan(1, scan(lanes, (read, kept)))
-                sort(f, *items, *spare, held)
+                sort(f, *items, *spare, held, 0)
                 return read, held
 
             span(f, 0, capacity, [lanes, 1], lambda i, n: items.put(i, key(i, n), _counting_from(f, i, n)))
-            sort(f, *items, *spare, capacity)
+            sort(f, *items, *spare, capacity, f.select(capacity == length, 1, 0))
             _, held = f.repeat((capacity, capacity), lambda state: state[0] < length, refill)
             wanted = items.positions.at(f.select(from_end, held - kept, start))
             f.loop(0, count, lambda i: result.store(wanted[i], i))
 
         each_index(f, first, end, outer, row)
 
-    outer = [x.shape[axis] for axis in order[:-1]]
     rows, numbers = e.unless_empty(out.shape, e.product(outer)), (length, start, count, f.select(from_end, 1, 0))
     arguments = _Sorting(source, target, [*map(f.value, outer)], *map(f.value, (*numbers, kept, capacity, room)))
-    cycles, nbytes = rows * (length // 2 + 40 * capacity), 2 * room * (WORD + dtype.itemsize)
+    cycles, nbytes = rows * (length // 2 + 20 * capacity), (3 * room + 2 * beyond) * WORD + room * dtype.itemsize
     launch_with_scratch(e, ("argsort", op.descending), arguments, kernel, rows, cycles, nbytes)
 
 
