@@ -56,10 +56,6 @@ OPERATORS: dict[type, Callable[..., Any]] = {
     ast.NotEq: operator.ne,
 }
 _SPELLED = {
-    "Try": "`try`: a run cannot go on after an error; test for the case with `if`",
-    "Match": "`match`; use `if`",
-    "Import": "`import`; import at the top of the file",
-    "ImportFrom": "`import`; import at the top of the file",
     "ClassDef": "`class`",
     "Set": "a set, but after `in`",
     "SetComp": "a set",
