@@ -186,6 +186,11 @@ class PythonSite(NamedTuple):
     origins: tuple[int, ...]
 
 
+def is_in_place(result: InFrame) -> bool:
+    """Whether Python leaves a result where its descriptor would be, as it does a real number."""
+    return result.rank == 0 and result.dtype.kind != "c"
+
+
 class ErrorSite(NamedTuple):
     """A point where machine code can fail. Without a message, the context's `fault` says why."""
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from pir.api import compile, from_torch, load, load_executable, to_torch
     from pir.building.builder import Builder
     from pir.calls.state import State
-    from pir.capture import jit
+    from pir.capture import call_python, jit
     from pir.dialects.building.value import Value
     from pir.dialects.program import Program
     from pir.executor.executable import Executable, MemoryStats
@@ -36,6 +36,7 @@ __all__ = [
     "Program",
     "State",
     "Value",
+    "call_python",
     "compile",
     "custom_gradient",
     "functions",
@@ -53,7 +54,7 @@ __all__ = [
 _HOMES = {
     "pir.api": ("compile", "from_torch", "load", "load_executable", "to_torch"),
     "pir.building.builder": ("Builder",),
-    "pir.capture": ("jit",),
+    "pir.capture": ("call_python", "jit"),
     "pir.dialects.program": ("Program",),
     "pir.dialects.building.value": ("Value",),
     "pir.executor.executable": ("Executable", "MemoryStats"),

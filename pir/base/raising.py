@@ -19,7 +19,7 @@ _BY_WORDS: dict[str, type[Exception]] = {
     r"^index .* is out of range|is out of range for an array": IndexError,
     r"singular|positive definite|did not converge": LinAlgError,
     r"does not fit in (the 64 bits|u?int)": OverflowError,
-    r"broadcast|reshape|shapes? \[|sizes? .* differ|negative size|empty axis": ValueError,
+    r"broadcast|reshape|shapes? \[|sizes? .* differ|negative|empty": ValueError,
 }
 """For the checks of ops, whose messages name no class."""
 

@@ -10,6 +10,8 @@ from typing import Any, cast
 import numpy as np
 
 from pir.capture import arrays, blends, calls, containers, members, operators, prelude, users
+from pir.capture.effects import rules, texts
+from pir.capture.effects.objects import Text
 from pir.capture.flow import Truth
 from pir.capture.frames import Frame, Function
 from pir.capture.objects import (
@@ -89,7 +91,11 @@ class Expressions(Tracer):
         return operators.truth(self, self.visit(node))
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self.each(lambda function: calls.call(self, function, args, kwargs), function)
+        def call(function: Any) -> Any:
+            rule = rules.rule_for(self, function, args, kwargs)
+            return calls.call(self, function, args, kwargs) if rule is None else rule(self, *args, **kwargs)
+
+        return self.each(call, function)
 
     def binary(self, op: Callable[..., Any], x: Any, y: Any) -> Any:
         def apply(x: Any, y: Any) -> Any:
@@ -102,7 +108,8 @@ class Expressions(Tracer):
                 return self.call(prelude.repeated, lists[0], count)
             return operators.binary(self, op, x, y)
 
-        return self.each(apply, *blends.operands_of(op, x, y))
+        text = texts.operated(self, op, x, y)
+        return text if text is not None else self.each(apply, *blends.operands_of(op, x, y))
 
     def define(self, node: Definition) -> Function:
         args = node.args
@@ -131,7 +138,7 @@ class Expressions(Tracer):
         return x
 
     def on_Attribute(self, node: ast.Attribute) -> Any:
-        return self.each(lambda x: members.attribute(self, x, node.attr), self.visit(node.value))
+        return self.each(lambda x: rules.attribute(self, x, node.attr), self.visit(node.value))
 
     def on_Subscript(self, node: ast.Subscript) -> Any:
         owner, key = self.visit(node.value), self.visit(node.slice)
@@ -229,23 +236,22 @@ class Expressions(Tracer):
             entries |= self._entries(x) if key is None else {containers.key_of(self.visit(key)): self.visit(x)}
         return Dict(entries)
 
-    def on_JoinedStr(self, node: ast.JoinedStr) -> str:
-        return "".join(map(self.visit, node.values))
+    def on_JoinedStr(self, node: ast.JoinedStr) -> str | Text:
+        return texts.applied(self, "joined", *map(self.visit, node.values))
 
-    def on_FormattedValue(self, node: ast.FormattedValue) -> str:
-        if not is_plain(x := self.visit(node.value)):
-            raise Refusal("a string cannot hold what only the run knows")
-        members.refuse_overrides(self, x, members.TEXTS)
-        x = {"r": repr, "s": str, "a": ascii}[chr(node.conversion)](x) if node.conversion > 0 else x
-        return format(x, self.visit(node.format_spec) if node.format_spec else "")
+    def on_FormattedValue(self, node: ast.FormattedValue) -> str | Text:
+        x = self.visit(node.value)
+        if node.conversion > 0:
+            x = texts.applied(self, {"r": "repr", "s": "str", "a": "ascii"}[chr(node.conversion)], x)
+        return texts.applied(self, "format", x, self.visit(node.format_spec) if node.format_spec else "")
 
     def on_Call(self, node: ast.Call) -> Any:
         if isinstance(method := node.func, ast.Attribute):
             owner = self.visit(method.value)
             if isinstance(owner, Either):  # a method cannot leave the branch that has looked it up
                 args, kwargs = self._arguments(node)
-                return self.each(lambda x: self.call(members.attribute(self, x, method.attr), *args, **kwargs), owner)
-            function = members.attribute(self, owner, method.attr)
+                return self.each(lambda x: self.call(rules.attribute(self, x, method.attr), *args, **kwargs), owner)
+            function = rules.attribute(self, owner, method.attr)
         else:
             function = self.visit(node.func)
         args, kwargs = self._arguments(node)

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from pir.base.callbacks import handle_of
 from pir.capture.leaves import dtype_of, fits_64_bits, is_array
 from pir.capture.objects import identity
 from pir.capture.windows import Window, memory_of, window_of
@@ -105,13 +106,20 @@ class NumberInput:
 
 
 @dataclass(frozen=True, slots=True)
+class ObjectInput:
+    """Any object, which the run is lent through the input with this number."""
+
+    input: int
+
+
+@dataclass(frozen=True, slots=True)
 class Content:
     """An array whose elements the tracer had to know."""
 
     digest: Hashable
 
 
-Expected = Same | Equal | Instance | Length | Keys | ArrayInput | WindowInput | NumberInput | Content
+Expected = Same | Equal | Instance | Length | Keys | ArrayInput | WindowInput | NumberInput | ObjectInput | Content
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -178,8 +186,30 @@ def meets(x: Any, expected: Expected, found: list[Any]) -> bool:
         return isinstance(x, list | tuple) and len(x) == expected.length and type(x) is expected.cls
     if type(expected) is Keys:
         return type(x) is dict and identity(tuple(x)) == expected.identity
+    if type(expected) is ObjectInput:
+        return True
     assert type(expected) is Content
     return is_array(x) and isinstance(x, np.ndarray) and digest(x) == expected.digest
+
+
+def _read(guard: Guard, objects: Sequence[Any], found: list[Any]) -> Any:
+    owner = guard.owner
+    if guard.read is Read.GIVEN:
+        owner = objects
+    elif type(owner) is Found:
+        owner = found[owner.guard]
+    return fetch(guard.read, owner, guard.key)
+
+
+def found_by(guards: Sequence[Guard], objects: Sequence[Any]) -> list[Any]:
+    """What each reads now, whatever it expects."""
+    found: list[Any] = []
+    for guard in guards:
+        try:
+            found.append(_read(guard, objects, found))
+        except Exception:
+            found.append(ABSENT)
+    return found
 
 
 def failures(guards: Sequence[Guard], objects: Sequence[Any], inputs: dict[int, Any]) -> Iterator[int]:
@@ -189,13 +219,9 @@ def failures(guards: Sequence[Guard], objects: Sequence[Any], inputs: dict[int, 
     """
     found: list[Any] = []
     for guard in guards:
-        owner, expected = guard.owner, guard.expected
-        if guard.read is Read.GIVEN:
-            owner = objects
-        elif type(owner) is Found:
-            owner = found[owner.guard]
+        expected = guard.expected
         try:
-            x = fetch(guard.read, owner, guard.key)
+            x = _read(guard, objects, found)
             holds = meets(x, expected, found)
         except Exception:  # the next tracing reports it, at the line that reads this
             x, holds = ABSENT, False
@@ -206,6 +232,8 @@ def failures(guards: Sequence[Guard], objects: Sequence[Any], inputs: dict[int, 
             inputs[expected.input] = x
         elif type(expected) is WindowInput:
             inputs[expected.input] = memory_of(x)
+        elif type(expected) is ObjectInput:
+            inputs[expected.input] = handle_of(x)
         elif type(expected) is NumberInput:
             inputs[expected.input] = np.asarray(x)
         elif type(expected) is Content:

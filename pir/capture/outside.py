@@ -12,6 +12,7 @@ import numpy as np
 
 from pir.calls.state import State
 from pir.capture import boundary, guards, states, users, windows
+from pir.capture.effects.objects import GENERATORS, Dice
 from pir.capture.flow import Flow
 from pir.capture.guards import ABSENT, Found, Guard, Read, Same
 from pir.capture.leaves import dtype_of, fits_64_bits, is_array, is_scalar
@@ -77,7 +78,8 @@ class Outside:
         self.flow, self.changing = flow, changing
         self.guards: list[Guard] = []
         self.routes: list[Route] = []
-        """That of each guard."""
+        self.labels: list[str] = []
+        """These two are those of each guard."""
         self.names: list[str] = []
         """Those of the program's inputs."""
         self.held: list[Any] = []
@@ -87,7 +89,9 @@ class Outside:
         """Whether a run copies the arrays that can be written, as that of a generator does."""
         self._met: dict[int, _Met] = {}
         self._reads: dict[Hashable, _Reading] = {}
-        self._objects = 0
+        self.objects: list[Any] = []
+        """The arguments whose parts the guards read."""
+        self._handles: dict[int, Value] = {}
 
     # Reading
 
@@ -97,8 +101,8 @@ class Outside:
 
         def other(item: Any) -> Any:
             if users.is_known_by_parts(item):
-                self._objects += 1
-                return self._take(item, what, self._source(Read.GIVEN, None, self._objects - 1, name))
+                self.objects.append(item)
+                return self._take(item, what, self._source(Read.GIVEN, None, len(self.objects) - 1, name))
             self.held.append(item)
             return self.constant(item, what)
 
@@ -155,6 +159,28 @@ class Outside:
             self.guards[number] = dataclasses.replace(self.guards[number], expected=_very(x))
         return x
 
+    # For Python, in the run
+
+    def lent(self, x: Any) -> Value | None:
+        """An input by which the run finds `x`, or what has taken its place. None if it is the same in every call."""
+        met = self._met.get(id(x))
+        if met is None or not isinstance(met.handle, Found):
+            return None
+        if id(x) not in self._handles:
+            self._note(self._below(met.handle, Read.ITSELF, None, "", False), guards.ObjectInput(len(self.names)))
+            self._handles[id(x)] = self._input("object", np.dtype(np.int64), ())
+        return self._handles[id(x)]
+
+    def original(self, taken: Any) -> Any:
+        """The list or the dict from outside that `taken` stands for, or None."""
+        if not isinstance(taken, List | Dict):
+            return None
+        return next((met.item for met in self._met.values() if met.taken is taken), None)
+
+    def written(self) -> str:
+        """Names something from outside that the function has changed, if there is any."""
+        return next((cell.frozen for cell in self.flow.given if cell.route is not None and cell.is_changed), "")
+
     # Classes
 
     def refuse_overrides(self, x: Any, names: Iterable[str]) -> None:
@@ -187,6 +213,7 @@ class Outside:
             return None
         self.guards.append(Guard(source.read, source.owner, source.key, expected))
         self.routes.append(source.route)
+        self.labels.append(source.name)
         return Found(len(self.guards) - 1)
 
     def _read(self, read: Read, owner: Any, key: Any, name: str) -> Any:
@@ -216,6 +243,8 @@ class Outside:
             found = self._note(source, guards.Instance(type(x)))
             unread = Unread(partial(self._whole, x, what, source, found), partial(self._item, x, what, source, found))
             taken = (List if type(x) is list else Dict).from_outside(unread, what)
+        elif type(x) in GENERATORS:
+            taken, found = Dice(type(x), real=x), self._note(source, guards.Instance(type(x)))
         elif users.is_known_by_parts(x):
             taken, found = x, self._note(source, guards.Instance(type(x)))
         elif isinstance(x, State):

@@ -17,7 +17,7 @@ from pir.base.items import nester
 from pir.base.units import format_bytes
 from pir.errors import MemoryLimitError, PirError, RunError, describe
 from pir.executor.abi import HEADER_BYTES, MOST_THREADS, WORD, Fault, Program, descriptor_words
-from pir.executor.artifact import MAIN, Artifact, ErrorSite, InFrame, Label, filled
+from pir.executor.artifact import MAIN, Artifact, ErrorSite, InFrame, Label, filled, is_in_place
 from pir.executor.port_table import port_table
 from pir.executor.runtime import blas
 from pir.executor.runtime.addresses import ALL_MEMORY, Address, address_of, view_at
@@ -114,9 +114,9 @@ def _copy_of(pool: Pool, value: InFrame) -> Any:
     return read_descriptor(pool.context.frame, value)[1].copy()
 
 
-def _leave_result(pool: Pool, address: int, result: np.ndarray, origin: int) -> None:
-    """A number goes in the place of its descriptor."""
-    if not result.ndim:
+def _leave_result(pool: Pool, place: InFrame, result: np.ndarray, origin: int) -> None:
+    address = pool.context.frame + place.descriptor * WORD
+    if is_in_place(place):
         ctypes.memmove(address, address_of(result), result.itemsize)
         return
     buffer = pool.take(Form(result.shape, result.dtype, HOST), origin)
@@ -146,14 +146,14 @@ class _Callback:
             raise located(self._error(pool, site), site.label) if site else self._error(pool, None)
 
     def _call_python(self, pool: Pool, site: ErrorSite) -> None:
-        call, frame = site.python, pool.context.frame
+        call = site.python
         assert call
         run = callback_for(call.function).run if call.function else functools.partial(raise_error, call.error)
         results = called(run, [_copy_of(pool, x) for x in call.operands], pool, site.label.place)
         pool.origins = self._artifact.origins
         try:
             for result, place, origin in zip(results, call.results, call.origins, strict=True):
-                _leave_result(pool, frame + place.descriptor * WORD, result, origin)
+                _leave_result(pool, place, result, origin)
         except FAILURES as error:
             raise located(error, site.label).with_traceback(None) from None
 

@@ -10,7 +10,7 @@ from pir.dialects.python import CallPythonOp, PythonOp, RaiseOp
 from pir.dialects.sizes import dense_strides
 from pir.dialects.types import I64, tensor_type
 from pir.executor.abi import Descriptor, Fault, Host
-from pir.executor.artifact import ErrorSite, InFrame, PythonSite
+from pir.executor.artifact import ErrorSite, InFrame, PythonSite, is_in_place
 from pir.executor.compile.cpu.emit.shared import dtype_and_rank
 from pir.executor.compile.cpu.emit.tensor import Operand, Tensor
 from pir.executor.compile.cpu.ops.values import ValueEmitter, is_array
@@ -47,11 +47,11 @@ def _call(e: ValueEmitter, op: PythonOp, site: PythonSite) -> None:
 
 
 def _result(e: ValueEmitter, place: InFrame, value: SSAValue) -> Operand:
-    """A number lies in the place of its descriptor. Anything else is row-major, in a block of its own."""
+    """One that is not in place is row-major, in a block of its own."""
     start, type_ = e.frame.at(place.descriptor), tensor_type(value)
-    if not place.rank:
+    if is_in_place(place):
         return e.f.load(start, type_.dtype)
     descriptor = start.record(Descriptor)
-    shape = e.canonical(value, [descriptor.sizes[axis] for axis in range(place.rank)])
+    shape = e.canonical(value, [descriptor.sizes[axis] for axis in range(place.rank or 0)])
     e.allocates_dynamically = True
     return Tensor(descriptor.data, shape, dense_strides(shape), type_.dtype, descriptor.header)

@@ -1,0 +1,56 @@
+"""What stands for the objects that only Python can make in a run."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pir.base.templates import Template
+from pir.capture.objects import Made, Refusal
+from pir.dialects.building.value import Value
+
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+
+
+class Text(Made):
+    """A string with the run's values in it. It is formatted only where Python is given it."""
+
+    cls = str
+
+    def __init__(self, template: Template, values: Sequence[Value]) -> None:
+        super().__init__()
+        self.template, self.values = template, tuple(values)
+
+    def __bool__(self) -> bool:
+        raise Refusal("only the run knows this string, so a jit function can print it or raise it, but not test it")
+
+
+class Thrown(Made):
+    """An exception, which is made when it is raised. `template` gives its arguments, and `message` spells them."""
+
+    def __init__(self, cls: type[BaseException], template: Template, values: Sequence[Value], message: str) -> None:
+        super().__init__()
+        self.cls, self.template, self.values, self.message = cls, template, tuple(values), message
+
+
+class Dice(Made):
+    """One of the `GENERATORS`. Its state stays in the real object."""
+
+    def __init__(self, cls: type, key: Value | None = None, real: Any = None) -> None:
+        super().__init__()
+        self.cls, self.real = cls, real
+        self.key = key
+        """What the run's `Generators` know it by. A `real` one, from outside, gets it at its first draw."""
+        if real is not None:
+            self.born = -1
+
+
+class Bound(Made):
+    """A method of one of these, or of a string."""
+
+    def __init__(self, owner: Text | Dice | str, name: str) -> None:
+        super().__init__()
+        self.owner, self.name = owner, name

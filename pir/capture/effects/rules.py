@@ -1,0 +1,116 @@
+"""Which calls, and which attributes, are this package's."""
+
+from __future__ import annotations
+
+import functools
+import io
+import logging
+import random
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from types import BuiltinMethodType, MethodType
+from typing import Any
+
+import numpy as np
+
+from pir.base.templates import TEXT_METHODS
+from pir.capture import arrays, members, users
+from pir.capture.effects import calling, draws, errors, escape, returns, texts
+from pir.capture.effects.objects import GENERATORS, Bound, Dice, Text
+from pir.capture.objects import Refusal, is_plain
+from pir.capture.tracer import Tracer
+
+Rule = Callable[..., Any]
+"""Takes the tracer, and then the call's arguments."""
+
+_LEVELS = ("debug", "info", "warning", "error", "critical", "exception", "log")
+_BOOL, _INT, _FLOAT = map(returns.number, (bool, int, float))
+_METHODS: dict[type, dict[str, Any]] = {
+    logging.Logger: dict.fromkeys(_LEVELS) | {"isEnabledFor": _BOOL},
+    logging.LoggerAdapter: dict.fromkeys(_LEVELS) | {"isEnabledFor": _BOOL},
+    io.IOBase: {"write": _INT, "flush": None},
+}
+"""Those that Python runs as they are, each with what it gives."""
+
+
+def _forwarded(function: Any, expected: Any, t: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    return calling.forward(t, function, args, kwargs, expected)
+
+
+def _logger(t: Tracer, /, name: Any = None) -> logging.Logger:
+    if not is_plain(name):
+        raise Refusal("the name of a logger must be known before the run")
+    return logging.getLogger(name)
+
+
+def _fixed(t: Tracer, generator: Any) -> Dice:
+    """For the one that a method is bound to."""
+    dice: Dice = t.outside.constant(generator, "")
+    t.outside.pinned(generator)
+    return dice
+
+
+def _of_global(name: str, t: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    return draws.method(t, _fixed(t, np.random.rand.__self__), name, *args, **kwargs)  # type: ignore[attr-defined]
+
+
+_RULES: dict[int, Rule] = {
+    id(function): rule
+    for function, rule in (
+        (escape.call_python, escape.traced),
+        *((f, functools.partial(_forwarded, f, None)) for f in (print, warnings.warn, time.sleep)),
+        *((f, functools.partial(_forwarded, f, None)) for f in map(vars(logging).get, _LEVELS)),
+        *((f, functools.partial(_forwarded, f, _FLOAT)) for f in (time.time, time.perf_counter, time.monotonic)),
+        (logging.getLogger, _logger),
+        (np.random.default_rng, functools.partial(draws.made, np.random.default_rng, np.random.Generator)),
+        *((cls, functools.partial(draws.made, cls, cls)) for cls in (np.random.RandomState, random.Random)),
+        (np.random.seed, functools.partial(_of_global, "seed")),
+        *((f, functools.partial(_of_global, "random_sample")) for f in (np.random.ranf, np.random.sample)),
+    )
+}
+
+
+def attribute(t: Tracer, x: Any, name: str) -> Any:
+    """Any attribute."""
+    if isinstance(x, Text) and name in TEXT_METHODS:
+        return Bound(x, name)
+    if isinstance(x, Dice) and callable(getattr(x.cls, name)):
+        return Bound(x, name)
+    return members.attribute(t, x, name)
+
+
+def rule_for(t: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule | None:
+    if id(function) in _RULES:
+        return _RULES[id(function)]
+    if isinstance(function, Bound):
+        return _method(function.owner, function.name)
+    if errors.is_error_class(function):
+        return lambda t, /, *args, **kwargs: errors.made(t, function, args, kwargs)
+    if any(function is other for other in texts.CONVERSIONS):
+        return _conversion(t, function, args, kwargs)
+    if not isinstance(function, MethodType | BuiltinMethodType) or users.is_traced(getattr(function, "__func__", None)):
+        return None
+    owner, name = function.__self__, function.__name__
+    if type(owner) in GENERATORS:
+        return _method(_fixed(t, owner), name)
+    if type(owner) is str and name in TEXT_METHODS:
+        return _method(owner, name)
+    for cls, methods in _METHODS.items():
+        if isinstance(owner, cls) and name in methods:
+            return functools.partial(_forwarded, function, methods[name])
+    return None
+
+
+def _method(owner: Any, name: str) -> Rule:
+    if isinstance(owner, Dice):
+        return lambda t, /, *args, **kwargs: draws.method(t, owner, name, *args, **kwargs)
+    return lambda t, /, *args, **kwargs: texts.method(t, owner, name, args, kwargs)
+
+
+def _conversion(t: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule | None:
+    if kwargs or not args or arrays.is_known(t, tuple(args)):
+        return None
+    if function is str and members.special(t, args[0], "__str__") is not None:
+        return None
+    return lambda t, /, *args: texts.applied(t, function.__name__, *args)
