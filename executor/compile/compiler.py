@@ -15,13 +15,30 @@ from pir.dialects.linalg import MatMulOp
 from pir.dialects.program import Module, port_of
 from pir.dialects.state import assigns_to_outputs
 from pir.dialects.types import type_of
-from pir.executor.artifact import Artifact, Body, Bound, Branch, Call, Fit, Fitted, Loop, Move, Pause, Record, Send
+from pir.executor.artifact import (
+    Artifact,
+    Body,
+    Bound,
+    Branch,
+    Call,
+    Fit,
+    Fitted,
+    Invoke,
+    Loop,
+    Move,
+    Pause,
+    Procedure,
+    Record,
+    Send,
+)
 from pir.executor.compile.backend import Backend
 from pir.executor.compile.cpu import fallbacks, generate
 from pir.executor.compile.cpu.emit.shared import Shared
 from pir.executor.compile.cpu.region.timing import TimerTable
 from pir.executor.compile.fit import Fitter
 from pir.executor.compile.instructions import (
+    CallInstruction,
+    FunctionPlan,
     IfInstruction,
     Instruction,
     InstructionList,
@@ -103,12 +120,13 @@ def finish(lowered: Lowered, for_linker: bool = False) -> Compilation:
     """With `for_linker`, the object files are in the format of the target's system, and not for pir's own loader."""
     module, plan, slots, generated = lowered.module, lowered.plan, lowered.slots, lowered.generated()
     code = generated.machine_code(for_linker) if generated else None
-    writer = _Writer(lowered.backend, slots, generated)
+    writer = _Writer(lowered.backend, slots, generated, plan)
     inputs, outputs = (
         [(port, slots[value], slots.origin(value)) for port, value in zip(ports, values, strict=True)]
         for ports, values in zip(lowered.ports, (plan.inputs, plan.outputs), strict=True)
     )
     body = writer.block(plan.body)
+    procedures = [*map(writer.procedure, writer.functions)]
     stored = (op for op in walk(module.body) if isinstance(op, ConstantOp | WeightOp))
     literals = {slots[op.result]: lowered.literals.of(op) for op in stored if op.result in slots}
     artifact = Artifact(
@@ -119,6 +137,7 @@ def finish(lowered: Lowered, for_linker: bool = False) -> Compilation:
         assigned=lowered.assigned,
         overwritten=[*lowered.overwritten],
         body=body,
+        procedures=procedures,
         streams=lowered.streams or any(isinstance(record, Pause) for record in body.instructions),
         slots=len(slots),
         on_device=frozenset(slot for value, slot in slots.items() if value in lowered.backend.on_device),
@@ -136,8 +155,9 @@ def finish(lowered: Lowered, for_linker: bool = False) -> Compilation:
 class _Writer:
     """Writes instructions as records."""
 
-    def __init__(self, backend: Backend, slots: Slots, generated: generate.Generated | None) -> None:
+    def __init__(self, backend: Backend, slots: Slots, generated: generate.Generated | None, plan: Plan) -> None:
         self.backend, self.slots, self.generated = backend, slots, generated
+        self.functions = [function for function in plan.functions if not function.is_native]
         self.ops: list[Op] = []
         self.instructions: dict[Record, Instruction] = {}
 
@@ -145,6 +165,13 @@ class _Writer:
         records = {self.record(instruction): instruction for instruction in region.instructions}
         self.instructions |= records
         return Body(self.slots.of(region.on_entry), list(records))
+
+    def procedure(self, function: FunctionPlan) -> Procedure:
+        slots, body = self.slots, self.block(function.body)
+        own = dict.fromkeys(function.parameters)
+        for item in function.body.walk():
+            own |= dict.fromkeys(value for value in item.outputs if value in slots)
+        return Procedure(slots.of(function.parameters), slots.of(function.results), slots.of(own), body)
 
     def record(self, instruction: Instruction) -> Record:
         slots = self.slots
@@ -160,6 +187,11 @@ class _Writer:
         if isinstance(instruction, WhileInstruction):
             enter, body = Move(*slots.fields(instruction.enter)), self.block(instruction.body)
             return Loop(*slots.fields(instruction), enter, body, self.backend.shortcut(instruction, slots))
+        if isinstance(instruction, CallInstruction):
+            label, inputs, outputs, releases = slots.fields(instruction)
+            unused = tuple(slot for slot in releases if slot in outputs)
+            handed = tuple(slot for slot in releases if slot in inputs)
+            return Invoke(label, inputs, outputs, unused, self.functions.index(instruction.function), handed)
         if isinstance(instruction, NativeInstruction):
             assert self.generated
             name, in_frame = self.generated.regions[instruction].name, self.generated.shared.in_frame

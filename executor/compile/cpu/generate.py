@@ -26,10 +26,11 @@ from pir.executor.compile.cpu.region.control import (
     native_code,
     with_sources,
 )
+from pir.executor.compile.cpu.region.functions import function_code
 from pir.executor.compile.cpu.region.main import main_unit, whole_program
 from pir.executor.compile.cpu.region.timing import TimedRegion, TimerTable, lap, lap_unit
 from pir.executor.compile.cpu.target import target
-from pir.executor.compile.instructions import NativeInstruction, OpInstruction, Plan
+from pir.executor.compile.instructions import CallInstruction, NativeInstruction, OpInstruction, Plan
 
 Text = tuple[str, bool]
 """LLVM IR that is compiled on its own, and whether it is worth the time to optimise."""
@@ -46,14 +47,19 @@ def _weight_bytes(loop: Op) -> int:
 class Generated:
     shared: Shared
     regions: dict[NativeInstruction, NativeCode]
+    functions: list[NativeCode]
     main: Main | None
+
+    @property
+    def codes(self) -> list[NativeCode]:
+        return [*self.regions.values(), *self.functions]
 
     @property
     def notes(self) -> list[str]:
         slow = "so the code between its kernels is not optimised"
         return [
             f"{code.loop.place}: this loop, with the code around it, is past {OPTIMISED_LINES:,} machine operations, {slow}"
-            for code in self.regions.values()
+            for code in self.codes
             if code.loop and not code.is_hot and _weight_bytes(code.loop) < BYTES_PER_LINE * code.lines
         ]
 
@@ -62,7 +68,7 @@ class Generated:
 
     def units(self) -> list[tuple[Unit, bool]]:
         """Each kernel stands alone, so that the cache has it for every program that needs it."""
-        regions = [(code.unit, code.is_hot) for code in self.regions.values()]
+        regions = [(code.unit, code.is_hot) for code in self.codes]
         if self.main:
             regions.append((main_unit([code.name for code in self.regions.values()]), False))
         return regions + [(unit, True) for unit in self.shared.kernels.values()]
@@ -72,10 +78,10 @@ class Generated:
 
         shared, common = self.shared, self.routines()
         # Optimised code is half as long. That counts in a small library, and there it takes little time.
-        is_small_library = for_linker and sum(code.lines for code in self.regions.values()) < OPTIMISED_LINES
+        is_small_library = for_linker and sum(code.lines for code in self.codes) < OPTIMISED_LINES
         texts = [(unit.text(), is_hot or is_small_library) for unit, is_hot in self.units()]
         compiled = objects.compile_all([*common, *texts], for_linker)
-        largest = max(self.regions.values(), key=lambda code: code.arena_bytes)
+        largest = max(self.codes, key=lambda code: code.arena_bytes)
         return MachineCode(
             target=target(),
             routines=compiled[: len(common)],
@@ -96,18 +102,25 @@ def generate(
     shared: Shared, module: Module, plan: Plan, timers: TimerTable | None, may_be_whole: bool
 ) -> Generated | None:
     whole = whole_program(plan) if may_be_whole else None
-    natives = whole or [item for item in plan.body.walk() if type(item) is NativeInstruction]
+    natives = whole or [item for item in plan.walk() if type(item) is NativeInstruction]
     if not natives:
         return None
     shared.orders = _dense_values(module, plan)
-    shared.returned = with_sources(set(plan.outputs), plan.body, views=False)
+    shared.returned = {
+        *plan.outputs,
+        *(x for item in plan.walk() if isinstance(item, CallInstruction) for x in item.inputs),
+    }
+    shared.returned.update(*(function.results for function in plan.functions))
+    for body in (plan.body, *(function.body for function in plan.functions)):
+        with_sources(shared.returned, body, views=False)
     shared.packed = weights_to_pack(module, shared.literals)
     shared.rows_in_panels = rows_in_panels(module, shared.literals)
     write: RegionWriter = Region
     if timers:
         write, shared.kernels[lap.name] = functools.partial(TimedRegion, timers), lap_unit()
+    functions = function_code(shared, plan, timers)
     regions = {item: native_code(shared, item, f"region{i}", write) for i, item in enumerate(natives)}
-    return Generated(shared, regions, _main(shared, plan, natives) if whole else None)
+    return Generated(shared, regions, functions, _main(shared, plan, natives) if whole else None)
 
 
 def _main(shared: Shared, plan: Plan, natives: Sequence[NativeInstruction]) -> Main:
@@ -122,7 +135,7 @@ def _main(shared: Shared, plan: Plan, natives: Sequence[NativeInstruction]) -> M
 def _dense_values(module: Module, plan: Plan) -> dict[SSAValue, Order | None]:
     """The values that are row-major when the interpreter holds them: inputs, weights and reference kernels' results."""
     values = [*plan.inputs, *(op.result for op in walk(module.body) if isinstance(op, WeightOp))]
-    for item in plan.body.walk():
+    for item in plan.walk():
         if isinstance(item, OpInstruction) and isinstance(item.op, TensorOp):
             values += () if isinstance(item.op, ViewOp) or item.grows else item.outputs
     types = {value: type_of(value) for value in values}

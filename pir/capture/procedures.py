@@ -1,0 +1,229 @@
+"""Builds a recursive Python function as a `pir.function`.
+
+As with a loop, the body is traced until all that passes through its calls fits the forms that it began with.
+
+- In go the contents of the outer cells that it changes, and then its arguments.
+- Out come those contents, the new contents of the arguments that it changes, and its result.
+
+An array or a list that is the same in every call is an outer cell, even if it is passed as an argument. Any other is
+copied in, and if it has changed, written back to the caller's. Neither step moves its elements.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from xdsl.ir import Block
+
+from pir.capture.flow import MOST_ROUNDS, Flow, Path, Unreachable
+from pir.capture.forms import NOTHING, Describer, Form, Link, Packer, Unpacker, join, types_of
+from pir.capture.heap import Heap
+from pir.capture.objects import Cell, Lost, Refusal, tick
+from pir.dialects.control import FunctionOp, YieldOp, walk
+from pir.dialects.effects import AssignOp, SendOp
+from pir.dialects.types import Type
+
+Arguments = dict[str, Any]
+Body = Callable[[Arguments], Any]
+
+
+class _Given(Packer):
+    """What one call passes in. `objects` has the caller's cell for each that the callee gets, by that one's number."""
+
+    def __init__(self, heap: Heap) -> None:
+        super().__init__(heap)
+        self.objects: dict[int, Cell] = {}
+
+    def add(self, form: Form, x: Any) -> None:
+        if isinstance(x, Cell) and form.same is None and form.name != "either":
+            self.objects[len(self.sources)] = x
+        super().add(form, x)
+
+    def aliases(self, number: int) -> set[Cell]:
+        return {alias for cell in self.sources[number] for alias in cell.aliases}
+
+    def links(self, since: int) -> set[Link]:
+        """Two buffers that swap their roles may each be either outer array, but are never the same one."""
+        found: set[Link] = set()
+        for i in range(len(self.sources)):
+            aliases = self.aliases(i)
+            found.update((i, alias) for alias in aliases if alias.born < since)
+            found.update((i, j) for j in range(i) if not aliases.isdisjoint(self.sources[j]))
+        return found
+
+
+@dataclass
+class _Signature:
+    """All that a call needs to know of the function. The cells that go in, and those that come out, have numbers."""
+
+    carried: dict[Cell, Form]
+    arguments: Form
+    links_in: set[Link] = field(default_factory=set)
+    changed: dict[int, Form] = field(default_factory=dict)
+    result: Form = NOTHING
+    links_out: set[Link] = field(default_factory=set)
+    passed_through: set[tuple[int, int]] = field(default_factory=set)
+    """A cell that comes out, and one that went in and may be the same memory."""
+
+    @property
+    def ins(self) -> list[Form]:
+        return [*self.carried.values(), self.arguments]
+
+    @property
+    def outs(self) -> list[Form]:
+        return [*self.carried.values(), *self.changed.values(), self.result]
+
+
+def _types(forms: Sequence[Form]) -> list[Type]:
+    return [type_ for form in forms for type_ in types_of(form)]
+
+
+class Procedure:
+    def __init__(self, t: Flow, name: str, body: Body) -> None:
+        self._t, self._body, self._key = t, body, t.b.function_key(name)
+        self._where = f"the calls of {name}"
+        self._since = tick()
+        self._describe = Describer(t, self._since, t.b.scopes)
+
+    def define_and_call(self, arguments: Arguments) -> Any:
+        t, describe = self._t, self._describe
+        place, refused = t.place, set(t.refused)
+        self._depth = len(t._journals)
+        self._now = _Signature({t.checks: replace(describe(t.checks.content), same=None)}, describe(arguments))
+        for _ in range(MOST_ROUNDS):
+            t.place, t.refused = place, set(refused)
+            given = self._given(arguments)
+            self._now.links_in |= given.links(self._since)
+            if block := self._round():
+                break
+        else:
+            raise Refusal("what this function takes and gives does not settle on one structure", place)
+        for op in walk(block):
+            if isinstance(op, AssignOp | SendOp):
+                raise Refusal("a recursion cannot call a program that assigns weights or draws numbers", op.place)
+        t.place = place
+        t.b.insert(FunctionOp.make([], {"key": self._key}, place, [block], _types(self._now.outs)))
+        return self._call(given)
+
+    def call_from_inside(self, arguments: Arguments) -> Any:
+        """One that does not fit is left out of this round, which will not be the last."""
+        t, now, wider = self._t, self._now, self._next
+        for journal in t._journals[self._depth :]:
+            self._touched |= dict.fromkeys(cell for cell in journal if cell.born < self._since)
+        fitting = [*(cell.content for cell in now.carried), arguments]
+        *carried, given = map(self._joined, now.ins, fitting)
+        if [*carried, given] != now.ins:
+            wider.arguments = join(wider.arguments, given, self._where)
+            for cell, form in zip(now.carried, carried, strict=True):
+                wider.carried[cell] = join(wider.carried[cell], form, self._where)
+            raise Unreachable
+        packed = self._given(arguments)
+        wider.links_in |= packed.links(self._since)
+        return self._call(packed)
+
+    def _joined(self, form: Form, x: Any) -> Form:
+        return join(form, self._describe(x), self._where)
+
+    def _given(self, arguments: Arguments) -> _Given:
+        given = _Given(self._t)
+        for form, x in zip(self._now.ins, [*(cell.content for cell in self._now.carried), arguments], strict=True):
+            given.add(form, x)
+        return given
+
+    # The body
+
+    def _round(self) -> Block | None:
+        """Traces the body. If that shows the signature to be too narrow, it gives None and leaves a wider one."""
+        t, now, place = self._t, self._now, self._t.place
+        wider = self._next = replace(now, carried=dict(now.carried), links_in=set(now.links_in))
+        self._touched: dict[Cell, None] = {}
+        block = Block(arg_types=[type_.attribute for type_ in _types(now.ins)])
+        unpacker, entering = Unpacker(t.b.wrap(block.args)), list[Any]()
+
+        def traced() -> Any:
+            *contents, arguments = map(unpacker.take, now.ins)
+            unpacker.link(now.links_in)
+            entering.extend(cell.content for cell in unpacker.cells)
+            for cell, content in zip(now.carried, contents, strict=True):
+                t.set(cell, content)
+            if isinstance(arguments, Lost):
+                raise Refusal(arguments.reason)
+            return self._body(arguments)
+
+        path = t._path(traced, block, self._since, ())
+        for cell in self._touched | path.written:
+            wider.carried.setdefault(cell, self._describe(cell.content))
+        with t._resumed(path, place):
+            if not path.fails:
+                self._widen_outs(path, unpacker.cells, entering)
+            if (wider.carried, wider.arguments) != (now.carried, now.arguments):  # the cells get other numbers
+                self._next = _Signature(wider.carried, wider.arguments, result=wider.result)
+            elif list(wider.changed) != list(now.changed) or wider.outs != now.outs:
+                wider.links_out, wider.passed_through = set(), set()
+            else:
+                self._end(path, unpacker.cells)
+        if self._next == now:
+            return block
+        block.drop_all_references()
+        self._now = self._next
+        return None
+
+    def _widen_outs(self, path: Path, cells: Sequence[Cell], entering: Sequence[Any]) -> None:
+        wider = self._next
+        wider.carried = {cell: self._joined(form, cell.content) for cell, form in wider.carried.items()}
+        wider.result = self._joined(wider.result, path.result)
+        wider.changed = {
+            number: self._joined(wider.changed.get(number, NOTHING), cell.content)
+            for number, cell in enumerate(cells)
+            if number in wider.changed or cell.content is not entering[number]
+        }
+
+    def _end(self, path: Path, cells: Sequence[Cell]) -> None:
+        """Yields what comes out, and notes what that may share its memory with."""
+        t, now, wider = self._t, self._now, self._next
+        packer = t._pack(now.outs, [*t._ends(path, [*now.carried, *(cells[i] for i in now.changed)]), path.result])
+        t.b.emit_all(YieldOp, *packer.values)
+        wider.links_out = now.links_out | packer.links(self._since)
+        wider.passed_through = now.passed_through | {
+            (i, number)
+            for i, sources in enumerate(packer.sources)
+            for number, cell in enumerate(cells)
+            if any(cell in source.aliases for source in sources)
+        }
+
+    # A call
+
+    def _call(self, given: _Given) -> Any:
+        t, now = self._t, self._now
+        unpacker = Unpacker(t.b.call(self._key, given.values, _types(now.outs)))
+        *contents, result = map(unpacker.take, now.outs)
+        fresh = {cell: cell.content for cell in unpacker.cells}
+        unpacker.link(now.links_out)
+        for i, number in now.passed_through:
+            unpacker.cells[i].pair(given.aliases(number))
+        changed = dict(zip(now.changed, contents[len(now.carried) :], strict=True))
+        lost = {number: content for number, content in changed.items() if isinstance(content, Lost)}
+
+        # To the callee, a write to an argument loses each outer cell that this may be. The caller knows which it is.
+        spared = set() if lost else {other for _, other in now.links_in}
+        kept = set()
+        for cell, content in zip(now.carried, contents, strict=False):
+            if not isinstance(content, Lost):
+                kept.add(cell)
+            if cell in kept or cell not in spared:
+                t.set(cell, content)
+        if now.result.name == "dead":
+            raise Unreachable
+        for number, content in changed.items():
+            if number not in lost and number in given.objects:
+                t.write(given.objects[number], content)
+        for number, content in lost.items():
+            for cell in given.aliases(number) - kept:
+                t.set(cell, content)
+        if isinstance(result, Lost):
+            raise Refusal(result.reason)
+        for cell, content in fresh.items():  # what has just come out is up to date, whatever has been written back
+            t.set(cell, content)
+        return result
