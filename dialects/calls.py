@@ -4,17 +4,37 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from xdsl.ir import Block
+from xdsl.ir import Block, SSAValue
 from xdsl.irdl import irdl_op_definition, traits_def, var_operand_def, var_result_def
 from xdsl.traits import MemoryWriteEffect
 
+from pir.base.dtypes import is_inexact, kind_of
 from pir.dialects.base import Op, Setting, ops_of
 from pir.dialects.constant import is_literal
 from pir.dialects.control import FunctionOp, captures, has_effects, is_control, walk
 from pir.dialects.effects import first_send
-from pir.dialects.types import AnyValue, Type, accepts, type_of
+from pir.dialects.types import AnyValue, TensorType, Type, accepts, tensor_type, type_of
 from pir.errors import VerifyError, suggestion
+
+if TYPE_CHECKING:
+    from pir.dialects.building.value import Value
+    from pir.dialects.gradient import Gradients
+    from pir.dialects.gradient_builder import GradientBuilder
+
+GRADIENT = "\0gradient"
+"""After a function's key, it stands for that function's gradient until autodiff has made it."""
+
+
+def is_smooth(value: SSAValue) -> bool:
+    return is_inexact(type_of(value).dtype)
+
+
+def gradient_type(argument: SSAValue) -> TensorType:
+    """What a function's gradient gives for an argument. A call knows only the rank of its callee's parameter."""
+    type_ = tensor_type(argument)
+    return TensorType(type_.dtype, [None] * len(type_.shape))
 
 
 @irdl_op_definition
@@ -45,6 +65,23 @@ class CallOp(Op):
     def types(self) -> Sequence[Type]:
         """As they are stated. `check_calls` compares them with the function's."""
         return [*map(type_of, self.results)]
+
+    def vjp(self, b: GradientBuilder, *values: Value) -> Gradients:
+        """Only a recursion gets here. Other calls are inlined first."""
+        if self.effects:
+            raise VerifyError("a recursion that has an effect, such as printing, has no gradient", self.place)
+        for value in filter(is_smooth, (*self.operands, *self.results)):
+            type_ = type_of(value)
+            if not (isinstance(type_, TensorType) and type_.ranked and kind_of(type_.dtype) == "f"):
+                problem = f"a recursion that takes or gives a {type_} has no gradient"
+                raise VerifyError(f"{problem}; pass real tensors, or write it as a loop", self.place)
+        seeds = [
+            b.narrowed(g, type_of(result)) for g, result in zip(values, self.results, strict=False) if is_smooth(result)
+        ]
+        arguments = values[2 * len(self.results) :]
+        types = [gradient_type(x.ssa) for x in arguments if is_smooth(x.ssa)]
+        found = iter(b.call(self.callee + GRADIENT, [*arguments, *seeds], types))
+        return [b.narrowed(next(found), x.type) if is_smooth(x.ssa) else None for x in arguments]
 
 
 def functions_in(block: Block) -> dict[str, FunctionOp]:

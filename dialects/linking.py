@@ -44,12 +44,14 @@ def gather_functions(root: Block) -> None:
         return
     ops = ops_of(root)
     first = next(op for op in ops if not isinstance(op, LiteralOp))
-    for op in ops[ops.index(first) :]:
-        if isinstance(op, LiteralOp):
+    leading = set(ops[: ops.index(first)])
+    captured = (value.owner for function in used.values() for value in captures(function.body))
+    for op in dict.fromkeys([*ops[ops.index(first) :], *captured]):
+        if isinstance(op, LiteralOp) and op not in leading:
             op.detach()
             root.insert_op_before(op, first)
     root.insert_ops_before([*used.values()], first)
-    pass_captures(root, lambda value: not (is_literal(value) and value.owner.parent is root))
+    pass_captures(root, lambda value: not is_literal(value))
     mark_effects(root)
 
 

@@ -104,10 +104,6 @@ class RunTimeoutError(RunError):
     """A run was stopped at its time limit."""
 
 
-class CallDepthError(RunError, RecursionError):
-    """The calls of a run nest too deep."""
-
-
 class BackwardError(PirError, RuntimeError):
     """The backward pass of a PyTorch module cannot be made. Autograd's own errors are `RuntimeError`s too."""
 

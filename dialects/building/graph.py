@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
@@ -48,6 +48,8 @@ class Graph:
         self._constants: dict[tuple[TensorType, bytes], ConstantOp] = {}
         self._anonymous: dict[str, WeightOp] = {}
         self._function_keys: set[str] = set()
+        self.kept_functions: dict[Hashable, FunctionOp] | None = {}
+        """Those that any later call may use, by what they compute. None while calls are to be inlined."""
         self._count = 0
         self._has_state = False
         self.scopes = [self.root]
@@ -328,6 +330,15 @@ class Graph:
             key = f"{name}_{number}"
         self._function_keys.add(key)
         return key
+
+    @contextmanager
+    def inlining(self) -> Iterator[None]:
+        """For a region that is to be taken out, and so can call no function from outside it."""
+        outer, self.kept_functions = self.kept_functions, None
+        try:
+            yield
+        finally:
+            self.kept_functions = outer
 
     def call(self, key: str, arguments: Sequence[Value], types: Sequence[Type]) -> list[Value]:
         """Adds a call of the function `key`, which may be defined later, and gives results of `types`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
-from pir.errors import CallDepthError
+from pir.errors import RunError
 from pir.executor.artifact import TOO_DEEP, Body, Branch, Invoke, Loop, Procedure, Record
 from pir.executor.runtime.frame import Frame, Step
 from pir.executor.runtime.interpreter import FAILURES, Interpreter, Observer, located
@@ -39,7 +39,7 @@ class Calls(Interpreter):
                 if made is None:
                     stack.pop()
                 elif len(stack) > MOST_CALLS:
-                    raise located(CallDepthError(TOO_DEEP), made[0].label)
+                    raise located(RunError(TOO_DEEP), made[0].label)
                 else:
                     stack.append(made[1])
 
