@@ -27,6 +27,7 @@ from pir.dialects import (  # noqa: F401  (importing a module enters its ops in 
     python,
     quantised,
     reduce,
+    scan,
     shape,
     slicing,
     sorting,
