@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from pir.base.raising import classified
 from pir.building.builder import Builder
 from pir.building.tracing import tracing
 from pir.capture.allowance import Allowance, Limits
@@ -57,7 +58,7 @@ def _unrolling(
         except RecursionError:
             raise Refusal("the calls, the branches or the containers here nest too deep", t.place) from None
         except (Raised, *PYTHON_ERRORS) as error:
-            raise PirError(message_of(error), t.place) from error
+            raise classified(message_of(error), message_of(error), t.place, PirError) from error
         except PirError as error:
             around = t.unrolling.suspects(error)
             earlier, failure = failure, error.at(t.place)

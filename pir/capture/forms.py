@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from pir.capture import blends, places
+from pir.capture.effects.objects import Text
 from pir.capture.objects import (
     DEAD,
     UNBOUND,
@@ -91,6 +92,8 @@ def kind_of(x: Any) -> Kind:
         return "scalar", np.dtype(class_of(x))
     if is_tuple(x):
         return "tuple", type(x), len(x)
+    if isinstance(x, Text):
+        return "string", repr(x.template)
     if type(x) in (List, Dict):
         return (class_of(x).__name__,)
     return "constant", _identity(x), "no value" if x is UNBOUND else repr(x)[:40]
@@ -237,6 +240,9 @@ class Describer:
             form = Form(kind_of(x), (self(self.heap.peek(x)),))
             if isinstance(x, Array) and self.heap.needs.follows_views:
                 form = replace(form, at=places.places_of(x, self.since))
+            return _kept(form, x) if x.born < self.since else form
+        if isinstance(x, Text):
+            form = Form(kind_of(x), tuple(Form(("tensor",), type=value.type) for value in x.values), item=x)
             return _kept(form, x) if x.born < self.since else form
         inner = isinstance(x, Made) and x.born > self.since
         if inner or (isinstance(x, slice) and any(isinstance(n, Scalar | Cell) for n in (x.start, x.stop, x.step))):
@@ -397,6 +403,8 @@ class Packer:
                     self.add(part, item)
         elif form.type is not None:
             self.values.append(self.heap.value(x))
+        elif form.name == "string":
+            self.values += x.values
         elif form.name == "items":
             self._items(form, x)
         elif _has_cell(form):
@@ -484,6 +492,8 @@ class Unpacker:
             cell.content = self.take(form.parts[0])
             return cell
         parts = [self.take(part) for part in form.parts]
+        if form.name == "string":
+            return Text(form.item.template, parts)
         if form.name == "entries":
             return dict(zip(form.item, parts, strict=True))
         return (

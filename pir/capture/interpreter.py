@@ -35,6 +35,7 @@ from pir.capture import (
     users,
 )
 from pir.capture.allowance import Allowance
+from pir.capture.effects import errors
 from pir.capture.expressions import OPERATORS, Expressions
 from pir.capture.flow import Raised, Truth
 from pir.capture.forms import cells_in
@@ -335,13 +336,18 @@ class Interpreter(Expressions):
         self.block(node.orelse)
 
     def on_Assert(self, node: ast.Assert) -> None:
-        if __debug__:
-            self.require(self.test(node.test), f"AssertionError: {_text(node.msg or node.test)}")
+        if not __debug__:
+            return
+        holds, message = self.test(node.test), node.msg
+        if message is None or isinstance(message, ast.Constant):
+            self.require(holds, f"AssertionError: {ast.unparse(node.test) if message is None else message.value}")
+        else:
+            self.branch(holds, lambda: None, lambda: errors.throw(self, self.call(AssertionError, self.visit(message))))
 
     def on_Raise(self, node: ast.Raise) -> None:
-        if isinstance(node.exc, ast.Call) and len(node.exc.args) == 1:
-            raise Raised(f"{_text(node.exc.func)}: {_text(node.exc.args[0])}")
-        raise Raised(_text(node.exc or node))
+        if node.exc is None:
+            raise Raised("RuntimeError: there is no active exception to raise again")
+        self.each(functools.partial(errors.throw, self), self.visit(node.exc))
 
     # Assignment
 
@@ -633,8 +639,3 @@ def _is_data(x: Any) -> bool:
     if is_tuple(x):
         return all(map(_is_data, x))
     return isinstance(x, Scalar | View) or is_number(x) or is_numpy_scalar(x)
-
-
-def _text(node: ast.AST) -> str:
-    """A message as it is written, since its parts may be known only in the run."""
-    return str(node.value) if isinstance(node, ast.Constant) else ast.unparse(node)
