@@ -13,6 +13,7 @@ from pir.dialects import array, conv, decomposition, factorisation, sorting
 from pir.dialects.attention import AttentionOp
 from pir.dialects.base import Op, ViewOp
 from pir.dialects.bits import BitCastOp, EntropyOp
+from pir.dialects.calls import CallOp
 from pir.dialects.complex import FromPairsOp, ToPairsOp
 from pir.dialects.control import IfOp, TerminatorOp, WhileOp
 from pir.dialects.effects import SendOp
@@ -33,6 +34,7 @@ from pir.executor.compile.cpu.kernels import windows
 from pir.executor.compile.cpu.ops import (
     anchors,
     arrays,
+    calls,
     decompositions,
     direct,
     draws,
@@ -154,6 +156,7 @@ _ROWS = [
     _row(DrawOp, draws.draw),
     _row(DimOp, direct.dim),
     _row(EntropyOp, direct.entropy),
+    _row(CallOp, calls.call),
     _row(IotaOp, direct.iota),
     _row(NonZeroOp, direct.nonzero),
     _row(factorisation.CholeskyOp, direct.cholesky, _is_single_or_double),
