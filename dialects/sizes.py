@@ -147,8 +147,13 @@ class Sizes(Generic[N]):
     def position(self, index: int | N, length: int | N, what: str) -> int | N:
         """`index`, counted from the end if negative, which must lie within `length`."""
         inside = (index >= -length) & (index < length)
-        self.require(inside, "index {} is out of range for " + what + " {}", index, length)
+        self.require(inside, out_of_range(what), index, length)
         return self.select(index < 0, index + length, index)
+
+
+def out_of_range(what: str) -> str:
+    """The message for an index and a length."""
+    return "index {} is out of range for " + what + " {}"
 
 
 def dense_strides(shape: Sequence[int | N], order: Sequence[int] | None = None) -> tuple[int | N, ...]:

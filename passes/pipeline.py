@@ -14,6 +14,7 @@ from pir.passes.attention import FuseAttentionPass
 from pir.passes.base import ProgramPass
 from pir.passes.batch_rows import BatchRowsPass
 from pir.passes.canonicalize import CanonicalizePass, FoldNormPass, FoldPass
+from pir.passes.close_writes import CloseWritesPass
 from pir.passes.complex import SplitComplexPass
 from pir.passes.cse import CSEPass
 from pir.passes.dce import DCEPass
@@ -67,6 +68,7 @@ PASSES: dict[str, type[ProgramPass]] = {
         FuseOnDevicePass,
         SchedulePass,
         HoistMeasuresPass,
+        CloseWritesPass,
         UnpinPass,
         PlacePass,
         GradPass,
@@ -106,6 +108,7 @@ def level_passes(target: Target, level: int, inplace: bool, limited: bool, fit: 
             passes += [InterleavePass()] * (fit is None)
             passes += [FourierTablesPass()] * (level == 2 and not limited)
         passes += order
+        passes += [CloseWritesPass()] * (level == 2 and target.device == "cpu")
     passes += [HoistMeasuresPass(), UnpinPass(), *([fit] if fit else [])]
     return passes + [PlacePass()] * (target.device == "cuda")
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from pir.base.dtypes import kind_of
 from pir.dialects.building.value import Value
+from pir.dialects.slicing import Path, Step, part_at, with_part
 
 if TYPE_CHECKING:
     from pir.dialects.building.builder import Builder
@@ -56,6 +57,25 @@ def _slices(entries: list[Any]) -> dict[int, slice]:
     return {axis: entry for axis, entry in enumerate(entries) if isinstance(entry, slice) and not _is_whole(entry)}
 
 
+def _has_index_tensor(entries: list[Any]) -> bool:
+    return any(isinstance(entry, Value) and entry.rank for entry in entries)
+
+
+def _positions(b: Builder, entries: list[Any]) -> tuple[Path, list[Any]]:
+    """The steps for the entries that are positions, and the entries for the axes that are then left.
+
+    Positions go first and from the left, so that each view on the way is as small and as dense as can be.
+    """
+    path: Path = []
+    rest: list[Any] = []
+    for entry in entries:
+        if isinstance(entry, Value):
+            path.append(Step(len(rest), [b.size_value(entry)]))
+        else:
+            rest.append(entry)
+    return path, rest
+
+
 def _gathering_order(entries: list[Any]) -> list[int] | None:
     """An order of the axes with the indexed ones first, where NumPy puts them if tensors of indices stand apart."""
     axes = [axis for axis, entry in enumerate(entries) if isinstance(entry, Value)]
@@ -74,14 +94,11 @@ def read(b: Builder, x: Value, key: Any) -> Value:
     x, entries, _ = _with_new_axes(b, x, key)
     if order := _gathering_order(entries):
         x, entries = b.transpose(x, order), [entries[axis] for axis in order]
-    x = b.slice(x, _slices(entries))
-    if any(isinstance(entry, Value) and entry.rank for entry in entries):
+    if _has_index_tensor(entries):
         axes = [axis for axis, entry in enumerate(entries) if isinstance(entry, Value)]
-        return b.gather(x, [entries[axis] for axis in axes], axes[0])
-    for axis in reversed(range(len(entries))):
-        if isinstance(entries[axis], Value):
-            x = b.index(x, entries[axis], axis)
-    return x
+        return b.gather(b.slice(x, _slices(entries)), [entries[axis] for axis in axes], axes[0])
+    positions, rest = _positions(b, entries)
+    return b.slice(part_at(b, x, positions), _slices(rest))
 
 
 def write(b: Builder, x: Value, key: Any, update: Any) -> Value:
@@ -100,15 +117,8 @@ def _write(b: Builder, x: Value, entries: list[Any], update: Value) -> Value:
     if not indices:
         return b.set_slice(x, slices, update)
     axes = [axis for axis, entry in enumerate(entries) if isinstance(entry, Value)]
-    if any(index.rank for index in indices) or (not slices and axes[-1] - axes[0] < len(axes)):
+    if _has_index_tensor(entries) or (not slices and axes[-1] - axes[0] < len(axes)):
         part = b.scatter(b.slice(x, slices), indices, update, axes[0])
         return b.set_slice(x, slices, part) if slices else part
-    # Scalars among slices become slices of one element, so that only the addressed part is written.
-    for axis in axes:
-        size, index = b.dim(x, axis), b.size_value(entries[axis])
-        index = b.check(index, (index >= -size) & (index < size), f"an index is out of range for axis {axis}")
-        start = b.where(index < 0, index + size, index)
-        slices[axis] = slice(start, start + 1)
-    missing = x.rank - len(axes) - update.rank
-    update = b.unsqueeze(update, range(missing)) if missing > 0 else update
-    return b.set_slice(x, slices, b.unsqueeze(update, axes))
+    path, rest = _positions(b, entries)
+    return with_part(b, x, path + b.slice_steps(len(rest), _slices(rest)), update)

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from xdsl.ir import BlockArgument, Operation, SSAValue
+from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 
 from pir.dialects.base import Op, TensorOp, ViewOp
-from pir.dialects.control import IfOp, WhileOp, YieldOp
+from pir.dialects.control import IfOp, WhileOp, YieldOp, terminator
 from pir.dialects.elementwise import ElementwiseOp
-from pir.dialects.internal import FusedOp
+from pir.dialects.internal import FusedOp, UnpinOp
 from pir.dialects.reduce import ReduceOp
 from pir.dialects.shape import CheckOp, RefineOp
 from pir.dialects.slicing import ConcatOp, PadOp, WriteOp
@@ -72,6 +72,61 @@ def is_part_of_written(op: Op) -> bool:
         return False
     uses = base_of(op.result).uses
     return any(isinstance(x.operation, WhileOp) or (isinstance(x.operation, WriteOp) and x.index == 0) for x in uses)
+
+
+def always_copies(op: UnpinOp) -> bool:
+    """Whether to copy a view whatever its size: its base is about to be written, and would else be copied whole."""
+    return isinstance(view := op.x.owner, Op) and is_part_of_written(view)
+
+
+def versions(loop: WhileOp, index: int) -> set[SSAValue] | None:
+    """All that a loop value is on its way round the loop, if nothing but writes change it. It then keeps its shape."""
+    found: set[SSAValue] = {loop.body.args[index]}
+    pending = [terminator(loop.body).operands[1 + index]]
+    while pending:
+        if (value := pending.pop()) in found:
+            continue
+        found.add(value)
+        op = value.owner.parent_op() if isinstance(value, BlockArgument) else value.owner
+        if op is loop or not loop.is_ancestor(value.owner):
+            return None
+        if isinstance(op, _KEEPERS):
+            pending.append(op.operands[0])
+        elif isinstance(op, IfOp) and isinstance(value, OpResult):
+            pending += (terminator(block).operands[value.index] for block in op.blocks)
+        elif isinstance(op, WhileOp) and isinstance(value, OpResult | BlockArgument):
+            pending += (source.operands[1 + value.index] for source in (op, terminator(op.body)))
+            pending += op.body.args[value.index], op.results[value.index]
+        else:
+            return None
+    return found
+
+
+def is_written_in_place(loop: WhileOp, index: int) -> bool:
+    """Whether the loop writes into this loop value, and lets nothing else hold on to its block."""
+    found = versions(loop, index)
+    if found is None or not any(isinstance(value.owner, WriteOp) for value in found):
+        return False
+    pending = list(found)
+    while pending:
+        for use in pending.pop().uses:
+            user = use.operation
+            if isinstance(user, ViewOp):
+                if use.index == 0 and user.result not in found and tensor_type(user.result).size != 1:
+                    pending.append(user.result)
+            elif isinstance(user, YieldOp | WhileOp):
+                if _receiver(user, use.index) not in found:
+                    return False
+            elif not (isinstance(user, TensorOp) or (isinstance(user, UnpinOp) and always_copies(user))):
+                return False
+    return True
+
+
+def _receiver(user: YieldOp | WhileOp, index: int) -> SSAValue | None:
+    owner = user if isinstance(user, WhileOp) else user.parent_op()
+    if isinstance(owner, WhileOp):
+        return owner.body.args[index - 1] if index else None
+    return owner.results[index] if owner else None
 
 
 def grows(op: Operation) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from xdsl.ir import Block, SSAValue
 
 from pir.dialects.base import Op, TensorOp, ops_of, static_size
-from pir.dialects.control import IfOp, ProgramOp, is_control, terminator
+from pir.dialects.control import IfOp, ProgramOp, WhileOp, is_control, terminator
 from pir.dialects.conv import ConvOp
 from pir.dialects.internal import FusedOp, PauseOp
 from pir.dialects.pool import PoolOp
@@ -22,6 +22,7 @@ from pir.dialects.sizes import UNKNOWN, Size, Sizes, Spec, Unknown, known
 from pir.dialects.types import SIZE, TensorType, type_of
 from pir.dialects.window import Window
 from pir.errors import PirError
+from pir.passes.analysis.inplace import versions
 
 
 class Symbol(Unknown):
@@ -90,14 +91,23 @@ class Shapes(Sizes):
 
     def _visit(self, block: Block) -> None:
         for op in ops_of(block):
+            kept = self._kept_shapes(op) if isinstance(op, WhileOp) else []
             for inner in op.blocks if is_control(op) else ():
-                for argument in inner.args:
-                    self._define(argument)
+                for index, argument in enumerate(inner.args):
+                    self._define(argument, kept[index] if kept else ())
                 self._visit(inner)
-            found = self._infer(op)
+            found = kept or self._infer(op)
             for index, result in enumerate(op.results):
                 self._define(result, found[index] if found else ())
             self._note_number(op)
+
+    def _kept_shapes(self, loop: WhileOp) -> list[Sequence[Size]]:
+        """A loop value that is only written into has the shape that it enters with."""
+        shapes: list[Sequence[Size]] = []
+        for index, (first, argument) in enumerate(zip(loop.operands[1:], loop.body.args, strict=True)):
+            is_open = isinstance(type_ := type_of(argument), TensorType) and type_.ranked and type_.size is None
+            shapes.append(self._shapes.get(first, ()) if is_open and versions(loop, index) else ())
+        return shapes
 
     def _note_number(self, op: Op) -> None:
         if isinstance(op, DimOp) and isinstance(size := self[op.operands[0]][op.axis], Symbol):

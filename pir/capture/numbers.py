@@ -14,6 +14,7 @@ from pir.base.dtypes import kind_of
 from pir.capture.flow import Flow
 from pir.capture.objects import Refusal, Scalar, class_of
 from pir.dialects.building.value import Value
+from pir.dialects.overflow import OverflowsOp
 from pir.dialects.types import BOOL, F64, I64
 
 LOWEST = -(2**63)
@@ -67,11 +68,11 @@ def _on_integers(flow: Flow, op: Callable[..., Any], x: Value, y: Value) -> Valu
     elif op is operator.floordiv and (y.const is None or y.const == -1):
         flow.require((x != LOWEST) | (y != -1), TOO_LARGE)
     result = op(x, y)
-    if op is operator.add:
-        flow.require(((x ^ result) & (y ^ result)) >= 0, TOO_LARGE)
-    elif op is operator.sub:
-        flow.require(((x ^ y) & (x ^ result)) >= 0, TOO_LARGE)
-    elif op in (operator.mul, operator.pow):  # a result that has wrapped is off by a multiple of 2**64
+    if op in (operator.add, operator.sub, operator.mul):
+        flow.require(~flow.b.emit(OverflowsOp, x, y, of=op.__name__), TOO_LARGE)
+    elif op is operator.pow and y.const is not None and y.const == 2:
+        flow.require(~flow.b.emit(OverflowsOp, x, x, of="mul"), TOO_LARGE)
+    elif op is operator.pow:  # a result that has wrapped is off by a multiple of 2**64
         flow.require(abs(op(x.astype(F64), y.astype(F64)) - result.astype(F64)) < 2.0**62, TOO_LARGE)
     elif op is operator.lshift:
         flow.require(((result >> y) == x) & ((y < 63) | (x == 0)), TOO_LARGE)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 from collections import Counter
@@ -11,13 +12,14 @@ from xdsl.ir import SSAValue
 
 from pir.base.dtypes import spelling
 from pir.base.ownership import ALIGNMENT, MOST_BYTES, TOO_LARGE
-from pir.dialects.base import Op
-from pir.dialects.sizes import Sizes, Spec, dense_strides, known
+from pir.dialects.base import Op, ViewOp
+from pir.dialects.sizes import Sizes, Spec, dense_strides, known, out_of_range
 from pir.dialects.types import I64, DType, tensor_type
 from pir.executor.abi import DETAIL_WORDS, HEADER_BYTES, POISON, WORD, Context, Descriptor
 from pir.executor.artifact import ErrorSite, Hole, InFrame, Literal, SendSite
 from pir.executor.compile import arena
 from pir.executor.compile.arena import Lifetime
+from pir.executor.compile.cpu.emit.ranges import Ranges
 from pir.executor.compile.cpu.emit.shared import Shared
 from pir.executor.compile.cpu.emit.tensor import Operand, Order, Tensor
 from pir.executor.compile.cpu.llvm import resuming
@@ -29,6 +31,8 @@ from pir.executor.store import cache
 
 HUGE = 1 << 61
 """Products of sizes stop here, so that an absurd shape fails its check and does not wrap around."""
+INLINE_CYCLES = 200
+"""What inline work on a vector of unknown length counts as."""
 ARENA_BYTES = 1 << 32
 """A larger temporary gets a block of its own, so that only a run which reaches it needs the memory."""
 
@@ -66,6 +70,12 @@ class Emitter(Sizes[Val]):
         """The concats in this function that leave room to spare."""
         self.holders: Counter[Lifetime] = Counter()
         self.borrowed = self.state.borrowed
+        self.ranges: Ranges | None = None
+        """What may take over the checks on indices and on overflow, in the unchecked copy of a loop."""
+        self.in_branch = False
+        """Whether the code is in a branch of that loop, where another check may be one that is meant to fail."""
+        self.inlines = False
+        """Whether the code is in a loop that is small enough to have work on short vectors inline."""
 
     def finish(self) -> None:
         """Fills in what only the whole function tells: the arena's offsets, and the code before the body."""
@@ -122,11 +132,42 @@ class Emitter(Sizes[Val]):
 
     def defer(self, condition: Val, message: str, details: Sequence[object]) -> None:
         if ("holds", condition.ref) not in self.f.known:
-            self.fail_if(condition == 0, message, details)
+            if self.ranges is None or self.in_branch or not self.ranges.settles(condition):
+                self.fail_if(condition == 0, message, details)
             self.f.known["holds", condition.ref] = True
 
-    def require_size(self, shape: Sequence[Int], itemsize: int) -> None:
-        """The check that `check_size` makes in the interpreter. Afterwards, arithmetic on these sizes cannot wrap."""
+    def position(self, index: Int, length: Int, what: str) -> Int:
+        """One comparison, for an index that is not negative."""
+        f = self.f
+        if known(index) and known(length):
+            return super().position(index, length, what)
+
+        def checked(position: Int) -> Int:
+            self.fail_if(f.is_below(position, length) == 0, out_of_range(what), [index, length])
+            return position
+
+        key = ("position", f.value(index).ref, f.value(length).ref)
+        if key not in f.known:
+            position = self.ranges.position(index, length) if self.ranges else None
+            if position is None and known(index):
+                position = checked(index + length if index < 0 else index)
+            elif position is None:
+                position = f.branch(
+                    f.is_below(index, length), lambda: index, lambda: checked(index + length), likely=True
+                )
+            f.known[key] = position
+        return f.known[key]
+
+    def overflows(self, opcode: str, a: Val, b: Val) -> Val:
+        if self.ranges and self.ranges.fits(opcode, a, b):
+            return self.f.value(False)
+        return self.f.overflows(opcode, a, b)
+
+    def require_size(self, shape: Sequence[Int], itemsize: int, is_part: bool = False) -> None:
+        """The check that `check_size` makes in the interpreter. Afterwards, arithmetic on these sizes cannot wrap.
+
+        The shape of a part of a tensor has passed it already.
+        """
         static = math.prod(size or 1 for size in shape if known(size)) * itemsize
         key = ("bounded", *sorted(size.ref for size in shape if not known(size)))
         if static <= MOST_BYTES and len(key) == 1:
@@ -136,8 +177,9 @@ class Emitter(Sizes[Val]):
             if known(bound) and static <= min(bound, MOST_BYTES):
                 return
             key = (*key, "larger")
-        total = self.product(self.f.max(size, 1) for size in shape if not known(size))
-        self.fail_if(total > MOST_BYTES // static, TOO_LARGE, [shape], out_of_memory=True)
+        if not is_part:
+            total = self.product(self.f.max(size, 1) for size in shape if not known(size))
+            self.fail_if(total > MOST_BYTES // static, TOO_LARGE, [shape], out_of_memory=True)
         self.f.known[key] = static
 
     def fail_if(
@@ -159,7 +201,8 @@ class Emitter(Sizes[Val]):
             if static is None and not known(symbol):
                 size = self.f.known.setdefault(("size", id(symbol)), self.f.value(size))
             sizes.append(self.f.value(size) if static is None else static)
-        self.require_size(sizes, tensor_type(value).dtype.itemsize)
+        is_part = isinstance(value.owner, ViewOp) and value.owner.NARROWS
+        self.require_size(sizes, tensor_type(value).dtype.itemsize, is_part)
         return tuple(sizes)
 
     # Time
@@ -178,6 +221,20 @@ class Emitter(Sizes[Val]):
         if self.is_due or self.unpolled >= run.FULL_TANK:
             self.fail_if(run.poll(self.f, self.context, self.unpolled) == 0)
             self.unpolled, self.is_due = 0, False
+
+    def inline_or(self, is_short: Int, inline: Callable[[], None], otherwise: Callable[[], None]) -> None:
+        """One of two ways to do some work, of which only the second may be long enough to need a look at the clock."""
+        if known(is_short):
+            return inline() if is_short else otherwise()
+        before = self.unmetered, self.unpolled, self.is_due
+
+        def long_way() -> None:
+            otherwise()
+            self.is_due = True
+            self.poll_if_due()
+
+        self.f.branch(is_short, inline, long_way, likely=True)
+        self.unmetered, self.unpolled, self.is_due = before[0] + INLINE_CYCLES, before[1] + INLINE_CYCLES, before[2]
 
     def poll(self, cycles: Int) -> None:
         """The same for each trip of a loop, which may be only a few cycles."""
@@ -214,9 +271,12 @@ class Emitter(Sizes[Val]):
         nbytes = self.product([*spec.shape, spec.dtype.itemsize])
         if not (known(nbytes) and nbytes <= ARENA_BYTES and self.arena_takes(value, nbytes)):
             return self.pooled(spec, value, order)
-        life = Lifetime(-(-nbytes // ALIGNMENT) * ALIGNMENT, self.time, self.time)
-        data = self.arena.at(Val(self.f, self.in_arena.setdefault(life, f"<{len(self.in_arena)}>"), I64), 1)
+        data, life = self.arena_room(nbytes)
         return Tensor(data, spec.shape, dense_strides(spec.shape, order), spec.dtype, None, life, frozenset([life]))
+
+    def arena_room(self, nbytes: int) -> tuple[Val, Lifetime]:
+        life = Lifetime(-(-nbytes // ALIGNMENT) * ALIGNMENT, self.time, self.time)
+        return self.arena.at(Val(self.f, self.in_arena.setdefault(life, f"<{len(self.in_arena)}>"), I64), 1), life
 
     def hold(self, tensor: Tensor) -> Tensor:
         """Notes that a value now stands for `tensor`, until it is given to `release`."""
@@ -234,7 +294,7 @@ class Emitter(Sizes[Val]):
     def retain(self, tensor: Tensor) -> Tensor:
         if tensor.owner is not None:
             retain(tensor.owner)
-        return tensor
+        return dataclasses.replace(tensor, share=None, is_alone=False)
 
     def release(self, tensor: Tensor) -> None:
         self.let_go(tensor)
@@ -245,7 +305,10 @@ class Emitter(Sizes[Val]):
 
     def drop(self, tensor: Tensor) -> None:
         """Releases the reference of a tensor that no value stands for."""
-        if tensor.owner is not None:
+        if tensor.owner is not None and self.inlines:
+            with self.f.when(tensor.owner != self.borrowed):
+                pool.release(self.f, self.context, tensor.owner)
+        elif tensor.owner is not None:
             pool.release(self.f, self.context, tensor.owner)
 
     def owner_of(self, tensor: Tensor) -> Val:

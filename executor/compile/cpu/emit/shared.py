@@ -28,6 +28,8 @@ class Shared:
         self.borrowed_inputs = set(module.body.args).difference(lent)
         self.returned: set[SSAValue] = set()
         """The values that may become outputs. They are made row-major, which the caller gets without a copy."""
+        self.strided: set[SSAValue] = set()
+        """The values that may lie in a caller's array, with any strides."""
         self.kernels: dict[str, Unit] = {}
         self.kernel_names: dict[Hashable, str] = {}
         self.routines: dict[str, str] = {}

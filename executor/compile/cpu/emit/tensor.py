@@ -32,6 +32,10 @@ class Tensor:
     """Every statically sized allocation that it may be a view of."""
     literal: Literal | None = None
     """Where its elements are, if it is a constant or a weight that never changes."""
+    share: object = None
+    """The live values that have the same one stand on one reference together. None for a reference of its own."""
+    is_alone: bool = False
+    """Whether its block is known to have a count of 1, and it may be written there."""
 
     @property
     def spec(self) -> Spec:
@@ -79,6 +83,13 @@ class Tensor:
         for size, stride, other in zip(self.shape, self.strides, wanted, strict=True):
             if not is_(size, 1):
                 holds = holds & ((stride == other) | (size <= 1))
+        return holds
+
+    def is_not_repeated(self) -> Int:
+        """The condition that it is no broadcast."""
+        holds: Int = True
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            holds = holds & ((stride != 0) | (size <= 1))
         return holds
 
     def is_row_major(self) -> Int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -36,6 +37,8 @@ from pir.executor.compile.nest import Nest
 
 BLOCK = 1024
 """A long row is split among threads at multiples of this."""
+SHORT = 2048
+"""The most elements that inline code works on."""
 SHARES, SHARE_CYCLES = 32, 256
 """The most partial results that a reduction of a whole tensor has, and the least work for one. Their number does not
 depend on the threads, so neither does a sum."""
@@ -121,11 +124,71 @@ class _Loops(NamedTuple):
 def run_nest(
     e: Emitter, nest: Nest, domain: Sequence[Int], inputs: Sequence[Operand], outputs: Sequence[Tensor]
 ) -> None:
-    f = e.f
+    """In a small loop, a short vector is worked on right there, since calling a kernel would take longer."""
+    is_short: Int = False
+    if e.inlines:
+        is_plain, whole = _without_broadcasts(inputs, domain)
+        streams = _streams(e, nest, domain, whole, outputs)
+        kinds = [axis in nest.axes for axis in range(nest.rank)]
+        loops = merge_loops(domain, [stream.strides for stream in streams], row_major(nest.rank), kinds)
+        if len(loops) == 1 and kinds[loops[0][1]] == bool(nest.axes):
+            is_short = is_plain & (loops[0][0] <= SHORT)
+
+    def inline() -> None:
+        ((length, axis),) = loops
+        _inline(e, nest, length, [stream.along([axis]) for stream in streams])
+
+    e.inline_or(is_short, inline, lambda: _launch(e, nest, domain, inputs, outputs))
+
+
+def _without_broadcasts(inputs: Sequence[Operand], domain: Sequence[Int]) -> tuple[Int, list[Operand]]:
+    """The condition that no size which only the run knows is stretched, and the inputs as they then are."""
+    holds: Int = True
+    whole: list[Operand] = []
+    for x in inputs:
+        if isinstance(x, Tensor):
+            shape = [n if known(n) else m for n, m in zip(x.shape, domain[len(domain) - len(x.shape) :], strict=True)]
+            for n, m in zip(x.shape, shape, strict=True):
+                holds = holds & (n == m)
+            x = dataclasses.replace(x, shape=tuple(shape))
+        whole.append(x)
+    return holds, whole
+
+
+def short_widths(length: Int, dtypes: Sequence[DType]) -> list[int]:
+    """The vector widths for inline code: one register, and then single elements."""
+    return widths(length, vector_lanes() // (2 if any(dtype.itemsize > 4 for dtype in dtypes) else 1))
+
+
+def _inline(e: Emitter, nest: Nest, length: Int, streams: Sequence[Stream]) -> None:
+    f, count = e.f, len(nest.inputs)
+    lanes = [1] if nest.in_order else short_widths(length, [stream.dtype for stream in streams])
+    kept, reduced = ((), (length,)) if nest.axes else ((length,), ())
+    inputs, outputs = tuple(streams[:count]), tuple(streams[count:])
+    kernel = _Kernel(f, nest, _Loops(kept, reduced, inputs, outputs, not nest.axes, tuple(lanes), False, False, 1))
+    with f.as_written():
+        if nest.axes:
+            kernel.row(streams, [], 1, 0)
+        else:
+            kernel.stretch(streams, 0, length)
+    if known(length):
+        e.spend(length * cost(nest, streams) // vector_lanes())
+
+
+def _streams(
+    e: Emitter, nest: Nest, domain: Sequence[Int], inputs: Sequence[Operand], outputs: Sequence[Tensor]
+) -> list[Stream]:
     streams = [stream_of(e, x, domain) for x in inputs]
     for value, x in zip(nest.outputs, outputs, strict=True):
         strides = [0 if is_(n, 1) else stride for n, stride in zip(x.shape, x.strides, strict=True)]
         streams.append(Stream(x.data, x.dtype, tuple(nest.aligned_output(value, strides, 0))))
+    return streams
+
+
+def _launch(
+    e: Emitter, nest: Nest, domain: Sequence[Int], inputs: Sequence[Operand], outputs: Sequence[Tensor]
+) -> None:
+    f, streams = e.f, _streams(e, nest, domain, inputs, outputs)
     spanning = [x for value, x in zip(nest.outputs, outputs, strict=True) if value in nest.full_outputs]
     order = preferred_order(nest, [*spanning, *inputs], domain)
     loops = merge_loops(
@@ -227,11 +290,15 @@ class _Kernel:
             if loops.reduced or self.nest.axes:
                 span(f, start, stop, loops.lanes, lambda i, lanes: self.row(row, [i], lanes, 0))
             else:
-                known = self.invariants(row)
-                span(f, start, stop, loops.lanes, lambda i, lanes: self.elements(row, i, lanes, dict(known), [], True))
+                self.stretch(row, start, stop)
 
         whole = known(length) and length <= block
         each_index(f, first, end, [*loops.kept[:-1], *([] if whole else [ceil_div(length, block)])], part)
+
+    def stretch(self, streams: Sequence[Stream], start: Int, stop: Int) -> None:
+        """A part of the last loop, where nothing is reduced."""
+        known = self.invariants(streams)
+        span(self.f, start, stop, self.loops.lanes, lambda i, n: self.elements(streams, i, n, dict(known), [], True))
 
     def invariants(self, streams: Sequence[Stream]) -> Known:
         """The inputs that stay the same along the last loop."""

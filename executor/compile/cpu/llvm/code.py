@@ -1,7 +1,7 @@
 """Writes LLVM IR as text: values with Python's operators, and structured control flow in SSA form.
 
 The text is the key of the disk cache, so it is made even for a kernel that is there. That is why this does not use
-llvmlite's object model, which is several times slower. The code that it writes needs no optimiser passes: constants
+llvmlite's object model, which is several times slower. A kernel needs no optimiser passes: constants
 are folded and repeated expressions shared here, and loops carry their values in phis.
 """
 
@@ -25,6 +25,10 @@ PTR = np.dtype("V8")
 """Stands for LLVM's `ptr`."""
 SHARED = "; shared by all programs\n"
 """How the text of a routine starts."""
+
+OPTIMISE = ' "pir-optimise" "no-builtins"'
+"""The attributes of a function that gets LLVM's optimiser. It must not call a library function that it did not name."""
+_KEPT_LOOP = '!0 = distinct !{!0, !{!"llvm.loop.unroll.disable"}, !{!"llvm.loop.isvectorized", i32 1}}'
 
 ANY_SIZE = 1 << 32
 """The magnitude of a number about which nothing is known."""
@@ -312,6 +316,10 @@ class Function:
         self.label, self.count = "entry", 0
         self.known: dict[Hashable, Int] = {}
         """What has been computed at a point that dominates this one."""
+        self.texts: dict[str, str] = {}
+        """The instruction that gives each register, if it has no effect and reads no memory."""
+        self.keeps_loops = False
+        """Whether the loops that are now being written are to stay as they are, if LLVM's optimiser sees them."""
         unit.functions.append(self)
 
     def text(self) -> str:
@@ -342,6 +350,7 @@ class Function:
         value = self.known.get(key := (text, dtype))
         if not isinstance(value, Val):
             value = self.known[key] = self.emit(text, dtype, lanes)
+            self.texts[value.ref] = text
         return value
 
     def constant(self, number: float, dtype: DType = I64, lanes: int = 1) -> Val:
@@ -425,6 +434,16 @@ class Function:
     def max(self, a: Int, b: Int) -> Int: ...
     def max(self, a: Int, b: Int) -> Int:
         return self.select(a > b, a, b)
+
+    def overflows(self, opcode: str, a: Val, b: Val) -> Val:
+        """Whether the `add`, `sub` or `mul` of two signed words wraps around."""
+        name = f"llvm.s{opcode}.with.overflow.i64"
+        self.unit.declarations[name] = f"declare {{i64, i1}} @{name}(i64, i64)"
+        return self.emit(f"extractvalue {{i64, i1}} {self.raw(f'call {{i64, i1}} @{name}({a}, {b})')}, 1", BOOL)
+
+    def is_below(self, a: Int, b: Int) -> Val:
+        """`a < b` without signs, so it is false for a negative `a`."""
+        return self.pure(f"icmp ult {self.value(a)}, {self.value(b).ref}", BOOL)
 
     def product_or(self, a: Int, b: Int, most: int) -> Val:
         """The product of two sizes, or `most` if it is larger."""
@@ -574,17 +593,26 @@ class Function:
             self.leave(result)
 
     @overload
-    def branch(self, condition: Int, then: Callable[[], Val], otherwise: Callable[[], Val]) -> Val: ...
+    def branch(
+        self, condition: Int, then: Callable[[], Val], otherwise: Callable[[], Val], likely: bool = False
+    ) -> Val: ...
     @overload
-    def branch(self, condition: Int, then: Callable[[], Int], otherwise: Callable[[], Int]) -> Int: ...
+    def branch(
+        self, condition: Int, then: Callable[[], Int], otherwise: Callable[[], Int], likely: bool = False
+    ) -> Int: ...
     @overload
-    def branch(self, condition: Int, then: Callable[[], Tree], otherwise: Callable[[], Tree]) -> Tree: ...
-    def branch(self, condition: Int, then: Callable[[], object], otherwise: Callable[[], object]) -> object:
+    def branch(
+        self, condition: Int, then: Callable[[], Tree], otherwise: Callable[[], Tree], likely: bool = False
+    ) -> Tree: ...
+    def branch(
+        self, condition: Int, then: Callable[[], object], otherwise: Callable[[], object], likely: bool = False
+    ) -> object:
         """Runs one of two pieces of code, and merges what they give: trees of numbers, of one structure."""
         if isinstance(condition, int):
             return (then if condition else otherwise)()
         labels, end, ends = [self.fresh("b"), self.fresh("b")], self.fresh("b"), []
-        self.lines.append(f"br {condition}, label %{labels[0]}, label %{labels[1]}")
+        weights = ', !prof !{!"branch_weights", i32 2000, i32 1}' if likely else ""
+        self.lines.append(f"br {condition}, label %{labels[0]}, label %{labels[1]}{weights}")
         for label, build in zip(labels, (then, otherwise), strict=True):
             self.start(label)
             with self.scope():
@@ -629,8 +657,18 @@ class Function:
         with self.scope():
             tree_zip(close_phi, current, body(current))
         self.lines.append(f"br label %{head}")
+        if self.keeps_loops:
+            self.unit.globals["kept loop"] = _KEPT_LOOP
+            self.lines[-1] += ", !llvm.loop !0"
         self.start(end)
         return current
+
+    @contextmanager
+    def as_written(self) -> Iterator[None]:
+        """For loops that are not to be unrolled or vectorised: they are vectors already, or have only a few trips."""
+        outer, self.keeps_loops = self.keeps_loops, True
+        yield
+        self.keeps_loops = outer
 
     def while_(self, holds: Callable[[], Int], body: Callable[[], object]) -> None:
         """A loop whose state is all in memory."""

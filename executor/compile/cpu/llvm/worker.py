@@ -32,6 +32,14 @@ def _machine(triple: str, features: str, optimise: bool) -> llvm.TargetMachine:
     return llvm.Target.from_triple(triple).create_target_machine(cpu, features, 2 * optimise, "pic", "small")
 
 
+def _run_passes(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+    """No instruction has a fast-math flag, so no result changes, and a sum of floats stays in order."""
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = True
+    with llvm.create_pass_builder(machine, options) as builder, builder.getModulePassManager() as passes:
+        passes.run(module, builder)
+
+
 def translate(text: str, triple: str, features: str, optimise: bool, assembly: bool = False) -> bytes:
     machine = _machine(triple, features, optimise)
     cpu = llvm.get_host_cpu_name() if _is_this_architecture(triple) else "generic"
@@ -39,6 +47,8 @@ def translate(text: str, triple: str, features: str, optimise: bool, assembly: b
     with llvm.create_context() as context, llvm.parse_assembly(tuned, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
+        if optimise and '"pir-optimise"' in text:
+            _run_passes(module, machine)
         return str(machine.emit_assembly(module)).encode() if assembly else bytes(machine.emit_object(module))
 
 

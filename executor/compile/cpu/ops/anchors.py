@@ -19,7 +19,7 @@ from pir.dialects.quantised import (
 from pir.dialects.sizes import dense_strides
 from pir.dialects.types import F32, F64
 from pir.executor.compile.cpu.emit.tensor import Tensor
-from pir.executor.compile.cpu.kernels import windows
+from pir.executor.compile.cpu.kernels import dot, windows
 from pir.executor.compile.cpu.kernels.nests import Epilogue
 from pir.executor.compile.cpu.llvm.code import Int
 from pir.executor.compile.cpu.ops.values import ValueEmitter
@@ -59,7 +59,11 @@ def matmul(e: ValueEmitter, op: MatMulOp, given: Anchored) -> None:
         else:
             general()
 
-    e.f.branch(small.suits(op, a, shape), lambda: small.matmul(e, a, b, shape, epilogue), not_small)
+    def not_a_dot() -> None:
+        e.f.branch(small.suits(op, a, shape), lambda: small.matmul(e, a, b, shape, epilogue), not_small)
+
+    is_dot = b.literal not in e.shared.packed and dot.suits(e, a, shape)
+    e.inline_or(is_dot, lambda: dot.multiply(e, a, b, epilogue), not_a_dot)
 
 
 def narrow_matmul(e: ValueEmitter, op: NarrowMatMulOp, given: Anchored) -> None:

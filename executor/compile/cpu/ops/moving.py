@@ -1,4 +1,4 @@
-"""The ops that only move elements, or that view them."""
+"""The ops that only move elements, or that view them. Those that write a part of a tensor are in `writing`."""
 
 from __future__ import annotations
 
@@ -8,27 +8,32 @@ from dataclasses import replace
 import numpy as np
 
 from pir.base.ownership import pins
-from pir.dialects.base import TensorOp, ViewOp
+from pir.dialects.base import ViewOp
 from pir.dialects.bits import BitCastOp
-from pir.dialects.index import GatherOp, ScatterOp
+from pir.dialects.index import GatherOp
 from pir.dialects.internal import UnpinOp
-from pir.dialects.shape import ReshapeOp
+from pir.dialects.shape import CheckOp, RefineOp, ReshapeOp
 from pir.dialects.sizes import dense_strides, is_
-from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp, located
+from pir.dialects.slicing import ConcatOp, PadOp
 from pir.executor.abi import Header
 from pir.executor.compile.cpu.emit.tensor import Operand, Tensor
 from pir.executor.compile.cpu.kernels import indexing, moves
 from pir.executor.compile.cpu.llvm.code import Val
 from pir.executor.compile.cpu.ops.values import ValueEmitter, in_register
+from pir.executor.compile.cpu.ops.writing import scatter, set_slice  # noqa: F401
 from pir.executor.compile.cpu.products import panels
-from pir.executor.compile.cpu.support import run
 from pir.executor.compile.instructions import OpInstruction
-from pir.passes.analysis.inplace import before_updates, grows
+from pir.passes.analysis.inplace import always_copies, grows
 
 
 def view(e: ValueEmitter, op: ViewOp, instruction: OpInstruction) -> Sequence[Operand]:
     spec, source = e.result_spec(op), op.operands[0]
     sizes = [e.size(value) for value in op.operands[1:]]
+    x = e.get(source)
+    if isinstance(x, Tensor) and not isinstance(op, ReshapeOp):
+        if (found := op.restride(e, x.spec, x.strides, spec, *sizes)) is not None:
+            is_whole = isinstance(op, CheckOp | RefineOp)
+            return [replace(x.view(found[0], spec.shape, found[1]), share=x.share, is_alone=x.is_alone and is_whole)]
     x = e.reference(source, instruction.releases)
     if isinstance(x, Val):
         if in_register(op.result):
@@ -54,7 +59,11 @@ def bitcast(e: ValueEmitter, op: BitCastOp, instruction: OpInstruction) -> Seque
 
 
 def unpin(e: ValueEmitter, op: UnpinOp, instruction: OpInstruction) -> Sequence[Operand]:
-    x = e.reference(op.operands[0], instruction.releases)
+    x = e.get(op.x)
+    if isinstance(x, Tensor) and always_copies(op):
+        moves.copy(e, out := e.output(instruction, 0, x.spec), x)
+        return [out]
+    x = e.reference(op.x, instruction.releases)
     if isinstance(x, Val) or x.owner is None:
         return [x]
     nbytes, size = e.product([*x.shape, x.dtype.itemsize]), x.owner.record(Header).size
@@ -64,6 +73,8 @@ def unpin(e: ValueEmitter, op: UnpinOp, instruction: OpInstruction) -> Sequence[
 def concat(e: ValueEmitter, op: ConcatOp, instruction: OpInstruction) -> Sequence[Operand]:
     spec, parts = e.result_spec(op), [e.get(value) for value in op.operands]
     if instruction.grows:
+        if isinstance(parts[0], Tensor) and len(e.sharers(parts[0])) > 1:  # the count must show the others
+            e.define(op.operands[0], e.reference(op.operands[0], instruction.releases))
         return [moves.grown(e, spec, parts, op.axis, op.result)]
     order = (
         parts[0].likely_order()
@@ -78,35 +89,6 @@ def pad(e: ValueEmitter, op: PadOp, instruction: OpInstruction) -> Sequence[Oper
     x, fill = e.tensor(op.operands[0]), e.register(op.operands[1])
     out = e.output(instruction, 0, e.result_spec(op), x.likely_order())
     moves.padded(e, out, x, fill, [e.size(value) for value in op.operands[2::2]])
-    return [out]
-
-
-def _updated(e: ValueEmitter, op: TensorOp, instruction: OpInstruction) -> Tensor:
-    """The first operand, in memory that may be written."""
-    x, spec = e.get(source := op.operands[0]), e.result_spec(op)
-    if instruction.overwrites:
-        assert isinstance(x, Tensor)
-        return e.retain(x)
-    order = x.dense_order() if isinstance(x, Tensor) else None
-    may_have_grown = isinstance(before_updates(source).owner, ConcatOp) and source in instruction.reuses[0]
-    if may_have_grown and order is None and isinstance(x, Tensor) and x.owner is not None:
-        e.reference(source, instruction.releases)  # it keeps its strides, and so its room to spare
-        return moves.copy_unless(e, x.owner.record(Header).count == 1, x, op.result)
-    return e.output(instruction, 0, spec, order, fill=x)
-
-
-def _journal(e: ValueEmitter, target: Tensor, indices: Sequence[Tensor] = ()) -> None:
-    """Lets the run's journal keep `target[indices]`."""
-    number = e.show([(x, x.dtype, 0) for x in (target, *indices)])
-    e.fail_if(run.overwriting(e.f, e.context, number) == 0)
-
-
-def set_slice(e: ValueEmitter, op: SetSliceOp, instruction: OpInstruction) -> Sequence[Operand]:
-    out, bounds = _updated(e, op, instruction), [e.size(value) for value in op.operands[2:]]
-    part = out.view(*located(e, out.shape, out.strides, op.path(bounds)))
-    if instruction.overwrites:
-        _journal(e, part)
-    moves.copy(e, part, e.get(op.operands[1]))
     return [out]
 
 
@@ -125,14 +107,4 @@ def gather(e: ValueEmitter, op: GatherOp, instruction: OpInstruction) -> Sequenc
     if layout := e.shared.rows_in_panels.get(x.literal.source) if x.literal else None:
         x, picked = panels.rows_of(e, x, layout, out)
     indexing.gather_or_scatter(e, op, op.axis, x, picked, indices, picked.shape, layout)
-    return [out]
-
-
-def scatter(e: ValueEmitter, op: ScatterOp, instruction: OpInstruction) -> Sequence[Operand]:
-    out, (_, updates, *indices) = _updated(e, op, instruction), op.operands
-    shape = op.picked_shape(e, out.spec, [*map(e.spec, indices)])
-    if instruction.overwrites:
-        turned = [(*axes[op.axis :], *axes[: op.axis]) for axes in (out.shape, out.strides)]
-        _journal(e, out.view(0, *turned), [e.tensor(value, cell) for cell, value in enumerate(indices)])
-    indexing.gather_or_scatter(e, op, op.axis, out, e.get(updates), [*map(e.get, indices)], shape)
     return [out]

@@ -10,6 +10,7 @@ from xdsl.ir import SSAValue
 from pir.dialects.base import TensorOp, static_size
 from pir.dialects.conv import ConvFiltersOp
 from pir.dialects.internal import FusedOp
+from pir.dialects.overflow import OverflowsOp
 from pir.dialects.quantised import (
     MATMULS,
     BlockMatMulOp,
@@ -72,6 +73,8 @@ def write(e: ValueEmitter, nest: Nest, instruction: OpInstruction, anchor: Ancho
 
 def _in_registers(e: ValueEmitter, nest: Nest, inputs: Sequence[Operand]) -> list[Val]:
     registers = [x for x in inputs if isinstance(x, Val)]
+    if isinstance(alone := e.op, OverflowsOp):
+        return [e.overflows(alone.of, e.register(alone.x), e.register(alone.y))]
     s, known_ = Lanes(e.f), dict(zip(nest.inputs, registers, strict=True))
     for op in nest.ops:
         known_[op.result] = known_[op.operands[0]] if isinstance(op, ReduceOp) else nest.scalar(s, op.result, known_)

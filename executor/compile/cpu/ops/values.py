@@ -17,13 +17,16 @@ from pir.errors import VerifyError
 from pir.executor.abi import WORD, Header
 from pir.executor.compile.cpu.emit.emitter import ArenaTakes, Emitter
 from pir.executor.compile.cpu.emit.shared import Shared
-from pir.executor.compile.cpu.emit.tensor import Operand, Order, Tensor
+from pir.executor.compile.cpu.emit.tensor import Operand, Order, Tensor, row_major
 from pir.executor.compile.cpu.kernels import moves
 from pir.executor.compile.cpu.llvm.code import Int, Val
 from pir.executor.compile.cpu.support import arrays
 from pir.executor.compile.instructions import OpInstruction
 from pir.executor.runtime.array_rules import retain
 from pir.weights.table import Excerpt
+
+SHORT_BYTES = 512
+"""In a small loop, a temporary vector whose length only the run knows has this much room in the arena."""
 
 
 def is_array(value: SSAValue) -> bool:
@@ -44,7 +47,10 @@ Write = Callable[["ValueEmitter", Op, OpInstruction], Sequence[Operand]]
 
 
 class ValueEmitter(Emitter):
-    """`values` has each live value: a `Tensor`, a register, or the header of a tensor array. Each holds a reference."""
+    """`values` has each live value: a `Tensor`, a register, or the header of a tensor array. Each holds a reference.
+
+    A view takes none of its own: it joins the `share` of its operand, and the last of them gives the reference up.
+    """
 
     def __init__(self, shared: Shared, name: str, arena_takes: ArenaTakes) -> None:
         super().__init__(shared, name, arena_takes)
@@ -52,6 +58,8 @@ class ValueEmitter(Emitter):
         self.borrowed_inputs: set[SSAValue] = set()
         self._taken: set[SSAValue] = set()
         """The operands in the arena that results of this instruction have taken over."""
+        self.destinations: dict[SSAValue, tuple[Val, Tensor]] = {}
+        """For a result that is about to be written into a part of a tensor: whether it may be made there, and the part."""
 
     def emit(self, instruction: OpInstruction, write: Write) -> None:
         self._taken.clear()
@@ -115,38 +123,63 @@ class ValueEmitter(Emitter):
         if isinstance(x, Val):
             return x
         element = self.f.load(x.data, x.dtype)
-        self.drop(x)
+        if x.share is None:
+            self.drop(x)
         return element
 
     def define(self, value: SSAValue, x: Operand) -> None:
         x = self.conformed(x, value)
         if isinstance(x, Tensor):
             shape, order = self.canonical(value, x.shape), x.dense_order()
-            x = self.hold(
-                dataclasses.replace(x, shape=shape, strides=x.strides if order is None else dense_strides(shape, order))
-            )
+            strides = x.strides if order is None else dense_strides(shape, order)
+            x = self.hold(dataclasses.replace(x, shape=shape, strides=strides, share=x.share or object()))
         self.values[value] = x
 
     def forget(self, values: Sequence[SSAValue]) -> None:
         for value in values:
             x = self.values.pop(value, None)
             if isinstance(x, Tensor):
-                self.release(x)
+                self.release(dataclasses.replace(x, owner=None) if self.sharers(x) else x)
             elif x is not None and is_array(value):
                 arrays.release(self.f, self.context, x)
+
+    def sharers(self, x: Tensor) -> list[SSAValue]:
+        """The live values that stand on the same reference as `x`."""
+        if x.owner is None or x.share is None:
+            return []
+        return [value for value, other in self.values.items() if isinstance(other, Tensor) and other.share is x.share]
+
+    def retain(self, tensor: Tensor) -> Tensor:
+        for value in self.sharers(tensor):
+            self.unmark(value)
+        return super().retain(tensor)
+
+    def unmark(self, value: SSAValue) -> None:
+        """Notes that the block of a live value may now have other references."""
+        x = self.values[value]
+        if isinstance(x, Tensor) and x.is_alone:
+            self.values[value] = dataclasses.replace(x, is_alone=False)
 
     def reference(self, value: SSAValue, dying: Sequence[SSAValue]) -> Operand:
         """A reference of the caller's own. A dying value gives up its own, so that the count stays as it is."""
         x = self.get(value)
-        if value in dying and value in self.values:
+        gives_up = value in dying and value in self.values
+        if gives_up:
             del self.values[value]
-            if isinstance(x, Tensor):
-                self.let_go(x)
-        elif isinstance(x, Tensor):
-            self.retain(x)
-        elif is_array(value):
-            retain(x)
-        return x
+        if not isinstance(x, Tensor):
+            if is_array(value) and not gives_up:
+                retain(x)
+            return x
+        if gives_up:
+            self.let_go(x)
+        return dataclasses.replace(x, share=None) if gives_up and not self.sharers(x) else self.retain(x)
+
+    def last_of_its_block(self, value: SSAValue, instruction: OpInstruction) -> Tensor | None:
+        """An operand that is known to be writable: it dies here, and nothing else has its block."""
+        x = self.values.get(value)
+        if isinstance(x, Tensor) and x.is_alone and value in instruction.reuses[0] and self.sharers(x) == [value]:
+            return x
+        return None
 
     # Results
 
@@ -181,10 +214,72 @@ class ValueEmitter(Emitter):
 
         if in_register(value):
             return fresh(Tensor(self.cell(("result", index), WORD), spec.shape, strides, spec.dtype))
+        for source in instruction.reuses[index] if value in self.shared.strided else ():
+            x = self.values[source]
+            if source in self.shared.strided and isinstance(x, Tensor) and self.sharers(x) == [source]:
+                return self._with_its_strides(x, spec, value, fresh)
+        nbytes = self.product([*spec.shape, spec.dtype.itemsize])
+
+        def of_its_own() -> Tensor:
+            return self._own_memory(instruction, index, spec, order, fresh)
+
+        def short_or_own() -> Tensor:
+            is_vector = sum(not known(size) for size in spec.shape) == 1
+            if not (self.inlines and is_vector and fill is None and self.arena_takes(value, SHORT_BYTES)):
+                return of_its_own()
+            data, life = self.arena_room(SHORT_BYTES)
+            room = Tensor(data, spec.shape, strides, spec.dtype, None, None, frozenset([life]))
+            return self._either(nbytes <= SHORT_BYTES, room, of_its_own)
+
+        if value in self.destinations:
+            is_free, part = self.destinations[value]
+            for a, b in zip(part.shape, spec.shape, strict=True):
+                is_free = is_free & (a == b)
+            steps = strides if part.dense_order() == (order or row_major(spec.rank)) else part.strides
+            self.destinations[value] = self.f.value(is_free), part
+            return self._either(is_free, Tensor(part.data, spec.shape, steps, spec.dtype), short_or_own)
+        return short_or_own()
+
+    def _with_its_strides(self, x: Tensor, spec: Spec, value: SSAValue, fresh: Callable[[Tensor], Tensor]) -> Tensor:
+        """The memory of a dying operand, if nothing else holds it and it is no broadcast."""
+        owner = self.owner_of(x)
+        fits = (owner.record(Header).count == 1) & x.is_not_repeated()
+        for size, wanted in zip(x.shape, spec.shape, strict=True):
+            fits = fits & (size == wanted)
+
+        def take_over() -> tuple[Val, Val, tuple[Int, ...]]:
+            owner.record(Header).count = 2
+            return x.data, owner, x.strides
+
+        def make() -> tuple[Val, Val, tuple[Int, ...]]:
+            tensor = fresh(self.pooled(spec, value, counted=False))
+            return tensor.data, self.owner_of(tensor), tensor.strides
+
+        data, block, strides = self.f.branch(fits, take_over, make)
+        self.allocates_dynamically = True
+        return Tensor(data, spec.shape, tuple(strides), spec.dtype, block, None, x.keeps, is_alone=True)
+
+    def _either(self, condition: Int, room: Tensor, otherwise: Callable[[], Tensor]) -> Tensor:
+        """`room`, which is no block of its own, if the condition holds in the run."""
+        keeps = set(room.keeps)
+
+        def numbers(x: Tensor) -> tuple[Val, Val, Sequence[Int]]:
+            keeps.update(x.keeps)
+            return x.data, self.owner_of(x), x.strides
+
+        data, owner, strides = self.f.branch(condition, lambda: numbers(room), lambda: numbers(otherwise()))
+        return Tensor(data, room.shape, tuple(strides), room.dtype, owner, None, frozenset(keeps))
+
+    def _own_memory(
+        self, instruction: OpInstruction, index: int, spec: Spec, order: Order | None, fresh: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        value, strides = instruction.outputs[index], dense_strides(spec.shape, order)
         nbytes, options = self.product([*spec.shape, spec.dtype.itemsize]), []
         for source in instruction.reuses[index]:
             x = self.values.get(source)
             if not isinstance(x, Tensor) or source in self._taken or source in self.borrowed_inputs:
+                continue
+            if len(self.sharers(x)) > 1:
                 continue
             fits = x.has_strides(strides)
             for a, b in zip(x.shape, spec.shape, strict=True):
@@ -195,7 +290,8 @@ class ValueEmitter(Emitter):
             if fits is not False and x.owner is not None:
                 options.append((source, x, fits))
         if not options:
-            return fresh(self.allocate(spec, value, order))
+            tensor = fresh(self.allocate(spec, value, order))
+            return dataclasses.replace(tensor, is_alone=tensor.owner is not None)
 
         def claim(options: list[tuple[SSAValue, Tensor, Int]]) -> tuple[Val, Val | None]:
             if not options:
@@ -214,4 +310,5 @@ class ValueEmitter(Emitter):
 
         data, owner = claim(options[:3])
         self.allocates_dynamically |= not known(nbytes)
-        return Tensor(data, spec.shape, strides, spec.dtype, owner, None, options[index % len(options)][1].keeps)
+        keeps = options[index % len(options)][1].keeps
+        return Tensor(data, spec.shape, strides, spec.dtype, owner, None, keeps, is_alone=True)

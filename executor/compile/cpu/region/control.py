@@ -6,29 +6,27 @@ temporaries in an arena, and Yield moves pointers.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
 
 from xdsl.ir import SSAValue
 
 from pir.dialects.array import ArrayAddOp
 from pir.dialects.base import Op, ViewOp
 from pir.dialects.calls import CallOp
-from pir.dialects.control import IfOp, WhileOp, terminator
 from pir.dialects.internal import UnpinOp
-from pir.dialects.shape import BroadcastOp, TransposeOp
-from pir.dialects.sizes import dense_strides, is_
-from pir.dialects.slicing import SliceOp
+from pir.dialects.sizes import dense_strides
 from pir.dialects.types import I64, tensor_type, type_of
 from pir.executor.abi import Descriptor, Header, Outcome
 from pir.executor.compile import arena
 from pir.executor.compile.cpu.emit.emitter import ArenaTakes
 from pir.executor.compile.cpu.emit.shared import Shared
 from pir.executor.compile.cpu.emit.tensor import Operand, Order, Tensor
-from pir.executor.compile.cpu.kernels import moves
-from pir.executor.compile.cpu.llvm.code import Int, Unit, Val
+from pir.executor.compile.cpu.llvm.code import OPTIMISE, Int, Unit, Val
+from pir.executor.compile.cpu.ops import writing
 from pir.executor.compile.cpu.ops.values import ValueEmitter, in_register, is_array
+from pir.executor.compile.cpu.region.loops import Loop, Numbers
 from pir.executor.compile.cpu.support import arrays, pool
 from pir.executor.compile.cpu.table import WITH_SCRATCH, kernel_for
 from pir.executor.compile.instructions import (
@@ -41,31 +39,18 @@ from pir.executor.compile.instructions import (
     WhileInstruction,
     YieldInstruction,
 )
-from pir.passes.analysis.inplace import before_updates
 
 SMALL = 16 << 10
 """Temporaries up to this size always go into the arena."""
 OPTIMISED_LINES = 60_000
 """A function with a loop gets LLVM's full code generator up to this size. Past it, compile time would not be linear."""
+LINES_WITH_PRODUCTS = 12_000
+"""It also gets LLVM's optimiser; but only up to this size if it has products, since its time then goes into those."""
+SMALL_FUNCTION = 1000
+"""Up to this many instructions, the loops of a function work on short vectors inline."""
 
 
 RegionWriter = Callable[[Shared, str, ArenaTakes, NativeInstruction], "Region"]
-_Layout = Literal["dense", "rows", "strided"]
-"""How a loop carries a tensor. With "rows", only the last stride is known to be 1."""
-
-
-class _Numbers(NamedTuple):
-    """What stands for a tensor where control flow joins. A loop leaves out the sizes and the strides that it knows."""
-
-    data: Val
-    owner: Val
-    sizes: Sequence[Int]
-    strides: Sequence[Int]
-
-
-class _LoopState(NamedTuple):
-    goes_on: Val
-    carried: Sequence[Val | _Numbers]
 
 
 @dataclass
@@ -126,6 +111,7 @@ class Region(ValueEmitter):
         super().__init__(shared, name, arena_takes)
         f, self.op = self.f, instruction.op
         self.loop: Op | None = None
+        self.is_small = sum(1 for _ in instruction.code.walk()) <= SMALL_FUNCTION
         self.lopsided = 0
         """The most by which one branch of an If needs more of the arena than the other."""
         self.growing = {item.op for item in instruction.code.walk() if isinstance(item, OpInstruction) and item.grows}
@@ -144,6 +130,9 @@ class Region(ValueEmitter):
         for value, x in zip(instruction.outputs, self.block(instruction.code), strict=False):
             self.define(value, x)  # it ends with the program's own yield
         for value in instruction.outputs:
+            if isinstance(x := self.values[value], Tensor) and len(self.sharers(x)) > 1:
+                self.define(value, self.reference(value, [value]))
+        for value in instruction.outputs:
             self._output(value)
         self._release_arena()
         f.lines.append(f"ret {f.value(Outcome.FINISHED)}")
@@ -151,6 +140,9 @@ class Region(ValueEmitter):
         f.leave(Outcome.FAILED)
         self.lines = len(f.lines)
         self.is_hot = self.loop is not None and self.lines < OPTIMISED_LINES
+        is_brief = self.lines < LINES_WITH_PRODUCTS or self.last_product is None
+        if self.is_hot and is_brief:
+            f.attributes += OPTIMISE
         self.finish()
 
     def _release_arena(self) -> None:
@@ -211,7 +203,9 @@ class Region(ValueEmitter):
         """For a stream that is closed: each reference is given up in the ordinary way, so the leak check still counts."""
         for value, x in self.values.items():
             if isinstance(x, Tensor) and value not in self.lent:
-                self.drop(x)
+                sharers = self.sharers(x)
+                if sharers[:1] == [value] and self.lent.isdisjoint(sharers):
+                    self.drop(x)
             elif isinstance(x, Val) and is_array(value) and value not in self.lent:
                 arrays.release(self.f, self.context, x)
         pool.scratch(self.f, self.context, 0)
@@ -222,7 +216,7 @@ class Region(ValueEmitter):
     def block(self, region: InstructionList) -> list[Operand]:
         """Writes a region. Gives what it yields, each with a reference, in the form of the value that it goes to."""
         self.forget(region.on_entry)
-        for instruction in region.instructions:
+        for instruction, following in itertools.zip_longest(region.instructions, region.instructions[1:]):
             self.time += 1
             self.op = instruction.op
             if isinstance(instruction, YieldInstruction):
@@ -230,6 +224,7 @@ class Region(ValueEmitter):
             if isinstance(instruction, OpInstruction):
                 kernel = kernel_for(type(instruction.op))
                 assert kernel
+                writing.aim(self, instruction, following)
                 self.emit(instruction, kernel.write)
             elif isinstance(instruction, SendInstruction):
                 self._send(instruction)
@@ -253,20 +248,28 @@ class Region(ValueEmitter):
         yielded: list[list[Operand]] = []
         orders: list[list[Order | None]] = []
         needs: list[int] = []
+        left: list[dict[SSAValue, Operand]] = []
 
-        def branch(region: InstructionList) -> Sequence[Val | _Numbers]:
+        def branch(region: InstructionList) -> Sequence[Val | Numbers]:
             self.values, self.holders, before = dict(values), holders.copy(), len(self.in_arena)
             yielded.append(results := self.block(region))
+            left.append(self.values)
             orders.append([x.dense_order() if isinstance(x, Tensor) else None for x in results])
             needs.append(arena.most_live(list(self.in_arena)[before:]))
-            return [
-                x if isinstance(x, Val) else _Numbers(x.data, self.owner_of(x), x.shape, x.strides) for x in results
-            ]
+            return [x if isinstance(x, Val) else Numbers(x.data, self.owner_of(x), x.shape, x.strides) for x in results]
 
         assert isinstance(condition, Val)
+        outer = self.ranges, self.in_branch
+        if self.ranges and self.ranges.follows_a_counter(condition):
+            self.ranges = None  # the branch may be there to keep an index in range
+        self.in_branch = True
         merged = self.f.branch(
             condition, lambda: branch(instruction.branches[0]), lambda: branch(instruction.branches[1])
         )
+        self.ranges, self.in_branch = outer
+        for value, other in left[0].items():
+            if isinstance(other, Tensor) and not other.is_alone and value in self.values:
+                self.unmark(value)
         self.lopsided = max(self.lopsided, abs(needs[0] - needs[1]))
         results: list[Operand] = []
         for value, x, a, b, first, second in zip(instruction.outputs, merged, *yielded, *orders, strict=True):
@@ -277,70 +280,14 @@ class Region(ValueEmitter):
             shape = self.canonical(value, x.sizes)
             strides = dense_strides(shape, first) if first is not None and first == second else tuple(x.strides)
             owner = None if a.owner is b.owner is None else x.owner
-            results.append(Tensor(x.data, shape, strides, a.dtype, owner, None, a.keeps | b.keeps))
+            is_alone = a.is_alone and b.is_alone
+            results.append(Tensor(x.data, shape, strides, a.dtype, owner, None, a.keeps | b.keeps, is_alone=is_alone))
         return results
 
     def _while(self, instruction: WhileInstruction) -> list[Operand]:
-        self.loop, carried, end = self.loop or instruction.op, instruction.carried, instruction.body.instructions[-1]
-        layouts = [self._layout(value) for value in end.inputs[1:]]
-        keeps: list[frozenset[arena.Lifetime]] = []
-
-        def pack(handles: Sequence[Operand]) -> _LoopState:
-            goes_on, *rest = handles
-            assert isinstance(goes_on, Val)
-            return _LoopState(goes_on, [self._packed(*item) for item in zip(rest, carried, layouts, strict=True)])
-
-        def unpack(state: _LoopState) -> list[Operand]:
-            return [self._unpacked(*item) for item in zip(state.carried, carried, layouts, keeps, strict=True)]
-
-        def trip(state: _LoopState) -> _LoopState:
-            before = self.unmetered
-            for value, x in zip(carried, unpack(state), strict=True):
-                self.define(value, x)
-            state = pack(self.block(instruction.body))
-            self.op = instruction.op
-            self.poll(4 * len(instruction.body.instructions) + self.unmetered - before)
-            return state
-
-        initial = self._yield(instruction.enter)
-        keeps += [x.keeps if isinstance(x, Tensor) else frozenset() for x in initial[1:]]
-        return unpack(self.f.repeat(pack(initial), lambda state: state.goes_on, trip))
-
-    def _layout(self, value: SSAValue, depth: int = 0) -> _Layout:
-        """How to carry what a body yields.
-
-        A wrong guess costs a copy in the run. Most loops carry dense tensors, which have the fastest kernels.
-        """
-        op = value.owner
-        if isinstance(op, IfOp | WhileOp) and depth < 8:
-            index = op.results.index(value) + isinstance(op, WhileOp)
-            inner = {self._layout(terminator(block).operands[index], depth + 1) for block in op.blocks}
-            if "strided" in inner:
-                return "strided"
-            return "rows" if "rows" in inner else "dense"
-        if before_updates(value).owner in self.growing:
-            return "rows"
-        return "strided" if isinstance(op, SliceOp | TransposeOp | BroadcastOp) else "dense"
-
-    def _packed(self, x: Operand, value: SSAValue, layout: _Layout) -> Val | _Numbers:
-        """The numbers that stand for a loop value."""
-        if isinstance(x, Val):
-            return x
-        if layout == "dense":
-            x = moves.row_major(self, x, value)
-        elif layout == "rows" and not is_(x.strides[-1], 1):
-            x = moves.copy_unless(self, (x.strides[-1] == 1) | (x.shape[-1] <= 1), x, value)
-        sizes = [size for size, static in zip(x.shape, tensor_type(value).shape, strict=True) if static is None]
-        strides = {"dense": (), "rows": x.strides[:-1], "strided": x.strides}[layout]
-        return _Numbers(x.data, self.owner_of(x), sizes, strides)
-
-    def _unpacked(
-        self, state: Val | _Numbers, value: SSAValue, layout: _Layout, keeps: frozenset[arena.Lifetime]
-    ) -> Operand:
-        if isinstance(state, Val):
-            return state
-        data, owner, sizes, strides = state
-        dynamic, type_ = iter(sizes), tensor_type(value)
-        shape = tuple(next(dynamic) if size is None else size for size in type_.shape)
-        strides = {"dense": dense_strides(shape), "rows": (*strides, 1), "strided": tuple(strides)}[layout]
-        return Tensor(data, shape, strides, type_.dtype, owner, None, keeps)
+        self.loop, outer = self.loop or instruction.op, self.inlines
+        loop = Loop(self, instruction, self.block, self._yield(instruction.enter))
+        self.inlines = self.is_small
+        results = loop.write()
+        self.inlines = outer
+        return results

@@ -1,0 +1,209 @@
+"""The native code of a While: how its values go round, and when it looks at the clock."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
+
+from xdsl.ir import SSAValue
+
+from pir.base.ownership import may_take_over
+from pir.dialects.control import IfOp, WhileOp, terminator
+from pir.dialects.shape import BroadcastOp, TransposeOp
+from pir.dialects.sizes import dense_strides, is_
+from pir.dialects.slicing import SliceOp
+from pir.dialects.types import tensor_type
+from pir.executor.abi import Header
+from pir.executor.compile.counting import Counting, counting
+from pir.executor.compile.cpu.emit.ranges import Ranges
+from pir.executor.compile.cpu.emit.tensor import Operand, Tensor
+from pir.executor.compile.cpu.kernels import moves
+from pir.executor.compile.cpu.llvm.code import Int, Val
+from pir.executor.compile.cpu.ops.values import ValueEmitter
+from pir.executor.compile.cpu.support.run import FULL_TANK
+from pir.executor.compile.instructions import InstructionList, WhileInstruction
+from pir.passes.analysis.inplace import before_updates, is_written_in_place
+
+CHECKED_TRIPS = 32
+"""After so many trips of a loop's checked copy, the test for the other is made again. Often only the first trip fails it."""
+
+_Layout = Literal["dense", "rows", "strided"]
+"""How a loop carries a tensor. With "rows", only the last stride is known to be 1."""
+
+
+class Numbers(NamedTuple):
+    """What stands for a tensor where control flow joins. A loop leaves out the sizes and the strides that it knows."""
+
+    data: Val
+    owner: Val
+    sizes: Sequence[Int]
+    strides: Sequence[Int]
+
+
+class _Carried(NamedTuple):
+    value: SSAValue
+    first: Operand
+    layout: _Layout
+    is_alone: bool
+    """Whether it keeps its shape and has its block to itself, so that a write need not look at the count."""
+
+
+class _State(NamedTuple):
+    goes_on: Val
+    carried: Sequence[Val | Numbers]
+
+
+class Loop:
+    """`block` writes a region, and gives what it yields. `first` has a reference to each operand of the loop."""
+
+    def __init__(
+        self,
+        e: ValueEmitter,
+        instruction: WhileInstruction,
+        block: Callable[[InstructionList], list[Operand]],
+        first: Sequence[Operand],
+    ) -> None:
+        self.e, self.instruction, self.block, self.first = e, instruction, block, first
+        assert isinstance(instruction.op, WhileOp)
+        self.values: list[_Carried] = []
+        yielded = instruction.body.instructions[-1].inputs[1:]
+        for index, (value, x, following) in enumerate(zip(instruction.carried, first[1:], yielded, strict=True)):
+            is_alone = isinstance(x, Tensor) and is_written_in_place(instruction.op, index)
+            layout = "strided" if following in e.shared.strided else "dense" if is_alone else self._layout(following)
+            self.values.append(_Carried(value, x, layout, is_alone))
+        self.cycles = 0
+        """About how many a trip takes."""
+
+    def write(self) -> list[Operand]:
+        e, counted = self.e, counting(self.instruction)
+
+        def one_trip(state: _State) -> _State:
+            state = self._trip(state)
+            e.poll(self.cycles)
+            return state
+
+        def many_trips(state: _State) -> _State:
+            assert counted is not None
+            return self._stretch(state, counted)
+
+        last = e.f.repeat(self._pack(self.first), lambda state: state.goes_on, many_trips if counted else one_trip)
+        return self._unpack(last)
+
+    def _trip(self, state: _State) -> _State:
+        e, body, before = self.e, self.instruction.body, self.e.unmetered
+        for value, x in zip(self.instruction.carried, self._unpack(state), strict=True):
+            e.define(value, x)
+        state = self._pack(self.block(body))
+        e.op, self.cycles = self.instruction.op, 4 * len(body.instructions) + e.unmetered - before
+        return state
+
+    # Counted loops on single elements
+
+    def _stretch(self, state: _State, counted: Counting) -> _State:
+        """Many trips with no look at the clock; and with no checks, if a test ahead of them shows that none is needed."""
+        e, f = self.e, self.e.f
+
+        def counter(state: _State, index: int = counted.counter) -> Val:
+            number = state.carried[index]
+            assert isinstance(number, Val)
+            return number
+
+        def trips(trip: Callable[[_State], _State], more: Callable[[_State], Val]) -> _State:
+            def step(now: tuple[Int, _State]) -> tuple[Int, _State]:
+                return more(after := trip(now[1])), after
+
+            first: tuple[Int, _State] = True, state
+            return f.repeat(first, lambda now: now[0], step)[1]
+
+        start = counter(state)
+        stop = f.min(e.register(counted.limit), start + max(FULL_TANK // counted.instructions, CHECKED_TRIPS))
+        most = stop - start
+        ranges = Ranges(f)
+
+        def unchecked_trip(now: _State) -> _State:
+            for index, step in counted.steps.items():
+                ranges.count(counter(now, index), counter(state, index), most, step)
+            outer = e.ranges, e.in_branch
+            e.ranges, e.in_branch = ranges, False
+            after = self._trip(now)
+            e.ranges, e.in_branch = outer
+            return after
+
+        def unchecked() -> _State:
+            if counted.may_leave_early:
+                return trips(unchecked_trip, lambda after: after.goes_on & (counter(after) < stop))
+            return trips(unchecked_trip, lambda after: counter(after) < stop)
+
+        def checked() -> _State:
+            if ranges.assumes_nothing:
+                return state
+            with f.as_written():
+                return trips(self._trip, lambda after: after.goes_on & (counter(after) - start < CHECKED_TRIPS))
+
+        last = f.branch(ranges.holds, unchecked, checked, likely=True)
+        ranges.finish()
+        e.poll((counter(last) - start) * counted.instructions)
+        return last
+
+    # Loop values
+
+    def _layout(self, value: SSAValue, depth: int = 0) -> _Layout:
+        """How to carry what a body yields.
+
+        A wrong guess costs a copy in the run. Most loops carry dense tensors, which have the fastest kernels.
+        """
+        op = value.owner
+        if isinstance(op, IfOp | WhileOp) and depth < 8:
+            index = op.results.index(value) + isinstance(op, WhileOp)
+            inner = {self._layout(terminator(block).operands[index], depth + 1) for block in op.blocks}
+            if "strided" in inner:
+                return "strided"
+            return "rows" if "rows" in inner else "dense"
+        if before_updates(value).owner in self.e.growing:
+            return "rows"
+        return "strided" if isinstance(op, SliceOp | TransposeOp | BroadcastOp) else "dense"
+
+    def _pack(self, handles: Sequence[Operand]) -> _State:
+        goes_on, *rest = handles
+        assert isinstance(goes_on, Val)
+        return _State(goes_on, [self._packed(*pair) for pair in zip(rest, self.values, strict=True)])
+
+    def _unpack(self, state: _State) -> list[Operand]:
+        return [_unpacked(*pair) for pair in zip(state.carried, self.values, strict=True)]
+
+    def _packed(self, x: Operand, carried: _Carried) -> Val | Numbers:
+        e, value, layout = self.e, carried.value, carried.layout
+        if isinstance(x, Val):
+            return x
+        if carried.is_alone:
+            x = self._alone(x, carried)
+        elif layout == "dense":
+            x = moves.row_major(e, x, value)
+        elif layout == "rows" and not is_(x.strides[-1], 1):
+            x = moves.copy_unless(e, (x.strides[-1] == 1) | (x.shape[-1] <= 1), x, value)
+        sizes = [size for size, static in zip(x.shape, tensor_type(value).shape, strict=True) if static is None]
+        strides = {"dense": (), "rows": x.strides[:-1], "strided": x.strides}[layout]
+        return Numbers(x.data, e.owner_of(x), () if carried.is_alone else sizes, strides)
+
+    def _alone(self, x: Tensor, carried: _Carried) -> Tensor:
+        """Trades a reference to `x` for the only one to a tensor like it. The first write would make this copy anyway."""
+        e, is_dense = self.e, carried.layout == "dense"
+        keeps = x.is_row_major() if is_dense else x.is_alone or x.is_not_repeated()
+        if x.owner is None:
+            keeps = False
+        elif not x.is_alone:
+            header, nbytes = x.owner.record(Header), e.product([*x.shape, x.dtype.itemsize])
+            keeps = keeps & (header.count == 1) & (may_take_over(header.size, nbytes) if is_dense else True)
+        return moves.copy_unless(e, keeps, x, carried.value, dense_strides(x.shape) if is_dense else None)
+
+
+def _unpacked(state: Val | Numbers, carried: _Carried) -> Operand:
+    if isinstance(state, Val):
+        return state
+    first, (data, owner, sizes, strides) = carried.first, state
+    assert isinstance(first, Tensor)
+    dynamic, shape = iter(sizes), first.shape
+    if not carried.is_alone:
+        shape = tuple(next(dynamic) if size is None else size for size in tensor_type(carried.value).shape)
+    strides = {"dense": dense_strides(shape), "rows": (*strides, 1), "strided": tuple(strides)}[carried.layout]
+    return Tensor(data, shape, strides, first.dtype, owner, None, first.keeps, is_alone=carried.is_alone)
