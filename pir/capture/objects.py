@@ -291,7 +291,7 @@ def identity(x: Any) -> Any:
 
 def class_of(x: Any) -> type:
     """What `type` gives for the object that `x` stands for."""
-    if isinstance(x, Scalar | Walk | Generator):
+    if isinstance(x, Scalar | Made) and hasattr(x, "cls"):
         return x.cls
     classes = (Array, np.ndarray), (List, list), (Stateful, State), (Dict, dict), (Partial, functools.partial)
     return next((cls for ours, cls in classes if isinstance(x, ours)), type(x))
