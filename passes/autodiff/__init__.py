@@ -25,6 +25,7 @@ from pir.dialects.types import ArrayType, type_of
 from pir.dialects.verify import verify
 from pir.errors import InputError, suggestion
 from pir.passes.autodiff.backward import Counting
+from pir.passes.autodiff.calls import put_back, set_aside
 from pir.passes.autodiff.checks import after_checks, checks_under
 from pir.passes.autodiff.flow import counter_step, following, initial, is_zero, prune, reachable, sources, values_under
 from pir.passes.autodiff.reverse import Reversal
@@ -58,6 +59,7 @@ def differentiate(module: Module, wrt: Sequence[str], value: bool = False, other
         raise InputError("a stream has no gradient: differentiate the part that computes the loss", send.place)
     settle_modes(module)
     unfuse(module)
+    functions = set_aside(module)
     gather_literals(module)
     assigned = assigns_to_outputs(module.op)
     split_complex(module)
@@ -90,7 +92,8 @@ def differentiate(module: Module, wrt: Sequence[str], value: bool = False, other
     set_outputs(module, distinct(outputs))
     prune(module.body)
     outputs_to_assigns(module.op, assigned)
-    used = {op.key for op in ops_of(module.body) if isinstance(op, WeightOp)}
+    put_back(module, functions)
+    used = {op.key for op in walk(module.body) if isinstance(op, WeightOp)}
     module.weights = {key: array for key, array in module.weights.items() if key in used}
     verify(module.op)
 

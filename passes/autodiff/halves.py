@@ -22,6 +22,7 @@ from pir.dialects.state import assigns_to_outputs
 from pir.dialects.verify import verify
 from pir.passes.autodiff import PREFIX, distinct, gather_literals, prepare, set_outputs
 from pir.passes.autodiff.activity import active_values
+from pir.passes.autodiff.calls import close_functions, put_back, set_aside
 from pir.passes.autodiff.flow import prune
 from pir.passes.autodiff.reverse import Reversal
 from pir.passes.complex import split_complex
@@ -35,6 +36,7 @@ def make_pure(module: Module) -> tuple[list[WeightOp], list[str], bool]:
     Gives those weights, the keys of the assigned ones, and whether there is entropy.
     """
     unfuse(module)
+    close_functions(module)
     gather_literals(module)
     assigned = [weight.key for weight in assigns_to_outputs(module.op)]
     body, order = module.body, {key: number for number, key in enumerate(module.weights)}
@@ -61,6 +63,7 @@ def add_backward(module: Module, wrt: Sequence[int], count: int) -> dict[int, fr
     Of the first `count` outputs, each that has a gradient is given with the inputs that it reaches. The pause wants the
     gradients of those outputs, and the program gives those of these inputs, both in rising order.
     """
+    functions = set_aside(module)
     split_complex(module)
     gather_literals(module)
     prepare(module)
@@ -71,6 +74,7 @@ def add_backward(module: Module, wrt: Sequence[int], count: int) -> dict[int, fr
         if found := frozenset(i for i in wrt if inputs[i] in active):
             reach[place] = found
     if not reach:
+        put_back(module, functions)
         return {}
     prune(body)
     pause = PauseOp.make(outputs, {"wanted": tuple(reach)}, module.op.end.place)
@@ -85,5 +89,6 @@ def add_backward(module: Module, wrt: Sequence[int], count: int) -> dict[int, fr
             set_hint(g, name)
     set_outputs(module, [("token", token), *named])
     prune(body)
+    put_back(module, functions)
     verify(module.op)
     return reach

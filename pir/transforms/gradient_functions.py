@@ -97,7 +97,8 @@ class GradientFunction:
             others.extend(rest if self._others else ())
             return [loss, *values_in(others)]
 
-        block = b.region([x.type for x in given], forward)
+        with b.inlining():
+            block = b.region([x.type for x in given], forward)
         touched = {op.key: op.result for op in map(weight_of, _state_under(block))}
         entering = {key: b.current(*b.wrap([weight])).ssa for key, weight in touched.items()}
         arguments = {x.ssa: argument for x, argument in zip(given, block.args, strict=True)}
