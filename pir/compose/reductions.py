@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 
 from pir.base.dtypes import is_complex
 from pir.compose.floats import root, squared_size
 from pir.compose.indexing import take_along
-from pir.compose.sizes import flip, for_range, positions
+from pir.compose.sizes import flip, positions
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Axes, Value
 from pir.dialects.overrides import StopGradientOp
 from pir.dialects.reduce import wide_dtype
+from pir.dialects.scan import ScanOp, scan_by
 
 
 def log_sum_exp_by(b: Builder, x: Value, fold: Callable[[Value, str], Value]) -> Value:
@@ -61,15 +63,11 @@ def p_norm(b: Builder, x: Value, p: float, axis: Axes, keepdims: bool = False) -
     return p_norm_by(b, x, p, lambda y, how: getattr(y, how)(axis, keepdims))
 
 
-def scan(b: Builder, x: Value, axis: int, combine: Callable[[Value, Value], Value]) -> Value:
-    """The running `combine(total, element)` along `axis`, each element included."""
-    axis = b.axis(axis, x.rank)
-
-    def step(i: Value, totals: Value) -> list[Value]:
-        total = combine(b.index(totals, i, axis), b.index(x, i + 1, axis))
-        return [b.set_slice(totals, {axis: slice(i + 1, i + 2)}, b.unsqueeze(total, axis))]
-
-    return for_range(b, b.dims(x)[axis] - 1, [x], step)[0]
+def scan(b: Builder, x: Value, axis: int, combine: str) -> Value:
+    """The running total along `axis` by "mul", "max" or "min", each element included."""
+    if is_complex(x.dtype):
+        return scan_by(b, x, axis, functools.partial(b.emit, ScanOp.COMBINERS[combine]))
+    return b.emit(ScanOp, x, axis=b.axis(axis, x.rank), combine=combine)
 
 
 def running(b: Builder, x: Value, axis: int, how: str = "sum", exclusive: bool = False, reverse: bool = False) -> Value:
@@ -79,13 +77,13 @@ def running(b: Builder, x: Value, axis: int, how: str = "sum", exclusive: bool =
     if exclusive:
         shifted = b.pad(x, [(int(i == axis), 0) for i in range(x.rank)], int(how == "prod"))
         x = b.slice(shifted, {axis: slice(-1)})
-    x = x.cumsum(axis) if how == "sum" else scan(b, x, axis, lambda total, element: total * element)
+    x = x.cumsum(axis) if how == "sum" else scan(b, x, axis, "mul")
     return flip(b, x, axis) if reverse else x
 
 
 def running_extreme(b: Builder, x: Value, axis: int, largest: bool) -> tuple[Value, Value]:
     """The running maximum or minimum, and its position. The later of equals wins, and a NaN beats every number."""
-    extremes = scan(b, x, axis, b.maximum if largest else b.minimum)
+    extremes = scan(b, x, axis, "max" if largest else "min")
     records = b.where((x == extremes) | (x != x), positions(b, b.dims(x)[axis], axis, x.rank), 0)
-    latest = scan(b, records, axis, b.maximum)
+    latest = scan(b, records, axis, "max")
     return take_along(b, x, latest, axis), latest

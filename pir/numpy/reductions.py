@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 
 from pir.base.dtypes import is_complex, is_inexact, kind_of, part_dtype
 from pir.compose import floats
-from pir.compose.indexing import take_along
+from pir.compose.indexing import sorted_part
 from pir.compose.reductions import log_sum_exp, scan
 from pir.compose.sizes import Size, along, at_least, is_number, require
 from pir.dialects.building.builder import Builder
@@ -91,7 +90,7 @@ def _cumsum(b: Builder, a: Value, axis: int | None = None, dtype: Any = None) ->
 
 @rule("cumprod", "ndarray.cumprod")
 def _cumprod(b: Builder, a: Value, axis: int | None = None, dtype: Any = None) -> Value:
-    return scan(b, *on_axis(b, _to_total(b, a, dtype), axis), lambda x, y: x * y)
+    return scan(b, *on_axis(b, _to_total(b, a, dtype), axis), "mul")
 
 
 @rule("diff", views=True)
@@ -119,7 +118,7 @@ def _enter_accumulate(name: str, function: Callable[..., Value] | None = None) -
     @rule(f"{name}.accumulate")
     def accumulate(b: Builder, array: Value, axis: int = 0) -> Value:
         axis = b.axis(axis, array.rank)
-        return function(b, array, axis) if function else scan(b, array, axis, functools.partial(apply, b, name))
+        return function(b, array, axis) if function else scan(b, array, axis, name.removesuffix("imum"))
 
 
 _enter_reduce("add", total)
@@ -231,19 +230,24 @@ def _corrcoef(b: Builder, x: Value, y: Any = None, rowvar: bool = True) -> Value
 
 
 def _order_statistic(b: Builder, a: Value, axis: Axes, keepdims: bool, read: Callable[[Value, Size], Value]) -> Value:
-    """`read` gets the elements along `axis`, sorted on the first axis, and their count. A NaN among them gives NaN."""
-    axes, sizes, count = b.axes(axis, a.rank), b.dims(a), _count(b, a, axis)
-    others = [i for i in range(a.rank) if i not in axes]
-    kept = [1 if i in axes else sizes[i] for i in (range(a.rank) if keepdims else others)]
-    x = b.transpose(a, [*axes, *others]).reshape([count, *kept])
-    x = require(b, take_along(b, x, x.argsort(0), 0), count > 0, "an empty array has no median or quantile")
-    result, last = read(x, count), x[-1]
-    return b.where(last == last, result, math.nan) if is_inexact(a.dtype) else result
+    """`read` gets the elements along `axis`, on the first axis, and their count. A NaN among them gives NaN."""
+    axes, count = b.axes(axis, a.rank), _count(b, a, axis)
+    x = b.transpose(a, [*axes, *(i for i in range(a.rank) if i not in axes)])
+    if len(axes) != 1:
+        x = x.reshape([count, *b.dims(x)[len(axes) :]])
+    if keepdims:
+        x = b.unsqueeze(x, [i + 1 for i in axes])
+    x = require(b, x, count > 0, "an empty array has no median or quantile")
+    result = read(x, count)
+    return b.where((x == x).all(0), result, math.nan) if is_inexact(a.dtype) else result
 
 
 @rule("median")
 def _median(b: Builder, a: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
-    return _order_statistic(b, a, axis, keepdims, lambda x, count: x[(count - 1) // 2 : count // 2 + 1].mean(0))
+    def read(x: Value, count: Size) -> Value:
+        return sorted_part(b, x, 0, (count - 1) // 2, 2 - count % 2).mean(0)
+
+    return _order_statistic(b, a, axis, keepdims, read)
 
 
 def _enter_quantile(name: str, whole: int) -> None:
@@ -264,7 +268,10 @@ def _enter_quantile(name: str, whole: int) -> None:
         def read(x: Value, count: Size) -> Value:
             position = share * (count - 1)
             below = b.floor(position).astype(I64)
-            low, high = x[below].floating(), x[b.minimum(below + 1, count - 1)].floating()
+            above = b.minimum(below + 1, count - 1)
+            first = b.minimum(below.min(), count - 1)
+            x = sorted_part(b, x, 0, first, b.maximum(above.max(), first) + 1 - first)
+            low, high = x[below - first].floating(), x[above - first].floating()
             part = b.unsqueeze((position - below).astype(dtype), range(share.rank, low.rank))
             return floats.interpolate(b, low, high, part).astype(dtype)
 

@@ -8,6 +8,7 @@ from typing import Any
 from pir.compose import floats, indexing, reductions, selection
 from pir.compose.sizes import Size, is_number
 from pir.dialects.building.value import Value
+from pir.dialects.scan import scan_by
 from pir.dialects.types import I64
 from pir.errors import UnsupportedError
 from pir.formats.torch.rules import Call, Dims, Scalar, rule
@@ -105,7 +106,7 @@ def _lowered(x: Value, results: Any) -> list[Value]:
 
 _along_axis("cumsum")(lambda n, x, dim: n.cast(x).cumsum(dim))
 _along_axis("cumprod")(lambda n, x, dim: reductions.running(n.b, n.cast(x), dim, "prod"))
-_along_axis("logcumsumexp")(lambda n, x, dim: reductions.scan(n.b, x, dim, lambda *xs: floats.log_add_exp(n.b, *xs)))
+_along_axis("logcumsumexp")(lambda n, x, dim: scan_by(n.b, x, dim, lambda *xs: floats.log_add_exp(n.b, *xs)))
 
 
 @_along_axis("cummax cummin")

@@ -9,11 +9,12 @@ from pir.dialects.factorisation import CholeskyOp, SolveOp, SolveTriangularOp
 from pir.dialects.index import NonZeroOp
 from pir.dialects.pool import ArgMaxPoolOp
 from pir.dialects.reduce import ArgExtremeOp, CumSumOp
+from pir.dialects.scan import ScanOp
 from pir.dialects.shape import DimOp, IotaOp
-from pir.dialects.sorting import SortingOp, SuppressOp
+from pir.dialects.sorting import SortingOp, SuppressOp, ValueSortingOp
 from pir.executor.abi import WORD
 from pir.executor.compile.cpu.emit.tensor import Operand, channels_last
-from pir.executor.compile.cpu.kernels import indexing, sorting, systems, windows
+from pir.executor.compile.cpu.kernels import along, indexing, sorting, systems, windows
 from pir.executor.compile.cpu.ops.values import ValueEmitter
 from pir.executor.compile.cpu.support import system
 from pir.executor.compile.instructions import OpInstruction
@@ -40,9 +41,12 @@ def entropy(e: ValueEmitter, op: Op, instruction: OpInstruction) -> Sequence[Ope
     return [word[0]]
 
 
-def along_axis(e: ValueEmitter, op: ArgExtremeOp | CumSumOp, instruction: OpInstruction) -> Sequence[Operand]:
-    out = e.output(instruction, 0, e.result_spec(op))
-    indexing.along_axis(e, op, e.tensor(op.operands[0]), out)
+def along_axis(e: ValueEmitter, op: ArgExtremeOp | CumSumOp | ScanOp, instruction: OpInstruction) -> Sequence[Operand]:
+    out, x = e.output(instruction, 0, e.result_spec(op)), e.tensor(op.x)
+    if isinstance(op, ArgExtremeOp):
+        along.arg_extreme(e, op, x, out)
+    else:
+        along.scan(e, op.combine if isinstance(op, ScanOp) else "add", op.axis, x, out)
     return [out]
 
 
@@ -56,6 +60,12 @@ def argmax_pool(e: ValueEmitter, op: ArgMaxPoolOp, instruction: OpInstruction) -
 def argsort(e: ValueEmitter, op: SortingOp, instruction: OpInstruction) -> Sequence[Operand]:
     out, start = e.output(instruction, 0, e.result_spec(op)), next(map(e.size, op.operands[1:]), 0)
     sorting.argsort(e, op, e.tensor(op.x), out, start)
+    return [out]
+
+
+def sort(e: ValueEmitter, op: ValueSortingOp, instruction: OpInstruction) -> Sequence[Operand]:
+    out, start = e.output(instruction, 0, e.result_spec(op)), next(map(e.size, op.operands[1:]), 0)
+    sorting.sort(e, op.axis, e.tensor(op.x), out, start)
     return [out]
 
 
