@@ -15,7 +15,7 @@ from pir.base.dtypes import named
 
 needs_cc = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="it needs Linux, and cc")
 OK, DONE, LOAD, INPUT, RUN, MEMORY, TIMEOUT, CANCELLED, LEAK = range(9)
-CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
+CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
 
 
 class Tensor(Structure):

@@ -6,11 +6,13 @@ matrix a real band, as in LAPACK.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pir.compose.floats import sign_bit, squared_size
 from pir.compose.sizes import Size, at_least, at_most, for_range, require
 from pir.dialects import decomposition as real
+from pir.dialects.base import Op
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
 from pir.dialects.overrides import CustomGradientOp, IncomingOp, StopGradientOp
@@ -51,14 +53,6 @@ def hermitian(b: Builder, a: Value, lower: bool) -> Value:
     a = _square(b, a)
     offsets = _offsets(b, *b.dims(a)[-2:])
     return b.where(offsets == 0, a.real, b.where(offsets < 0 if lower else offsets > 0, a, adjoint(a)))
-
-
-def eigenvalues(b: Builder, a: Value, lower: bool) -> Value:
-    return _once(b.emit_all(real.EighOp, _doubled(b, hermitian(b, a, lower)), vectors="none")[0])
-
-
-def singular_values(b: Builder, a: Value) -> Value:
-    return _once(b.emit_all(real.SvdOp, _doubled(b, a), vectors="none")[1])
 
 
 def pseudo_inverse(b: Builder, a: Value, cutoff: Value) -> Value:
@@ -127,18 +121,18 @@ def _reflection(b: Builder, column: Value, top: Value) -> _Reflection:
 
 
 def _room(b: Builder, batch: list[Size], count: Size, rows: Size) -> list[Value]:
-    """For the fields of `count` reflections."""
+    """For the fields of `count` reflections. A loop that writes to an empty tensor could not be built."""
     fields = (rows, C128), (1, C128), (rows, "float64")
-    return [b.zeros([count, *batch, size, 1], dtype) for size, dtype in fields]
+    return [b.zeros([at_least(b, count, 1), *batch, size, 1], dtype) for size, dtype in fields]
 
 
 def _kept(b: Builder, room: tuple[Value, ...], k: Value, reflection: _Reflection) -> list[Value]:
     return [b.update(fields, k, field) for fields, field in zip(room, reflection, strict=True)]
 
 
-def _reflected(b: Builder, kept: list[Value], x: Value) -> Value:
+def _reflected(b: Builder, count: Size, kept: list[Value], x: Value) -> Value:
     """The product of all the reflections and `x`."""
-    count, *batch = b.dims(kept[0])[:-2]
+    batch = b.dims(kept[0])[1:-2]
 
     def step(k: Value, x: Value) -> list[Value]:
         return [_Reflection(*(fields[count - 1 - k] for fields in kept)).times(x)]
@@ -147,7 +141,6 @@ def _reflected(b: Builder, kept: list[Value], x: Value) -> Value:
 
 
 def qr(b: Builder, a: Value, vectors: str) -> tuple[Value, Value]:
-    """`vectors` is as for `pir.qr`."""
     *batch, rows, columns = b.dims(a)
     count = at_most(b, rows, columns)
 
@@ -158,12 +151,15 @@ def qr(b: Builder, a: Value, vectors: str) -> tuple[Value, Value]:
     r, *kept = for_range(b, count, [a, *_room(b, batch, count, rows)], step)
     offsets, width = _offsets(b, rows, columns), rows if vectors == "full" else count
     r = b.where(offsets == 0, r.real, b.where(offsets > 0, r, 0))
-    return _reflected(b, kept, _offsets(b, rows, width) == 0), r[..., :width, :]
+    return _reflected(b, count, kept, _offsets(b, rows, width) == 0), r[..., :width, :]
 
 
-def eigh(b: Builder, a: Value, lower: bool) -> tuple[Value, Value]:
-    """The first row of the vectors is real."""
+def eigh(b: Builder, a: Value, vectors: str, lower: bool) -> tuple[Value, Value]:
+    """The first row of the vectors is real, as LAPACK has it for a lower triangle."""
     a = hermitian(b, a, lower)
+    if vectors == "none":
+        values, nothing = b.emit_all(real.EighOp, _doubled(b, a), vectors="none")
+        return _once(values), nothing
     *batch, size, _ = b.dims(a)
     count = at_least(b, size - 1, 0)
 
@@ -172,12 +168,12 @@ def eigh(b: Builder, a: Value, lower: bool) -> tuple[Value, Value]:
         return [reflection.adjoint_times(adjoint(reflection.adjoint_times(x))), *_kept(b, room, k, reflection)]
 
     band, *kept = for_range(b, count, [b.emit(StopGradientOp, a), *_room(b, batch, count, size)], step)
-    values, vectors = b.emit_all(real.EighOp, b.where(_offsets(b, size, size) >= -1, band.real, 0))
-    results = values, _reflected(b, kept, vectors)
+    values, basis = b.emit_all(real.EighOp, b.where(_offsets(b, size, size) >= -1, band.real, 0))
+    results = values, _reflected(b, count, kept, basis)
     never, *incoming = b.emit_all(IncomingOp, *results)  # the reflections have no derivative where a column is 0
     (gradient,) = b.branch(never, lambda: [b.narrowed(_of_eigh(b, *incoming), a.type)], lambda: [a])
-    values, vectors = b.emit_all(CustomGradientOp, never, *results, a, gradient, count=2)
-    return values, vectors
+    values, basis = b.emit_all(CustomGradientOp, never, *results, a, gradient, count=2)
+    return values, basis
 
 
 def _of_eigh(b: Builder, of_values: Value, g: Value, values: Value, vectors: Value) -> Value:
@@ -192,7 +188,10 @@ def _of_eigh(b: Builder, of_values: Value, g: Value, values: Value, vectors: Val
 
 
 def svd(b: Builder, a: Value, vectors: str) -> tuple[Value, Value, Value]:
-    """`vectors` is as for `pir.svd`. A wide matrix is decomposed as its adjoint."""
+    """A wide matrix is decomposed as its adjoint."""
+    if vectors == "none":
+        no_left, values, no_right = b.emit_all(real.SvdOp, _doubled(b, a), vectors="none")
+        return no_left, _once(values), no_right
 
     def by_shape(if_wide: list[Value], otherwise: list[Value]) -> list[Value]:
         if isinstance(is_wide, bool):
@@ -221,4 +220,8 @@ def _tall_svd(b: Builder, a: Value, is_full: bool) -> tuple[Value, Value, Value]
     width = rows if is_full else size
     u = b.pad(u, [*[(0, 0)] * len(batch), (0, rows - size), (0, width - size)])
     u = b.where((_offsets(b, rows, width) == 0) & (b.arange(width) >= size), 1, u)
-    return _reflected(b, kept[:3], u), values, _reflected(b, kept[3:], vt.mT)
+    return _reflected(b, size, kept[:3], u), values, _reflected(b, size, kept[3:], vt.mT)
+
+
+DECOMPOSITIONS: dict[type[Op], Callable[..., Sequence[Value]]] = {real.EighOp: eigh, real.QrOp: qr, real.SvdOp: svd}
+"""Each takes the settings of that op, and gives its results."""

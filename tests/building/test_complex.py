@@ -9,6 +9,7 @@ import scipy.fft
 import scipy.linalg
 from complex_support import assert_close, normal
 from cuda_support import emulated  # noqa: F401
+from library_support import Caller, made
 from support import checked, is_all_native, op_names, parse, run, to_host
 
 import pir
@@ -219,3 +220,11 @@ def test_errors_in_a_run():
         exe.run({"a": np.array([[1, 1j], [1j, -1]]), "r": 0})
     with pytest.raises(InputError, match="has complex numbers"):
         exe.run({"a": np.eye(2) + 0j, "r": 1j})
+
+
+def test_the_c_library_takes_and_gives_them(tmp_path):
+    b, x = pir.Builder(), normal(0, 3, 2)
+    z = b.input("z", "complex128", [None, None])
+    _, path = made(b.build(z * b.weight("w", normal(1, 3, dtype="complex64")), z[0, 0].astype("c8")), tmp_path)
+    with Caller(path) as model:
+        assert_close(model.run(x.T), [x.T * normal(1, 3, dtype="complex64"), x[0, 0].astype("c8")])
