@@ -22,6 +22,7 @@ from pir.dialects import (  # noqa: F401  (importing a module enters its ops in 
     logic,
     math,
     nn,
+    overflow,
     overrides,
     pool,
     python,
