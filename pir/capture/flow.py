@@ -82,6 +82,8 @@ class Flow(Heap):
         """Those of the calls that are under way."""
         self.trail: list[Hashable] = []
         """The places of those calls, and the trips of the unrolled loops among them."""
+        self.regions = 0
+        """How many branches, loops and functions of the program are around this code."""
         self._site: Site | None = None
         self._assumed: dict[SSAValue, bool] = {}
         """What the branches around this code tell about conditions."""
@@ -103,6 +105,7 @@ class Flow(Heap):
         """An error of Python's own fails only the runs that take this path."""
         caught: tuple[type[Exception], ...] = (Raised, *PYTHON_ERRORS, *errors)
         with self.b.inside(block), self.undone(since) as written:
+            self.regions += 1
             try:
                 result, fails = run(), False
             except Unreachable:
@@ -112,6 +115,8 @@ class Flow(Heap):
                     self.refused.add((self.place, error.message))
                 self.require(self.b.value(False), message_of(error))
                 result, fails = DEAD, True
+            finally:
+                self.regions -= 1
         return Path(
             block, {self.checks: written.get(self.checks, self.checks.content)} if fails else written, result, fails
         )

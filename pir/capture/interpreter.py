@@ -65,6 +65,7 @@ from pir.capture.objects import (
 )
 from pir.capture.operators import as_object, as_truth
 from pir.capture.outside import Route
+from pir.capture.recursion import Recursion
 from pir.capture.unrolling import MOST_ITEMS, MOST_TRIPS, SHORT, Copies, Loop, Unrolling
 from pir.dialects.building.value import Value
 from pir.dialects.control import walk
@@ -96,6 +97,7 @@ class Interpreter(Expressions):
         super().__init__(b, allowance, changing)
         self.unrolling = Unrolling(forced)
         self.returned_at = NOWHERE
+        self._recursion = Recursion(self)
         self._copies = 1
         self._catches_warnings = False
         self._refused_before_large = 0
@@ -121,7 +123,8 @@ class Interpreter(Expressions):
         try:
             if len(self.frames) > MOST_CALLS:
                 raise Refusal(
-                    f"calls nest more than {MOST_CALLS} deep; if the data ends a recursion, write it as a loop"
+                    f"calls nest more than {MOST_CALLS} deep; a recursion that the data ends cannot be a generator, "
+                    "and must pass the same kinds of things, and the same strings and functions, in each call"
                 )
             yield
         finally:
@@ -134,10 +137,10 @@ class Interpreter(Expressions):
         bound.apply_defaults()
         scope = scopes.scope_of(function.node)
 
-        def body(consumer: Consumer | None) -> Any:
-            frame = Frame(function.home, function.parent, {*scope.local, *bound.arguments})
+        def body(arguments: dict[str, Any], consumer: Consumer | None = None) -> Any:
+            frame = Frame(function.home, function.parent, {*scope.local, *arguments})
             frame.globals, frame.shared, frame.live, frame.consumer = scope.globals, scope.shared, scope.live, consumer
-            for name, x in bound.arguments.items():
+            for name, x in arguments.items():
                 frame.variables[name].content = Dict(x) if type(x) is dict else x
             with self.entered(frame):
                 self.block(scope.body)
@@ -146,7 +149,9 @@ class Interpreter(Expressions):
                 self._check_large_loops(frame.result.content)
             return frame.result.content
 
-        return Generator(body) if scope.yields else body(None)
+        if scope.yields:
+            return Generator(functools.partial(body, bound.arguments))
+        return self._recursion.call(function, bound.arguments, body)
 
     def on_values(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call from the builder's side: it takes values and gives values."""
