@@ -21,7 +21,9 @@ class Options:
     written: Sequence[Sequence[str]] = ()
     """Pairs of names: an input that is written in place, and the output that is its new value."""
 
-    # The rest serve tests and tools, and are not public.
+    # The rest serve pir.jit, tests and tools, and are not public.
+    strided: Sequence[str] = ()
+    """Those of the written inputs for which native code is made that takes any strides. It is slower, but copies nothing."""
     native_regions: bool = True
     """False keeps the passes of level 2, but interprets the instructions one by one."""
     pool: type[Pool] = Pool
@@ -38,7 +40,8 @@ class Options:
     @property
     def for_the_compiler(self) -> tuple[Any, ...]:
         """The others concern only the run."""
-        return self.device, self.opt_level, self.memory_limit, bool(self.inplace), sorted(map(tuple, self.written))
+        written = sorted(map(tuple, self.written)), sorted(self.strided)
+        return self.device, self.opt_level, self.memory_limit, bool(self.inplace), *written
 
     @property
     def is_cached(self) -> bool:

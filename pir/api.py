@@ -70,6 +70,12 @@ def compile(
     return build(program, _options(device, threads, opt_level, memory_limit, inplace, check_leaks, written))
 
 
+def options_of(given: Mapping[str, Any]) -> Options:
+    """Those of `compile`, with its defaults."""
+    parameters = inspect.signature(compile).parameters
+    return _options(**{name: item.default for name, item in parameters.items() if name != "program"} | dict(given))
+
+
 def to_torch(program: Program, *, eval_program: Program | None = None, **options: Any) -> TorchModule:
     """A `torch.nn.Module` whose forward and backward passes run in pir. It has copies of the weights, under their names.
 
@@ -79,14 +85,10 @@ def to_torch(program: Program, *, eval_program: Program | None = None, **options
     _check_program(program, "to_torch")
     if eval_program is not None:
         _check_program(eval_program, "eval_program")
-    known = {
-        name: item.default
-        for name, item in inspect.signature(compile).parameters.items()
-        if name not in ("program", "written")
-    }
-    for name in options.keys() - known.keys():
-        raise InputError(f"there is no option {name!r}{suggestion(name, known) or f'; there are {list(known)}'}")
-    checked = _options(**known | options)
+    known = [name for name in inspect.signature(compile).parameters if name not in ("program", "written")]
+    for name in options.keys() - set(known):
+        raise InputError(f"there is no option {name!r}{suggestion(name, known) or f'; there are {known}'}")
+    checked = options_of(options)
     with forks.GATE:
         try:
             from pir.bridges.torch_module import TorchModule

@@ -9,7 +9,6 @@ import numpy as np
 
 from pir.capture import arrays, forms, results, users
 from pir.capture.flow import Flow
-from pir.capture.given import Given
 from pir.capture.leaves import dtype_of, fits_64_bits, is_array, is_scalar
 from pir.capture.objects import (
     NUMBERS,
@@ -33,6 +32,7 @@ from pir.capture.objects import (
     is_tuple,
     retuple,
 )
+from pir.capture.views import Pick
 from pir.dialects.building.value import Value
 from pir.dialects.types import NUMPY_NAMES, TensorType, as_dtype
 from pir.errors import InputError, VerifyError
@@ -42,10 +42,11 @@ ARGUMENT = "an argument under pir.grad or in a builder"
 _DTYPES = ", ".join(NUMPY_NAMES.values())
 
 
-def outline(x: Any, inputs: list[Any], objects: list[Any]) -> Any:
+def outline(x: Any, inputs: list[Any], objects: list[Any], containers: list[Any]) -> Any:
     """What a compilation depends on in an argument, but for what its guards read.
 
     `inputs` gets the arrays and numbers, in order, and `objects` those things whose parts the guards read.
+    `containers` gets the lists and the dicts, each after those in it.
     """
     cls = type(x)
     if cls is np.ndarray or is_array(x):
@@ -57,9 +58,14 @@ def outline(x: Any, inputs: list[Any], objects: list[Any]) -> Any:
         inputs.append(np.asarray(x))
         return cls
     if cls is list or is_tuple(x):
-        return cls, *[outline(item, inputs, objects) for item in (x if cls is list else tuple.__iter__(x))]
+        parts = [outline(item, inputs, objects, containers) for item in (x if cls is list else tuple.__iter__(x))]
+        if cls is list:
+            containers.append(x)
+        return cls, *parts
     if cls is dict:
-        return cls, *[(identity(key), outline(item, inputs, objects)) for key, item in x.items()]
+        parts = [(identity(key), outline(item, inputs, objects, containers)) for key, item in x.items()]
+        containers.append(x)
+        return cls, *parts
     if users.is_known_by_parts(x):
         objects.append(x)
         return cls
@@ -102,10 +108,10 @@ def add_inputs(
         container(x)
         labels = getattr(x, "_fields", range(len(x)))
         items = [part(item, label) for label, item in zip(labels, x, strict=True)]
-        return List(Elements(items), what) if type(x) is list else retuple(type(x), items)
+        return flow.take_container(List(Elements(items), what)) if type(x) is list else retuple(type(x), items)
     if type(x) is dict and is_plain(tuple(x)):
         container(x)
-        return Dict({key: part(item, key) for key, item in x.items()}, what)
+        return flow.take_container(Dict({key: part(item, key) for key, item in x.items()}, what))
     if isinstance(x, np.ndarray | dict | list):
         raise InputError(
             f"argument {name!r} is a {type(x).__name__}; pass a plain array, list, or dict with plain keys"
@@ -140,6 +146,16 @@ def _content(flow: Flow, x: Any) -> Any:
 def add_outputs(flow: Flow, x: Any, outputs: list[Value]) -> results.Result:
     """Adds the values of a result to `outputs`, and gives how the result is made of their arrays."""
 
+    if isinstance(x, Cell) and x in flow.handed_back:
+        return results.Output(flow.handed_back[x])
+    if isinstance(x, Pick) and any(option in flow.handed_back for _, option in x.options):
+        x = Either(x.options)
+    return add_content(flow, x, outputs)
+
+
+def add_content(flow: Flow, x: Any, outputs: list[Value]) -> results.Result:
+    """The same, with a new object also for one of the caller's own."""
+
     def added(values: Iterable[Value]) -> tuple[int, ...]:
         first = len(outputs)
         outputs.extend(values)
@@ -151,8 +167,6 @@ def add_outputs(flow: Flow, x: Any, outputs: list[Value]) -> results.Result:
     content = _content(flow, x)
     if isinstance(x, Stateful):
         return results.Constant(x.state)
-    if isinstance(x, Given) and x.output is not None:
-        return results.Output(x.output)
     if isinstance(x, Array):
         return results.Output(*added([flow.value(x)]))
     if is_number(x) or is_numpy(x):

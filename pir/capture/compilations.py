@@ -8,7 +8,7 @@ import math
 from collections import abc
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -102,6 +102,7 @@ class _Call(NamedTuple):
     key: Hashable
     inputs: list[Any]
     objects: list[Any]
+    containers: list[Any]
 
 
 class Compilations:
@@ -137,7 +138,10 @@ class Compilations:
             return _streamed(compiled, feed, call)
         if (compiled, len(args), tuple(kwargs)) not in self._shortcuts:
             self._add_shortcut(compiled, args, kwargs)
-        return results.built(compiled.result, run_tied(compiled.executable, compiled.ties, feed))
+        outputs = run_tied(compiled.executable, compiled.ties, feed)
+        if compiled.writes.containers:
+            writes.refill(compiled.writes, outputs, call.inputs, call.containers)
+        return results.built(compiled.result, outputs)
 
     def _started_late(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> abc.Generator[Any, None, Any]:
         """Python runs none of a generator's code until its first item is asked for."""
@@ -190,13 +194,14 @@ class Compilations:
     def _outlined(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
         inputs: list[Any] = []
         objects: list[Any] = []
+        containers: list[Any] = []
         try:
             if kwargs or len(args) != len(self._positional):
                 arguments = self._signature.bind(*args, **kwargs).arguments
             else:
                 arguments = dict(zip(self._positional, args, strict=True))
-            key = (*arguments, *[boundary.outline(x, inputs, objects) for x in arguments.values()])
-            return _Call(arguments, key, inputs, objects)
+            key = (*arguments, *[boundary.outline(x, inputs, objects, containers) for x in arguments.values()])
+            return _Call(arguments, key, inputs, objects, containers)
         except TypeError as error:
             raise InputError(f"the arguments do not fit: {error}", Builder().place) from None
         except RecursionError:
@@ -237,16 +242,21 @@ class Compilations:
 
             returned, streams = self._result(t, call.arguments, pack)
             outputs: list[Value] = []
-            changes = writes.add_outputs(t, outputs, streams)
+            changes = writes.add_outputs(t, outputs, streams, len(call.inputs))
             result, outside = boundary.add_outputs(t, returned, outputs), t.outside
-            for item in (item for part in (result, *yields.values()) for item in results.constants_in(part)):
+            for item in (
+                item
+                for part in (result, *yields.values(), *(x.content for x in changes.containers))
+                for item in results.constants_in(part)
+            ):
                 outside.pinned(item)
             ties = [tie for x in outside.states for tie in states.closed(t, x, outputs)]
             program = t.b.build(*[*outputs, *_verdict(t)] or [t.value(True)])
             written = {outside.names[x.input]: program.outputs[x.output].name for x in changes.arrays}
+            strided = [outside.names[x.input] for x in changes.arrays if not changes.layouts[x.input].row_major]
             return lambda: Compilation(
                 call.key,
-                api.compile(program, written=written, **self.options),
+                api.build(program, replace(api.options_of(self.options | {"written": written}), strided=strided)),
                 outside.names,
                 outside.guards,
                 ties,
@@ -289,7 +299,7 @@ def _serving(candidates: Sequence[Compilation], call: _Call) -> tuple[Compilatio
     for compiled in candidates:
         inputs = _fed(compiled, call)
         if inputs is not None and compiled.writes.fits(inputs):
-            compiled.writes.refuse_overlap(inputs, compiled.names)
+            compiled.writes.refuse_overlap(inputs, compiled.names, call.containers)
             for number in compiled.writes.twins:  # the run would see an overlap, and work on a copy
                 inputs[number] = np.broadcast_to(np.zeros((), inputs[number].dtype), _least_shape(compiled, number))
             return compiled, {name: inputs[i] for i, name in enumerate(compiled.names)}

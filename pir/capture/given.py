@@ -1,4 +1,4 @@
-"""The caller's arrays, which a function may write: what a tracing takes for granted about them, and each call checks.
+"""The caller's arrays, lists and dicts, which a function may write: what a tracing takes for granted about them, and each call checks.
 
 A function is traced as if no two of them shared memory. That matters only for those that it writes.
 """
@@ -58,7 +58,7 @@ def are_twins(x: Any, y: Any) -> bool:
 
 def _may_overlap(x: np.ndarray, other: Any) -> bool:
     if not isinstance(other, np.ndarray):
-        if hasattr(other, "__cuda_array_interface__"):
+        if isinstance(other, list | dict) or hasattr(other, "__cuda_array_interface__"):
             return False
         other = host_array(other)
     try:
@@ -81,8 +81,6 @@ class Given(Array):
         self.is_asked_for_its_layout = False
         self.written_at = NOWHERE
         """The first line that may write it."""
-        self.output: int | None = None
-        """The one that is its new value."""
 
     @property
     def array(self) -> np.ndarray | None:
@@ -92,6 +90,15 @@ class Given(Array):
     @property
     def is_changed(self) -> bool:
         return self.content is not self.first
+
+
+@dataclass
+class GivenContainer:
+    """A list or a dict among the arguments."""
+
+    first: Any
+    """The content of its cell at the start."""
+    written_at: Place = NOWHERE
 
 
 class Needs(NamedTuple):
@@ -117,6 +124,15 @@ class Written(NamedTuple):
     place: Place
 
 
+class Refilled(NamedTuple):
+    number: int
+    """Among the lists and dicts in the arguments."""
+    content: Any
+    """The `Result` that is its new content."""
+    what: str
+    place: Place
+
+
 @dataclass(frozen=True)
 class Writes:
     """What one compilation writes, and takes for granted. An array goes by the number of its input."""
@@ -125,6 +141,7 @@ class Writes:
     layouts: dict[int, Layout] = field(default_factory=dict)
     twins: dict[int, int] = field(default_factory=dict)
     """For an input that the program does not read, the earlier one that it reads in its place."""
+    containers: tuple[Refilled, ...] = ()
 
     def fits(self, inputs: Mapping[int, Any]) -> bool:
         """Whether the compilation is the one for these arrays."""
@@ -143,7 +160,10 @@ class Writes:
             if number != x.input and number not in self.twins and _may_overlap(inputs[x.input], other)
         ]
 
-    def refuse_overlap(self, inputs: Mapping[int, Any], names: list[str]) -> None:
+    def refuse_overlap(self, inputs: Mapping[int, Any], names: list[str], containers: list[Any]) -> None:
+        for y in self.containers:
+            if sum(other is containers[y.number] for other in (*containers, *inputs.values())) > 1:
+                raise InputError(f"this changes {y.what}, which the function also reaches another way", y.place)
         for x, number in self.clashes(inputs):
             other = repr(names[number]) if number >= 0 else "an array that the function reads from outside"
             raise InputError(f"this writes to {x.what}, which overlaps {other} in memory; pass a copy of one", x.place)

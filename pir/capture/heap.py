@@ -13,7 +13,7 @@ import numpy as np
 from pir.base.dtypes import ALL_KINDS, kind_of
 from pir.building.builder import Builder
 from pir.capture.allowance import Allowance
-from pir.capture.given import READ_ONLY, Given, Needs, Retrace, are_twins
+from pir.capture.given import READ_ONLY, Given, GivenContainer, Needs, Retrace, are_twins
 from pir.capture.objects import Array, Cell, Effect, Either, Items, Lost, Refusal, Scalar, View, class_of, tick
 from pir.capture.views import Axes, Pick, Shape, under_transpose
 from pir.dialects.building.graph import INLINE_ELEMENTS
@@ -37,6 +37,9 @@ class Heap(ABC):
         self.minds_obstacles = True
         """False where the caller's arrays are only examples."""
         self.given: list[Given] = []
+        self.containers: dict[Cell, GivenContainer] = {}
+        self.handed_back: dict[Cell, int] = {}
+        """At the end: the caller's objects that a result holds as they are, each with its place among the outputs."""
         self.twins: dict[int, int] = {}
         self.row_major: set[Cell] = set()
         """The arrays that NumPy is sure to have made row-major, in a tracing that follows views."""
@@ -57,6 +60,11 @@ class Heap(ABC):
                     self.twins[number] = cell.number
                     return cell
         self.given.append(cell := Given(content, what, array, number, route))
+        return cell
+
+    def take_container(self, cell: Cell) -> Cell:
+        """Lets the function change a list or a dict among its arguments."""
+        self.containers[cell] = GivenContainer(cell.content)
         return cell
 
     def frozen(self, what: str, advice: str = Cell.advice) -> Cell:
@@ -110,6 +118,8 @@ class Heap(ABC):
         for alias in (cell, *cell.partners):
             if isinstance(alias, Given):
                 self._note_write(alias, alias is cell)
+            elif alias in self.containers:
+                self.containers[alias].written_at = self.containers[alias].written_at or self.place
             elif alias.frozen:
                 verb = "writes" if alias is cell else "may write"
                 raise Effect(f"this {verb} to {alias.frozen}, which a jit function cannot change; {alias.advice}")

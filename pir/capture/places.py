@@ -28,7 +28,7 @@ from pir.dialects.types import BOOL, I64, TensorType
 if TYPE_CHECKING:
     from pir.capture.heap import Heap
 
-MOST_PLACES, MOST_STEPS = 16, 4
+MOST_PLACES, MOST_STEPS = 16, 6
 """With more, as when each trip takes a view of the last trip's view, the array is carried by value."""
 _NUMBER = "#"
 """Stands for a number in a key's pattern."""

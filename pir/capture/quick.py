@@ -28,7 +28,7 @@ from pir.executor.shortcuts import KEYWORDS, Checks, Form, Found
 def can_check(guarded: Sequence[Guard], writes: Writes) -> bool:
     """Generated code knows only that a written array lies apart from all other inputs."""
     has_constants = any(type(guard.expected) is guards.Content for guard in guarded)
-    return not writes.twins and not (writes.arrays and has_constants)
+    return not writes.twins and not writes.containers and not (writes.arrays and has_constants)
 
 
 def checks_for(

@@ -1,12 +1,16 @@
-"""What a traced function has written to the caller's arrays, as further outputs of its program."""
+"""What a traced function has written to the caller's arrays, lists and dicts, as further outputs of its program."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
+from pir.capture import boundary, results
 from pir.capture.flow import Flow
-from pir.capture.given import Given, Retrace, Writes, Written, are_twins
-from pir.capture.objects import Effect, Refusal
+from pir.capture.given import Given, Refilled, Retrace, Writes, Written, are_twins
+from pir.capture.objects import Cell, Effect, Refusal
 from pir.dialects.building.value import Value
 
 
@@ -18,6 +22,16 @@ def _changed(flow: Flow, streams: bool) -> list[Given]:
     return changed
 
 
+def _refilled(flow: Flow) -> list[Cell]:
+    return [cell for cell, given in flow.containers.items() if cell.content is not given.first]
+
+
+def _refuse_refills(flow: Flow, who: str) -> None:
+    for cell in _refilled(flow):
+        problem = f"this changes {cell.frozen}, which {who} cannot do to a list or a dict"
+        raise Effect(f"{problem}; work on a copy", flow.containers[cell].written_at)
+
+
 def _new_value(flow: Flow, cell: Given) -> Value:
     try:
         return flow.value(cell)
@@ -27,22 +41,56 @@ def _new_value(flow: Flow, cell: Given) -> Value:
 
 def new_values(flow: Flow, names: list[str], streams: bool) -> dict[str, Value]:
     """For a program of its own, by the outputs' names. `names` are those of the inputs."""
+    _refuse_refills(flow, "a program")
     changed = _changed(flow, streams)
     return {f"new_{names[cell.number]}": _new_value(flow, cell) for cell in changed if cell.number is not None}
 
 
-def add_outputs(flow: Flow, outputs: list[Value], streams: bool) -> Writes:
-    """For a compilation, which writes them in place."""
+def add_outputs(flow: Flow, outputs: list[Value], streams: bool, arguments: int) -> Writes:
+    """For a compilation, which writes them in place. So many of its inputs are `arguments`."""
+    if streams:
+        _refuse_refills(flow, "a generator")
     changed, written = _changed(flow, streams), []
     for cell in changed:
         assert cell.number is not None
         _keep_apart(flow, cell)
-        cell.output = len(outputs)
+        flow.handed_back[cell] = len(outputs)
         outputs.append(_new_value(flow, cell))
-        written.append(Written(cell.number, cell.output, cell.frozen, cell.written_at))
+        written.append(Written(cell.number, flow.handed_back[cell], cell.frozen, cell.written_at))
     relied_on = [cell for cell in flow.given if cell.written_at or cell.is_asked_for_its_layout]
     layouts = {cell.number: cell.layout for cell in relied_on if cell.number is not None}
-    return Writes(tuple(written), layouts, flow.twins)
+    return Writes(tuple(written), layouts, flow.twins, _add_contents(flow, outputs, arguments))
+
+
+def _add_contents(flow: Flow, outputs: list[Value], arguments: int) -> tuple[Refilled, ...]:
+    """What stays in a list must stay the same object. So the caller's own are counted from the end of the outputs."""
+    if not _refilled(flow):
+        return ()
+    numbers = {cell: number for number, cell in enumerate(flow.containers)}
+    for array in flow.given:
+        if array.number is not None and array.number < arguments:
+            flow.handed_back.setdefault(array, -1 - array.number)
+    flow.handed_back |= {cell: -1 - arguments - number for cell, number in numbers.items()}
+    refilled = []
+    for cell in _refilled(flow):
+        place = flow.containers[cell].written_at
+        try:
+            refilled.append(Refilled(numbers[cell], boundary.add_content(flow, cell, outputs), cell.frozen, place))
+        except Refusal as error:
+            raise Refusal(f"the new items of {cell.frozen} are not known: {error.message}", place) from None
+    return tuple(refilled)
+
+
+def refill(writes: Writes, outputs: list[Any], inputs: Sequence[Any], containers: Sequence[Any]) -> None:
+    """After a run. It adds the caller's own objects to `outputs`."""
+    outputs += reversed([*inputs, *containers])
+    for x in writes.containers:
+        container, content = containers[x.number], results.built(x.content, outputs)
+        container.clear()
+        if isinstance(container, list):
+            container.extend(content)
+        else:
+            container.update(content)
 
 
 def _keep_apart(flow: Flow, cell: Given) -> None:
