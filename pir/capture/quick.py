@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from pir.base.callbacks import handle_of
 from pir.building.tracing import current_builder
 from pir.capture import guards, results, users
 from pir.capture.given import Layout, Writes, layout_of
@@ -189,6 +190,8 @@ class _Spelling:
         elif type(expected) is guards.ArrayInput or type(expected) is guards.NumberInput:
             c.has_type(found, expected.cls if type(expected) is guards.NumberInput else np.ndarray)
             c.feed(found, expected.input)
+        elif type(expected) is guards.ObjectInput:
+            c.feed(c.get(Get.CALL, found, handle_of), expected.input)
         else:
             c.passes(found, lambda x: bool(guards.meets(x, expected, [])))
             if type(expected) is guards.WindowInput:
