@@ -31,7 +31,7 @@ def _parts(x: Any) -> Iterable[tuple[Hashable, Any]]:
     if isinstance(x, Function):
         return [(None, x.parent)]
     # A list from outside has no content among these until it is read.
-    return vars(x).items() if type(x).__module__.startswith(__package__) else ()
+    return getattr(x, "__dict__", {}).items() if type(x).__module__.startswith(__package__) else ()
 
 
 def _sort_of(x: Any) -> Hashable:
