@@ -109,6 +109,7 @@ class Host(Structure):
         ("trim", c_void_p),  # as malloc_trim
         ("poll", c_void_p),  # int64 poll(Context *), about every 10 ms; 0 stops the run
         ("overwriting", c_void_p),  # int64 overwriting(Context *), before a write into a weight; 0 stops the run
+        ("python", c_void_p),  # int64 python(Context *), for the site that `send` names; 0 stops the run
         ("watch", c_void_p),  # void watch(Header *), for a checked pool, as a block is taken and as it is freed
         ("blas_threads", c_void_p),  # a `ThreadCount`
         *[(name, c_void_p) for name in BLAS_FUNCTIONS],
@@ -178,7 +179,7 @@ class Context(Structure):
         ("frame_words", c_int64),
         ("step", c_int64),  # which function of the program `main` is at
         ("pause", c_int64),  # where that function has paused, from 1; or 0
-        ("send", c_int64),  # the number of the `SendRow` of its item, or of what it is about to overwrite
+        ("send", c_int64),  # the `SendRow` of its item or of what it is about to overwrite; or the site of a call
         ("is_closing", c_int64),  # whether it is to give up what it holds, and not to go on
         ("is_cancelled", c_int64),  # any thread may set it
         ("time_left", c_int64),  # in nanoseconds, between calls
