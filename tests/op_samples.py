@@ -335,6 +335,12 @@ add(
     lambda x, y: _updated(x, np.s_[1:, ::-2], y),
 )
 add(
+    "set_slice/indexed",
+    [real(N, 4, 6), real(3), number(-2)],
+    lambda b, x, y, i: b.update(x, (slice(1, None), i, slice(None, None, -2)), y),
+    lambda x, y, i: _updated(x, (slice(1, None), i, slice(None, None, -2)), y),
+)
+add(
     "concat",
     [real(N, 2), real(N, 3)],
     lambda b, x, y: b.concat([x, y, x], 1),
