@@ -12,7 +12,8 @@ from typing import Any
 from xdsl.ir import Block, SSAValue
 
 from pir.dialects.base import Op, TensorOp, ops_of, static_size
-from pir.dialects.control import IfOp, ProgramOp, WhileOp, is_control, terminator
+from pir.dialects.calls import calls_by_callee, functions_in
+from pir.dialects.control import FunctionOp, IfOp, ProgramOp, WhileOp, is_control, terminator
 from pir.dialects.conv import ConvOp
 from pir.dialects.internal import FusedOp, PauseOp
 from pir.dialects.pool import PoolOp
@@ -50,6 +51,10 @@ def same_size(a: Size, b: Size) -> bool:
     return a is b or (known(a) and known(b) and a == b)
 
 
+def _identity(size: Size) -> Hashable:
+    return size if known(size) else (id(size),)
+
+
 def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
     return len(a) == len(b) and all(map(same_size, a, b))
 
@@ -65,6 +70,7 @@ class Shapes(Sizes):
         for value, dims in zip(program.body.args, program.dims, strict=True):
             self._define(value, [self._symbol([name]) if name else UNKNOWN for name in dims])
         self._visit(program.body)
+        self._visit_functions(program.body)
 
     def __getitem__(self, value: SSAValue) -> tuple[Size, ...]:
         if value not in self._shapes:  # made since the analysis
@@ -89,8 +95,22 @@ class Shapes(Sizes):
                 shape.append(size if known(size) or isinstance(size, Symbol) else self._symbol([(value, axis)]))
             self._shapes[value] = tuple(shape)
 
+    def _visit_functions(self, root: Block) -> None:
+        """Two sizes of a function's parameters are equal if they are in every call."""
+        functions = functions_in(root)
+        calls = calls_by_callee(root) if functions else {}
+        for key, function in reversed(functions.items()):  # callers tend to stand after their callees
+            for index, parameter in enumerate(function.body.args):
+                given = [self._shapes.get(call.operands[index]) for call in calls[key]]
+                shapes = [shape for shape in given if shape is not None]
+                axes = zip(*shapes, strict=False) if len(shapes) == len(given) else ()
+                self._define(parameter, [self._symbol([(function, *map(_identity, sizes))]) for sizes in axes])
+            self._visit(function.body)
+
     def _visit(self, block: Block) -> None:
         for op in ops_of(block):
+            if isinstance(op, FunctionOp):
+                continue
             kept = self._kept_shapes(op) if isinstance(op, WhileOp) else []
             for inner in op.blocks if is_control(op) else ():
                 for index, argument in enumerate(inner.args):
