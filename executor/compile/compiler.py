@@ -113,7 +113,8 @@ class Lowered:
         # A run that does not fit its limit is made again, on the same inputs.
         lent = [] if self.fitter or not options.inplace else [self.plan.inputs[number] for number in self.written]
         shared = Shared(self.module, self.literals, self.slots, options.pool.poisons, lent)
-        return generate.generate(shared, self.module, self.plan, self.timers, self.backend.may_be_whole())
+        strided = {n: output for n, output in self.written.items() if self.ports[0][n].name in options.strided}
+        return generate.generate(shared, self.module, self.plan, self.timers, self.backend.may_be_whole(), strided)
 
 
 def finish(lowered: Lowered, for_linker: bool = False) -> Compilation:

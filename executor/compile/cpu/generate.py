@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
@@ -29,6 +29,7 @@ from pir.executor.compile.cpu.region.control import (
 from pir.executor.compile.cpu.region.functions import function_code
 from pir.executor.compile.cpu.region.main import main_unit, whole_program
 from pir.executor.compile.cpu.region.timing import TimedRegion, TimerTable, lap, lap_unit
+from pir.executor.compile.cpu.strided import strided_values
 from pir.executor.compile.cpu.target import target
 from pir.executor.compile.instructions import CallInstruction, NativeInstruction, OpInstruction, Plan
 
@@ -99,13 +100,22 @@ class Generated:
 
 
 def generate(
-    shared: Shared, module: Module, plan: Plan, timers: TimerTable | None, may_be_whole: bool
+    shared: Shared,
+    module: Module,
+    plan: Plan,
+    timers: TimerTable | None,
+    may_be_whole: bool,
+    strided: Mapping[int, int],
 ) -> Generated | None:
+    """`strided` has the inputs that are written where they lie, with any strides, and their outputs."""
     whole = whole_program(plan) if may_be_whole else None
     natives = whole or [item for item in plan.walk() if type(item) is NativeInstruction]
     if not natives:
         return None
     shared.orders = _dense_values(module, plan)
+    strided = strided if whole else {}
+    shared.orders |= {plan.inputs[number]: None for number in strided}
+    shared.strided = strided_values(plan, strided)
     shared.returned = {
         *plan.outputs,
         *(x for item in plan.walk() if isinstance(item, CallInstruction) for x in item.inputs),
@@ -120,15 +130,16 @@ def generate(
         write, shared.kernels[lap.name] = functools.partial(TimedRegion, timers), lap_unit()
     functions = function_code(shared, plan, timers)
     regions = {item: native_code(shared, item, f"region{i}", write) for i, item in enumerate(natives)}
-    return Generated(shared, regions, functions, _main(shared, plan, natives) if whole else None)
+    return Generated(shared, regions, functions, _main(shared, plan, natives, tuple(strided)) if whole else None)
 
 
-def _main(shared: Shared, plan: Plan, natives: Sequence[NativeInstruction]) -> Main:
+def _main(shared: Shared, plan: Plan, natives: Sequence[NativeInstruction], strided: tuple[int, ...]) -> Main:
     weights = dict.fromkeys(x for item in natives for x in item.inputs if isinstance(x.owner, WeightOp))
     return Main(
         tuple(map(shared.in_frame, plan.inputs)),
         tuple((shared.slots[x], shared.in_frame(x)) for x in weights),
         tuple(map(shared.in_frame, plan.outputs)),
+        strided,
     )
 
 
