@@ -215,7 +215,7 @@ def found_by(guards: Sequence[Guard], objects: Sequence[Any]) -> list[Any]:
 def failures(guards: Sequence[Guard], objects: Sequence[Any], inputs: dict[int, Any]) -> Iterator[int]:
     """The numbers of the guards that do not hold. `inputs` gets what the others feed, by the input's number.
 
-    Under negative numbers it gets the arrays that are constants, since a write to an input must not reach those either.
+    Under negative numbers it gets the lists, the dicts and the constant arrays, which a write to an argument must not reach.
     """
     found: list[Any] = []
     for guard in guards:
@@ -236,5 +236,5 @@ def failures(guards: Sequence[Guard], objects: Sequence[Any], inputs: dict[int, 
             inputs[expected.input] = handle_of(x)
         elif type(expected) is NumberInput:
             inputs[expected.input] = np.asarray(x)
-        elif type(expected) is Content:
+        elif type(expected) is Content or (type(expected) is Instance and expected.cls in (list, dict)):
             inputs[-len(found)] = x
