@@ -11,7 +11,8 @@ import numpy as np
 
 from pir.capture import choices, following, numbers, sizes, users
 from pir.capture.flow import Flow
-from pir.capture.forms import cells_in, plain_row
+from pir.capture.forms import cells_in
+from pir.capture.layouts import plain_row
 from pir.capture.objects import (
     Array,
     Cell,
@@ -155,7 +156,7 @@ def lowered(flow: Flow, x: Any, other: Callable[[Any], Any]) -> Any:
         )
     if isinstance(content, Elements):
         return [lowered(flow, item, other) for item in content]
-    if isinstance(x, Dict):
+    if isinstance(x, Dict) and isinstance(content, dict):
         return {key: lowered(flow, item, other) for key, item in content.items()}
     return x if is_plain(x) else other(content)
 
@@ -165,7 +166,7 @@ def column_of(x: Any) -> Value:
     if not isinstance(x, Items):
         raise Refusal(f"this takes arrays and numbers, and not a {class_of(x).__name__}")
     if x.layout[0] != "tuple":
-        return x.columns[0]
+        return plain_row(x.layout, iter(x.columns))
     b, count = x.columns[0].builder, x.columns[0].builder.length(x.columns[0])
 
     def row(i: Any) -> Value:

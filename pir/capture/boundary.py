@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from pir.capture import arrays, forms, results, users
+from pir.capture import arrays, collected, conversions, forms, layouts, results, users
 from pir.capture.flow import Flow
 from pir.capture.leaves import dtype_of, fits_64_bits, is_array, is_scalar
 from pir.capture.objects import (
     NUMBERS,
     Array,
     Cell,
+    Container,
     Dict,
     Either,
     Elements,
@@ -37,6 +38,9 @@ from pir.dialects.building.value import Value
 from pir.dialects.types import NUMPY_NAMES, TensorType, as_dtype
 from pir.errors import InputError, VerifyError
 from pir.executor.shortcuts import Form
+
+if TYPE_CHECKING:
+    from pir.capture.tracer import Tracer
 
 ARGUMENT = "an argument under pir.grad or in a builder"
 _DTYPES = ", ".join(NUMPY_NAMES.values())
@@ -140,7 +144,7 @@ def _content(flow: Flow, x: Any) -> Any:
         raise Refusal(f"the result cannot be read: {x.reason}")
     if isinstance(x, Made) and not isinstance(x, Cell) or isinstance(x, slice) and not is_plain(x):
         raise Refusal(f"a jit function cannot return a {class_of(x).__name__.lower()}")
-    return flow.read(x) if isinstance(x, List | Dict) else x
+    return flow.read(x) if isinstance(x, Container) else x
 
 
 def add_outputs(flow: Flow, x: Any, outputs: list[Value]) -> results.Result:
@@ -175,9 +179,8 @@ def add_content(flow: Flow, x: Any, outputs: list[Value]) -> results.Result:
     if isinstance(x, Either):
         flags, options = zip(*x.options, strict=True)
         return results.Choice(added(flags), parts(options))
-    if isinstance(content, Items):
-        columns = zip(content.columns, results.hold_numbers(content.layout), strict=True)
-        return results.Rows(content.layout, added(flow.b.array_stack(x) if flat else x for x, flat in columns))
+    if isinstance(x, Container) and collected.applies(x, content):
+        return collected.result_of(cast("Tracer", flow), x, added, parts)
     if isinstance(x, Dict):
         return results.Entries(tuple(content), parts(content.values()))
     if isinstance(x, List) or is_tuple(x):
@@ -234,11 +237,12 @@ def to_values(flow: Flow, result: Any) -> Any:
     first = [True]
 
     def convert(x: Any) -> Any:
-        content = _content(flow, x := _settled(flow, x))
+        x = conversions.for_program(cast("Tracer", flow), _settled(flow, x))
+        content = _content(flow, x)
         if is_number(x) or is_numpy(x) or isinstance(content, Items):
             values = content.columns if isinstance(content, Items) else [flow.value(x)]
             values = [checked(flow, value) if first and first.pop() else value for value in values]
-            return forms.plain_row(content.layout, iter(values)) if isinstance(content, Items) else values[0]
+            return layouts.plain_row(content.layout, iter(values)) if isinstance(content, Items) else values[0]
         if isinstance(x, Dict):
             return {key: convert(item) for key, item in content.items()}
         return retuple(class_of(x), [*map(convert, content)]) if isinstance(x, List) or is_tuple(x) else x

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from pir.capture import blends
+from pir.capture import blends, conversions
 from pir.capture.flow import Flow
 from pir.capture.objects import (
     Array,
@@ -23,6 +23,9 @@ from pir.capture.objects import (
 )
 from pir.dialects.building.value import Value
 
+if TYPE_CHECKING:
+    from pir.capture.tracer import Tracer
+
 _FEW = 2
 """So many numbers of a list may take a branch each."""
 
@@ -37,7 +40,7 @@ def _eithers(flow: Flow, x: Any) -> Iterator[Either]:
 
 
 def in_lists(flow: Flow, x: Any) -> bool:
-    return any(_eithers(flow, x))
+    return any(_eithers(flow, x)) or conversions.is_needed(cast("Tracer", flow), x)
 
 
 def _with(flow: Flow, x: Any, chosen: dict[Either, Any]) -> Any:
@@ -125,6 +128,7 @@ def each(flow: Flow, run: Callable[[Any], Any], x: Any) -> Any:
 
     A list of many such numbers takes a branch for each dtype that it may have, and not for each item.
     """
+    x = conversions.for_numpy(cast("Tracer", flow), x)
     table = next(_tables(flow, x), None)
     if table is not None:
         return flow.each(lambda dtype: each(flow, run, _replaced(flow, x, table, dtype)), _dtype_of(flow, table))

@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from pir.capture import arrays, forms, states, tables, users
-from pir.capture.flow import Flow
+from pir.capture import arrays, blends, lists, mappings, tables, users
 from pir.capture.guards import member_of
+from pir.capture.library import dicts, sequences
+from pir.capture.lists import append, number
 from pir.capture.objects import (
     UNBOUND,
     Array,
-    Cell,
     Container,
+    Counter,
+    DefaultDict,
+    Deque,
     Dict,
     Either,
     Elements,
     Generator,
-    Items,
     List,
     Lost,
     Refusal,
+    Row,
     Scalar,
-    Stateful,
+    Set,
     Walk,
     class_of,
     is_plain,
@@ -35,14 +38,15 @@ from pir.capture.objects import (
 from pir.dialects.building.value import Value
 from pir.dialects.types import I64
 
+if TYPE_CHECKING:
+    from pir.capture.tracer import Tracer
 
-def number(x: int | Value) -> Any:
-    return Scalar(x, True) if isinstance(x, Value) else x
+__all__ = ["append", "number"]
 
 
-def index(flow: Flow, x: Any) -> Any:
+def index(flow: Tracer, x: Any) -> Any:
     """`operator.index(x)`: an int, or a value."""
-    if isinstance(x, Either):
+    if isinstance(x := blends.as_index(flow, x), Either):
         x = flow.each(lambda x: number(index(flow, x)), x)
     if isinstance(x, Array) and not x.ndim:
         x = arrays.load(flow, x, ())
@@ -51,13 +55,7 @@ def index(flow: Flow, x: Any) -> Any:
     return flow.b.signed(x.value) if isinstance(x, Scalar) else int(x)
 
 
-def key_of(x: Any) -> Any:
-    if not is_plain(x):
-        raise Refusal("a dict's key must be a number, a string or a tuple, and must not depend on the data")
-    return x
-
-
-def length(flow: Flow, x: Any) -> Any:
+def length(flow: Tracer, x: Any) -> Any:
     """An int, or a value."""
     if isinstance(x, Either):
         return index(flow, flow.each(lambda x: number(length(flow, x)), x))
@@ -68,145 +66,139 @@ def length(flow: Flow, x: Any) -> Any:
         return size.value if isinstance(size, Scalar) else size
     if isinstance(x, Walk) and x.unused is None:
         return x.length()
-    content = flow.read(x) if isinstance(x, Cell) else x
-    if isinstance(content, Items):
-        return flow.b.length(content.columns[0])
-    if isinstance(x, Cell) or is_tuple(x) or is_plain(x):
-        return len(content)
+    if isinstance(x, List):
+        return lists.length(flow, flow.read(x))
+    if isinstance(x, Container):
+        return mappings.size(flow, x)
+    if is_tuple(x) or is_plain(x):
+        return len(x)
     error = TypeError if isinstance(x, Scalar | Walk) else Refusal
     raise error(f"a {class_of(x).__name__} has no length or items that a jit function can read")
 
 
-def load(flow: Flow, x: Any, key: Any) -> Any:
+def load(flow: Tracer, x: Any, key: Any) -> Any:
     """`x[key]`, for a tuple, a list or a dict."""
-    if isinstance(x, Container) and x.unread is not None and type(key) in (int, str):
+    if isinstance(x, Counter | DefaultDict):
+        return flow.call(dicts.count_of if isinstance(x, Counter) else dicts.value_or_new, x, key)
+    if isinstance(x, Dict):
+        return value_for(flow, x, key)
+    if isinstance(x, List) and x.unread is not None and type(key) is int:
         if (item := x.unread.item(key)) is not UNBOUND:
             return item
-    content = flow.read(x) if isinstance(x, Cell) else x
-    if isinstance(x, Dict):
-        return content[key_of(key)]
+    content = flow.read(x) if isinstance(x, List) else x
     if isinstance(key, slice):
-        if isinstance(content, Items) or not is_plain(key):
+        if isinstance(x, List):
             return _sliced(flow, x, key)
-        return List(Elements(content[key])) if isinstance(x, List) else content[key]
+        if not is_plain(key):
+            raise Refusal(f"the bounds of a slice of a {class_of(x).__name__} must not depend on the data")
+        return x[key]
     at = index(flow, key)
-    if isinstance(content, Items):
-        return _element(content, [column[at] for column in content.columns])
+    if isinstance(x, List) and not isinstance(content, Elements):
+        return lists.load(flow, x, at)
     if not isinstance(at, Value):
         return content[at]
-    at = _position(flow, at, len(content))
-    if tables.is_table(content):
-        return tables.picked(flow, content, at)
+    if isinstance(x, range):
+        return span(flow, x.start, x.stop, x.step).item(number(lists.position(flow, at, len(x))))
+    if content and tables.is_table(content):
+        return tables.picked(flow, content, lists.position(flow, at, len(content)))
+    if isinstance(x, List) and lists.is_better_in_columns(flow, content):
+        return lists.load(flow, x, at)
+    at = lists.position(flow, at, len(content))
     if flow.could_unroll:
         raise Refusal("the position in this sequence must be known before the run")
     return _chosen(flow, at, content, 0, len(content))
 
 
-def has_key(flow: Flow, x: Dict, key: Any) -> bool:
-    if x.unread is not None and type(key) in (int, str):
-        return x.unread.item(key) is not UNBOUND
-    return key_of(key) in flow.read(x)
+def value_for(flow: Tracer, x: Dict, key: Any) -> Any:
+    return mappings.value_for(flow, x, key, functools.partial(load, flow))
 
 
-def _position(flow: Flow, at: Any, size: Any) -> Any:
-    flow.require(not isinstance(size, int) or size > 0, "IndexError: the index is out of range")
-    flow.require((at >= -size) & (at < size), "IndexError: the index is out of range")
-    return flow.b.where(at < 0, at + size, at) if isinstance(at, Value) else at + size if at < 0 else at
-
-
-def _chosen(flow: Flow, at: Value, items: Sequence[Any], start: int, stop: int) -> Any:
+def _chosen(flow: Tracer, at: Value, items: Sequence[Any], start: int, stop: int) -> Any:
     if stop - start == 1:
         return items[start]
     half, middle = functools.partial(_chosen, flow, at, items), (start + stop) // 2
     return flow.branch(at < middle, lambda: half(start, middle), lambda: half(middle, stop))
 
 
-def _sliced(flow: Flow, x: Any, key: slice) -> List:
-    if not isinstance(x, List):
-        raise Refusal(f"the bounds of a slice of a {class_of(x).__name__} must not depend on the data")
-    positions = arrays.load(flow, Array(flow.b.arange(length(flow, x))), key)
-    result, steps, done = List(Elements()), walk(flow, positions), Cell(0)
+def _bounds(flow: Tracer, x: List, key: slice) -> tuple[Any, ...]:
+    """Those of the range of a slice's positions."""
+    if isinstance(x, Deque):
+        raise TypeError("a deque has no slices")
+    bounds = [None if n is None else index(flow, n) for n in (key.start, key.stop, key.step)]
+    return tuple(map(number, lists.sliced(flow, bounds, length(flow, x))))
 
-    def trip() -> Any:
-        append(flow, result, load(flow, x, steps.item(done.content)))
-        flow.set(done, Scalar(following := flow.value(done.content) + 1, True))
-        return following < steps.length()
 
-    flow.loop(flow.b.value(steps.length() > 0), trip)
+def _sliced(flow: Tracer, x: List, key: slice) -> List:
+    where = span(flow, *_bounds(flow, x, key))
+    if key == slice(None):
+        return lists.copy(flow, x)
+    if isinstance(content := flow.read(x), Row) and not isinstance(size := where.length(), Value):
+        if size <= lists.SHORT:
+            return List(Elements(lists.load(flow, x, where.item(i)) for i in range(size)))
+    if isinstance(content, Elements) and is_plain(key):
+        return List(Elements(content[key]))
+    lists.keep(flow, result := lists.copy(flow, x), *positions(flow, where))
     return result
 
 
-def _element(items: Items, values: Sequence[Value]) -> Any:
-    return forms.from_layout(items.layout, iter(values), items.memory.aliases)
+def positions(flow: Tracer, x: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """How many there are in a sequence of positions, and what gives the one at a place."""
+    count = length(flow, x)
+    if isinstance(x, Array):
+        return flow.value(count), flow.value(x).__getitem__
+    if isinstance(x, Walk | range):
+        steps = walk(flow, x)
+        return count, lambda i: index(flow, steps.item(number(i)))
+    items = List(Elements(x) if is_tuple(x) else flow.read(x))
+
+    def source(i: Any) -> Any:
+        if isinstance(content := items.content, Elements) and isinstance(i, Value):
+            return flow.b.vector([index(flow, at) for at in content])[i]
+        return index(flow, lists.load(flow, items, i))
+
+    return count, source
 
 
-def _items(flow: Flow, x: List, *more: Any) -> Items:
-    """The elements of `x` in columns, whose layout holds `more` too."""
-    content, describe = flow.read(x), forms.Describer(flow, -1, ())
-    if not content:
-        raise IndexError("the list is empty")
-    form, packer = forms.growing([describe(content), describe(Elements(more))], "the data"), forms.Packer(flow)
-    packer.add(form, content)
-    if isinstance(items := forms.Unpacker(packer.values).take(form), Lost):
-        raise Refusal(items.reason)
-    items.memory.pair({alias for cell in packer.sources[0] for alias in cell.aliases})
-    return items
-
-
-def _put(flow: Flow, x: List, item: Any, edit: Any) -> None:
-    items = _items(flow, x, item)
-    items.memory.pair(alias for cell in forms.cells_in(flow, item) for alias in cell.aliases)
-    columns = tuple(map(edit, items.columns, forms.to_layout(flow, items.layout, item)))
-    flow.write(x, Items(items.layout, columns, items.memory))
-
-
-def store(flow: Flow, x: List | Dict, key: Any, item: Any) -> None:
-    content = flow.read(x)
-    if isinstance(x, Stateful):
-        return flow.each(lambda item: states.store(flow, x, key_of(key), item), item)
+def store(flow: Tracer, x: List | Dict, key: Any, item: Any) -> None:
     if isinstance(x, Dict):
-        return flow.write(x, content | {key_of(key): item})
-    if isinstance(key, slice):
-        return edit(flow, x, "__setitem__", key, unpacked(flow, item))
-    if isinstance(content, Elements) and not isinstance(at := index(flow, key), Value):
-        return edit(flow, x, "__setitem__", at, item)
-    at = _position(flow, index(flow, key), length(flow, x))
-    flow.each(lambda item: _put(flow, x, item, lambda column, value: flow.b.update(column, at, value)), item)
+        return mappings.store(flow, x, key, item)
+    if not isinstance(key, slice):
+        return lists.store(flow, x, index(flow, key), item)
+    bounds, item = _bounds(flow, x, key), flow.call(list, item)
+    if isinstance(flow.read(x), Elements) and is_plain(key) and isinstance(item, List):
+        if isinstance(flow.read(item), Elements):
+            return _edit(flow, x, "__setitem__", key, flow.read(item))
+    flow.call(sequences.assign_slice, x, span(flow, *bounds), bounds[0], bounds[2], item)
 
 
-def edit(flow: Flow, x: List | Dict, method: str, *args: Any) -> Any:
-    """Calls a method that changes a list of known length, or a dict. Its first argument must be known."""
-    content = flow.read(x)
-    if isinstance(content, Items) or not is_plain(args[:1]):
-        raise Refusal("this change needs a position and a length that do not depend on the data")
-    copy = dict(content) if isinstance(x, Dict) else list(content)
-    result = getattr(copy, method)(*args)
-    flow.write(x, copy if isinstance(x, Dict) else Elements(copy))
-    return result
-
-
-def append(flow: Flow, x: List, item: Any) -> None:
-    if isinstance(content := flow.read(x), Elements):
-        return flow.write(x, Elements((*content, item)))
-    flow.each(lambda item: _put(flow, x, item, flow.b.append), item)
-
-
-def pop(flow: Flow, x: List, key: Any = -1) -> Any:
+def delete(flow: Tracer, x: Any, key: Any) -> None:
+    """`del x[key]`."""
+    if isinstance(x, Dict):
+        return mappings.delete(flow, x, key)
+    if not isinstance(x, List):
+        raise TypeError(f"an item of a {class_of(x).__name__} cannot be deleted")
+    if not isinstance(key, slice):
+        return lists.pop(flow, x, index(flow, key))
+    bounds = _bounds(flow, x, key)
     if isinstance(flow.read(x), Elements) and is_plain(key):
-        return edit(flow, x, "pop", key)
-    items, at = _items(flow, x), _position(flow, index(flow, key), length(flow, x))
-    columns, values = zip(*(flow.b.pop(column, None if key == -1 else at) for column in items.columns), strict=True)
-    flow.write(x, Items(items.layout, columns, items.memory))
-    return _element(items, values)
+        return _edit(flow, x, "__delitem__", key)
+    flow.call(sequences.delete_slice, x, span(flow, *bounds))
 
 
-def use_up(flow: Flow, x: Walk | Generator) -> None:
+def _edit(flow: Tracer, x: List, method: str, *args: Any) -> None:
+    """Python itself changes a list of known length."""
+    elements = list(flow.read(x))
+    getattr(elements, method)(*args)
+    flow.write(x, Elements(elements))
+
+
+def use_up(flow: Tracer, x: Walk | Generator) -> None:
     if x.unused is not None:
         flow.read(x.unused)
         flow.write(x.unused, Lost(f"this {x.cls.__name__} has been used already; make a list of it, or a new one"))
 
 
-def walk(flow: Flow, x: Any) -> Walk:
+def walk(flow: Tracer, x: Any) -> Walk:
     """`iter(x)`."""
     if isinstance(x, Generator):
         raise Refusal("a generator cannot be used here in a jit function; make a list of it first")
@@ -215,6 +207,10 @@ def walk(flow: Flow, x: Any) -> Walk:
         return x
     if isinstance(x, Dict):
         return entries(flow, x, "keys")
+    if isinstance(x, Set):
+        return mappings.members(flow, x, functools.partial(load, flow))
+    if isinstance(x, frozenset):
+        return walk(flow, tuple(x))
     if isinstance(x, range):
         return span(flow, x.start, x.stop, x.step)
     if isinstance(x, Either):
@@ -225,27 +221,23 @@ def walk(flow: Flow, x: Any) -> Walk:
         if users.is_override(member_of(type(x), "__iter__")):
             raise Refusal(f"this would call {type(x).__name__}.__iter__, which a jit function cannot do")
         return walk(flow, tuple(cast(Any, x)))
-    length(flow, x)
+    first = length(flow, x)
     if isinstance(x, Array):
         return Walk(np.ndarray, lambda: length(flow, x), lambda i: arrays.load(flow, x, i), True)
-    return Walk(class_of(x), lambda: length(flow, x), lambda i: load(flow, x, i), False)
+
+    def size() -> Any:
+        if isinstance(x, Deque):
+            flow.require(length(flow, x) == first, "RuntimeError: deque mutated during iteration")
+        return length(flow, x)
+
+    return Walk(class_of(x), size, lambda i: load(flow, x, i), isinstance(x, List) and isinstance(flow.read(x), Row))
 
 
-def entries(flow: Flow, x: Dict, method: str) -> Walk:
-    keys = list(flow.read(x))
-
-    def size() -> int:
-        if list(flow.read(x)) != keys:
-            raise Refusal("this dict's keys have changed since the iteration over it was set up")
-        return len(keys)
-
-    def item(i: Any) -> Any:
-        return load(flow, tuple(getattr(flow.read(x), method)()), i)
-
-    return Walk(type(getattr({}, method)()), size, item, False)
+def entries(flow: Tracer, x: Dict, /, method: str) -> Walk:
+    return mappings.view(flow, x, method, functools.partial(load, flow))
 
 
-def span(flow: Flow, *bounds: Any) -> Walk:
+def span(flow: Tracer, *bounds: Any) -> Walk:
     """`range(*bounds)`."""
     range(*[1] * len(bounds))  # raises Python's TypeError
     numbers = [index(flow, x) for x in bounds]
@@ -268,7 +260,7 @@ def span(flow: Flow, *bounds: Any) -> Walk:
     return Walk(range, lambda: size, item, True)
 
 
-def zipped(flow: Flow, *parts: Any, strict: bool = False) -> Walk:
+def zipped(flow: Tracer, *parts: Any, strict: bool = False) -> Walk:
     walks = [walk(flow, part) for part in parts]
 
     def size() -> Any:
@@ -281,17 +273,17 @@ def zipped(flow: Flow, *parts: Any, strict: bool = False) -> Walk:
     return Walk(zip, size, lambda i: tuple(part.item(i) for part in walks), all(part.uniform for part in walks))
 
 
-def enumerated(flow: Flow, iterable: Any, start: Any = 0) -> Walk:
+def enumerated(flow: Tracer, iterable: Any, start: Any = 0) -> Walk:
     steps, first = walk(flow, iterable), index(flow, start)
     return Walk(enumerate, steps.length, lambda i: (number(index(flow, i) + first), steps.item(i)), steps.uniform)
 
 
-def backwards(flow: Flow, x: Any) -> Walk:
+def backwards(flow: Tracer, x: Any) -> Walk:
     size, steps = length(flow, x), walk(flow, x)
     return Walk(reversed, lambda: size, lambda i: steps.item(number(size - 1 - index(flow, i))), steps.uniform)
 
 
-def unpacked(flow: Flow, x: Any, count: int | None = None) -> list[Any]:
+def unpacked(flow: Tracer, x: Any, count: int | None = None) -> list[Any]:
     """The items of `x`. If only the run knows how many there are, it checks that there are `count`."""
     if is_tuple(x):
         return list(x)

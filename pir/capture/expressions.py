@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from pir.capture import arrays, blends, calls, containers, members, operators, prelude, users
+from pir.capture import arrays, blends, calls, containers, mappings, members, methods, operators, prelude, users
 from pir.capture.effects import rules, texts
 from pir.capture.effects.objects import Text
 from pir.capture.flow import Truth
@@ -22,11 +22,9 @@ from pir.capture.objects import (
     Either,
     Elements,
     Generator,
-    Items,
     List,
     Lost,
     Refusal,
-    Scalar,
     is_plain,
 )
 from pir.capture.operators import as_object, as_truth, negated
@@ -59,8 +57,6 @@ OPERATORS: dict[type, Callable[..., Any]] = {
 }
 _SPELLED = {
     "ClassDef": "`class`",
-    "Set": "a set, but after `in`",
-    "SetComp": "a set",
     "Yield": "a `yield` inside an expression; make it a statement of its own",
     "YieldFrom": "a `yield from` inside an expression; make it a statement of its own",
 }
@@ -92,24 +88,16 @@ class Expressions(Tracer):
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         def call(function: Any) -> Any:
-            rule = rules.rule_for(self, function, args, kwargs)
+            rule = rules.rule_for(self, function, args, kwargs) or methods.rule_for(function)
             return calls.call(self, function, args, kwargs) if rule is None else rule(self, *args, **kwargs)
 
         return self.each(call, function)
 
     def binary(self, op: Callable[..., Any], x: Any, y: Any) -> Any:
-        def apply(x: Any, y: Any) -> Any:
-            lists = [n for n in (x, y) if isinstance(n, List)]
-            growing = any(isinstance(self.read(n), Items) for n in lists)
-            if op is operator.add and len(lists) == 2 and growing:
-                return self.call(prelude.joined, x, y)
-            count = y if isinstance(x, List) else x
-            if op is operator.mul and lists and (isinstance(count, Scalar) or (growing and is_plain(count))):
-                return self.call(prelude.repeated, lists[0], count)
-            return operators.binary(self, op, x, y)
-
         text = texts.operated(self, op, x, y)
-        return text if text is not None else self.each(apply, *blends.operands_of(op, x, y))
+        if text is not None:
+            return text
+        return self.each(lambda x, y: operators.binary(self, op, x, y), *blends.operands_of(op, x, y))
 
     def define(self, node: Definition) -> Function:
         args = node.args
@@ -188,8 +176,8 @@ class Expressions(Tracer):
     def _contains(self, x: Any, items: Any) -> Any:
         if (method := members.special(self, items, "__contains__")) is not None:
             return as_object(operators.truth(self, self.call(method, items, x)))
-        if isinstance(items, Dict):
-            return containers.has_key(self, items, x)
+        if (keyed := mappings.keyed(items)) is not None:
+            return mappings.has(self, keyed, x)
         if is_plain(x) and is_plain(items):
             members.refuse_overrides(self, (x, items), ["__eq__", "__iter__"])
             return x in items
@@ -228,13 +216,19 @@ class Expressions(Tracer):
     def _entries(self, node: ast.expr) -> dict[Any, Any]:
         if not isinstance(x := self.visit(node), Dict):
             raise Refusal("`**` takes a plain dict in a jit function")
-        return self.read(x)
+        return mappings.known_entries(self, x)
 
     def on_Dict(self, node: ast.Dict) -> Dict:
-        entries: dict[Any, Any] = {}
+        result = Dict({})
         for key, x in zip(node.keys, node.values, strict=True):
-            entries |= self._entries(x) if key is None else {containers.key_of(self.visit(key)): self.visit(x)}
-        return Dict(entries)
+            if key is None:
+                self.call(dict.update, result, self.visit(x))
+            else:
+                containers.store(self, result, self.visit(key), self.visit(x))
+        return result
+
+    def on_Set(self, node: ast.Set) -> Any:
+        return mappings.displayed(self, node, self._items(node.elts))
 
     def on_JoinedStr(self, node: ast.JoinedStr) -> str | Text:
         return texts.applied(self, "joined", *map(self.visit, node.values))
@@ -275,6 +269,11 @@ class Expressions(Tracer):
         self._comprehension(node.generators, lambda: containers.append(self, result, self.visit(node.elt)), result)(
             None
         )
+        return result
+
+    def on_SetComp(self, node: ast.SetComp) -> Any:
+        result = self.call(set)
+        self._comprehension(node.generators, lambda: self.call(set.add, result, self.visit(node.elt)), result)(None)
         return result
 
     def on_DictComp(self, node: ast.DictComp) -> Dict:

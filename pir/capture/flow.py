@@ -84,6 +84,8 @@ class Flow(Heap):
         """The places of those calls, and the trips of the unrolled loops among them."""
         self.regions = 0
         """How many branches, loops and functions of the program are around this code."""
+        self.loop_began = -1
+        """The tick at which the innermost loop did."""
         self._site: Site | None = None
         self._assumed: dict[SSAValue, bool] = {}
         """What the branches around this code tell about conditions."""
@@ -185,7 +187,11 @@ class Flow(Heap):
         try:
             for run, truth in ((then, True), (otherwise, False)):
                 self.place, self._assumed = place, assumed | selects.implied(condition, truth)
-                paths.append(self._path(run, Block(), since, errors))
+                path = self._path(
+                    run, Block(), tick(), errors
+                )  # a write may lose a partner that the other path has made
+                path.written = {cell: content for cell, content in path.written.items() if cell.born < since}
+                paths.append(path)
         finally:
             self._assumed = assumed
         cells = list(paths[0].written | paths[1].written)
@@ -212,13 +218,13 @@ class Flow(Heap):
 
         The trip is traced until what it leaves fits the forms that it began with. Forms only widen, so a few rounds do.
         """
-        outer = self._site
+        outer, began, self.loop_began = self._site, self.loop_began, tick()
         self._site = Site(tick()) if outer is None else outer.inner((*self.trail, self.place))
         try:
             paths = None if outer is None else Paths([self.checks, *counters, *self.frames], outer.began)
             self._loop(condition, trip, counters, self._site, paths)
         finally:
-            self._site = outer
+            self._site, self.loop_began = outer, began
 
     def _loop(
         self, condition: Truth, trip: Callable[[], Truth], counters: Sequence[Cell], site: Site, paths: Paths | None

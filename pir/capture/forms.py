@@ -6,24 +6,26 @@ stays in Python. The rest becomes the op's values: `Packer` turns an object into
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from types import MethodType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pir.capture import blends, places
+from pir.capture import blends, places, sized
 from pir.capture.effects.objects import Text
+from pir.capture.layouts import MOST_OPTIONS, Kind
 from pir.capture.objects import (
     DEAD,
     UNBOUND,
     Array,
     Cell,
+    Column,
+    Container,
     Dict,
     Either,
     Elements,
-    Items,
     List,
     Lost,
     Made,
@@ -43,12 +45,9 @@ from pir.dialects.types import BOOL, ArrayType, TensorType, Type
 if TYPE_CHECKING:
     from pir.capture.heap import Heap
 
-MOST_OPTIONS = 6
 FLAG = TensorType(BOOL, ())
-Kind = tuple[Any, ...]
 Link = tuple[int, int | Cell]
 """A new cell, by its number, may be the same memory as another new one, or as a cell from before the region."""
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,6 @@ class Form:
 
 
 NOTHING = Form(("dead",))
-_FLAGS = Form(("tensor",), type=ArrayType(FLAG))
 
 
 def lost(reason: str) -> Form:
@@ -94,7 +92,9 @@ def kind_of(x: Any) -> Kind:
         return "tuple", type(x), len(x)
     if isinstance(x, Text):
         return "string", repr(x.template)
-    if type(x) in (List, Dict):
+    if isinstance(x, sized.STRUCTURES):
+        return "structure", type(x)
+    if type(x) in (List, Column, Dict):
         return (class_of(x).__name__,)
     return "constant", _identity(x), "no value" if x is UNBOUND else repr(x)[:40]
 
@@ -105,8 +105,12 @@ def spelled(kind: Kind) -> str:
             return f"a Python {cls.__name__}"
         case ("scalar", dtype):
             return f"a scalar of {dtype}"
-        case ("mixed", dtype):
-            return f"a Python number or a scalar of {dtype}"
+        case ("mixed", kinds):
+            return " or ".join(map(spelled, kinds))
+        case ("rows",):
+            return "a list"
+        case ("structure", cls):
+            return f"a {cls.cls.__name__}"
         case ("array", dtype, rank):
             return f"an array of {dtype} with rank {rank}"
         case ("tuple", _, int(length)):
@@ -119,84 +123,13 @@ def spelled(kind: Kind) -> str:
     return f"a {kind[0]}"
 
 
-# A list whose length only the run knows has a layout: the kind of an element, with the kinds of all that is in it.
-# A container's is ("tuple", frame, parts), where the frame is its class, or for a dict its keys.
-# Each number or array in it has a column. Where Python's numbers mix with NumPy's scalars of the same dtype, as in
-# [0, x.argmax()], the layout is "mixed", and a second column says which each one is.
-
-
-def merged(a: Kind, b: Kind) -> Kind | None:
-    """The layout that holds the elements of both."""
-    if a != b and a[0] == b[0] == "tuple" and a[1] == b[1] and len(a[2]) == len(b[2]):
-        parts = tuple(map(merged, a[2], b[2]))
-        return None if None in parts else ("tuple", a[1], parts)
-    if a != b and {a[0], b[0]} <= {"number", "scalar", "mixed"} and np.dtype(a[1]) == np.dtype(b[1]):
-        return "mixed", np.dtype(a[1])
-    return a if a == b else None
-
-
-def _leaves(layout: Kind) -> list[Kind]:
-    return [leaf for part in layout[2] for leaf in _leaves(part)] if layout[0] == "tuple" else [layout]
-
-
-def _widened(columns: Iterable[T], old: Kind, new: Kind, flags: Callable[[T, bool], T]) -> tuple[T, ...]:
-    """The columns for a wider layout. `flags` makes the second column of one whose numbers are all Python's, or none."""
-    rest, result = iter(columns), []
-    for before, after in zip(_leaves(old), _leaves(new), strict=True):
-        result.append(next(rest))
-        if after[0] == "mixed":
-            result.append(next(rest) if before == after else flags(result[-1], before[0] == "number"))
-    return tuple(result)
-
-
-def to_layout(heap: Heap, layout: Kind, x: Any) -> list[Value]:
-    """What an element puts in each column."""
-    if layout[0] == "tuple":
-        content = heap.read(x) if isinstance(x, Cell) else x
-        items = content.values() if isinstance(content, dict) else content
-        return [value for part, item in zip(layout[2], items, strict=True) for value in to_layout(heap, part, item)]
-    if isinstance(x, Either):
-        (flag, first), (_, second) = x.options
-        return [heap.b.where(flag, heap.value(first), heap.value(second)), flag if is_number(first) else ~flag]
-    return [heap.value(x), heap.value(is_number(x))][: 1 + (layout[0] == "mixed")]
-
-
-def framed(layout: Kind, parts: list[Any]) -> Any:
-    """The plain container of a layout."""
-    return dict(zip(layout[1], parts, strict=True)) if isinstance(layout[1], tuple) else retuple(layout[1], parts)
-
-
-def plain_row(layout: Kind, columns: Iterator[Any]) -> Any:
-    """An element in plain containers, of one entry from each column."""
-    if layout[0] == "tuple":
-        return framed(layout, [plain_row(part, columns) for part in layout[2]])
-    return [next(columns) for _ in range(1 + (layout[0] == "mixed"))][0]
-
-
-def from_layout(layout: Kind, values: Iterator[Value], aliases: set[Cell]) -> Any:
-    if layout[0] == "mixed":
-        x, python = next(values), next(values)
-        return Either(((python, Scalar(x, True)), (~python, Scalar(x, False))))
-    if layout[0] in ("number", "scalar"):
-        return Scalar(next(values), layout[0] == "number")
-    if layout[0] == "array":
-        cell: Cell = Array(next(values))
-    elif is_tuple(row := framed(layout, [from_layout(part, values, aliases) for part in layout[2]])):
-        return row
-    else:
-        cell = Dict(row) if isinstance(row, dict) else List(Elements(row))
-    cell.pair(aliases)
-    aliases.add(cell)
-    return cell
-
-
 def cells_in(heap: Heap, x: Any) -> Iterator[Cell]:
     """The cells in `x`, at any depth."""
     if isinstance(x, Cell):
         yield x
-    content = heap.read(x) if isinstance(x, List | Dict) else x
-    if isinstance(content, Items):
-        yield content.memory
+    content = heap.read(x) if isinstance(x, Container) else x
+    for part in sized.inside(content):
+        yield from cells_in(heap, part)
     if isinstance(content, Either):
         content = content.options
     if isinstance(content, tuple | dict):
@@ -225,10 +158,8 @@ class Describer:
             return replace(form, same=id(x), item=x) if isinstance(x, np.ndarray) or self._visible(x) else form
         if isinstance(x, Elements):
             return Form(("elements", len(x)), tuple(map(self, x)))
-        if isinstance(x, Items):
-            if isinstance(x.memory.content, Lost):
-                return self(x.memory.content)
-            return Form(("items", x.layout), tuple(Form(("tensor",), type=column.type) for column in x.columns))
+        if isinstance(x, sized.CLASSES):
+            return sized.describe(self, x)
         if isinstance(x, dict):
             return Form(("entries", identity(tuple(x))), tuple(map(self, x.values())), item=tuple(x))
         if is_tuple(x):
@@ -263,10 +194,8 @@ def join(a: Form, b: Form, where: str) -> Form:
         parts = tuple(join(x, y, where) for x, y in zip(a.parts, b.parts, strict=True))
         type_ = a.type and b.type and types.join(a.type, b.type)
         return Form(a.kind, parts, type_, a.same if a.same == b.same else None, a.item, at=places.joined(a.at, b.at))
-    if a.name == "entries":
-        return lost(f"this dict has the keys {list(a.item)} on one path through {where}, and {list(b.item)} on another")
-    if a.name in ("elements", "items"):
-        return growing([a, b], where)
+    if a.name in sized.CONTENTS:
+        return sized.join(a, b, where)
     options: dict[Kind, Form] = {}
     for option in (*_options(a), *_options(b)):
         options[option.kind] = join(options.get(option.kind, NOTHING), option, where)
@@ -314,47 +243,6 @@ def _options(form: Form) -> tuple[Form, ...]:
     return form.parts if form.name == "either" else (form,)
 
 
-def growing(contents: Sequence[Form], where: str) -> Form:
-    """The form of a list's content whose length differs from path to path."""
-    rows = [row for c in contents for row in ([c] if c.name == "items" else map(_as_items, c.parts))]
-    if failed := [row for row in rows if row.name == "lost"]:
-        return lost(f"the length of this list depends on {where}, but {failed[0].item.reason}")
-    result = rows[0]
-    for row in rows:
-        if (layout := merged(result.kind[1], row.kind[1])) is None:
-            kinds = f"{spelled(result.kind[1])} and {spelled(row.kind[1])}"
-            return lost(f"the length of this list depends on {where}, so it cannot hold both {kinds}")
-        x, y = (Form(("items", layout), _widened(n.parts, n.kind[1], layout, lambda *_: _FLAGS)) for n in (result, row))
-        result = join(x, y, where)
-    return result
-
-
-def _mixed(either: Form) -> Kind | None:
-    return merged(*(option.kind for option in either.parts)) if len(either.parts) == 2 else None
-
-
-def _as_items(element: Form) -> Form:
-    if element.name == "lost":
-        return element
-    content = element.parts[0] if element.name in ("list", "dict") else element
-    if content.name in ("tuple", "elements", "entries") and content.parts:
-        frame = content.kind[1] if content is element else content.item if element.name == "dict" else list
-        parts = [_as_items(part) for part in content.parts]
-        if failed := [part for part in parts if part.name == "lost"]:
-            return failed[0]
-        layouts = tuple(part.kind[1] for part in parts)
-        return Form(("items", ("tuple", frame, layouts)), tuple(column for part in parts for column in part.parts))
-    if element.name == "either" and all(n.type for n in element.parts) and (layout := _mixed(element)):
-        return Form(("items", layout), (*_as_items(element.parts[0]).parts, _FLAGS))
-    tensor = element.parts[0] if element.name == "array" else element
-    if isinstance(tensor.type, TensorType):
-        return Form(("items", element.kind), (Form(("tensor",), type=ArrayType(tensor.type)),))
-    if tensor.name == "lost":
-        return tensor
-    found = " or ".join(spelled(option.kind) for option in _options(element))
-    return lost(f"it holds {found}: such a list takes numbers, arrays, or containers of a fixed size, all of one kind")
-
-
 def types_of(form: Form) -> Iterator[Type]:
     if form.same is not None:
         return
@@ -372,7 +260,7 @@ def types_of(form: Form) -> Iterator[Type]:
 
 
 def _has_cell(form: Form) -> bool:
-    return form.name in ("array", "list", "dict", "items")
+    return form.name in ("array", "list", "dict", "items", "structure")
 
 
 class Packer:
@@ -405,8 +293,8 @@ class Packer:
             self.values.append(self.heap.value(x))
         elif form.name == "string":
             self.values += x.values
-        elif form.name == "items":
-            self._items(form, x)
+        elif form.name in sized.NAMES:
+            sized.pack(self, form, x)
         elif _has_cell(form):
             self.sources.append({x.root})
             self.add(form.parts[0], self.heap.peek(x))
@@ -420,22 +308,6 @@ class Packer:
         if places.INSIDE in form.at:
             self.sources.append(set(made))
             self.add(form.parts[0], self.heap.peek(x) if made else DEAD)
-
-    def _items(self, form: Form, x: Items | Elements) -> None:
-        if isinstance(x, Items):
-            self.sources.append({x.memory})
-            self.values += _widened(x.columns, x.layout, form.kind[1], self._flags)
-            return
-        self.sources.append({cell.root for cell in cells_in(self.heap, x)})
-        columns = [self._zero(type_) for type_ in types_of(form)]
-        for item in x:
-            columns = list(map(self.b.append, columns, to_layout(self.heap, form.kind[1], item)))
-        self.values += columns
-
-    def _flags(self, column: Value, flag: bool) -> Value:
-        b, count = self.b, self.b.length(column)
-        start = [b.value(0), b.array(BOOL, ())]
-        return b.loop(count > 0, start, lambda i, flags: [i + 1 < count, i + 1, b.append(flags, flag)])[1]
 
     def _blank(self, form: Form) -> None:
         if _has_cell(form):
@@ -481,9 +353,8 @@ class Unpacker:
         if form.type is not None:
             value = next(self.values)
             return value if form.name == "tensor" else Scalar(value, form.name == "number")
-        if form.name == "items":
-            self.cells.append(memory := Cell(None))
-            return Items(form.kind[1], tuple(map(self.take, form.parts)), memory)
+        if form.name in sized.NAMES:
+            return sized.unpack(self, form)
         if _has_cell(form):
             cell: Cell = List(None) if form.name == "list" else Dict(None)
             if form.name == "array":

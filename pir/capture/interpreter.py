@@ -29,7 +29,6 @@ from pir.capture import (
     members,
     operators,
     patterns,
-    prelude,
     scopes,
     source,
     users,
@@ -47,6 +46,7 @@ from pir.capture.objects import (
     Array,
     Cell,
     Consumer,
+    Container,
     Dict,
     Effect,
     Either,
@@ -428,10 +428,8 @@ class Interpreter(Expressions):
                 return self.each(lambda new: self.binary(op, x, other) if new is NotImplemented else new, result)
             if isinstance(x, Array):
                 arrays.operate_in_place(self, op, x, other)
-            elif isinstance(x, List) and op is operator.add and not isinstance(other, Array):
-                self.call(prelude.extend, x, other)
-            elif type(x) is Dict and op is operator.or_:
-                self.call(prelude.update, x, other)
+            elif isinstance(x, Container):
+                return operators.update(self, op, x, other)
             elif isinstance(x, Cell):
                 raise Refusal(f"this operator cannot change a {class_of(x).__name__} in a jit function")
             else:
@@ -458,8 +456,9 @@ class Interpreter(Expressions):
                 self._bind(target.id, UNBOUND)
             elif isinstance(target, ast.Tuple | ast.List):
                 self.on_Delete(ast.Delete(target.elts))
-            elif isinstance(target, ast.Subscript) and isinstance(owner := self.visit(target.value), List | Dict):
-                containers.edit(self, owner, "__delitem__", self.visit(target.slice))
+            elif isinstance(target, ast.Subscript):
+                owner, key = self.visit(target.value), self.visit(target.slice)
+                self.subscripted(functools.partial(containers.delete, self), owner, key)
             else:
                 raise Refusal("`del` takes a name, or an item of a list or a dict")
 

@@ -16,6 +16,7 @@ from pir.capture.objects import (
     PLAIN,
     Array,
     Cell,
+    Container,
     Dict,
     Effect,
     List,
@@ -51,7 +52,9 @@ def attribute(t: Tracer, x: Any, name: str) -> Any:
         member = getattr(class_of(x), name)
         if name == "conjugate" and not is_numpy(x):
             return Partial(member, x)
-        if isinstance(x, List | Dict) or (is_numpy(x) and callable(member)):
+        if isinstance(x, Container) and name in ("maxlen", "default_factory"):
+            return x.setting
+        if isinstance(x, Container) or (is_numpy(x) and callable(member)):
             return Method(x, name)
         if is_numpy(x):
             return arrays.attribute(t, x, name)

@@ -6,13 +6,14 @@ is replaced and never changed, so that a branch can be undone.
 
 from __future__ import annotations
 
+import collections
 import enum
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import BuiltinMethodType, GeneratorType, MethodType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -151,7 +152,11 @@ class Unread(NamedTuple):
 class Container(Cell):
     """One from outside is read only as far as the function needs it, so that its other items may change freely."""
 
+    cls: ClassVar[type]
+    """What it stands for."""
     unread: Unread | None = None
+    setting: Any = None
+    """What it is made with and keeps: a deque's `maxlen`, or a defaultdict's factory."""
 
     @classmethod
     def from_outside(cls, unread: Unread, what: str) -> Container:
@@ -167,16 +172,54 @@ class Container(Cell):
 
 
 class List(Container):
-    """Holds `Elements` while its length is known, and else `Items`."""
+    """Holds `Elements` while its length is known, and else `Items`. One inside such a list holds a `Row`."""
+
+    cls: ClassVar[type] = list
+
+
+class Column(List):
+    """A list of pir's own, inside a dict, a set or a pool. It holds `Items` as soon as it holds anything."""
+
+
+class Deque(List):
+    cls = collections.deque
 
 
 class Dict(Container):
-    """Holds a dict."""
+    """Holds a dict while its keys are known, and else `Stored`."""
+
+    cls: ClassVar[type] = dict
+
+
+class DefaultDict(Dict):
+    cls = collections.defaultdict
+
+
+class Counter(Dict):
+    cls = collections.Counter
+
+
+class Set(Container):
+    """Holds `Stored`."""
+
+    cls = set
+
+
+class Pool(Container):
+    """Holds, as `Stored`, the lists that are inside a list whose length only the run knows."""
+
+    cls = list
+
+    def __init__(self, content: Any) -> None:
+        super().__init__(content)
+        self.held: list[Value] = []
+        """The number of each `Row` so far. Traced code may still hold one after its list has let go of it."""
 
 
 class Stateful(Dict):
     """Stands for a `pir.State`. `weights` has a tie and a weight for each entry."""
 
+    cls = State
     advice = "a State only takes new values for the keys that it has"
 
     def __init__(self, state: State, weights: list[tuple[Tie, Any]], content: dict[str, Any]) -> None:
@@ -197,6 +240,27 @@ class Items:
     columns: tuple[Value, ...]
     memory: Cell
     """Stands for the memory of all the arrays among the elements."""
+    pools: tuple[Pool, ...] = ()
+    """One for each list in an element, whose column has the numbers of rows."""
+    found: dict[Any, Any] = field(default_factory=dict)
+    """For the slots of a hash table: what each search so far has given."""
+
+
+class Row:
+    """The elements of a list that lie in a pool."""
+
+    def __init__(self, pool: Pool, number: Value) -> None:
+        self.pool, self.number = pool, number
+        pool.held.append(number)
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """The contents of the lists that make up a hash table or a pool."""
+
+    parts: tuple[Any, ...]
+    places: tuple[Any, ...] | None = None
+    """For a pool whose rows have one length: the kind at each place of a row, or None where that is not known."""
 
 
 class Walk(Made):
@@ -206,6 +270,8 @@ class Walk(Made):
         super().__init__()
         self.cls, self.length, self.item, self.uniform = cls, length, item, uniform
         self.unused = Cell(True) if issubclass(cls, Iterator) else None
+        self.keys_of: Dict | None = None
+        """The dict, if this is its `keys()`."""
 
 
 Consumer = Callable[[Any], Any]
@@ -293,5 +359,5 @@ def class_of(x: Any) -> type:
     """What `type` gives for the object that `x` stands for."""
     if isinstance(x, Scalar | Made) and hasattr(x, "cls"):
         return x.cls
-    classes = (Array, np.ndarray), (List, list), (Stateful, State), (Dict, dict), (Partial, functools.partial)
+    classes = (Array, np.ndarray), (Partial, functools.partial)
     return next((cls for ours, cls in classes if isinstance(x, ours)), type(x))

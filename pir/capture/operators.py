@@ -9,18 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from pir.capture import arrays, complexes, containers, destinations, members, numbers
+from pir.capture import arrays, complexes, containers, destinations, keys, lists, members, numbers
 from pir.capture.flow import Truth
-from pir.capture.library import definition_for
+from pir.capture.library import definition_for, dicts, sequences, sets
 from pir.capture.objects import (
     Array,
     Cell,
+    Container,
+    Counter,
+    Deque,
     Dict,
     Elements,
     List,
     Made,
     Refusal,
+    Row,
     Scalar,
+    Set,
     Walk,
     class_of,
     is_number,
@@ -88,43 +93,95 @@ def binary(flow: Tracer, op: Callable[..., Any], x: Any, y: Any) -> Any:
 
 
 def _builtin_binary(flow: Tracer, op: Callable[..., Any], x: Any, y: Any) -> Any:
-    sequences = [n for n in (x, y) if isinstance(n, List) or is_tuple(n)]
-    repeats = op is operator.mul and len(sequences) == 1 and not isinstance(x, Array) and not isinstance(y, Array)
+    listed = [n for n in (x, y) if isinstance(n, List) or is_tuple(n)]
+    repeats = op is operator.mul and len(listed) == 1 and not isinstance(x, Array) and not isinstance(y, Array)
     if (is_numpy(x) or is_numpy(y)) and not repeats:
         return arrays.operate(flow, op, x, y)
     if is_plain(x) and is_plain(y):
         if type(x) is int is type(y) and op in (operator.pow, operator.lshift) and abs(x) > 1 and y > _MOST_BITS:
             raise Refusal(numbers.TOO_LARGE)
-        if sequences and op in numbers.COMPARISONS:
-            members.refuse_overrides(flow, tuple(map(tuple, sequences)), members.COMPARISONS)
+        if listed and op in numbers.COMPARISONS:
+            members.refuse_overrides(flow, tuple(map(tuple, listed)), members.COMPARISONS)
         elif op in (operator.mod, operator.mul) and not all(isinstance(n, int | float) for n in (x, y)):
             members.refuse_overrides(flow, (x, y), (*members.TEXTS, *members.CONVERSIONS))
         return op(x, y)
     if is_number(x) and is_number(y):
         return (complexes if complex in (class_of(x), class_of(y)) else numbers).binary(flow, op, x, y)
-    if repeats or (op is operator.add and len(sequences) == 2 and isinstance(x, List) == isinstance(y, List)):
-        parts = [tuple(containers.unpacked(flow, n)) if isinstance(n, List) else n for n in (x, y)]
-        if not any(isinstance(n, Scalar) for n in parts):
-            return List(Elements(op(*parts))) if isinstance(sequences[0], List) else op(*parts)
-    if op is operator.or_ and type(x) is Dict is type(y):
-        return Dict(flow.read(x) | flow.read(y))
     if op in (operator.eq, operator.ne):
         same = _equal(flow, x, y)
         return as_object(same if op is operator.eq else negated(same))
+    if repeats and (result := _repeated(flow, listed[0], y if listed[0] is x else x)) is not None:
+        return result
+    if len(listed) == 2 and (is_tuple(x) and is_tuple(y) or class_of(x) is class_of(y)):
+        if op is operator.add:
+            return tuple(x) + tuple(y) if is_tuple(x) else _joined(flow, x, y)
+        if op in numbers.COMPARISONS:
+            quick = keys.compared(flow, op, x, y)
+            return flow.call(sequences.compared, op, x, y) if quick is None else as_object(quick)
+    x, y = (flow.call(set, n) if isinstance(n, frozenset) and op in numbers.COMPARISONS else n for n in (x, y))
+    if (method := _method_for(x, members.name_of(op), y)) is not None:
+        return flow.call(method, x, y)
     raise Refusal(
         f"a jit function cannot apply `{op.__name__}` to this {class_of(x).__name__} and {class_of(y).__name__}"
     )
 
 
+def _method_for(x: Any, name: str, y: Any) -> Callable[..., Any] | None:
+    """The definition of a container's operator."""
+    if isinstance(x, Set) and not isinstance(y, Set | frozenset):
+        raise TypeError(f"this operator takes no set and {class_of(y).__name__}")
+    return definition_for(getattr(x.cls, name, None)) if isinstance(x, Container) else None
+
+
+def _joined(flow: Tracer, x: List, y: List) -> Any:
+    if type(x) is List and isinstance(flow.read(x), Elements) and isinstance(flow.read(y), Elements):
+        return List(Elements(flow.read(x) + flow.read(y)))
+    return flow.call(sequences.joined, x, y)
+
+
+def _repeated(flow: Tracer, x: Any, times: Any) -> Any:
+    count = containers.index(flow, times)
+    if is_tuple(x):
+        return None if isinstance(count, Value) else tuple(x) * count
+    if isinstance(x, Deque):
+        return None
+    lists.repeat(flow, result := lists.copy(flow, x), count)
+    return result
+
+
+def update(flow: Tracer, op: Callable[..., Any], x: Container, other: Any) -> Any:
+    """What `x += other`, or its like, leaves in `x`."""
+    if isinstance(x, List) and isinstance(other, Array):
+        raise Refusal("this operator cannot change a list by an array in a jit function; use extend")
+    if type(x) is List and op is operator.mul:
+        lists.repeat(flow, x, containers.index(flow, other))
+    elif (method := _method_for(x, members.name_of(op, "i"), other)) is not None:
+        flow.call(method, x, other)
+    else:
+        raise Refusal(f"this operator cannot change a {x.cls.__name__} in a jit function")
+    return x
+
+
 def _equal(flow: Tracer, x: Any, y: Any) -> Truth:
-    if (is_tuple(x) and is_tuple(y)) or (isinstance(x, List) and isinstance(y, List)):
+    if (is_tuple(x) and is_tuple(y)) or (isinstance(x, List) and class_of(x) is class_of(y)):
+        if (quick := keys.compared(flow, operator.eq, x, y)) is not None:
+            return quick
+        if isinstance(x, List) and not all(isinstance(flow.read(n), Elements) for n in (x, y)):
+            return truth(flow, flow.call(sequences.are_equal, x, y))
         xs, ys = containers.unpacked(flow, x), containers.unpacked(flow, y)
         same: Truth = len(xs) == len(ys)
         for pair in zip(xs, ys, strict=True) if same else ():
             same = same & matches(flow, *pair)
         return same
+    if isinstance(x, Dict) and isinstance(y, Dict):
+        are_counts = isinstance(x, Counter) and isinstance(y, Counter)
+        return truth(flow, flow.call(dicts.are_equal_counts if are_counts else dicts.are_equal, x, y))
+    if isinstance(x, Set | frozenset) and isinstance(y, Set | frozenset):
+        return truth(flow, flow.call(sets.are_equal, x, y))
     ours = [isinstance(n, Scalar | Cell) or is_tuple(n) for n in (x, y)]
     if any(ours[i] and (n is None or type(n) in (str, bytes)) for i, n in enumerate((y, x))):
+        return False
+    if all(isinstance(n, Container) or is_tuple(n) or is_number(n) for n in (x, y)):
         return False
     raise Refusal(f"a jit function cannot compare this {class_of(x).__name__} and {class_of(y).__name__}")
 
@@ -151,7 +208,12 @@ def identical(flow: Tracer, x: Any, y: Any) -> Any:
         return False
     if class_of(x) in (bool, np.bool_):
         return as_object(truth(flow, x) == truth(flow, y))
-    if isinstance(x, Cell):
+    if isinstance(x, List) and x is not y and any(isinstance(flow.read(n), Row) for n in (x, y)):
+        first, second = flow.read(x), flow.read(y)
+        if isinstance(first, Row) and isinstance(second, Row) and first.pool is second.pool:
+            if not any(alias.frozen for alias in first.pool.aliases):
+                return as_object(first.number == second.number)
+    elif isinstance(x, Cell):
         outer = [any(alias.frozen for alias in n.aliases) for n in (x, y)]
         if x is y or not (all(outer) or y.root in x.aliases):
             return x is y
@@ -174,7 +236,9 @@ def load(flow: Tracer, x: Any, key: Any) -> Any:
         return arrays.load(flow, x, key)
     if isinstance(x, List | Dict | str | range) or is_tuple(x):
         return containers.load(flow, x, key)
-    raise (TypeError if is_number(x) else Refusal)(f"a jit function cannot take an item of a {class_of(x).__name__}")
+    raise (TypeError if is_number(x) or isinstance(x, Set) else Refusal)(
+        f"a jit function cannot take an item of a {class_of(x).__name__}"
+    )
 
 
 def store(flow: Tracer, x: Any, key: Any, item: Any) -> None:

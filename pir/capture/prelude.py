@@ -7,10 +7,11 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from pir.capture import numbers
+from pir.capture.library.primitives import as_list, matches, other_than, unordered
 
 add_with_error: Any = numbers.add_with_error
 corrected: Any = numbers.corrected
@@ -57,7 +58,7 @@ def _reduce(function: Any, items: Any, result: Any = _NONE, /) -> Any:
         result = item if result is _NONE else function(result, item)
     if result is _NONE:
         raise TypeError("reduce() of an empty iterable with no initial value")
-    return result
+    return other_than(result, _NONE)
 
 
 def _reduce_from(function: Any, items: Any, /, initial: Any = _NONE) -> Any:
@@ -66,15 +67,17 @@ def _reduce_from(function: Any, items: Any, /, initial: Any = _NONE) -> Any:
 
 def _best(better: Any, items: Any, key: Any, default: Any) -> Any:
     best = score = _NONE
-    for item in items[0] if len(items) == 1 else items:
+    if len(items) == 1:
+        items = unordered(items[0]) if key is None else items[0]
+    for item in items:
         own = item if key is None else key(item)
-        if score is _NONE or better(own, score):
+        if score is _NONE or better(own, other_than(score, _NONE)):
             best, score = item, own
     if best is _NONE:
         if default is _NONE:
             raise ValueError("min() or max() of an empty sequence")
         return default
-    return best
+    return other_than(best, _NONE)
 
 
 def _min(*items: Any, key: Any = None, default: Any = _NONE) -> Any:
@@ -104,7 +107,7 @@ def _divmod(x: Any, y: Any, /) -> Any:
 
 
 def _list(items: Any = (), /) -> Any:
-    return [item for item in items]
+    return as_list(items) if isinstance(items, list) else [item for item in items]
 
 
 def _map(function: Any, items: Any, /, *more: Any) -> Any:
@@ -131,53 +134,15 @@ def tolist(x: Any) -> Any:
     return [tolist(row) for row in x] if x.ndim else x.item()
 
 
-def _dict(items: Any = (), /, **named: Any) -> Any:
-    result: dict[Any, Any] = {}
-    update(result, items, **named)
-    return result
-
-
-def update(entries: Any, items: Any = (), /, **named: Any) -> None:
-    for key, item in items.items() if isinstance(items, Mapping) else items:
-        entries[key] = item
-    for key, item in named.items():
-        entries[key] = item
-
-
-def get(entries: Any, key: Any, default: Any = None, /) -> Any:
-    return entries[key] if key in entries else default
-
-
-def setdefault(entries: Any, key: Any, default: Any = None, /) -> Any:
-    if key not in entries:
-        entries[key] = default
-    return entries[key]
-
-
-def extend(items: Any, more: Any, /) -> None:
-    for item in list(more) if isinstance(more, list) else more:
-        items.append(item)
-
-
 def numbered(items: Any, /, start: Any = 0) -> Any:
     for item in items:
         yield start, item
         start += 1
 
 
-def joined(first: Any, second: Any) -> Any:
-    items = first.copy()
-    items.extend(second)
-    return items
-
-
-def repeated(items: Any, count: Any) -> Any:
-    return [item for _ in range(count) for item in items]
-
-
 def contains(items: Any, x: Any) -> bool:
     for item in items:
-        if (item,) == (x,):  # unlike ==, this finds a NaN that is the very object
+        if matches(item, x):
             return True
     return False
 
@@ -192,7 +157,6 @@ FUNCTIONS: dict[Any, Any] = {
     builtins.list: _list,
     builtins.map: _strict_map if sys.version_info >= (3, 14) else _map,
     builtins.next: _next,
-    builtins.dict: _dict,
     math.prod: _prod,
     functools.reduce: _reduce_from if sys.version_info >= (3, 14) else _reduce,
 }

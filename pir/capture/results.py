@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pir.capture.forms import Kind, framed
+from pir.capture import layouts
+from pir.capture.layouts import Kind
 from pir.capture.leaves import is_scalar
 from pir.capture.objects import retuple
 from pir.executor.shortcuts import Form
@@ -55,9 +56,19 @@ class Rows:
 
     layout: Kind
     columns: tuple[int, ...]
+    parts: tuple[Result, ...] = ()
+    """For each list in an element: the starts, the sizes and the elements of its pool."""
 
 
-Result = Output | Constant | Parts | Entries | Choice | Rows
+@dataclass(frozen=True, slots=True)
+class Collection:
+    """What `make` gives for its parts: a deque, a set, or a dict of any class."""
+
+    make: Callable[..., Any]
+    parts: tuple[Result, ...]
+
+
+Result = Output | Constant | Parts | Entries | Choice | Rows | Collection
 
 
 def built(result: Result, outputs: Sequence[Any]) -> Any:
@@ -71,7 +82,10 @@ def built(result: Result, outputs: Sequence[Any]) -> Any:
         taken = [bool(outputs[flag]) for flag in result.flags].index(True)
         return built(result.parts[taken], outputs)
     if type(result) is Rows:
-        return _rows(result.layout, (outputs[column] for column in result.columns))
+        pools = (built(part, outputs) for part in result.parts)
+        return _rows(result.layout, (outputs[column] for column in result.columns), pools)
+    if type(result) is Collection:
+        return result.make(*[built(part, outputs) for part in result.parts])
     assert type(result) is Constant
     return result.item
 
@@ -88,24 +102,32 @@ def _on_host(x: Any) -> Any:
     return x if type(x) is np.ndarray else x.get()
 
 
-def hold_numbers(layout: Kind) -> list[bool]:
-    """For each column of a list."""
+def _rows(layout: Kind, columns: Iterator[Any], pools: Iterator[Any]) -> list[Any]:
     if layout[0] == "tuple":
-        return [flat for part in layout[2] for flat in hold_numbers(part)]
-    return [True, True] if layout[0] == "mixed" else [layout[0] != "array"]
-
-
-def _rows(layout: Kind, columns: Iterator[Any]) -> list[Any]:
-    if layout[0] == "tuple":
-        rows = zip(*[_rows(part, columns) for part in layout[2]], strict=True)
-        return list(rows) if layout[1] is tuple else [framed(layout, list(row)) for row in rows]
+        rows = zip(*[_rows(part, columns, pools) for part in layout[2]], strict=True)
+        return list(rows) if layout[1] is tuple else [layouts.framed(layout, list(row)) for row in rows]
     if layout[0] == "array":
         return list(next(columns))
-    vector = _on_host(next(columns))
     if layout[0] == "mixed":
-        are_pythons = _on_host(next(columns))
-        return [x.item() if is_pythons else x for x, is_pythons in zip(vector, are_pythons, strict=True)]
+        return _mixed(layout, {label: _on_host(next(columns)) for label in layouts.labels_of(layout)})
+    vector = _on_host(next(columns))
+    if layout == layouts.ROWS:
+        (starts, sizes, data), numbers = next(pools), vector.tolist()
+        lists = {row: data[starts[row] : starts[row] + sizes[row]] for row in numbers}
+        return [lists[row] for row in numbers]
     return vector.tolist() if layout[0] == "number" else list(vector)
+
+
+def _mixed(layout: Kind, vectors: dict[str, Any]) -> list[Any]:
+    items = np.empty(len(vectors[layouts.TAGS]), object)
+    for kind in layout[1]:
+        where = vectors[layouts.TAGS] == layouts.tag_of(kind)
+        if kind[0] == "constant":
+            items[where] = layouts.constant_of(kind)
+        else:
+            own = vectors[str(np.dtype(kind[1]))][where]
+            items[where] = own if kind[0] == "number" else np.fromiter(own, object, len(own))
+    return items.tolist()
 
 
 def parts_of(result: Result) -> Iterator[Result]:
