@@ -55,7 +55,7 @@ class NativeProgram:
     ) -> None:
         code = artifact.code
         assert code
-        if code.blas_functions - {"gemm"}:
+        if code.blas_functions - {"gemm", "syrk"}:
             blas.offer_factorisations()
         elif code.blas_functions:
             blas.offer_products()
