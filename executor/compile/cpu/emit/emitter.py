@@ -19,6 +19,7 @@ from pir.executor.abi import DETAIL_WORDS, HEADER_BYTES, POISON, WORD, Context, 
 from pir.executor.artifact import ErrorSite, Hole, InFrame, Literal, SendSite
 from pir.executor.compile import arena
 from pir.executor.compile.arena import Lifetime
+from pir.executor.compile.cpu.emit.aliasing import Scopes
 from pir.executor.compile.cpu.emit.ranges import Ranges
 from pir.executor.compile.cpu.emit.shared import Shared
 from pir.executor.compile.cpu.emit.tensor import Operand, Order, Tensor
@@ -72,6 +73,8 @@ class Emitter(Sizes[Val]):
         self.borrowed = self.state.borrowed
         self.ranges: Ranges | None = None
         """What may take over the checks on indices and on overflow, in the unchecked copy of a loop."""
+        self.scopes: Scopes | None = None
+        """What is known to lie apart, in that copy."""
         self.in_branch = False
         """Whether the code is in a branch of that loop, where another check may be one that is meant to fail."""
         self.inlines = False
@@ -219,7 +222,10 @@ class Emitter(Sizes[Val]):
     def poll_if_due(self) -> None:
         """Between instructions: looks for Ctrl-C and the time limit, if enough time may have passed."""
         if self.is_due or self.unpolled >= run.FULL_TANK:
-            self.fail_if(run.poll(self.f, self.context, self.unpolled) == 0)
+            if self.inlines:
+                self.poll(self.unpolled)
+            else:
+                self.fail_if(run.poll(self.f, self.context, self.unpolled) == 0)
             self.unpolled, self.is_due = 0, False
 
     def inline_or(self, is_short: Int, inline: Callable[[], None], otherwise: Callable[[], None]) -> None:
@@ -311,6 +317,13 @@ class Emitter(Sizes[Val]):
         elif tensor.owner is not None:
             pool.release(self.f, self.context, tensor.owner)
 
+    def element(self, x: Tensor) -> Val:
+        """The first element."""
+        return self.f.load(x.data, x.dtype, metadata=self.scopes.note(x) if self.scopes else "")
+
+    def set_element(self, x: Tensor, element: Val) -> None:
+        self.f.store(x.data, element, self.scopes.note(x) if self.scopes else "")
+
     def owner_of(self, tensor: Tensor) -> Val:
         return self.borrowed if tensor.owner is None else tensor.owner
 
@@ -394,7 +407,15 @@ class Emitter(Sizes[Val]):
             self.f.call(name, None, block, 0, tasks, 0)
             return self.spend(cycles)
         self.shared.parallel = self.is_due = True
-        team.share(self.f, self.context, self.f.symbol(name), block, tasks, cycles)
+
+        def here() -> None:
+            self.f.call(name, None, block, 0, tasks, 0)
+            self.state.fuel -= cycles
+
+        def shared() -> None:
+            team.share(self.f, self.context, self.f.symbol(name), block, tasks, cycles)
+
+        self.f.branch(self.inlines and cycles < team.PARALLEL_CYCLES, here, shared)
 
 
 def _with_holes(tree: Tree, values: list[Val]) -> Tree:

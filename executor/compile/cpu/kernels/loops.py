@@ -49,6 +49,8 @@ class Stream(NamedTuple):
 
         if lanes == 1 or is_(stride, 0):
             return one()
+        if is_(stride, -1):
+            return f.reversed(f.load(first.at(1 - lanes, self.dtype.itemsize), self.dtype, lanes))
         return f.branch(stride == 1, adjacent, lambda: f.branch(stride == 0, lambda: f.splat(one(), lanes), spread))
 
     def store(self, x: Val, i: Int = 0) -> None:

@@ -30,7 +30,7 @@ def copy(e: Emitter, target: Tensor, source: Operand) -> None:
     if any(is_(size, 0) for size in target.shape):
         return
     if all(is_(size, 1) for size in target.shape):
-        e.f.store(target.data, source if isinstance(source, Val) else e.f.load(source.data, source.dtype))
+        e.set_element(target, source if isinstance(source, Val) else e.element(source))
         return
     run_nest(e, _copy_nest(target.dtype, len(target.shape)), target.shape, [source], [target])
 

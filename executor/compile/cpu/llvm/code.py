@@ -489,6 +489,10 @@ class Function:
         picks = ", ".join(f"i32 {start + i}" for i in range(lanes))
         return self.pure(f"shufflevector {x}, {x.type} poison, <{lanes} x i32> <{picks}>", x.dtype, lanes)
 
+    def reversed(self, x: Val) -> Val:
+        picks = ", ".join(f"i32 {lane}" for lane in reversed(range(x.lanes)))
+        return self.pure(f"shufflevector {x}, {x.type} poison, <{x.lanes} x i32> <{picks}>", x.dtype, x.lanes)
+
     def pack(self, scalars: Sequence[Val]) -> Val:
         if len(scalars) == 1:
             return scalars[0]
@@ -506,9 +510,9 @@ class Function:
     def stack_pointer(self) -> Val:
         return self.coerced(self.call("llvm.stacksave.p0", PTR), I64)
 
-    def load(self, pointer: Val, dtype: DType, lanes: int = 1) -> Val:
+    def load(self, pointer: Val, dtype: DType, lanes: int = 1, metadata: str = "") -> Val:
         stored = vector_of(element_type(dtype, in_memory=True), lanes)
-        text = f"load {stored}, {pointer}, align {dtype.itemsize}"
+        text = f"load {stored}, {pointer}, align {dtype.itemsize}{metadata}"
         if dtype == BOOL:
             return self.emit(f"icmp ne {stored} {self.raw(text)}, zeroinitializer", BOOL, lanes)
         if dtype == F16:
@@ -523,7 +527,7 @@ class Function:
         for offset in range(0, nbytes, 64):
             self.call("llvm.prefetch.p0", None, pointer.at(offset, 1), *(self.constant(n, I32) for n in (0, 3, 1)))
 
-    def store(self, pointer: Val, x: Val) -> None:
+    def store(self, pointer: Val, x: Val, metadata: str = "") -> None:
         stored, ref = vector_of(element_type(x.dtype, in_memory=True), x.lanes), x.ref
         if is_bfloat16(x.dtype):
             bits = self.convert("bitcast", self.to_bfloat16(x), I32)
@@ -531,7 +535,7 @@ class Function:
             ref = self.raw(f"trunc {high} to {stored}")
         elif stored != x.type:
             ref = self.raw(f"{'zext' if x.dtype == BOOL else 'fptrunc'} {x} to {stored}")
-        self.lines.append(f"store {stored} {ref}, {pointer}, align {x.dtype.itemsize}")
+        self.lines.append(f"store {stored} {ref}, {pointer}, align {x.dtype.itemsize}{metadata}")
 
     def to_bfloat16(self, x: Val) -> Val:
         """A float, rounded to the nearest bfloat16, and at a tie to the even one. Integers do it on every CPU."""

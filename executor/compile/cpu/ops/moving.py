@@ -20,7 +20,6 @@ from pir.executor.compile.cpu.emit.tensor import Operand, Tensor
 from pir.executor.compile.cpu.kernels import indexing, moves
 from pir.executor.compile.cpu.llvm.code import Val
 from pir.executor.compile.cpu.ops.values import ValueEmitter, in_register
-from pir.executor.compile.cpu.ops.writing import scatter, set_slice  # noqa: F401
 from pir.executor.compile.cpu.products import panels
 from pir.executor.compile.instructions import OpInstruction
 from pir.passes.analysis.inplace import always_copies, grows

@@ -122,7 +122,7 @@ class ValueEmitter(Emitter):
             return self.boxed(x, value)
         if isinstance(x, Val):
             return x
-        element = self.f.load(x.data, x.dtype)
+        element = self.element(x)
         if x.share is None:
             self.drop(x)
         return element

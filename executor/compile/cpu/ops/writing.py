@@ -43,8 +43,8 @@ def scatter(e: ValueEmitter, op: ScatterOp, instruction: OpInstruction) -> Seque
     if _has_path(op) and op.mode == "set":
         _fill(e, _part(e, op, out), updates)
     elif _has_path(op) and all(is_(size, 1) for size in shape) and in_register(updates):
-        element = _part(e, op, out).data
-        e.f.store(element, Lanes(e.f).op(op.mode, e.f.load(element, out.dtype), e.register(updates)))
+        part = _part(e, op, out)
+        e.set_element(part, Lanes(e.f).op(op.mode, e.element(part), e.register(updates)))
     else:
         indexing.gather_or_scatter(e, op, op.axis, out, e.get(updates), [*map(e.get, indices)], shape)
     return [out]

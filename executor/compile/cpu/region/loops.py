@@ -9,12 +9,15 @@ from xdsl.ir import SSAValue
 
 from pir.base.ownership import may_take_over
 from pir.dialects.control import IfOp, WhileOp, terminator
+from pir.dialects.elementwise import ElementwiseOp
+from pir.dialects.internal import FusedOp
 from pir.dialects.shape import BroadcastOp, TransposeOp
 from pir.dialects.sizes import dense_strides, is_
 from pir.dialects.slicing import SliceOp
 from pir.dialects.types import tensor_type
 from pir.executor.abi import Header
 from pir.executor.compile.counting import Counting, counting
+from pir.executor.compile.cpu.emit.aliasing import Scopes
 from pir.executor.compile.cpu.emit.ranges import Ranges
 from pir.executor.compile.cpu.emit.tensor import Operand, Tensor
 from pir.executor.compile.cpu.kernels import moves
@@ -118,15 +121,16 @@ class Loop:
         start = counter(state)
         stop = f.min(e.register(counted.limit), start + max(FULL_TANK // counted.instructions, CHECKED_TRIPS))
         most = stop - start
+        scopes = Scopes(f, len(self._own(state)), (x for x in e.values.values() if isinstance(x, Tensor)))
         ranges = Ranges(f)
 
         def unchecked_trip(now: _State) -> _State:
             for index, step in counted.steps.items():
                 ranges.count(counter(now, index), counter(state, index), most, step)
-            outer = e.ranges, e.in_branch
-            e.ranges, e.in_branch = ranges, False
+            scopes.enter(self._own(now))
+            e.ranges, e.scopes, e.in_branch = ranges, scopes, False
             after = self._trip(now)
-            e.ranges, e.in_branch = outer
+            e.ranges = e.scopes = None
             return after
 
         def unchecked() -> _State:
@@ -145,6 +149,9 @@ class Loop:
         e.poll((counter(last) - start) * counted.instructions)
         return last
 
+    def _own(self, state: _State) -> list[Tensor]:
+        return [x for x in self._unpack(state) if isinstance(x, Tensor) and x.is_alone]
+
     # Loop values
 
     def _layout(self, value: SSAValue, depth: int = 0) -> _Layout:
@@ -159,6 +166,8 @@ class Loop:
             if "strided" in inner:
                 return "strided"
             return "rows" if "rows" in inner else "dense"
+        if isinstance(op, BroadcastOp) and _seems_whole(op):
+            return "dense"
         if before_updates(value).owner in self.e.growing:
             return "rows"
         return "strided" if isinstance(op, SliceOp | TransposeOp | BroadcastOp) else "dense"
@@ -195,6 +204,12 @@ class Loop:
             header, nbytes = x.owner.record(Header), e.product([*x.shape, x.dtype.itemsize])
             keeps = keeps & (header.count == 1) & (may_take_over(header.size, nbytes) if is_dense else True)
         return moves.copy_unless(e, keeps, x, carried.value, dense_strides(x.shape) if is_dense else None)
+
+
+def _seems_whole(op: BroadcastOp) -> bool:
+    """Whether a broadcast is there only in case a size is 1, as that after `a += b` is."""
+    before, after = tensor_type(op.x), tensor_type(op.result)
+    return before.ranked and before.shape == after.shape and isinstance(op.x.owner, ElementwiseOp | FusedOp)
 
 
 def _unpacked(state: Val | Numbers, carried: _Carried) -> Operand:
