@@ -19,7 +19,8 @@ from pir.capture import arrays, complexes, containers, members, numbers, operato
 from pir.capture.flow import Flow
 from pir.capture.frames import Function
 from pir.capture.guards import ABSENT, Read
-from pir.capture.library import definition_for
+from pir.capture.library import definition_for, mapping
+from pir.capture.library import table as library
 from pir.capture.objects import (
     Array,
     Dict,
@@ -46,6 +47,7 @@ from pir.dialects.building.value import Value
 from pir.dialects.program import Program
 from pir.dialects.types import F64, I64
 from pir.numpy import method_for, rule_for
+from pir.numpy.table import Rule
 
 _PURE = {getattr(builtins, name) for name in "abs bin bool chr complex divmod float format frozenset hex int ord pow range repr round str".split()}  # fmt: skip
 """Python runs these itself, where their arguments are known."""
@@ -68,6 +70,10 @@ def call(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     if type(function) is functools.partial:
         inner, first, named = (t.outside.attribute(function, name) for name in ("func", "args", "keywords"))
         return t.call(inner, *_filled(first, args), **(t.read(named) | kwargs))
+    if type(function) is np.vectorize:
+        if t.outside.exactly(Read.ATTRIBUTE, function, "excluded"):
+            raise Refusal("in a jit function, np.vectorize takes no `excluded`; use functools.partial")
+        return t.call(mapping.call_vectorized, function, *args, **kwargs)
     if users.is_traced(function):
         return t.run(t.function_of(function), args, kwargs)
     if (method := members.special(t, function, "__call__")) is not None:
@@ -190,7 +196,9 @@ def _defined(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, 
     else:
         rule = rule_for(function)
     definition = definition_for(function)
-    if definition is None or (rule is not None and rule.takes(args, kwargs)):
+    if definition is None:
+        return None
+    if rule is not None and rule.takes(args, kwargs) and kwargs.keys().isdisjoint(library.OVER[definition]):
         return None
     computes = users.module_of(function) in ("math", "cmath") or (
         arrays.is_numpys(function) and not isinstance(function, type)
@@ -199,6 +207,12 @@ def _defined(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, 
         return None
     _check_arguments(function, definition, args, kwargs)
     return lambda: t.call(definition, *args, **kwargs)
+
+
+def _built(t: Tracer, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    given, values = arrays.lowered(t, (args, tuple(kwargs.values())), arrays.column_of)
+    result = Rule(function.__name__, function)(t.b, *given, **dict(zip(kwargs, values, strict=True)))
+    return arrays.raised(result, lambda x: Array(x) if x.rank else Scalar(x, False))
 
 
 def _is_scalar_class(cls: type) -> bool:
@@ -352,6 +366,9 @@ _BUILTINS: dict[Any, Callable[..., Any]] = {
         functools.partial(t.binary, operator.add), t, *operands
     ),
     numbers.corrected: numbers.corrected,
+    library.build: lambda t, function, /, *args, **kwargs: _built(t, function, args, kwargs),
+    library.each_kind: lambda t, function, *args: t.call(function, *args),
+    library.is_known: arrays.is_known,
     round: _round,
     slice: lambda flow, *bounds: slice(*bounds),
     type: _type,

@@ -40,6 +40,8 @@ def is_own_class(x: Any) -> bool:
 
 def is_prelude(function: FunctionType) -> bool:
     """Whether `function` is one of pir's own that are traced."""
+    if function.__globals__ is vars(library.table):
+        return False
     return function.__globals__ is vars(prelude) or module_of(function).startswith(f"{library.__name__}.")
 
 

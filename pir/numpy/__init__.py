@@ -23,6 +23,7 @@ from pir.numpy import (  # noqa: F401  (importing a module enters its rules)
     linalg,
     reductions,
     shapes,
+    special,
     ufuncs,
 )
 from pir.numpy.table import RULES, Rule, shown

@@ -5,27 +5,29 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numpy.linalg._linalg import EighResult, QRResult, SlogdetResult, SVDResult  # they have no public names
 
 from pir.compose.sizes import at_least, pick
 from pir.dialects import decomposition as ops
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
-from pir.dialects.types import F64, I32
+from pir.dialects.types import F64, I32, DType
 from pir.numpy.linalg import result_dtype
 from pir.numpy.operands import as_value, of_rank
 from pir.numpy.table import one_of, rule
 
 _EPSILON = float(np.finfo(F64).eps)
-_SAMPLE = np.ones((1, 1))
 
 
-def _named(name: str, *parts: Value) -> Any:
-    """In the class of named tuples that this function of NumPy's gives, which has no public name."""
-    return type(getattr(np.linalg, name)(_SAMPLE))(*parts)
+def _real_dtype(b: Builder, *operands: Value) -> DType:
+    dtype = result_dtype(b, *operands)
+    if dtype.kind == "c":
+        raise b.error("pir decomposes only real matrices")
+    return dtype
 
 
 def _parts(b: Builder, cls: type[ops.DecomposingOp], a: Value, vectors: str, **settings: Any) -> list[Value]:
-    dtype = result_dtype(b, of_rank(b, a, 2))
+    dtype = _real_dtype(b, of_rank(b, a, 2))
     return [x.astype(dtype) for x in b.emit_all(cls, a.astype(F64), vectors=vectors, **settings)]
 
 
@@ -36,7 +38,7 @@ def _is_lower(b: Builder, half: str) -> bool:
 
 @rule("linalg.eigh")
 def _eigh(b: Builder, a: Value, UPLO: str = "L") -> Any:
-    return _named("eigh", *_parts(b, ops.EighOp, a, "full", lower=_is_lower(b, UPLO)))
+    return EighResult(*_parts(b, ops.EighOp, a, "full", lower=_is_lower(b, UPLO)))
 
 
 @rule("linalg.eigvalsh")
@@ -54,30 +56,30 @@ def _svd(b: Builder, a: Value, full_matrices: bool = True, compute_uv: bool = Tr
     one_of(b, "hermitian", hermitian, False)
     if not compute_uv:
         return singular_values(b, a)
-    return _named("svd", *_parts(b, ops.SvdOp, a, "full" if full_matrices else "reduced"))
+    return SVDResult(*_parts(b, ops.SvdOp, a, "full" if full_matrices else "reduced"))
 
 
 @rule("linalg.qr")
 def _qr(b: Builder, a: Value, mode: str = "reduced") -> Any:
     one_of(b, "mode", mode, "reduced", "complete", "r")
     q, r = _parts(b, ops.QrOp, a, {"reduced": "reduced", "complete": "full", "r": "none"}[mode])
-    return r if mode == "r" else _named("qr", q, r)
+    return r if mode == "r" else QRResult(q, r)
 
 
 @rule("linalg.det")
 def _det(b: Builder, a: Value) -> Value:
-    return b.emit(ops.DeterminantOp, a.astype(F64)).astype(result_dtype(b, a))
+    return b.emit(ops.DeterminantOp, a.astype(F64)).astype(_real_dtype(b, a))
 
 
 @rule("linalg.slogdet")
 def _slogdet(b: Builder, a: Value) -> Any:
-    dtype = result_dtype(b, a)
-    return _named("slogdet", *(x.astype(dtype) for x in ops.signed_log_determinant(b, a.astype(F64))))
+    dtype = _real_dtype(b, a)
+    return SlogdetResult(*(x.astype(dtype) for x in ops.signed_log_determinant(b, a.astype(F64))))
 
 
 @rule("linalg.pinv")
 def _pinv(b: Builder, a: Value, rcond: Any = None, hermitian: bool = False, *, rtol: Any = ...) -> Value:
-    dtype, (rows, columns) = result_dtype(b, a), b.dims(of_rank(b, a, 2))[-2:]
+    dtype, (rows, columns) = _real_dtype(b, a), b.dims(of_rank(b, a, 2))[-2:]
     if rcond is not None and rtol is not ...:
         raise b.error("np.linalg.pinv takes `rcond` or `rtol`, and not both")
     if rtol is None:
@@ -91,7 +93,7 @@ def _pinv(b: Builder, a: Value, rcond: Any = None, hermitian: bool = False, *, r
 
 @rule("linalg.lstsq")
 def _lstsq(builder: Builder, a: Value, b: Value, rcond: Any = None) -> tuple[Value, Value, Value, Value]:
-    dtype, (m, n) = result_dtype(builder, a, b), builder.dims(of_rank(builder, a, 2, 2))
+    dtype, (m, n) = _real_dtype(builder, a, b), builder.dims(of_rank(builder, a, 2, 2))
     a, y = a.astype(F64), (b if of_rank(builder, b, 1, 2).rank == 2 else b[:, None]).astype(F64)
     cutoff = as_value(builder, at_least(builder, m, n) * _EPSILON if rcond is None else rcond, F64)
     cutoff = builder.where((cutoff > 0) & (cutoff < 1), cutoff, _EPSILON / 2)  # as in LAPACK

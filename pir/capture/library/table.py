@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 DEFINITIONS: dict[str, dict[str, Callable[..., Any]]] = {}
 """By the module that has the function, and then by its name there."""
+OVER: dict[Callable[..., Any], Sequence[str]] = {}
+"""The keywords with which a definition goes before the function's rule."""
 
 
-def defines(*names: str, home: str = "numpy") -> Callable[[F], F]:
+def defines(*names: str, home: str = "numpy", over: Sequence[str] = ()) -> Callable[[F], F]:
     """Enters the definition of the functions with these names in the module `home`.
 
     It takes the arguments that it honours under the function's own names, and any other is refused. A name may be that
     of a method, as in `ndarray.partition`, or of an object such as `mgrid`, whose definition takes the subscript.
+    If the function has a rule too, that takes the calls that it has parameters for, unless a keyword is one of `over`.
     """
 
     def enter(definition: F) -> F:
         DEFINITIONS.setdefault(home, {}).update(dict.fromkeys(names, definition))
+        OVER[definition] = over
         return definition
 
     return enter
@@ -47,3 +51,21 @@ def definition_for(function: Any) -> Callable[..., Any] | None:
         if home in sys.modules and function in _definitions_of(home):  # whoever holds a function has imported its home
             return _definitions_of(home)[function]
     return None
+
+
+# The tracer itself answers the calls of these.
+
+
+def build(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`function(builder, *args, **kwargs)`, as for a rule: for what only ops can say."""
+    raise NotImplementedError
+
+
+def is_known(x: Any, /) -> bool:
+    """Whether `x` is known before the run."""
+    raise NotImplementedError
+
+
+def each_kind(function: Callable[..., Any], /, *args: Any) -> Any:
+    """`function(*args)`, in a branch for each kind of thing that an argument may be."""
+    raise NotImplementedError
