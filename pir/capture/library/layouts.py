@@ -9,7 +9,7 @@ import numpy as np
 
 from pir.capture.library.parts import at, axes_of, axis_of, on_axis, part, resized, shape_of
 from pir.capture.library.table import build, defines
-from pir.numpy.shapes import pad
+from pir.numpy.table import RULES
 
 
 def _depth(arrays: Any) -> int:
@@ -158,13 +158,16 @@ def _trim_zeros(filt: Any, trim: str = "fb") -> Any:
     return filt[start if "f" in trim.lower() else 0 : stop if "b" in trim.lower() else len(filt)]
 
 
+_pad_with_one_value = RULES["numpy.pad"].build
+
+
 @defines("pad", over=["constant_values"])
 def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
     array = np.asarray(array)
     if mode != "constant":
         raise ValueError("only the mode 'constant' takes `constant_values`")
     if np.ndim(constant_values) == 0:
-        return build(pad, array, pad_width, constant_values=constant_values)
+        return build(_pad_with_one_value, array, pad_width, constant_values=constant_values)
     widths, values = np.broadcast_to(pad_width, (array.ndim, 2)), np.broadcast_to(constant_values, (array.ndim, 2))
     for axis in range(array.ndim):
         ends = [np.full(resized(array.shape, axis, widths[axis, i]), values[axis, i], array.dtype) for i in (0, 1)]

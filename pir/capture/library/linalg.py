@@ -19,7 +19,7 @@ from pir.functions import solve_triangular
 SCIPY = "scipy.linalg"
 
 
-def _decomposed(b: Builder, cls: type[Op], a: Value, **settings: Any) -> tuple[Value, ...]:
+def _decomposed(b: Builder, cls: type[Op], a: Value, settings: dict[str, Any]) -> tuple[Value, ...]:
     if a.dtype.kind == "c":
         raise b.error("pir decomposes only real matrices")
     return tuple(b.emit_all(cls, a.astype(float), **settings))
@@ -56,7 +56,7 @@ def _matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
 def _eigenpairs(a: Any, vectors: str) -> Any:
     """The eigenvalues, complex; and the eigenvectors, which are real if all eigenvalues are."""
     a = floating(a)
-    real, imaginary, v = build(_decomposed, ops.EigOp, a, vectors=vectors)
+    real, imaginary, v = build(_decomposed, ops.EigOp, a, {"vectors": vectors})
     dtype = np.result_type(a, 1j)
     values = (real + 1j * imaginary).astype(dtype)
     if vectors == "none" or not imaginary.any():
@@ -148,7 +148,7 @@ def _cho_factor(a: Any, lower: bool = False, overwrite_a: bool = False, check_fi
 @defines("lu_factor", home=SCIPY)
 def _lu_factor(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
     a = _checked(a, check_finite)
-    factors, swaps, _ = build(_decomposed, ops.LuOp, a)
+    factors, swaps, _ = build(_decomposed, ops.LuOp, a, {})
     return factors.astype(a.dtype), swaps.astype(np.int32)
 
 
@@ -168,7 +168,7 @@ def _lu_solve(lu_and_piv: Any, b: Any, trans: int = 0, overwrite_b: bool = False
 @defines("lu", home=SCIPY)
 def _lu(a: Any, permute_l: bool = False, overwrite_a: bool = False, check_finite: bool = True) -> Any:
     a = _checked(a, check_finite)
-    factors, _, order = build(_decomposed, ops.LuOp, a)
+    factors, _, order = build(_decomposed, ops.LuOp, a, {})
     factors, steps = factors.astype(a.dtype), np.arange(a.shape[-1])
     p, lower = (steps[:, None] == order[..., None, :]).astype(a.dtype), np.tril(factors, -1) + (steps[:, None] == steps)
     return (p @ lower, np.triu(factors)) if permute_l else (p, lower, np.triu(factors))
@@ -186,17 +186,15 @@ def _eigh(
     check_finite: bool = True,
     subset_by_index: Any = None,
 ) -> Any:
-    a, vectors = _checked(a, check_finite), "none" if eigvals_only else "full"
+    a, settings = _checked(a, check_finite), {"vectors": "none" if eigvals_only else "full", "lower": bool(lower)}
     if b is None:
         dtype = a.dtype
-        w, v = build(_decomposed, ops.EighOp, a, vectors=vectors, lower=lower, mrrr=not eigvals_only)
+        w, v = build(_decomposed, ops.EighOp, a, settings | {"mrrr": not eigvals_only})
     else:
         factor = np.linalg.cholesky(_symmetric(_checked(b, check_finite), lower))
         half = solve_triangular(factor, _symmetric(a, lower), lower=True)
         dtype = half.dtype
-        w, v = build(
-            _decomposed, ops.EighOp, solve_triangular(factor, half.mT, lower=True), vectors=vectors, lower=lower
-        )
+        w, v = build(_decomposed, ops.EighOp, solve_triangular(factor, half.mT, lower=True), settings)
         v = solve_triangular(factor.mT, v)
     if subset_by_index is not None:
         first, last = subset_by_index
