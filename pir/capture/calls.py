@@ -15,7 +15,7 @@ import numpy as np
 
 from pir.base.dtypes import kind_of
 from pir.calls.calling import included, own_state
-from pir.capture import arrays, complexes, containers, members, numbers, operators, prelude, users
+from pir.capture import arrays, complexes, containers, destinations, members, numbers, operators, prelude, users
 from pir.capture.flow import Flow
 from pir.capture.frames import Function
 from pir.capture.guards import ABSENT, Read
@@ -131,6 +131,8 @@ def _replaced(x: Any, /, **fields: Any) -> Any:
 def _primitive(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not callable(function) and not isinstance(function, Method):
         raise TypeError(f"a {class_of(function).__name__} is not callable")
+    if (redirected := destinations.redirected(t, function, args, kwargs)) is not None:
+        return redirected()
     if (defined := _defined(t, function, args, kwargs)) is not None:
         return defined()
     if isinstance(function, Method):
