@@ -241,6 +241,28 @@ def _add_dft(name, given, length, inverse):
 
 _add_dft("dft", real(N, 5, 1), 6, False)
 _add_dft("dft/inverse", real(N, 9, 2), 7, True)
+
+
+def _add_complex(name, build, reference):
+    """Its inputs are the two parts of complex numbers, and its result is real."""
+
+    def on_arrays(x, y):
+        return reference((x + 1j * y).astype(np.result_type(x.dtype, np.complex64)))
+
+    add(name, [real(N, 3), real(3)], lambda b, x, y: build(b, b.complex(x, y)), on_arrays)
+
+
+def _swapped_real(b, z):
+    pairs = b.emit(OPS["pir.to_pairs"], z)
+    return b.emit(OPS["pir.from_pairs"], pairs[..., ::-1]).real
+
+
+_add_complex("complex", lambda b, z: z.real - z.imag, lambda z: z.real - z.imag)
+_add_complex("real", lambda b, z: z.real, lambda z: z.real)
+_add_complex("imag", lambda b, z: z.imag, lambda z: z.imag)
+_add_complex("conj", lambda b, z: z.conj().imag, lambda z: -z.imag)
+_add_complex("to_pairs", op("to_pairs"), lambda z: np.stack([z.real, z.imag], -1))
+_add_complex("from_pairs", _swapped_real, lambda z: z.imag)
 add("softmax", [real(N, 4)], lambda b, x: b.softmax(x), lambda x: scipy.special.softmax(x, -1))
 add("log_softmax", [real(2, N, 3)], lambda b, x: b.log_softmax(x, 1), lambda x: scipy.special.log_softmax(x, 1))
 

@@ -214,7 +214,7 @@ def test_an_array_on_the_left_of_an_operator(builder):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("np.fft.fft(x)", "np.fft.fft is not supported"),
+        ("np.fft.rfft(x * 1j)", "takes real numbers"),
         ("np.linalg.tensorinv(x)", "np.linalg.tensorinv is not supported"),
         ("np.gcd(i, i)", "np.gcd is not supported"),
         ("np.subtract.reduce(x)", "np.subtract.reduce is not supported"),
@@ -231,7 +231,7 @@ def test_an_array_on_the_left_of_an_operator(builder):
         ("np.quantile(x, 0.5, method='nearest')", "`method='nearest'`"),
         ("np.linalg.norm(x, 3)", "`ord=3`"),
         ("np.mean(x, dtype=int)", "`dtype=int64`"),
-        ("np.sum(x, dtype=complex)", "unsupported dtype"),
+        ("np.sum(x, dtype=object)", "unsupported dtype"),
         ("np.sum(x, 2)", "axis 2 is out of range"),
         ("np.sum(x, n)", "until the run"),
         ("np.add(u, 300)", "out of bounds"),
