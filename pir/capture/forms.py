@@ -170,7 +170,7 @@ class Describer:
         if isinstance(x, Cell) and not isinstance(x, Stateful):
             form = Form(kind_of(x), (self(self.heap.peek(x)),))
             if isinstance(x, Array) and self.heap.needs.follows_views:
-                form = replace(form, at=places.places_of(x, self.since))
+                form = replace(form, at=places.places_of(self.heap, x, self.since))
             return _kept(form, x) if x.born < self.since else form
         if isinstance(x, Text):
             form = Form(kind_of(x), tuple(Form(("tensor",), type=value.type) for value in x.values), item=x)

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pir.capture.objects import Array, Cell, View
+from pir.capture.objects import Array, Cell, Lost, View
 from pir.capture.views import Pick, Shape, is_integer, like
 from pir.dialects.building.value import Value
 from pir.dialects.types import BOOL, I64, TensorType
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from pir.capture.heap import Heap
 
 MOST_PLACES, MOST_STEPS = 16, 6
-"""With more, as when each trip takes a view of the last trip's view, the array is carried by value."""
+"""With more, as when each trip transposes the last trip's view, the array is carried by value."""
 _NUMBER = "#"
 """Stands for a number in a key's pattern."""
 
@@ -89,16 +89,40 @@ def _key(pattern: Any, numbers: Iterator[Any]) -> Any:
     return slice(*parts) if cls is slice else Shape(tuple(parts)) if cls is Shape else tuple(parts)
 
 
-def _place_of(way: _Way) -> tuple[Place, list[Any]]:
+def _is_stretch(key: Any) -> bool:
+    return isinstance(key, tuple) and len(key) == 1 and isinstance(key[0], slice) and key[0].step is None
+
+
+def _steps(heap: Heap, way: _Way) -> list[tuple[Any, View]]:
+    """Each view with its key. A slice of a slice becomes one, so that a loop with `x = x[1:]` has one place."""
+    steps: list[tuple[Any, View]] = []
+    is_lost = any(isinstance(heap.peek(view), Lost) for view in way.views[:1])
+    for view in way.views:
+        if is_lost or not _is_stretch(view.key):
+            steps.append((view.key, view))
+            continue
+        whole = heap.peek(view.base)
+        start = _length(heap, whole) - _length(heap, heap.part(whole, (slice(view.key[0].start, None),)))
+        if steps and _is_stretch(steps[-1][0]):
+            start = start + steps.pop()[0][0].start
+        steps.append(((slice(start, start + _length(heap, heap.peek(view))),), view))
+    return steps
+
+
+def _length(heap: Heap, content: Any) -> Any:
+    return heap.sizes(content)[0]
+
+
+def _place_of(heap: Heap, way: _Way) -> tuple[Place, list[Any]]:
     """With its numbers as they are."""
     numbers: list[Any] = []
-    steps = tuple((_pattern(view.key, numbers), view.dtype, view.ndim) for view in way.views)
+    steps = tuple((_pattern(key, numbers), view.dtype, view.ndim) for key, view in _steps(heap, way))
     return Place(way.root, steps, tuple(None if isinstance(n, Value) else int(n) for n in numbers)), numbers
 
 
-def places_of(x: Array, since: int) -> Places:
+def places_of(heap: Heap, x: Array, since: int) -> Places:
     """For a region that began at the tick `since`."""
-    return _merged([_place_of(way)[0] if way.root.born < since else INSIDE for way in _ways(x)])
+    return _merged([_place_of(heap, way)[0] if way.root.born < since else INSIDE for way in _ways(x)])
 
 
 def joined(a: Places, b: Places) -> Places:
@@ -133,7 +157,7 @@ def packed(heap: Heap, places: Places, x: Array | None) -> tuple[list[Value], li
     by_pattern: dict[Any, list[tuple[Value, list[Any]]]] = {place.pattern: [] for place in places}
     roots, made = {place.root for place in places}, []
     for way in [] if x is None else _ways(x):
-        place, numbers = _place_of(way) if way.root in roots else (INSIDE, [])
+        place, numbers = _place_of(heap, way) if way.root in roots else (INSIDE, [])
         if place == INSIDE:
             made.append(way.root)
         holds = b.value(True)
