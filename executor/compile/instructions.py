@@ -126,6 +126,8 @@ class FunctionPlan:
     body: InstructionList = field(init=False)
     is_native: bool = False
     """Whether it is one compiled function. All its calls are then in native code."""
+    repeats: bool = False
+    """Whether a loop or a function calls it."""
     strided: Collection[SSAValue] = ()
     """The parameters and the results that native code passes with their strides."""
 

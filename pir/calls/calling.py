@@ -9,8 +9,8 @@ from typing import Any
 from pir import api
 from pir.base.ports import Port, show_shape
 from pir.base.variants import Variant
+from pir.building import inlining
 from pir.building.builder import Builder
-from pir.building.inlining import inline
 from pir.building.tracing import builder_of
 from pir.calls.state import State, Tie, run_tied
 from pir.dialects.array import ArrayCreateOp
@@ -63,7 +63,7 @@ def included(b: Builder, program: Program, inputs: Mapping[str, Any], state: dic
         b.shared.note_use(program, state)
         types = map(type_of, program._op.body.args)
         arguments = [_argument(b, inputs[port.name], port, type_) for port, type_ in zip(ports, types, strict=True)]
-        outputs = inline(b, program, _tied(b, arguments, ports), given := given | state)
+        outputs = inlining.call(b, program, _tied(b, arguments, ports), given := given | state)
         state.update({key: given[key] for key in state})
         return outputs
 

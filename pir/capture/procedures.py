@@ -6,7 +6,7 @@ As with a loop, the body is traced until all that passes through its calls fits 
 - Out come those contents, the new contents of the arguments that it changes, and its result.
 
 An array or a list that is the same in every call is an outer cell, even if it is passed as an argument. Any other is
-copied in, and if it has changed, written back to the caller's. Neither step moves its elements.
+handed in, and if it has changed, written back to the caller's. A slice that is written passes as its array and bounds.
 """
 
 from __future__ import annotations
@@ -17,10 +17,12 @@ from typing import Any
 
 from xdsl.ir import Block
 
+from pir.capture import bounds
 from pir.capture.flow import MOST_ROUNDS, Flow, Path, Unreachable
 from pir.capture.forms import NOTHING, Describer, Form, Link, Packer, Unpacker, join, types_of
 from pir.capture.heap import Heap
 from pir.capture.objects import Cell, Lost, Refusal, tick
+from pir.capture.views import Pick
 from pir.dialects.control import FunctionOp, YieldOp, walk
 from pir.dialects.effects import AssignOp, SendOp
 from pir.dialects.types import Type
@@ -37,9 +39,10 @@ class _Given(Packer):
         self.objects: dict[int, Cell] = {}
 
     def add(self, form: Form, x: Any) -> None:
-        if isinstance(x, Cell) and form.same is None and form.name != "either":
-            self.objects[len(self.sources)] = x
+        number = len(self.sources)
         super().add(form, x)
+        if isinstance(x, Cell) and form.name != "either" and self.sources[number:] and self.sources[number]:
+            self.objects[number] = x
 
     def aliases(self, number: int) -> set[Cell]:
         return {alias for cell in self.sources[number] for alias in cell.aliases}
@@ -80,21 +83,35 @@ def _types(forms: Sequence[Form]) -> list[Type]:
     return [type_ for form in forms for type_ in types_of(form)]
 
 
+def _write_back(t: Flow, x: Cell, handed: set[Cell], content: Any) -> None:
+    """Where the data decides which array `x` is, the callee may have written some of those by reference."""
+    if isinstance(x.root, Pick) and x.root not in handed:
+        raise Refusal("a recursion cannot write to an argument that the data picks among arrays; pass one of them")
+    t.write(x, content)
+
+
 class Procedure:
     def __init__(self, t: Flow, name: str, body: Body) -> None:
         self._t, self._body, self._key = t, body, t.b.function_key(name)
         self._where = f"the calls of {name}"
         self._since = tick()
         self._describe = Describer(t, self._since, t.b.scopes)
+        self._bounded: set[str] = set()
+        """The arguments that pass as an array and bounds."""
+        self._to_bound: set[str] = set()
+        """Those that are to: the slices that are written, or may overlap another argument."""
 
     def define_and_call(self, arguments: Arguments) -> Any:
         t, describe = self._t, self._describe
         place, refused = t.place, set(t.refused)
         self._depth = len(t._journals)
-        self._now = _Signature({t.checks: replace(describe(t.checks.content), same=None)}, describe(arguments))
-        for _ in range(MOST_ROUNDS):
+        for done in range(MOST_ROUNDS):
             t.place, t.refused = place, set(refused)
-            given = self._given(arguments)
+            if not done or self._bounded != self._to_bound:
+                self._bounded = set(self._to_bound)
+                passed, checks = self._passed(arguments), replace(describe(t.checks.content), same=None)
+                self._now = _Signature({t.checks: checks}, describe(passed))
+            given = self._given(passed)
             self._now.links_in |= given.links(self._since)
             if block := self._round():
                 break
@@ -112,6 +129,7 @@ class Procedure:
         t, now, wider = self._t, self._now, self._next
         for journal in t._journals[self._depth :]:
             self._touched |= dict.fromkeys(cell for cell in journal if cell.born < self._since)
+        arguments = self._passed(arguments)
         fitting = [*(cell.content for cell in now.carried), arguments]
         *carried, given = map(self._joined, now.ins, fitting)
         if [*carried, given] != now.ins:
@@ -120,8 +138,14 @@ class Procedure:
                 wider.carried[cell] = join(wider.carried[cell], form, self._where)
             raise Unreachable
         packed = self._given(arguments)
-        wider.links_in |= packed.links(self._since)
+        wider.links_in |= (links := packed.links(self._since))
+        overlapping = [number for link in links if isinstance(link[1], int) for number in link]
+        shared = [x for number, x in packed.objects.items() if number in now.changed or number in overlapping]
+        self._to_bound.update(name for name, x in arguments.items() if bounds.is_slice(x) and x in shared)
         return self._call(packed)
+
+    def _passed(self, arguments: Arguments) -> Arguments:
+        return {name: bounds.bounded(self._t, x) if name in self._bounded else x for name, x in arguments.items()}
 
     def _joined(self, form: Form, x: Any) -> Form:
         return join(form, self._describe(x), self._where)
@@ -150,7 +174,7 @@ class Procedure:
                 t.set(cell, content)
             if isinstance(arguments, Lost):
                 raise Refusal(arguments.reason)
-            return self._body(arguments)
+            return self._body({name: bounds.viewed(t, x) for name, x in arguments.items()})
 
         path = t._path(traced, block, self._since, ())
         for cell in self._touched | path.written:
@@ -164,7 +188,7 @@ class Procedure:
                 wider.links_out, wider.passed_through = set(), set()
             else:
                 self._end(path, unpacker.cells)
-        if self._next == now:
+        if self._next == now and self._bounded == self._to_bound:
             return block
         block.drop_all_references()
         self._now = self._next
@@ -218,7 +242,7 @@ class Procedure:
             raise Unreachable
         for number, content in changed.items():
             if number not in lost and number in given.objects:
-                t.write(given.objects[number], content)
+                _write_back(t, given.objects[number], given.sources[number], content)
         for number, content in lost.items():
             for cell in given.aliases(number) - kept:
                 t.set(cell, content)

@@ -15,9 +15,10 @@ from typing import Any
 from pir.capture.flow import Flow, TooLong
 from pir.capture.forms import kind_of
 from pir.capture.frames import Function
-from pir.capture.objects import Either, Refusal, is_tuple
+from pir.capture.objects import Array, Cell, Either, Refusal, Scalar, identity, is_tuple
 from pir.capture.procedures import Arguments, Body, Procedure
 from pir.capture.source import Definition
+from pir.dialects.building.value import Value
 from pir.errors import PirError
 
 MOST_DEPTH, MOST_COPIES = 20, 200
@@ -41,6 +42,8 @@ class _Call:
     is_forced: bool = False
     """Whether the recursion under it has to be traced call by call."""
     copies: int = 0
+    known: Hashable = None
+    """Under a forced call: what is known of its arguments."""
 
 
 class _Recurs(Exception):
@@ -59,16 +62,19 @@ class Recursion:
 
     def call(self, function: Function, arguments: Arguments, body: Body) -> Any:
         t = self._t
-        identity = function.node, function.parent, function.home.function, t.checks
+        callee = function.node, function.parent, function.home.function, t.checks
         for other, outline, procedure in reversed(self._procedures):
-            if other == identity and outline == _kinds(arguments, loosely=True):
+            if other == callee and outline == _kinds(arguments, loosely=True):
                 return procedure.call_from_inside(arguments)
-        call = _Call(identity, arguments, len(t.frames), t.regions)
-        around = [other for other in self._calls if other.function == identity]
+        call = _Call(callee, arguments, len(t.frames), t.regions)
+        around = [other for other in self._calls if other.function == callee]
         if forced := next((other for other in around if other.is_forced), None):
             forced.copies += 1
             if forced.copies > MOST_FORCED_COPIES:
                 raise Refusal(f"this recursion makes more than {MOST_FORCED_COPIES:,} calls that must be unrolled")
+            call.known = _known(t, arguments)
+            if any(other.known == call.known and other.regions < call.regions for other in around):
+                raise Refusal("only the data can end this recursion")
             return self._in_place(call, body)
 
         first = next((other for other in around if _kinds(other.arguments) == _kinds(arguments)), None)
@@ -130,6 +136,17 @@ def _names_itself(node: Definition) -> bool:
     name = getattr(node, "name", None)
     called = (inner.func for inner in ast.walk(node) if isinstance(inner, ast.Call))
     return name is not None and any(name in (getattr(x, "id", None), getattr(x, "attr", None)) for x in called)
+
+
+def _known(t: Flow, x: Any) -> Hashable:
+    """Equal for two calls only if the tracer can tell nothing apart in their arguments."""
+    if type(x) is dict or is_tuple(x):
+        return tuple(_known(t, item) for item in (x.values() if type(x) is dict else x))
+    if isinstance(x, Scalar):
+        return x.cls
+    if isinstance(x, Array) and isinstance(content := t.peek(x), Value):
+        return content.type
+    return object() if isinstance(x, Cell) else identity(x)
 
 
 def _kinds(x: Any, loosely: bool = False) -> Hashable:

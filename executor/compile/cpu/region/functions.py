@@ -16,9 +16,16 @@ from pir.dialects.types import DType
 from pir.executor.compile.cpu.emit.emitter import ArenaTakes
 from pir.executor.compile.cpu.emit.shared import Shared
 from pir.executor.compile.cpu.emit.tensor import Operand, Tensor
-from pir.executor.compile.cpu.llvm.code import PTR, Val
+from pir.executor.compile.cpu.llvm.code import OPTIMISE, PTR, Val
 from pir.executor.compile.cpu.ops import calls
-from pir.executor.compile.cpu.region.control import OPTIMISED_LINES, NativeCode, Region, RegionWriter, native_code
+from pir.executor.compile.cpu.region.control import (
+    LINES_WITH_PRODUCTS,
+    OPTIMISED_LINES,
+    NativeCode,
+    Region,
+    RegionWriter,
+    native_code,
+)
 from pir.executor.compile.cpu.region.timing import TimedRegion, TimerTable
 from pir.executor.compile.instructions import (
     CallInstruction,
@@ -73,6 +80,7 @@ class FunctionRegion(Region):
         if region is not self._plan.body:
             return super().block(region)
         _ = self._results
+        self.inlines = self.is_small and self._plan.repeats
         results = super().block(region)
         self.op = self._plan.op
         self.poll(4 * len(region.instructions) + self.unmetered)
@@ -94,10 +102,15 @@ def function_code(shared: Shared, plan: Plan, timers: TimerTable | None) -> list
     strided = _strided(shared, plan)
     for function in functions:
         function.strided = strided.intersection([*function.parameters, *function.results])
-    repeated = {item.function for item in plan.walk() if isinstance(item, CallInstruction) and _repeats(item)}
+    for item in plan.walk():
+        if isinstance(item, CallInstruction) and _repeats(item):
+            item.function.repeats = True
     codes = [native_code(shared, _Function(function), function.symbol, write) for function in functions]
     for function, code in zip(functions, codes, strict=True):
-        code.is_hot |= function in repeated and code.lines < OPTIMISED_LINES
+        if function.repeats and not code.is_hot and code.lines < OPTIMISED_LINES:
+            code.is_hot = True
+            if code.lines < LINES_WITH_PRODUCTS:
+                code.unit.functions[0].attributes += OPTIMISE
     return codes
 
 
