@@ -156,9 +156,10 @@ class ScatterOp(IndexedOp, WriteOp):
             part = times_other_zeros(b, others, updates, lambda y: pick(put(b.zeros(b.dims(x), y.dtype), y, "add")))
             rest = put(g, updates, "mul")
         else:  # those that tie for the extreme share its gradient
-            kept, chosen = x == out, updates == pick(out)
-            share = g / put(kept.astype(g.dtype), chosen.astype(g.dtype), "add")
-            part, rest = b.where(chosen, pick(share), 0), b.where(kept, share, 0)
+            kept, chosen, own = pick(x) == pick(out), updates == pick(out), b.detached(pick(g))
+            ties = put(put(g, kept.astype(g.dtype), "set"), chosen.astype(g.dtype), "add")  # counted in `g`'s memory
+            share = own / pick(ties)
+            part, rest = b.where(chosen, share, 0), put(ties, b.where(kept, share, 0), "set")
         return [rest, b.unbroadcast(part, updates)]
 
 

@@ -203,6 +203,9 @@ add(
     lambda b, x: (op("argsort_part", axis=0)(b, x, 1, 2), op("argsort_part", axis=1, descending=True)(b, x, 3, 3)),
     lambda x: (x.argsort(0, kind="stable")[1:3], (-x).argsort(1, kind="stable")[:, 3:]),
 )
+alike("sort", [real(N, 6)], lambda x: (np.sort(x, 0), np.sort(x, 1)))
+add("sort_part", [real(N, 6)], lambda b, x: op("sort_part", axis=1)(b, x, 2, 3), lambda x: np.sort(x)[:, 2:5])
+alike("scan", [real(N, 3)], lambda x: (np.cumprod(x, 1), np.maximum.accumulate(x), np.minimum.accumulate(x, 1)))
 
 
 def suppressed(low, high, overlap, limit):

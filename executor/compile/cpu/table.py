@@ -26,6 +26,7 @@ from pir.dialects.pool import ArgMaxPoolOp, PoolOp
 from pir.dialects.python import CallPythonOp, DrawOp, RaiseOp
 from pir.dialects.quantised import NARROW_PRODUCTS, BlockMatMulOp, NarrowConvOp, NarrowMatMulOp, WideningConvOp
 from pir.dialects.reduce import ArgExtremeOp, CumSumOp, ReduceOp
+from pir.dialects.scan import ScanOp
 from pir.dialects.shape import DimOp, IotaOp
 from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
 from pir.dialects.types import F16, F32, F64, ArrayType, tensor_type, type_of
@@ -152,6 +153,7 @@ _ROWS = [
     _row(ArgExtremeOp, direct.along_axis),
     _row(ArgMaxPoolOp, direct.argmax_pool),
     _row(CumSumOp, direct.along_axis),
+    _row(ScanOp, direct.along_axis),
     _row(CallPythonOp, python.call_python),
     _row(RaiseOp, python.raise_error),
     _row(DrawOp, draws.draw),
@@ -172,6 +174,7 @@ _ROWS = [
     _row(FourierSizeOp, fourier.size),
     _row(FourierTablesOp, fourier.tables),
     _row(sorting.SortingOp, direct.argsort),
+    _row(sorting.ValueSortingOp, direct.sort),
     _row(sorting.SuppressOp, direct.suppress, _is_single_or_double),
 ]
 KERNELS = dict(_ROWS)

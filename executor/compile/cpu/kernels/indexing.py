@@ -1,22 +1,22 @@
-"""Kernels for gather and scatter, and for the ops that walk along one axis."""
+"""Kernels for gather and scatter, and for the ops that give positions."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import Structure, c_int64, sizeof
 from typing import NamedTuple
 
 from pir.dialects.index import IndexedOp, ScatterOp
-from pir.dialects.reduce import ArgExtremeOp, CumSumOp, wide_dtype
 from pir.dialects.types import I64
 from pir.executor.abi import WORD
 from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.emit.tensor import Operand, Tensor
 from pir.executor.compile.cpu.kernels.loops import Stream, each_index, merge_loops, nested, span, vector_lanes, widths
+from pir.executor.compile.cpu.kernels.masks import each_true, true_bits
 from pir.executor.compile.cpu.kernels.nests import stream_of
 from pir.executor.compile.cpu.kernels.scalar import Lanes
-from pir.executor.compile.cpu.llvm.code import Function, Int, Tree, Val
+from pir.executor.compile.cpu.llvm.code import Function, Int, Val
 from pir.weights.table import Panels
 
 MASK_LANES = 32
@@ -115,59 +115,6 @@ def gather_or_scatter(
         ("indexed", mode, width, pitch), arguments, kernel, tasks, cycles, parallel=not mode
     )  # updates may collide
     e.fail_if(report.size >= 0, "index {} is out of range for an axis of size {}", [report.index, report.size])
-
-
-def along_axis(e: Emitter, op: ArgExtremeOp | CumSumOp, x: Tensor, out: Tensor) -> None:
-    rank, scans = len(x.shape), isinstance(op, CumSumOp)
-    order = [*(axis for axis in range(rank) if axis != op.axis), op.axis]
-    source = Stream(x.data, x.dtype, x.strides).along(order).general(rank - 1)
-    target = Stream(out.data, out.dtype, out.strides).along(order if scans else range(rank - 1)).general(-1)
-
-    def kernel(f: Function, arguments: tuple[Stream, Stream, Sequence[Val]], first: Val, end: Val) -> None:
-        source, target, (*outer, length) = arguments
-        s = Lanes(f)
-
-        def row(index: list[Int], _: Int) -> None:
-            line, result = source.moved(index), target.moved(index)
-
-            def add(i: Val, total: Val) -> Val:
-                total = s.op("add", total, s.cast(line.load(i), total.dtype))
-                result.store(s.cast(total, x.dtype), i)
-                return total
-
-            def compare(i: Val, best: tuple[Val, Val]) -> tuple[Val, Val]:
-                assert isinstance(op, ArgExtremeOp)
-                new, old = line.load(i), best[0]
-                wins = s.op(op.BEATS, new, old) | (s.op("ne", new, new) & s.op("eq", old, old))
-                return f.branch(wins, lambda: (f.emit(f"freeze {new}", new.dtype), i), lambda: best)
-
-            if scans:
-                f.loop(0, length, add, s.constant(-0.0, wide_dtype(x.dtype)))
-            else:
-                result.store(f.loop(1, length, compare, (line.load(0), f.value(0)))[1])
-
-        each_index(f, first, end, outer, row)
-
-    sizes = [e.f.value(x.shape[axis]) for axis in order]
-    e.launch(
-        op.name, (source, target, sizes), kernel, e.unless_empty(x.shape, math.prod(sizes[:-1])), 2 * e.product(x.shape)
-    )
-
-
-def true_bits(mask: Val) -> Val:
-    """A word with one bit for each lane of `mask`, of which there are fewer than 64."""
-    f = mask.f
-    return f.emit(f"zext i{mask.lanes} {f.raw(f'bitcast {mask} to i{mask.lanes}')} to i64", I64)
-
-
-def each_true(bits: Val, body: Callable[[Val, Tree], Tree], state: Tree) -> Tree:
-    """`state = body(lane, state)` for each bit that is set, from the lowest up."""
-
-    def step(current: tuple[Val, Tree]) -> tuple[Val, Tree]:
-        rest, state = current
-        return rest & (rest - 1), body(bits.f.call("llvm.cttz.i64", I64, rest, True), state)
-
-    return bits.f.repeat((bits, state), lambda current: current[0] != 0, step)[1]
 
 
 class _Search(NamedTuple):
