@@ -126,6 +126,7 @@ class PortRow(Structure):
         ("itemsize", c_int64),
         ("origin", c_int64),
         ("sizes", c_int64),  # the words from this row to its sizes: each is fixed, or `ANY_SIZE`, or a name's word
+        ("any_strides", c_int64),  # whether the program takes this input with the strides that it has
     ]
 
 
