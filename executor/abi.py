@@ -94,7 +94,7 @@ class ThreadCount(Structure):
 
 
 BLAS_FUNCTIONS = (
-    *(letter + name for name in ("gemm", "trsm", "trsv", "potrf", "gesv") for letter in "sd"),
+    *(letter + name for name in ("gemm", "syrk", "trsm", "trsv", "potrf", "gesv") for letter in "sd"),
     *("dgetrf", "dgeqrf", "dorgqr", "dsyevd", "dsyevr", "dgesdd", "dgeev"),
 )
 """They have Fortran's interface. Each integer is passed as the address of 64 bits, which serves both of its widths."""
