@@ -27,8 +27,17 @@ class Source(ctypes.Structure):
     _fields_ = [
         ("bits", ctypes.c_void_p),  # NumPy's `bitgen_t`
         ("spare", ctypes.c_void_p),  # a `Spare`, for a RandomState
-        ("routines", ctypes.c_void_p),  # the address of each of `ROUTINES`
+        ("routines", ctypes.c_void_p),  # the address of each of `ROUTINES`; for Python's generator, a `Methods`
     ]
+
+
+class Methods(ctypes.Structure):
+    """Those of a `random.Random`, which take the GIL. They run no bytecode, so no signal can make them raise."""
+
+    _fields_ = [("random", ctypes.c_void_p), ("getrandbits", ctypes.c_void_p)]
+
+
+_RANDOM, _GETRANDBITS = ctypes.CFUNCTYPE(ctypes.c_double), ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 
 
 class Spare(ctypes.Structure):
@@ -74,7 +83,7 @@ _in_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 class _Opened(NamedTuple):
     generator: Any
     bit_generator: Any
-    source: Source
+    records: list[object]
 
 
 class Generators:
@@ -101,18 +110,28 @@ class Generators:
         return self._shared[id(generator)]
 
     def adopt(self, generator: Any, site: Hashable) -> int:
-        """Gives the key of one that the run has made. The last one from the same `site` is no longer in use."""
-        self._opened.pop(self._made.get(site, 0), None)
+        """Gives the key of one that the run has made. The last one from the same `site` is no longer in use.
+
+        Without a site, as in a recursion, each is kept until the run ends.
+        """
+        if site is not None:
+            self._opened.pop(self._made.get(site, 0), None)
         key = self._made[site] = self._add(generator)
         return key
 
     def _add(self, generator: Any) -> int:
         source, bits = Source(), getattr(generator, "_bit_generator", None)
-        if bits is not None:
+        records: list[object] = [source]
+        if bits is None:
+            functions = _RANDOM(generator.random), _GETRANDBITS(generator.getrandbits)
+            methods = Methods(*(ctypes.c_void_p.from_buffer(function).value for function in functions))
+            source.routines = ctypes.addressof(methods)
+            records += functions, methods
+        else:
             source.bits, source.routines = _in_capsule(bits.capsule, b"BitGenerator"), ctypes.addressof(_routines())
         if type(generator) is np.random.RandomState and (offset := spare_offset()) is not None:
             source.spare = id(generator) + offset
-        self._opened[ctypes.addressof(source)] = _Opened(generator, bits, source)
+        self._opened[ctypes.addressof(source)] = _Opened(generator, bits, records)
         return ctypes.addressof(source)
 
     def hold(self) -> None:

@@ -20,6 +20,7 @@ from pir.capture.objects import (
     NUMBERS,
     UNBOUND,
     Array,
+    Cell,
     Dict,
     Elements,
     List,
@@ -179,7 +180,11 @@ class Outside:
 
     def written(self) -> str:
         """Names something from outside that the function has changed, if there is any."""
-        return next((cell.frozen for cell in self.flow.given if cell.route is not None and cell.is_changed), "")
+        cells: list[Cell] = [cell for cell in self.flow.given if cell.route is not None and cell.is_changed]
+        for cell, given in self.flow.containers.items():
+            if self.original(cell) is not None and cell.content is not given.first:
+                cells.append(cell)
+        return cells[0].frozen if cells else ""
 
     # Classes
 

@@ -14,12 +14,14 @@ from pir.capture.allowance import Allowance
 from pir.capture.flow import Flow
 from pir.capture.frames import Frame, Function
 from pir.capture.outside import Outside, Route
+from pir.capture.recursion import Recursion
 
 
 class Tracer(Flow, ABC):
     def __init__(self, b: Builder, allowance: Allowance, changing: frozenset[Route] | None) -> None:
         super().__init__(b, allowance)
         self.outside = Outside(self, changing)
+        self.recursion = Recursion(self)
 
     @abstractmethod
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any: ...

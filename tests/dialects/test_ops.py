@@ -12,6 +12,7 @@ from pir.dialects.base import OPS
 from pir.dialects.control import ProgramOp, TerminatorOp, walk
 from pir.dialects.printer import print_module
 from pir.dialects.program import Module
+from pir.dialects.python import RaiseOp
 
 every_sample = pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES)
 
@@ -31,7 +32,7 @@ def test_every_op_has_a_sample():
     public = {
         name
         for name, cls in OPS.items()
-        if not (cls.INTERNAL or cls.EFFECT or issubclass(cls, TerminatorOp | ProgramOp))
+        if not (cls.INTERNAL or cls.EFFECT or issubclass(cls, TerminatorOp | ProgramOp | RaiseOp))
     }
     assert public == {sample.op for sample in SAMPLES.values()}
 

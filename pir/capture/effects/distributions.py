@@ -28,6 +28,8 @@ class Distribution(NamedTuple):
     options: tuple[str, ...] = ()
     arguments: Callable[..., tuple[Any, ...]] = lambda *parameters: parameters
     """Those of the C function."""
+    standard: str = ""
+    """A method without parameters, if this one only shifts and scales its draws. `arguments` end in the scale."""
 
 
 def _not_negative(x: Value) -> Value:
@@ -59,14 +61,15 @@ DISTRIBUTIONS = {
         {"low": 0.0, "high": 1.0},
         float,
         "random_uniform",
-        lambda low, high: (high > low) & (high - low < np.inf),
+        lambda low, high: _not_negative(high - low) & (high - low < np.inf),
         "random_uniform",
         arguments=lambda low, high: (low, high - low),
+        standard="random",
     ),
     "standard_normal": Distribution(
         {}, float, "random_standard_normal", legacy="legacy_normal", options=("dtype", "out")
     ),
-    "normal": _shifted("normal", "legacy_normal"),
+    "normal": _shifted("normal", "legacy_normal")._replace(standard="standard_normal"),
     "lognormal": _shifted("lognormal", "legacy_lognormal", "mean", "sigma"),
     "laplace": _shifted("laplace"),
     "gumbel": _shifted("gumbel"),
@@ -74,7 +77,14 @@ DISTRIBUTIONS = {
     "standard_exponential": Distribution(
         {}, float, "random_standard_exponential", legacy="legacy_exponential", options=("dtype", "method", "out")
     ),
-    "exponential": Distribution({"scale": 1.0}, float, "random_exponential", _not_negative, "legacy_exponential"),
+    "exponential": Distribution(
+        {"scale": 1.0},
+        float,
+        "random_exponential",
+        _not_negative,
+        "legacy_exponential",
+        standard="standard_exponential",
+    ),
     "rayleigh": Distribution({"scale": 1.0}, float, "random_rayleigh", _not_negative),
     "standard_gamma": _positive("standard_gamma", "shape")._replace(options=("dtype", "out")),
     "gamma": _positive("gamma")._replace(parameters={"shape": REQUIRED, "scale": 1.0}),

@@ -78,9 +78,8 @@ def _call(t: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any],
     template = "apply", "tuple", packing.add(function), packing.arguments(args, kwargs)
     real = "apply", "list", *packing.real
     reaches_outside = not _is_librarys(function) or len(packing.real) > (not isinstance(function, type))
-    if reaches_outside and (written := t.outside.written()):
-        problem = f"{name} could read {written}, and would not yet see what this function has written to it"
-        raise Refusal(f"{problem}; work on a copy, and write that back at the end")
+    if reaches_outside:
+        packing.refuse_stale(name)
     # By the end of the tracing, these lists have all that the function reads.
     read, labels = (t.outside.guards, t.outside.labels) if reaches_outside else ([], [])
     given = "apply", "list", *map(packing.outside, t.outside.objects if reaches_outside else ())

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pir.base.templates import Template
+from pir.base.templates import Template, built
 from pir.capture.objects import Made, Refusal
 from pir.dialects.building.value import Value
 
@@ -26,6 +26,15 @@ class Text(Made):
 
     def __bool__(self) -> bool:
         raise Refusal("only the run knows this string, so a jit function can print it or raise it, but not test it")
+
+
+def formatted(template: Template, *outputs: Any) -> str:
+    """The string for a `Text` whose values are a run's outputs, which a GPU gives as CuPy's arrays."""
+
+    def on_host(x: Any) -> Any:
+        return [*map(on_host, x)] if type(x) is list else x if type(x) is np.ndarray else x.get()
+
+    return str(built(template, on_host(list(outputs))))
 
 
 class Thrown(Made):

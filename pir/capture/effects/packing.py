@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import copy
 import functools
+import io
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
@@ -85,7 +86,15 @@ class Packing:
             return self.applied("dtype", x.str)
         if isinstance(x, Made):
             return self._made(x)
+        if users.is_known_by_parts(x) and not isinstance(x, io.IOBase):
+            self.refuse_stale(getattr(x, "__name__", f"this {type(x).__name__}"))
         return ("constant", x) if is_plain(x) else self.outside(x)
+
+    def refuse_stale(self, name: str) -> None:
+        """Before Python runs code of the user's. What the function writes reaches its caller only as the run ends."""
+        if written := self.t.outside.written():
+            problem = f"{name} could read {written}, and would not yet see what this function has written to it"
+            raise Refusal(f"{problem}; work on a copy, and write that back at the end")
 
     def outside(self, x: Any) -> Template:
         """An object that the function has not made. Where another may take its place in a later call, it is an input."""
@@ -121,7 +130,7 @@ class Packing:
             return self.applied("list", *content)
         if type(content) is dict:
             return self.applied("dict", *content.items())
-        if isinstance(content, Items) and content.layout[0] in ("number", "scalar", "array"):
+        if type(x) is List and isinstance(content, Items) and content.layout[0] in ("number", "scalar", "array"):
             return "each", content.layout[0], self.operand("array", content.columns[0])[1]
         return self._as_result(x)
 

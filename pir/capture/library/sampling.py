@@ -11,6 +11,15 @@ def chosen(items: Any, axis: Any, choice: Any, options: Any) -> Any:
     return np.take(items, choice(items.shape[axis], **options), axis)
 
 
+def weighted(p: Any, uniform: Any) -> Any:
+    totals = np.cumsum(p)
+    return np.searchsorted(totals / totals[-1], uniform, side="right")
+
+
+def between(a: Any, b: Any, uniform: Any) -> Any:
+    return a + (b - a) * uniform
+
+
 def permuted(x: Any, order: Any, axis: Any) -> Any:
     return np.take(x, order(x.shape[axis]), axis)
 

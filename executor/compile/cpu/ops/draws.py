@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from pir.base.generators import ROUTINES, Source, Spare
+from pir.base.generators import ROUTINES, Methods, Source, Spare
 from pir.dialects.python import DrawOp
 from pir.dialects.sizes import Spec
 from pir.dialects.types import F64, I32, I64, DType, tensor_type
@@ -114,9 +114,21 @@ def _legacy_exponential(source: _Source, scale: Val) -> Val:
     return op("mul", scale, op("neg", source.libm("log", op("sub", source.number(1), source.uniform()))))
 
 
+def _python_random(source: _Source) -> Val:
+    return source.f.call_address(source.record.routines.record(Methods).random, F64)
+
+
+def _python_integer(source: _Source, low: Val, count: Val) -> Val:
+    """As `randrange` does, it draws as many bits as `count` has, until they are less."""
+    f, getrandbits, bits = source.f, source.record.routines.record(Methods).getrandbits, count.bit_length()
+    return low + f.repeat(count, lambda x: x >= count, lambda _: f.call_address(getrandbits, I64, bits))
+
+
 _SPECIAL: dict[str, Callable[..., Val]] = {  # type: ignore[explicit-any]
     "random_bounded_uint64_fill": _integer,
     "random_binomial": _binomial,
+    "python_random": _python_random,
+    "python_integer": _python_integer,
     "legacy_normal": _legacy_normal,
     "legacy_lognormal": _legacy_lognormal,
     "legacy_exponential": _legacy_exponential,
