@@ -65,7 +65,6 @@ from pir.capture.objects import (
 )
 from pir.capture.operators import as_object, as_truth
 from pir.capture.outside import Route
-from pir.capture.recursion import Recursion
 from pir.capture.unrolling import MOST_ITEMS, MOST_TRIPS, SHORT, Copies, Loop, Unrolling
 from pir.dialects.building.value import Value
 from pir.dialects.control import walk
@@ -97,7 +96,6 @@ class Interpreter(Expressions):
         super().__init__(b, allowance, changing)
         self.unrolling = Unrolling(forced)
         self.returned_at = NOWHERE
-        self._recursion = Recursion(self)
         self._copies = 1
         self._catches_warnings = False
         self._refused_before_large = 0
@@ -151,7 +149,7 @@ class Interpreter(Expressions):
 
         if scope.yields:
             return Generator(functools.partial(body, bound.arguments))
-        return self._recursion.call(function, bound.arguments, body)
+        return self.recursion.call(function, bound.arguments, body)
 
     def on_values(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call from the builder's side: it takes values and gives values."""
