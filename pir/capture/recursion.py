@@ -60,6 +60,11 @@ class Recursion:
         self._procedures: list[tuple[Hashable, Hashable, Procedure]] = []
         """Those that are being built, each with its function and the outline of its arguments."""
 
+    @property
+    def is_inside(self) -> bool:
+        """Whether the code that is being traced may run again before it has ended."""
+        return bool(self._procedures)
+
     def call(self, function: Function, arguments: Arguments, body: Body) -> Any:
         t = self._t
         callee = function.node, function.parent, function.home.function, t.checks
