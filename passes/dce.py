@@ -18,7 +18,7 @@ from pir.passes.rewrite import erase, keep_results
 
 
 class DCEPass(ProgramPass):
-    """Removes unused ops, results of an If, loop values and weights."""
+    """Removes unused ops, results, loop values, parameters and weights."""
 
     name = "pir-dce"
 

@@ -1,11 +1,13 @@
 """Functions and calls in the IR: their text, their rules, and how each tier runs them."""
 
 import pickle
+import signal
 import threading
 
 import numpy as np
 import pytest
 from cuda_support import emulated  # noqa: F401
+from library_support import RUN, Caller, failure, made, needs_cc
 from support import checked, is_all_native, parse, run, to_host
 
 import pir
@@ -178,6 +180,24 @@ def test_errors_and_time_limits_pass_through_calls(level):
     with pytest.raises(RunError, match="out of"):
         exe.run({"x": x, "from": 8})
     np.testing.assert_equal(exe.run({"x": x, "from": 9}), filled(x))
+
+
+@pytest.mark.parametrize("level", [0, 2])
+def test_ctrl_c_passes_through_calls(level):
+    exe = checked(parse(FIB), level)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+        exe.run({"n": 80})
+    assert exe.run({"n": 10}) == [55]
+
+
+@needs_cc
+def test_a_library_recurses(tmp_path):
+    with Caller(made(parse(DOWN), tmp_path)[1], check_leaks=1) as model:
+        x = np.zeros(2, np.float32)
+        status, message = failure(model.run, x, -1)
+        assert status == RUN and "nest too deep" in message
+        assert model.run(x, 1000)[0].tolist() == [1000, 1000]
 
 
 def test_a_function_that_is_not_native_calls_one_that_is():

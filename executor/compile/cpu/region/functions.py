@@ -123,7 +123,7 @@ def _repeats(call: Instruction) -> bool:
 
 def _strided(shared: Shared, plan: Plan) -> set[SSAValue]:
     """The values that may not be row-major. The others are passed as if they were, and a wrong guess costs a copy."""
-    pending = [value for value in plan.inputs if shared.orders.get(value) is None]
+    pending = [*shared.strided, *(value for value in plan.inputs if shared.orders.get(value) is None)]
     follows: defaultdict[SSAValue, list[SSAValue]] = defaultdict(list)
     for item in plan.walk():
         for source, target in _layout_flows(item):
