@@ -17,7 +17,7 @@ from pir.executor.compile.cpu.support import blas
 LARGE, ROWS_PER_THREAD = 768, 256
 
 
-class _Matrix(NamedTuple):
+class Matrix(NamedTuple):
     data: Val
     form: Val
     """BLAS's letter for whether it is transposed."""
@@ -26,13 +26,22 @@ class _Matrix(NamedTuple):
 
 class _Large(NamedTuple):
     gemm: Val
-    operands: Sequence[_Matrix]
+    operands: Sequence[Matrix]
     out: Val
     m: Val
     n: Val
     k: Val
     down: Val
     tasks: Val
+
+
+def for_blas(f: Function, x: Tensor) -> tuple[Matrix, Int]:
+    """Also gives the condition that BLAS can read it."""
+    (rows, columns), (down, across) = x.shape[-2:], x.strides[-2:]
+    by_rows = (across == 1) & (down >= columns)
+    pitch = f.select(by_rows, down, across)
+    suits = (by_rows | ((down == 1) & (across >= rows))) & (pitch <= blas.MOST_SIZE)
+    return Matrix(x.data, blas.either(f, by_rows, "N", "T"), f.value(pitch)), suits
 
 
 def multiplied(e: Emitter, a: Tensor, b: Tensor, out: Tensor) -> Int:
@@ -43,13 +52,8 @@ def multiplied(e: Emitter, a: Tensor, b: Tensor, out: Tensor) -> Int:
     if known(suits) and not suits:
         return False
     e.shared.blas_functions.add("gemm")
-    operands = []
-    for x in (a, b):
-        (rows, columns), (down, across) = x.shape[-2:], x.strides[-2:]
-        by_rows = (across == 1) & (down >= columns)
-        pitch = f.select(by_rows, down, across)
-        suits = suits & (by_rows | ((down == 1) & (across >= rows))) & (pitch <= blas.MOST_SIZE)
-        operands.append(_Matrix(x.data, blas.either(f, by_rows, "N", "T"), f.value(pitch)))
+    (left, left_suits), (right, right_suits) = for_blas(f, a), for_blas(f, b)
+    operands, suits = [left, right], suits & left_suits & right_suits
     threads, dtype, gemm = e.state.threads, out.dtype, blas.function(e.context, "gemm", out.dtype)
 
     def kernel(f: Function, arguments: _Large, first: Val, end: Val) -> None:

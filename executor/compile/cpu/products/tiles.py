@@ -34,6 +34,8 @@ THIN = 4
 """Up to this many rows or columns, dot products beat packing B."""
 FAR_BYTES, NEAR_ELEMENTS = 1 << 10, 32 << 10
 """A transposed A is copied if its terms are this far apart, unless all of it is no larger than this."""
+CACHED_BYTES, STREAMS = 1 << 20, 8
+"""Of a larger B than this, one or two rows of A meet this many rows at a time, and a few more rows twice as many."""
 AHEAD = 2 << 10
 """With one or two rows, a narrow B is fetched this many bytes before it is read."""
 
@@ -201,11 +203,21 @@ def _by_tiles(f: Function, storage: Storage, task: Task, k: Val) -> None:
         )
 
     def in_place() -> Int:
-        """With few rows, packing B would cost as much as the product."""
-        step = axis(k_axes).b
-        strip = Strip(b.at(k * step + task.column, size), task.columns // width, step, width)
-        multiply(f, storage.name, task, 0, depth, strip, k == 0)
-        return strip.panels * width
+        """With few rows, packing B would cost as much as the product.
+
+        A tile walks down its columns. The CPU fetches ahead only along rows, so a large B is taken a few rows at a time.
+        """
+        step, whole = axis(k_axes).b, task.columns // width
+        is_large = (product.n * size >= FAR_BYTES) & (product.n * total * size > CACHED_BYTES)
+        terms = f.select(is_large, f.select(product.m <= 2, STREAMS, 2 * STREAMS), BLOCK_DEPTH)
+
+        def some(first: Val) -> None:
+            strip = Strip(b.at((k + first) * step + task.column, size), whole, step, width)
+            part = task._replace(tables=(table.at(first), other))
+            multiply(f, storage.name, part, 0, f.min(terms, depth - first), strip, (k + first) == 0)
+
+        f.loop(0, f.max(depth, 1), some, step=terms)
+        return whole * width
 
     def unpacked() -> None:
         done = f.branch(storage.packs(product), lambda: 0, in_place)
