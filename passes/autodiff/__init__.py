@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import cast
 
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import SSAValue
 
 from pir.base.dtypes import is_inexact, kind_of
-from pir.dialects.array import ArrayAppendOp, ArrayCreateOp, ArrayLengthOp, ArrayWriteOp
-from pir.dialects.base import LiteralOp, Op, ViewOp, ops_of
-from pir.dialects.bits import EntropyOp
+from pir.dialects.base import ops_of
 from pir.dialects.building.graph import set_hint
 from pir.dialects.building.value import Value
 from pir.dialects.constant import WeightOp, is_literal
-from pir.dialects.control import ReturnOp, WhileOp, block_of, walk
+from pir.dialects.control import ReturnOp, walk
 from pir.dialects.effects import AssignOp, first_send
 from pir.dialects.modes import settle_modes
 from pir.dialects.program import Module
-from pir.dialects.shape import BroadcastOp, ReshapeOp, SqueezeOp, UnsqueezeOp
 from pir.dialects.state import assigns_to_outputs, outputs_to_assigns
 from pir.dialects.types import ArrayType, type_of
 from pir.dialects.verify import verify
@@ -27,12 +23,13 @@ from pir.errors import InputError, suggestion
 from pir.passes.autodiff.backward import Counting
 from pir.passes.autodiff.calls import put_back, set_aside
 from pir.passes.autodiff.checks import after_checks, checks_under
-from pir.passes.autodiff.flow import counter_step, following, initial, is_zero, prune, reachable, sources, values_under
+from pir.passes.autodiff.flow import prune, reachable, sources, values_under
+from pir.passes.autodiff.preparing import gather_literals, prepare
 from pir.passes.autodiff.reverse import Reversal
 from pir.passes.autodiff.squares import smooth_squares
 from pir.passes.complex import split_complex
-from pir.passes.expand import ExpandComposite, unfuse
-from pir.passes.rewrite import erase, move_before, replace
+from pir.passes.expand import unfuse
+from pir.passes.rewrite import erase
 
 PREFIX = "grad_"
 """Starts the name of each output that is a gradient."""
@@ -98,20 +95,6 @@ def differentiate(module: Module, wrt: Sequence[str], value: bool = False, other
     verify(module.op)
 
 
-def prepare(module: Module) -> None:
-    """The rewrites that a backward pass needs, or that make it cheaper."""
-    definitions = ExpandComposite(module, lambda op: not _needs_its_definition(op))
-    while definitions.apply(module.op):
-        gather_literals(module)
-    _hoist_views(module)
-    _find_appends(module)
-
-
-def _needs_its_definition(op: Op) -> bool:
-    """Whether a composite op has no gradient but that of the ops which define it."""
-    return type(op).vjp is Op.vjp and not op.FLAT and any(is_inexact(type_of(x).dtype) for x in op.results)
-
-
 def distinct(outputs: Sequence[tuple[str, SSAValue]]) -> list[tuple[str, SSAValue]]:
     """Where a name comes again, it gets the first of the suffixes _1, _2, ... that gives a new one."""
     taken, named = {name for name, _ in outputs}, dict[str, SSAValue]()
@@ -133,21 +116,6 @@ def _total(b: Counting, x: Value) -> Value:
     if isinstance(x.type, ArrayType):
         return b.repeat(b.length(x), [b.constant(0, x.dtype)], lambda i, total: [total + _total(b, x[i])])[0]
     return (x if x.ranked else x.reshape(-1)).sum()
-
-
-def gather_literals(module: Module) -> None:
-    """Puts constants and weights first in the program, where the backward pass sees them, and each weight once.
-
-    The run's entropy goes there too: a loop that runs again must draw the same numbers.
-    """
-    weights: dict[str, WeightOp] = {}
-    first = next(op for op in ops_of(module.body) if not isinstance(op, LiteralOp | EntropyOp))
-    for op in list(walk(module.body)):
-        if isinstance(op, WeightOp) and weights.setdefault(op.key, op) is not op:
-            weights[op.key].trainable |= op.trainable
-            replace(op, weights[op.key].results)
-        elif isinstance(op, LiteralOp | EntropyOp):
-            move_before(op, first)
 
 
 def _variable(module: Module, name: str) -> SSAValue:
@@ -173,35 +141,3 @@ def _mark_state(loss: SSAValue, others: Sequence[SSAValue]) -> None:
     for value in reachable(others, sources) - reachable([loss], sources):
         if isinstance(op := value.owner, WeightOp) and is_inexact(op.type.dtype) and not op.anonymous:
             _trainable(op)
-
-
-def _hoist_views(module: Module) -> None:
-    """Moves views of a loop's captures out of it. The gradient of `xs.T[i]` then costs a row a trip, not all of `xs`."""
-    for loop in reversed([op for op in walk(module.body) if isinstance(op, WhileOp)]):
-        for op in ops_of(loop.body):
-            movable = isinstance(op, ViewOp) and not isinstance(op, BroadcastOp) and not op.BARRIER
-            if movable and all(block_of(value) is not loop.body for value in op.operands) and not op.can_fail():
-                move_before(op, loop)
-
-
-def _find_appends(module: Module) -> None:
-    """Makes an append of each write that is always just past the end, so that no run has to ask what it overwrote."""
-    for op in walk(module.body):
-        if isinstance(op, ArrayWriteOp) and _is_past_the_end(op):
-            append = ArrayAppendOp.make(op.operands[:2], at=op.place)
-            cast(Block, op.parent).insert_op_before(append, op)
-            replace(op, append.results)
-
-
-def _is_past_the_end(op: ArrayWriteOp) -> bool:
-    """Whether the position is the array's length, or counts the trips of a loop that adds one element on each."""
-    array, _, position = op.operands
-    while isinstance(position.owner, ReshapeOp | SqueezeOp | UnsqueezeOp):
-        position = position.owner.operands[0]
-    if isinstance(position.owner, ArrayLengthOp):
-        return position.owner.operands[0] is array
-    if not (isinstance(loop := op.parent_op(), WhileOp) and array.owner is position.owner is loop.body):
-        return False
-    items, counter = map(loop.body.args.index, (array, position))
-    from_empty = isinstance(initial(loop, items).owner, ArrayCreateOp) and following(loop, items) is op.result
-    return from_empty and is_zero(initial(loop, counter)) and counter_step(loop, counter) == 1

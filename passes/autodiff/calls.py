@@ -21,6 +21,7 @@ from pir.dialects.program import Module, copied
 from pir.dialects.types import type_of
 from pir.passes.autodiff.backward import Counting
 from pir.passes.autodiff.flow import prune, substitute
+from pir.passes.autodiff.preparing import prepare
 from pir.passes.autodiff.reverse import Reversal
 from pir.passes.autodiff.squares import smooth_squares
 from pir.passes.complex import split_complex
@@ -87,6 +88,7 @@ def _gradient(module: Module, function: FunctionOp, key: str) -> FunctionOp:
     own = Module(ProgramOp.make([], {"names": names, "dims": ((),) * len(names)}, at, [body]), module.weights)
     split_complex(own)
     smooth_squares(own)
+    prepare(own)
     prune(body)
 
     b = Counting(own)

@@ -20,10 +20,11 @@ from pir.dialects.internal import PauseOp
 from pir.dialects.program import Module
 from pir.dialects.state import assigns_to_outputs
 from pir.dialects.verify import verify
-from pir.passes.autodiff import PREFIX, distinct, gather_literals, prepare, set_outputs
+from pir.passes.autodiff import PREFIX, distinct, set_outputs
 from pir.passes.autodiff.activity import active_values
 from pir.passes.autodiff.calls import close_functions, put_back, set_aside
 from pir.passes.autodiff.flow import prune
+from pir.passes.autodiff.preparing import gather_literals, prepare
 from pir.passes.autodiff.reverse import Reversal
 from pir.passes.complex import split_complex
 from pir.passes.expand import unfuse

@@ -4,7 +4,7 @@
 has the backward pass
     %gx[%i, %a:%b] += %gy                       and no gradient of %row
 
-A chain of views that is one subscript is written as that. Any other is a scatter, to the places that the elements came from.
+A chain of positions, slices and transposes is one write. Any other is a scatter, to the places that the elements came from.
 """
 
 from __future__ import annotations
@@ -20,11 +20,10 @@ from pir.dialects.gradient import Part
 from pir.dialects.index import GatherOp
 from pir.dialects.shape import BroadcastOp, CheckOp, RefineOp, ReshapeOp, SqueezeOp, TransposeOp, UnsqueezeOp
 from pir.dialects.sizes import Size, Sizes
-from pir.dialects.slicing import IndexOp, SliceOp, slice_range
+from pir.dialects.slicing import IndexOp, Path, SliceOp, Step, part_at, slice_range, with_part
 from pir.dialects.types import I64, tensor_type
 
 VIEWS = (IndexOp, SliceOp, TransposeOp, SqueezeOp, UnsqueezeOp, ReshapeOp, BroadcastOp, RefineOp, CheckOp)
-ALL = slice(None)
 
 
 def is_window(op: object) -> TypeGuard[Op]:
@@ -45,27 +44,23 @@ def _add(b: Builder, path: Sequence[Op], g: Value, whole: Value) -> Value:
     if (found := _subscript(b, path, whole.rank)) is None:
         first, *rest = _places(b, path, g)
         return b.scatter(whole, [b.broadcast_to(first, b.dims(g)), *rest], g, mode="add")
-    key, axes = found
+    steps, axes = found
     kept = [axis for axis in axes if axis is not None]
     g = b.squeeze(g, [i for i, axis in enumerate(axes) if axis is None])
     g = b.transpose(g, [kept.index(axis) for axis in sorted(kept)])
-    if all(entry is ALL for entry in key):
-        return whole + g
-    return b.update(whole, tuple(key), b.subscript(whole, tuple(key)) + g)
+    return with_part(b, whole, steps, part_at(b, whole, steps) + g) if steps else whole + g
 
 
-def _subscript(b: Builder, path: Sequence[Op], rank: int) -> tuple[list[Any], list[int | None]] | None:
-    """The views as one subscript, if they cut no axis twice; and for each axis of the last, the one that it was."""
-    key: list[Any] = [ALL] * rank
+def _subscript(b: Builder, path: Sequence[Op], rank: int) -> tuple[Path, list[int | None]] | None:
+    """The views as positions and slices, if they are that; and for each axis of the last, the one that it was."""
+    steps: Path = []
     axes: list[int | None] = [*range(rank)]
     for op in path:
-        cuts: dict[int, Any] = {}
-        if isinstance(op, IndexOp):
-            cuts = {op.axis: b.wrap(op.operands)[1]}
-        elif isinstance(op, SliceOp):
-            cuts = op.slices(b.wrap(op.operands[1:]))
+        own: Path = []
+        if isinstance(op, IndexOp | SliceOp):
+            own = op.path(b.wrap(op.operands[1:]))
         elif isinstance(op, SqueezeOp):
-            cuts = dict.fromkeys(op.axes, 0)
+            own = [Step(axis, [b.constant(0)]) for axis in reversed(op.axes)]
         elif isinstance(op, TransposeOp):
             axes = [axes[i] for i in op.perm]
         elif isinstance(op, UnsqueezeOp):
@@ -73,12 +68,13 @@ def _subscript(b: Builder, path: Sequence[Op], rank: int) -> tuple[list[Any], li
                 axes.insert(i, None)
         elif not isinstance(op, RefineOp | CheckOp):
             return None
-        for i, cut in sorted(cuts.items(), reverse=True):
-            axis = axes[i] if isinstance(cut, slice) else axes.pop(i)
-            if axis is None or key[axis] is not ALL:
+        for step in own:
+            if (axis := axes[step.axis]) is None:
                 return None
-            key[axis] = cut
-    return key, axes
+            steps.append(Step(sum(other is not None and other < axis for other in axes), step.numbers))
+            if step.is_index:
+                del axes[step.axis]
+    return steps, axes
 
 
 def _places(b: Builder, path: Sequence[Op], g: Value) -> list[Value]:
