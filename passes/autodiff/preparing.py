@@ -19,6 +19,7 @@ from pir.dialects.slicing import WriteOp
 from pir.dialects.types import type_of
 from pir.passes.autodiff.flow import counter_step, following, initial, is_zero, loop_around
 from pir.passes.expand import ExpandComposite
+from pir.passes.join_scatters import JoinScattersPass
 from pir.passes.rewrite import move_before, replace
 
 
@@ -28,6 +29,7 @@ def prepare(module: Module) -> None:
     while definitions.apply(module.op):
         pass
     _JoinWrites(module).apply(module.op)
+    JoinScattersPass().run(module)
     gather_literals(module)
     _hoist_views(module)
     _find_appends(module)
