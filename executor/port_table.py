@@ -63,6 +63,7 @@ def port_table(artifact: Artifact) -> PortTable:
     for number, (value, shape, origin) in enumerate(rows):
         to_sizes = (len(rows) - number) * sizeof(PortRow) // WORD + len(sizes)
         row = PortRow(value.descriptor, places.get(number, 0), len(shape), value.dtype.itemsize, origin, to_sizes)
+        row.any_strides = number in main.strided
         table.append(bytes(row))
         sizes += map(encoded, shape)
 

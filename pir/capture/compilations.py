@@ -135,7 +135,7 @@ class Compilations:
         if compiled.yields is not None:
             if inspect.isgeneratorfunction(self._function):
                 return self._started_late(args, kwargs)
-            return _streamed(compiled, feed, call)
+            return _streamed(compiled, feed, call, self._limits().on_host)
         if (compiled, len(args), tuple(kwargs)) not in self._shortcuts:
             self._add_shortcut(compiled, args, kwargs)
         outputs = run_tied(compiled.executable, compiled.ties, feed)
@@ -147,7 +147,7 @@ class Compilations:
         """Python runs none of a generator's code until its first item is asked for."""
         call = self._outlined(args, kwargs)
         compiled, feed = _serving(self._by_key.get(call.key, ()), call) or self._compile(call)
-        return (yield from _streamed(compiled, feed, call))
+        return (yield from _streamed(compiled, feed, call, self._limits().on_host))
 
     def _add_shortcut(self, compiled: Compilation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         made = None
@@ -328,13 +328,13 @@ def _verdict(t: Interpreter) -> list[Value]:
     return [] if t.checks.content is True else [t.value(t.checks.content)]
 
 
-def _streamed(compiled: Compilation, feed: dict[str, Any], call: _Call) -> abc.Generator[Any, None, Any]:
+def _streamed(compiled: Compilation, feed: dict[str, Any], call: _Call, on_host: bool) -> abc.Generator[Any, None, Any]:
     yields, outside = compiled.yields, compiled.names[len(call.inputs) :]
     assert yields is not None
     if not compiled.executable.streams:  # no run reaches a yield
         return results.built(compiled.result, run_tied(compiled.executable, compiled.ties, feed))
     lent = {name for name in outside if isinstance(feed[name], np.ndarray) and not feed[name].flags.writeable}
-    first = yields.get(_UNLABELLED)
+    finish = results.item_maker(yields[_UNLABELLED], on_host) if _UNLABELLED in yields else None
     with closing(stream_tied(compiled.executable, compiled.ties, feed, lent)) as items:
         while True:
             try:
@@ -343,8 +343,6 @@ def _streamed(compiled: Compilation, feed: dict[str, Any], call: _Call) -> abc.G
                 return results.built(compiled.result, end.value)
             if type(ready[0]) is list:
                 ready = [results.built(yields[ready[0][0]], ready[0][1:])]
-            elif type(first) is results.Output:
-                ready = [results.converted(ready[0], first.form)]
-            elif first is not None:
-                ready = [results.built(first, ready[0])]
+            elif finish is not None:
+                ready[0] = finish(ready[0])
             yield ready.pop()  # no name here keeps the item

@@ -24,7 +24,10 @@ _ROW_MAJOR = frozenset(
     "zeros ones empty full eye identity arange tri flatten ascontiguousarray take repeat outer dot bincount".split()
 )
 """Their results are row-major, whatever their operands are."""
-_KEEP_ORDER = frozenset("array asarray copy astype zeros_like ones_like empty_like full_like where clip".split())
+_KEEP_ORDER = frozenset(
+    "array asarray copy astype zeros_like ones_like empty_like full_like where clip stack concatenate vstack hstack "
+    "column_stack tile pad roll sort diff cumsum sum mean max min tril triu".split()
+)
 """Their results are row-major if their operands are, and so are those of ufuncs."""
 
 
@@ -70,7 +73,9 @@ def followed(
     flow: Flow, function: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
 ) -> Any:
     """`result`, as a view of the first operand where it is certain to be one."""
-    if "order" in kwargs or any(isinstance(n, str) for n in args):
+    if name == "asarray" and kwargs.get("order") == "C":
+        name, kwargs = "ascontiguousarray", {}
+    if kwargs.get("order", "C") != "C" or any(n in ("F", "A", "K") for n in args if isinstance(n, str)):
         return result
     if args and isinstance(x := args[0], Array):
         if isinstance(result, List) and name in ("split", "array_split") and np.ndim(_second(args, kwargs)) == 0:
@@ -138,6 +143,8 @@ def _pieces(flow: Flow, x: Array, result: List, axis: Any) -> List:
 
 
 def _gives_row_major(flow: Flow, function: Callable[..., Any], name: str, operands: Any) -> bool:
+    if name == "linspace":
+        return not any(cells_in(flow, operands))
     if name in _ROW_MAJOR or (name == "copy" and function is not np.copy):
         return True
     if name in _KEEP_ORDER or isinstance(getattr(np, name, None), np.ufunc):

@@ -1,4 +1,4 @@
-"""The caller's arrays, lists and dicts, which a function may write: what a tracing takes for granted about them, and each call checks.
+"""The caller's arrays, lists and dicts: what a tracing takes for granted about them, and each call checks.
 
 A function is traced as if no two of them shared memory. That matters only for those that it writes.
 """
@@ -81,6 +81,8 @@ class Given(Array):
         self.is_asked_for_its_layout = False
         self.written_at = NOWHERE
         """The first line that may write it."""
+        self.checks_before: Any = True
+        """What passes through the checks up to that line, or up to the branch or the loop that it is in."""
 
     @property
     def array(self) -> np.ndarray | None:

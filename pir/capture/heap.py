@@ -25,6 +25,8 @@ Key = tuple[Any, ...] | str | Axes | Shape
 
 
 class Heap(ABC):
+    checks: Cell
+
     def __init__(self, b: Builder, allowance: Allowance) -> None:
         self.b, self.allowance = b, allowance
         self.place = NOWHERE
@@ -154,7 +156,9 @@ class Heap(ABC):
             self.write(cell, new(self.read(cell)))
 
     def _note_write(self, cell: Given, is_certain: bool) -> None:
-        cell.written_at = cell.written_at or self.place
+        if not cell.written_at:
+            outside_regions = (journal[self.checks] for journal in self._journals if self.checks in journal)
+            cell.written_at, cell.checks_before = self.place, next(outside_regions, self.checks.content)
         obstacle = cell.layout.obstacle if is_certain and self.minds_obstacles else ""
         if obstacle == READ_ONLY:
             raise ValueError(f"assignment destination is read-only: it is {cell.frozen}")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -95,6 +97,18 @@ def converted(x: Any, form: Form) -> Any:
     if form is Form.ARRAY or (type(x) is not np.ndarray and is_scalar(x)):
         return x
     return _on_host(x).item() if form is Form.NUMBER else _on_host(x)[()]
+
+
+def item_maker(result: Result, on_host: bool) -> Callable[[Any], Any] | None:
+    """What makes a generator's item of the program's, which is one array or a tuple. None if it is that already."""
+    if type(result) is not Output:
+        is_plain = type(result) is Parts and result == Parts(tuple, tuple(map(Output, range(len(result.parts)))))
+        return None if is_plain else functools.partial(built, result)
+    if result.form is Form.ARRAY:
+        return None
+    if not on_host:
+        return functools.partial(converted, form=result.form)
+    return np.ndarray.item if result.form is Form.NUMBER else operator.itemgetter(())
 
 
 def _on_host(x: Any) -> Any:

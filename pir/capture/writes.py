@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from xdsl.ir import Operation
 
 from pir.capture import boundary, results
 from pir.capture.flow import Flow
 from pir.capture.given import Given, Refilled, Retrace, Writes, Written, are_twins
-from pir.capture.objects import Cell, Effect, Refusal
+from pir.capture.objects import Cell, Effect, Refusal, Scalar
 from pir.dialects.building.value import Value
+from pir.dialects.shape import MeasureOp
+from pir.dialects.slicing import SetSliceOp
 
 
 def _changed(flow: Flow, streams: bool) -> list[Given]:
@@ -55,11 +58,43 @@ def add_outputs(flow: Flow, outputs: list[Value], streams: bool, arguments: int)
         assert cell.number is not None
         _keep_apart(flow, cell)
         flow.handed_back[cell] = len(outputs)
-        outputs.append(_new_value(flow, cell))
+        outputs.append(_after_checks(flow, cell, _new_value(flow, cell)))
         written.append(Written(cell.number, flow.handed_back[cell], cell.frozen, cell.written_at))
     relied_on = [cell for cell in flow.given if cell.written_at or cell.is_asked_for_its_layout]
     layouts = {cell.number: cell.layout for cell in relied_on if cell.number is not None}
     return Writes(tuple(written), layouts, flow.twins, _add_contents(flow, outputs, arguments))
+
+
+def _after_checks(flow: Flow, cell: Given, new: Value) -> Value:
+    """Keeps the caller's elements as they are until the checks before the first write have passed.
+
+    Nothing else ties a write to them. So what reads the array after the last of them reads it through that one.
+    """
+    b, checks = flow.b, cell.checks_before
+    if not isinstance(checks, Scalar) or (last := checks.value.op) is None or last.parent is not b.root:
+        return new
+    end = b.root.last_op
+    later = set(_ops_after(last))
+    checked = b.check(cell.first, checks.value, "a check has failed")
+    assert end is not None
+    for op in reversed(list(_ops_after(end))):
+        op.detach()
+        b.root.insert_op_after(op, last)
+    for use in list(cell.first.ssa.uses):
+        if b.root.find_ancestor_op_in_block(use.operation) in later and not isinstance(use.operation, MeasureOp):
+            use.operation.operands[use.index] = checked.ssa
+    if any(not _replaces_all(use.operation) for use in checked.ssa.uses):
+        return new
+    return b.branch(checks.value, lambda: [new], lambda: [checked])[0]  # so that no earlier result takes its memory
+
+
+def _replaces_all(op: Operation) -> bool:
+    return isinstance(op, SetSliceOp) and len(op.operands) == 2
+
+
+def _ops_after(op: Operation) -> Iterator[Operation]:
+    while op.next_op is not None:
+        yield (op := op.next_op)
 
 
 def _add_contents(flow: Flow, outputs: list[Value], arguments: int) -> tuple[Refilled, ...]:

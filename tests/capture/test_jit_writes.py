@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from jit_support import agree
 
+import pir
+
 CASES = []
 
 
@@ -91,6 +93,15 @@ def row_that_starts_elsewhere(a, b, n):
         last[0] = 2
         last = row
     return last + 0
+
+
+@case
+def what_is_left(a, b, n):
+    rest = a[-5:]
+    while len(rest) > 1:
+        rest[0] += rest[-1]
+        rest = rest[1:] if n else rest[-3:-1]
+    rest.view()[...] = 0
 
 
 @case
@@ -255,6 +266,9 @@ def puts(a, b, n):
     np.put_along_axis(a, np.argmax(b, 0)[None], 0, 0)
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:invalid value")
+
+
 @pytest.mark.parametrize("function", CASES)
 def test_as_in_numpy(function):
     agree(function, *arguments())
@@ -263,3 +277,39 @@ def test_as_in_numpy(function):
 @pytest.mark.parametrize("function", [swapped_arguments, through_transposes, at])
 def test_in_native_code(function):
     agree(function, *arguments(), opt_level=2)
+
+
+# The caller's memory
+
+
+def scaled_rows(a, n):
+    a *= 2
+    for i in range(1, n):
+        for j in range(3):
+            if a[i, j] > 0:
+                a[i, j] += a[i - 1, j]
+        a[i, :4] -= 1
+    a[0, [1, 2]] = 0
+    return a
+
+
+LAYOUTS = {
+    "row-major": lambda x: x,
+    "transposed": lambda x: x.T,
+    "steps": lambda x: x[::2, 1::3],
+    "backwards": lambda x: x[::-1, ::-2],
+    "corner": lambda x: x[5:, :-7],
+}
+
+
+@pytest.mark.parametrize("level", [0, 1, 2])
+def test_any_layout_is_written_where_it_lies(level):
+    compiled = pir.jit(scaled_rows, opt_level=level, threads=1, check_leaks=True)
+    for view in LAYOUTS.values():
+        ours, theirs = (np.random.default_rng(1).normal(size=(120, 120)) for _ in range(2))
+        for _ in range(2):  # the second call is a warm one
+            assert compiled(given := view(ours), 5) is given
+            scaled_rows(view(theirs), 5)
+            np.testing.assert_array_equal(ours, theirs)
+            assert level < 2 or compiled.executables[-1].memory_stats().peak_bytes < 1000
+    assert len(compiled.executables) == 2

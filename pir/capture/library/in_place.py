@@ -14,6 +14,11 @@ def _ndarray(shape: Any, dtype: Any = float) -> Any:
     return np.empty(shape, dtype)
 
 
+@defines("ndarray.view")
+def _view(a: Any) -> Any:
+    return a[...]
+
+
 def _repeated(values: Any, count: Any) -> Any:
     """The first `count` of the values over and over."""
     return values[np.arange(count) % len(values)]

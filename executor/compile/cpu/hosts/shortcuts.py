@@ -10,6 +10,7 @@ from pir.executor.compile.cpu.hosts import cpython, python
 from pir.executor.compile.cpu.hosts.python import called, known, retained
 from pir.executor.compile.cpu.llvm.code import PTR, Fields, Function, Int, Val
 from pir.executor.compile.cpu.llvm.routine import routine
+from pir.executor.compile.cpu.support import boundary
 from pir.executor.runtime.cpu.python_records import (
     MOST_FOUND,
     Binding,
@@ -71,16 +72,8 @@ def _holds(f: Function, pointer: Val, x: Val, found: Val) -> Int:
 
 
 def _extent(f: Function, x: Val, itemsize: Val) -> tuple[Int, Int]:
-    """The first address of an array's elements, and the one past the last."""
     array = x.record(NumPyArray)
-    data = f.coerced(array.data, I64)
-
-    def widen(axis: Val, ends: tuple[Int, Int]) -> tuple[Int, Int]:
-        reach = f.max(array.sizes[axis] - 1, 0) * array.strides[axis]
-        return ends[0] + f.min(reach, 0), ends[1] + f.max(reach, 0)
-
-    first: tuple[Int, Int] = data, data + itemsize
-    return f.loop(0, array.rank, widen, first)
+    return boundary.extent(f, array.data, array.rank, array.sizes, array.strides, itemsize)
 
 
 @routine(PTR, PTR, returns=I64)

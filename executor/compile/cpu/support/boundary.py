@@ -81,6 +81,25 @@ def _is_dense(f: Function, port: Val, descriptor: Val) -> Int:
     return holds | (nbytes == 0)
 
 
+@routine(PTR, PTR, returns=I64)
+def _is_aligned(f: Function, port: Val, descriptor: Val) -> Int:
+    """Whether each of the tensor's elements is."""
+    row = port.record(PortRow)
+    strides, first = _strides(descriptor, row.rank), f.coerced(descriptor.record(Descriptor).data, I64)
+    return (f.loop(0, row.rank, lambda axis, bits: bits | strides[axis], first) & (row.itemsize - 1)) == 0
+
+
+def extent(f: Function, data: Val, rank: Val, sizes: Val, strides: Val, itemsize: Val) -> tuple[Int, Int]:
+    """The lowest address of a tensor's elements, and the one past the highest."""
+
+    def widen(axis: Val, ends: tuple[Int, Int]) -> tuple[Int, Int]:
+        reach = f.max(sizes[axis] - 1, 0) * strides[axis]
+        return ends[0] + f.min(reach, 0), ends[1] + f.max(reach, 0)
+
+    first: tuple[Int, Int] = f.coerced(data, I64), f.coerced(data, I64) + itemsize
+    return f.loop(0, rank, widen, first)
+
+
 @routine(PTR, PTR)
 def _set_dense_strides(f: Function, port: Val, descriptor: Val) -> None:
     row, sizes = port.record(PortRow), descriptor.record(Descriptor).sizes
@@ -199,6 +218,7 @@ def admit(
     with f.when(row.place != 0, rare=True):
         libc.memcpy(f, _place_of(context, port).record(Place).given, descriptor, sizeof(Descriptor) + 2 * WORD * rank)
     f.leave_if((copies == 0) & (_is_dense(f, port, descriptor) != 0), 1)
+    f.leave_if((copies == 0) & (row.any_strides != 0) & (_is_aligned(f, port, descriptor) != 0), 1)
     return _move_into_the_pool(f, context, port)
 
 
@@ -211,30 +231,37 @@ def lend(f: Function, context: Val) -> None:
     program, borrowed = program_of(context).record(Program), context.record(Context).borrowed
     f.leave_if(program.writes_in_place == 0)
 
-    def extent(port: Val) -> tuple[Val, Int]:
-        descriptor = descriptor_of(context, port)
-        first = f.coerced(descriptor.record(Descriptor).data, I64)
-        return first, first + bytes_of(f, port, descriptor)
+    def extent_of(port: Val) -> tuple[Int, Int]:
+        row, descriptor = port.record(PortRow), descriptor_of(context, port)
+        tensor = descriptor.record(Descriptor)
+        return extent(f, tensor.data, row.rank, tensor.sizes, _strides(descriptor, row.rank), row.itemsize)
 
     def lend_one(number: Val, port: Val) -> None:
-        tensor, (first, end) = descriptor_of(context, port).record(Descriptor), extent(port)
+        descriptor, (first, end) = descriptor_of(context, port), extent_of(port)
+        tensor = descriptor.record(Descriptor)
 
         def count_overlap(other: Val, count: Int) -> Int:
-            other_first, other_end = extent(port_at(context, other))
+            other_first, other_end = extent_of(port_at(context, other))
             return count + f.select((other != number) & (first < other_end) & (other_first < end), 1, 0)
 
         with f.when((tensor.header == borrowed) & (f.loop(0, program.inputs, count_overlap, 0) == 0)):
             tensor.header = block = _place_of(context, port).record(Place).header
             header = block.record(Header)
-            header.count, header.size, header.data, header.allocation = 1, end - first, tensor.data, 0
+            header.count, header.size, header.allocation = 1, bytes_of(f, port, descriptor), 0
+            # Nothing may grow into the gaps of a strided one, so its block seems to begin elsewhere.
+            header.data = f.select(_is_dense(f, port, descriptor) != 0, tensor.data, f.constant(0, PTR))
 
     _each_written(f, context, 0, program.inputs, lend_one)
 
 
 def _is_in_its_place(f: Function, context: Val, port: Val) -> Int:
     descriptor, given = descriptor_of(context, port), _place_of(context, port).record(Place).given
-    is_there = descriptor.record(Descriptor).data == given.record(Descriptor).data
-    return is_there & (_is_dense(f, port, descriptor) != 0) & (_is_dense(f, port, given) != 0)
+    tensor, rank = descriptor.record(Descriptor), port.record(PortRow).rank
+
+    def agrees(axis: Val, holds: Int) -> Int:
+        return holds & ((tensor.sizes[axis] <= 1) | (_strides(descriptor, rank)[axis] == _strides(given, rank)[axis]))
+
+    return f.loop(0, rank, agrees, tensor.data == given.record(Descriptor).data)
 
 
 @routine(PTR, I64, I64, returns=I64)
