@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from pir.capture import arrays, collected, conversions, forms, layouts, results, users
+from pir.capture.effects.objects import Dice, Text, formatted
 from pir.capture.flow import Flow
 from pir.capture.leaves import dtype_of, fits_64_bits, is_array, is_scalar
 from pir.capture.objects import (
@@ -168,6 +170,10 @@ def add_content(flow: Flow, x: Any, outputs: list[Value]) -> results.Result:
     def parts(items: Iterable[Any]) -> tuple[results.Result, ...]:
         return tuple(add_outputs(flow, item, outputs) for item in items)
 
+    if isinstance(x, Text):
+        return results.Collection(functools.partial(formatted, x.template), (*map(results.Output, added(x.values)),))
+    if isinstance(x, Dice) and x.real is not None:
+        return results.Constant(x.real)
     content = _content(flow, x)
     if isinstance(x, Stateful):
         return results.Constant(x.state)

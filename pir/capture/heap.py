@@ -169,6 +169,11 @@ class Heap(ABC):
         if cell.number is None:
             raise Effect(f"this writes to {cell.frozen}, which cannot be an input of the program")
 
+    @property
+    def is_sealed(self) -> bool:
+        """Whether this is code that pir calls, as `pir.grad` does."""
+        return bool(self._seal[1])
+
     def check_seal(self, cell: Cell) -> None:
         if cell.born < self._seal[0]:
             raise Refusal(f"{self._seal[1]} cannot change what was made outside it")

@@ -68,13 +68,8 @@ def takes_what_is_sent(x, n):
 
 
 @CASES.append
-def prints(x, n):
-    print(n)  # while the function is compiled
-
-
-@CASES.append
-def draws_with_hidden_state(x, n):
-    return x + np.random.rand()  # pir.random
+def opens_a_file(x, n):
+    return open("weights.txt")  # pir.call_python
 
 
 @CASES.append
