@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import io
 import sys
 from collections.abc import Callable
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from pir.capture import library, prelude
+from pir.capture.effects.objects import GENERATORS
 
 _LIBRARIES = frozenset(("pir", "numpy", "scipy", "ml_dtypes", "torch", *sys.stdlib_module_names))
 _VALUES = (tuple, list, dict, set, frozenset, int, float, complex, str, bytes, np.ndarray, np.generic)
@@ -59,6 +61,8 @@ def is_known_by_parts(x: Any) -> bool:
         return not _in_library(x)
     if cls is MethodType:
         return is_traced(x.__func__)
+    if cls in GENERATORS or issubclass(cls, io.IOBase):  # a run is lent these
+        return True
     if cls is functools.partial or cls is SimpleNamespace:
         return True
     return not _in_library(cls) and not issubclass(cls, (*_VALUES, type, enum.Enum, ModuleType))
