@@ -91,11 +91,12 @@ def catches(x, n):
 
 
 @CASES.append
-def recurses_on_the_data(x, n):
-    def factorial(k):
-        return k * factorial(k - 1) if k else 1  # write it as a loop
+def recurses_on_the_data_in_a_generator(x, n):
+    def countdown(k):
+        if k:
+            yield from countdown(k - 1)  # cannot be a generator
 
-    return factorial(n)
+    return sum(countdown(n))
 
 
 @CASES.append

@@ -14,27 +14,30 @@ from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.shape import CheckOp, RefineOp
 from pir.dialects.slicing import WriteOp
-from pir.executor.compile.instructions import InstructionList, OpInstruction, Plan, WhileInstruction, YieldInstruction
+from pir.executor.compile.instructions import CallInstruction, OpInstruction, Plan, WhileInstruction, YieldInstruction
 
 
 def strided_values(plan: Plan, written: Mapping[int, int]) -> set[SSAValue]:
     """`written` has the numbers of those inputs, with those of their outputs."""
     if not written:
         return set()
-    steps = list(_steps(plan.body))
+    steps = list(_steps(plan))
     from_inputs = _reached({plan.inputs[number] for number in written}, steps)
     to_outputs = _reached({plan.outputs[number] for number in written.values()}, [(y, x) for x, y in steps])
     return from_inputs & to_outputs
 
 
-def _steps(code: InstructionList) -> Iterator[tuple[SSAValue, SSAValue]]:
+def _steps(plan: Plan) -> Iterator[tuple[SSAValue, SSAValue]]:
     """Each value with one that may take its memory and its strides over."""
-    for item in code.walk():
+    for item in plan.walk():
         if isinstance(item, YieldInstruction):
             yield from zip(item.inputs, item.outputs, strict=True)
         elif isinstance(item, WhileInstruction):
             yield from zip(item.enter.inputs, item.enter.outputs, strict=True)
             yield from zip(item.carried, item.outputs, strict=True)
+        elif isinstance(item, CallInstruction):
+            yield from zip(item.inputs, item.function.parameters, strict=True)
+            yield from zip(item.function.results, item.outputs, strict=True)
         elif isinstance(item.op, CheckOp | RefineOp):
             yield item.inputs[0], item.outputs[0]
         elif isinstance(item, OpInstruction) and _writes_with_any_strides(item.op):
