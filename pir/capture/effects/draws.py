@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import random
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,9 +18,10 @@ from pir.capture.effects.objects import Bound, Dice
 from pir.capture.effects.packing import Packing
 from pir.capture.effects.returns import Leaf
 from pir.capture.library import sampling
-from pir.capture.objects import Array, Dict, List, Refusal, class_of, is_number, is_numpy, is_plain, is_tuple
+from pir.capture.objects import Array, Dict, List, Refusal, Scalar, class_of, is_number, is_numpy, is_plain, is_tuple
 from pir.capture.tracer import Tracer
 from pir.dialects.building.value import Value
+from pir.dialects.overrides import StopGradientOp
 from pir.dialects.python import DrawOp
 from pir.dialects.types import F64, I64, TensorType
 
@@ -57,7 +59,7 @@ def made(make: Callable[..., Any], cls: type, t: Tracer, /, *args: Any, **kwargs
         return seeds[0]
     if any(isinstance(x, Dice | np.random.BitGenerator) for x in seeds):
         raise Refusal("a jit function makes a generator from a seed, and not from another; make it outside")
-    packing, site = Packing(t), object()
+    packing, site = Packing(t), None if t.recursion.is_inside else object()
     template = packing.arguments(args, kwargs)
 
     def run(dice: Generators | None, operands: list[Any]) -> list[np.ndarray]:
@@ -127,7 +129,7 @@ class _Call:
 def _has(routine: str) -> bool:
     if routine.startswith("legacy_"):
         return generators.has_routine("random_standard_uniform") and generators.spare_offset() is not None
-    return bool(routine) and generators.has_routine(routine)
+    return routine.startswith("python_") or (bool(routine) and generators.has_routine(routine))
 
 
 def _is_one(x: Any, kinds: str) -> bool:
@@ -136,6 +138,10 @@ def _is_one(x: Any, kinds: str) -> bool:
         return False
     dtype = np.dtype(class_of(x))
     return dtype.kind in kinds and dtype != np.uint64 and (type(x) is not int or abs(x) < 2**63)
+
+
+def _is_real(x: Any) -> bool:
+    return x.dtype.kind in "iuf" if isinstance(x, Array) else _is_one(x, "iuf")
 
 
 def _entries(t: Tracer, size: Any) -> list[Any]:
@@ -173,14 +179,36 @@ def _of_distribution(call: _Call, row: Distribution) -> Any:
         raise TypeError(f"{call.name} needs the arguments {', '.join(row.parameters)}")
     dtype = _dtype(t, given.get("dtype", float)) if row.gives is float else call.integers
     expected, routine = _result(t, row.gives, dtype, size, parameters), row.legacy if call.is_legacy else row.routine
-    is_usual = (
-        dtype.itemsize == 8 and given.get("method", "zig") == "zig" and all(_is_one(x, "iuf") for x in parameters)
-    )
+    are_single = all(_is_one(x, "iuf") for x in parameters)
+    if row.standard and (t.is_sealed or not are_single) and all(_is_real(x) for x in parameters):
+        return _scaled(call, row, expected, size, parameters)
+    is_usual = are_single and dtype.itemsize == 8 and given.get("method", "zig") == "zig"
     if not is_usual or (call.name == "binomial" and not _is_one(parameters[0], "iu")):
         return call.sized(call.in_python(expected), size)
     values = [t.value(x).astype(F64) for x in parameters]
     arguments = row.arguments(*values) or STANDARD.get(routine, ())
     return call.drawn(expected, size, routine, row.accepts(*values), arguments)
+
+
+def _scaled(call: _Call, row: Distribution, expected: Leaf, size: Any, parameters: Sequence[Any]) -> Any:
+    """The program shifts and scales standard draws as NumPy would, so the parameters have a gradient."""
+    t, b = call.t, call.t.b
+    values = [t.value(x).astype(F64) for x in parameters]
+    sizes = _sizes(t, size) if size is not None else b.dims(functools.reduce(operator.add, values))
+    if sizes is None or any(x.rank > len(sizes) for x in values):
+        return call.sized(call.in_python(expected), size)
+    *shift, scale = (b.broadcast_to(x, sizes) if x.rank else x for x in row.arguments(*values))
+
+    def natively() -> Any:
+        shape = tuple(Scalar(n, True) if isinstance(n, Value) else n for n in sizes) if expected.rank else None
+        x = sum(shift, scale * t.value(method(t, call.dice, row.standard, shape)))
+        return Array(x) if expected.cls is np.ndarray else Scalar(x, True)
+
+    def by_python() -> Any:
+        fixed = [Array(b.emit(StopGradientOp, x)) for x in values]
+        return call.sized(_Call(t, call.dice, call.name, (*fixed, size), {}).in_python(expected), size)
+
+    return t.branch(row.accepts(*values).all(), natively, by_python)
 
 
 def _integers(call: _Call) -> Any:
@@ -227,10 +255,25 @@ def _choice(call: _Call) -> Any:
         return t.call(sampling.chosen, items, axis, Bound(call.dice, "choice"), Dict(given))
     by_python = _Call(t, call.dice, "choice", (items,), given)
     expected = _result(t, int, call.integers, size, ())
-    if given.get("p") is not None or given.get("replace", True) is not True or not _is_one(items, "iu"):
+    p = given.get("p")
+    is_usual = p is None or (isinstance(p, Array) and (p.dtype, p.ndim) == (F64, 1) and call.integers == I64)
+    if not is_usual or given.get("replace", True) is not True or not _is_one(items, "iu"):
         return by_python.sized(by_python.in_python(expected), size)
     count = t.value(items).astype(I64)
+    if p is not None:
+        return _weighted(by_python, expected, size, count, p)
     return by_python.drawn(expected, size, "random_bounded_uint64_fill", count > 0, (0, count - 1, call.is_legacy))
+
+
+def _weighted(call: _Call, expected: Leaf, size: Any, count: Value, p: Array) -> Any:
+    t, weights = call.t, call.t.value(p)
+    accepted = (t.b.dim(weights, 0) == count) & (weights >= 0).all() & (abs(weights.sum() - 1) < 1e-9)
+
+    def natively() -> Any:
+        positions = t.call(sampling.weighted, p, method(t, call.dice, "random", size))
+        return Array(t.value(positions)) if expected.cls is np.ndarray else Scalar(t.value(positions), True)
+
+    return call.sized(t.branch(accepted, natively, lambda: call.in_python(expected)), size)
 
 
 def _permutation(call: _Call) -> Any:
@@ -295,19 +338,33 @@ def _refused(call: _Call) -> Any:
 
 
 def _of_python(call: _Call) -> Any:
+    t, name, args = call.t, call.name, call.args
+    if name == "random" and not (args or call.kwargs):
+        return call.drawn(returns.number(float), None, "python_random", True, ())
+    if name == "uniform" and len(args) == 2 and not call.kwargs:
+        return t.call(sampling.between, *args, method(t, call.dice, "random"))
+    is_range = (name, len(args)) in (("randint", 2), ("randrange", 1), ("randrange", 2))
+    if is_range and not call.kwargs and all(_is_one(x, "i") for x in args):
+        low, high = (t.value(x).astype(I64) for x in (0, *args)[-2:])
+        return _below(call, low, high - low + int(name == "randint"), low <= high)
     if call.name in OF_PYTHON:
         return call.in_python(returns.number(OF_PYTHON[call.name]))
     if call.name not in ("choice", "choices", "sample", "shuffle") or not call.args:
         return _seed(call) if call.name == "seed" else _refused(call)
-    t, items = call.t, call.args[0]
-    by_python = _Call(t, call.dice, call.name, (t.call(len, items), *call.args[1:]), call.kwargs)
+    items, count = args[0], t.call(len, args[0])
+    by_python = _Call(t, call.dice, call.name, (count, *args[1:]), call.kwargs)
     by_python.function = functools.partial(_positions, call.name)
     if call.name == "choice":
-        return t.call(sampling.item, items, by_python.in_python(returns.number(int)))
+        return t.call(sampling.item, items, _below(by_python, t.value(0), t.value(count), True))
     positions = by_python.in_python(returns.array(I64, 1))
     if call.name == "shuffle":
         return t.call(sampling.reordered, items, positions)
     return t.call(sampling.picked, items, positions)
+
+
+def _below(call: _Call, low: Value, count: Value, accepted: Any) -> Any:
+    """One of `count` integers from `low` on. A count that has wrapped around is negative or 0."""
+    return call.drawn(returns.number(int), None, "python_integer", (count > 0) & accepted, (low, count))
 
 
 def _positions(name: str, generator: random.Random, count: int, /, *args: Any, **kwargs: Any) -> Any:

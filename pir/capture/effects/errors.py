@@ -51,8 +51,9 @@ def throw(t: Tracer, error: Any) -> NoReturn:
         error = made(t, type(error), t.outside.attribute(error, "args"), {})
     if not isinstance(error, Thrown):
         raise TypeError(f"exceptions must derive from BaseException, and this is a {class_of(error).__name__}")
-    is_certain = len(t.b.scopes) == 1
-    if _is_told_by_message(error) and not (is_certain and any(map(has_effects, ops_of(t.b.root)))):
+    is_certain = not (t.regions or t.is_sealed)
+    follows_effects = is_certain and any(has_effects(op) for block in t.b.scopes for op in ops_of(block))
+    if _is_told_by_message(error) and not follows_effects:
         raise Raised(error.message)
     if templates.can_be_stored(error.template):
         text, checks = callbacks.error_text(error.cls, ("from", 1, error.template)), t.value(t.checks.content)
