@@ -29,7 +29,7 @@ class Table(Structure):
     _fields_ = [
         ("length", c_int64),
         ("width", c_int64),  # the words of an entry
-        ("gap", c_int64),  # the words before the first entry, which removals at the front have left
+        ("gap", c_int64),  # the words before the first entry, for changes at the front
         ("changes", c_int64),  # since the last tidying
         ("low", c_int64),  # this and the next bound the entries that they concern
         ("high", c_int64),
@@ -173,22 +173,59 @@ def owned(m: Machine[P], array: P, extra: int | P) -> P:
     return m.branch((holders == 1) & (needed + gap * WORD <= array.record(Header).size), lambda: array, copy)
 
 
+def has_room(array: P) -> int | P:
+    """Whether one more scalar fits at the end, of an array that nothing else holds."""
+    table, header = table_of(array), array.record(Header)
+    return (header.count == 1) & ((TABLE_WORDS + table.gap + table.length + 1) * WORD <= header.size)
+
+
+def _make_room(m: Machine[P], array: P, index: int | P, width: int) -> None:
+    table, entry = table_of(array), entry_of(array, index, width)
+    later = table.length - index
+    _when(m, later > 0, lambda: m.move(entry.at(width), entry, later * width * WORD))
+    table.length, table.width = table.length + 1, width
+
+
+def opening(m: Machine[P], array: P, index: int | P, inserts: int | P) -> P:
+    """Trades a reference to an array of scalars for the only one to an array whose entry at `index` may be written."""
+
+    def with_gap(own: P) -> P:
+        length = table_of(own).length
+        wider = m.owned(own, length // 2 + 1)
+        first = entry_of(wider, 0, 1)
+        m.move(first.at(length // 2 + 1), first, length * WORD)
+        table_of(wider).gap = length // 2 + 1
+        return wider
+
+    def at_front() -> P:
+        own = m.owned(array, 0)
+        result = m.branch(table_of(own).gap == 0, lambda: with_gap(own), lambda: own)
+        table = table_of(result)
+        table.gap, table.length = table.gap - 1, table.length + 1
+        return result
+
+    def elsewhere() -> P:
+        result = m.owned(array, 1)
+        _make_room(m, result, index, 1)
+        return result
+
+    is_first = (index == 0) & (table_of(array).length > 0)
+    return m.branch(inserts, lambda: m.branch(is_first, at_front, elsewhere), lambda: m.owned(array, 0))
+
+
 def put(m: Machine[P], array: P, index: int | P, inserts: int | P, words: Sequence[int | P], itemsize: int) -> P:
     """Puts an entry before the one at `index`, or in its place. Takes over a reference to the array and to the element."""
     width = len(words)
+    if width == 1:
+        array = opening(m, array, index, inserts)
+        entry_of(array, index, 1)[0] = words[0]
+        return array
     array = m.owned(array, m.branch(inserts, lambda: width, lambda: 0))
     table, entry = table_of(array), entry_of(array, index, width)
     later = table.length - index
-
-    def make_room() -> None:
-        _when(m, later > 0, lambda: m.move(entry.at(width), entry, later * width * WORD))
-        table.length, table.width = table.length + 1, width
-
-    m.branch(inserts, make_room, lambda: m.release(_block(m, entry)) if width > 1 else None)
+    m.branch(inserts, lambda: _make_room(m, array, index, width), lambda: m.release(_block(m, entry)))
     for word, item in enumerate(words):
         entry[word] = item
-    if width == 1:
-        return array
     _note(m, table, index, m.branch(later > 0, lambda: BATCH, lambda: 0))
     # Changes that lie far apart take longer to look through, so more of them are collected first.
     due = table.changes >= m.max(BATCH, (table.high - table.low) // 64)

@@ -21,6 +21,7 @@ from pir.dialects.array import (
 )
 from pir.dialects.sizes import Spec, dense_strides
 from pir.dialects.types import ArrayType, TensorType, tensor_type
+from pir.executor.abi import Header
 from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.emit.tensor import Operand, Tensor
 from pir.executor.compile.cpu.kernels import moves
@@ -72,15 +73,33 @@ def read(e: Emitter, array: Val, index: Int, type_: TensorType) -> Operand:
 
 def put(e: Emitter, array: Val, x: Operand, index: Int | None, inserts: bool, value: SSAValue) -> Val:
     """Takes over a reference to `array` and one to `x`, which is row-major. Without `index`, it appends."""
-    count = length(array)
-    position: Int = count
-    grows: Int = True
-    if index is not None:
-        position = e.f.branch(index == count, lambda: count, lambda: array_position(e, index, count))
-        grows = inserts or position == count
-    words = [x] if isinstance(x, Val) else [e.owner_of(x), x.data, *x.shape]
+    f, count, writer = e.f, length(array), _writer(e, value)
     e.allocates_dynamically = True
-    return rules.put(_writer(e, value), array, position, grows, words, x.dtype.itemsize)
+
+    def anywhere() -> Val:
+        position: Int = count
+        grows: Int = True
+        if index is not None:
+            position = f.branch(index == count, lambda: count, lambda: array_position(e, index, count))
+            grows = inserts or position == count
+        if isinstance(x, Tensor):
+            return rules.put(writer, array, position, grows, [e.owner_of(x), x.data, *x.shape], x.dtype.itemsize)
+        result = writer.opening(array, position, grows)
+        rules.entry_of(result, position, 1)[0] = x
+        return result
+
+    if isinstance(x, Tensor) or inserts:
+        return anywhere()
+
+    def in_place() -> Val:
+        rules.entry_of(array, count if index is None else index, 1)[0] = x
+        if index is None:
+            table = rules.table_of(array)
+            table.length, table.width = count + 1, 1
+        return array
+
+    fits = rules.has_room(array) if index is None else (array.record(Header).count == 1) & f.is_below(index, count)
+    return f.branch(fits, in_place, anywhere, likely=True)
 
 
 def pop(e: Emitter, array: Val, index: Int, value: SSAValue) -> tuple[Val, Operand]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from pir.dialects.types import I64
-from pir.executor.abi import Context
+from pir.executor.abi import Context, Header
 from pir.executor.compile.cpu.llvm.code import PTR, Function, Int, Val
 from pir.executor.compile.cpu.llvm.routine import routine
 from pir.executor.compile.cpu.support import libc, pool
@@ -32,7 +32,16 @@ class ArrayWriter:
         self.context.record(Context).fuel -= nbytes
 
     def owned(self, array: Val, extra: Int) -> Val:
-        self.check(header := owned(self.f, self.context, self.origin, array, extra))
+        def by_routine() -> Val:
+            self.check(header := owned(self.f, self.context, self.origin, array, extra))
+            return header
+
+        if isinstance(extra, int) and extra == 0:
+            return self.f.branch(array.record(Header).count == 1, lambda: array, by_routine, likely=True)
+        return by_routine()
+
+    def opening(self, array: Val, index: Int, inserts: Int) -> Val:
+        self.check(header := opening(self.f, self.context, self.origin, array, index, inserts))
         return header
 
     def tidy(self, array: Val, itemsize: Int) -> Val:
@@ -52,6 +61,11 @@ def owned(f: Function, context: Val, origin: Val, array: Val, extra: Val) -> Val
 @routine(PTR, I64, PTR, I64, returns=PTR)
 def tidy(f: Function, context: Val, origin: Val, array: Val, itemsize: Val) -> Val:
     return array_rules.tidy(_in_routine(f, context, origin), array, itemsize)
+
+
+@routine(PTR, I64, PTR, I64, I64, returns=PTR)
+def opening(f: Function, context: Val, origin: Val, array: Val, index: Val, inserts: Val) -> Val:
+    return array_rules.opening(_in_routine(f, context, origin), array, index, inserts != 0)
 
 
 @routine(PTR, PTR)
