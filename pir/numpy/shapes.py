@@ -265,6 +265,18 @@ def roll(b: Builder, a: Value, shift: Any, axis: Any = None) -> Value:
     return a
 
 
+@rule("lib.stride_tricks.sliding_window_view", views=True)
+def _sliding_window_view(b: Builder, x: Value, window_shape: Any, axis: Any = None) -> Value:
+    widths, axes = shape_of(b, window_shape), range(x.rank) if axis is None else _axis_list(axis)
+    if len(widths) != len(axes):
+        raise b.error(f"there are {len(widths)} widths of a window for {len(axes)} axes")
+    for width, i in zip(widths, [b.axis(i, x.rank) for i in axes], strict=True):
+        size = b.dims(x)[i]
+        width = require(b, width, (width >= 0) & (width <= size), "a window is larger than its axis, or negative")
+        x = move_axes(b, b.gather(x, [b.arange(size - width + 1)[:, None] + b.arange(width)], i), i + 1, -1)
+    return x
+
+
 @rule("pad")
 def _pad(b: Builder, array: Value, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Value:
     one_of(b, "mode", mode, *layout.PAD_MODES)
