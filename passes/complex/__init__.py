@@ -77,7 +77,7 @@ class _Splitter:
     def edge(self, block: Block) -> None:
         """A block whose arguments and results stay complex."""
         for argument in filter(_is_complex, block.args):
-            self.define(argument, *self.b.wrap([argument]), cast(Op, block.first_op))
+            self.define(argument, Value(self.b, argument), cast(Op, block.first_op))
         replaced = self.members(block)
         self.keep(terminator(block))
         _erase_all(replaced)
@@ -117,7 +117,7 @@ class _Splitter:
         for block in op.blocks:
             self.edge(block)
         for result in filter(_is_complex, op.results):
-            self.define(result, *self.b.wrap([result]), cast(Op, op.next_op))
+            self.define(result, Value(self.b, result), cast(Op, op.next_op))
 
     def define(self, value: SSAValue, given: Made, anchor: Op) -> None:
         split = self.splits[value] = Split(self.b, anchor, given)

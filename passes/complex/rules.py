@@ -201,7 +201,7 @@ def _on_pairs(b: Builder, op: Op, *operands: Split | Value) -> list[Value]:
 
 @_rule(slicing.SliceOp, slicing.IndexOp, slicing.ConcatOp, shape.SqueezeOp, shape.UnsqueezeOp)
 @_rule(shape.CheckOp, shape.BarrierOp, overrides.StopGradientOp)
-def _on_either(b: Builder, op: Op, *operands: Split | Value) -> Sequence[Made]:
+def _on_either(b: Builder, op: Op, *operands: Split | Value) -> Made | Sequence[Made]:
     is_paired = all(x.is_paired for x in operands if isinstance(x, Split))
     return (_on_pairs if is_paired else _on_parts)(b, op, *operands)
 

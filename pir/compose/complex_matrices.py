@@ -199,7 +199,7 @@ def svd(b: Builder, a: Value, vectors: str) -> tuple[Value, Value, Value]:
         return b.branch(is_wide, lambda: if_wide, lambda: otherwise)
 
     is_wide = b.dims(a)[-2] < b.dims(a)[-1]
-    left, values, right = _tall_svd(b, *by_shape([adjoint(a)], [a]), vectors == "full")
+    left, values, right = _tall_svd(b, by_shape([adjoint(a)], [a])[0], vectors == "full")
     left, right = by_shape([right, left], [left, right])
     return left, values, adjoint(right)
 

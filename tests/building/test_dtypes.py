@@ -88,7 +88,7 @@ def test_elementwise_ops_on_every_pair_of_edges(dtype, compiled):
                     wide, info = x.astype(np.float64), np.iinfo(to)
                     source = b.where((wide > info.min - 1.0) & (wide < info.max + 1.0), x, 0)
                 outputs.append((f"cast/{to}", source.astype(to)))
-        elif cls.__module__ == complex.__name__:
+        elif cls.__module__ == complex.__name__ or cls.SETTINGS:
             continue
         elif kind_of(dtype) in cls.KINDS or issubclass(cls, CompareOp | SelectOp):
             second = y

@@ -82,7 +82,7 @@ def test_every_bit_of_a_constant_survives(tool, tmp_path):
             special = [np.inf, -np.inf, np.nan, -0.0, [0.0, -0.0], 123456789.0, 2.0**60, 1e30, 1e-7, 65504]
             with np.errstate(over="ignore"):
                 arrays += [np.array(x, dtype) for x in special]
-        elif dtype.kind != "b":
+        elif dtype.kind in "iu":
             arrays.append(np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype))
     b = pir.Builder()
     outputs = run(parse(tool(generic(b.build(*map(b.constant, arrays))), tmp_path)), level=0)
