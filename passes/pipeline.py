@@ -24,6 +24,7 @@ from pir.passes.fuse import FusePass
 from pir.passes.gradient import GradPass, ValueAndGradPass
 from pir.passes.inline import InlinePass
 from pir.passes.interleave import InterleavePass
+from pir.passes.join_scatters import JoinScattersPass
 from pir.passes.licm import LICMPass
 from pir.passes.measures import HoistMeasuresPass
 from pir.passes.narrow_sorts import NarrowSortsPass
@@ -54,6 +55,7 @@ PASSES: dict[str, type[ProgramPass]] = {
         CSEPass,
         DCEPass,
         LICMPass,
+        JoinScattersPass,
         SliceProductsPass,
         NarrowSortsPass,
         FoldNormPass,
@@ -92,7 +94,8 @@ def level_passes(target: Target, level: int, inplace: bool, limited: bool, fit: 
     passes += [FuseAttentionPass().asking(target.has_kernel)] * (level > 0 and target.device == "cpu")
     passes += [ExpandPass().asking(target.has_kernel), GuardPass()]
     if level:
-        passes += [CanonicalizePass(fold=True), WidenPass().asking(target.has_kernel), DCEPass(), LICMPass(), CSEPass()]
+        passes += [CanonicalizePass(fold=True), JoinScattersPass(), WidenPass().asking(target.has_kernel)]
+        passes += [DCEPass(), LICMPass(), CSEPass()]
         passes += [SliceProductsPass()]
         passes += [NarrowSortsPass()] * (target.device == "cpu")  # a GPU sorts it all for each part
         passes += [DCEPass(), SinkPass(outermost=fit is None)]

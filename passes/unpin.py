@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, field
 from typing import cast
 
-from xdsl.ir import Block, SSAValue, Use
+from xdsl.ir import Block, Operation, SSAValue, Use
 
 from pir.base.ownership import PIN_FLOOR, PIN_RATIO
 from pir.dialects.array import ArrayAddOp
@@ -55,6 +55,14 @@ class UnpinPass(ProgramPass):
 
 def _is_view(use: Use) -> bool:
     return isinstance(use.operation, ViewOp) and use.index == 0
+
+
+def _leads_to_parts(op: Operation) -> bool:
+    """Whether `op` takes a part of its operand, or is another view of which only parts are taken."""
+    if not isinstance(op, ViewOp) or op.NARROWS:
+        return isinstance(op, ViewOp)
+    users = [use.operation for use in op.result.uses if not isinstance(use.operation, MeasureOp)]
+    return bool(users) and all(_leads_to_parts(user) and user.parent is op.parent for user in users)
 
 
 @dataclass
@@ -152,14 +160,15 @@ class _Family:
         needed = max(self.ends[block], views[few][0] if few < len(views) else 0)
         if needed == math.inf:
             return []
-        if self.is_borrowed(block):
-            return [view for end, view in views[:few] if end == math.inf]
+        is_borrowed = self.is_borrowed(block)
         timeline, last = self.timelines[block], int(needed)
         op = timeline.ops[last]
         overwrites = is_control(op) or isinstance(op, CallOp) or any(reusable(op, self.large))
 
         def pins(end: float, view: SSAValue) -> bool:
-            if end == math.inf or (overwrites and end >= last):
+            if end == math.inf or is_borrowed:
+                return end == math.inf
+            if overwrites and end >= last:
                 return True
             if end <= last:
                 return False
@@ -170,9 +179,7 @@ class _Family:
         def smallest(view: SSAValue) -> list[SSAValue]:
             """Where only parts of a view last, as an element of a row does, it is enough to copy those."""
             users = [use.operation for use in view.uses if not isinstance(use.operation, MeasureOp)]
-            is_passed_through = all(
-                isinstance(user, ViewOp) and user.NARROWS and user.parent is block for user in users
-            )
+            is_passed_through = all(_leads_to_parts(user) and user.parent is block for user in users)
             if not users or not is_passed_through or tensor_type(view).size == 1:
                 return [view]
             if pins(max(timeline.position[cast(Op, user)] for user in users), view):

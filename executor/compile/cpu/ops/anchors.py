@@ -23,7 +23,7 @@ from pir.executor.compile.cpu.kernels import dot, windows
 from pir.executor.compile.cpu.kernels.nests import Epilogue
 from pir.executor.compile.cpu.llvm.code import Int
 from pir.executor.compile.cpu.ops.values import ValueEmitter
-from pir.executor.compile.cpu.products import blocks, large, narrow, small, statements, thin
+from pir.executor.compile.cpu.products import blocks, large, narrow, small, statements, symmetric, thin
 
 
 class Anchored(NamedTuple):
@@ -50,7 +50,8 @@ def matmul(e: ValueEmitter, op: MatMulOp, given: Anchored) -> None:
     out = Tensor(epilogue.streams[0].data, tuple(shape), dense_strides(shape), a.dtype)
 
     def general() -> None:
-        done = plain and large.multiplied(e, a, b, out)
+        done = symmetric.multiplied(e, a, b, epilogue)
+        done = e.f.branch(done, lambda: True, lambda: plain and large.multiplied(e, a, b, out))
         e.f.branch(done, lambda: None, lambda: statements.matmul(e, a, b, shape, epilogue))
 
     def not_small() -> None:
