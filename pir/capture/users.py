@@ -15,7 +15,7 @@ import numpy as np
 from pir.capture import library, prelude
 from pir.capture.effects.objects import GENERATORS
 
-_LIBRARIES = frozenset(("pir", "numpy", "scipy", "ml_dtypes", "torch", *sys.stdlib_module_names))
+_LIBRARIES = frozenset(("pir", "numpy", "scipy", "numba", "ml_dtypes", "torch", *sys.stdlib_module_names))
 _VALUES = (tuple, list, dict, set, frozenset, int, float, complex, str, bytes, np.ndarray, np.generic)
 
 

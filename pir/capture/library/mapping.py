@@ -63,3 +63,16 @@ def call_vectorized(vectorized: Any, /, *args: Any, **kwargs: Any) -> Any:
     if vectorized.signature is not None:
         raise TypeError("in a jit function, np.vectorize takes no signature")
     return on_elements(vectorized.pyfunc, vectorized.otypes, args, kwargs)
+
+
+def as_ufunc(function: Any, dtypes: Any, args: Any) -> Any:
+    """For `numba.vectorize`. The last of `dtypes` is the result's, and each is None if it is not declared."""
+    arrays = np.broadcast_arrays(*[np.asarray(x, dtype) for x, dtype in zip(args, dtypes[:-1], strict=True)])
+    lines = [x.ravel() for x in arrays]
+    results = [function(*[line[i] for line in lines]) for i in range(len(lines[0]))]
+    return np.array(results, dtypes[-1]).reshape(arrays[0].shape)[()]
+
+
+@defines("prange", home="numba")
+def _prange(*bounds: Any) -> Any:
+    return range(*bounds)
