@@ -1,4 +1,4 @@
-"""Finds the innermost loops that count up to a limit, and work on single elements."""
+"""Finds the loops that count up to a limit and work on single elements, with no loop inside but for a very short one."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from pir.dialects.base import Op, ViewOp, static_size
-from pir.dialects.constant import is_literal
+from pir.dialects.constant import constant_of, is_literal
 from pir.dialects.control import IfOp, WhileOp, YieldOp, block_of, terminator
 from pir.dialects.elementwise import AddOp, ElementwiseOp, SubOp
 from pir.dialects.internal import UnpinOp
-from pir.dialects.logic import LessOp
+from pir.dialects.logic import AndOp, GreaterOp, LessOp
 from pir.dialects.shape import DimOp, ReshapeOp
-from pir.dialects.sizes import known
+from pir.dialects.sizes import is_, known
 from pir.dialects.slicing import SetSliceOp, WriteOp
 from pir.dialects.types import SIZE, tensor_type, type_of
 from pir.executor.compile.instructions import WhileInstruction
@@ -21,35 +21,69 @@ from pir.executor.compile.instructions import WhileInstruction
 MOST_INSTRUCTIONS = 600
 """A longer body is not written twice."""
 LARGEST_STEP = 1 << 10
+FEW_TRIPS = 8
 
 
 class Counting(NamedTuple):
     counter: int
     """The number of the loop value that grows by 1 on each trip."""
     limit: SSAValue
-    """A value from outside the loop, which the counter is compared with."""
+    """A value from outside the loop. There is no further trip once the counter has reached it."""
     may_leave_early: bool
-    """Whether more than that comparison decides on the next trip."""
+    """Whether more than that decides on the next trip."""
     steps: dict[int, int]
     """For each loop value that grows by a constant, that constant."""
+    few_trips: int
+    """The most that it makes, if it counts from 0 to a small constant; and else 0."""
     instructions: int
+    """About how many a trip runs."""
 
 
 def counting(instruction: WhileInstruction) -> Counting | None:
     loop, members = instruction.op, list(instruction.body.walk())
     assert isinstance(loop, WhileOp)
-    if len(members) > MOST_INSTRUCTIONS or not all(_is_on_elements(member.op) for member in members):
+    if len(members) > MOST_INSTRUCTIONS:
         return None
+    count = len(members)
+    for member in members:
+        if isinstance(member, WhileInstruction):
+            if (inner := counting(member)) is None or not inner.few_trips:
+                return None
+            count += (inner.few_trips - 1) * inner.instructions
+        elif not _is_on_elements(member.op):
+            return None
     condition, *yielded = terminator(loop.body).operands
-    steps = {
-        index: step for index, pair in enumerate(zip(loop.body.args, yielded, strict=True)) if (step := _step(*pair))
-    }
-    found = []
-    for index in (index for index, step in steps.items() if step == 1):
-        for use in yielded[index].uses:
-            if isinstance(test := use.operation, LessOp) and use.index == 0 and _is_from_outside(test.y, loop):
-                found.append(Counting(index, test.y, test.result is not condition, steps, len(members)))
-    return min(found, key=lambda counted: counted.may_leave_early, default=None)
+    pairs = enumerate(zip(loop.body.args, yielded, strict=True))
+    steps = {index: step for index, pair in pairs if (step := _step(*pair))}
+    for test in _needed_for(condition):
+        less, greater = _ordered(test)
+        for index, step in steps.items():
+            if step == 1 and less is yielded[index] and greater is not None and _is_from_outside(greater, loop):
+                trips = static_size(greater)
+                is_few = is_(static_size(loop.operands[1 + index]), 0) and known(trips) and 0 < trips <= FEW_TRIPS
+                few = trips if is_few and trips * count <= MOST_INSTRUCTIONS else 0
+                return Counting(index, greater, test is not condition, steps, few, count)
+    return None
+
+
+def _needed_for(condition: SSAValue, depth: int = 4) -> list[SSAValue]:
+    """The conditions that must hold for this one to hold."""
+    op, found = condition.owner, [condition]
+    if isinstance(op, AndOp) and depth:
+        found += [x for operand in op.operands for x in _needed_for(operand, depth - 1)]
+    elif isinstance(op, IfOp) and depth:  # `a and b`, whose other branch gives `a` or False
+        then, otherwise = (terminator(block).operands[op.results.index(condition)] for block in op.blocks)
+        constant = constant_of(otherwise)
+        if otherwise is op.operands[0] or (constant is not None and not constant.any()):
+            found += [*_needed_for(op.operands[0], depth - 1), *_needed_for(then, depth - 1)]
+    return found
+
+
+def _ordered(test: SSAValue) -> tuple[SSAValue | None, SSAValue | None]:
+    op = test.owner
+    if isinstance(op, LessOp):
+        return op.x, op.y
+    return (op.y, op.x) if isinstance(op, GreaterOp) else (None, None)
 
 
 def _is_from_outside(value: SSAValue, loop: WhileOp) -> bool:

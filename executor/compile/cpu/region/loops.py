@@ -27,9 +27,6 @@ from pir.executor.compile.cpu.support.run import FULL_TANK
 from pir.executor.compile.instructions import InstructionList, WhileInstruction
 from pir.passes.analysis.inplace import before_updates, is_written_in_place
 
-CHECKED_TRIPS = 32
-"""After so many trips of a loop's checked copy, the test for the other is made again. Often only the first trip fails it."""
-
 _Layout = Literal["dense", "rows", "strided"]
 """How a loop carries a tensor. With "rows", only the last stride is known to be 1."""
 
@@ -55,6 +52,11 @@ class _State(NamedTuple):
     goes_on: Val
     carried: Sequence[Val | Numbers]
 
+    def number(self, index: int) -> Val:
+        number = self.carried[index]
+        assert isinstance(number, Val)
+        return number
+
 
 class Loop:
     """`block` writes a region, and gives what it yields. `first` has a reference to each operand of the loop."""
@@ -78,19 +80,18 @@ class Loop:
         """About how many a trip takes."""
 
     def write(self) -> list[Operand]:
-        e, counted = self.e, counting(self.instruction)
+        counted, first = counting(self.instruction), self._pack(self.first)
+        if counted is None:
+            return self._unpack(self._plain(first))
+        return self._unpack(self._short(first, counted) if counted.few_trips else self._counted(first, counted))
 
-        def one_trip(state: _State) -> _State:
+    def _plain(self, first: _State) -> _State:
+        def trip(state: _State) -> _State:
             state = self._trip(state)
-            e.poll(self.cycles)
+            self.e.poll(self.cycles)
             return state
 
-        def many_trips(state: _State) -> _State:
-            assert counted is not None
-            return self._stretch(state, counted)
-
-        last = e.f.repeat(self._pack(self.first), lambda state: state.goes_on, many_trips if counted else one_trip)
-        return self._unpack(last)
+        return self.e.f.repeat(first, lambda state: state.goes_on, trip)
 
     def _trip(self, state: _State) -> _State:
         e, body, before = self.e, self.instruction.body, self.e.unmetered
@@ -102,51 +103,60 @@ class Loop:
 
     # Counted loops on single elements
 
-    def _stretch(self, state: _State, counted: Counting) -> _State:
-        """Many trips with no look at the clock; and with no checks, if a test ahead of them shows that none is needed."""
-        e, f = self.e, self.e.f
+    def _short(self, first: _State, counted: Counting) -> _State:
+        """A few trips, for LLVM to unroll. They count as a part of one trip of the loop around them."""
+        e, in_branch = self.e, self.e.in_branch
 
-        def counter(state: _State, index: int = counted.counter) -> Val:
-            number = state.carried[index]
-            assert isinstance(number, Val)
-            return number
+        def trip(state: _State) -> _State:
+            if e.ranges and counted.few_trips:
+                e.ranges.count(state.number(counted.counter), 0, counted.few_trips, 1)
+            return self._trip(state)
 
-        def trips(trip: Callable[[_State], _State], more: Callable[[_State], Val]) -> _State:
-            def step(now: tuple[Int, _State]) -> tuple[Int, _State]:
-                return more(after := trip(now[1])), after
+        e.in_branch = True
+        last = e.f.repeat(first, lambda state: state.goes_on, trip)
+        e.in_branch = in_branch
+        e.unmetered += counted.few_trips * counted.instructions
+        return last
 
-            first: tuple[Int, _State] = True, state
-            return f.repeat(first, lambda now: now[0], step)[1]
-
-        start = counter(state)
-        stop = f.min(e.register(counted.limit), start + max(FULL_TANK // counted.instructions, CHECKED_TRIPS))
-        most = stop - start
-        scopes = Scopes(f, len(self._own(state)), (x for x in e.values.values() if isinstance(x, Tensor)))
+    def _counted(self, first: _State, counted: Counting) -> _State:
+        """A copy with no checks, which looks at the clock after many trips; and a plain one, if that may not be run."""
+        e, f, limit = self.e, self.e.f, self.e.register(counted.limit)
+        captured = (x for x in e.values.values() if isinstance(x, Tensor))
+        scopes, most = Scopes(f, len(self._own(first)), captured), limit - first.number(counted.counter)
         ranges = Ranges(f)
 
-        def unchecked_trip(now: _State) -> _State:
+        def trip(now: tuple[Int, _State], stop: Val) -> tuple[Int, _State]:
+            state = now[1]
             for index, step in counted.steps.items():
-                ranges.count(counter(now, index), counter(state, index), most, step)
-            scopes.enter(self._own(now))
+                ranges.count(state.number(index), first.number(index), most, step)
+            scopes.enter(self._own(state))
             e.ranges, e.scopes, e.in_branch = ranges, scopes, False
-            after = self._trip(now)
+            state = self._trip(state)
             e.ranges = e.scopes = None
-            return after
+            more = state.number(counted.counter) < stop
+            return more & state.goes_on if counted.may_leave_early else more, state
 
-        def unchecked() -> _State:
-            if counted.may_leave_early:
-                return trips(unchecked_trip, lambda after: after.goes_on & (counter(after) < stop))
-            return trips(unchecked_trip, lambda after: counter(after) < stop)
+        def stretch(state: _State) -> _State:
+            start = state.number(counted.counter)
+            stop = f.min(limit, start + max(FULL_TANK // counted.instructions, 1))
+            entering: tuple[Int, _State] = True, state
+            state = f.repeat(entering, lambda now: now[0], lambda now: trip(now, stop))[1]
+            e.poll((state.number(counted.counter) - start) * counted.instructions)
+            return state
 
         def checked() -> _State:
             if ranges.assumes_nothing:
-                return state
+                return first
             with f.as_written():
-                return trips(self._trip, lambda after: after.goes_on & (counter(after) - start < CHECKED_TRIPS))
+                return self._plain(first)
 
-        last = f.branch(ranges.holds, unchecked, checked, likely=True)
+        def either() -> _State:
+            return f.branch(
+                ranges.holds, lambda: f.repeat(first, lambda state: state.goes_on, stretch), checked, likely=True
+            )
+
+        last = f.branch(first.goes_on, either, lambda: first)
         ranges.finish()
-        e.poll((counter(last) - start) * counted.instructions)
         return last
 
     def _own(self, state: _State) -> list[Tensor]:
