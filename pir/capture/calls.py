@@ -26,10 +26,8 @@ from pir.capture.objects import (
     Dict,
     Effect,
     Either,
-    Elements,
     Generator,
     Items,
-    List,
     Made,
     Method,
     Partial,
@@ -92,8 +90,6 @@ def call(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         return members.new_tuple(t, function, args, kwargs)
     if isinstance(function, Method) and is_tuple(function.owner):
         return _replaced(function.owner, *args, **kwargs)
-    if isinstance(function, Method) and isinstance(function.owner, List | Dict):
-        return _container_method(t, function.owner, function.name, args, kwargs)
     if function is reversed and args and users.is_override(t.outside.member(type(args[0]), "__reversed__")):
         return t.call(members.special(t, args[0], "__reversed__"), *args, **kwargs)
     if isinstance(function, type) and function in _WALKS and not (function is range and is_plain(args)):
@@ -269,25 +265,6 @@ def _program(t: Tracer, program: Program, inputs: dict[str, Any]) -> list[Value]
     return outputs
 
 
-def _container_method(t: Tracer, x: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if name in ("extend", "update", "get", "setdefault"):
-        return t.call(getattr(prelude, name), x, *args, **kwargs)
-    if name == "copy":
-        return type(x)(t.read(x))
-    if name in ("keys", "values", "items"):
-        return containers.entries(t, x, name)
-    if isinstance(x, List) and name in ("append", "pop"):
-        return getattr(containers, name)(t, x, *args, **kwargs)
-    if name == "clear":
-        return t.write(x, Elements() if isinstance(x, List) else {})
-    if name in ("insert", "reverse", "pop", "popitem"):
-        return containers.edit(t, x, name, *args, **kwargs)
-    if name in ("index", "count", "remove", "sort") and is_plain(t.read(x)) and is_plain(args) and not kwargs:
-        members.refuse_overrides(t, (x, args), members.COMPARISONS)
-        return getattr(t.read(x), name)(*args) if name in ("index", "count") else containers.edit(t, x, name, *args)
-    raise Refusal(f"{class_of(x).__name__}.{name} is not supported on what only the run knows")
-
-
 def _scalar(flow: Flow, x: Any) -> Any:
     if isinstance(x, Array) and not x.ndim:
         x = arrays.load(flow, x, ())
@@ -301,18 +278,6 @@ def _round(flow: Flow, number: Any, ndigits: Any = None) -> Any:
         raise Refusal("round with digits is not supported on what only the run knows; use np.round")
     value = flow.value(_scalar(flow, number))
     return Scalar(numbers.fitted(flow, flow.b.round(value) if kind_of(value.dtype) == "f" else value, I64), True)
-
-
-def _sorted(t: Tracer, items: Any, /, *, key: Any = None, reverse: Any = False) -> List:
-    """The items themselves, so that a write to one is seen in the other list."""
-    elements = t.unpacked(items)
-    keys = tuple(item if key is None else t.call(key, item) for item in elements)
-    if not arrays.is_known(t, (keys, reverse)):
-        raise Refusal("a jit function cannot call sorted on what only the run knows; use np.sort or np.argsort")
-    members.refuse_overrides(t, keys, members.COMPARISONS)
-    known_keys, backwards = arrays.known(t, (keys, reverse))
-    order = sorted(range(len(elements)), key=known_keys.__getitem__, reverse=backwards)
-    return List(Elements(elements[i] for i in order))
 
 
 def _isinstance(t: Tracer, x: Any, classes: Any) -> bool:
@@ -362,7 +327,6 @@ _BUILTINS: dict[Any, Callable[..., Any]] = {
     isinstance: _isinstance,
     len: lambda flow, x: containers.number(containers.length(flow, x)),
     pow: lambda t, base, exp, mod=None: t.call(prelude.power, base, exp, mod),
-    sorted: _sorted,
     operator.not_: lambda t, x: operators.as_object(operators.negated(operators.truth(t, x))),
     numbers.add_with_error: lambda t, *operands: numbers.add_with_error(
         functools.partial(t.binary, operator.add), t, *operands
