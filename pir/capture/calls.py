@@ -16,6 +16,7 @@ import numpy as np
 from pir.base.dtypes import kind_of
 from pir.calls.calling import included, own_state
 from pir.capture import arrays, complexes, containers, destinations, members, numbers, operators, prelude, users
+from pir.capture.effects.objects import Dice, Text
 from pir.capture.flow import Flow
 from pir.capture.frames import Function
 from pir.capture.guards import ABSENT, Read
@@ -24,7 +25,6 @@ from pir.capture.library import table as library
 from pir.capture.objects import (
     Array,
     Dict,
-    Effect,
     Either,
     Generator,
     Items,
@@ -175,15 +175,10 @@ def _primitive(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str
         return _pirs(t, function, args, kwargs)
     if any(cls.__module__.startswith("torch.nn") for cls in type(function).__mro__):
         raise Refusal(f"pir.jit takes NumPy code, and {name} is a PyTorch module; pir.from_torch imports one")
-    if function is print:
-        raise Effect(
-            "print would run while the function is compiled, and not in each call; return what you want to see"
-        )
-    if "random" in f"{module} {users.module_of(getattr(function, '__self__', None))}":
-        raise Effect(f"{name} would give the same numbers in every call; draw them with pir.random, or pass them in")
     if isinstance(function, type) and module not in ("builtins", "itertools"):
         raise Refusal(f"a jit function cannot make a {name}; keep state in tuples, named tuples, lists and dicts")
-    raise Refusal(f"a jit function cannot call {name} with these arguments: it may have effects, or need their values")
+    problem = f"a jit function cannot call {name} with these arguments: it may have effects, or need their values"
+    raise Refusal(f"{problem}; pir.call_python({name}, ..., returns=...) has Python call it in the run")
 
 
 def _defined(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
@@ -231,6 +226,8 @@ def _pirs(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any
         if isinstance(x, Partial):
             inner, first, named = arrays.lowered(t, (x.function, x.args, Dict(x.kwargs)), other)
             return functools.partial(inner, *first, **named)
+        if isinstance(x, Dice | Text):  # for a function that pir.grad calls
+            return x
         return arrays.column_of(x) if isinstance(x, Items | Made | Either) and not callable(x) else t.outside.pinned(x)
 
     given, values = arrays.lowered(t, operands, other)
