@@ -55,6 +55,13 @@ def test_a_research_program_agrees_with_its_twin():
     assert not research.agree("kalman", [1817.92], [1817.93])
 
 
+def test_each_of_numpys_functions_has_a_call_to_time():
+    """The script fails if one has none, whichever it is asked to run."""
+    command = [sys.executable, BENCHMARKS / "numpy_functions.py", "--check", r"np\.(sin|cumprod)$"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "6 calls agree\n"), done.stdout + done.stderr
+
+
 def test_a_wrong_result_gives_no_figure(tmp_path):
     from harness import Harness
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from pir.compose.indexing import sort
 from pir.compose.sizes import along, for_range
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
-from pir.dialects.types import I64
+from pir.dialects.types import BOOL, I64
 
 
 def search_sorted(b: Builder, table: Value, x: Value, right: bool = False, nan_last: bool = False) -> Value:
@@ -26,3 +27,25 @@ def search_sorted(b: Builder, table: Value, x: Value, right: bool = False, nan_l
         return [b.where((further <= length) & ~stops, further, passed)]
 
     return for_range(b, bits, [b.zeros(b.dims(x), I64)], step)[0]
+
+
+def is_among(b: Builder, x: Value, members: Value) -> Value:
+    """Whether each element of `x` is in a vector of its dtype. Integers that lie close together are marked in a table."""
+
+    def by_search() -> list[Value]:
+        table = sort(b, members, 0)
+        place = search_sorted(b, table, x, nan_last=True)
+        return [(place < b.dim(table, 0)) & (b.pad(table, [(0, 1)])[place] == x)]
+
+    if x.dtype.kind not in "iu":
+        return by_search()[0]
+    x, members = x.astype(I64), members.astype(I64)
+    low, high = members.min(), members.max()
+    reach = high - low
+
+    def by_table() -> list[Value]:
+        marks = b.scatter(b.zeros([reach + 2], BOOL), [members - low], True)
+        return [marks[b.where((x >= low) & (x <= high), x - low, -1)]]
+
+    is_close = (low <= high) & (reach >= 0) & (reach <= 8 * (b.count(x) + b.count(members)))
+    return b.branch(is_close, by_table, by_search)[0]

@@ -10,7 +10,7 @@ from pir.base.dtypes import kind_of
 from pir.compose import selection
 from pir.compose.indexing import sort
 from pir.compose.layout import triangle
-from pir.compose.searching import search_sorted
+from pir.compose.searching import is_among, search_sorted
 from pir.compose.sizes import at_least, at_most, positions
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
@@ -124,15 +124,12 @@ def _searchsorted(b: Builder, a: Value, v: Value, side: str = "left") -> Value:
 
 @rule("isin")
 def _isin(b: Builder, element: Value, test_elements: Value, *, invert: bool = False) -> Value:
-    table = _sort(b, test_elements, None)
+    table = flat(b, test_elements)
     if {table.dtype.kind, element.dtype.kind} == {"i", "u"} and np.uint64 in (table.dtype, element.dtype):
-        table = table.astype(I64) if table.dtype.kind == "i" else table
-        x, possible = element.astype(table.dtype), element.astype(I64) >= 0  # the numbers that both dtypes have
+        x = element.astype(I64)
+        found = is_among(b, x, table.astype(I64)) & (x >= 0)  # only those numbers have the same bits in both dtypes
     else:
-        table, x = promote(b, table, element)
-        possible = x == x
-    place = search_sorted(b, table, x, nan_last=True)
-    found = (place < b.dim(table, 0)) & (b.pad(table, [(0, 1)])[place] == x) & possible
+        found = is_among(b, *promote(b, element, table))
     return ~found if invert else found
 
 

@@ -64,6 +64,15 @@ def test_whole_results_are_exact(dtype):
     np.testing.assert_array_equal(computed(["pow"], x, y)[0], powers)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_powers_of_two(dtype):
+    b, x = pir.Builder(), numbers(dtype, 0)
+    (found,) = run(b.build(np.exp2(b.input("x", dtype, [None]))), {"x": x})
+    expected, is_whole = np.exp2(x.astype(np.longdouble)).astype(dtype), x == np.floor(x)
+    np.testing.assert_array_equal(found[is_whole], expected[is_whole])
+    np.testing.assert_allclose(found, expected, 2 * np.finfo(dtype).eps, np.finfo(dtype).smallest_subnormal)
+
+
 def test_a_result_does_not_depend_on_its_neighbours():
     x, y = numbers(np.float64, 0), numbers(np.float64, 1)
     whole = computed(["sin", "pow"], x, y)

@@ -183,3 +183,12 @@ def test_nonzero_passes_over_vectors_of_any_stride():
 
     found = run(b.build(*map(np.flatnonzero, views(x))), {"x": mask})
     assert_matches(found, [*map(np.flatnonzero, views(mask))])
+
+
+@pytest.mark.parametrize("dtypes", [("int64", "int64"), ("uint64", "uint64"), ("int8", "uint64"), ("float32", "int8")])
+def test_membership_by_a_table_and_by_a_search(dtypes):
+    b = pir.Builder()
+    exe = checked(b.build(np.isin(*(b.input(name, dtype, [None]) for name, dtype in zip("xy", dtypes, strict=True)))))
+    for x in rows_of(dtypes[0], 60):
+        for y in (*rows_of(dtypes[1], 60), np.zeros(0, dtypes[1])):
+            np.testing.assert_array_equal(exe.run({"x": x, "y": y})[0], [item in y.tolist() for item in x.tolist()])

@@ -155,7 +155,15 @@ def _single_power(x: Real, y: Real) -> tuple[Real, Real]:
     return Real(s, s.cast(power.value, F32)), Real(s, s.cast(p.value, F32))
 
 
+def _exp2(y: Real) -> Real:
+    whole, n = y.nearest_multiple(1)
+    series = (y - n).polynomial([math.log(2) ** k / math.factorial(k) for k in range(8 if y.single else 14)])
+    return (series * y.power_of_two(whole)).or_library(abs(y) > y.bias - 2, "pow", y.like(2), y)
+
+
 def power(x: Real, y: Real) -> Real:
+    if x.value.number == 2:
+        return _exp2(y)
     size, logarithm = (_single_power if x.single else _double_power)(abs(x), y)
     is_whole, is_even = (part.intrinsic("floor").equals(part) for part in (y, y * 0.5))
     result = size.unless(x < 0, x.like(math.nan).unless(is_whole, (-size).unless(is_even, size)))
