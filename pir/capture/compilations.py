@@ -173,7 +173,7 @@ class Compilations:
             for name, value in writes.new_values(t, t.outside.names, streams).items():
                 while name in outputs:
                     name += "_"
-                outputs[name] = value
+                outputs[name] = value if outputs else boundary.checked(t, value)
             ties = [tie for x in t.outside.states for tie in states.closed(t, x, list(outputs.values()))]
             if not (outputs or streams or any(tie.assigned for tie in ties)):
                 raise Refusal(

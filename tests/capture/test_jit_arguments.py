@@ -169,6 +169,12 @@ def test_in_a_program_a_written_argument_is_an_output():
     assert_same(pir.compile(program, opt_level=0).run({"x": x, "y": 2.0}), [np.array(5.0), np.array([1.0, 2, 2])])
 
 
+def test_a_program_that_only_writes_keeps_its_checks():
+    inputs = {"x": np.ones(3), "y": -np.ones(2)}
+    with pytest.raises(pir.PirError, match="negative"):
+        pir.compile(pir.jit(checks_and_then_writes).program(**inputs), opt_level=1).run(inputs)
+
+
 def test_gradients_pass_through_writes_to_a_copy():
     def update(x):
         np.multiply(x, x, out=x)
