@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xdsl.ir import Block, SSAValue
 
@@ -22,6 +22,9 @@ from pir.dialects.base import ops_of
 from pir.dialects.building.value import Value
 from pir.dialects.control import WhileOp, YieldOp
 from pir.errors import PirError, Place
+
+if TYPE_CHECKING:
+    from pir.capture.assigned import Assigned
 
 Truth = bool | Value
 MOST_STEPS = 200_000
@@ -86,6 +89,8 @@ class Flow(Heap):
         """How many branches, loops and functions of the program are around this code."""
         self.loop_began = -1
         """The tick at which the innermost loop did."""
+        self.assigned: dict[tuple[int, str], Assigned] = {}
+        """The attributes of objects from outside that the function assigns, by the object's address and the name."""
         self._site: Site | None = None
         self._assumed: dict[SSAValue, bool] = {}
         """What the branches around this code tell about conditions."""

@@ -15,6 +15,7 @@ import numpy as np
 
 from pir.capture import blends, places, sized
 from pir.capture.effects.objects import Text
+from pir.capture.instances import Attributes, Blueprint, Record
 from pir.capture.layouts import MOST_OPTIONS, Kind
 from pir.capture.objects import (
     DEAD,
@@ -90,6 +91,8 @@ def kind_of(x: Any) -> Kind:
         return "scalar", np.dtype(class_of(x))
     if is_tuple(x):
         return "tuple", type(x), len(x)
+    if isinstance(x, Record):
+        return "object", x.cls
     if isinstance(x, Text):
         return "string", repr(x.template)
     if isinstance(x, sized.STRUCTURES):
@@ -109,6 +112,10 @@ def spelled(kind: Kind) -> str:
             return " or ".join(map(spelled, kinds))
         case ("rows",):
             return "a list"
+        case ("object", cls):
+            return f"a {cls.__name__}"
+        case ("tuple", Blueprint(cls, names), parts):
+            return f"a {cls.__name__} ({', '.join(f'{n}: {spelled(x)}' for n, x in zip(names, parts, strict=True))})"
         case ("structure", cls):
             return f"a {cls.cls.__name__}"
         case ("array", dtype, rank):
@@ -123,18 +130,21 @@ def spelled(kind: Kind) -> str:
     return f"a {kind[0]}"
 
 
-def cells_in(heap: Heap, x: Any) -> Iterator[Cell]:
-    """The cells in `x`, at any depth."""
+def cells_in(heap: Heap, x: Any, around: tuple[Record, ...] = ()) -> Iterator[Cell]:
+    """The cells in `x`, at any depth. An object may hold one of those `around` it."""
     if isinstance(x, Cell):
         yield x
+    if isinstance(x, Record):
+        for item in () if x in around else heap.read(x).entries.values():
+            yield from cells_in(heap, item, (*around, x))
     content = heap.read(x) if isinstance(x, Container) else x
     for part in sized.inside(content):
-        yield from cells_in(heap, part)
+        yield from cells_in(heap, part, around)
     if isinstance(content, Either):
         content = content.options
     if isinstance(content, tuple | dict):
         for item in content.values() if isinstance(content, dict) else content:
-            yield from cells_in(heap, item)
+            yield from cells_in(heap, item, around)
 
 
 class Describer:
@@ -142,6 +152,8 @@ class Describer:
 
     def __init__(self, heap: Heap, since: int, outer: Sequence[Any]) -> None:
         self.heap, self.since, self.outer = heap, since, set(outer)
+        self._open: set[Record] = set()
+        """The objects that are being described."""
 
     def _visible(self, x: Value) -> bool:
         return (x.op.parent if x.op is not None else x.ssa.owner) in self.outer
@@ -160,6 +172,10 @@ class Describer:
             return Form(("elements", len(x)), tuple(map(self, x)))
         if isinstance(x, sized.CLASSES):
             return sized.describe(self, x)
+        if isinstance(x, Record):
+            return self._record(x)
+        if isinstance(x, Attributes):
+            return Form(("attributes", tuple(x.entries)), tuple(map(self, x.entries.values())))
         if isinstance(x, dict):
             return Form(("entries", identity(tuple(x))), tuple(map(self, x.values())), item=tuple(x))
         if is_tuple(x):
@@ -180,6 +196,15 @@ class Describer:
             return lost("a function, an iterator or a slice cannot leave the data-dependent code that made it")
         return _kept(Form(kind_of(x)), x)
 
+    def _record(self, x: Record) -> Form:
+        content = lost("an object that holds itself cannot leave the data-dependent code that made it")
+        if x not in self._open:
+            self._open.add(x)
+            content = self(self.heap.peek(x))
+            self._open.remove(x)
+        form = Form(kind_of(x), (content,))
+        return _kept(form, x) if x.born < self.since else form
+
 
 def _kept(form: Form, x: Any) -> Form:
     return replace(form, same=_identity(x), item=x)
@@ -194,6 +219,9 @@ def join(a: Form, b: Form, where: str) -> Form:
         parts = tuple(join(x, y, where) for x, y in zip(a.parts, b.parts, strict=True))
         type_ = a.type and b.type and types.join(a.type, b.type)
         return Form(a.kind, parts, type_, a.same if a.same == b.same else None, a.item, at=places.joined(a.at, b.at))
+    if a.name == "attributes":
+        names = tuple(dict.fromkeys([*a.kind[1], *b.kind[1]]))
+        return join(_with_attributes(a, names), _with_attributes(b, names), where)
     if a.name in sized.CONTENTS:
         return sized.join(a, b, where)
     options: dict[Kind, Form] = {}
@@ -204,6 +232,11 @@ def join(a: Form, b: Form, where: str) -> Form:
         return lost(f"this keeps changing its kind in {where}: it is {kinds}, and so on")
     failed = [option for option in options.values() if option.name == "lost"]
     return failed[0] if failed else either_of(list(options.values()))
+
+
+def _with_attributes(form: Form, names: tuple[str, ...]) -> Form:
+    parts, unbound = dict(zip(form.kind[1], form.parts, strict=True)), _kept(Form(kind_of(UNBOUND)), UNBOUND)
+    return Form(("attributes", names), tuple(parts.get(name, unbound) for name in names))
 
 
 def either_of(options: list[Form]) -> Form:
@@ -260,7 +293,7 @@ def types_of(form: Form) -> Iterator[Type]:
 
 
 def _has_cell(form: Form) -> bool:
-    return form.name in ("array", "list", "dict", "items", "structure")
+    return form.name in ("array", "list", "dict", "items", "structure", "object")
 
 
 class Packer:
@@ -291,6 +324,9 @@ class Packer:
                     self.add(part, item)
         elif form.type is not None:
             self.values.append(self.heap.value(x))
+        elif form.name == "attributes":
+            for name, part in zip(form.kind[1], form.parts, strict=True):
+                self.add(part, x.entries.get(name, UNBOUND))
         elif form.name == "string":
             self.values += x.values
         elif form.name in sized.NAMES:
@@ -359,12 +395,16 @@ class Unpacker:
             cell: Cell = List(None) if form.name == "list" else Dict(None)
             if form.name == "array":
                 cell = Array(None, like=np.empty((0,) * form.kind[2], form.kind[1]))
+            elif form.name == "object":
+                cell = Record(form.kind[1], None)
             self.cells.append(cell)
             cell.content = self.take(form.parts[0])
             return cell
         parts = [self.take(part) for part in form.parts]
         if form.name == "string":
             return Text(form.item.template, parts)
+        if form.name == "attributes":
+            return Attributes(dict(zip(form.kind[1], parts, strict=True)))
         if form.name == "entries":
             return dict(zip(form.item, parts, strict=True))
         return (

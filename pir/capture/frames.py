@@ -45,6 +45,8 @@ class Frame:
         self.state = Cell(RUNNING)
         """Or else "break", "continue" or "return", while the statements that those skip are passed."""
         self.result = Cell(DEAD)
+        self.first: Cell | None = None
+        """The first parameter, where `super()` may ask for it."""
         self.filled: Cell | None = None
         """What a comprehension adds its items to."""
 

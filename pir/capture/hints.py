@@ -17,6 +17,7 @@ import numpy as np
 
 from pir.capture.forms import NOTHING, Describer, Form, Link, either_of, join, kind_of
 from pir.capture.frames import Frame, Function
+from pir.capture.instances import Record
 from pir.capture.objects import PLAIN, Array, Cell, Either, Made, Mark, Scalar
 from pir.dialects.building.value import Value
 
@@ -38,7 +39,7 @@ def _sort_of(x: Any) -> Hashable:
     """Tells apart the options of something that is one of several things."""
     if isinstance(x, Function):
         return x.node
-    return kind_of(x) if isinstance(x, Array | Scalar) or type(x) is tuple else type(x)
+    return kind_of(x) if isinstance(x, Array | Scalar | Record) or type(x) is tuple else type(x)
 
 
 class Paths:

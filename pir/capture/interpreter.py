@@ -13,7 +13,7 @@ import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,10 @@ from pir.capture import (
     imports,
     members,
     operators,
+    origins,
     patterns,
+    records,
+    reflection,
     scopes,
     source,
     users,
@@ -40,6 +43,7 @@ from pir.capture.flow import Raised, Truth
 from pir.capture.forms import cells_in
 from pir.capture.frames import RUNNING, Frame, Function, Home
 from pir.capture.guards import Read
+from pir.capture.instances import Record
 from pir.capture.objects import (
     DEAD,
     UNBOUND,
@@ -54,6 +58,7 @@ from pir.capture.objects import (
     Generator,
     Items,
     List,
+    Lost,
     Refusal,
     Scalar,
     View,
@@ -75,6 +80,11 @@ MOST_CALLS = 40
 
 def _both(x: Truth, y: Truth) -> Truth:
     return y if x is True else x if x is False or y is True else False if y is False else x & y
+
+
+def _is_at(owner: Container, key: Any, x: Array) -> bool:
+    """Whether a list or a dict from outside has `x` there already, as after `weights["w"] += step`."""
+    return owner.unread is not None and type(key) in (int, str) and owner.unread.item(key) is x
 
 
 def _only_imports(node: ast.stmt) -> bool:
@@ -140,6 +150,7 @@ class Interpreter(Expressions):
             frame.globals, frame.shared, frame.live, frame.consumer = scope.globals, scope.shared, scope.live, consumer
             for name, x in arguments.items():
                 frame.variables[name].content = Dict(x) if type(x) is dict else x
+            frame.first = None if scope.first is None else frame.variables[scope.first]
             with self.entered(frame):
                 self.block(scope.body)
                 self.while_running(lambda: self.leave(None))
@@ -159,13 +170,26 @@ class Interpreter(Expressions):
                 given, values = boundary.from_values((args, tuple(kwargs.values())))
                 result = self.call(self.outside.pinned(function), *given, **dict(zip(kwargs, values, strict=True)))
                 self.place = place
-                return boundary.to_values(self, result)
+                return boundary.to_values(self, result, keeps_objects=True)
         finally:
             self.checks = outer
 
     def attribute_as_values(self, owner: Any, name: str) -> Any:
         """A guarded read, from the builder's side."""
         return arrays.lowered(self, self.outside.attribute(owner, name), self.outside.pinned)
+
+    # Elements of lists
+
+    def peek(self, cell: Cell) -> Any:
+        if cell in self.origins and isinstance(cell.content, Lost):
+            return origins.read_again(self, cell)
+        return super().peek(cell)
+
+    def write(self, cell: Cell, content: Any) -> None:
+        origins.forget_order(self, cell)
+        if cell in self.origins:
+            return origins.write(self, cell, content, functools.partial(super().write, cell, content))
+        super().write(cell, content)
 
     # The state of a frame
 
@@ -311,7 +335,12 @@ class Interpreter(Expressions):
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._catches_warnings and (function is warnings.simplefilter or function is warnings.filterwarnings):
             return _refuse_errors_for_warnings(args[0] if args else kwargs.get("action"))
-        return super().call(function, *args, **kwargs)
+
+        def of(function: Any) -> Any:
+            rule = reflection.rule_for(self, function, args)
+            return Expressions.call(self, function, *args, **kwargs) if rule is None else rule(self, *args, **kwargs)
+
+        return self.each(of, function)
 
     def on_Import(self, node: ast.Import | ast.ImportFrom) -> None:
         package = self.frame.home.function.__globals__.get("__package__")
@@ -356,6 +385,8 @@ class Interpreter(Expressions):
 
     def _bind(self, name: str, x: Any) -> None:
         if (variable := self.frame.find(name)) is None:
+            if isinstance(x, Array) and self.outside.name(self.frame.home.function, name) is x:
+                return  # `weights += step` has changed the array itself
             raise Effect(f"a jit function cannot assign to {name!r}, which is outside it; return the new value")
         self.write(variable, x)
 
@@ -364,13 +395,26 @@ class Interpreter(Expressions):
             self._bind(target.id, x)
         elif isinstance(target, ast.Subscript):
             owner, key = self.visit(target.value), self.visit(target.slice)
-            self.subscripted(lambda owner, key: operators.store(self, owner, key, blends.beside(x, owner)), owner, key)
+            self.subscripted(lambda owner, key: self._store(owner, key, x), owner, key)
         elif isinstance(target, ast.Tuple | ast.List):
             self._unpack_into(target.elts, x)
-        elif isinstance(target, ast.Attribute) and isinstance(owner := self.visit(target.value), Array):
-            destinations.assign_attribute(self, owner, target.attr, x)
         else:
-            raise Effect("a jit function cannot assign to an attribute; return the new value")
+            assert isinstance(target, ast.Attribute)
+            self.each(lambda owner: self._set_attribute(owner, target.attr, x), self.visit(target.value))
+
+    def _store(self, owner: Any, key: Any, x: Any) -> None:
+        if (method := members.special(self, owner, "__setitem__")) is not None:
+            self.call(method, owner, key, x)
+        elif not (isinstance(owner, Container) and isinstance(x, Array) and _is_at(owner, key, x)):
+            operators.store(self, owner, key, blends.beside(x, owner))
+
+    def _set_attribute(self, owner: Any, name: str, x: Any) -> None:
+        if isinstance(owner, Array):
+            destinations.assign_attribute(self, owner, name, x)
+        elif not (
+            isinstance(owner, ModuleType | type) and isinstance(x, Array) and members.attribute(self, owner, name) is x
+        ):
+            records.assign(self, owner, name, x)
 
     def _unpack_into(self, targets: list[ast.expr], x: Any) -> None:
         star = next((i for i, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
@@ -428,7 +472,7 @@ class Interpreter(Expressions):
                 arrays.operate_in_place(self, op, x, other)
             elif isinstance(x, Container):
                 return operators.update(self, op, x, other)
-            elif isinstance(x, Cell):
+            elif isinstance(x, Cell) and not isinstance(x, Record):
                 raise Refusal(f"this operator cannot change a {class_of(x).__name__} in a jit function")
             else:
                 return self.binary(op, x, other)
@@ -440,10 +484,15 @@ class Interpreter(Expressions):
         def in_item(owner: Any, key: Any) -> None:
             x = with_value(old := operators.load(self, owner, key))
             if not (x is old and isinstance(x, View) and x.base is owner):
-                operators.store(self, owner, key, x)
+                self._store(owner, key, x)
+
+        def in_attribute(owner: Any, name: str) -> None:
+            self._set_attribute(owner, name, with_value(members.attribute(self, owner, name)))
 
         if isinstance(target, ast.Subscript):
             self.subscripted(in_item, self.visit(target.value), self.visit(target.slice))
+        elif isinstance(target, ast.Attribute):
+            self.each(in_attribute, self.visit(target.value), target.attr)
         else:
             self.assign(target, with_value(self.visit(target)))
 
@@ -458,7 +507,8 @@ class Interpreter(Expressions):
                 owner, key = self.visit(target.value), self.visit(target.slice)
                 self.subscripted(functools.partial(containers.delete, self), owner, key)
             else:
-                raise Refusal("`del` takes a name, or an item of a list or a dict")
+                assert isinstance(target, ast.Attribute)
+                self.call(delattr, self.visit(target.value), target.attr)
 
     # Loops
 
@@ -558,6 +608,8 @@ class Interpreter(Expressions):
         """Runs `body` on each item, for the loop at `node`."""
         if isinstance(items, Either):
             return self.each(lambda items: self.iterate(node, items, body), items)
+        if (method := members.special(self, items, "__iter__")) is not None and not isinstance(items, type | tuple):
+            return self.iterate(node, self.call(method, items), body)
         if isinstance(items, Generator):
             return self._consume(items, body)
         loop, steps = Loop(node, self.place), containers.walk(self, items)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import enum
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from types import DynamicClassAttribute, FunctionType, ModuleType
+from types import DynamicClassAttribute, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from pir.capture import arrays, complexes, users
+from pir.capture import arrays, assigned, complexes, operators, records, users
 from pir.capture.guards import ABSENT, digest, member_of
+from pir.capture.instances import Record
 from pir.capture.objects import (
     PLAIN,
     Array,
@@ -46,6 +48,10 @@ ARITHMETIC = tuple(
 
 
 def attribute(t: Tracer, x: Any, name: str) -> Any:
+    if isinstance(x, Record):
+        return records.attribute(t, x, name)
+    if isinstance(x, records.Super):
+        return records.inherited(t, x, name)
     if isinstance(x, Array | Scalar) and name in complexes.PARTS:
         return complexes.part(t, x, name)
     if isinstance(x, Cell | Scalar):
@@ -84,9 +90,15 @@ def _computed(t: Tracer, x: Any, cls: type, name: str) -> Any:
 
 def _of_object(t: Tracer, x: Any, name: str) -> Any:
     """A read that runs none of the user's code is made again by each call's guard, so it needs none on the class."""
-    cls, member = type(x), member_of(type(x), name)
-    if users.is_override(member_of(cls, "__getattribute__")):
+    if users.is_override(member_of(type(x), "__getattribute__")):
         return _looked_up(t, x, name, lambda: t.call(special(t, x, "__getattribute__"), x, name))
+    if assigned.has(t, x, name):
+        return assigned.attribute(t, x, name, lambda: _as_it_was(t, x, name))
+    return _as_it_was(t, x, name)
+
+
+def _as_it_was(t: Tracer, x: Any, name: str) -> Any:
+    cls, member = type(x), member_of(type(x), name)
     own = member_of(x, name) if isinstance(x, type) else _own_attributes(x).get(name, ABSENT)
     if _is_computed(member):
         if not hasattr(type(member), "__set__") and not isinstance(x, type):
@@ -103,6 +115,11 @@ def _of_object(t: Tracer, x: Any, name: str) -> Any:
         t.outside.member(cls, name)
         t.outside.member(x, name) if isinstance(x, type) else t.outside.own(x, name)
         return _looked_up(t, x, name, lambda: t.call(special(t, x, "__getattr__"), x, name))
+    if missing and assigned.has(t, x, name):
+        t.outside.member(cls, name)
+        raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
+    if type(member) is functools.cached_property and own is ABSENT:
+        assigned.refuse_unseen(t, x, name)
     return t.outside.attribute(x, name)
 
 
@@ -117,6 +134,7 @@ def _looked_up(t: Tracer, x: Any, name: str, traced: Callable[[], Any]) -> Any:
     except Effect:
         raise
     except Refusal:
+        assigned.refuse_unseen(t, x, name)
         first, second = getattr(x, name), getattr(x, name)
         if first is not second and digest(first) != digest(second):
             raise
@@ -164,13 +182,13 @@ def new_tuple(t: Tracer, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any
 
 def special(t: Tracer, x: Any, name: str) -> Any:
     """The method that the user has given the class of `x`, or None."""
-    if isinstance(x, Made | Scalar):
+    if isinstance(x, Made | Scalar) and not isinstance(x, Record):
         return None
-    member = t.outside.member(type(x), name)
+    member = t.outside.member(class_of(x), name)
     if not users.is_override(member):
         return None
     if not users.is_traced(member):
-        raise Refusal(f"{type(x).__name__}.{name} must be a plain method for a jit function to call it")
+        raise Refusal(f"{class_of(x).__name__}.{name} must be a plain method for a jit function to call it")
     return member
 
 
@@ -189,7 +207,7 @@ def operate(t: Tracer, op: Callable[..., Any], x: Any, y: Any, builtin: Callable
     if forward is None and backward is None:
         if op is operator.ne and any(_negates_equality(t, n) for n in (x, y)):
             return t.call(operator.not_, t.binary(operator.eq, x, y))
-        return builtin()
+        return _as_objects(t, op, x, y) if _are_objects(op, x, y) else builtin()
     attempts = [(forward, x, y), (backward, y, x)]
     derived = left is not right and issubclass(right, left)
     if backward and derived and (name in COMPARISONS or backward is not t.outside.member(left, mirror)):
@@ -197,9 +215,13 @@ def operate(t: Tracer, op: Callable[..., Any], x: Any, y: Any, builtin: Callable
     elif forward is None and not _declines(t, x, name, y):
         if is_numpy(x) and is_tuple(y) and t.outside.member(right, "__array_priority__") is ABSENT:
             return builtin()
+        if is_numpy(x) and not isinstance(x, Array) and name not in COMPARISONS and _is_opaque(t, right):
+            return t.binary(op, t.call(attribute(t, x, "item")), y)  # as NumPy's loop over objects does
         raise Refusal(f"a jit function cannot tell whether this calls {right.__name__}.{mirror}; call it by name")
 
     def tried(rest: list[tuple[Any, Any, Any]]) -> Any:
+        if not rest and _are_objects(op, x, y):
+            return _as_objects(t, op, x, y)
         if not rest:
             raise Refusal(f"no method of this {left.__name__} and {right.__name__} implements `{op.__name__}`")
         result = t.call(*rest[0])
@@ -208,14 +230,34 @@ def operate(t: Tracer, op: Callable[..., Any], x: Any, y: Any, builtin: Callable
     return tried([attempt for attempt in attempts if attempt[0] is not None])
 
 
+def _is_opaque(t: Tracer, cls: type) -> bool:
+    """Whether NumPy takes an instance as one element."""
+    names = "__getitem__ __buffer__ __array__ __array_interface__ __array_struct__ __array_priority__ __array_ufunc__"
+    return records.is_plain_class(cls) and all(t.outside.member(cls, name) is ABSENT for name in names.split())
+
+
+def _are_objects(op: Callable[..., Any], x: Any, y: Any) -> bool:
+    """Whether `==` falls back on `is`, once the user's methods have declined."""
+    classes = class_of(x), class_of(y)
+    if op not in (operator.eq, operator.ne) or not any(map(records.is_plain_class, classes)):
+        return False
+    if all(issubclass(cls, SimpleNamespace) for cls in classes):
+        return False
+    return all(records.is_plain_class(cls) or cls in (*PLAIN, tuple, list, dict) for cls in classes)
+
+
+def _as_objects(t: Tracer, op: Callable[..., Any], x: Any, y: Any) -> bool:
+    return operators.identical(t, x, y) == (op is operator.eq)
+
+
 def _negates_equality(t: Tracer, x: Any) -> bool:
-    return special(t, x, "__eq__") is not None and member_of(type(x), "__ne__") is object.__ne__
+    return special(t, x, "__eq__") is not None and member_of(class_of(x), "__ne__") is object.__ne__
 
 
 def _declines(t: Tracer, x: Any, name: str, y: Any) -> bool:
     """Whether the built-in method `name` of `x` leaves the operation to `y`."""
     if is_numpy(x):
-        return t.outside.member(type(y), "__array_ufunc__") is None
+        return t.outside.member(class_of(y), "__array_ufunc__") is None
     if is_number(x):
         return not isinstance(y, int | float)
     return member_of(class_of(x), name) is member_of(object, name)

@@ -44,6 +44,8 @@ class Scope(NamedTuple):
     """What the functions and the generator expressions inside it use, and so may read at any time."""
     live: dict[ast.stmt, Names]
     yields: bool
+    first: str | None
+    """The name of the first parameter, if the function may call `super()`."""
 
 
 @lru_cache(1024)
@@ -59,5 +61,10 @@ def scope_of(node: Definition) -> Scope:
     globals_ = frozenset(name for n in own if isinstance(n, ast.Global) for name in n.names)
     inner = [n for f in own if isinstance(f, (*_SCOPES, ast.GeneratorExp)) for n in ast.walk(f)]
     shared = frozenset(n.id for n in inner if isinstance(n, ast.Name))
+    parameters = [*node.args.posonlyargs, *node.args.args]
+    first = None
+    if parameters and any(isinstance(n, ast.Name) and n.id == "super" for n in own):
+        first = parameters[0].arg
+        shared |= {first}
     yields = any(isinstance(n, ast.Yield | ast.YieldFrom) for n in own)
-    return Scope(body, frozenset(bound - declared), globals_, shared, live_after(body), yields)
+    return Scope(body, frozenset(bound - declared), globals_, shared, live_after(body), yields, first)

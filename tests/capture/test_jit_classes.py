@@ -274,7 +274,7 @@ def test_a_lookup_that_cannot_be_traced_is_made_by_each_call(held, name):
         assert_same(f(X), X * rate)
 
 
-def test_a_lookup_with_effects_is_refused():
+def test_a_lookup_with_effects_has_them_once_or_is_refused():
     class Counting:
         count = 0
 
@@ -287,10 +287,13 @@ def test_a_lookup_with_effects_is_refused():
             return next(numbers)
 
     numbers, counting = iter(range(99)), Counting()
-    for held in (counting, Drawing()):
-        with pytest.raises(pir.PirError):
-            pir.jit(lambda held: held.rate)(held)
-    assert counting.count == 0
+    drawing = Drawing()
+    with pytest.raises(pir.PirError):
+        pir.jit(lambda x: x * drawing.rate)(X)
+    f = pir.jit(lambda x: x * counting.rate, opt_level=0)
+    for calls in (1, 2, 3):
+        assert_same(f(X), X * 1.0)
+        assert counting.count == calls
 
 
 def test_a_cached_property_may_call_a_jit_function():

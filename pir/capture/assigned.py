@@ -1,0 +1,188 @@
+"""Assignments to the attributes of objects from outside, such as `self.x = x` in a method.
+
+While the function is traced, a cell stands for each such attribute. Its last value is among the outputs, and a call
+assigns that once the run has succeeded.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import MemberDescriptorType
+from typing import TYPE_CHECKING, Any
+
+from pir.capture import boundary, guards, members, records, results
+from pir.capture.forms import cells_in
+from pir.capture.given import Given
+from pir.capture.guards import ABSENT, Found, Guard, member_of
+from pir.capture.instances import set_plainly
+from pir.capture.objects import UNBOUND, Array, Cell, Effect, Refusal, View
+from pir.dialects.building.value import Value
+from pir.errors import Place
+
+if TYPE_CHECKING:
+    from pir.capture.tracer import Tracer
+
+
+class Assigned(Cell):
+    """An attribute of an object from outside. It is UNBOUND while the object has none of its own."""
+
+    def __init__(self, owner: Any, name: str, content: Any, place: Place) -> None:
+        super().__init__(content)
+        self.owner, self.name, self.place = owner, name, place
+        self.is_changed = Cell(False)
+        self.born = self.is_changed.born = -1
+
+    @property
+    def what(self) -> str:
+        return f"the attribute {self.name!r} of a {type(self.owner).__name__} from outside"
+
+
+def has(t: Tracer, x: Any, name: Any = None) -> bool:
+    return isinstance(name, str) and (id(x), name) in t.assigned
+
+
+def store(t: Tracer, x: Any, name: str, item: Any) -> None:
+    if item is UNBOUND:
+        raise Effect("a jit function cannot delete an attribute of an object from outside; assign None to it")
+    if has(t, x, name):
+        cell = t.assigned[id(x), name]
+    else:
+        cell = Assigned(x, name, _own(t, x, name), t.place)
+    if cell.content is item and isinstance(item, Cell):
+        return  # `x.a += 1` has changed the array itself
+    t.assigned[id(x), name] = cell
+    t.write(cell, item)
+    t.set(cell.is_changed, True)
+
+
+def _own(t: Tracer, x: Any, name: str) -> Any:
+    if type(member_of(type(x), name)) is MemberDescriptorType or name in vars(x):
+        return t.outside.attribute(x, name)
+    t.outside.own(x, name)
+    return UNBOUND
+
+
+def attribute(t: Tracer, x: Any, name: str, before: Callable[[], Any]) -> Any:
+    """`before` gives it for the paths on which the object has none of its own."""
+    return records.if_bound(t, t.assigned[id(x), name].content, lambda own: before() if own is UNBOUND else own)
+
+
+def has_attribute(t: Tracer, x: Any, name: str) -> Any:
+    if t.outside.member(type(x), name) is not ABSENT:
+        return True
+    if members.special(t, x, "__getattr__") is not None:
+        raise Refusal(f"a jit function cannot tell whether reading {name!r} of a {type(x).__name__} fails")
+    return records.if_bound(t, t.assigned[id(x), name].content, lambda own: own is not UNBOUND)
+
+
+def changed(t: Tracer) -> list[Assigned]:
+    return [cell for cell in t.assigned.values() if cell.is_changed.content is not False]
+
+
+def refuse_unseen(t: Tracer, x: Any, name: str) -> None:
+    """Before a guard has Python compute an attribute, which it does before the run."""
+    for cell in changed(t):
+        if cell.owner is x:
+            problem = f"Python computes {name!r} before the run, so it would not see the new value of {cell.name!r}"
+            raise Refusal(f"{problem}; make it a plain property")
+
+
+def refuse_all(t: Tracer, what: str) -> None:
+    for cell in changed(t):
+        raise Effect(f"this assigns to {cell.what}, which {what} cannot do; return the new value", cell.place)
+
+
+# After the run
+
+
+@dataclass(frozen=True)
+class Reached:
+    """The things from outside that a call assigns to or hands on. A result counts them from the end of the outputs."""
+
+    guards: Sequence[Guard] = ()
+    sources: tuple[Found, ...] = ()
+    apart: tuple[Any, ...] = ()
+    """The objects, or the guards that find them, of the classes that are assigned to. The tracing had them distinct."""
+    is_needed: bool = False
+
+    def fits(self, objects: Sequence[Any]) -> bool:
+        if len(self.apart) < 2:
+            return True
+        found = guards.found_by(self.guards, objects)
+        return len({id(found[x.guard] if type(x) is Found else x) for x in self.apart}) == len(self.apart)
+
+    def fetch(self, objects: Sequence[Any]) -> list[Any]:
+        found = guards.found_by(self.guards, objects) if self.sources else []
+        return [found[x.guard] for x in self.sources]
+
+
+def add_outputs(
+    t: Tracer, result: results.Result, outputs: list[Value], arguments: int
+) -> tuple[results.Result, Reached]:
+    """Gives a result whose making also assigns the attributes. So many of the inputs are `arguments`."""
+    sources: dict[Found, int] = {}
+
+    def number_of(source: Found) -> int:
+        return -1 - arguments - len(t.containers) - sources.setdefault(source, len(sources))
+
+    def reached(part: results.Result) -> results.Result:
+        """An object that is handed on is the one that this call has found, so that another needs no new compilation."""
+        if isinstance(part, results.Constant) and records.is_plain_class(type(part.item)):
+            if (found := t.outside.finder(part.item)) is not None:
+                return results.Output(number_of(found))
+        if hasattr(part, "parts"):
+            return dataclasses.replace(part, parts=tuple(map(reached, part.parts)))
+        return part
+
+    cells = changed(t)
+    for part in [part for cell in cells for part in cells_in(t, cell.content)]:  # the caller's own stay themselves
+        if part in t.containers:
+            t.handed_back.setdefault(part, -1 - arguments - list(t.containers).index(part))
+        elif isinstance(part, Given) and part.number is not None and part.number < arguments:
+            t.handed_back.setdefault(part, -1 - part.number)
+        elif part not in t.handed_back and (found := t.outside.finder(part)) is not None:
+            t.handed_back[part] = number_of(found)
+    _refuse_sharing(t, cells)
+    values: dict[int, results.Result] = {}
+    steps, parts = [], []
+    for cell in cells:
+        t.place = cell.place
+        if id(cell.content) not in values:
+            values[id(cell.content)] = boundary.add_outputs(t, cell.content, outputs)
+        steps.append((cell.name, list(values).index(id(cell.content))))
+        parts += [results.Constant(cell.owner), boundary.add_outputs(t, cell.is_changed.content, outputs)]
+    if cells:
+        result = results.Collection(_Assigning(tuple(steps)), (result, *parts, *values.values()))
+    result = reached(result)
+    apart = t.outside.instances({type(cell.owner) for cell in cells})
+    return result, Reached(t.outside.guards, tuple(sources), tuple(apart), bool(cells or sources))
+
+
+def _refuse_sharing(t: Tracer, cells: list[Assigned]) -> None:
+    """The attributes get arrays and containers of their own, so a later write to one would not be seen in another."""
+    holders: dict[Cell, Assigned] = {}
+    for cell in cells:
+        if type(cell.owner).__dictoffset__ and t.outside.has_read(vars(cell.owner)):
+            raise Refusal(f"this assigns to {cell.what}, whose __dict__ the function reads", cell.place)
+        for part in cells_in(t, cell.content):
+            if part in t.handed_back or (part.frozen and not isinstance(part, Array)):
+                continue
+            other = holders.setdefault(part.root, cell)
+            if other.content is not cell.content or (isinstance(part, View) and isinstance(part.root, Given)):
+                raise Refusal(f"{cell.what} would share its memory with something else; assign a copy", cell.place)
+
+
+@dataclass(frozen=True)
+class _Assigning:
+    steps: tuple[tuple[str, int], ...]
+    """For each attribute: its name, and which of the values it gets."""
+
+    def __call__(self, result: Any, *parts: Any) -> Any:
+        """`parts` has each attribute's owner and whether the run has assigned it, and then the values."""
+        values = parts[2 * len(self.steps) :]
+        for i, (name, number) in enumerate(self.steps):
+            if parts[2 * i + 1]:
+                set_plainly(parts[2 * i], name, values[number])
+        return result
