@@ -25,6 +25,7 @@ from pir.errors import PirError, Place
 
 if TYPE_CHECKING:
     from pir.capture.assigned import Assigned
+    from pir.capture.origins import Origin
 
 Truth = bool | Value
 MOST_STEPS = 200_000
@@ -91,6 +92,13 @@ class Flow(Heap):
         """The tick at which the innermost loop did."""
         self.assigned: dict[tuple[int, str], Assigned] = {}
         """The attributes of objects from outside that the function assigns, by the object's address and the name."""
+        self.origins: dict[Cell, Origin] = {}
+        """Where in a list each cell was read."""
+        self.orders: dict[Cell, Cell] = {}
+        """For each such list, what is lost when its elements move."""
+        self.marks: dict[bool, Cell] = {}
+        self.returning: set[Cell] = set()
+        """The cells that are being put back where they were read."""
         self._site: Site | None = None
         self._assumed: dict[SSAValue, bool] = {}
         """What the branches around this code tell about conditions."""
