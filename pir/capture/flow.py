@@ -99,6 +99,10 @@ class Flow(Heap):
         self.marks: dict[bool, Cell] = {}
         self.returning: set[Cell] = set()
         """The cells that are being put back where they were read."""
+        self.filled: set[SSAValue] = set()
+        """The columns of the long lists from the caller, which are sure not to be empty."""
+        self.lengths: dict[int, int] = {}
+        """For the input of such a list, by its number, the length that this tracing takes for granted."""
         self._site: Site | None = None
         self._assumed: dict[SSAValue, bool] = {}
         """What the branches around this code tell about conditions."""

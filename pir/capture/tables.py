@@ -1,17 +1,36 @@
-"""A sequence of numbers of a known length, as a vector that the run can index."""
+"""Sequences of numbers as vectors: one of a known length that the run indexes, and a long list that is an input."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pir.capture import columns
 from pir.capture.flow import Flow
 from pir.capture.forms import MOST_OPTIONS, kind_of
 from pir.capture.leaves import fits_64_bits
-from pir.capture.objects import Either, Scalar, class_of, is_number, is_numpy_scalar, is_tuple, retuple
+from pir.capture.objects import (
+    Cell,
+    Either,
+    Elements,
+    Items,
+    Scalar,
+    class_of,
+    is_number,
+    is_numpy_scalar,
+    is_tuple,
+    retuple,
+)
+from pir.capture.vectors import Vectors
 from pir.dialects.building.value import Value
+
+if TYPE_CHECKING:
+    from pir.capture.tracer import Tracer
+
+MOST_KNOWN = 4096
+"""The length of a longer list from the caller is never known before the run."""
 
 
 def _is_one_number(x: Any) -> bool:
@@ -50,3 +69,24 @@ def picked(flow: Flow, table: Sequence[Any], at: Value) -> Any:
     if len(samples) == 1:
         return of_kind(kinds[0])
     return Either(tuple((flow.value(np.array([own == kind for own in kinds]))[at], of_kind(kind)) for kind in samples))
+
+
+def may_know(flow: Flow, vectors: Vectors) -> bool:
+    """Whether this tracing takes the list's items one by one, since an earlier one has failed without them."""
+    return len(vectors.columns[0]) <= MOST_KNOWN and flow.allowance.may_read(vectors.columns[0].nbytes)
+
+
+def from_inputs(t: Tracer, name: str, vectors: Vectors, add_input: Callable[..., Value], size: int | None) -> Any:
+    """The content of a long list. It has `size` items, or as many as the run finds."""
+    inputs = []
+    for i, column in enumerate(vectors.columns):
+        inputs.append(add_input(name if len(vectors.columns) == 1 else f"{name}.{i}", column.dtype, [size]))
+    with t.b.inside(t.b.root):  # every later region must see it
+        if size is not None:
+            items = Items(vectors.layout, (), Cell(None))
+            return Elements(columns.element(items, [vector[i] for vector in inputs]) for i in range(size))
+        made = columns.built(t, t.b.dim(inputs[0], 0), lambda i: [vector[i] for vector in inputs])
+    t.filled.add(made[0].ssa)
+    memory = Cell(None)
+    memory.born = -1
+    return Items(vectors.layout, tuple(made), memory)
