@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pir.capture import forms, layouts, sized
+from pir.capture import forms, layouts, origins, sized
 from pir.capture.blends import Blend
+from pir.capture.instances import Attributes, Blueprint, Record
 from pir.capture.layouts import ROWS, Kind
 from pir.capture.library import rows
 from pir.capture.objects import (
@@ -108,9 +109,12 @@ def to_layout(t: Tracer, layout: Kind, x: Any, enter: Callable[[List], Value], m
     if layout == ROWS:
         return [enter(x)]
     if isinstance(x, Cell):
+        origins.note_entry(t, memory, x)
         memory.pair(x.aliases)
     if layout[0] == "tuple":
         content = t.read(x) if isinstance(x, Cell) else x
+        if isinstance(content, Attributes):
+            content = content.entries
         parts = zip(layout[2], content.values() if isinstance(content, dict) else content, strict=True)
         return [value for part, item in parts for value in to_layout(t, part, item, enter, memory)]
     if layout[0] != "mixed":
@@ -147,6 +151,9 @@ def _from_layout(layout: Kind, values: Iterator[Value], pools: Iterator[Pool], a
         return List(Row(next(pools), next(values)))
     if layout[0] == "array":
         cell: Cell = Array(next(values))
+    elif isinstance(frame := layout[1], Blueprint):
+        parts = [_from_layout(part, values, pools, aliases) for part in layout[2]]
+        cell = Record(frame.cls, Attributes(dict(zip(frame.names, parts, strict=True))))
     elif is_tuple(row := layouts.framed(layout, [_from_layout(part, values, pools, aliases) for part in layout[2]])):
         return row
     else:

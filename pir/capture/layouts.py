@@ -3,7 +3,7 @@
 A layout is the kind of an element, with the kinds of all that is in it:
 
     ("number", cls), ("scalar", dtype), ("array", dtype, rank)   one column
-    ("tuple", frame, parts)    the columns of its parts; the frame is its class, or for a dict its keys
+    ("tuple", frame, parts)    the columns of its parts; the frame is its class, a dict's keys, or a Blueprint
     ("mixed", kinds)           numbers, scalars, None or strings: a column for each dtype, and then one of tags
     ("rows",)                  a list: one column, with the number of a row in a pool
 """
@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from pir.capture.instances import Blueprint
 from pir.capture.objects import Refusal, retuple
 from pir.dialects.types import I64
 
@@ -112,6 +113,8 @@ def is_uniform(layout: Kind) -> bool:
 
 def framed(layout: Kind, parts: list[Any]) -> Any:
     """The plain container of a layout."""
+    if isinstance(layout[1], Blueprint):
+        return layout[1](*parts)
     return dict(zip(layout[1], parts, strict=True)) if isinstance(layout[1], tuple) else retuple(layout[1], parts)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pir.capture import columns, forms, layouts, sized
+from pir.capture import columns, forms, layouts, origins, sized
 from pir.capture.library import rows
 from pir.capture.objects import Cell, Column, Either, Elements, Items, List, Row, Scalar
 from pir.dialects.array import ArrayInsertOp
@@ -79,6 +79,8 @@ def repeat(t: Tracer, x: List, times: Position) -> None:
     size = length(t, content)
     t.require(t.b.value(times) < 2**48 // t.b.maximum(size, 1), "MemoryError: this list is too long")
     keep(t, x, t.b.maximum(times, 0) * size, lambda i: 0 if isinstance(size, int) and size == 1 else i % size)
+    if isinstance(x.content, Items):
+        origins.note_repetition(t, x.content)
 
 
 def in_columns(t: Tracer, x: List) -> None:
@@ -98,7 +100,9 @@ def load(t: Tracer, x: List, at: Position) -> Any:
         return content[at]
     if (items := items_of(t, x)) is None:
         raise IndexError("the index is out of range")
-    return columns.element(items, [column[at] for column in items.columns])
+    element = columns.element(items, [column[at] for column in items.columns])
+    origins.note(t, x, at, element)
+    return element
 
 
 def _in_data(t: Tracer, row: Row, at: Position) -> Value:
@@ -160,7 +164,8 @@ def append(t: Tracer, x: List, item: Any, /) -> None:
     elif isinstance(content, Elements) and not isinstance(x, Column) and not _takes_rows(t, x, item):
         t.write(x, Elements((*content, item)))
     else:
-        _put(t, x, item, t.b.append)
+        with origins.in_order(t, x):
+            _put(t, x, item, t.b.append)
 
 
 def _takes_rows(t: Tracer, x: List, item: Any) -> bool:

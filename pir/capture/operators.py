@@ -11,6 +11,7 @@ import numpy as np
 
 from pir.capture import arrays, complexes, containers, destinations, keys, lists, members, numbers
 from pir.capture.flow import Truth
+from pir.capture.instances import Record
 from pir.capture.library import definition_for, dicts, sequences, sets
 from pir.capture.objects import (
     Array,
@@ -65,10 +66,10 @@ def truth(flow: Tracer, x: Any) -> Truth:
             x = Scalar(content.any() if x.ndim else content, False)
         if isinstance(x, Scalar):
             return as_object(x.value.astype(BOOL))
-        if isinstance(x, Cell) or (isinstance(x, Walk) and x.unused is None):
-            return as_object(containers.length(flow, x) != 0)
         if (method := members.special(flow, x, "__bool__") or members.special(flow, x, "__len__")) is not None:
             return as_object(truth(flow, flow.call(method, x)))
+        if isinstance(x, Container) or (isinstance(x, Walk) and x.unused is None):
+            return as_object(containers.length(flow, x) != 0)
         if is_plain(x) or is_tuple(x) or isinstance(x, Made | FunctionType | ModuleType):
             return bool(x)
         raise Refusal(f"a jit function cannot take the truth of a {type(x).__name__}")
@@ -213,6 +214,8 @@ def identical(flow: Tracer, x: Any, y: Any) -> Any:
         if isinstance(first, Row) and isinstance(second, Row) and first.pool is second.pool:
             if not any(alias.frozen for alias in first.pool.aliases):
                 return as_object(first.number == second.number)
+    elif isinstance(x, Cell) != isinstance(y, Cell) and Record in (type(x), type(y)):
+        return False
     elif isinstance(x, Cell):
         outer = [any(alias.frozen for alias in n.aliases) for n in (x, y)]
         if x is y or not (all(outer) or y.root in x.aliases):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from pir.capture import forms, layouts
+from pir.capture.instances import Blueprint
 from pir.capture.layouts import ROWS, Kind
 from pir.capture.library import primitives, tables
 from pir.capture.objects import (
@@ -160,13 +161,15 @@ def as_items(element: Form) -> Form:
     """The form of `Items` with one element."""
     if element.name == "lost":
         return element
-    content = element.parts[0] if element.name in ("list", "dict", "array") else element
+    content = element.parts[0] if element.name in ("list", "dict", "array", "object") else element
     if content.name == "lost":
         return content
     if element.name == "array" and isinstance(content.type, TensorType):
         return forms.Form(("items", element.kind), (forms.Form(("tensor",), type=ArrayType(content.type)),))
     if element.name == "list" and (pool := _pool_for(content)) is not None:
         return pool if pool.name == "lost" else forms.Form(("items", ROWS), (_column(I64), pool))
+    if content.name == "attributes" and content.parts:
+        return _framed(Blueprint(element.kind[1], content.kind[1]), content.parts)
     if content.name in ("tuple", "elements", "entries") and content.parts:
         frame = content.kind[1] if content is element else content.item if element.name == "dict" else list
         return _framed(frame, content.parts)
