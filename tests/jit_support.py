@@ -5,6 +5,16 @@ import copy
 import numpy as np
 
 import pir
+from pir.capture import records
+
+
+def is_object(x):
+    return records.is_plain_class(type(x))
+
+
+def attributes_of(x):
+    slots = {name: getattr(x, name) for name in getattr(x, "__slots__", ()) if hasattr(x, name)}
+    return dict(sorted((slots | getattr(x, "__dict__", {})).items()))
 
 
 def assert_same(got, expected, path="result"):
@@ -24,6 +34,9 @@ def assert_same(got, expected, path="result"):
             assert list(got) == list(expected)
         for key in expected if isinstance(expected, dict) else range(len(expected)):
             assert_same(got[key], expected[key], f"{path}[{key!r}]")
+    elif is_object(expected):
+        assert type(got) is type(expected), f"{path} is {got!r}, not {expected!r}"
+        assert_same(attributes_of(got), attributes_of(expected), f"vars({path})")
     else:
         assert got == expected, f"{path} is {got!r}, not {expected!r}"
 

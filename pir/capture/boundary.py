@@ -11,6 +11,7 @@ import numpy as np
 from pir.capture import arrays, collected, conversions, forms, layouts, results, users
 from pir.capture.effects.objects import Dice, Text, formatted
 from pir.capture.flow import Flow
+from pir.capture.instances import Blueprint, Record, without_objects
 from pir.capture.leaves import dtype_of, fits_64_bits, is_array, is_scalar
 from pir.capture.objects import (
     NUMBERS,
@@ -146,7 +147,7 @@ def _content(flow: Flow, x: Any) -> Any:
         raise Refusal(f"the result cannot be read: {x.reason}")
     if isinstance(x, Made) and not isinstance(x, Cell) or isinstance(x, slice) and not is_plain(x):
         raise Refusal(f"a jit function cannot return a {class_of(x).__name__.lower()}")
-    return flow.read(x) if isinstance(x, Container) else x
+    return flow.read(x) if isinstance(x, Container | Record) else x
 
 
 def add_outputs(flow: Flow, x: Any, outputs: list[Value]) -> results.Result:
@@ -185,6 +186,8 @@ def add_content(flow: Flow, x: Any, outputs: list[Value]) -> results.Result:
     if isinstance(x, Either):
         flags, options = zip(*x.options, strict=True)
         return results.Choice(added(flags), parts(options))
+    if isinstance(x, Record):
+        return results.Collection(Blueprint(x.cls, tuple(content.entries)), parts(content.entries.values()))
     if isinstance(x, Container) and collected.applies(x, content):
         return collected.result_of(cast("Tracer", flow), x, added, parts)
     if isinstance(x, Dict):
@@ -238,8 +241,11 @@ def checked(flow: Flow, value: Value) -> Value:
     return flow.b.branch(flow.value(checks), lambda: [value], lambda: [nothing])[0]
 
 
-def to_values(flow: Flow, result: Any) -> Any:
-    """A result as values, each of one type. A list whose length only the run knows is a tensor array."""
+def to_values(flow: Flow, result: Any, keeps_objects: bool = False) -> Any:
+    """A result as values, each of one type. A list whose length only the run knows is a tensor array.
+
+    An object is a dict of its attributes, which name a program's outputs, unless this `keeps_objects`.
+    """
     first = [True]
 
     def convert(x: Any) -> Any:
@@ -248,7 +254,13 @@ def to_values(flow: Flow, result: Any) -> Any:
         if is_number(x) or is_numpy(x) or isinstance(content, Items):
             values = content.columns if isinstance(content, Items) else [flow.value(x)]
             values = [checked(flow, value) if first and first.pop() else value for value in values]
-            return layouts.plain_row(content.layout, iter(values)) if isinstance(content, Items) else values[0]
+            layout = content.layout if isinstance(content, Items) else None
+            if layout and not keeps_objects:
+                layout = without_objects(layout)
+            return layouts.plain_row(layout, iter(values)) if layout else values[0]
+        if isinstance(x, Record):
+            entries = {name: convert(item) for name, item in content.entries.items()}
+            return Blueprint(x.cls, tuple(entries))(*entries.values()) if keeps_objects else entries
         if isinstance(x, Dict):
             return {key: convert(item) for key, item in content.items()}
         return retuple(class_of(x), [*map(convert, content)]) if isinstance(x, List) or is_tuple(x) else x

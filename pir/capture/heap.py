@@ -14,7 +14,8 @@ from pir.base.dtypes import ALL_KINDS, kind_of
 from pir.building.builder import Builder
 from pir.capture.allowance import Allowance
 from pir.capture.given import READ_ONLY, Given, GivenContainer, Needs, Retrace, are_twins
-from pir.capture.objects import Array, Cell, Effect, Either, Items, Lost, Refusal, Scalar, View, class_of, tick
+from pir.capture.instances import Record
+from pir.capture.objects import Array, Cell, Dict, Effect, Either, Items, Lost, Refusal, Scalar, View, class_of, tick
 from pir.capture.views import Axes, Pick, Shape, under_transpose
 from pir.dialects.building.graph import INLINE_ELEMENTS
 from pir.dialects.building.value import Value
@@ -117,7 +118,9 @@ class Heap(ABC):
             return self.write_part(cell.base, cell.key, content)
         if isinstance(cell, Pick):
             return self.change(cell, lambda _: content)
-        for alias in (cell, *cell.partners):
+        # A list's memory makes partners of all that is in it, but an array is never a dict or an object.
+        partners = [n for n in cell.partners if not (isinstance(n, Array) and isinstance(cell, Record | Dict))]
+        for alias in (cell, *partners):
             if isinstance(alias, Given):
                 self._note_write(alias, alias is cell)
             elif alias in self.containers:
@@ -126,7 +129,7 @@ class Heap(ABC):
                 verb = "writes" if alias is cell else "may write"
                 raise Effect(f"this {verb} to {alias.frozen}, which a jit function cannot change; {alias.advice}")
             self.check_seal(alias)
-        for partner in cell.partners:
+        for partner in partners:
             if not isinstance(partner, Pick):
                 self._lose(partner, cell)
         self.set(cell, content)
