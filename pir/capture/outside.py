@@ -184,7 +184,20 @@ class Outside:
         for cell, given in self.flow.containers.items():
             if self.original(cell) is not None and cell.content is not given.first:
                 cells.append(cell)
-        return cells[0].frozen if cells else ""
+        attributes = [cell.what for cell in self.flow.assigned.values() if cell.is_changed.content is not False]
+        return cells[0].frozen if cells else next(iter(attributes), "")
+
+    def has_read(self, x: Any) -> bool:
+        return id(x) in self._met
+
+    def finder(self, taken: Any) -> Found | None:
+        """The guard that finds what `taken` stands for."""
+        handles = (met.handle for met in self._met.values() if met.taken is taken)
+        return next((handle for handle in handles if isinstance(handle, Found)), None)
+
+    def instances(self, classes: set[type]) -> list[Any]:
+        """The objects of these classes that have been read: the guard that finds each, or else itself."""
+        return [met.handle for met in self._met.values() if type(met.item) in classes]
 
     # Classes
 
