@@ -76,6 +76,7 @@ from pir.dialects.control import walk
 from pir.errors import NOWHERE
 
 MOST_CALLS = 40
+_JUMPS = (ast.Return, ast.Break, ast.Continue, ast.Yield, ast.YieldFrom)
 
 
 def _both(x: Truth, y: Truth) -> Truth:
@@ -85,6 +86,12 @@ def _both(x: Truth, y: Truth) -> Truth:
 def _is_at(owner: Container, key: Any, x: Array) -> bool:
     """Whether a list or a dict from outside has `x` there already, as after `weights["w"] += step`."""
     return owner.unread is not None and type(key) in (int, str) and owner.unread.item(key) is x
+
+
+def _only_raises(statements: list[ast.stmt]) -> bool:
+    return isinstance(statements[-1], ast.Raise) and not any(
+        isinstance(n, _JUMPS) for n in scopes.own_nodes(statements)
+    )
 
 
 def _only_imports(node: ast.stmt) -> bool:
@@ -350,12 +357,21 @@ class Interpreter(Expressions):
     on_ImportFrom = on_Import
 
     def on_Try(self, node: ast.Try) -> None:
-        """Only around imports, whose errors come before the run."""
-        if node.finalbody or any(handler.name for handler in node.handlers) or not all(map(_only_imports, node.body)):
+        """A run cannot go on after an error. So the handlers must raise too, or the errors come before the run."""
+        if node.finalbody and any(isinstance(n, _JUMPS) for n in scopes.own_nodes([*node.body, *node.orelse])):
+            raise Refusal("a jit function cannot leave a `try` that has a `finally` by a jump or a `yield`")
+        if all(_only_raises(handler.body) for handler in node.handlers):
+            self.block([*node.body, *node.orelse])
+        elif all(map(_only_imports, node.body)) and not any(handler.name for handler in node.handlers):
+            self._try_imports(node)
+        else:
             raise Refusal(
-                "a jit function cannot have `try`, but around imports: a run cannot go on after an error; "
+                "a jit function cannot have a `try` whose handler goes on, but around imports: a run ends at an error; "
                 "test for the case with `if`"
             )
+        self.block(node.finalbody)
+
+    def _try_imports(self, node: ast.Try) -> None:
         place = self.place
         try:
             self.block(node.body)

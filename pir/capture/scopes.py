@@ -13,14 +13,14 @@ from pir.capture.source import Definition
 _SCOPES = (ast.FunctionDef, ast.Lambda, ast.ClassDef)
 
 
-def _own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     """These nodes and those below them, but not what is inside another function or is a comprehension's variable."""
     for node in nodes:
         yield node
         if isinstance(node, ast.comprehension):
-            yield from _own_nodes([node.iter, *node.ifs])
+            yield from own_nodes([node.iter, *node.ifs])
         elif not isinstance(node, _SCOPES):
-            yield from _own_nodes(ast.iter_child_nodes(node))
+            yield from own_nodes(ast.iter_child_nodes(node))
 
 
 def bound_name(alias: ast.alias) -> str:
@@ -52,7 +52,7 @@ class Scope(NamedTuple):
 def scope_of(node: Definition) -> Scope:
     body: list[ast.stmt]
     body = [ast.copy_location(ast.Return(node.body), node.body)] if isinstance(node, ast.Lambda) else node.body
-    own = list(_own_nodes(body))
+    own = list(own_nodes(body))
     bound = {n.id for n in own if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Load)}
     bound |= {n.name for n in own if isinstance(n, ast.FunctionDef)}
     bound |= {bound_name(n) for n in own if isinstance(n, ast.alias)}

@@ -205,8 +205,26 @@ def silences(x, n):
         return np.log(x - n)
 
 
+def rephrases_errors(x, n):
+    count = 0
+    try:
+        y = x[n % 4] / (n + 1)
+    except (IndexError, ZeroDivisionError) as error:
+        raise ValueError("n is out of range") from error
+    else:
+        y += 1
+    finally:
+        count += 1
+    try:
+        if n > 2:
+            return y, count
+    except ValueError:
+        raise
+    return -y
+
+
 @pytest.mark.parametrize(
-    "function", [by_value, by_shape, by_class, by_name, by_length, stars, counts, deletes, silences]
+    "function", [rephrases_errors, by_value, by_shape, by_class, by_name, by_length, stars, counts, deletes, silences]
 )
 def test_statements(function):
     agree(function, *((X, n) for n in (0, 1, 2, 3, 6, 7, 40)))
