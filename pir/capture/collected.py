@@ -1,4 +1,4 @@
-"""How a container whose size only the run knows, or a deque, a set or a kind of dict, becomes a result."""
+"""Deques, sets and the kinds of dicts as arguments and as results; and results whose size only the run knows."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from pir.capture import columns, layouts, mappings, results
+from pir.capture.library import sets
 from pir.capture.objects import (
     Container,
     Counter,
@@ -25,6 +26,26 @@ from pir.dialects.building.value import Value
 
 if TYPE_CHECKING:
     from pir.capture.tracer import Tracer
+
+
+GIVEN = (set, collections.deque, collections.defaultdict, collections.Counter)
+
+
+def taken_apart(x: Any) -> tuple[Any, list[Any] | dict[Any, Any]]:
+    """The setting of one of `GIVEN`, and a plain list or dict with its content."""
+    if isinstance(x, dict):
+        return getattr(x, "default_factory", None), dict(x)
+    return getattr(x, "maxlen", None), list(x)
+
+
+def given(t: Tracer, cls: type, setting: Any, content: Any, what: str) -> Container:
+    """What stands for one of `GIVEN` from outside. `content` is that of what stands for its list or its dict."""
+    if cls is set:
+        with t.b.inside(t.b.root), columns.quietly(t):  # every later region must see it
+            content = t.call(sets.from_outside, List(content)).content
+    x = next(own for own in (Set, Deque, DefaultDict, Counter) if own.cls is cls)(content, what)
+    x.setting = setting
+    return x
 
 
 def applies(x: Container, content: Any) -> bool:

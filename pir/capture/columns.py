@@ -117,6 +117,11 @@ def to_layout(t: Tracer, layout: Kind, x: Any, enter: Callable[[List], Value], m
             content = content.entries
         parts = zip(layout[2], content.values() if isinstance(content, dict) else content, strict=True)
         return [value for part, item in parts for value in to_layout(t, part, item, enter, memory)]
+    if layout[0] == "optional":
+        for flag, item in x.options if isinstance(x, Either) else [(True, x)]:
+            if item is not None:
+                return [*to_layout(t, layout[1], item, enter, memory), t.value(flag)]
+        return [t.value(blank) for blank in layouts.blanks(layout)]
     if layout[0] != "mixed":
         return [t.value(x)]
     options = [
@@ -145,6 +150,9 @@ def element(items: Items, values: Sequence[Value]) -> Any:
 def _from_layout(layout: Kind, values: Iterator[Value], pools: Iterator[Pool], aliases: set[Cell]) -> Any:
     if layout[0] == "mixed":
         return _one_of(layout, {label: next(values) for label in layouts.labels_of(layout)})
+    if layout[0] == "optional":
+        item, flag = _from_layout(layout[1], values, pools, aliases), next(values)
+        return Either(((flag, item), (~flag, None)))
     if layout[0] in ("number", "scalar"):
         return Scalar(next(values), layout[0] == "number")
     if layout == ROWS:
@@ -246,9 +254,7 @@ def forked(t: Tracer, content: Any) -> Any:
 
 
 def _has_records(layout: Kind) -> bool:
-    if layout[0] != "tuple":
-        return False
-    return not (isinstance(layout[1], type) and issubclass(layout[1], tuple)) or any(map(_has_records, layout[2]))
+    return any(map(_has_records, layout[2])) if layouts.is_tuples(layout) else layout[0] == "tuple"
 
 
 # Pools
@@ -278,7 +284,7 @@ def _entered(t: Tracer, pool: Pool, x: List) -> Value:
     if pool.content is None:
         numbers = [of_numbers(t.b.array(I64, ())) for _ in range(4)]
         pool.content = Stored((*numbers, Elements(), Elements()), places)
-    held = tuple(Scalar(number, True) for number in visible(t, pool.held))
+    held = None if t.recursion.is_inside else tuple(Scalar(number, True) for number in visible(t, pool.held))
     inner = as_items(t, content, ROWS) if _holds_lists(t, content) else None
     with opened(t, pool, t.set) as lists:
         items, numbers = (x, None) if inner is None else (List(inner), List(of_numbers(inner.columns[0])))

@@ -9,8 +9,20 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 from pir.capture import columns, keys, lists
-from pir.capture.library.tables import EMPTY, FEWEST_SLOTS, FRESH
-from pir.capture.objects import Column, Container, Elements, Items, List, Scalar, Stored, identity, is_plain, is_tuple
+from pir.capture.library.tables import EMPTY, FEWEST_SLOTS, FRESH, forget_given_order
+from pir.capture.objects import (
+    Column,
+    Container,
+    Elements,
+    Items,
+    List,
+    Scalar,
+    Set,
+    Stored,
+    identity,
+    is_plain,
+    is_tuple,
+)
 from pir.dialects.building.value import Value
 from pir.dialects.types import I64
 
@@ -58,6 +70,8 @@ def _lists(content: Stored) -> tuple[List, ...]:
 def changed(t: Tracer, x: Container, function: Any, *args: Any) -> Any:
     t.write(x, t.read(x))
     parts = table(t, x)
+    if isinstance(x, Set):
+        t.call(forget_given_order, parts)
     result = t.call(function, parts, *args)
     t.set(x, Stored(tuple(part.content for part in parts)))
     return result

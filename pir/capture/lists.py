@@ -88,6 +88,13 @@ def in_columns(t: Tracer, x: List) -> None:
         items_of(t, x)
 
 
+def rolled(t: Tracer, x: Any) -> Any:
+    content = t.read(x) if isinstance(x, List) else x
+    if isinstance(content, tuple) and len(content) > 2 and fits_columns(t, content):
+        return List(columns.copied(t, Elements(content)))
+    return x
+
+
 def load(t: Tracer, x: List, at: Position) -> Any:
     content = t.read(x)
     if isinstance(content, Row):

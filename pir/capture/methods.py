@@ -27,7 +27,7 @@ from pir.capture.objects import (
 )
 from pir.capture.tracer import Tracer
 
-_HOMES = ("builtins", "collections", "heapq", "_heapq", "_bisect", "itertools", "")
+_HOMES = ("builtins", "collections", "heapq", "_heapq", "_bisect", "itertools", "operator", "")
 
 
 def rule_for(function: Any) -> Callable[..., Any] | None:
@@ -122,6 +122,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     primitives.placed: _placed,
     primitives.probe: hashed.probe,
     primitives.require: lambda t, condition, message: t.require(operators.truth(t, condition), message),
+    primitives.rolled: lists.rolled,
     primitives.sorting: sorting.order_of,
     primitives.table: hashed.table,
     primitives.unordered: mappings.unordered,

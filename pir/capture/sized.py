@@ -177,6 +177,8 @@ def as_items(element: Form) -> Form:
     if (layout := layouts.mixed(option.kind for option in options)) is not None:
         dtypes = [*layouts.dtypes_of(layout), I64] if layout[0] == "mixed" else layouts.dtypes_of(layout)
         return forms.Form(("items", layout), tuple(map(_column, dtypes)))
+    if element.name == "either" and sorted(option.name for option in options) == ["constant", "tuple"]:
+        return growing([forms.Form(("elements", 2), options)], "the data")
     found = " or ".join(forms.spelled(option.kind) for option in options)
     return forms.lost(
         f"it holds {found}: it takes numbers, arrays, lists, or containers of a fixed size, all of one kind"

@@ -47,8 +47,7 @@ _NAN = "the order in which Python's sort leaves a NaN is an accident, which a pr
 
 def _is_numbers(t: Tracer, layout: layouts.Kind) -> bool:
     if layout[0] == "tuple":
-        is_plain = isinstance(layout[1], type) and issubclass(layout[1], tuple)
-        is_plain = is_plain and t.outside.member(layout[1], "__lt__") is tuple.__lt__
+        is_plain = layouts.is_tuples(layout) and t.outside.member(layout[1], "__lt__") is tuple.__lt__
         return is_plain and all(_is_numbers(t, part) for part in layout[2])
     if not all(
         kind[0] in ("number", "scalar") and kind_of(np.dtype(kind[1])) != "c" for kind in layouts.options_of(layout)

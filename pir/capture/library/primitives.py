@@ -29,6 +29,8 @@ made = _Primitive("made")
 """(cls, setting): an empty deque, set, defaultdict or Counter."""
 value_for = _Primitive("value_for")
 """(entries, key): `entries[key]`, as for a plain dict."""
+rolled = _Primitive("rolled")
+"""(items): what to iterate over so that the loop is not unrolled."""
 sorting = _Primitive("sorting")
 """(keys, reverse): the positions of a stable sort, or None if it takes comparisons one by one."""
 less = _Primitive("less")

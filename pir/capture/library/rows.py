@@ -15,12 +15,12 @@ from pir.capture.library.primitives import keep
 
 
 def add(pool: Any, items: Any, held: Any, numbers: Any) -> int:
-    """Gives the number of a new row. Variables may still refer to the rows in `held`.
+    """Gives the number of a new row. Variables may still refer to the rows in `held`, or without it to any.
 
     If the items are rows of another pool, `numbers` has theirs. Each is copied once, however often it is there.
     """
     starts, sizes, rooms, holds, free, data = pool
-    row, size = _unused(holds, free, held) if free else -1, len(items)
+    row, size = _unused(holds, free, held) if held is not None and free else -1, len(items)
     if row < 0:
         row = len(starts)
         starts.append(0)

@@ -28,7 +28,7 @@ _END = 2**63 - 1
 @defines("list.extend", "list.__iadd__", home="builtins")
 @defines("deque.extend", "deque.__iadd__", home="collections")
 def extend(items: Any, more: Any, /) -> None:
-    for item in as_list(more) if more is items else more:
+    for item in as_list(more) if isinstance(more, (list, deque)) else more:
         items.append(item)
 
 
@@ -146,6 +146,11 @@ def _merged_order(keys: Any, reverse: Any) -> Any:
     return order
 
 
+@defines("itemgetter", home="operator")
+def _itemgetter(first: Any, /, *more: Any) -> Any:
+    return lambda x: tuple([x[key] for key in (first, *more)]) if more else x[first]
+
+
 # Deques
 
 
@@ -176,7 +181,7 @@ def _appendleft(items: Any, x: Any, /) -> None:
 
 @defines("deque.extendleft", home="collections")
 def _extendleft(items: Any, more: Any, /) -> None:
-    for item in as_list(more) if more is items else more:
+    for item in as_list(more) if isinstance(more, (list, deque)) else more:
         _appendleft(items, item)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pir.capture.library.primitives import changed, is_at_home, keep, made, require, table, unordered
+from pir.capture.library.primitives import changed, is_at_home, keep, made, require, rolled, table, unordered
 from pir.capture.library.table import defines
 from pir.capture.library.tables import (
     BY_ENTRY,
@@ -55,7 +55,7 @@ def _merge(own: Any, items: Any) -> None:
     else:
         if type(items) is dict:
             _make_room(own, len(items))
-        for key in items:
+        for key in rolled(items):
             add(own, key)
 
 
@@ -72,7 +72,7 @@ def _merge_set(own: Any, items: Any) -> None:
         for key in other[1]:
             own[1].append(key)
     else:
-        for key in unordered(items):
+        for key in rolled(unordered(items)):
             slot = add(own, key)
             if is_foreign and is_new and not is_at_home(own[0], key, slot):
                 own[4][ORDER] = UNKNOWN
@@ -81,13 +81,13 @@ def _merge_set(own: Any, items: Any) -> None:
 
 def _as_given(own: Any, keys: Any) -> None:
     _make_room(own, len(keys))
-    for key in keys:
+    for key in rolled(keys):
         add(own, key)
     own[4][ORDER] = BY_ENTRY
 
 
 def from_outside(keys: Any) -> Any:
-    """A set that gives its keys in this order, and is never changed."""
+    """A set that gives its keys in this order."""
     result = made(set, None)
     changed(result, _as_given, keys)
     return result
@@ -95,7 +95,7 @@ def from_outside(keys: Any) -> Any:
 
 def _of_constants(own: Any, keys: Any) -> None:
     _make_room(own, len(keys))
-    for key in keys:
+    for key in rolled(keys):
         if not is_at_home(own[0], key, add(own, key)):
             own[4][ORDER] = UNKNOWN
 
@@ -190,7 +190,7 @@ def _clear(keys: Any, /) -> None:
 
 
 def _remove_all(own: Any, items: Any) -> None:
-    for key in items:
+    for key in rolled(items):
         remove(own, key)
     if own[4][DEAD] > (len(own[0]) - 1) // 4:
         grow(own)
@@ -217,7 +217,7 @@ def _difference(keys: Any, other: Any = (), /, *others: Any) -> Any:
 
 
 def _toggle(own: Any, items: Any) -> None:
-    for key in unordered(items):
+    for key in rolled(unordered(items)):
         if remove(own, key) < 0:
             add(own, key)
     _follow(own, items)

@@ -94,6 +94,12 @@ def add(table: Any, key: Any) -> int:
     return slot
 
 
+def forget_given_order(table: Any) -> None:
+    """Before a change to what may be a set from outside."""
+    if table[4][ORDER] == BY_ENTRY:
+        table[4][ORDER] = UNKNOWN
+
+
 def grow(table: Any) -> None:
     resize(table, size(table) * (2 if size(table) > 50_000 else 4))
 
