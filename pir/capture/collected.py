@@ -28,18 +28,8 @@ if TYPE_CHECKING:
     from pir.capture.tracer import Tracer
 
 
-GIVEN = (set, collections.deque, collections.defaultdict, collections.Counter)
-
-
-def taken_apart(x: Any) -> tuple[Any, list[Any] | dict[Any, Any]]:
-    """The setting of one of `GIVEN`, and a plain list or dict with its content."""
-    if isinstance(x, dict):
-        return getattr(x, "default_factory", None), dict(x)
-    return getattr(x, "maxlen", None), list(x)
-
-
 def given(t: Tracer, cls: type, setting: Any, content: Any, what: str) -> Container:
-    """What stands for one of `GIVEN` from outside. `content` is that of what stands for its list or its dict."""
+    """What stands for one of the `COLLECTIONS` from outside. `content` is that of what stands for its list or its dict."""
     if cls is set:
         with t.b.inside(t.b.root), columns.quietly(t):  # every later region must see it
             content = t.call(sets.from_outside, List(content)).content

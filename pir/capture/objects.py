@@ -24,6 +24,7 @@ from pir.errors import PirError
 
 NUMBERS = (bool, int, float, complex)
 PLAIN = (*NUMBERS, str, bytes, type(None), type(...), range, frozenset)
+COLLECTIONS = (set, collections.deque, collections.defaultdict, collections.Counter)
 tick = itertools.count().__next__
 """Orders the making of objects, which tells those of a region from those before it."""
 
@@ -335,6 +336,13 @@ def is_tuple(x: Any) -> bool:
 def retuple(cls: Any, items: Iterable[Any]) -> Any:
     """A list, a tuple or a named tuple, made without any code of its class."""
     return list(items) if cls is list else tuple.__new__(cls, items)
+
+
+def taken_apart(x: Any) -> tuple[Any, list[Any] | dict[Any, Any]]:
+    """The setting of one of the `COLLECTIONS`, and a plain list or dict with its content."""
+    if isinstance(x, dict):
+        return getattr(x, "default_factory", None), dict(x)
+    return getattr(x, "maxlen", None), list(x)
 
 
 def identity(x: Any) -> Any:
