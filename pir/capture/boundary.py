@@ -179,7 +179,7 @@ def add_content(flow: Flow, x: Any, outputs: list[Value]) -> results.Result:
     if isinstance(x, Stateful):
         return results.Constant(x.state)
     if isinstance(x, Array):
-        return results.Output(*added([flow.value(x)]))
+        return results.Output(added([flow.value(x)])[0])
     if is_number(x) or is_numpy(x):
         (number,) = added([flow.value(x)])
         return results.Output(number, Form.NUMBER if is_number(x) else Form.SCALAR)

@@ -62,7 +62,7 @@ def _may_overlap(x: np.ndarray, other: Any) -> bool:
             return False
         other = host_array(other)
     try:
-        return bool(np.shares_memory(x, other, _MOST_WORK))  # type: ignore[call-arg]
+        return bool(np.shares_memory(x, other, _MOST_WORK))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

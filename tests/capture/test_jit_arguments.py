@@ -95,7 +95,7 @@ def test_arrays_in_containers_objects_and_closures(level):
         seen, grid = np.zeros(2), np.arange(12.0).reshape(6, 2)
 
         def step(body, pair, named):
-            body.x[:] += body.v
+            body.x += body.v
             pair[1][0] = body.x.sum()
             named["w"] *= 2
             seen[0] += 1
