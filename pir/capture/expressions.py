@@ -211,7 +211,15 @@ class Expressions(Tracer):
         return tuple(self._items(node.elts))
 
     def on_List(self, node: ast.List) -> List:
-        return List(Elements(self._items(node.elts)))
+        if not any(isinstance(part, ast.Starred) for part in node.elts):
+            return List(Elements(self._items(node.elts)))
+        result = List(Elements())
+        for part in node.elts:
+            if isinstance(part, ast.Starred):
+                self.call(list.extend, result, self.visit(part.value))
+            else:
+                containers.append(self, result, self.visit(part))
+        return result
 
     def _entries(self, node: ast.expr) -> dict[Any, Any]:
         if not isinstance(x := self.visit(node), Dict):

@@ -19,7 +19,7 @@ import xxhash
 
 from pir.base.callbacks import handle_of
 from pir.capture.leaves import dtype_of, fits_64_bits, is_array
-from pir.capture.objects import identity
+from pir.capture.objects import identity, taken_apart
 from pir.capture.windows import Window, memory_of, window_of
 from pir.executor.shortcuts import ABSENT
 
@@ -32,6 +32,7 @@ class Read(enum.Enum):
     OWN = "owner.__dict__[key]"
     MEMBER = "the entry `key` of the first class in owner.__mro__ that has one"
     SUBCLASS = "issubclass(owner, key)"
+    APART = "taken_apart(owner)"
     ITSELF = "owner, of which more is expected than an earlier guard did"
 
 
@@ -157,6 +158,8 @@ def fetch(read: Read, owner: Any, key: Any) -> Any:
         return member_of(owner, key)
     if read is Read.SUBCLASS:
         return issubclass(owner, key)
+    if read is Read.APART:
+        return taken_apart(owner)
     if read is Read.ITSELF:
         return owner
     if read is Read.OWN:

@@ -6,17 +6,18 @@ import dataclasses
 from collections.abc import Hashable, Iterable
 from functools import partial
 from types import BuiltinMethodType, FunctionType, MethodType
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
 from pir.calls.state import State
-from pir.capture import boundary, guards, states, users, windows
+from pir.capture import boundary, collected, guards, states, users, windows
 from pir.capture.effects.objects import GENERATORS, Dice
 from pir.capture.flow import Flow
 from pir.capture.guards import ABSENT, Found, Guard, Read, Same
 from pir.capture.leaves import dtype_of, fits_64_bits, is_array, is_scalar
 from pir.capture.objects import (
+    COLLECTIONS,
     NUMBERS,
     UNBOUND,
     Array,
@@ -32,10 +33,14 @@ from pir.capture.objects import (
     is_plain,
     is_tuple,
     retuple,
+    taken_apart,
 )
 from pir.dialects.building.value import Value
 from pir.dialects.types import TensorType, as_dtype, is_supported
 from pir.executor.runtime.foreign import host_array
+
+if TYPE_CHECKING:
+    from pir.capture.tracer import Tracer
 
 Route = tuple[Hashable, ...]
 """How something is reached, in a form that is the same in each tracing. The items of a sequence share one."""
@@ -261,6 +266,11 @@ class Outside:
             found = self._note(source, guards.Instance(type(x)))
             unread = Unread(partial(self._whole, x, what, source, found), partial(self._item, x, what, source, found))
             taken = (List if type(x) is list else Dict).from_outside(unread, what)
+        elif type(x) in COLLECTIONS:
+            found = self._note(source, guards.Instance(type(x)))
+            below = source and self._below(found, Read.APART, None, source.name, source.changing)
+            setting, plain = self._take(taken_apart(x), what, below)
+            taken = collected.given(cast("Tracer", self.flow), type(x), setting, self.flow.read(plain), what)
         elif type(x) in GENERATORS:
             taken, found = Dice(type(x), real=x), self._note(source, guards.Instance(type(x)))
         elif users.is_known_by_parts(x):
