@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from pir.capture import arrays, blends, calls, containers, mappings, members, methods, operators, prelude, users
-from pir.capture.effects import rules, texts
+from pir.capture.effects import errors, rules, texts
 from pir.capture.effects.objects import Text
 from pir.capture.flow import Truth
 from pir.capture.frames import Frame, Function
@@ -30,6 +30,7 @@ from pir.capture.objects import (
 from pir.capture.operators import as_object, as_truth, negated
 from pir.capture.source import Definition
 from pir.capture.tracer import Tracer
+from pir.errors import PirError
 
 OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -247,9 +248,31 @@ class Expressions(Tracer):
             x = texts.applied(self, {"r": "repr", "s": "str", "a": "ascii"}[chr(node.conversion)], x)
         return texts.applied(self, "format", x, self.visit(node.format_spec) if node.format_spec else "")
 
+    def exception(self, node: ast.expr) -> Any:
+        """What a `raise` names."""
+        if not isinstance(node, ast.Call) or any(isinstance(x, ast.Starred) for x in node.args):
+            return self.visit(node)
+        if not isinstance(node.func, ast.Name | ast.Attribute) or not all(keyword.arg for keyword in node.keywords):
+            return self.visit(node)
+        function = self.visit(node.func)
+        evaluate = self.message if errors.is_error_class(function) else self.visit
+        return self.call(function, *map(evaluate, node.args), **{str(x.arg): evaluate(x.value) for x in node.keywords})
+
+    def message(self, node: ast.expr) -> Any:
+        """An argument of an error, or else its source: a run that never fails must not be refused for it."""
+        place = self.place
+        with self.tentatively() as trial:
+            try:
+                return self.visit(node)
+            except PirError:
+                trial.is_kept, self.place = False, place
+        return ast.unparse(node)
+
     def on_Call(self, node: ast.Call) -> Any:
         if isinstance(method := node.func, ast.Attribute):
             owner = self.visit(method.value)
+            if method.attr == "join" and texts.is_text(owner) and len(node.args) == 1:
+                node = _with_generator(node)
             if isinstance(owner, Either):  # a method cannot leave the branch that has looked it up
                 args, kwargs = self._arguments(node)
                 return self.each(lambda x: self.call(rules.attribute(self, x, method.attr), *args, **kwargs), owner)
@@ -317,3 +340,11 @@ class Expressions(Tracer):
                 nest(0, first)
 
         return run
+
+
+def _with_generator(call: ast.Call) -> ast.Call:
+    """`join([x for ...])` as `join(x for ...)`, which needs no list of strings."""
+    (items,) = call.args
+    if not isinstance(items, ast.ListComp):
+        return call
+    return ast.Call(call.func, [ast.copy_location(ast.GeneratorExp(items.elt, items.generators), items)], call.keywords)

@@ -15,9 +15,12 @@ from pir.capture.flow import Flow
 from pir.capture.frames import Frame, Function
 from pir.capture.outside import Outside, Route
 from pir.capture.recursion import Recursion
+from pir.capture.unrolling import Unrolling
 
 
 class Tracer(Flow, ABC):
+    unrolling: Unrolling
+
     def __init__(self, b: Builder, allowance: Allowance, changing: frozenset[Route] | None) -> None:
         super().__init__(b, allowance)
         self.outside = Outside(self, changing)

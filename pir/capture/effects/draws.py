@@ -14,7 +14,7 @@ from pir.base import generators, templates
 from pir.base.generators import Generators
 from pir.capture.effects import calling, returns
 from pir.capture.effects.distributions import DISTRIBUTIONS, OF_PYTHON, REQUIRED, STANDARD, Distribution
-from pir.capture.effects.objects import Bound, Dice
+from pir.capture.effects.objects import Bound, Dice, Seed
 from pir.capture.effects.packing import Packing
 from pir.capture.effects.returns import Leaf
 from pir.capture.library import sampling
@@ -50,6 +50,11 @@ def _opened(t: Tracer, generator: Any) -> Value:
 
     with t.b.inside(t.b.root):
         return t.value(calling.emit(t, "random generator", run, packing.values, _KEY, draws=True))
+
+
+def seed(cls: type, t: Tracer, /, *args: Any, **kwargs: Any) -> Seed:
+    packing = Packing(t)
+    return Seed(cls, packing.called(cls, args, kwargs), packing.values)
 
 
 def made(make: Callable[..., Any], cls: type, t: Tracer, /, *args: Any, **kwargs: Any) -> Dice:

@@ -155,6 +155,6 @@ def _unchanged(read: Sequence[Guard], labels: Sequence[str], objects: Sequence[A
 def _mark(guard: Guard, x: Any) -> Hashable:
     if isinstance(x, np.ndarray):
         return guards.digest(x) if x.nbytes <= COMPARED_BYTES else (x.shape, x.__array_interface__["data"][0])
-    if isinstance(guard.expected, guards.Length | guards.Keys) and isinstance(x, list | dict):
-        return len(x) if isinstance(x, list) else tuple(x)
-    return identity(x)
+    if isinstance(guard.expected, guards.Length | guards.Keys) and isinstance(x, list | tuple | dict):
+        return tuple(x) if isinstance(x, dict) else len(x)
+    return type(x) if isinstance(guard.expected, guards.Instance) else identity(x)

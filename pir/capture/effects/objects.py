@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pir.base.templates import Template, built
-from pir.capture.objects import Made, Refusal
+from pir.capture.objects import Cell, Made, Refusal
 from pir.dialects.building.value import Value
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
@@ -20,9 +20,11 @@ class Text(Made):
 
     cls = str
 
-    def __init__(self, template: Template, values: Sequence[Value]) -> None:
+    def __init__(self, template: Template, values: Sequence[Value], is_new: bool = False) -> None:
         super().__init__()
         self.template, self.values = template, tuple(values)
+        self.is_new = is_new
+        """False for one that a branch gives, or that a loop carries."""
 
     def __bool__(self) -> bool:
         raise Refusal("only the run knows this string, so a jit function can print it or raise it, but not test it")
@@ -55,6 +57,14 @@ class Dice(Made):
         """What the run's `Generators` know it by. A `real` one, from outside, gets it at its first draw."""
         if real is not None:
             self.born = -1
+
+
+class Seed(Made):
+    """A bit generator or a `SeedSequence`. It is made with the generator that takes it."""
+
+    def __init__(self, cls: type, template: Template, values: Sequence[Value]) -> None:
+        super().__init__()
+        self.cls, self.template, self.values, self.unused = cls, template, tuple(values), Cell(True)
 
 
 class Bound(Made):

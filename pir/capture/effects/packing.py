@@ -15,7 +15,7 @@ import numpy as np
 from pir.base import callbacks
 from pir.base.templates import Template
 from pir.capture import boundary, results, scopes, users
-from pir.capture.effects.objects import Bound, Dice, Text, Thrown
+from pir.capture.effects.objects import Bound, Dice, Seed, Text, Thrown
 from pir.capture.frames import Function
 from pir.capture.objects import (
     DEAD,
@@ -62,6 +62,9 @@ class Packing:
     def arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Template:
         """For a tuple of the positional ones and a dict of the others."""
         return "apply", "tuple", self.add(tuple(args)), self.applied("dict", *kwargs.items())
+
+    def called(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Template:
+        return "apply", functools.partial(_called, function), self.arguments(args, kwargs)
 
     def add(self, x: Any) -> Template:
         t = self.t
@@ -118,11 +121,12 @@ class Packing:
         if isinstance(x, Method | Bound):
             return self.applied(getattr, x.owner, x.name)
         if isinstance(x, Partial):
-            return (
-                "apply",
-                functools.partial(_called, functools.partial),
-                self.arguments((x.function, *x.args), x.kwargs),
-            )
+            return self.called(functools.partial, (x.function, *x.args), x.kwargs)
+        if isinstance(x, Seed):
+            self.t.read(x.unused)
+            if x.cls is not np.random.SeedSequence:  # a second generator would have to share its state
+                self.t.write(x.unused, Lost(f"this {x.cls.__name__} is in use already; make a new one"))
+            return self._placed(x.template, x.values)
         if isinstance(x, Function):
             return self._function(x)
         content = self.t.read(x) if type(x) in (List, Dict) else None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import io
 import logging
-import random
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -18,6 +17,7 @@ from pir.base.templates import TEXT_METHODS
 from pir.capture import arrays, members, users
 from pir.capture.effects import calling, draws, errors, escape, returns, texts
 from pir.capture.effects.objects import GENERATORS, Bound, Dice, Text
+from pir.capture.library import strings
 from pir.capture.objects import Refusal, is_plain
 from pir.capture.tracer import Tracer
 
@@ -25,6 +25,7 @@ Rule = Callable[..., Any]
 """Takes the tracer, and then the call's arguments."""
 
 _LEVELS = ("debug", "info", "warning", "error", "critical", "exception", "log")
+_SEEDS = [getattr(np.random, name) for name in "SeedSequence PCG64 PCG64DXSM MT19937 Philox SFC64".split()]
 _BOOL, _INT, _FLOAT = map(returns.number, (bool, int, float))
 _METHODS: dict[type, dict[str, Any]] = {
     logging.Logger: dict.fromkeys(_LEVELS) | {"isEnabledFor": _BOOL},
@@ -36,6 +37,10 @@ _METHODS: dict[type, dict[str, Any]] = {
 
 def _forwarded(function: Any, expected: Any, t: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     return calling.forward(t, function, args, kwargs, expected)
+
+
+def _deferred(function: Any, t: Tracer, /, *args: Any, **kwargs: Any) -> Text:
+    return texts.deferred(t, function, *args, **kwargs)
 
 
 def _logger(t: Tracer, /, name: Any = None) -> logging.Logger:
@@ -64,7 +69,13 @@ _RULES: dict[int, Rule] = {
         *((f, functools.partial(_forwarded, f, _FLOAT)) for f in (time.time, time.perf_counter, time.monotonic)),
         (logging.getLogger, _logger),
         (np.random.default_rng, functools.partial(draws.made, np.random.default_rng, np.random.Generator)),
-        *((cls, functools.partial(draws.made, cls, cls)) for cls in (np.random.RandomState, random.Random)),
+        *((cls, functools.partial(draws.made, cls, cls)) for cls in GENERATORS),
+        *((cls, functools.partial(draws.seed, cls)) for cls in _SEEDS),
+        (strings.encoded, functools.partial(_forwarded, strings.encoded, returns.array(np.uint8, 1))),
+        *(
+            (f, functools.partial(_deferred, f))
+            for f in (strings.decoded, np.array2string, np.array_str, np.array_repr)
+        ),
         (np.random.seed, functools.partial(_of_global, "seed")),
         *((f, functools.partial(_of_global, "random_sample")) for f in (np.random.ranf, np.random.sample)),
     )
