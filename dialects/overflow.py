@@ -42,6 +42,10 @@ class OverflowsOp(BinaryOp):
         k.xp.greater_equal(k.xp.abs(near, out=near), _FAR_OFF, out=out)
 
     def scalar(self, s: Scalar[Any], x: Any, y: Any) -> Any:
+        if self.of != "mul":  # the sign of the result is then not the one that its terms agree on
+            result = s.op(self.of, x, y)
+            other = s.op("xor", y, result) if self.of == "add" else s.op("xor", x, y)
+            return s.op("lt", s.op("and", s.op("xor", x, result), other), s.constant(0, I64))
         near = s.op(self.of, s.cast(x, F64), s.cast(y, F64))
         gap = s.op("abs", s.op("sub", near, s.cast(s.op(self.of, x, y), F64)))
         return s.op("ge", gap, s.constant(_FAR_OFF, F64))

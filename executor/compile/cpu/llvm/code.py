@@ -522,6 +522,14 @@ class Function:
             return self._bfloat16(self.pure(f"shl {bits}, {self.constant(16, I32, lanes).ref}", I32, lanes))
         return self.emit(text, dtype, lanes)
 
+    def gather(self, pointers: Val, dtype: DType, mask: Val) -> Val:
+        """An element from each address where `mask` holds, and 0 elsewhere. It takes no floats of 16 bits."""
+        stored, lanes = np.dtype(f"int{8 * dtype.itemsize}"), mask.lanes
+        name = f"llvm.masked.gather.v{lanes}{element_type(stored)}.v{lanes}p0"
+        alignment, zeros = self.constant(dtype.itemsize, I32), self.constant(0, stored, lanes)
+        bits = self.call(name, stored, pointers, alignment, mask, zeros, lanes=lanes)
+        return bits != zeros if dtype == BOOL else self.convert("bitcast", bits, dtype)
+
     def prefetch(self, pointer: Val, nbytes: int = 1) -> None:
         """Starts to fetch the cache lines of `nbytes` from `pointer` on, for reading."""
         for offset in range(0, nbytes, 64):
