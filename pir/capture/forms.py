@@ -110,6 +110,8 @@ def spelled(kind: Kind) -> str:
             return f"a scalar of {dtype}"
         case ("mixed", kinds):
             return " or ".join(map(spelled, kinds))
+        case ("optional", inner):
+            return f"None or {spelled(inner)}"
         case ("rows",):
             return "a list"
         case ("object", cls):
