@@ -390,12 +390,14 @@ class Interpreter(Expressions):
         if message is None or isinstance(message, ast.Constant):
             self.require(holds, f"AssertionError: {ast.unparse(node.test) if message is None else message.value}")
         else:
-            self.branch(holds, lambda: None, lambda: errors.throw(self, self.call(AssertionError, self.visit(message))))
+            self.branch(
+                holds, lambda: None, lambda: errors.throw(self, self.call(AssertionError, self.message(message)))
+            )
 
     def on_Raise(self, node: ast.Raise) -> None:
         if node.exc is None:
             raise Raised("RuntimeError: there is no active exception to raise again")
-        self.each(functools.partial(errors.throw, self), self.visit(node.exc))
+        self.each(functools.partial(errors.throw, self), self.exception(node.exc))
 
     # Assignment
 
