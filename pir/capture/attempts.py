@@ -10,7 +10,7 @@ from pir.base.raising import classified
 from pir.building.builder import Builder
 from pir.building.tracing import tracing
 from pir.capture.allowance import Allowance, Limits
-from pir.capture.flow import MOST_STEPS, PYTHON_ERRORS, Raised, TooLong, message_of
+from pir.capture.flow import MOST_STEPS, PYTHON_ERRORS, PastLimit, Raised, TooLong, message_of
 from pir.capture.interpreter import Interpreter
 from pir.capture.objects import Refusal
 from pir.capture.outside import Route
@@ -21,10 +21,6 @@ T = TypeVar("T")
 Changing = frozenset[Route] | None
 _MOST_WASTED_STEPS = 20_000
 """Of the tracings that end in the same refusal as the one before."""
-
-
-class PastLimit(Refusal):
-    """Tracing has been given up, and knowing more arrays would not shorten it."""
 
 
 def _unrolling(
@@ -59,6 +55,8 @@ def _unrolling(
             raise Refusal("the calls, the branches or the containers here nest too deep", t.place) from None
         except (Raised, *PYTHON_ERRORS) as error:
             raise classified(message_of(error), message_of(error), t.place, PirError) from error
+        except PastLimit as error:
+            raise error.at(t.place) from None
         except PirError as error:
             around = t.unrolling.suspects(error)
             earlier, failure = failure, error.at(t.place)

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 Truth = bool | Value
 MOST_STEPS = 200_000
 MOST_ROUNDS = 64
+MOST_NUMBERS = 5000
 MOST_CHOICES = 6
 """How many operands of one operation may each be one of several things. Each doubles the branches."""
 PYTHON_ERRORS = (ArithmeticError, AttributeError, ImportError, LookupError, NameError, TypeError, ValueError)
@@ -41,6 +42,10 @@ class Raised(Exception):
 
 class TooLong(Exception):
     """The trace has used up its steps."""
+
+
+class PastLimit(Refusal):
+    """Tracing has been given up, and knowing more would not shorten it."""
 
 
 class Unreachable(Exception):
@@ -103,6 +108,7 @@ class Flow(Heap):
         """The columns of the long lists from the caller, which are sure not to be empty."""
         self.lengths: dict[int, int] = {}
         """For the input of such a list, by its number, the length that this tracing takes for granted."""
+        self._numbers = 0
         self._site: Site | None = None
         self._assumed: dict[SSAValue, bool] = {}
         """What the branches around this code tell about conditions."""
@@ -113,6 +119,13 @@ class Flow(Heap):
             raise TooLong(
                 f"tracing this takes more than {MOST_STEPS:,} steps, which is the limit; use a loop over an array"
             )
+
+    def count_number(self, name: str) -> None:
+        """For each number that is an input of its own."""
+        self._numbers += 1
+        if self._numbers > MOST_NUMBERS:
+            problem = f"this function takes more than {MOST_NUMBERS:,} separate numbers, which is the limit"
+            raise PastLimit(f"{problem}; pass {name.partition('.')[0]!r} as an array")
 
     def require(self, condition: Truth, message: str) -> None:
         if isinstance(condition, Value):

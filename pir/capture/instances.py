@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from types import MemberDescriptorType
 from typing import Any
 
-from pir.capture.guards import member_of
 from pir.capture.objects import UNBOUND, Cell, Made
 
 
@@ -42,7 +41,8 @@ class Blueprint:
 
 def set_plainly(x: Any, name: str, item: Any) -> None:
     """In a slot, or in the object's dict, past any descriptor of the user's."""
-    if type(member_of(type(x), name)) is MemberDescriptorType:
+    members = (vars(base)[name] for base in type(x).__mro__ if name in vars(base))
+    if type(next(members, None)) is MemberDescriptorType:
         object.__setattr__(x, name, item)
     else:
         object.__getattribute__(x, "__dict__")[name] = item

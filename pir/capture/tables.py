@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pir.capture import columns
+from pir.capture import boundary, columns
 from pir.capture.flow import Flow
 from pir.capture.forms import MOST_OPTIONS, kind_of
 from pir.capture.leaves import fits_64_bits
@@ -25,6 +25,7 @@ from pir.capture.objects import (
 )
 from pir.capture.vectors import Vectors
 from pir.dialects.building.value import Value
+from pir.dialects.types import TensorType
 
 if TYPE_CHECKING:
     from pir.capture.tracer import Tracer
@@ -76,11 +77,12 @@ def may_know(flow: Flow, vectors: Vectors) -> bool:
     return len(vectors.columns[0]) <= MOST_KNOWN and flow.allowance.may_read(vectors.columns[0].nbytes)
 
 
-def from_inputs(t: Tracer, name: str, vectors: Vectors, add_input: Callable[..., Value], size: int | None) -> Any:
-    """The content of a long list. It has `size` items, or as many as the run finds."""
+def from_inputs(t: Tracer, name: str, vectors: Vectors, names: list[str], size: int | None) -> Any:
+    """The content of a long list. It has `size` items, or as many as the run finds. `names` are those of the inputs."""
     inputs = []
     for i, column in enumerate(vectors.columns):
-        inputs.append(add_input(name if len(vectors.columns) == 1 else f"{name}.{i}", column.dtype, [size]))
+        label = name if len(vectors.columns) == 1 else f"{name}.{i}"
+        inputs.append(boundary.add_input(t, label, names, TensorType(column.dtype, [size])))
     with t.b.inside(t.b.root):  # every later region must see it
         if size is not None:
             items = Items(vectors.layout, (), Cell(None))

@@ -65,6 +65,7 @@ def _of_numbers(items: Sequence[Any]) -> Vectors | None:
     return Vectors(layout, [*columns, np.array([tags[type(item)] for item in items], np.int64)])
 
 
-def has_layout(layout: Kind, x: Any) -> bool:
+def columns_of(layout: Kind, x: Any) -> tuple[np.ndarray, ...] | None:
+    """None unless `x` is a long list with this layout."""
     vectors = vectors_of(x)
-    return vectors is not None and vectors.layout == layout
+    return tuple(vectors.columns) if vectors is not None and vectors.layout == layout else None

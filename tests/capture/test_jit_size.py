@@ -8,6 +8,7 @@ import pytest
 from jit_support import agree
 
 import pir
+from pir.capture import flow
 from pir.capture.interpreter import Interpreter
 
 X = np.linspace(-1, 1, 12)
@@ -230,3 +231,76 @@ def test_too_many_copies_are_refused_after_a_few(visits):
     with pytest.raises(pir.PirError, match="must be known .* 250 trips would take more than 100,000 ops"):
         pir.jit(f)(X)
     assert max(visits.values()) < 1500
+
+
+# Long lists
+
+
+def summarises(xs):
+    best = xs[0]
+    for i, x in enumerate(xs[1:]):
+        best = max(best, x - xs[i])
+    return best, sum(xs), len(xs), xs[-1], xs[3:6], sorted(xs)[5], np.dot(xs, xs), np.array(xs)[::2], 7 in xs
+
+
+@pytest.mark.parametrize("cls", [int, float, np.float32])
+def test_a_long_list_is_one_input_of_any_length(cls):
+    lists = [([cls(i * i % 17) for i in range(size)],) for size in (40, 40, 90)]
+    (executable,) = agree(summarises, *lists, opt_level=2 * (cls is float)).executables
+    assert [port.name for port in executable.inputs] == ["xs"]
+
+
+def test_long_lists_of_pairs_and_of_mixed_numbers():
+    def f(edges, weights):
+        totals = np.zeros(5)
+        for (u, v), weight in zip(edges, weights, strict=True):
+            totals[u] += weight * v
+        weights[0] = 9
+        return totals, weights[1], weights[2]
+
+    calls = [([(i % 5, i / 3) for i in range(n)], [i if i % 2 else i / 2 for i in range(n)]) for n in (40, 50)]
+    (executable,) = agree(f, *calls).executables
+    assert len(executable.inputs) == 5
+
+
+def test_a_long_list_whose_length_must_be_known():
+    def f(xs):
+        return tuple(xs)[::7]
+
+    assert len(agree(f, *(([0.5 * i for i in range(n)],) for n in (40, 40, 50, 40)), opt_level=2).executables) == 2
+
+
+def test_a_long_list_from_outside_may_change_freely():
+    table = [i / 2 for i in range(1000)]
+
+    @pir.jit(threads=1)
+    def f(i):
+        return table[i] + len(table)
+
+    for size in (1000, 1000, 40, 2000):
+        table[:] = [size + i / 2 for i in range(size)]
+        assert f(30) == table[30] + size
+    assert len(f.executables) == 1 and len(f.executables[0].inputs) == 2
+
+
+def test_a_long_list_from_outside_that_must_be_known():
+    axes = [0, 1] * 20
+
+    def f(x):
+        for axis in axes:
+            x = np.flip(x, axis) + x[0, 0]
+        return x
+
+    agree(f, X.reshape(3, 4))
+
+
+def test_a_long_literal_is_one_constant(tmp_path):
+    f = defined(tmp_path, f"def f(x):\n for t in {[i / 8 for i in range(500)]}:\n  x = x * 0.5 + t\n return x\n")
+    agree(f, X)
+    assert lines_of(f, X) < 40
+
+
+def test_too_many_inputs_are_refused(monkeypatch):
+    monkeypatch.setattr(flow, "MOST_NUMBERS", 100)
+    with pytest.raises(pir.PirError, match="more than 100 separate numbers.*pass 'rows' as an array"):
+        pir.jit(lambda rows: rows[0][0])([[i, 1.0] for i in range(500)])
