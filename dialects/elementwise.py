@@ -243,11 +243,11 @@ class PowOp(BinaryOp):
         return (1, y >= 0, "an integer cannot be raised to a negative power") if y.dtype.kind == "i" else None
 
     def simplify(self, b: Builder, x: Value, y: Value) -> Value | None:
-        if _unless_neutral(x, y, 2) is not None:
-            return x * x
-        if _unless_neutral(x, y, 3) is not None:
-            return x * x * x
-        return _unless_neutral(x, y, 1)
+        most = 3 if kind_of(x.dtype) == "f" and x.dtype.itemsize < 8 else 12  # each factor adds half a unit of error
+        for count in range(1, most + 1):
+            if _unless_neutral(x, y, count) is not None:
+                return _multiplied(x, count)
+        return None
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, y: Value) -> Gradients:
         # A zero `y` or `x` would give 0 * inf, where the slope is 0.
@@ -255,6 +255,13 @@ class PowOp(BinaryOp):
         if y.const is None or not y.const.all():
             base = b.where((y != 0) | (abs(1 / x) < math.inf), x, 1)
         return [g * (y * base ** (y - 1)), g * (out * b.log(b.where(x == 0, 1, x)))]
+
+
+def _multiplied(x: Value, count: int) -> Value:
+    if count == 1:
+        return x
+    half = _multiplied(x, count // 2)
+    return half * half * x if count % 2 else half * half
 
 
 def _to_winner(b: GradientBuilder, g: Value, wins: Value, ties: Value) -> Gradients:
