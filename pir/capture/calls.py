@@ -15,7 +15,18 @@ import numpy as np
 
 from pir.base.dtypes import kind_of
 from pir.calls.calling import included, own_state
-from pir.capture import arrays, complexes, containers, destinations, members, numbers, operators, prelude, users
+from pir.capture import (
+    arrays,
+    complexes,
+    containers,
+    destinations,
+    members,
+    numba_functions,
+    numbers,
+    operators,
+    prelude,
+    users,
+)
 from pir.capture.effects.objects import Dice, Text
 from pir.capture.flow import Flow
 from pir.capture.frames import Function
@@ -68,6 +79,8 @@ def call(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     if type(function) is functools.partial:
         inner, first, named = (t.outside.attribute(function, name) for name in ("func", "args", "keywords"))
         return t.call(inner, *_filled(first, args), **(t.read(named) | kwargs))
+    if numba_functions.is_numbas(function):
+        return numba_functions.call(t, function, args, kwargs)
     if type(function) is np.vectorize:
         if t.outside.exactly(Read.ATTRIBUTE, function, "excluded"):
             raise Refusal("in a jit function, np.vectorize takes no `excluded`; use functools.partial")
@@ -329,6 +342,7 @@ _BUILTINS: dict[Any, Callable[..., Any]] = {
         functools.partial(t.binary, operator.add), t, *operands
     ),
     numbers.corrected: numbers.corrected,
+    **numba_functions.RULES,
     library.build: lambda t, function, /, *args, **kwargs: _built(t, function, args, kwargs),
     library.each_kind: lambda t, function, *args: t.call(function, *args),
     library.is_known: arrays.is_known,

@@ -142,3 +142,11 @@ def binom(b: Builder, n: Value, k: Value) -> Value:
         top, bottom = top * b.where(i < fewer, n - i, 1), bottom * b.where(i < fewer, i + 1.0, 1)
     found = b.where(is_short, top / bottom, 1 / ((n + 1) * beta(b, n - k + 1, k + 1)))
     return b.where(_is_pole(b, n + 1), math.nan, b.where(is_whole, b.round(found), found))
+
+
+def log_poisson_weight(b: Builder, a: Value, x: Value) -> Value:
+    """The logarithm of `x ** a * exp(-x) / gamma(a)`. For a large `a` its terms would cancel."""
+    is_far = (a >= 10) & (abs(x - a) < a / 2)
+    large, gap = b.where(is_far, a, 10), b.where(is_far, x - a, 0)
+    far = large * b.log1p(gap / large) - gap + b.log(large / math.tau) / 2 - _stirling_rest(large)
+    return b.where(is_far, far, a * b.log(x) - x - b.emit(ops.LogGammaOp, a))

@@ -89,6 +89,32 @@ CASES = {
         math.factorial(n * 6); math.perm(n + 3, 2); math.comb(n * 22, 33); math.comb(n, 5); special.comb(k * 9, k)
         special.comb(n, 2, exact=True); special.factorial(k); special.factorial(int(n), True)
     """,
+    "accumulations": """
+        np.bitwise_or.reduce(i); np.gcd.reduce(k * 6); np.subtract.reduce(x, 1); np.logical_xor.reduce(k); np.hypot.reduce(e)
+        np.logical_or.accumulate(m, 1); np.logaddexp.accumulate(v); np.add.reduceat(i, k, 1); np.maximum.reduceat(v, [0, 2])
+        np.cumulative_sum(x, axis=1, include_initial=True); np.poly(v); np.asarray(x, order="C"); np.asarray(i, copy=True)
+    """,
+    "distributions": """
+        special.gammainc(w, abs(x) * 3); special.gammaincc(k * 90, k[:, None] * 100); special.betainc(w, 30, abs(x))
+        stats.norm.pdf(x, s, w); stats.norm.logpdf(s); stats.norm.cdf(f, scale=v); stats.norm.logcdf(x * 30)
+        stats.norm.sf(s, 1); stats.norm.ppf(abs(x), 1, 2); stats.poisson.pmf(k - 1, s); stats.poisson.logpmf(n, w)
+        stats.binom.pmf(k, 2, s); stats.binom.logpmf(n, 9, w); stats.zscore(x); stats.entropy(w); stats.entropy(w, k, 2)
+        stats.rankdata(k)
+    """,
+    "distances": """
+        distance.cdist(x, a); distance.cdist(x, f, "cosine"); distance.cdist(x, y, "minkowski", p=3); distance.pdist(a)
+        distance.pdist(i, "cityblock"); distance.pdist(x, "correlation"); distance.pdist(m, "hamming")
+        distance.squareform(distance.pdist(x, "chebyshev")); distance.squareform(p * (1 - np.eye(4))); distance.euclidean(v, w)
+    """,
+    "filters": """
+        signal.convolve(v, k, "same"); signal.convolve(x[:2, :2], a, "valid"); signal.correlate(x, y[:2], "same")
+        signal.fftconvolve(x, a); signal.fftconvolve(v, w[:2], "same"); signal.convolve2d(a, x, "same", "symm")
+        signal.correlate2d(a, x[:2], "same", "wrap"); signal.convolve2d(k[None], [[1], [2]], fillvalue=3)
+        signal.lfilter(w, [2, s, 0.1], x); signal.lfilter([1, 1], 1, k); ndimage.convolve(a, x[:2], mode="wrap")
+        ndimage.correlate(f, x[:2, 1:]); ndimage.convolve(u % 2, np.ones((3, 3)), mode="constant")
+        ndimage.convolve1d(x, v, mode="mirror"); ndimage.gaussian_filter(x, s); ndimage.uniform_filter(x, (2, 3))
+        ndimage.laplace(x, mode="nearest"); ndimage.sobel(x, 0)
+    """,
     "linalg": """
         np.linalg.matrix_rank(x); np.linalg.matrix_rank(t, 1.0); np.linalg.cond(a); np.linalg.cond(a, 1)
         np.linalg.matrix_norm(t, ord=2); np.linalg.eigvals(a); np.linalg.eig(a); np.linalg.eig(p); linalg.eigvals(p)

@@ -268,3 +268,13 @@ def _iterable(y: Any) -> Any:
     if isinstance(y, np.ndarray):
         return y.ndim > 0
     return isinstance(y, Iterable)
+
+
+@defines("asarray", "asanyarray")
+def _asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None) -> Any:
+    if copy:
+        return _array(a, dtype, order=order or "K")
+    a = np.asarray(a, dtype)
+    if order in (None, "K", "A") or a.ndim == 0:
+        return a
+    return _asfortranarray(a) if _is_fortran(order) else np.ascontiguousarray(a)

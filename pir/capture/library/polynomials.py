@@ -117,3 +117,14 @@ def _roots(p: Any) -> Any:
     companion[0] = -kept[1:] / kept[0]
     found = np.linalg.eigvals(companion)
     return np.concatenate([found, np.zeros(len(p) - len(kept), p.dtype)])
+
+
+@defines("poly")
+def _poly(seq_of_zeros: Any) -> Any:
+    zeros = floating(seq_of_zeros)
+    if zeros.ndim != 1 or zeros.dtype.kind == "c" or len(zeros) == 0:
+        raise ValueError("in a jit function, np.poly takes a vector of real roots")
+    p = np.ones(1, zeros.dtype)
+    for zero in zeros:
+        p = np.pad(p, (0, 1)) - zero * np.pad(p, (1, 0))
+    return p
