@@ -7,6 +7,7 @@ import functools
 import inspect
 import math
 import operator
+import sys
 from collections.abc import Callable, Hashable
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any, get_args
@@ -31,7 +32,7 @@ from pir.capture.effects.objects import Dice, Text
 from pir.capture.flow import Flow
 from pir.capture.frames import Function
 from pir.capture.guards import ABSENT, Read
-from pir.capture.library import definition_for, mapping
+from pir.capture.library import definition_for, mapping, scalars
 from pir.capture.library import table as library
 from pir.capture.objects import (
     Array,
@@ -60,6 +61,12 @@ from pir.numpy.table import Rule
 
 _PURE = {getattr(builtins, name) for name in "abs bin bool chr complex divmod float format frozenset hex int ord pow range repr round str".split()}  # fmt: skip
 """Python runs these itself, where their arguments are known."""
+_COMPUTING = (
+    *(f"scipy.{name}" for name in ("special", "linalg", "signal", "signal.windows")),
+    *(f"numpy.polynomial.{name}" for name in ("chebyshev", "hermite", "hermite_e", "laguerre", "legendre", "polynomial")),
+)
+"""Modules whose functions do nothing but compute, but for the next ones."""
+_WITH_EFFECTS = ("get_blas_funcs", "get_lapack_funcs", "choose_conv_method", "clarkson_woodruff_transform")
 _GIVE_SCALARS = ("pir.random", "pir.transforms.overrides")
 _NOT_FOR_PROGRAMS = ("pir.api", "pir.building.builder", "pir.dialects", "pir.executor", "pir.onnx_backend")
 
@@ -169,8 +176,8 @@ def _primitive(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str
     if function is math.log and len(args) == 2:
         return t.binary(operator.truediv, *(t.call(function, x) for x in args))
     if module == "math" and not kwargs:
-        scalars = [t.value(_scalar(t, x)) for x in args]
-        return numbers.of_math(t, name, scalars, lambda ufunc, xs: _rule(ufunc)(t.b, *xs))
+        given = [t.value(_scalar(t, x)) for x in args]
+        return numbers.of_math(t, name, given, lambda ufunc, xs: _rule(ufunc)(t.b, *xs))
     if isinstance(function, type) and _is_scalar_class(function) and args and not is_plain(args):
         x = args[0]
         if isinstance(x, Scalar):
@@ -180,7 +187,7 @@ def _primitive(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str
         unchanged = isinstance(x, Array) and x.dtype == function
         result = arrays.call(t, np.asarray if unchanged else np.array, (x, function), {})
         return t.each(lambda result: result if result.ndim else arrays.load(t, result, ()), result)
-    if arrays.is_numpys(function) or (isinstance(function, type) and _is_scalar_class(function)):
+    if _only_computes(function) or (isinstance(function, type) and _is_scalar_class(function)):
         numeric = (*members.ARITHMETIC, *members.COMPARISONS, *members.CONVERSIONS)
         members.refuse_overrides(t, (args, tuple(kwargs.values())), (), of_enums=numeric)
         return arrays.call(t, function, args, kwargs)
@@ -194,6 +201,16 @@ def _primitive(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str
     raise Refusal(f"{problem}; pir.call_python({name}, ..., returns=...) has Python call it in the run")
 
 
+def _only_computes(function: Any) -> bool:
+    """Whether the tracer may run this function of NumPy's or SciPy's itself, where its arguments are known."""
+    name = getattr(function, "__name__", "")
+    if arrays.is_numpys(function):
+        return True
+    if not isinstance(function, FunctionType) or name in _WITH_EFFECTS:
+        return False
+    return any(vars(sys.modules[home]).get(name) is function for home in _COMPUTING if home in sys.modules)
+
+
 def _defined(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
     """What traces the call from the library's definition, unless a rule or the function itself is to make it."""
     if isinstance(function, Method):
@@ -204,11 +221,11 @@ def _defined(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, 
     definition = definition_for(function)
     if definition is None:
         return None
-    if rule is not None and rule.takes(args, kwargs) and kwargs.keys().isdisjoint(library.OVER[definition]):
+    goes_first = definition in library.OVER and library.OVER[definition](*args, **kwargs)
+    if rule is not None and rule.takes(args, kwargs) and not goes_first:
         return None
-    computes = users.module_of(function) in ("math", "cmath") or (
-        arrays.is_numpys(function) and not isinstance(function, type)
-    )
+    computes = users.module_of(function) in ("math", "cmath") or _only_computes(function)
+    computes = computes and not isinstance(function, type)
     if computes and kwargs.get("out") is None and arrays.is_known(t, (args, tuple(kwargs.values()))):
         return None
     _check_arguments(function, definition, args, kwargs)
@@ -283,9 +300,9 @@ def _scalar(flow: Flow, x: Any) -> Any:
     return x
 
 
-def _round(flow: Flow, number: Any, ndigits: Any = None) -> Any:
+def _round(flow: Tracer, number: Any, ndigits: Any = None) -> Any:
     if ndigits is not None:
-        raise Refusal("round with digits is not supported on what only the run knows; use np.round")
+        return flow.call(scalars.rounded, number, ndigits)
     value = flow.value(_scalar(flow, number))
     return Scalar(numbers.fitted(flow, flow.b.round(value) if kind_of(value.dtype) == "f" else value, I64), True)
 

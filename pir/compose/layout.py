@@ -9,7 +9,7 @@ from pir.compose.sizes import Size, all_static, at_least, is_number, require
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
 
-PAD_MODES = ("constant", "reflect", "edge", "wrap")
+PAD_MODES = ("constant", "reflect", "symmetric", "edge", "wrap")
 
 
 def pad(b: Builder, x: Value, widths: Sequence[tuple[Size, Size]], mode: str = "constant", value: Any = 0) -> Value:
@@ -45,6 +45,9 @@ def _extend(b: Builder, x: Value, axis: int, before: Size, after: Size, mode: st
         source = source % at_least(b, size, 1)
     elif mode == "reflect":
         source = size - 1 - abs(source % at_least(b, 2 * size - 2, 1) - (size - 1))
+    elif mode == "symmetric":
+        source = source % at_least(b, 2 * size, 1)
+        source = b.minimum(source, 2 * size - 1 - source)
     else:
         raise b.error(f"the padding mode {mode!r} is not one of {', '.join(PAD_MODES)}")
     return b.gather(x, [source], axis)

@@ -87,12 +87,14 @@ CASES = {
         math.ldexp(s, 4); math.hypot(s, 2, n); math.dist(v, w); math.isclose(s, 0.7 + 1e-12); math.fsum(x.ravel())
         math.fsum([s, 1e100, -1e100]); math.gcd(n * 4, -18, 9); math.lcm(n, 4); math.isqrt(int(n) ** 38 - 1)
         math.factorial(n * 6); math.perm(n + 3, 2); math.comb(n * 22, 33); math.comb(n, 5); special.comb(k * 9, k)
-        special.comb(n, 2, exact=True); special.factorial(k); special.factorial(int(n), True)
+        round(float(s), 3); round(int(n) * 5, -1); round(v[0], 2); special.comb(n, 2, exact=True); special.factorial(k); special.factorial(int(n), True)
     """,
     "accumulations": """
         np.bitwise_or.reduce(i); np.gcd.reduce(k * 6); np.subtract.reduce(x, 1); np.logical_xor.reduce(k); np.hypot.reduce(e)
         np.logical_or.accumulate(m, 1); np.logaddexp.accumulate(v); np.add.reduceat(i, k, 1); np.maximum.reduceat(v, [0, 2])
-        np.cumulative_sum(x, axis=1, include_initial=True); np.poly(v); np.asarray(x, order="C"); np.asarray(i, copy=True)
+        np.cumulative_sum(x, axis=1, include_initial=True); np.poly(v); np.poly(a); np.poly(v + 1j)
+        np.squeeze(t[:1, :, :1]); x.squeeze(); v[:1].squeeze(); np.pad(x, (5, 1), "symmetric"); x * special.bernoulli(3)
+        np.asarray(x, order="C"); np.asarray(i, copy=True)
     """,
     "distributions": """
         special.gammainc(w, abs(x) * 3); special.gammaincc(k * 90, k[:, None] * 100); special.betainc(w, 30, abs(x))
@@ -110,7 +112,7 @@ CASES = {
         signal.convolve(v, k, "same"); signal.convolve(x[:2, :2], a, "valid"); signal.correlate(x, y[:2], "same")
         signal.fftconvolve(x, a); signal.fftconvolve(v, w[:2], "same"); signal.convolve2d(a, x, "same", "symm")
         signal.correlate2d(a, x[:2], "same", "wrap"); signal.convolve2d(k[None], [[1], [2]], fillvalue=3)
-        signal.lfilter(w, [2, s, 0.1], x); signal.lfilter([1, 1], 1, k); ndimage.convolve(a, x[:2], mode="wrap")
+        signal.lfilter(w, [2, s, 0.1], x); signal.lfilter([1, 1], 1, v); ndimage.convolve(a, x[:2], mode="wrap")
         ndimage.correlate(f, x[:2, 1:]); ndimage.convolve(u % 2, np.ones((3, 3)), mode="constant")
         ndimage.convolve1d(x, v, mode="mirror"); ndimage.gaussian_filter(x, s); ndimage.uniform_filter(x, (2, 3))
         ndimage.laplace(x, mode="nearest"); ndimage.sobel(x, 0)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from pir.capture.library.parts import at, axes_of, axis_of, on_axis, part, resized, shape_of
-from pir.capture.library.table import build, defines
+from pir.capture.library.table import build, defines, each_kind, is_known
 from pir.numpy.table import RULES
+
+
+def _with(keyword: str) -> Callable[..., bool]:
+    return lambda *args, **kwargs: keyword in kwargs
 
 
 def _depth(arrays: Any) -> int:
@@ -79,6 +83,21 @@ def _vsplit(ary: Any, indices_or_sections: Any) -> Any:
 @defines("dsplit")
 def _dsplit(ary: Any, indices_or_sections: Any) -> Any:
     return np.split(ary, indices_or_sections, 2)
+
+
+@defines("squeeze", "ndarray.squeeze", over=lambda *args, **kwargs: len(args) == 1 and not kwargs)
+def _squeeze(a: Any) -> Any:
+    """If no size is known to be 1, the run decides the rank, and all that follows is compiled for each."""
+    a = np.asarray(a) if isinstance(a, (list, tuple, int, float, complex)) else a
+    if a.ndim == 0 or any([is_known(size) and size == 1 for size in a.shape]):
+        return np.squeeze(a, None)
+    return _without_ones(a, a.ndim - 1)
+
+
+def _without_ones(a: Any, axis: int) -> Any:
+    if axis < 0:
+        return a
+    return each_kind(_without_ones, np.squeeze(a, axis) if a.shape[axis] == 1 else a, axis - 1)
 
 
 @defines("rollaxis")
@@ -161,7 +180,7 @@ def _trim_zeros(filt: Any, trim: str = "fb") -> Any:
 _pad_with_one_value = RULES["numpy.pad"].build
 
 
-@defines("pad", over=["constant_values"])
+@defines("pad", over=_with("constant_values"))
 def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
     array = np.asarray(array)
     if mode != "constant":
@@ -199,7 +218,7 @@ def _copy(a: Any, order: Any = "K") -> Any:
     return np.copy(np.transpose(a)).T if order == "F" else np.copy(a)
 
 
-@defines("array", over=["copy"])
+@defines("array", over=_with("copy"))
 def _array(
     object: Any, dtype: Any = None, *, copy: Any = True, order: Any = "K", subok: Any = False, ndmin: int = 0
 ) -> Any:
@@ -209,7 +228,7 @@ def _array(
     return x[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else x
 
 
-@defines("astype", "ndarray.astype", over=["copy"])
+@defines("astype", "ndarray.astype", over=_with("copy"))
 def _astype(x: Any, /, dtype: Any, *, copy: Any = True) -> Any:
     return x.astype(dtype) if copy or x.dtype != dtype else x
 

@@ -121,10 +121,14 @@ def _roots(p: Any) -> Any:
 
 @defines("poly")
 def _poly(seq_of_zeros: Any) -> Any:
-    zeros = floating(seq_of_zeros)
-    if zeros.ndim != 1 or zeros.dtype.kind == "c" or len(zeros) == 0:
-        raise ValueError("in a jit function, np.poly takes a vector of real roots")
+    """Real, unless the roots are complex and do not come in conjugate pairs."""
+    given = floating(seq_of_zeros)
+    zeros = np.linalg.eigvals(given) + 0j if given.ndim == 2 else given
+    if zeros.ndim != 1 or len(zeros) == 0:
+        raise ValueError("np.poly takes a vector or a square matrix that is not empty")
     p = np.ones(1, zeros.dtype)
     for zero in zeros:
         p = np.pad(p, (0, 1)) - zero * np.pad(p, (1, 0))
-    return p
+    if given.dtype.kind == "c" and ((zeros[:, None] == zeros).sum(0) != (zeros[:, None] == zeros.conj()).sum(0)).any():
+        return p
+    return p.real.copy()

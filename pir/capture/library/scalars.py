@@ -177,6 +177,35 @@ def _exact_sum(x: float, y: float) -> Any:
     return total, (x - (total - of_y)) + (y - of_y)
 
 
+def _halves(x: float) -> Any:
+    """Two floats of 26 bits that add up to `x`, so that their products are exact."""
+    high = x * (2**27 + 1) - (x * (2**27 + 1) - x)
+    return high, x - high
+
+
+def rounded(number: Any, digits: Any) -> Any:
+    """`round(number, digits)`. Python rounds a float's exact value, where NumPy rounds its product with the scale."""
+    if isinstance(number, np.generic):
+        return np.round(number, digits)
+    digits = _integer(digits)
+    if isinstance(number, int):
+        whole, rest = divmod(int(number), unit := 10 ** max(-digits, 0))
+        return (whole + (2 * rest + whole % 2 > unit)) * unit
+    if not isinstance(number, float) or abs(digits) > 22:
+        raise TypeError("in a jit function, round takes a number and up to 22 digits")
+    scale = 10.0 ** abs(digits)
+    if digits < 0:
+        return math.copysign(number - _remainder(number, scale), number) if math.isfinite(number) else number
+    product = number * scale
+    if not abs(product) < 2.0**53:
+        return number
+    (x0, x1), (y0, y1), nearest = _halves(number), _halves(scale), float(np.rint(product))
+    lost = x0 * y0 - product + x0 * y1 + x1 * y0 + x1 * y1
+    if abs(product - nearest) == 0.5 and lost != 0:
+        nearest = product + math.copysign(0.5, lost)
+    return math.copysign(nearest / scale, number)
+
+
 # Integers. A result that leaves 64 bits fails the run.
 
 

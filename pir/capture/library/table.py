@@ -4,28 +4,29 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 DEFINITIONS: dict[str, dict[str, Callable[..., Any]]] = {}
 """By the module that has the function, and then by its name there."""
-OVER: dict[Callable[..., Any], Sequence[str]] = {}
-"""The keywords with which a definition goes before the function's rule."""
+OVER: dict[Callable[..., Any], Callable[..., bool]] = {}
+"""For a definition that may go before the function's rule: whether it does, given the call's arguments."""
 
 
-def defines(*names: str, home: str = "numpy", over: Sequence[str] = ()) -> Callable[[F], F]:
+def defines(*names: str, home: str = "numpy", over: Callable[..., bool] | None = None) -> Callable[[F], F]:
     """Enters the definition of the functions with these names in the module `home`.
 
     It takes the arguments that it honours under the function's own names, and any other is refused. A name may be that
     of a method, as in `ndarray.partition`, or of an object such as `mgrid`, whose definition takes the subscript.
-    If the function has a rule too, that takes the calls that it has parameters for, unless a keyword is one of `over`.
+    If the function has a rule too, that takes the calls that it has parameters for, unless `over` holds for them.
     """
 
     def enter(definition: F) -> F:
         DEFINITIONS.setdefault(home, {}).update(dict.fromkeys(names, definition))
-        OVER[definition] = over
+        if over is not None:
+            OVER[definition] = over
         return definition
 
     return enter
