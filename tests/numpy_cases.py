@@ -87,6 +87,8 @@ CASES = {
         np.quantile(x, s); np.quantile(odd, 0.5); np.percentile(u, 40); np.percentile(f, [10, 90], 0)
     """,
     "shapes": """
+        np.pad(x, (5, 1), "symmetric"); np.lib.stride_tricks.sliding_window_view(x, (2, n))
+        np.lib.stride_tricks.sliding_window_view(t, 2, 1)
         np.shape(x); np.ndim(t); np.size(t); np.size(t, 1); np.reshape(x, (n, -1, 2)); np.reshape(x, -1); np.ravel(t.T)
         np.transpose(t); np.transpose(t, (1, -1, 0)); np.matrix_transpose(t); np.swapaxes(t, 0, -1)
         np.moveaxis(t, 0, -1); np.moveaxis(t, (0, 1), (2, 0)); np.expand_dims(x, (0, -1)); np.squeeze(x[None, :, None])
@@ -143,6 +145,15 @@ CASES = {
         F.attention(x, a, p, m | (k == 0)); F.attention(t, a, p, y); F.attention(x[1:], a, p, causal=True)
         F.attention(a, x, y, causal=True); F.attention(x, a, p, k[:3, None] > 0); F.attention(t[[0, 1, 1, 0]], t, t * 2)
         special.erf(f); special.expit(x); special.softmax(x); special.log_softmax(f, 1); special.logsumexp(x, 0)
+    """,
+    "special": """
+        special.erfc(x); special.erfcx(x * 9); special.erfinv(np.tanh(x * 2)); special.erfcinv(w / 999); special.ndtr(f)
+        special.ndtri(w / 2); special.log_ndtr(x * 9); special.gamma(x); special.rgamma(k); special.gammaln(w)
+        special.loggamma(w); special.digamma(x); special.beta(w, abs(x)); special.betaln(w * 9, s); special.binom(w * 9, k)
+        special.i0(x); special.i0e(x * 20); special.i1(x); special.i1e(x * 20); special.logit(w / 2); special.log_expit(x)
+        special.xlogy(k, w); special.xlog1py(x, w); special.entr(w); special.rel_entr(w, s); special.kl_div(w, s)
+        special.boxcox(w, x); special.huber(s, x); special.cbrt(x); special.exp2(x); special.exp10(x); special.expm1(x)
+        special.exprel(x); special.log1p(w); np.i0(x); np.sinc(f); np.sinc(k); np.sinc(x)
     """,
     "methods": """
         x.std(); x.var(0, ddof=1); i.cumprod(1); i.trace(); x.clip(0, 1); x.clip(max=0); x.round(1); x.dot(v); x.copy()

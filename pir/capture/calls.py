@@ -63,7 +63,10 @@ _PURE = {getattr(builtins, name) for name in "abs bin bool chr complex divmod fl
 """Python runs these itself, where their arguments are known."""
 _COMPUTING = (
     *(f"scipy.{name}" for name in ("special", "linalg", "signal", "signal.windows")),
-    *(f"numpy.polynomial.{name}" for name in ("chebyshev", "hermite", "hermite_e", "laguerre", "legendre", "polynomial")),
+    *(
+        f"numpy.polynomial.{name}"
+        for name in ("chebyshev", "hermite", "hermite_e", "laguerre", "legendre", "polynomial")
+    ),
 )
 """Modules whose functions do nothing but compute, but for the next ones."""
 _WITH_EFFECTS = ("get_blas_funcs", "get_lapack_funcs", "choose_conv_method", "clarkson_woodruff_transform")

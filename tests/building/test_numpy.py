@@ -51,7 +51,7 @@ def built(b, text, values, group=""):
         return rule_for(function)(b, *args, **kwargs) if rule_for(function) else function(*args, **kwargs)
 
     tree = ast.parse(text, mode="eval")
-    if group == "methods" or text.startswith(("special.", "linalg.", "np.linspace", "np.zeros(", "np.empty(")):
+    if group == "methods" or text.startswith(("special.", "linalg.", "np.lib", "np.linspace", "np.zeros(", "np.empty(")):
         tree = ast.fix_missing_locations(ByRule().visit(tree))
     return [b.value(x) for x in flattened(eval(compile(tree, text, "eval"), SCOPE | values | {"call": call}))]
 
@@ -219,7 +219,7 @@ def test_an_array_on_the_left_of_an_operator(builder):
         ("np.gcd(i, i)", "np.gcd is not supported"),
         ("np.subtract.reduce(x)", "np.subtract.reduce is not supported"),
         ("np.add.at(x, 0, 1)", "np.add.at is not supported"),
-        ("special.gammaln(x)", "gammaln is not supported"),
+        ("special.zetac(x)", "zetac is not supported"),
         ("x.sort()", "np.ndarray.sort is not supported"),
         ("np.exp(x, x)", "np.exp does not take `out=`"),
         ("np.ones(4).__iadd__(v)", "np.add does not take `out=`"),
@@ -298,7 +298,7 @@ def test_rules_take_their_arguments_in_numpys_order():
 
 
 def test_the_page_lists_every_function():
-    page = (ROOT / "docs" / "numpy.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "numpy.md").read_text(encoding="utf-8").partition("## In a jit function")[0]
     listed = set()
     for form, names in re.findall(r"(?m)^\|[^|]*\| `([\w.]*\*[\w.]*)` \|(.*)\|$", page):
         listed |= {form.replace("*", name) for name in re.findall(r"`(\w+)", names)}

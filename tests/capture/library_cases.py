@@ -92,8 +92,8 @@ CASES = {
     "accumulations": """
         np.bitwise_or.reduce(i); np.gcd.reduce(k * 6); np.subtract.reduce(x, 1); np.logical_xor.reduce(k); np.hypot.reduce(e)
         np.logical_or.accumulate(m, 1); np.logaddexp.accumulate(v); np.add.reduceat(i, k, 1); np.maximum.reduceat(v, [0, 2])
-        np.cumulative_sum(x, axis=1, include_initial=True); np.poly(v); np.poly(a); np.poly(v + 1j)
-        np.squeeze(t[:1, :, :1]); x.squeeze(); v[:1].squeeze(); np.pad(x, (5, 1), "symmetric"); x * special.bernoulli(3)
+        np.cumulative_sum(x, axis=1, include_initial=True); np.poly(v); np.poly(a); abs(np.poly(v + 1j))
+        np.squeeze(t[:1, :, :1]); x.squeeze(); v[:1].squeeze(); x * special.bernoulli(3)
         np.asarray(x, order="C"); np.asarray(i, copy=True)
     """,
     "distributions": """

@@ -13,14 +13,20 @@ _REDUCED = "bitwise_and bitwise_or bitwise_xor divide fmax fmin gcd hypot lcm lo
 _ACCUMULATED = [*_REDUCED, "logaddexp", "logical_and", "logical_or"]
 
 
+def _dtype_of(ufunc: np.ufunc, x: Any) -> Any:
+    return ufunc(np.ones(1, x.dtype), np.ones(1, x.dtype)).dtype
+
+
 def _enter_reduce(name: str, ufunc: np.ufunc) -> None:
     @defines(f"{name}.reduce")
     def reduce(array: Any, axis: Any = 0) -> Any:
         array, axis = on_axis(array, axis)
         rows = np.moveaxis(array, axis, 0)
-        dtype = ufunc.reduce(np.ones(2, array.dtype)).dtype
+        dtype = _dtype_of(ufunc, array)
         if len(rows) == 0:
-            return np.full(rows.shape[1:], ufunc.reduce(np.ones(0, array.dtype)))[()]
+            if ufunc.identity is None:
+                raise ValueError("this ufunc has no result for an empty array")
+            return np.full(rows.shape[1:], ufunc.identity).astype(dtype)[()]
         total = rows[0].astype(dtype)
         for row in rows[1:]:
             total = ufunc(total, row)
@@ -31,7 +37,7 @@ def _enter_accumulate(name: str, ufunc: np.ufunc) -> None:
     @defines(f"{name}.accumulate")
     def accumulate(array: Any, axis: int = 0) -> Any:
         rows = np.moveaxis(np.asarray(array), axis, 0)
-        totals = rows.astype(ufunc.reduce(np.ones(2, rows.dtype)).dtype)
+        totals = rows.astype(_dtype_of(ufunc, rows))
         for i in range(1, len(rows)):
             totals[i] = ufunc(totals[i - 1], totals[i])
         return np.moveaxis(totals, 0, axis)

@@ -95,6 +95,8 @@ def _matrix_power(a: Any, n: Any) -> Any:
         raise np.linalg.LinAlgError("the matrix is not square")
     if n == 0:
         return np.zeros_like(a) + np.eye(a.shape[-1], dtype=a.dtype)
+    if n == 1:
+        return a
     square, rest = np.linalg.inv(a) if n < 0 else a, abs(int(n))
     while rest % 2 == 0:
         square, rest = square @ square, rest // 2
