@@ -147,7 +147,7 @@ CASES = {
         special.erf(f); special.expit(x); special.softmax(x); special.log_softmax(f, 1); special.logsumexp(x, 0)
     """,
     "special": """
-        special.erfc(x); special.erfcx(x * 9); special.erfinv(np.tanh(x * 2)); special.erfcinv(w / 999); special.ndtr(f)
+        special.erfc(x); special.erfcx(abs(x) * 19 - 1); special.erfinv(np.tanh(x * 2)); special.erfcinv(w / 999); special.ndtr(f)
         special.ndtri(w / 2); special.log_ndtr(x * 9); special.gamma(x); special.rgamma(k); special.gammaln(w)
         special.loggamma(w); special.digamma(x); special.beta(w, abs(x)); special.betaln(w * 9, s); special.binom(w * 9, k)
         special.i0(x); special.i0e(x * 20); special.i1(x); special.i1e(x * 20); special.logit(w / 2); special.log_expit(x)

@@ -104,7 +104,8 @@ def test_every_rule_has_a_case(monkeypatch):
     for group, calls in CASES.items():
         for text in calls:
             built(b, text, values, group)
-    missed = [name for name, rule in RULES.items() if rule not in called]
+    elsewhere = ("pir.numpy.complex", "pir.numpy.fourier")  # these have tests of their own
+    missed = [name for name, rule in RULES.items() if rule not in called and rule.build.__module__ not in elsewhere]
     assert [name for name in missed if name.split(".")[1] not in FORMULAS or name.endswith(("reduce", "late"))] == []
 
 

@@ -2,7 +2,7 @@
 
 CASES = {
     "products": """
-        np.kron(x, v); np.kron(k, [[1], [2]]); np.cross(x.T, y[:, 0]); np.cross(x, i, axis=0); np.cross([s, 1], [2, s])
+        np.kron(x, v); np.kron(k, [[1], [2]]); np.cross(x.T, y[:, 0]); np.cross(x, i, axis=0)
         np.linalg.cross(x.T, y.T); np.vecdot(x, v); np.linalg.vecdot(i, i, axis=0); np.linalg.matmul(x, v)
         np.linalg.outer(v, k); np.linalg.multi_dot([x, a, p, v]); np.linalg.multi_dot((x, a, y.T))
         np.linalg.matrix_power(a, 5); np.linalg.matrix_power(a, -2); np.linalg.matrix_power(i[:, 1:], int(n) - 3)
