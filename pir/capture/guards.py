@@ -20,6 +20,7 @@ import xxhash
 from pir.base.callbacks import handle_of
 from pir.capture.leaves import dtype_of, fits_64_bits, is_array
 from pir.capture.objects import identity, taken_apart
+from pir.capture.vectors import columns_of
 from pir.capture.windows import Window, memory_of, window_of
 from pir.executor.shortcuts import ABSENT
 
@@ -114,13 +115,33 @@ class ObjectInput:
 
 
 @dataclass(frozen=True, slots=True)
+class VectorInputs:
+    """A long list of numbers with this layout, whose columns are fed to the inputs with these numbers."""
+
+    layout: Any
+    inputs: range
+
+
+@dataclass(frozen=True, slots=True)
 class Content:
     """An array whose elements the tracer had to know."""
 
     digest: Hashable
 
 
-Expected = Same | Equal | Instance | Length | Keys | ArrayInput | WindowInput | NumberInput | ObjectInput | Content
+Expected = (
+    Same
+    | Equal
+    | Instance
+    | Length
+    | Keys
+    | ArrayInput
+    | WindowInput
+    | NumberInput
+    | ObjectInput
+    | VectorInputs
+    | Content
+)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -191,6 +212,8 @@ def meets(x: Any, expected: Expected, found: list[Any]) -> bool:
         return type(x) is dict and identity(tuple(x)) == expected.identity
     if type(expected) is ObjectInput:
         return True
+    if type(expected) is VectorInputs:
+        return columns_of(expected.layout, x) is not None
     assert type(expected) is Content
     return is_array(x) and isinstance(x, np.ndarray) and digest(x) == expected.digest
 
@@ -237,6 +260,8 @@ def failures(guards: Sequence[Guard], objects: Sequence[Any], inputs: dict[int, 
             inputs[expected.input] = memory_of(x)
         elif type(expected) is ObjectInput:
             inputs[expected.input] = handle_of(x)
+        elif type(expected) is VectorInputs:
+            inputs.update(zip(expected.inputs, columns_of(expected.layout, x) or (), strict=True))
         elif type(expected) is NumberInput:
             inputs[expected.input] = np.asarray(x)
         elif type(expected) is Content or (type(expected) is Instance and expected.cls in (list, dict)):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import numpy as np
 
 from pir.calls.state import State
-from pir.capture import boundary, collected, guards, states, users, windows
+from pir.capture import boundary, collected, guards, states, tables, users, windows
 from pir.capture.effects.objects import GENERATORS, Dice
 from pir.capture.flow import Flow
 from pir.capture.guards import ABSENT, Found, Guard, Read, Same
@@ -35,6 +35,7 @@ from pir.capture.objects import (
     retuple,
     taken_apart,
 )
+from pir.capture.vectors import vectors_of
 from pir.dialects.building.value import Value
 from pir.dialects.types import TensorType, as_dtype, is_supported
 from pir.executor.runtime.foreign import host_array
@@ -340,8 +341,12 @@ class Outside:
             self._reads[mark] = _Reading(x, self._take(item, what, self._place_of(x, key, source, found)))
         return UNBOUND if (taken := self._reads[mark].taken) is ABSENT else taken
 
-    def _whole(self, x: Any, what: str, source: _Source | None, found: Found | None) -> Elements | dict[Any, Any]:
+    def _whole(self, x: Any, what: str, source: _Source | None, found: Found | None) -> Any:
         itself = source and source._replace(read=Read.ITSELF, owner=found, key=None)
+        if itself is not None and (vectors := vectors_of(x)) is not None and not tables.may_know(self.flow, vectors):
+            first = len(self.names)
+            self._note(itself, guards.VectorInputs(vectors.layout, range(first, first + len(vectors.columns))))
+            return tables.from_inputs(cast(Any, self.flow), itself.name, vectors, self.names, None)
         if type(x) is list:
             self._note(itself, guards.Length(list, len(x)))
             return Elements(self._item(x, what, source, found, i) for i in range(len(x)))
