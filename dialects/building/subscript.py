@@ -90,7 +90,17 @@ def _with_new_axes(b: Builder, x: Value, key: Any) -> tuple[Value, list[Any], li
     return b.unsqueeze(x, added) if added else x, [slice(None) if e is None else e for e in entries], added
 
 
+def _lone_flag(b: Builder, key: Any) -> Value | None:
+    """A key that is one bool, as a mask of length 1. It picks all of a tensor or nothing, along a new first axis."""
+    entry = key[0] if isinstance(key, tuple) and len(key) == 1 else key
+    if isinstance(entry, Value | np.ndarray | np.bool_) and entry.dtype == np.bool_ and not entry.shape:
+        return b.unsqueeze(entry, 0)
+    return None
+
+
 def read(b: Builder, x: Value, key: Any) -> Value:
+    if (flag := _lone_flag(b, key)) is not None:
+        return read(b, b.unsqueeze(x, 0), flag)
     x, entries, _ = _with_new_axes(b, x, key)
     if order := _gathering_order(entries):
         x, entries = b.transpose(x, order), [entries[axis] for axis in order]
@@ -102,6 +112,8 @@ def read(b: Builder, x: Value, key: Any) -> Value:
 
 
 def write(b: Builder, x: Value, key: Any, update: Any) -> Value:
+    if (flag := _lone_flag(b, key)) is not None:
+        return b.squeeze(write(b, b.unsqueeze(x, 0), flag, update), 0)
     update = b.value(update, x.dtype).astype(x.dtype)
     x, entries, added = _with_new_axes(b, x, key)
     if order := _gathering_order(entries):

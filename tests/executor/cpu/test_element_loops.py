@@ -141,3 +141,13 @@ def stencil(a, b, steps):
 def test_a_stencil_needs_no_temporary():
     compiled = agree(stencil, (*np.random.default_rng(0).random((2, 100, 100)).copy(), 3), opt_level=2)
     assert compiled.executables[0].memory_stats().peak_bytes < 8000
+
+
+def clip_below(x):
+    y = np.array(x)
+    y[y < 0] = 0
+    return y, y[y > 1]
+
+
+def test_a_mask_of_no_axes_picks_all_or_nothing():
+    agree(clip_below, np.array(-2.0), np.array(0.5), np.array(3.0))
