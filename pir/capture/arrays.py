@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from pir.capture import choices, following, numbers, sizes, users
+from pir.capture import choices, conversions, following, numbers, sizes, users
 from pir.capture.flow import Flow
 from pir.capture.forms import cells_in
 from pir.capture.layouts import plain_row
@@ -42,6 +42,9 @@ from pir.dialects.types import ArrayType
 from pir.errors import PirError
 from pir.numpy import method_for, refusal, rule_for
 from pir.numpy.operands import as_value
+
+if TYPE_CHECKING:
+    from pir.capture.tracer import Tracer
 
 UFUNCS: dict[Any, np.ufunc] = {
     **{getattr(operator, name): getattr(np, name) for name in ("add", "matmul", "abs", "invert", "mod", "pow")},
@@ -300,7 +303,14 @@ def _computed(flow: Flow, function: Any, rule: Any, name: str, args: tuple[Any, 
         column = column_of(flow.read(growing[0]))
         return make(_joined(flow, function, column, *lowered(flow, args[1:], column_of), **kwargs))
     if args[:1] != (growing[0],) or len(growing) > 1:
-        raise Refusal(f"np.{name} cannot take a list here whose length only the run knows; pass np.array of it")
+        t, given = cast("Tracer", flow), (*args, *kwargs.values())
+        if not conversions.is_needed(t, given, in_list=True):
+            raise Refusal(f"np.{name} cannot take a list here whose length only the run knows; pass np.array of it")
+
+        def again(*xs: Any) -> Any:
+            return _apply(flow, function, rule, name, xs[: len(args)], dict(zip(kwargs, xs[len(args) :], strict=True)))
+
+        return flow.each(again, *conversions.for_numpy(t, given, in_list=True))
     return flow.branch(  # NumPy takes an empty list for a vector of float64
         filled,
         lambda: raised(build(flow.b.array_stack), make),

@@ -14,6 +14,7 @@ from pir.capture.flow import Flow
 from pir.capture.instances import Blueprint, Record, without_objects
 from pir.capture.leaves import dtype_of, fits_64_bits, is_array, is_scalar
 from pir.capture.objects import (
+    COLLECTIONS,
     NUMBERS,
     Array,
     Cell,
@@ -35,6 +36,7 @@ from pir.capture.objects import (
     is_plain,
     is_tuple,
     retuple,
+    taken_apart,
 )
 from pir.capture.views import Pick
 from pir.dialects.building.value import Value
@@ -72,6 +74,10 @@ def outline(x: Any, inputs: list[Any], objects: list[Any], containers: list[Any]
     if cls is dict:
         parts = [(identity(key), outline(item, inputs, objects, containers)) for key, item in x.items()]
         containers.append(x)
+        return cls, *parts
+    if cls in COLLECTIONS:
+        parts = [outline(part, inputs, objects, containers) for part in taken_apart(x)]
+        containers[-1] = x
         return cls, *parts
     if users.is_known_by_parts(x):
         objects.append(x)
@@ -119,6 +125,15 @@ def add_inputs(
     if type(x) is dict and is_plain(tuple(x)):
         container(x)
         return flow.take_container(Dict({key: part(item, key) for key, item in x.items()}, what))
+    if type(x) in COLLECTIONS and (not isinstance(x, dict) or is_plain(tuple(x))):
+        setting, plain = taken_apart(x)
+        container(plain)
+        setting = part(setting, "setting")
+        content = {
+            key: part(item, key) for key, item in (plain.items() if isinstance(plain, dict) else enumerate(plain))
+        }
+        elements = content if isinstance(plain, dict) else Elements(content.values())
+        return flow.take_container(collected.given(cast("Tracer", flow), type(x), setting, elements, what))
     if isinstance(x, np.ndarray | dict | list):
         raise InputError(
             f"argument {name!r} is a {type(x).__name__}; pass a plain array, list, or dict with plain keys"

@@ -20,7 +20,7 @@ from pir.capture import guards, results, users
 from pir.capture.given import Layout, Writes, layout_of
 from pir.capture.guards import Guard, Read
 from pir.capture.leaves import is_array, is_scalar
-from pir.capture.objects import identity, is_tuple, retuple
+from pir.capture.objects import COLLECTIONS, identity, is_tuple, retuple, taken_apart
 from pir.capture.windows import memory_of
 from pir.executor.runtime.cpu.python_records import ROW_MAJOR, WRITABLE, Get
 from pir.executor.shortcuts import KEYWORDS, Checks, Form, Found
@@ -142,6 +142,9 @@ class _Spelling:
             self.keys(found, x)
             for name, item in x.items():
                 self.argument(c.get(Get.ITEM, found, name), item)
+        elif cls in COLLECTIONS:
+            c.has_type(found, cls)
+            self.argument(c.get(Get.CALL, found, taken_apart), taken_apart(x))
         elif users.is_known_by_parts(x):
             c.has_type(found, cls)
             self._objects.append(found)

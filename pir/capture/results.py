@@ -120,6 +120,9 @@ def _rows(layout: Kind, columns: Iterator[Any], pools: Iterator[Any]) -> list[An
     if layout[0] == "tuple":
         rows = zip(*[_rows(part, columns, pools) for part in layout[2]], strict=True)
         return list(rows) if layout[1] is tuple else [layouts.framed(layout, list(row)) for row in rows]
+    if layout[0] == "optional":
+        items = _rows(layout[1], columns, pools)
+        return [item if is_there else None for item, is_there in zip(items, _on_host(next(columns)), strict=True)]
     if layout[0] == "array":
         return list(next(columns))
     if layout[0] == "mixed":

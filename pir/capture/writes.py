@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -26,7 +27,8 @@ def _changed(flow: Flow, streams: bool) -> list[Given]:
 
 
 def _refilled(flow: Flow) -> list[Cell]:
-    return [cell for cell, given in flow.containers.items() if cell.content is not given.first]
+    """A read may give a container another content with the same items."""
+    return [cell for cell, given in flow.containers.items() if given.written_at and cell.content is not given.first]
 
 
 def _refuse_refills(flow: Flow, who: str) -> None:
@@ -122,7 +124,7 @@ def refill(writes: Writes, outputs: list[Any], inputs: Sequence[Any], containers
     for x in writes.containers:
         container, content = containers[x.number], results.built(x.content, outputs)
         container.clear()
-        if isinstance(container, list):
+        if isinstance(container, list | deque):
             container.extend(content)
         else:
             container.update(content)
