@@ -19,7 +19,7 @@ from pir.base.units import parse_bytes
 from pir.building.builder import Builder
 from pir.building.tracing import builder_of
 from pir.calls.state import Tie, run_tied, stream_tied
-from pir.capture import boundary, guards, quick, results, states, writes
+from pir.capture import assigned, boundary, guards, quick, results, states, writes
 from pir.capture.allowance import Limits
 from pir.capture.attempts import best_tracing, first_tracing
 from pir.capture.flow import Raised, Unreachable
@@ -88,6 +88,7 @@ class Compilation:
     guards: list[guards.Guard]
     ties: list[Tie]
     writes: Writes
+    reached: assigned.Reached
     result: results.Result
     yields: dict[str, results.Result] | None
     """For a generator: how an item is made, by the label that its arrays come with."""
@@ -138,9 +139,10 @@ class Compilations:
             return _streamed(compiled, feed, call, self._limits().on_host)
         if (compiled, len(args), tuple(kwargs)) not in self._shortcuts:
             self._add_shortcut(compiled, args, kwargs)
+        reached = compiled.reached.fetch(call.objects)
         outputs = run_tied(compiled.executable, compiled.ties, feed)
-        if compiled.writes.containers:
-            writes.refill(compiled.writes, outputs, call.inputs, call.containers)
+        if compiled.writes.containers or compiled.reached.is_needed:
+            writes.refill(compiled.writes, outputs, call.inputs, [*call.containers, *reached])
         return results.built(compiled.result, outputs)
 
     def _started_late(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> abc.Generator[Any, None, Any]:
@@ -151,7 +153,7 @@ class Compilations:
 
     def _add_shortcut(self, compiled: Compilation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         made = None
-        if not compiled.ties and quick.can_check(compiled.guards, compiled.writes):
+        if not compiled.ties and not compiled.reached.is_needed and quick.can_check(compiled.guards, compiled.writes):
             checks = quick.checks_for(self._signature, args, kwargs, compiled.guards, compiled.writes)
             forms = quick.forms_for(compiled.result, len(compiled.executable.outputs), compiled.writes)
             made = shortcut(compiled.executable, checks, forms, quick.finisher(compiled.result, len(forms)))
@@ -169,6 +171,7 @@ class Compilations:
         def run(t: Interpreter) -> Program:
             t.minds_obstacles = False
             result, streams = self._result(t, arguments, lambda item: boundary.to_values(t, item))
+            assigned.refuse_all(t, "a program")
             outputs = boundary.named_outputs(boundary.to_values(t, result))
             for name, value in writes.new_values(t, t.outside.names, streams).items():
                 while name in outputs:
@@ -243,7 +246,11 @@ class Compilations:
             returned, streams = self._result(t, call.arguments, pack)
             outputs: list[Value] = []
             changes = writes.add_outputs(t, outputs, streams, len(call.inputs))
-            result, outside = boundary.add_outputs(t, returned, outputs), t.outside
+            result, outside, reached = boundary.add_outputs(t, returned, outputs), t.outside, assigned.Reached()
+            if streams:
+                assigned.refuse_all(t, "a generator")
+            else:
+                result, reached = assigned.add_outputs(t, result, outputs, len(call.inputs))
             for item in (
                 item
                 for part in (result, *yields.values(), *(x.content for x in changes.containers))
@@ -261,6 +268,7 @@ class Compilations:
                 outside.guards,
                 ties,
                 changes,
+                reached,
                 result,
                 yields if streams else None,
                 outside.routes,
@@ -298,7 +306,7 @@ def _serving(candidates: Sequence[Compilation], call: _Call) -> tuple[Compilatio
     """The first compilation whose guards hold, and its inputs."""
     for compiled in candidates:
         inputs = _fed(compiled, call)
-        if inputs is not None and compiled.writes.fits(inputs):
+        if inputs is not None and compiled.writes.fits(inputs) and compiled.reached.fits(call.objects):
             compiled.writes.refuse_overlap(inputs, compiled.names, call.containers)
             for number in compiled.writes.twins:  # the run would see an overlap, and work on a copy
                 inputs[number] = np.broadcast_to(np.zeros((), inputs[number].dtype), _least_shape(compiled, number))
