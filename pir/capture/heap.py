@@ -33,6 +33,8 @@ class Heap(ABC):
         self.place = NOWHERE
         self._journals: list[dict[Cell, Any]] = []
         """For each open region, what the cells that it has written held before."""
+        self.writes: list[Cell] = []
+        """The cell of each change that the traced code has made. `set` may only put a content in another form."""
         self._seal: tuple[int, str] = (-1, "")
         self._frozen: dict[str, Cell] = {}
         self._large: dict[int, tuple[np.ndarray, Value]] = {}
@@ -132,6 +134,7 @@ class Heap(ABC):
         for partner in partners:
             if not isinstance(partner, Pick):
                 self._lose(partner, cell)
+        self.writes.append(cell)
         self.set(cell, content)
 
     def _lose(self, partner: Cell, written: Cell) -> None:
