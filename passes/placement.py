@@ -107,7 +107,9 @@ def on_device(module: Module) -> set[SSAValue]:
     for op in ops:
         for source, target in _flows(op):
             follows[source].append(target)
-        large = [] if isinstance(op, MeasureOp) else [v for v in op.results if not _suits_host(type_of(v))]
+        large: list[SSAValue] = (
+            [] if isinstance(op, MeasureOp) else [v for v in op.results if not _suits_host(type_of(v))]
+        )
         if isinstance(op, FunctionOp):
             large += [v for v in op.body.args if not _suits_host(type_of(v))]
         if _passes_on(op) or isinstance(op, PythonOp):

@@ -21,7 +21,7 @@ from pir.capture import bounds
 from pir.capture.flow import MOST_ROUNDS, Flow, Path, Unreachable
 from pir.capture.forms import NOTHING, Describer, Form, Link, Packer, Unpacker, join, types_of
 from pir.capture.heap import Heap
-from pir.capture.objects import Cell, Lost, Refusal, tick
+from pir.capture.objects import Cell, Dict, Items, List, Lost, Pool, Refusal, tick
 from pir.capture.views import Pick
 from pir.dialects.control import FunctionOp, YieldOp, walk
 from pir.dialects.effects import AssignOp, SendOp
@@ -65,6 +65,8 @@ class _Signature:
     arguments: Form
     links_in: set[Link] = field(default_factory=set)
     changed: dict[int, Form] = field(default_factory=dict)
+    written: frozenset[int] = frozenset()
+    """The other `changed` cells have only taken another form, as a list does that is put into another."""
     result: Form = NOTHING
     links_out: set[Link] = field(default_factory=set)
     passed_through: set[tuple[int, int]] = field(default_factory=set)
@@ -176,12 +178,13 @@ class Procedure:
                 raise Refusal(arguments.reason)
             return self._body({name: bounds.viewed(t, x) for name, x in arguments.items()})
 
+        writes = len(t.writes)
         path = t._path(traced, block, self._since, ())
         for cell in self._touched | path.written:
             wider.carried.setdefault(cell, self._describe(cell.content))
         with t._resumed(path, place):
             if not path.fails:
-                self._widen_outs(path, unpacker.cells, entering)
+                self._widen_outs(path, unpacker.cells, entering, set(t.writes[writes:]))
             if (wider.carried, wider.arguments) != (now.carried, now.arguments):  # the cells get other numbers
                 self._next = _Signature(wider.carried, wider.arguments, result=wider.result)
             elif list(wider.changed) != list(now.changed) or wider.outs != now.outs:
@@ -194,7 +197,7 @@ class Procedure:
         self._now = self._next
         return None
 
-    def _widen_outs(self, path: Path, cells: Sequence[Cell], entering: Sequence[Any]) -> None:
+    def _widen_outs(self, path: Path, cells: Sequence[Cell], entering: Sequence[Any], written: set[Cell]) -> None:
         wider = self._next
         wider.carried = {cell: self._joined(form, cell.content) for cell, form in wider.carried.items()}
         wider.result = self._joined(wider.result, path.result)
@@ -203,6 +206,11 @@ class Procedure:
             for number, cell in enumerate(cells)
             if number in wider.changed or cell.content is not entering[number]
         }
+        in_pool = any(isinstance(cell, Pool) for cell in written)  # a row may be an argument
+        only_moved = {
+            cell for cell in cells if type(cell) in (List, Dict, Pool) and cell not in written and not in_pool
+        }
+        wider.written |= {number for number in wider.changed if cells[number] not in only_moved}
 
     def _end(self, path: Path, cells: Sequence[Cell]) -> None:
         """Yields what comes out, and notes what that may share its memory with."""
@@ -241,8 +249,13 @@ class Procedure:
         if now.result.name == "dead":
             raise Unreachable
         for number, content in changed.items():
-            if number not in lost and number in given.objects:
+            if number in lost or number not in given.objects:
+                continue
+            if number in now.written:
                 _write_back(t, given.objects[number], given.sources[number], content)
+            elif isinstance(content, Items):
+                for cell in given.aliases(number):
+                    cell.pair(list(content.memory.partners))
         for number, content in lost.items():
             for cell in given.aliases(number) - kept:
                 t.set(cell, content)

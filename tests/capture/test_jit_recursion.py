@@ -230,7 +230,46 @@ def two_ways(n, notes):
     return up(0), steps
 
 
+def remembering(n):
+    memo = {}
+
+    def paths(k):
+        if k not in memo:
+            memo[k] = 1 if k < 2 else paths(k - 1) + paths(k - 2)
+        return memo[k]
+
+    return paths(n)
+
+
+def subsets(n):
+    found = []
+
+    def choose(i, chosen):
+        if i == n:
+            found.append(chosen)
+        else:
+            choose(i + 1, chosen)
+            choose(i + 1, chosen + [i])
+
+    choose(0, [])
+    return found
+
+
+def spectrum(x):
+    if len(x) == 1:
+        return x
+    even, odd = spectrum(x[::2]), spectrum(x[1::2]) * np.exp(-2j * np.pi * np.arange(len(x) // 2) / len(x))
+    return np.concatenate([even + odd, even - odd])
+
+
+def power_spectrum(x):
+    return abs(spectrum(x + 0j))
+
+
 CASES = {
+    remembering: [40],
+    subsets: [3],
+    power_spectrum: [VALUES[:8], VALUES[:16]],
     fib: [0, 1, 11],
     area: [(0.0, 3.0, 1e-4), (0.0, 0.0, 1.0)],
     euclid: [(240, 46), (5, 0)],
@@ -290,7 +329,7 @@ def test_an_array_is_sorted_with_no_copy():
     assert_same(pir.jit(sorted_copy, memory_limit=a.nbytes * 3 // 2, check_leaks=True)(a), np.sort(a))
     pir.jit(quicksort, memory_limit=a.nbytes // 4)(a, 0, len(a) - 1)
     assert_same(a, np.sort(a))
-    a = RANDOM.random(30_000)
+    a = RANDOM.random((30_000, 2))[:, 1]
     pir.jit(sort_by_slices, memory_limit=a.nbytes // 4)(a)
     assert_same(a, np.sort(a))
 
@@ -316,6 +355,51 @@ def test_an_error_passes_through_the_calls(level):
     with pytest.raises(PirError, match="too large"):
         compiled(np.zeros(3), 7)
     assert compiled(np.zeros(3), 3) is None
+
+
+@pytest.mark.parametrize("level", [0, 2])
+def test_effects_keep_their_order(level, capsys):
+    def noisy(n, seed):
+        generator = np.random.default_rng(seed)
+
+        def down(k):
+            print("down", k)
+            total = generator.random() + down(k - 1) if k else 0.0
+            print("up", k)
+            return total
+
+        down(1)
+        return down(n) + generator.random()
+
+    expected = noisy(2, 5), capsys.readouterr().out
+    assert (pir.jit(noisy, opt_level=level)(2, 5), capsys.readouterr().out) == expected
+
+
+@pytest.mark.parametrize("level", [0, 2])
+def test_a_generator_calls_a_recursion(level):
+    def numbers(n):
+        for i in range(n):
+            yield fib(i)
+
+    assert list(pir.jit(numbers, opt_level=level, check_leaks=True)(7)) == list(numbers(7))
+
+
+def test_a_list_that_a_call_has_kept_is_not_written_apart():
+    def keeps(n):
+        found = []
+
+        def down(k, items):
+            if k == 0:
+                found.append(items)
+            else:
+                down(k - 1, mine := [k])
+                mine.append(9)
+
+        down(n, [0])
+        return found
+
+    with pytest.raises(PirError, match="copy"):
+        pir.jit(keeps, opt_level=0)(3)
 
 
 def test_arguments_that_overlap_are_not_written_apart():
