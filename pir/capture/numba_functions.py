@@ -39,6 +39,12 @@ _OPERATORS: dict[type, Any] = {
     ast.BitOr: operator.or_,
     ast.BitXor: operator.xor,
     ast.Pow: operator.pow,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
 }
 
 
@@ -191,6 +197,12 @@ class _Rewriter(ast.NodeTransformer):
         if type(node.op) not in _OPERATORS:
             return node
         return self._call(operate, node, ast.Constant(_OPERATORS[type(node.op)]), node.left, node.right)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        if len(node.ops) > 1 or type(node.ops[0]) not in _OPERATORS:
+            return node
+        return self._call(operate, node, ast.Constant(_OPERATORS[type(node.ops[0])]), node.left, *node.comparators)
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
         self.generic_visit(node)

@@ -69,7 +69,7 @@ CASES = {
         np.nanmedian(odd); np.nanquantile(gaps, [0.1, 0.9], 1); np.nanpercentile(gaps, 30, keepdims=True)
         statistics.mean(v); statistics.mean([int(n), 5]); statistics.mean(k.tolist()); statistics.fmean(k)
         statistics.variance(v.tolist()); statistics.pvariance([int(n), 5]); statistics.stdev(v.tolist())
-        statistics.pstdev([float(s), 2]); statistics.geometric_mean(w)
+        statistics.pstdev([float(s), 2]); statistics.geometric_mean(w); statistics.median(v)
     """,
     "polynomials": """
         np.polyval(v, x); np.polyval([1, 0, s], 2); polynomial.polyval(x, v); np.vander(v); np.vander(k, 3, True)

@@ -102,6 +102,16 @@ def test_a_histogram_puts_values_on_and_beside_its_edges_where_numpy_does(dtype)
         np.testing.assert_equal(compiled(x, bins), compiled.__wrapped__(x, bins))
 
 
+def test_a_search_in_tables_of_every_length():
+    def search(table, x):
+        return [
+            np.searchsorted(table, wanted, side) for wanted in (x, x.T[::-1], x[0, 0]) for side in ("left", "right")
+        ]
+
+    rng, values = np.random.default_rng(0), [-np.inf, 0, 1, 2, np.nan]
+    agree(search, *[(np.sort(rng.choice(values, n)), rng.choice(values, (3, n + 1))) for n in range(19)], opt_level=2)
+
+
 def test_convolutions_of_every_pair_of_lengths():
     def both(a, v):
         return [f(a, v, mode) for f in (np.convolve, np.correlate) for mode in ("full", "same", "valid")]

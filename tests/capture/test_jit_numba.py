@@ -23,7 +23,7 @@ def energy(x, scale=0.5):
     total = 0.0
     for i in numba.prange(len(x)):
         total += square(x[i]) * scale
-    return total, x * 0.1
+    return total, x * 0.1, x.dtype.type(0.1) > 0.1
 
 
 @numba.njit

@@ -76,3 +76,18 @@ def as_ufunc(function: Any, dtypes: Any, args: Any) -> Any:
 @defines("prange", home="numba")
 def _prange(*bounds: Any) -> Any:
     return range(*bounds)
+
+
+@defines("List", home="numba.typed")
+def _typed_list(items: Any = ()) -> Any:
+    return list(items)
+
+
+@defines("List.empty_list", home="numba.typed")
+def _empty_list(item_type: Any) -> Any:
+    return []
+
+
+@defines("Dict", "Dict.empty", home="numba.typed")
+def _typed_dict(key_type: Any = None, value_type: Any = None) -> Any:
+    return {}
