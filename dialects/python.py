@@ -103,7 +103,7 @@ class RaiseOp(PythonOp):
 
     @property
     def run(self) -> callbacks.Run:
-        return functools.partial(callbacks.raise_error, self.error)
+        return functools.partial(callbacks.raise_error, self.error, self.place)
 
     def types(self) -> Sequence[Type]:
         return [TensorType(BOOL, ())]

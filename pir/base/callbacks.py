@@ -73,13 +73,13 @@ def error_text(cls: type[BaseException], arguments: templates.Template) -> str:
     return json.dumps([raising.names_of(cls), arguments], separators=(",", ":"))
 
 
-def raise_error(text: str, generators: Generators | None, operands: list[Any]) -> NoReturn:
+def raise_error(text: str, place: Place, generators: Generators | None, operands: list[Any]) -> NoReturn:
     """Where this process lacks the class, the error has the nearest base that it has."""
     names, arguments = json.loads(text)
     args, kwargs = templates.built(arguments, operands)
     if (cls := raising.class_named(names[0])) is not None:
-        raise cls(*args, **kwargs)
+        raise raising.placed(cls(*args, **kwargs), place)
     parts = [*map(str, args), *(f"{key}={x}" for key, x in kwargs.items())]
     bases = (base for base in map(raising.class_named, names) if base and raising.builtin_class(base.__name__))
     name = names[0].split(":")[1].rpartition(".")[2]
-    raise type(name, (next(bases, Exception),), {})(", ".join(parts))
+    raise raising.placed(type(name, (next(bases, Exception),), {})(", ".join(parts)), place)

@@ -148,12 +148,13 @@ class _Callback:
     def _call_python(self, pool: Pool, site: ErrorSite) -> None:
         call = site.python
         assert call
-        run = callback_for(call.function).run if call.function else functools.partial(raise_error, call.error)
-        results = called(run, [_copy_of(pool, x) for x in call.operands], pool, site.label.place)
+        place = site.label.place
+        run = callback_for(call.function).run if call.function else functools.partial(raise_error, call.error, place)
+        results = called(run, [_copy_of(pool, x) for x in call.operands], pool, place)
         pool.origins = self._artifact.origins
         try:
-            for result, place, origin in zip(results, call.results, call.origins, strict=True):
-                _leave_result(pool, place, result, origin)
+            for result, target, origin in zip(results, call.results, call.origins, strict=True):
+                _leave_result(pool, target, result, origin)
         except FAILURES as error:
             raise located(error, site.label).with_traceback(None) from None
 
