@@ -50,7 +50,7 @@ class Spare(ctypes.Structure):
 def _routines() -> ctypes.Array[ctypes.c_void_p]:
     """Null for each that this build of NumPy does not export."""
     try:
-        library = ctypes.CDLL(np.random._generator.__file__)  # type: ignore[attr-defined]
+        library = ctypes.CDLL(np.random._generator.__file__)
     except (AttributeError, OSError):
         library = None
     found = [ctypes.cast(getattr(library, name, None) or 0, ctypes.c_void_p) for name in ROUTINES]
@@ -65,7 +65,7 @@ def has_routine(name: str) -> bool:
 def spare_offset() -> int | None:
     """Where a RandomState has its `Spare`. No interface tells, so it is looked for; None if it is not found."""
     state, mark = np.random.RandomState(0), 0.7310585786300049
-    state.set_state((*state.get_state()[:3], 1, mark))
+    state.set_state({**state.get_state(legacy=False), "has_gauss": 1, "gauss": mark})
     memory = ctypes.string_at(id(state), type(state).__basicsize__)
     offset = memory.find(struct.pack("d", mark)) - Spare.number.offset
     if offset < 0:

@@ -106,7 +106,7 @@ def _both(
     try:
         mixed = _mixed_class(base, cls)
         native = next(other for other in cls.__mro__ if other.__module__ == "builtins")
-        error: PirError = native.__new__(mixed, *args)  # type: ignore[arg-type]
+        error: PirError = native.__new__(mixed, *args)
         vars(error).update(message=text, place=at, _report=(base, cls, state, text, at))
         error.args = args
     except Exception:  # the class takes no subclasses, or is frozen

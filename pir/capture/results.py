@@ -81,7 +81,7 @@ def built(result: Result, outputs: Sequence[Any]) -> Any:
     if type(result) is Entries:
         return {key: built(part, outputs) for key, part in zip(result.keys, result.parts, strict=True)}
     if type(result) is Choice:
-        taken = [bool(outputs[flag]) for flag in result.flags].index(True)
+        taken = [bool(_on_host(outputs[flag])) for flag in result.flags].index(True)
         return built(result.parts[taken], outputs)
     if type(result) is Rows:
         pools = (built(part, outputs) for part in result.parts)

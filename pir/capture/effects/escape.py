@@ -152,9 +152,11 @@ def _unchanged(read: Sequence[Guard], labels: Sequence[str], objects: Sequence[A
             raise RunError(f"{problem}; have it return the new value")
 
 
-def _mark(guard: Guard, x: Any) -> Hashable:
+def _mark(guard: Guard, x: Any) -> object:
     if isinstance(x, np.ndarray):
         return guards.digest(x) if x.nbytes <= COMPARED_BYTES else (x.shape, x.__array_interface__["data"][0])
     if isinstance(guard.expected, guards.Length | guards.Keys) and isinstance(x, list | tuple | dict):
         return tuple(x) if isinstance(x, dict) else len(x)
+    if isinstance(guard.expected, guards.VectorInputs):
+        return guards.digest(x)
     return type(x) if isinstance(guard.expected, guards.Instance) else identity(x)

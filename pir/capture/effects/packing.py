@@ -129,7 +129,7 @@ class Packing:
             return self._placed(x.template, x.values)
         if isinstance(x, Function):
             return self._function(x)
-        content = self.t.read(x) if type(x) in (List, Dict) else None
+        content = self.t.read(x) if type(x) is List or type(x) is Dict else None
         if type(content) is Elements:
             return self.applied("list", *content)
         if type(content) is dict:
@@ -170,7 +170,7 @@ class Packing:
         names -= {*scopes.scope_of(x.node).local, *x.__signature__.parameters}
         variables = {}
         for name in sorted(names):
-            variable = x.parent and x.parent.find(name)
+            variable = None if x.parent is None else x.parent.find(name)
             if variable is not None:
                 variables[name] = variable.content
             elif name in x.home.function.__code__.co_freevars:

@@ -60,7 +60,7 @@ def _of_global(name: str, t: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     return draws.method(t, _fixed(t, np.random.rand.__self__), name, *args, **kwargs)  # type: ignore[attr-defined]
 
 
-_RULES: dict[int, Rule] = {
+_RULES: dict[int, Any] = {
     id(function): rule
     for function, rule in (
         (escape.call_python, escape.traced),
