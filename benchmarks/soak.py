@@ -24,7 +24,7 @@ import numpy as np
 import pir
 from pir.api import build
 from pir.base.units import format_bytes
-from pir.errors import InputError, MemoryLimitError, RunError, RunTimeoutError
+from pir.errors import InputError, MemoryLimitError, RunTimeoutError
 from pir.executor.abi import Host
 from pir.executor.options import Options
 from pir.executor.runtime.cpu.native import runtime
@@ -38,7 +38,7 @@ KINDS = {"good": 0.9, "allocation": 0.04, "input": 0.03, "index": 0.026, "limit"
 ERRORS = {
     "allocation": MemoryLimitError,
     "input": InputError,
-    "index": RunError,
+    "index": IndexError,
     "limit": MemoryLimitError,
     "timeout": RunTimeoutError,
 }
@@ -121,7 +121,7 @@ def request(exe: pir.Executable, rng: np.random.Generator) -> str:
     try:
         outputs = exe.run(inputs, 0.002 if kind == "timeout" else None)
     except pir.PirError as error:
-        return f"refused: {kind}" if type(error) is ERRORS.get(kind) else f"WRONG: {kind} raised {error!r}"
+        return f"refused: {kind}" if isinstance(error, ERRORS.get(kind, ())) else f"WRONG: {kind} raised {error!r}"
     if kind != "good" and not (FUSE.left is not None and FUSE.left >= 0):
         return f"WRONG: {kind} did not fail"
     for output, expected in zip(outputs, reference(**inputs), strict=True):
