@@ -388,7 +388,7 @@ class Interpreter(Expressions):
             return
         holds, message = self.test(node.test), node.msg
         if message is None or isinstance(message, ast.Constant):
-            self.require(holds, f"AssertionError: {ast.unparse(node.test) if message is None else message.value}")
+            self.require(holds, f"AssertionError: {ast.unparse(node.test) if message is None else message.value!s}")
         else:
             self.branch(
                 holds, lambda: None, lambda: errors.throw(self, self.call(AssertionError, self.message(message)))
