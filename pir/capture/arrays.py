@@ -295,7 +295,7 @@ def _computed(flow: Flow, function: Any, rule: Any, name: str, args: tuple[Any, 
             raise
 
     growing = [cell for cell in cells_in(flow, operands) if isinstance(cell.content, Items)]
-    if not growing:
+    if all(cell.content.columns[0].ssa in flow.filled for cell in growing):
         return raised(build(flow.b.array_stack), make)
     filled = flow.b.length(flow.read(growing[0]).columns[0]) > 0
     if function in _JOINS and args[:1] == (growing[0],):

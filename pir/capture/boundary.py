@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from pir.capture import arrays, collected, conversions, forms, layouts, results, users
+from pir.capture import arrays, collected, conversions, forms, layouts, results, tables, users
 from pir.capture.effects.objects import Dice, Text, formatted
 from pir.capture.flow import Flow
 from pir.capture.instances import Blueprint, Record, without_objects
@@ -38,6 +38,7 @@ from pir.capture.objects import (
     retuple,
     taken_apart,
 )
+from pir.capture.vectors import Vectors, vectors_of
 from pir.capture.views import Pick
 from pir.dialects.building.value import Value
 from pir.dialects.types import NUMPY_NAMES, TensorType, as_dtype
@@ -66,6 +67,10 @@ def outline(x: Any, inputs: list[Any], objects: list[Any], containers: list[Any]
             raise InputError("an integer argument does not fit in the 64 bits that a program has for it")
         inputs.append(np.asarray(x))
         return cls
+    if (vectors := vectors_of(x)) is not None:
+        inputs += vectors.columns
+        containers.append(x)
+        return Vectors, vectors.layout
     if cls is list or is_tuple(x):
         parts = [outline(item, inputs, objects, containers) for item in (x if cls is list else tuple.__iter__(x))]
         if cls is list:
@@ -86,6 +91,8 @@ def outline(x: Any, inputs: list[Any], objects: list[Any], containers: list[Any]
 
 
 def add_input(flow: Flow, name: str, names: list[str], type_: TensorType) -> Value:
+    if not type_.shape:
+        flow.count_number(name)
     while name in names:
         name += "_"
     names.append(name)
@@ -117,6 +124,12 @@ def add_inputs(
             raise InputError(f"argument {name!r} has dtype {like.dtype}; pir has {_DTYPES}") from None
         value = add_input(flow, name, names, type_)
         return flow.take_given(value, what, x) if is_array(x) else Scalar(value, type(x) in NUMBERS)
+    if (vectors := vectors_of(x)) is not None:
+        size = len(x) if tables.may_know(flow, vectors) else None
+        if size is not None:
+            flow.lengths[len(names)] = size
+        content = tables.from_inputs(cast("Tracer", flow), name, vectors, names, size)
+        return flow.take_container(List(content, what))
     if type(x) is list or is_tuple(x):
         container(x)
         labels = getattr(x, "_fields", range(len(x)))

@@ -89,6 +89,8 @@ class Compilation:
     ties: list[Tie]
     writes: Writes
     reached: assigned.Reached
+    lengths: dict[int, int]
+    """For the inputs that stand for long lists whose length it takes for granted."""
     result: results.Result
     yields: dict[str, results.Result] | None
     """For a generator: how an item is made, by the label that its arrays come with."""
@@ -153,7 +155,8 @@ class Compilations:
 
     def _add_shortcut(self, compiled: Compilation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         made = None
-        if not compiled.ties and not compiled.reached.is_needed and quick.can_check(compiled.guards, compiled.writes):
+        needs_python = compiled.ties or compiled.reached.is_needed or compiled.lengths
+        if not needs_python and quick.can_check(compiled.guards, compiled.writes):
             checks = quick.checks_for(self._signature, args, kwargs, compiled.guards, compiled.writes)
             forms = quick.forms_for(compiled.result, len(compiled.executable.outputs), compiled.writes)
             made = shortcut(compiled.executable, checks, forms, quick.finisher(compiled.result, len(forms)))
@@ -269,6 +272,7 @@ class Compilations:
                 ties,
                 changes,
                 reached,
+                t.lengths,
                 result,
                 yields if streams else None,
                 outside.routes,
@@ -305,6 +309,8 @@ class Compilations:
 def _serving(candidates: Sequence[Compilation], call: _Call) -> tuple[Compilation, dict[str, Any]] | None:
     """The first compilation whose guards hold, and its inputs."""
     for compiled in candidates:
+        if any(len(call.inputs[number]) != length for number, length in compiled.lengths.items()):
+            continue
         inputs = _fed(compiled, call)
         if inputs is not None and compiled.writes.fits(inputs) and compiled.reached.fits(call.objects):
             compiled.writes.refuse_overlap(inputs, compiled.names, call.containers)

@@ -21,6 +21,7 @@ from pir.capture.given import Layout, Writes, layout_of
 from pir.capture.guards import Guard, Read
 from pir.capture.leaves import is_array, is_scalar
 from pir.capture.objects import COLLECTIONS, identity, is_tuple, retuple, taken_apart
+from pir.capture.vectors import columns_of, vectors_of
 from pir.capture.windows import memory_of
 from pir.executor.runtime.cpu.python_records import ROW_MAJOR, WRITABLE, Get
 from pir.executor.shortcuts import KEYWORDS, Checks, Form, Found
@@ -134,6 +135,8 @@ class _Spelling:
         if is_array(x) or is_scalar(x):
             c.has_type(found, np.ndarray if is_array(x) else cls)
             c.feed(found, next(self._inputs))
+        elif (vectors := vectors_of(x)) is not None:
+            self.vectors(found, vectors.layout, [next(self._inputs) for _ in vectors.columns])
         elif cls is list or is_tuple(x):
             c.has_length(found, cls, len(x))
             for index, item in enumerate(x):
@@ -150,6 +153,13 @@ class _Spelling:
             self._objects.append(found)
         else:
             c.same(found, x, lambda other: type(other) is cls and identity(other) == identity(x))
+
+    def vectors(self, found: Found, layout: Any, inputs: Iterable[int]) -> None:
+        c = self.checks
+        columns = c.get(Get.CALL, found, functools.partial(columns_of, layout))
+        c.has_type(columns, tuple)
+        for index, number in enumerate(inputs):
+            c.feed(c.get(Get.ITEM, columns, index), number)
 
     def _named(self, x: Any) -> Any:
         return self._found[x.guard] if type(x) is guards.Found else x
@@ -193,6 +203,8 @@ class _Spelling:
         elif type(expected) is guards.ArrayInput or type(expected) is guards.NumberInput:
             c.has_type(found, expected.cls if type(expected) is guards.NumberInput else np.ndarray)
             c.feed(found, expected.input)
+        elif type(expected) is guards.VectorInputs:
+            self.vectors(found, expected.layout, expected.inputs)
         elif type(expected) is guards.ObjectInput:
             c.feed(c.get(Get.CALL, found, handle_of), expected.input)
         else:
