@@ -12,9 +12,10 @@ from xdsl.traits import MemoryWriteEffect
 
 from pir.base.dtypes import is_inexact, kind_of
 from pir.dialects.base import Op, Setting, ops_of
-from pir.dialects.constant import is_literal
+from pir.dialects.constant import constant_of, is_literal
 from pir.dialects.control import FunctionOp, captures, has_effects, is_control, walk
 from pir.dialects.effects import first_send
+from pir.dialects.shape import BroadcastOp
 from pir.dialects.types import AnyValue, TensorType, Type, accepts, tensor_type, type_of
 from pir.errors import VerifyError, suggestion
 
@@ -24,11 +25,17 @@ if TYPE_CHECKING:
     from pir.dialects.gradient_builder import GradientBuilder
 
 GRADIENT = "\0gradient"
-"""After a function's key, it stands for that function's gradient until autodiff has made it."""
+"""Between a function's key and the numbers of some results, it stands for their gradient until autodiff has made it."""
 
 
 def is_smooth(value: SSAValue) -> bool:
     return is_inexact(type_of(value).dtype)
+
+
+def _is_zero(value: SSAValue) -> bool:
+    """A result with such a gradient is left out, since zero times an infinite slope would be NaN."""
+    elements = constant_of(value.owner.operands[0] if isinstance(value.owner, BroadcastOp) else value)
+    return elements is not None and not elements.any()
 
 
 def gradient_type(argument: SSAValue) -> TensorType:
@@ -75,12 +82,13 @@ class CallOp(Op):
             if not (isinstance(type_, TensorType) and type_.ranked and kind_of(type_.dtype) == "f"):
                 problem = f"a recursion that takes or gives a {type_} has no gradient"
                 raise VerifyError(f"{problem}; pass real tensors, or write it as a loop", self.place)
-        seeds = [
-            b.narrowed(g, type_of(result)) for g, result in zip(values, self.results, strict=False) if is_smooth(result)
-        ]
+        pairs = zip(values, self.results, strict=False)
+        seeds = {y.index: b.narrowed(g, type_of(y)) for g, y in pairs if is_smooth(y) and not _is_zero(g.ssa)}
+        if not seeds:
+            return []
         arguments = values[2 * len(self.results) :]
         types = [gradient_type(x.ssa) for x in arguments if is_smooth(x.ssa)]
-        found = iter(b.call(self.callee + GRADIENT, [*arguments, *seeds], types))
+        found = iter(b.call(self.callee + GRADIENT + " ".join(map(str, seeds)), [*arguments, *seeds.values()], types))
         return [b.narrowed(next(found), x.type) if is_smooth(x.ssa) else None for x in arguments]
 
 

@@ -61,28 +61,28 @@ def put_back(module: Module, functions: dict[str, FunctionOp]) -> None:
     pending = calls_under(module.body)
     while pending:
         call = pending.pop()
-        if not call.callee.endswith(GRADIENT):
+        if GRADIENT not in call.callee:
             continue
         if call.callee not in gradients:
-            function = functions[call.callee.removesuffix(GRADIENT)]
+            callee, _, numbers = call.callee.partition(GRADIENT)
+            function = functions[callee]
             key = f"{function.key}_grad"
             while key in functions:
                 key += "_"
-            functions[key] = gradients[call.callee] = _gradient(module, function, key)
+            functions[key] = gradients[call.callee] = _gradient(module, function, key, [*map(int, numbers.split())])
             pending += calls_under(functions[key].body)
         call.callee = gradients[call.callee].key
     module.body.insert_ops_before([*functions.values()], terminator(module.body))
     simplify_calls(module.body)
 
 
-def _gradient(module: Module, function: FunctionOp, key: str) -> FunctionOp:
-    """It takes the arguments and the gradients of the smooth results, and gives those of the smooth arguments."""
+def _gradient(module: Module, function: FunctionOp, key: str, seeded: list[int]) -> FunctionOp:
+    """It takes the arguments and the gradients of the `seeded` results, and gives those of the smooth arguments."""
     copy, at = copied(function), function.place
     body = copy.regions[0].detach_block(copy.body)
     wrt = [x for x in body.args if is_smooth(x)]
-    smooth = [result for result in function.results if is_smooth(result)]
-    seeds = [body.insert_arg(result.type, len(body.args)) for result in smooth]
-    outputs = [terminator(body).operands[result.index] for result in smooth]
+    seeds = [body.insert_arg(function.results[index].type, len(body.args)) for index in seeded]
+    outputs = [terminator(body).operands[index] for index in seeded]
     _end(body, ReturnOp.make(outputs, {"names": ("",) * len(outputs)}, at))
     names = tuple(map(str, range(len(body.args))))
     own = Module(ProgramOp.make([], {"names": names, "dims": ((),) * len(names)}, at, [body]), module.weights)

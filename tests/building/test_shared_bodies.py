@@ -100,6 +100,17 @@ def test_gradients_through_recursion(level):
     assert_matches(checked(program, level).run({"a": c}), [c.prod() / c])
 
 
+def test_a_result_that_the_loss_does_not_read_adds_nothing():
+    def halves(x, n):
+        if n == 0:
+            return x * 3, np.sqrt(x)
+        value, root = halves(x / 2, n - 1)
+        return value + x, root
+
+    slope = pir.grad(pir.jit(lambda x, n: halves(x, n)[0].sum(), opt_level=0), ["x"])
+    assert slope(np.zeros(2), 1)[0].tolist() == [2.5, 2.5]
+
+
 def test_a_second_gradient_through_recursion():
     x, c = np.float64(0.7), np.linspace(1, 2, 5)
     slope = pir.grad(lambda x, c: horner(x, c, 0), ["x"])
