@@ -21,8 +21,9 @@ from pir.dialects.base import Op, TensorOp, ViewOp, ops_of
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.graph import sweep
 from pir.dialects.building.value import Value
+from pir.dialects.calls import CallOp
 from pir.dialects.complex import FromPairsOp, pairs_type
-from pir.dialects.control import IfOp, WhileOp, terminator, walk
+from pir.dialects.control import FunctionOp, IfOp, WhileOp, terminator, walk
 from pir.dialects.names import set_name
 from pir.dialects.program import Module
 from pir.dialects.shape import BroadcastOp
@@ -71,8 +72,6 @@ def _shorten_writes(b: Builder, module: Module) -> None:
 class _Splitter:
     b: Builder
     splits: dict[SSAValue, Split] = field(default_factory=dict)
-    paired: dict[SSAValue, bool] = field(default_factory=dict)
-    """For each complex value that a loop carries or that an If gives, whether it goes in pairs."""
 
     def edge(self, block: Block) -> None:
         """A block whose arguments and results stay complex."""
@@ -97,6 +96,9 @@ class _Splitter:
         if isinstance(op, IfOp | WhileOp):
             self.control(op)
             return any(map(_is_complex, op.results))
+        if isinstance(op, FunctionOp | CallOp):
+            self.in_parts(op)
+            return True
         if not op.regions and not any(map(_is_complex, (*op.operands, *op.results))):
             return False
         if (rule := rule_for(op)) is None:
@@ -157,6 +159,16 @@ class _Splitter:
             for old, new in zip(op.results, _grouped(op.results, paired, results), strict=True):
                 self.replace(old, new, op)
 
+    def in_parts(self, op: FunctionOp | CallOp) -> None:
+        """A function takes and gives two parts for each complex value, so that all its calls agree."""
+        apart = [False] * max(len(op.operands), len(op.results), *(len(block.args) for block in op.blocks))
+        operands, blocks = self.flattened(op.operands, apart), [self.rebuilt(block, apart, 0) for block in op.blocks]
+        types = [type_ for result in op.results for type_ in _split_types(result, False)]
+        with self.b.ahead_of(op):
+            results = self.b.insert(type(op).make(operands, op.settings, op.place, blocks, types))
+            for old, new in zip(op.results, _grouped(op.results, apart, results), strict=True):
+                self.replace(old, new, op)
+
     def rebuilt(self, old: Block, paired: Sequence[bool], lead: int) -> Block:
         types = [type_ for x, pairs in zip(old.args, paired, strict=False) for type_ in _split_types(x, pairs)]
         block = Block(arg_types=[type_.attribute for type_ in types])
@@ -214,6 +226,8 @@ def _form_sources(value: SSAValue) -> Sequence[SSAValue] | None:
         place = 1 + op.results.index(value)
         following = terminator(op.body).operands[place]
         return [following] if _is_remade(following) else [op.operands[place], following]
+    if isinstance(op, CallOp):
+        return None
     if isinstance(op, FromPairsOp | BroadcastOp) or rule_for(op) is None:
         return []
     if isinstance(op, ViewOp | WriteOp):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pir.base.dtypes import is_bfloat16, kind_of
+from pir.base.dtypes import is_bfloat16, is_inexact
 from pir.base.ports import Port
 from pir.bridges.layer import Layer, Mode, Plan, layer_of
 from pir.bridges.torch_refusals import refuse_hooks, refuse_tangent, refuse_tracing
@@ -57,7 +57,7 @@ class TorchModule(torch.nn.Module):
     def _register(self, op: WeightOp, tensor: torch.Tensor) -> None:
         """This goes round `register_parameter`, which refuses names that a weight may have, such as `training`."""
         declared = op.role in ("parameter", "frozen") or (not op.role and op.key not in self._layer.assigned)
-        learnt = declared and kind_of(op.type.dtype) == "f"
+        learnt = declared and is_inexact(op.type.dtype)
         tensor = torch.nn.Parameter(tensor, op.role != "frozen") if learnt else tensor
         for name in (op.key, *op.aliases):
             *path, leaf = name.split(".")

@@ -139,9 +139,9 @@ def _own_array(key: str, x: Any) -> np.ndarray:
     except ValueError as error:
         raise InputError(f"the entry {key!r} cannot be kept: {error}") from None
     with suppress(ValueError):
-        if (array := np.array(x)).dtype.kind not in "OSUcmM":
+        if (array := np.array(x)).dtype.kind not in "OSUmM":
             return array
-    raise InputError(f"the entry {key!r} is not an array of real numbers; make a State for each dict")
+    raise InputError(f"the entry {key!r} is not an array of numbers; make a State for each dict")
 
 
 class Tie:

@@ -154,7 +154,7 @@ def qr(b: Builder, a: Value, vectors: str) -> tuple[Value, Value]:
     return _reflected(b, count, kept, _offsets(b, rows, width) == 0), r[..., :width, :]
 
 
-def eigh(b: Builder, a: Value, vectors: str, lower: bool) -> tuple[Value, Value]:
+def eigh(b: Builder, a: Value, vectors: str, lower: bool, mrrr: bool = False) -> tuple[Value, Value]:
     """The first row of the vectors is real, as LAPACK has it for a lower triangle."""
     a = hermitian(b, a, lower)
     if vectors == "none":
@@ -168,7 +168,7 @@ def eigh(b: Builder, a: Value, vectors: str, lower: bool) -> tuple[Value, Value]
         return [reflection.adjoint_times(adjoint(reflection.adjoint_times(x))), *_kept(b, room, k, reflection)]
 
     band, *kept = for_range(b, count, [b.emit(StopGradientOp, a), *_room(b, batch, count, size)], step)
-    values, basis = b.emit_all(real.EighOp, b.where(_offsets(b, size, size) >= -1, band.real, 0))
+    values, basis = b.emit_all(real.EighOp, b.where(_offsets(b, size, size) >= -1, band.real, 0), mrrr=mrrr)
     results = values, _reflected(b, count, kept, basis)
     never, *incoming = b.emit_all(IncomingOp, *results)  # the reflections have no derivative where a column is 0
     (gradient,) = b.branch(never, lambda: [b.narrowed(_of_eigh(b, *incoming), a.type)], lambda: [a])

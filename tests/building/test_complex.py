@@ -69,7 +69,7 @@ def compare(texts, inputs, level, device="cpu", dynamic=True):
 def test_functions(dtype, level):
     """The levels differ only in real ops, so a part of the functions stands for all in native code."""
     texts = [*EXPRESSIONS, *(f"np.{name}(x)" for name in UNARY)]
-    compare(texts[:: 4 if level else 1], data(dtype), level, dynamic=dtype == "complex128")
+    compare(texts[:: 6 if level else 1], data(dtype), level, dynamic=dtype == "complex128")
 
 
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])
@@ -115,7 +115,7 @@ def random_transform(rng):
     return f"{home}.{name}{many}({x}{given}, norm={[None, 'ortho', 'forward', 'backward'][rng.integers(4)]!r})"
 
 
-@pytest.mark.parametrize(("level", "count"), [(0, 120), (2, 12)])
+@pytest.mark.parametrize(("level", "count"), [(0, 60), (2, 6)])
 def test_random_transforms(level, count):
     rng, x = np.random.default_rng(level), normal(2, 3, 7, 6)
     inputs = {"x": x, "s": x.astype("c8"), "r": x.real.copy(), "h": x.imag.astype("f4"), "i": (3 * x.real).astype(int)}

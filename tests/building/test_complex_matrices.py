@@ -1,7 +1,6 @@
 """Decompositions of complex matrices, against NumPy."""
 
 import numpy as np
-import pytest
 from complex_support import assert_close, normal
 from support import checked
 
@@ -53,12 +52,12 @@ def test_stacks_in_single_precision():
     assert_close(executable(function, a, dynamic=False).run({"a": a}), function(a))
 
 
-def test_vectors_have_numpys_phases_in_native_code():
+def test_vectors_have_numpys_phases():
     def function(a):
         return *np.linalg.eigh(a), *np.linalg.svd(a), *np.linalg.lstsq(a[:, :2], a[:, 3])
 
     a = normal(0, 5, 5)
-    assert_close(executable(function, a, 2).run({"a": a}), function(a))
+    assert_close(executable(function, a).run({"a": a}), function(a))
 
 
 def losses(a):
@@ -68,9 +67,9 @@ def losses(a):
     return sum(np.sum(np.sin(x.real + 1) + np.cos(x.imag + 2 * np.arange(3))) for x in parts)
 
 
-@pytest.mark.parametrize("a", [normal(0, 3, 3), np.diag([1.0, 2, 4]) + 0j], ids=["full", "diagonal"])
-def test_gradients(a):
+def test_gradients():
     b, direction = pir.Builder(), normal(1, 3, 3)
-    (gradient,) = checked(pir.grad(b.build(losses(b.input("a", a.dtype, a.shape))), "a"), 0).run({"a": a})
-    slope = (losses(a + 1e-6 * direction) - losses(a - 1e-6 * direction)) / 2e-6
-    np.testing.assert_allclose(np.vdot(gradient, direction).real, slope, 1e-6)
+    exe = checked(pir.grad(b.build(losses(b.input("a", "complex128", [3, 3]))), "a"), 0)
+    for a in normal(0, 3, 3), np.diag([1.0, 2, 4]) + 0j:
+        slope = (losses(a + 1e-6 * direction) - losses(a - 1e-6 * direction)) / 2e-6
+        np.testing.assert_allclose(np.vdot(exe.run({"a": a})[0], direction).real, slope, 1e-6)

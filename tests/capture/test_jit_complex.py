@@ -5,6 +5,7 @@ import copy
 
 import numpy as np
 import pytest
+import scipy.linalg
 from complex_support import assert_close, normal
 from support import is_all_native, op_names
 
@@ -78,9 +79,23 @@ def parts(z, x):
     real = z.real
     z.imag[1:] *= x[1:]
     z.real = -1
+    w.imag *= 3
     z += 1j
     np.imag(z)[0] = 7
     return w, real, x.real, x.imag
+
+
+def halving(x):
+    if len(x) == 1:
+        return x
+    even, odd = halving(x[::2]), halving(x[1::2]) * np.exp(-2j * np.pi * np.arange(len(x) // 2) / len(x))
+    return np.concatenate([even + odd, even - odd])
+
+
+def modes(a, z):
+    values, vectors = scipy.linalg.eigh(a, a @ a.conj().T + np.eye(3))
+    kernel = scipy.linalg.null_space(a[:2])
+    return values, abs(vectors), kernel @ kernel.conj().T, scipy.linalg.lstsq(a, z)
 
 
 def split_step(wave, potential, steps):
@@ -99,6 +114,7 @@ CASES = [
     (recurrence, normal(0, 4, 3).T, np.complex128(2j)),
     (masks, normal(1, 4, 5) / 2, 4),
     (parts, normal(2, 3), np.arange(3.0)),
+    (halving, normal(2, 8)),
     (split_step, normal(3, 14), np.arange(14.0), 3),
 ]
 
@@ -107,6 +123,21 @@ CASES = [
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case[0].__name__)
 def test_as_in_python(case, level):
     agree(*case, level=level)
+
+
+def test_scipys_decompositions():
+    agree(modes, normal(0, 3, 3), normal(1, 3))
+
+
+def test_a_state_holds_them():
+    state, z = pir.State({"total": np.zeros(3, complex)}), normal(0, 3)
+
+    @pir.jit(opt_level=0)
+    def add(z):
+        state["total"] = state["total"] * 1j + z
+
+    add(z), add(z)
+    assert_close(state["total"], z * 1j + z)
 
 
 def test_a_generator_gives_complex_items():

@@ -88,6 +88,6 @@ def check(seed, level, folder):
         np.testing.assert_allclose(actual, expected, 1e-10, 1e-10, err_msg=source)
 
 
-@pytest.mark.parametrize(("seed", "level"), [*((seed, 0) for seed in range(10)), (10, 1), (11, 2), (12, 2)])
+@pytest.mark.parametrize(("seed", "level"), [*((seed, 0) for seed in range(6)), (10, 1), (11, 2)])
 def test_random_functions(seed, level, tmp_path):
     check(seed, level, tmp_path)

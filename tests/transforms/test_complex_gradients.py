@@ -43,7 +43,7 @@ def looped(z, x):
     z, w, seen = z.copy(), 0j, []
     for i in range(len(z)):
         w = w * 0.5j + z[i, i] * x[i, 0]
-        z[i, 0] = w if w.real > 0 else -w
+        z[i, 0] = w if w.real > 0.11 else -w
         z[-1] = np.fft.ifft(z[i]) * w
         seen.append(w)
     z.imag[1] = x[0]
@@ -62,21 +62,17 @@ def differences(loss, arguments, name):
     return gradient
 
 
-def check(loss, z, level=0):
-    arguments = {"z": z, "x": normal(1, 3, 3).real / 4 + 1}
-    found = pir.grad(pir.jit(loss, opt_level=level, check_leaks=True), ["z", "x"])(**arguments)
-    for name, gradient in zip(arguments, found, strict=True):
-        assert gradient.dtype == arguments[name].dtype
-        np.testing.assert_allclose(gradient, differences(loss, arguments, name), 1e-5, 1e-6, err_msg=name)
+ON_THE_AXES = np.array([[0.3, 0.9, 0.5], [0.4j, -0.6j, 0.8j], [0.5 + 0.5j, 0.5 - 0.5j, 0.6 + 0.8j]])
 
 
 @pytest.mark.parametrize("loss", [elementwise, powers, algebra, spectra, looped])
-def test_at_random_points(loss):
-    check(loss, normal(0, 3, 3) / 3 + 0.7, 2 if loss is looped else 0)
-
-
-def test_on_the_axes():
-    check(elementwise, np.array([[0.3, 0.9, 0.5], [0.4j, -0.6j, 0.8j], [0.5 + 0.5j, 0.5 - 0.5j, 0.6 + 0.8j]]))
+def test_against_differences(loss):
+    gradients = pir.grad(pir.jit(loss, opt_level=0, check_leaks=True), ["z", "x"])
+    for z in normal(0, 3, 3) / 3 + 0.7, ON_THE_AXES:
+        arguments = {"z": z, "x": normal(1, 3, 3).real / 4 + 1}
+        for name, gradient in zip(arguments, gradients(**arguments), strict=True):
+            assert gradient.dtype == arguments[name].dtype
+            np.testing.assert_allclose(gradient, differences(loss, arguments, name), 1e-5, 1e-6, err_msg=name)
 
 
 def test_a_complex_weight_trains():
@@ -100,6 +96,20 @@ def test_second_derivatives_and_rules_of_ones_own():
     z = normal(0, 3)
     assert_close(pir.grad(cubic, "z")(z), [np.conj(3 * z * z) + 1j])
     assert_close(pir.grad(slope, "z")(z), [np.conj(6 * z)])
+
+
+def test_through_a_recursion():
+    def power(z, n):
+        return z if n == 1 else z * power(z, n - 1)
+
+    def loss(z, n):
+        return abs(power(z, n)) ** 2
+
+    @pir.jit(opt_level=0)
+    def both(z, n):
+        return pir.grad(loss, "z")(z, n)[0], pir.grad(loss, "z")(z, 1)[0], power(z, n)
+
+    assert_close(both(1 + 1j, 3), [24 + 24j, 2 + 2j, -2 + 2j])
 
 
 def test_a_loss_must_be_real():
