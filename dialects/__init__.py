@@ -29,6 +29,7 @@ from pir.dialects import (  # noqa: F401  (importing a module enters its ops in 
     quantised,
     reduce,
     scan,
+    searching,
     shape,
     slicing,
     sorting,

@@ -205,6 +205,7 @@ add(
 )
 alike("sort", [real(N, 6)], lambda x: (np.sort(x, 0), np.sort(x, 1)))
 add("sort_part", [real(N, 6)], lambda b, x: op("sort_part", axis=1)(b, x, 2, 3), lambda x: np.sort(x)[:, 2:5])
+alike("search", [real(N), real(N, 5)], lambda table, x: np.searchsorted(np.sort(table), x.T, "right"))
 alike("scan", [real(N, 3)], lambda x: (np.cumprod(x, 1), np.maximum.accumulate(x), np.minimum.accumulate(x, 1)))
 
 

@@ -27,6 +27,7 @@ from pir.dialects.python import CallPythonOp, DrawOp, RaiseOp
 from pir.dialects.quantised import NARROW_PRODUCTS, BlockMatMulOp, NarrowConvOp, NarrowMatMulOp, WideningConvOp
 from pir.dialects.reduce import ArgExtremeOp, CumSumOp, ReduceOp
 from pir.dialects.scan import ScanOp
+from pir.dialects.searching import SearchOp
 from pir.dialects.shape import DimOp, IotaOp
 from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
 from pir.dialects.types import F16, F32, F64, ArrayType, tensor_type, type_of
@@ -48,6 +49,7 @@ from pir.executor.compile.cpu.ops import (
 )
 from pir.executor.compile.cpu.ops.anchors import Anchor, Anchored
 from pir.executor.compile.cpu.ops.attention import attention
+from pir.executor.compile.cpu.ops.searching import search
 from pir.executor.compile.cpu.ops.values import ValueEmitter, Write
 from pir.executor.compile.cpu.products import blocks
 from pir.executor.compile.cpu.products.gemm import MOST_AXES
@@ -173,6 +175,7 @@ _ROWS = [
     _row(TransformOp, fourier.transform),
     _row(FourierSizeOp, fourier.size),
     _row(FourierTablesOp, fourier.tables),
+    _row(SearchOp, search),
     _row(sorting.SortingOp, direct.argsort),
     _row(sorting.ValueSortingOp, direct.sort),
     _row(sorting.SuppressOp, direct.suppress, _is_single_or_double),
