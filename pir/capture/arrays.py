@@ -14,6 +14,7 @@ from pir.capture.flow import Flow
 from pir.capture.forms import cells_in
 from pir.capture.layouts import plain_row
 from pir.capture.objects import (
+    COLLECTIONS,
     Array,
     Cell,
     Container,
@@ -120,7 +121,7 @@ def known(flow: Flow, x: Any) -> Any:
         return x
     if is_tuple(x):
         return retuple(type(x), [known(flow, item) for item in x])
-    content = flow.read(x) if isinstance(x, Cell) else None
+    content = flow.read(x) if isinstance(x, Cell) and class_of(x) not in COLLECTIONS else None
     if isinstance(content, np.ndarray):
         view = content.view()
         view.flags.writeable = False
