@@ -3,30 +3,20 @@
 from __future__ import annotations
 
 from pir.compose.indexing import sort
-from pir.compose.sizes import along, for_range
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
+from pir.dialects.searching import SearchOp, by_halving
 from pir.dialects.types import BOOL, I64
 
 
 def search_sorted(b: Builder, table: Value, x: Value, right: bool = False, nan_last: bool = False) -> Value:
     """How many entries on the last axis of `table` are below each element of `x`, or with `right` not above it.
 
-    It is a binary search of all of `x` at once, in steps that halve. With `nan_last`, NaN is the largest number.
+    With `nan_last`, NaN is the largest number.
     """
-    length = b.dim(table, -1)
-    rows = [along(b, b.arange(size), axis, x.rank) for axis, size in enumerate(b.dims(table)[:-1])]
-    bits = ((length >> b.arange(63)) > 0).sum()
-
-    def step(i: Value, passed: Value) -> list[Value]:
-        further = passed + (1 << (bits - 1 - i))
-        entry = b.gather(table, [*rows, b.minimum(further, length) - 1])
-        stops = entry > x if right else entry >= x
-        if nan_last:
-            stops |= (entry != entry) & (x == x) if right else entry != entry
-        return [b.where((further <= length) & ~stops, further, passed)]
-
-    return for_range(b, bits, [b.zeros(b.dims(x), I64)], step)[0]
+    if table.rank == 1 and table.dtype.kind != "c":
+        return b.emit(SearchOp, *b.promote(table, x), right=bool(right), nan_last=nan_last)
+    return by_halving(b, table, x, right, nan_last)
 
 
 def is_among(b: Builder, x: Value, members: Value) -> Value:
