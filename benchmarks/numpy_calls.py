@@ -8,10 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.fft
-import scipy.integrate
-import scipy.linalg
-import scipy.special
+import scipy
 
 import pir
 
@@ -33,6 +30,7 @@ def arrays(side: int, dtype: str) -> dict[str, Any]:
         "rising": np.linspace(0, 1, count),
         "row": np.sort(x[0]),
         "few": x[1, :8].copy(),
+        "small": y[:3, :3].copy(),
         "triples": rng.normal(size=(count // 3, 3)),
         "lone": x[None],
         "cube": rng.normal(size=(4, side // 2, side // 2)),
@@ -54,7 +52,7 @@ ALIKE = {
     "np.*(near_one); np.*(near_one.reshape(side, -1), axis=0)": "cumprod prod nancumprod nanprod",
     "np.*(holes); np.*(holes, axis=0)": """nanargmax nanargmin nancumsum nanmax nanmean nanmedian nanmin nanstd nansum
         nanvar""",
-    "np.*(v)": "ediff1d histogram histogram_bin_edges polyder polyint trim_zeros",
+    "np.*(v)": "cumulative_sum ediff1d histogram histogram_bin_edges polyder polyint trim_zeros",
     "np.*(m)": "all any argwhere count_nonzero flatnonzero nonzero",
     "np.*(z)": "angle imag real real_if_close",
     "np.*(x, y)": "allclose append array_equal inner isclose vdot vecdot",
@@ -72,12 +70,24 @@ ALIKE = {
     "np.linalg.*(definite)": """cholesky cond det eig eigh eigvals eigvalsh inv matrix_norm matrix_rank norm pinv qr
         slogdet svd svdvals""",
     "np.linalg.*(definite, y)": "lstsq matmul solve vecdot",
-    "scipy.linalg.*(definite)": """cho_factor cholesky det eig eigh eigvals eigvalsh inv lu lu_factor norm null_space orth
+    "scipy.linalg.*(definite)": """cho_factor cholesky det eigh eigvalsh inv lu lu_factor norm null_space orth
         pinv qr svd svdvals""",
     "scipy.linalg.*(definite, y)": "block_diag lstsq solve solve_triangular",
+    "np.sort(abs(scipy.linalg.*(definite)[0]))": "eig",
+    "np.sort(abs(scipy.linalg.*(definite)))": "eigvals",
     "scipy.linalg.*(row)": "circulant hankel toeplitz",
     "scipy.special.*(x, axis=1)": "log_softmax logsumexp softmax",
     "scipy.integrate.*(v)": "cumulative_trapezoid trapezoid",
+    "scipy.ndimage.*(x, small)": "convolve correlate",
+    "scipy.ndimage.*(x, few)": "convolve1d correlate1d",
+    "scipy.ndimage.*(x, 3)": "gaussian_filter gaussian_filter1d uniform_filter uniform_filter1d",
+    "scipy.ndimage.*(x)": "laplace sobel",
+    "scipy.signal.*(v, few)": "convolve correlate fftconvolve",
+    "scipy.signal.*(x, small)": "convolve2d correlate2d",
+    "scipy.stats.*(v)": "entropy rankdata zscore",
+    "scipy.stats.norm.*(v)": "cdf logcdf logpdf pdf ppf sf",
+    "scipy.stats.binom.*(j, 5, v)": "logpmf pmf",
+    "scipy.stats.poisson.*(j, v)": "logpmf pmf",
 }
 """Calls with a `*`, and the names that take its place."""
 
@@ -93,7 +103,7 @@ OTHERS = """
     np.searchsorted(rising, v); np.digitize(v, row); np.interp(v, row, row); np.unique(i); np.unique(v, return_inverse=True)
     np.take(v, i); np.take(x, k, 0); np.take_along_axis(v, i, 0); np.unravel_index(i, (side, side))
     np.ravel_multi_index((j, j), (4, 4)); np.indices((side, side)); np.ix_(k, k); np.delete(v, 3); np.insert(v, 3, 1)
-    np.mgrid[:side, :side]; np.ogrid[:side, :side]; np.r_[v, w]; np.c_[v, w]; np.kaiser(n, 3.0); np.histogramdd(triples)
+    np.mgrid[:side, :side]; np.ogrid[:side, :side]; np.r_[v, w]; np.c_[v, w]; np.kaiser(n, 3.0); np.histogramdd(triples, (9, 9, 9))
     np.fromfunction(lambda r, c: r * c, (side, side)); np.fromiter((a * a for a in v), float); np.ndarray(n).shape
     sum(x[index] for index in np.ndindex(x.shape)); sum(r * a for (r, c), a in np.ndenumerate(x))
     np.apply_along_axis(np.sum, 1, x); np.vectorize(lambda a: a * a)(v); np.select([m, ~m], [v, w])
@@ -107,6 +117,9 @@ OTHERS = """
     scipy.linalg.lu_solve((definite, np.arange(side, dtype=np.int32)), y); scipy.linalg.solve_banded((1, 1), bands, v)
     scipy.special.comb(j + 9, j); scipy.special.factorial(j); pir.functions.attention(x, y, y); pir.functions.gelu(v)
     pir.functions.logsumexp(x, 1); pir.functions.solve_triangular(definite, y); pir.functions.top_k(v, 40)
+    np.lib.stride_tricks.sliding_window_view(v, 4); np.poly(few); i.view(np.uint64); scipy.signal.lfilter(few, [1, 0.5], v)
+    scipy.spatial.distance.cdist(triples[:side], triples[:side]); scipy.spatial.distance.pdist(triples[:side])
+    scipy.spatial.distance.euclidean(v, w); scipy.spatial.distance.squareform(v[: side * (side - 1) // 2])
 """
 _UNLIKE_METHODS = ("argpartition", "partition", "sort")
 """Their calls do not follow from those of the functions."""

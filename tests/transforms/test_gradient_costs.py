@@ -189,6 +189,19 @@ def test_tables(function):
     assert_trips_cost_the_same(pir.grad(function, ["x", "v"]))
 
 
+def test_a_branch_that_writes_a_table_waits_for_its_readers():
+    def f(x, v, trips):
+        t, u = x * 0.9, v * 0.8
+        for i in range(trips):
+            for j in range(i % 3 + 1):
+                u[i : i + 3] = np.sin(t[i, i : i + 3] * t[i, j])
+                if j % 3:
+                    t[j, j : j + 3] = np.sin(t[i : i + 3, i] * v[i])
+        return (t * x).sum() + u @ v
+
+    assert_trips_cost_the_same(pir.grad(f, ["x", "v"]))
+
+
 def test_the_second_derivative_through_a_table():
     def slope(x, v, trips):
         return (pir.grad(cholesky, ["x"])(x, v, trips)[0] * x).sum()
