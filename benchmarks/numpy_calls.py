@@ -117,7 +117,7 @@ OTHERS = """
     scipy.linalg.lu_solve((definite, np.arange(side, dtype=np.int32)), y); scipy.linalg.solve_banded((1, 1), bands, v)
     scipy.special.comb(j + 9, j); scipy.special.factorial(j); pir.functions.attention(x, y, y); pir.functions.gelu(v)
     pir.functions.logsumexp(x, 1); pir.functions.solve_triangular(definite, y); pir.functions.top_k(v, 40)
-    np.lib.stride_tricks.sliding_window_view(v, 4); np.poly(few); i.view(np.uint64); scipy.signal.lfilter(few, [1, 0.5], v)
+    np.lib.stride_tricks.sliding_window_view(v, 4); np.poly(few); x.view(); scipy.signal.lfilter(few, [1, 0.5], v)
     scipy.spatial.distance.cdist(triples[:side], triples[:side]); scipy.spatial.distance.pdist(triples[:side])
     scipy.spatial.distance.euclidean(v, w); scipy.spatial.distance.squareform(v[: side * (side - 1) // 2])
 """

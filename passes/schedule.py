@@ -86,7 +86,7 @@ class _Node:
     """About how much it takes to compute from nothing, as in Sethi and Ullman's numbering."""
     results: list[_Storage] = field(default_factory=list)
     reuses: list[_Storage] = field(default_factory=list)
-    updates: _Storage | None = None
+    updates: list[_Storage] = field(default_factory=list)
     """What it changes a part of. It has to copy all of that, unless it is the last reader."""
     users: list[_Node] = field(default_factory=list)
 
@@ -159,10 +159,19 @@ class _Model:
         node.results = self.of(op.results)
         node.made = sum(storage.size for storage in node.results)
         if node.made and node.reads:
-            if isinstance(op, SetSliceOp | ScatterOp | ArrayEditOp) or grows(op):
-                node.updates = self.storages.get(op.operands[0])
-            takes_over = isinstance(op, ArrayEditOp | WhileOp | CallOp) or node.updates is not None
+            node.updates = self.of(_updated(op))
+            takes_over = isinstance(op, ArrayEditOp | WhileOp | CallOp) or bool(node.updates)
             node.reuses = self.of(op.operands if takes_over else [v for vs in reusable(op, op.operands) for v in vs])
+
+
+def _updated(op: Op) -> list[SSAValue]:
+    """The values of which `op` changes a part, in its regions too."""
+    if not is_control(op):
+        return [op.operands[0]] if isinstance(op, SetSliceOp | ScatterOp | ArrayEditOp) or grows(op) else []
+    inside = [value for block in op.blocks for inner in ops_of(block) for value in _updated(inner)]
+    if isinstance(op, WhileOp):
+        return [start for start, argument in zip(op.operands[1:], op.body.args, strict=True) if argument in inside]
+    return inside
 
 
 def _handed(block: Block, liveness: Liveness) -> list[SSAValue]:
@@ -197,7 +206,7 @@ class _Run:
     def run(self, node: _Node) -> None:
         self.peak = max(self.peak, self.live + node.inner + max(0, node.made - self.dying(node.reuses)))
         self.live += sum(storage.size for storage in node.results if storage.readers) - self.dying(node.reads)
-        self.copies += node.updates is not None and self.unread[node.updates] > 1
+        self.copies += sum(self.unread[storage] > 1 for storage in node.updates)
         self.order.append(node)
         del self.waiting[node]
         for storage in node.reads:
@@ -220,18 +229,19 @@ class _Run:
             self.queued.remove(node)
             held_back = node is self.end or node.inner or node.op.BARRIER
             if node in self.waiting and not held_back and node.made <= self.dying(node.reads):
-                if node.updates is None or self.unread[node.updates] == 1:
+                if all(self.unread[storage] == 1 for storage in node.updates):
                     self.run(node)
 
     def wanted_before(self, node: _Node) -> Iterator[tuple[_Node, bool]]:
         """What should run before `node`, and whether it could do without: the other readers of what it updates."""
         yield from ((producer, False) for producer in node.producers)
-        target = node.updates
-        if target is None and self.yielding and not self.dying(node.reuses):
-            target = min(node.reuses, key=self.unread.__getitem__, default=None)
-        if target is not None and self.patience > 0:
-            self.patience -= len(target.readers)
-            yield from ((other, True) for other in target.readers if other not in (node, self.end))
+        targets = node.updates
+        if not targets and self.yielding and node.reuses and not self.dying(node.reuses):
+            targets = [min(node.reuses, key=self.unread.__getitem__)]
+        for target in targets:
+            if self.patience > 0:
+                self.patience -= len(target.readers)
+                yield from ((other, True) for other in target.readers if other not in (node, self.end))
 
     def demand(self, goals: Sequence[_Node]) -> None:
         """Runs each goal after just what it needs, depth first."""
