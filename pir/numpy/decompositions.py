@@ -7,28 +7,38 @@ from typing import Any
 import numpy as np
 from numpy.linalg._linalg import EighResult, QRResult, SlogdetResult, SVDResult  # they have no public names
 
+from pir.base.dtypes import is_complex, part_dtype
+from pir.compose import complex_matrices
+from pir.compose.floats import squared_size
+from pir.compose.linalg import determinant
 from pir.compose.sizes import at_least, pick
 from pir.dialects import decomposition as ops
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
-from pir.dialects.types import F64, I32, DType
+from pir.dialects.types import C128, F64, I32, DType
 from pir.numpy.linalg import result_dtype
-from pir.numpy.operands import as_value, of_rank
+from pir.numpy.operands import as_value, of_rank, promote
 from pir.numpy.table import one_of, rule
 
 _EPSILON = float(np.finfo(F64).eps)
 
 
-def _real_dtype(b: Builder, *operands: Value) -> DType:
-    dtype = result_dtype(b, *operands)
-    if dtype.kind == "c":
-        raise b.error("pir decomposes only real matrices")
-    return dtype
+def _returned(x: Value, dtype: DType) -> Value:
+    """In the precision of `dtype`. What is real stays real."""
+    return x.astype(dtype if is_complex(x.dtype) else part_dtype(dtype))
+
+
+def _wide(a: Value) -> Value:
+    return a.astype(C128 if is_complex(a.dtype) else F64)
 
 
 def _parts(b: Builder, cls: type[ops.DecomposingOp], a: Value, vectors: str, **settings: Any) -> list[Value]:
-    dtype = _real_dtype(b, of_rank(b, a, 2))
-    return [x.astype(dtype) for x in b.emit_all(cls, a.astype(F64), vectors=vectors, **settings)]
+    dtype = result_dtype(b, of_rank(b, a, 2))
+    if is_complex(dtype):
+        parts = complex_matrices.DECOMPOSITIONS[cls](b, _wide(a), vectors, **settings)
+    else:
+        parts = b.emit_all(cls, _wide(a), vectors=vectors, **settings)
+    return [_returned(x, dtype) for x in parts]
 
 
 def _is_lower(b: Builder, half: str) -> bool:
@@ -68,18 +78,20 @@ def _qr(b: Builder, a: Value, mode: str = "reduced") -> Any:
 
 @rule("linalg.det")
 def _det(b: Builder, a: Value) -> Value:
-    return b.emit(ops.DeterminantOp, a.astype(F64)).astype(_real_dtype(b, a))
+    dtype, a = result_dtype(b, of_rank(b, a, 2)), _wide(a)
+    return (determinant(b, a) if is_complex(dtype) else b.emit(ops.DeterminantOp, a)).astype(dtype)
 
 
 @rule("linalg.slogdet")
 def _slogdet(b: Builder, a: Value) -> Any:
-    dtype = _real_dtype(b, a)
-    return SlogdetResult(*(x.astype(dtype) for x in ops.signed_log_determinant(b, a.astype(F64))))
+    dtype = result_dtype(b, of_rank(b, a, 2))
+    parts = (complex_matrices if is_complex(dtype) else ops).signed_log_determinant(b, _wide(a))
+    return SlogdetResult(*(_returned(x, dtype) for x in parts))
 
 
 @rule("linalg.pinv")
 def _pinv(b: Builder, a: Value, rcond: Any = None, hermitian: bool = False, *, rtol: Any = ...) -> Value:
-    dtype, (rows, columns) = _real_dtype(b, a), b.dims(of_rank(b, a, 2))[-2:]
+    dtype, (rows, columns) = result_dtype(b, a), b.dims(of_rank(b, a, 2))[-2:]
     if rcond is not None and rtol is not ...:
         raise b.error("np.linalg.pinv takes `rcond` or `rtol`, and not both")
     if rtol is None:
@@ -87,17 +99,28 @@ def _pinv(b: Builder, a: Value, rcond: Any = None, hermitian: bool = False, *, r
     elif rcond is None:
         rcond = 1e-15 if rtol is ... else rtol
     if hermitian:
-        a = b.where(b.arange(rows)[:, None] >= b.arange(columns), a, a.mT)
-    return b.emit(ops.PseudoInverseOp, a.astype(F64), of_rank(b, as_value(b, rcond, F64), 0, 0)).astype(dtype)
+        a = complex_matrices.hermitian(b, a, lower=True)
+    cutoff = of_rank(b, as_value(b, rcond, F64), 0, 0)
+    if is_complex(dtype):
+        return complex_matrices.pseudo_inverse(b, _wide(a), cutoff).astype(dtype)
+    return b.emit(ops.PseudoInverseOp, _wide(a), cutoff).astype(dtype)
 
 
 @rule("linalg.lstsq")
 def _lstsq(builder: Builder, a: Value, b: Value, rcond: Any = None) -> tuple[Value, Value, Value, Value]:
-    dtype, (m, n) = _real_dtype(builder, a, b), builder.dims(of_rank(builder, a, 2, 2))
-    a, y = a.astype(F64), (b if of_rank(builder, b, 1, 2).rank == 2 else b[:, None]).astype(F64)
+    dtype, (m, n) = result_dtype(builder, a, b), builder.dims(of_rank(builder, a, 2, 2))
+    a, y, _ = promote(builder, a, b if of_rank(builder, b, 1, 2).rank == 2 else b[:, None], np.float64(0))
     cutoff = as_value(builder, at_least(builder, m, n) * _EPSILON if rcond is None else rcond, F64)
     cutoff = builder.where((cutoff > 0) & (cutoff < 1), cutoff, _EPSILON / 2)  # as in LAPACK
-    x, s = builder.emit_all(ops.LeastSquaresOp, a, y, cutoff)
+    if is_complex(dtype):
+        x, s = complex_matrices.least_squares(builder, a, y, cutoff)
+    else:
+        x, s = builder.emit_all(ops.LeastSquaresOp, a, y, cutoff)
     rank, misses = (s > cutoff * s[:1]).sum(), a @ x - y
-    residuals = (misses * misses).sum(0)[: pick(builder, (rank == n) & (m > n), builder.dims(y)[1], 0)]
-    return (x if b.rank == 2 else x[:, 0]).astype(dtype), residuals.astype(dtype), rank.astype(I32), s.astype(dtype)
+    residuals = squared_size(misses).sum(0)[: pick(builder, (rank == n) & (m > n), builder.dims(y)[1], 0)]
+    return (
+        (x if b.rank == 2 else x[:, 0]).astype(dtype),
+        _returned(residuals, dtype),
+        rank.astype(I32),
+        _returned(s, dtype),
+    )

@@ -163,7 +163,7 @@ def test_special_functions_are_within_a_few_ulps_of_scipys():
         ("math.lgamma(-n)", ValueError, "domain"),
         ("math.factorial(n * 7)", pir.PirError, "64 bits"),
         ("linalg.solve(a * 0, v)", np.linalg.LinAlgError, "singular"),
-        ("np.linalg.eigh(a + 1j)", pir.PirError, "only real matrices"),
+        ("np.linalg.eig(a + 1j)", pir.PirError, "only real matrices"),
     ],
 )
 def test_errors_are_at_the_users_line(call, error, message):

@@ -103,6 +103,8 @@ def _histogramdd(sample: Any, bins: Any = 10, range: Any = None, density: Any = 
 def _in_cells(columns: Any, bins: Any, ranges: Any, density: Any, weights: Any) -> Any:
     all_edges, cell, inside, cells = [], 0, True, 1
     for i, column in enumerate(columns):
+        if np.iscomplexobj(column):
+            raise TypeError("in a jit function, a histogram is of real numbers")
         own = bins if isinstance(bins, (int, np.integer)) else bins[i]
         if np.ndim(own) == 0:
             if own < 1:

@@ -10,6 +10,7 @@ from numpy.linalg._linalg import EigResult  # it has no public name
 
 from pir.capture.library.parts import floating
 from pir.capture.library.table import build, defines
+from pir.compose import complex_matrices
 from pir.dialects import decomposition as ops
 from pir.dialects.base import Op
 from pir.dialects.building.builder import Builder
@@ -20,9 +21,11 @@ SCIPY = "scipy.linalg"
 
 
 def _decomposed(b: Builder, cls: type[Op], a: Value, settings: dict[str, Any]) -> tuple[Value, ...]:
-    if a.dtype.kind == "c":
-        raise b.error("pir decomposes only real matrices")
-    return tuple(b.emit_all(cls, a.astype(float), **settings))
+    if a.dtype.kind != "c":
+        return tuple(b.emit_all(cls, a.astype(float), **settings))
+    if cls not in complex_matrices.DECOMPOSITIONS:
+        raise b.error("this decomposition takes only real matrices in pir")
+    return tuple(complex_matrices.DECOMPOSITIONS[cls](b, a.astype(complex), **settings))
 
 
 @defines("linalg.matrix_rank")
@@ -90,7 +93,8 @@ def _checked(x: Any, check_finite: Any = True) -> Any:
 
 def _symmetric(a: Any, lower: Any) -> Any:
     half = np.tril(a) if lower else np.triu(a).mT.conj()
-    return half + np.tril(half, -1).mT.conj()
+    below = np.tril(half, -1)
+    return below + np.triu(half).real + below.mT.conj()
 
 
 @defines("solve", home=SCIPY)
@@ -194,14 +198,15 @@ def _eigh(
         factor = np.linalg.cholesky(_symmetric(_checked(b, check_finite), lower))
         half = solve_triangular(factor, _symmetric(a, lower), lower=True)
         dtype = half.dtype
-        w, v = build(_decomposed, ops.EighOp, solve_triangular(factor, half.mT, lower=True), settings)
-        v = solve_triangular(factor.mT, v)
+        w, v = build(_decomposed, ops.EighOp, solve_triangular(factor, half.mT.conj(), lower=True), settings)
+        v = solve_triangular(factor.mT.conj(), v)
     if subset_by_index is not None:
         first, last = subset_by_index
         if not 0 <= first <= last < a.shape[-1]:
             raise ValueError("`subset_by_index` is out of range")
         w, v = w[..., first : last + 1], v[..., first : last + 1]
-    return w.astype(dtype) if eigvals_only else (w.astype(dtype), v.astype(dtype))
+    w = w.astype(np.finfo(dtype).dtype)
+    return w if eigvals_only else (w, v.astype(dtype))
 
 
 @defines("eigvalsh", home=SCIPY)
@@ -250,7 +255,9 @@ def _lstsq(
 ) -> Any:
     a, b = floating(a), _checked(b, check_finite)
     x, residues, rank, s = np.linalg.lstsq(a, b, np.finfo(np.result_type(a, b)).eps if cond is None else cond)
-    return x, residues[0] if b.ndim == 1 and len(residues) else residues, int(rank), s
+    if not len(residues):
+        return x, residues.astype(x.dtype), int(rank), s
+    return x, residues[0] if b.ndim == 1 else residues, int(rank), s
 
 
 def _numerical_rank(a: Any, s: Any, rcond: Any) -> Any:
@@ -260,7 +267,7 @@ def _numerical_rank(a: Any, s: Any, rcond: Any) -> Any:
 @defines("null_space", home=SCIPY)
 def _null_space(A: Any, rcond: Any = None) -> Any:
     _, s, vt = np.linalg.svd(A)
-    return vt[_numerical_rank(np.asarray(A), s, rcond) :].T
+    return vt[_numerical_rank(np.asarray(A), s, rcond) :].T.conj()
 
 
 @defines("orth", home=SCIPY)
