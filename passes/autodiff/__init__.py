@@ -56,11 +56,10 @@ def differentiate(module: Module, wrt: Sequence[str], value: bool = False, other
         raise InputError("a stream has no gradient: differentiate the part that computes the loss", send.place)
     settle_modes(module)
     unfuse(module)
+    split_complex(module)
     functions = set_aside(module)
     gather_literals(module)
     assigned = assigns_to_outputs(module.op)
-    split_complex(module)
-    gather_literals(module)
     variables = {name: _variable(module, name) for name in wrt}
     smooth_squares(module)
     prepare(module)

@@ -64,8 +64,8 @@ def add_backward(module: Module, wrt: Sequence[int], count: int) -> dict[int, fr
     Of the first `count` outputs, each that has a gradient is given with the inputs that it reaches. The pause wants the
     gradients of those outputs, and the program gives those of these inputs, both in rising order.
     """
-    functions = set_aside(module)
     split_complex(module)
+    functions = set_aside(module)
     gather_literals(module)
     prepare(module)
     body, outputs = module.body, list(module.op.end.operands)
