@@ -59,5 +59,5 @@ def refusal(b: Builder, function: Any) -> PirError:
         function, name = np.ndarray, f"ndarray.{name}"
     home = "numpy" if getattr(np, name.split(".")[0], None) is function else getattr(function, "__module__", None)
     name = shown(f"{home}.{name}") if home else name
-    advice = "" if b.interpreter is None else ", and pir.call_python runs any other"
+    advice = "" if getattr(b, "interpreter", None) is None else ", and pir.call_python runs any other"
     return b.error(f"{name} is not supported on pir's values; docs/numpy.md lists the functions that are{advice}")

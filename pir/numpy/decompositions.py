@@ -32,7 +32,7 @@ def _wide(a: Value) -> Value:
     return a.astype(C128 if is_complex(a.dtype) else F64)
 
 
-def _parts(b: Builder, cls: type[ops.DecomposingOp], a: Value, vectors: str, **settings: Any) -> list[Value]:
+def _parts(b: Builder, cls: type[ops.DecomposingOp], a: Value, vectors: str, **settings: Any) -> list[Any]:
     dtype = result_dtype(b, of_rank(b, a, 2))
     if is_complex(dtype):
         parts = complex_matrices.DECOMPOSITIONS[cls](b, _wide(a), vectors, **settings)

@@ -95,7 +95,7 @@ def _norm(b: Builder, x: Value, ord: Any = None, axis: Axes = None, keepdims: bo
     elif len(axes) == 2 and ord in (2, -2, "nuc"):
         matrices = b.transpose(x, [*(i for i in range(x.rank) if i not in axes), *axes])
         _, s, _ = b.emit_all(SvdOp, matrices.astype(F64), vectors="none")
-        result = b.unsqueeze(s.sum(-1) if ord == "nuc" else b.squeeze(_bound(b, s, -1, ord), -1), axes)
+        result = b.unsqueeze(s.sum(-1) if ord == "nuc" else b.squeeze(_bound(b, s, -1, float(ord)), -1), axes)
     elif len(axes) == 2 or isinstance(ord, str):
         one_of(b, "ord", ord, None, "fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
         ord = float(ord)

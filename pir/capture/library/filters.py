@@ -23,7 +23,7 @@ def _slid(x: Any, weights: Any) -> Any:
     return total
 
 
-def _convolved(x: Any, kernel: Any, mode: str, padding: str = "constant", fill: Any = 0, lean: int = 0) -> Any:
+def _convolved(x: Any, kernel: Any, mode: str, padding: Any = "constant", fill: Any = 0, lean: int = 0) -> Any:
     """With a `lean` of 1, the middle of an even kernel is the later of the two."""
     x, kernel = np.asarray(x), np.asarray(kernel)
     if x.ndim != kernel.ndim or mode not in ("full", "same", "valid") or x.size == 0 or kernel.size == 0:
@@ -64,7 +64,7 @@ def _fftconvolve(in1: Any, in2: Any, mode: str = "full") -> Any:
         raise ValueError("in the mode 'valid', one array must be as large as the other on every axis")
     sizes = [2 ** int(np.ceil(np.log2(n + m))) for n, m in pairs]
     if x.dtype.kind == y.dtype.kind == "f":
-        full = np.fft.irfftn(np.fft.rfftn(x, sizes, axes) * np.fft.rfftn(y, sizes, axes), sizes, axes)
+        full: Any = np.fft.irfftn(np.fft.rfftn(x, sizes, axes) * np.fft.rfftn(y, sizes, axes), sizes, axes)
     else:
         full = np.fft.ifftn(np.fft.fftn(x, sizes, axes) * np.fft.fftn(y, sizes, axes), sizes, axes)
     if mode == "same":

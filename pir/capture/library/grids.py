@@ -15,14 +15,14 @@ def _spaced(key: Any) -> Any:
     """The numbers that a slice stands for. An imaginary step is their count, and then the stop is one of them."""
     start, step = 0 if key.start is None else key.start, 1 if key.step is None else key.step
     if isinstance(step, (complex, np.complexfloating)):
-        return np.linspace(start, key.stop, int(abs(step)))
+        return np.linspace(start, key.stop, int(abs(key.step)))
     return np.arange(start, key.stop, step)
 
 
 def _grid_line(key: Any) -> Any:
     start, step = 0 if key.start is None else key.start, 1 if key.step is None else key.step
     if isinstance(step, (complex, np.complexfloating)):
-        count = int(abs(step))
+        count = int(abs(key.step))
         return np.arange(count) * ((key.stop - start) / max(count - 1, 1)) + start
     dtype = np.result_type(0, start, key.stop, step)
     return np.arange(math.ceil((key.stop - start) / step), dtype=dtype) * step + start
@@ -80,7 +80,7 @@ def _ix(*args: Any) -> Any:
 
 
 @defines("meshgrid")
-def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
+def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: Any = "xy") -> Any:
     if not sparse:
         return np.meshgrid(*xi, indexing=indexing)
     axes = (1, 0, *range(2, len(xi))) if indexing == "xy" and len(xi) > 1 else range(len(xi))

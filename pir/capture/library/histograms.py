@@ -109,7 +109,8 @@ def _in_cells(columns: Any, bins: Any, ranges: Any, density: Any, weights: Any) 
         if np.ndim(own) == 0:
             if own < 1:
                 raise ValueError("`bins` must be positive")
-            own = np.linspace(*_bounds(column, None if ranges is None else ranges[i]), own + 1)
+            low, high = _bounds(column, None if ranges is None else ranges[i])
+            own = np.linspace(low, high, own + 1)
         edges, positions = _given_bins(column, np.asarray(own))
         count = len(edges) - 1
         cell, inside, cells = cell * count + positions, inside & (positions < count), cells * count
@@ -137,7 +138,8 @@ def _histogram2d(x: Any, y: Any, bins: Any = 10, range: Any = None, density: Any
 
 @defines("digitize")
 def _digitize(x: Any, bins: Any, right: Any = False) -> Any:
-    bins, side = np.asarray(bins), "left" if right else "right"
+    bins = np.asarray(bins)
+    side: Any = "left" if right else "right"
     if (bins[1:] >= bins[:-1]).all():
         return np.searchsorted(bins, x, side)
     if not (bins[1:] <= bins[:-1]).all():

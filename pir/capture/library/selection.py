@@ -115,7 +115,7 @@ def _lexsort(keys: Any, axis: int = -1) -> Any:
 
 
 @defines("searchsorted", "ndarray.searchsorted")
-def _searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
+def _searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Any:
     return np.searchsorted(a if sorter is None else np.asarray(a)[sorter], v, side)
 
 
@@ -125,7 +125,7 @@ def _unique_slices(b: Builder, x: Value, axis: int) -> tuple[Value, ...]:
 
 @defines("unique")
 def _unique(
-    ar: Any, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False, axis: Any = None
+    ar: Any, return_index: Any = False, return_inverse: Any = False, return_counts: Any = False, axis: Any = None
 ) -> Any:
     ar = np.asarray(ar)
     if axis is None or (ar.ndim == 1 and axis_of(axis, 1) == 0):
