@@ -126,6 +126,9 @@ def write(b: Builder, x: Value, key: Any, update: Any) -> Value:
 
 def _write(b: Builder, x: Value, entries: list[Any], update: Value) -> Value:
     slices, indices = _slices(entries), [entry for entry in entries if isinstance(entry, Value)]
+    spare = update.rank - (x.rank - len(indices) + max((index.rank for index in indices), default=0))
+    if spare > 0:  # as in NumPy, the update may have more axes, if its first sizes are 1
+        update = b.squeeze(update, range(spare))
     if not indices:
         return b.set_slice(x, slices, update)
     axes = [axis for axis, entry in enumerate(entries) if isinstance(entry, Value)]
