@@ -17,6 +17,8 @@ CASES = {
         np.gradient(v); np.gradient(f, 0.5); np.gradient(i, s, v, edge_order=2); np.gradient(t, w, axis=-1)
         np.trapezoid(x); np.trapezoid(x, y, axis=0); np.trapezoid(f, dx=0.1); integrate.trapezoid(k, v)
         integrate.cumulative_trapezoid(x, v, initial=0); np.unwrap(x * 9); np.unwrap(f * 9, axis=0, period=2.0)
+        integrate.simpson(x, np.sort(v)); integrate.simpson(x, dx=s, axis=0); interpolate.interp1d(k[:3], v[:3])(w)
+        interpolate.interp1d(v, x, fill_value="extrapolate")(s); interpolate.interp1d(v, w, bounds_error=False)(x)
         np.hanning(n + 2); np.hamming(n - 2); np.blackman(n); np.bartlett(n * 2); np.kaiser(n + 4, s)
     """,
     "histograms": """
@@ -101,7 +103,7 @@ CASES = {
         stats.norm.pdf(x, s, w); stats.norm.logpdf(s); stats.norm.cdf(f, scale=v); stats.norm.logcdf(x * 30)
         stats.norm.sf(s, 1); stats.norm.ppf(abs(x), 1, 2); stats.poisson.pmf(k - 1, s); stats.poisson.logpmf(n, w)
         stats.binom.pmf(k, 2, s); stats.binom.logpmf(n, 9, w); stats.zscore(x); stats.entropy(w); stats.entropy(w, k, 2)
-        stats.rankdata(k)
+        stats.rankdata(k); stats.multivariate_normal.pdf(x, v, p); stats.multivariate_normal.logpdf(w, v, p)
     """,
     "distances": """
         distance.cdist(x, a); distance.cdist(x, f, "cosine"); distance.cdist(x, y, "minkowski", p=3); distance.pdist(a)

@@ -8,6 +8,7 @@ import statistics
 import numpy as np
 import pytest
 import scipy.integrate
+import scipy.interpolate
 import scipy.ndimage
 import scipy.signal
 import scipy.spatial.distance
@@ -25,7 +26,7 @@ from pir.numpy.table import shown
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 
 GIVEN = ARRAYS | {"gaps": np.where(ARRAYS["x"] > 0.5, np.nan, ARRAYS["y"])}
-NAMES = SCOPE | {name: getattr(scipy, name) for name in ("integrate", "ndimage", "signal", "stats")}
+NAMES = SCOPE | {name: getattr(scipy, name) for name in ("integrate", "interpolate", "ndimage", "signal", "stats")}
 NAMES |= {"math": math, "statistics": statistics, "polynomial": np.polynomial.polynomial}
 NAMES |= {"distance": scipy.spatial.distance, "clipped": np.vectorize(lambda x, high=1.0: min(x, high))}
 
@@ -110,6 +111,14 @@ def test_a_search_in_tables_of_every_length():
 
     rng, values = np.random.default_rng(0), [-np.inf, 0, 1, 2, np.nan]
     agree(search, *[(np.sort(rng.choice(values, n)), rng.choice(values, (3, n + 1))) for n in range(19)], opt_level=2)
+
+
+def test_a_column_that_is_turned_fills_a_row():
+    def fill(a, column, i):
+        a[i, :] = column.T
+        a[1:, 0] = column.T
+
+    agree(fill, (np.zeros((3, 2)), np.array([[1.0], [2.0]]), 0))
 
 
 def test_convolutions_of_every_pair_of_lengths():

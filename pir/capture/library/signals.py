@@ -208,3 +208,56 @@ def _blackman(M: Any) -> Any:
 @defines("kaiser")
 def _kaiser(M: Any, beta: Any) -> Any:
     return _tapered(M, lambda x: np.i0(beta * np.sqrt(1 - x * x)) / np.i0(float(beta)))
+
+
+@defines("simpson", home="scipy.integrate")
+def _simpson(y: Any, x: Any = None, *, dx: Any = 1.0, axis: int = -1) -> Any:
+    """The integrals of the parabolas through each three samples. An interval that is left over takes the last three."""
+    y = np.moveaxis(floating(y), axis, -1)
+    count = y.shape[-1]
+    if count == 0 or (x is not None and (np.ndim(x) != 1 or len(x) != count)):
+        raise ValueError("in a jit function, simpson takes some samples, and `x` is a vector as long as their axis")
+    if count < 3:
+        return _trapezoid(y, x, dx)
+    gaps = np.full(count - 1, dx, np.result_type(y.real, dx)) if x is None else np.diff(floating(x))
+    left, right = gaps[:-1:2], gaps[1::2]
+    both = left + right
+    heights = y[..., :-2:2] * (2 - right / left) + y[..., 1:-1:2] * (both * both / (left * right))
+    total = (both / 6 * (heights + y[..., 2::2] * (2 - left / right))).sum(-1)
+    if count % 2:
+        return total
+    left, right = gaps[-2], gaps[-1]
+    bend = ((y[..., -1] - y[..., -2]) / right - (y[..., -2] - y[..., -3]) / left) / (left + right)
+    return total + right * (y[..., -1] + y[..., -2]) / 2 - bend * right**3 / 6
+
+
+@defines("interp1d", home="scipy.interpolate")
+def _interp1d(
+    x: Any,
+    y: Any,
+    kind: str = "linear",
+    *,
+    bounds_error: Any = None,
+    fill_value: Any = np.nan,
+    assume_sorted: bool = False,
+) -> Any:
+    if kind != "linear" or np.ndim(x) != 1 or np.shape(y)[-1] != len(x) or len(x) < 2:
+        raise ValueError("in a jit function, interp1d is linear, along a last axis of two samples or more")
+    order = np.argsort(x)
+    x, y, goes_on = np.asarray(x)[order], floating(y)[..., order], isinstance(fill_value, str)
+    if goes_on and (fill_value != "extrapolate" or bounds_error):
+        raise ValueError("`fill_value` must be a number, a pair, or 'extrapolate' without `bounds_error`")
+
+    def interpolated(at: Any) -> Any:
+        at = floating(at)
+        above = np.clip(np.searchsorted(x, at), 1, len(x) - 1)
+        slope = (y[..., above] - y[..., above - 1]) / (x[above] - x[above - 1])
+        found = np.asarray(slope * (at - x[above - 1]) + y[..., above - 1])
+        if goes_on:
+            return found
+        if (bounds_error is None or bounds_error) and ((at < x[0]) | (at > x[-1])).any():
+            raise ValueError("a value is outside the range of the samples")
+        low, high = fill_value if isinstance(fill_value, tuple) else (fill_value, fill_value)
+        return np.where(at < x[0], low, np.where(at > x[-1], high, found)).astype(found.dtype)
+
+    return interpolated
