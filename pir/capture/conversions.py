@@ -113,4 +113,8 @@ def for_program(t: Tracer, x: Any) -> Any:
         return for_program(t, List(content))
     if isinstance(content, Row):
         return for_program(t, t.call(list.copy, x))
-    return t.call(rows.as_records, x) if isinstance(content, Items) and content.pools else x
+    if not isinstance(content, Items) or not content.pools:
+        return x
+    if any(t.read(pool).places is None for pool in content.pools):
+        raise Refusal("a program's output cannot be a list of lists whose lengths the data decides; make each an array")
+    return t.call(rows.as_records, x)

@@ -32,8 +32,6 @@ if TYPE_CHECKING:
 
 Load = Callable[[Any, Any], Any]
 """Takes an item of a tuple, at a position that only the run may know."""
-_FEW = 8
-"""A key is compared with each of so many known ones, and needs no table."""
 
 
 def _is_known(t: Tracer, x: Container, key: Any) -> bool:
@@ -45,18 +43,17 @@ def _unread(x: Container, key: Any) -> Any:
     return (x.unread.item(key),) if x.unread is not None and type(key) in (int, str) else None
 
 
-def _needs_table(t: Tracer, content: Any) -> bool:
-    if isinstance(content, Stored):
+def _needs_table(t: Tracer, x: Container) -> bool:
+    """Otherwise a key is compared with each of the known ones."""
+    if isinstance(content := t.read(x), Stored):
         return True
-    values = list(content.values())
-    is_worth = len(content) > _FEW or any(isinstance(item, List) for item in values)
-    return is_worth and lists.fits_columns(t, list(content)) and lists.fits_columns(t, values)
+    return lists.is_better_in_columns(t, Elements(content.values())) and lists.fits_columns(t, list(content))
 
 
 def _entry(t: Tracer, x: Container, key: Any) -> Any:
     """The number of the key's entry, or a negative one."""
     content = t.read(x)
-    if _needs_table(t, content):
+    if _needs_table(t, x):
         return hashed.probe(t, *hashed.table(t, x)[:2], key)[1].value
     keys.check(t, key)
     entry: Any = -1
@@ -106,7 +103,7 @@ def value_for(t: Tracer, x: Dict, key: Any, load: Load) -> Any:
         return t.read(x)[key]
     entry, content = _entry(t, x, key), t.read(x)
     t.branch(entry < 0, lambda: t.call(dicts.missing, key), lambda: None)
-    if _needs_table(t, content):
+    if _needs_table(t, x):
         return lists.load(t, hashed.table(t, x)[2], entry)
     return load(tuple(content.values()), lists.number(entry))
 

@@ -367,5 +367,5 @@ def class_of(x: Any) -> type:
     """What `type` gives for the object that `x` stands for."""
     if isinstance(x, Scalar | Made) and hasattr(x, "cls"):
         return x.cls
-    classes = (Array, np.ndarray), (Partial, functools.partial)
+    classes = (Array, np.ndarray), (Partial, functools.partial), (Cell, list)  # a bare cell is the memory of `Items`
     return next((cls for ours, cls in classes if isinstance(x, ours)), type(x))

@@ -4,10 +4,12 @@ import bisect
 import heapq
 import itertools
 import math
+import operator
 from collections import Counter, defaultdict, deque, namedtuple
 
 import numpy as np
 import pytest
+from cuda_support import emulated, gpu  # noqa: F401
 from jit_support import agree
 
 import pir
@@ -238,6 +240,17 @@ def equal_keys_of_other_types(x):
 
 
 @on_ints
+def way_back(x):
+    came_from, last = {(0, 0): None}, (0, 0)
+    for i, v in enumerate(x):
+        came_from[i + 1, int(v)], last = last, (i + 1, int(v))
+    path = []
+    while last is not None:
+        path, last = [last, *path], came_from[last]
+    return came_from, sorted(path, key=operator.itemgetter(1))
+
+
+@on_ints
 def known_dict_by_data(x):
     short, names = {1: 0.5, 2: 1.5}, {k: k * k for k in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9)}
     graph = {0: [1, 2], 1: [2], 2: []}
@@ -354,3 +367,197 @@ def iterators(x):
 @pytest.mark.parametrize("function", ON_INTS + ON_FLOATS)
 def test_gives_what_python_gives(function):
     agree(function, *(INTS if function in ON_INTS else FLOATS))
+
+
+@pytest.mark.parametrize("function", [deques, heaps])
+def test_in_native_code(function):
+    agree(function, *(INTS if function in ON_INTS else FLOATS), opt_level=2)
+
+
+def test_on_a_gpu(gpu):  # noqa: F811
+    def f(x):
+        seen, rows = {}, [[] for _ in range(len(x))]
+        for i, v in enumerate(x):
+            seen[v] = i
+            rows[v % 2].insert(0, i)
+        return seen, rows, sorted(seen)
+
+    agree(f, INTS[1], device="cuda", opt_level=2)
+
+
+def test_a_saved_program_runs(tmp_path):
+    def f(x):
+        seen = set()
+        return [[i, v] for i, v in enumerate(x) if v not in seen and not seen.add(v)]
+
+    x = np.array([0.5, 2.0, 0.5, 3.0])
+    pir.jit(f).program(x).save(tmp_path / "f.pir")
+    positions, values = pir.compile(pir.load(tmp_path / "f.pir"), opt_level=0).run({"x": x})
+    assert np.stack(positions).tolist() == [0, 1, 3] and np.stack(values).tolist() == [0.5, 2.0, 3.0]
+
+
+def test_gradients_pass_through_the_values():
+    def loss(w, keys):
+        sums, rows, heap = {}, [[] for _ in range(3)], []
+        for i, v in enumerate(w):
+            sums[keys[i]] = sums.get(keys[i], 0.0) + v * v
+            rows[keys[i] % 3].append(v)
+            heapq.heappush(heap, (v, i))
+        ends = sum(row[-1] * len(row) for row in rows if row)
+        return sum(u * u for u in sums.values()) + ends + heapq.heappop(heap)[0] + 3 * sorted(w)[1]
+
+    w, keys = np.array([0.3, -1, 0.5, 2, 0.7]), np.array([3, 1, 2, 3, 0])
+    (slope,) = pir.jit(lambda w, keys: pir.grad(loss, "w")(w, keys), opt_level=0)(w, keys)
+    np.testing.assert_allclose(slope, [(loss(w + e, keys) - loss(w - e, keys)) / 2e-6 for e in 1e-6 * np.eye(5)], 1e-6)
+
+
+# From outside
+
+
+def test_arguments_are_read_and_changed():
+    def f(x, window, tally, seen, totals):
+        order = list(seen)
+        for v in x.tolist():
+            window.append(v)
+            tally[v] += 1
+            totals[v % 2] += v
+            seen.add(v)
+        return order, len(seen)
+
+    compiled = pir.jit(f, opt_level=0)
+    for n in range(3):
+        ours, theirs = ([deque([n], 3), Counter({1: n}), {8, n, 16}, defaultdict(int)] for _ in range(2))
+        assert compiled(INTS[0], *ours) == f(INTS[0], *theirs) and ours == theirs
+    assert len(compiled.executables) == 1
+
+
+def test_a_set_from_outside_is_never_stale():
+    banned = {1, 2}
+    compiled = pir.jit(plain := lambda x: [v for v in x.tolist() if v not in banned], opt_level=0)
+    for more in (3, 4, 5):
+        assert compiled(INTS[2]) == plain(INTS[2])
+        banned.add(more)
+
+
+# Errors
+
+
+def missing_key(x):
+    groups = {v: [v] for v in x}
+    return groups[x[0] + 50]
+
+
+def past_the_end_of_a_row(x):
+    rows = [[0] * (i + 1) for i in range(len(x))]
+    rows[0][1] = 5
+
+
+def empty_heap(x):
+    heap = x.tolist()[:0]
+    return heapq.heappop(heap)
+
+
+def absent_element(x):
+    items = x.tolist()
+    items.remove(50)
+
+
+def changed_while_iterated(x):
+    keys = set(x.tolist())
+    for key in keys:
+        keys.add(key + 50)
+
+
+@pytest.mark.parametrize(
+    "function, cls",
+    [
+        (missing_key, KeyError),
+        (past_the_end_of_a_row, IndexError),
+        (empty_heap, IndexError),
+        (absent_element, ValueError),
+        (changed_while_iterated, RuntimeError),
+    ],
+)
+def test_an_error_has_pythons_class_and_leaves_nothing(function, cls):
+    compiled = pir.jit(function, opt_level=2 if cls is KeyError else 0, threads=1, check_leaks=True)
+    with pytest.raises(cls):
+        function(INTS[0])
+    with pytest.raises(cls) as raised:
+        compiled(INTS[0])
+    assert raised.value.place.line == function.__code__.co_firstlineno + 2
+    assert compiled.executables[0].memory_stats().live_bytes == 0
+
+
+def sorted_nan(x):
+    return sorted([*x, np.nan])
+
+
+def nan_key(x):
+    return {v * np.nan: 1 for v in x}
+
+
+def unknown_order(x):
+    return [x[0] + key for key in {0, 16, 32}]
+
+
+def copied_twice(x):
+    rows = [[v] for v in x]
+    picked = [rows[0] for _ in x]
+    picked[0].append(1.0)
+    return picked
+
+
+def shallow_copy(x):
+    rows = [[v] for v in x]
+    rows[:][0].append(1.0)
+    return rows
+
+
+def sets_in_a_dict(x):
+    groups = defaultdict(set)
+    for v in x:
+        groups[v > 0].add(v)
+    return len(groups)
+
+
+@pytest.mark.parametrize(
+    "function, message",
+    [
+        (sorted_nan, "NaN"),
+        (nan_key, "NaN"),
+        (unknown_order, "in which order"),
+        (copied_twice, "twice"),
+        (shallow_copy, "may share its memory"),
+        (sets_in_a_dict, "it holds a set"),
+    ],
+)
+def test_what_cannot_be_done_as_python_does_is_refused(function, message):
+    with pytest.raises(pir.PirError, match=message) as raised:
+        pir.jit(function, opt_level=0)(FLOATS[1])
+    assert raised.value.place.line > function.__code__.co_firstlineno
+
+
+# Memory
+
+
+def churn(n):
+    rows, cache, seen, window = [[0, 0] for _ in range(4)], {}, set(), deque([0, 1, 2])
+    for i in range(n):
+        rows[i % 4] = [i] * (i % 5)
+        rows.append([i, i])
+        rows.pop(0)
+        cache[i] = [i]
+        cache.pop(i - 3, None)
+        seen.add(i)
+        seen.discard(i - 3)
+        window.appendleft(i)
+        window.pop()
+    return rows, cache, seen, window
+
+
+def test_what_is_removed_makes_room():
+    compiled, peaks = agree(churn, 50, opt_level=2), []
+    for n in (1_000, 100_000):
+        assert compiled(n) == churn(n)
+        peaks.append(compiled.executables[0].memory_stats().peak_bytes)
+    assert peaks[1] <= 1.5 * peaks[0] < 50_000
