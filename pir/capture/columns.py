@@ -87,7 +87,7 @@ def widened(t: Tracer, items: Items, layout: Kind) -> Items:
 
 def layout_for(t: Tracer, items: Items | None, elements: Sequence[Any]) -> Kind:
     """One that holds these too."""
-    describe, layout = forms.Describer(t, -1, ()), items and items.layout
+    describe, layout = forms.Describer(t, -1, ()), None if items is None else items.layout
     for form in sized.alternatives(describe(Elements(elements))):
         if form.name == "lost":
             raise Refusal(f"the size of this container depends on the data, but {form.item.reason}")
@@ -282,8 +282,8 @@ def _entered(t: Tracer, pool: Pool, x: List) -> Value:
         return content.number
     places = sized.places_of(forms.Describer(t, -1, ())(content))
     if pool.content is None:
-        numbers = [of_numbers(t.b.array(I64, ())) for _ in range(4)]
-        pool.content = Stored((*numbers, Elements(), Elements()), places)
+        empty = [of_numbers(t.b.array(I64, ())) for _ in range(4)]
+        pool.content = Stored((*empty, Elements(), Elements()), places)
     held = None if t.recursion.is_inside else tuple(Scalar(number, True) for number in visible(t, pool.held))
     inner = as_items(t, content, ROWS) if _holds_lists(t, content) else None
     with opened(t, pool, t.set) as lists:

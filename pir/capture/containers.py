@@ -100,10 +100,10 @@ def load(flow: Tracer, x: Any, key: Any) -> Any:
     if isinstance(x, range):
         return span(flow, x.start, x.stop, x.step).item(number(lists.position(flow, at, len(x))))
     if content and tables.is_table(content):
-        return tables.picked(flow, content, lists.position(flow, at, len(content)))
+        return tables.picked(flow, content, flow.value(lists.position(flow, at, len(content))))
     if isinstance(x, List) and lists.is_better_in_columns(flow, content):
         return lists.load(flow, x, at)
-    at = lists.position(flow, at, len(content))
+    at = flow.value(lists.position(flow, at, len(content)))
     if flow.could_unroll:
         raise Refusal("the position in this sequence must be known before the run")
     return _chosen(flow, at, content, 0, len(content))

@@ -109,7 +109,8 @@ def same(t: Tracer, x: Any, y: Any) -> Truth:
     if is_plain(x) and is_plain(y):
         return y in {x}
     if is_tuple(x) and is_tuple(y):
-        return len(x) == len(y) and functools.reduce(both, [same(t, *pair) for pair in zip(x, y, strict=True)], True)
+        parts = [same(t, *pair) for pair in zip(x, y, strict=False)]
+        return functools.reduce(both, [len(x) == len(y), *parts])
     result: Truth = False
     others = list(_by_dtype(t, y))
     for first_flag, first in _by_dtype(t, x):

@@ -159,9 +159,10 @@ def store(t: Tracer, x: List, at: Position, item: Any) -> None:
     if not isinstance(x, Column):
         size = t.b.length(items.columns[0])
         t.require((at < size) & (at >= -size), _OUT_OF_RANGE)
+    old = [column[at] for column in items.columns] if items.pools else None  # first, so that the write is in place
     _put(t, x, item, lambda column, entry: t.b.update(column, at, entry))
-    if items.pools:
-        columns.let_go(t, items, [column[at] for column in items.columns])
+    if old is not None:
+        columns.let_go(t, items, old)
 
 
 def append(t: Tracer, x: List, item: Any, /) -> None:
@@ -253,9 +254,11 @@ def keep(t: Tracer, x: List, count: Position, source: Callable[[Any], Any]) -> N
     if (items := items_of(t, x)) is None:
         return _write(t, x, Elements())
 
+    old = items.columns
+
     def entries(i: Value) -> list[Value]:
         at = source(i)
-        return [column[at] for column in items.columns]
+        return [column[at] for column in old]
 
     items = replace(items, columns=tuple(columns.built(t, count, entries)))
     _write(t, x, items)

@@ -54,8 +54,9 @@ def _entry(t: Tracer, x: Container, key: Any) -> Any:
     """The number of the key's entry, or a negative one."""
     content = t.read(x)
     if _needs_table(t, x):
-        return hashed.probe(t, *hashed.table(t, x)[:2], key)[1].value
-    keys.check(t, key)
+        slots, own = hashed.table(t, x)[:2]
+        return hashed.probe(t, slots, own, key)[1].value
+    keys.check(t, (key, *content))
     entry: Any = -1
     for i, other in enumerate(content):
         same = keys.same(t, other, key)

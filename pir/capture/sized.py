@@ -93,7 +93,8 @@ def join(a: Form, b: Form, where: str) -> Form:
     places = None
     if first is not None and second is not None and len(first) == len(second):
         places = tuple(x if x == y else None for x, y in zip(first, second, strict=True))
-    return forms.join(*(replace(table, kind=("stored", places)) for table in tables), where=where)
+    x, y = (replace(table, kind=("stored", places)) for table in tables)
+    return forms.join(x, y, where)
 
 
 def _as_stored(content: Form, where: str) -> Form:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,8 +34,7 @@ def order_of(t: Tracer, own: List, reverse: Any) -> Any:
     for vector in vectors:
         if kind_of(vector.dtype) == "f":
             t.require((vector == vector).all() | (t.b.dim(vector, 0) < 2), _NAN)
-    ways = (functools.partial(_sorted, t, vectors, descending) for descending in (True, False))
-    order = t.branch(operators.truth(t, reverse), *ways)
+    order = t.branch(operators.truth(t, reverse), lambda: _sorted(t, vectors, True), lambda: _sorted(t, vectors, False))
     if isinstance(content, Elements) and len(content) <= lists.SHORT:  # so that its length stays known
         return tuple(lists.number(t.value(order)[i]) for i in range(len(content)))
     return order

@@ -64,7 +64,8 @@ def _merge_set(own: Any, items: Any) -> None:
     if not items:
         return
     _make_room(own, len(items))
-    is_new, other = len(own[1]) == 0, table(items) if isinstance(items, set) else None
+    other: Any = table(items) if isinstance(items, set) else None
+    is_new = len(own[1]) == 0
     is_foreign = other is None or other[4][ORDER] == BY_ENTRY
     if not is_foreign and is_new and len(own[0]) == len(other[0]) and not other[4][DEAD]:
         for slot, entry in enumerate(other[0]):
