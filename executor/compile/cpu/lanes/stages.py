@@ -41,7 +41,7 @@ class Stages:
         """For each result of a loop, its loop value, which stays where it is when the loop ends."""
         self.results = terminator(body).operands
         self._lay_out(body)
-        homes = {value: stage for stage in self.all for op in stage.ops for value in op.results}
+        homes: dict[SSAValue, Stage] = {value: stage for stage in self.all for op in stage.ops for value in op.results}
         read = {(value, stage) for stage in self.all for value in stage.reads()}
         read |= {(value, self.all[-1]) for value in self.results}
         self.lasting = {value for value, stage in read if homes.get(value, stage) is not stage}

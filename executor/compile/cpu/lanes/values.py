@@ -23,7 +23,7 @@ from pir.dialects.python import RaiseOp
 from pir.dialects.reduce import ReduceOp
 from pir.dialects.shape import CheckOp, DimOp, ReshapeOp, broadcast_strides
 from pir.dialects.sizes import Sizes, Spec, dense_strides, known
-from pir.dialects.slicing import ConcatOp, IndexOp, Path, SetSliceOp, Step, viewed
+from pir.dialects.slicing import ConcatOp, IndexOp, SetSliceOp, Step, viewed
 from pir.dialects.types import BOOL, I64, DType, tensor_type
 from pir.errors import VerifyError
 from pir.executor.compile.cpu.emit.tensor import Operand, Tensor
@@ -57,6 +57,10 @@ Places = np.ndarray[tuple[int, ...], np.dtype[np.int64]]
 def _places(shape: Sequence[int]) -> Places:
     """The number of each element among the items."""
     return np.arange(np.prod(shape, dtype=np.int64)).reshape(shape)
+
+
+def _picked(items: Sequence[Val], places: Places) -> list[Val]:
+    return [items[int(i)] for i in places.flat]
 
 
 def _shape(value: SSAValue) -> tuple[int, ...]:
@@ -105,7 +109,7 @@ class Masked(Sizes[Val]):
         """Those of a value that is broadcast to `shape`."""
         x, shape = self[value], _shape(value) if shape is None else shape
         if isinstance(x, Elements):
-            return [x.items[i] for i in np.broadcast_to(_places(_shape(value)), shape).flat]
+            return _picked(x.items, np.broadcast_to(_places(_shape(value)), shape))
         self.fits(x.shape, shape)
         strides, dtype = broadcast_strides(self, x.shape, x.strides, shape), tensor_type(value).dtype
         offsets = (sum(i * step for i, step in zip(index, strides, strict=True)) for index in np.ndindex(*shape))
@@ -219,12 +223,12 @@ class Masked(Sizes[Val]):
             shape, strides = ([*numbers[:axis], *numbers[axis + 1 :]] for numbers in (x.shape, x.strides))
             return Window(x.data, self.apply("add", x.offset, step), shape, strides)
         (_, first), *others = self._choices(_shape(source), [Step(axis, [index])])
-        items = [x.items[i] for i in first.flat]
+        items = _picked(x.items, first)
         for holds, places in others:
-            items = [self.apply("select", holds, x.items[i], old) for i, old in zip(places.flat, items, strict=True)]
+            items = [self.apply("select", holds, *pair) for pair in zip(_picked(x.items, places), items, strict=True)]
         return Elements(items)
 
-    def _choices(self, shape: Sequence[int], path: Path) -> list[tuple[Val, Places]]:
+    def _choices(self, shape: Sequence[int], path: Sequence[Step]) -> list[tuple[Val, Places]]:
         """Each part that the path may lead to, with the lanes in which it does."""
         found = [(self.f.value(True), _places(shape))]
         for step in path:
@@ -246,8 +250,8 @@ class Masked(Sizes[Val]):
     def _computed(self, op: TensorOp) -> Sequence[Val]:
         f, shape, dtype = self.f, _shape(op.result), tensor_type(op.result).dtype
         if isinstance(op, ElementwiseOp):
-            rows = zip(*(self.elements(value, shape) for value in op.operands), strict=True)
-            return [self._scalar(op, row) for row in rows]
+            operands = [self.elements(value, shape) for value in op.operands]
+            return [self._scalar(op, row) for row in zip(*operands, strict=True)]
         items, places = self.elements(op.operands[0]), _places(_shape(op.operands[0]))
         if isinstance(op, BitCastOp):
             return [f.convert("bitcast", x, dtype) for x in items]

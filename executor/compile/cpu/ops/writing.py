@@ -10,7 +10,7 @@ from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.index import ScatterOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.sizes import is_
-from pir.dialects.slicing import ConcatOp, Path, SetSliceOp, Step, WriteOp, located
+from pir.dialects.slicing import ConcatOp, SetSliceOp, Step, WriteOp, located
 from pir.dialects.types import I64, tensor_type
 from pir.errors import VerifyError
 from pir.executor.abi import Header
@@ -56,7 +56,6 @@ def _has_path(op: WriteOp) -> bool:
 
 
 def _part(e: ValueEmitter, op: WriteOp, whole: Tensor) -> Tensor:
-    path: Path
     if isinstance(op, SetSliceOp):
         path = op.path([*map(e.size, op.bounds)])
     else:
@@ -156,7 +155,7 @@ def _is_apart(f: Function, x: Tensor, y: Tensor) -> Int:
     """Whether two parts of one tensor lie one after the other, or are two of its columns."""
     gap = (f.coerced(y.data, I64) - f.coerced(x.data, I64)) >> (x.dtype.itemsize.bit_length() - 1)
     (x_low, x_high), (y_low, y_high) = _reach(f, x), _reach(f, y)
-    holds = (gap + y_low > x_high) | (gap + y_high < x_low)
+    holds: Int = (gap + y_low > x_high) | (gap + y_high < x_low)
     if len(x.shape) == len(y.shape) == 1 and not is_(y.strides[0], 1):
         holds = holds | ((x.strides[0] == y.strides[0]) & (gap != 0) & (f.max(gap, -gap) < y.strides[0]))
     return holds
