@@ -77,7 +77,7 @@ ALIKE = {
     "np.sort(abs(scipy.linalg.*(definite)))": "eigvals",
     "scipy.linalg.*(row)": "circulant hankel toeplitz",
     "scipy.special.*(x, axis=1)": "log_softmax logsumexp softmax",
-    "scipy.integrate.*(v)": "cumulative_trapezoid trapezoid",
+    "scipy.integrate.*(v)": "cumulative_trapezoid simpson trapezoid",
     "scipy.ndimage.*(x, small)": "convolve correlate",
     "scipy.ndimage.*(x, few)": "convolve1d correlate1d",
     "scipy.ndimage.*(x, 3)": "gaussian_filter gaussian_filter1d uniform_filter uniform_filter1d",
@@ -119,6 +119,8 @@ OTHERS = """
     pir.functions.logsumexp(x, 1); pir.functions.solve_triangular(definite, y); pir.functions.top_k(v, 40)
     np.lib.stride_tricks.sliding_window_view(v, 4); np.poly(few); x.view(); scipy.signal.lfilter(few, [1, 0.5], v)
     scipy.spatial.distance.cdist(triples[:side], triples[:side]); scipy.spatial.distance.pdist(triples[:side])
+    scipy.interpolate.interp1d(rising, v)(w); scipy.stats.multivariate_normal.pdf(triples, few[:3], np.eye(3))
+    scipy.stats.multivariate_normal.logpdf(triples, few[:3], np.eye(3))
     scipy.spatial.distance.euclidean(v, w); scipy.spatial.distance.squareform(v[: side * (side - 1) // 2])
 """
 _UNLIKE_METHODS = ("argpartition", "partition", "sort")
