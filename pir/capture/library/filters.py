@@ -109,6 +109,8 @@ def _filtered(x: Any, weights: Any, mode: str, cval: Any, lean: int = 0) -> Any:
     x, weights = np.asarray(x), np.asarray(weights)
     if x.dtype.kind != "f" and not (x.dtype.kind in "iu" and (weights == np.round(weights)).all()):
         raise TypeError("in a jit function, scipy.ndimage takes floats, or integers with whole weights")
+    if np.iscomplexobj(weights):
+        raise TypeError("in a jit function, scipy.ndimage takes real weights")
     padding = "constant" if mode == "constant" else dict(_PADDINGS)[mode]
     found = _convolved(x.astype(float), np.flip(weights).astype(float), "same", padding, cval, lean)
     return found.astype(x.dtype) if x.dtype.kind == "f" else found.astype(int).astype(x.dtype)
