@@ -48,15 +48,16 @@ def f(x, state, n):
     p, q, h, pair = Body(x + 1), Body(x - 1, n), Heavy(x * 3), Pair(0, n)
     box, last = SimpleNamespace(n=1), None
     bodies = [Body(x + m, m) for m in range(n + 2)]
+    table = {m: Body(x - m) for m in range(n + 2)}
     rows = [x * m for m in range(n + 2)]
 """
-EVERYTHING = "a b i j k s t p q h pair box last bodies bodies rows".split()
+EVERYTHING = "a b i j k s t p q h pair box last bodies bodies rows table".split()
 
 
 def arguments(seed):
     r = np.random.default_rng(seed)
     return [
-        (r.integers(-9, 9, size), SimpleNamespace(v=r.integers(-9, 9, size), n=size), int(r.integers(0, 4)))
+        (r.integers(-9, 9, size), SimpleNamespace(v=r.integers(-9, 9, size), n=size, log=[]), int(r.integers(0, 4)))
         for size in (3, 4, 3)
     ]
 
@@ -67,7 +68,7 @@ def source(seed):
 
 class Writer(random_functions.Writer):
     def body(self):
-        return self.fill("p", "p", "q", "h", "bodies[{N} % 2]", "bodies[-1]")
+        return self.fill("p", "p", "q", "h", "bodies[{N} % 2]", "bodies[-1]", "table[{N} % 2]")
 
     def holder(self):
         return self.fill("{body}", "{body}", "state")
@@ -119,6 +120,10 @@ class Writer(random_functions.Writer):
                 "bodies.append(bodies[0])",
                 "bodies = bodies[:2] * 2",
                 "bodies.reverse()",
+                "bodies = [e for at, e in enumerate(bodies) if at < 2 or e.n % 2]",
+                "bodies = [e for e in bodies if e.n > -99]",
+                "bodies = [e for e in bodies for _ in range(2)][:4]",
+                "table[{N} % 3] = {body}",
                 "bodies[0], bodies[1] = bodies[1], bodies[0]",
                 "{body}.v = {A}",
                 "{A} = {body}.v",
@@ -145,6 +150,7 @@ class Writer(random_functions.Writer):
             "pair += Pair({number}, {number})",
             "box.extra = {number}",
             "box.n += {number}",
+            "state.log.append({number})",
             "bodies.append(Body({array} + 0, {number}))",
             "rows[{N} % 2][{at}] += {number}",
             "{N}, *_ = [e.n for e in bodies]",
@@ -173,8 +179,11 @@ class Writer(random_functions.Writer):
             )
             return [head, *inner(True)]
         if kind < 0.42:
-            changes = [self.fill("e.n += {number}", "e.step({number})", "e.v -= {array}", "e.n = {body}.n + e.n")]
-            return ["for e in bodies:", *("    " + line for line in changes)]
+            changes = [
+                self.fill("e.n += {number}", "e.step({number})", "e.v -= {array}", "e.n = {body}.n + (e is bodies[0])")
+            ]
+            head = self.fill("for e in bodies:", "for e in bodies[{N} % 2 :]:", "for e in table.values():")
+            return [head, *("    " + line for line in changes)]
         if depth and r.random() < 0.15:
             return [self.fill("if {test}:"), "    " + r.choice(["break", "continue"] * 2 * in_loop + [self.result()])]
         return [self.simple()]

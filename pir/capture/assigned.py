@@ -1,4 +1,4 @@
-"""Assignments to the attributes of objects from outside, such as `self.x = x` in a method.
+"""Assignments to the attributes of objects from outside, such as `self.x = x` in a method, and appends to lists from there.
 
 While the function is traced, a cell stands for each such attribute. Its last value is among the outputs, and a call
 assigns that once the run has succeeded.
@@ -10,16 +10,16 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import MemberDescriptorType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pir.capture import boundary, guards, members, records, results
 from pir.capture.forms import cells_in
 from pir.capture.given import Given
 from pir.capture.guards import ABSENT, Found, Guard, member_of
 from pir.capture.instances import set_plainly
-from pir.capture.objects import UNBOUND, Array, Cell, Effect, Refusal, View
+from pir.capture.objects import UNBOUND, Array, Cell, Effect, Elements, List, Method, Refusal, View
 from pir.dialects.building.value import Value
-from pir.errors import Place
+from pir.errors import InputError, Place
 
 if TYPE_CHECKING:
     from pir.capture.tracer import Tracer
@@ -77,6 +77,29 @@ def has_attribute(t: Tracer, x: Any, name: str) -> Any:
     return records.if_bound(t, t.assigned[id(x), name].content, lambda own: own is not UNBOUND)
 
 
+class Extended(NamedTuple):
+    """What the function appends to a list from outside."""
+
+    items: List
+    place: Place
+
+
+def appended(t: Tracer, method: Any) -> Method | None:
+    """For `append` or `extend` of a list from outside: the method of a list that gathers the new items."""
+    if not (isinstance(method, Method) and method.name in ("append", "extend") and type(method.owner) is List):
+        return None
+    if method.owner.unread is None or t.outside.finder(method.owner) is None:
+        return None
+    if method.owner not in t.extended:
+        t.extended[method.owner] = Extended(List(Elements()), t.place)
+        t.extended[method.owner].items.born = -1
+    return Method(t.extended[method.owner].items, method.name)
+
+
+def extended(t: Tracer) -> dict[Cell, Extended]:
+    return {cell: x for cell, x in t.extended.items() if x.items.content != ()}
+
+
 def changed(t: Tracer) -> list[Assigned]:
     return [cell for cell in t.assigned.values() if cell.is_changed.content is not False]
 
@@ -92,6 +115,8 @@ def refuse_unseen(t: Tracer, x: Any, name: str) -> None:
 def refuse_all(t: Tracer, what: str) -> None:
     for cell in changed(t):
         raise Effect(f"this assigns to {cell.what}, which {what} cannot do; return the new value", cell.place)
+    for outer, x in extended(t).items():
+        raise Effect(f"this appends to {outer.frozen}, which {what} cannot do; return the new items", x.place)
 
 
 # After the run
@@ -106,6 +131,11 @@ class Reached:
     apart: tuple[Any, ...] = ()
     """The objects, or the guards that find them, of the classes that are assigned to. The tracing had them distinct."""
     is_needed: bool = False
+    appends: bool = False
+
+    def refuse_overlap(self, found: Sequence[Any], containers: Sequence[Any]) -> None:
+        if self.appends and any(type(x) is list and x is other for x in found for other in containers):
+            raise InputError("this function appends to a list from outside that is also an argument; pass a copy")
 
     def fits(self, objects: Sequence[Any]) -> bool:
         if len(self.apart) < 2:
@@ -136,8 +166,9 @@ def add_outputs(
             return dataclasses.replace(part, parts=tuple(map(reached, part.parts)))
         return part
 
-    cells = changed(t)
-    for part in [part for cell in cells for part in cells_in(t, cell.content)]:  # the caller's own stay themselves
+    cells, lists = changed(t), extended(t)
+    contents = [*(cell.content for cell in cells), *(x.items for x in lists.values())]
+    for part in cells_in(t, tuple(contents)):  # the caller's own stay themselves
         if part in t.containers:
             t.handed_back.setdefault(part, -1 - arguments - list(t.containers).index(part))
         elif isinstance(part, Given) and part.number is not None and part.number < arguments:
@@ -155,9 +186,16 @@ def add_outputs(
         parts += [results.Constant(cell.owner), boundary.add_outputs(t, cell.is_changed.content, outputs)]
     if cells:
         result = results.Collection(_Assigning(tuple(steps)), (result, *parts, *values.values()))
+    for outer, x in lists.items():
+        found, t.place = t.outside.finder(outer), x.place
+        assert found is not None
+        if outer in t.handed_back or any(guard.owner is found for guard in t.outside.guards):
+            raise Refusal(f"this appends to {outer.frozen}, which the function also reads; work on a copy", x.place)
+        new = boundary.add_outputs(t, x.items, outputs)
+        result = results.Collection(_extend, (result, results.Output(number_of(found)), new))
     result = reached(result)
-    apart = t.outside.instances({type(cell.owner) for cell in cells})
-    return result, Reached(t.outside.guards, tuple(sources), tuple(apart), bool(cells or sources))
+    apart = t.outside.instances({type(cell.owner) for cell in cells} | ({list} if lists else set()))
+    return result, Reached(t.outside.guards, tuple(sources), tuple(apart), bool(cells or sources), bool(lists))
 
 
 def _refuse_sharing(t: Tracer, cells: list[Assigned]) -> None:
@@ -172,6 +210,11 @@ def _refuse_sharing(t: Tracer, cells: list[Assigned]) -> None:
             other = holders.setdefault(part.root, cell)
             if other.content is not cell.content or (isinstance(part, View) and isinstance(part.root, Given)):
                 raise Refusal(f"{cell.what} would share its memory with something else; assign a copy", cell.place)
+
+
+def _extend(result: Any, items: list[Any], new: list[Any]) -> Any:
+    items.extend(new)
+    return result
 
 
 @dataclass(frozen=True)

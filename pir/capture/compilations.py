@@ -142,6 +142,7 @@ class Compilations:
         if (compiled, len(args), tuple(kwargs)) not in self._shortcuts:
             self._add_shortcut(compiled, args, kwargs)
         reached = compiled.reached.fetch(call.objects)
+        compiled.reached.refuse_overlap(reached, call.containers)
         outputs = run_tied(compiled.executable, compiled.ties, feed)
         if compiled.writes.containers or compiled.reached.is_needed:
             writes.refill(compiled.writes, outputs, call.inputs, [*call.containers, *reached])

@@ -24,7 +24,7 @@ from pir.dialects.control import WhileOp, YieldOp
 from pir.errors import PirError, Place
 
 if TYPE_CHECKING:
-    from pir.capture.assigned import Assigned
+    from pir.capture.assigned import Assigned, Extended
     from pir.capture.origins import Origin
 
 Truth = bool | Value
@@ -97,11 +97,19 @@ class Flow(Heap):
         """The tick at which the innermost loop did."""
         self.assigned: dict[tuple[int, str], Assigned] = {}
         """The attributes of objects from outside that the function assigns, by the object's address and the name."""
+        self.extended: dict[Cell, Extended] = {}
+        """The lists from outside that it appends to."""
+        self.dicts_of: dict[Cell, Cell] = {}
+        """The object whose `__dict__` each of these is."""
         self.origins: dict[Cell, Origin] = {}
         """Where in a list each cell was read."""
         self.orders: dict[Cell, Cell] = {}
         """For each such list, what is lost when its elements move."""
         self.marks: dict[bool, Cell] = {}
+        self.visited: dict[Cell, tuple[Cell, set[Any]]] = {}
+        """For the element of a trip: the order of its list, and the lists that cannot have it yet."""
+        self.entries: dict[Cell, list[dict[SSAValue, bool]]] = {}
+        """For each time that a cell may have gone into such a list, what was assumed there."""
         self.returning: set[Cell] = set()
         """The cells that are being put back where they were read."""
         self.filled: set[SSAValue] = set()
@@ -110,7 +118,7 @@ class Flow(Heap):
         """For the input of such a list, by its number, the length that this tracing takes for granted."""
         self._numbers = 0
         self._site: Site | None = None
-        self._assumed: dict[SSAValue, bool] = {}
+        self.assumed: dict[SSAValue, bool] = {}
         """What the branches around this code tell about conditions."""
 
     def spend(self, steps: int) -> None:
@@ -200,7 +208,7 @@ class Flow(Heap):
         if condition.const is not None:
             return bool(condition.const)
         for truth in (True, False):
-            if any(self._assumed.get(ssa, fact) != fact for ssa, fact in selects.implied(condition, truth).items()):
+            if any(self.assumed.get(ssa, fact) != fact for ssa, fact in selects.implied(condition, truth).items()):
                 return not truth
         return condition
 
@@ -213,17 +221,17 @@ class Flow(Heap):
             return then() if condition else otherwise()
         place, since = self.place, tick()
         describe = Describer(self, since, self.b.scopes)
-        paths, assumed = [], self._assumed
+        paths, assumed = [], self.assumed
         try:
             for run, truth in ((then, True), (otherwise, False)):
-                self.place, self._assumed = place, assumed | selects.implied(condition, truth)
+                self.place, self.assumed = place, assumed | selects.implied(condition, truth)
                 path = self._path(
                     run, Block(), tick(), errors
                 )  # a write may lose a partner that the other path has made
                 path.written = {cell: content for cell, content in path.written.items() if cell.born < since}
                 paths.append(path)
         finally:
-            self._assumed = assumed
+            self.assumed = assumed
         cells = list(paths[0].written | paths[1].written)
         forms, links = [NOTHING] * (len(cells) + 1), set()
         for path in paths:

@@ -191,6 +191,7 @@ class Outside:
             if self.original(cell) is not None and cell.content is not given.first:
                 cells.append(cell)
         attributes = [cell.what for cell in self.flow.assigned.values() if cell.is_changed.content is not False]
+        cells += [cell for cell, x in self.flow.extended.items() if x.items.content != ()]
         return cells[0].frozen if cells else next(iter(attributes), "")
 
     def has_read(self, x: Any) -> bool:

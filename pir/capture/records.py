@@ -14,6 +14,7 @@ from pir.capture.guards import ABSENT, Read, member_of
 from pir.capture.instances import Attributes, Record
 from pir.capture.objects import (
     UNBOUND,
+    Cell,
     Dict,
     Effect,
     Either,
@@ -108,7 +109,7 @@ def has_attribute(t: Tracer, x: Record, name: str) -> Any:
 
 
 def entries_of(t: Tracer, x: Record) -> Dict:
-    """`vars(x)`. It is a copy, so a write to one of the two loses the other."""
+    """`vars(x)`. It is a copy. A write to it is made in the object too, and one to the object loses it."""
     entries = t.read(x).entries
     if not x.cls.__dictoffset__ or any(type(member_of(x.cls, name)) is MemberDescriptorType for name in entries):
         raise Refusal(f"a jit function cannot take the __dict__ of a {x.cls.__name__}, which has __slots__")
@@ -116,7 +117,14 @@ def entries_of(t: Tracer, x: Record) -> Dict:
         raise Refusal(f"which attributes this {x.cls.__name__} has depends on the data")
     result = Dict(dict(entries))
     result.pair(x.aliases)
+    t.dicts_of[result] = x
     return result
+
+
+def follow_dict(t: Tracer, x: Cell, content: Any) -> None:
+    """After a write to the object's `__dict__`."""
+    if isinstance(content, dict) and all(type(name) is str for name in content):
+        t.set(x, Attributes(dict(content)))
 
 
 def _member(t: Tracer, cls: type, name: str) -> Any:

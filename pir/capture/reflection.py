@@ -46,6 +46,8 @@ def rule_for(t: Tracer, function: Any, args: tuple[Any, ...]) -> Callable[..., A
     """It takes the tracer, and then the call's arguments."""
     if records.is_plain_class(function):
         return lambda t, /, *args, **kwargs: records.made(t, function, args, kwargs)
+    if (method := assigned.appended(t, function)) is not None:
+        return lambda t, /, *args, **kwargs: t.call(method, *args, **kwargs)
     if generated.is_generated(function):
         return lambda t, /, *args, **kwargs: generated.call(t, function, *args, **kwargs)
     if id(function) in _ON_OBJECTS and args and (isinstance(args[0], Record) or assigned.has(t, *args[:2])):

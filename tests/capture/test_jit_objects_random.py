@@ -18,6 +18,7 @@ REASONS = (
     "keeps changing its kind",
     "cannot hold both",
     "it holds",
+    "cannot tell whether these are one",
     "have moved since",
 )
 

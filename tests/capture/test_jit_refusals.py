@@ -40,7 +40,7 @@ def changes_a_record_of_a_growing_list(x, n):
 
 @CASES.append
 def changes_a_list_outside(x, n):
-    SEEN.append(n)  # 'SEEN', from outside the function
+    SEEN.insert(0, n)  # 'SEEN', from outside the function
 
 
 @CASES.append
