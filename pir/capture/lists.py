@@ -172,7 +172,7 @@ def append(t: Tracer, x: List, item: Any, /) -> None:
     elif isinstance(content, Elements) and not isinstance(x, Column) and not _takes_rows(t, x, item):
         t.write(x, Elements((*content, item)))
     else:
-        with origins.in_order(t, x):
+        with origins.appending(t, x, item):
             _put(t, x, item, t.b.append)
 
 

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from pir.capture import hashed, keys, lists, states
+from pir.capture import hashed, keys, lists, origins, states
 from pir.capture.library import dicts, sets, tables
 from pir.capture.objects import (
     UNBOUND,
@@ -97,6 +97,12 @@ def has(t: Tracer, x: Container, key: Any) -> Any:
     return key in t.read(x) if _is_known(t, x, key) else lists.number(_entry(t, x, key) >= 0)
 
 
+def _value(t: Tracer, x: Dict, entry: Any) -> Any:
+    value = lists.load(t, hashed.table(t, x)[2], entry)
+    origins.note(t, x, entry, value)
+    return value
+
+
 def value_for(t: Tracer, x: Dict, key: Any, load: Load) -> Any:
     if (found := _unread(x, key)) is not None and found[0] is not UNBOUND:
         return found[0]
@@ -105,7 +111,7 @@ def value_for(t: Tracer, x: Dict, key: Any, load: Load) -> Any:
     entry, content = _entry(t, x, key), t.read(x)
     t.branch(entry < 0, lambda: t.call(dicts.missing, key), lambda: None)
     if _needs_table(t, x):
-        return lists.load(t, hashed.table(t, x)[2], entry)
+        return _value(t, x, entry)
     return load(tuple(content.values()), lists.number(entry))
 
 
@@ -174,7 +180,8 @@ def view(t: Tracer, x: Dict, method: str, load: Load) -> Walk:
             return load(tuple(getattr(content, method)()), i)
         entry = i if order is None else load(order, i)
         entry = entry.value if isinstance(entry, Scalar) else entry
-        key, value = (functools.partial(lists.load, t, part, entry) for part in hashed.table(t, x)[1:3])
+        key = functools.partial(lists.load, t, hashed.table(t, x)[1], entry)
+        value = functools.partial(_value, t, x, entry)
         return key() if method == "keys" else value() if method == "values" else (key(), value())
 
     steps = Walk(type(getattr({}, method)()), count, item, isinstance(start, Stored))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pir.capture import arrays, complexes, containers, destinations, keys, lists, members, numbers
+from pir.capture import arrays, complexes, containers, destinations, keys, lists, members, numbers, origins
 from pir.capture.flow import Truth
 from pir.capture.instances import Record
 from pir.capture.library import definition_for, dicts, sequences, sets
@@ -214,6 +214,8 @@ def identical(flow: Tracer, x: Any, y: Any) -> Any:
         if isinstance(first, Row) and isinstance(second, Row) and first.pool is second.pool:
             if not any(alias.frozen for alias in first.pool.aliases):
                 return as_object(first.number == second.number)
+    elif isinstance(x, Cell) and isinstance(y, Cell) and (same := origins.identical(flow, x, y)) is not None:
+        return as_object(same)
     elif isinstance(x, Cell) != isinstance(y, Cell) and Record in (type(x), type(y)):
         return False
     elif isinstance(x, Cell):
