@@ -14,6 +14,7 @@ from pir.dialects.building.value import Value
 from pir.dialects.constant import is_literal
 from pir.dialects.control import ProgramOp, walk
 from pir.dialects.internal import FusedOp
+from pir.dialects.maps import maps_around
 from pir.dialects.names import set_name
 from pir.dialects.program import Module
 from pir.dialects.types import type_of
@@ -59,6 +60,8 @@ class BuilderPattern(RewritePattern):
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
         if not isinstance(op, Op) or not self.matches(op) or isinstance(op.parent_op(), FusedOp):
+            return
+        if any(maps_around(op)):  # it sees none of the program's constants
             return
         if (b := self._builder or _builder_around(op)) is None:
             return

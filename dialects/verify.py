@@ -11,11 +11,13 @@ from xdsl.irdl import traits_def
 from xdsl.utils.exceptions import VerifyException
 
 from pir.dialects.base import Op, ops_of
+from pir.dialects.bits import EntropyOp
 from pir.dialects.calls import check_calls
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import ProgramOp, RegionOp, TerminatorOp, captures, is_control
 from pir.dialects.effects import AssignOp, CurrentOp
 from pir.dialects.locations import place_of
+from pir.dialects.maps import MapOp, maps_around
 from pir.dialects.traits import undefined_use
 from pir.dialects.types import type_of
 from pir.errors import Place, VerifyError
@@ -42,6 +44,8 @@ def misplaced(op: Op, parent: type[RegionOp]) -> VerifyError:
 
 
 def check_state_op(op: Op, outermost: bool) -> None:
+    if isinstance(op, WeightOp | EntropyOp) and any(maps_around(op)):
+        raise VerifyError(f"{op.name} cannot stand in a {MapOp.name}; pass it as an operand", op.place)
     if isinstance(op, CurrentOp):
         raise VerifyError(f"{op.name} cannot stand in a program; use the value that was assigned", op.place)
     if isinstance(op, AssignOp) and not outermost:
@@ -69,9 +73,11 @@ def _verify_block(block: Block, parent: RegionOp, depth: int, fresh: bool) -> No
         check_state_op(op, isinstance(parent, ProgramOp))
         if isinstance(op, RegionOp):
             for inner in op.blocks:
-                _verify_block(inner, op, depth + is_control(op), fresh)
+                _verify_block(inner, op, depth + (is_control(op) or isinstance(op, MapOp)), fresh)
             if not is_control(op) and captures(op.blocks[0]):
                 raise VerifyError(f"{op.name}: its region uses a value from outside", op.place)
+            if isinstance(op, MapOp):
+                check_calls(op.body)
         if not fresh:
             op.check()
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from pir.dialects.program import Program
     from pir.executor.executable import Executable, MemoryStats
     from pir.executor.profiling.profile import Profile
+    from pir.transforms.mapping import prange, vmap
     from pir.transforms.overrides import custom_gradient, stop_gradient
     from pir.transforms.training import grad, value_and_grad
 
@@ -45,10 +46,12 @@ __all__ = [
     "jit",
     "load",
     "load_executable",
+    "prange",
     "random",
     "stop_gradient",
     "to_torch",
     "value_and_grad",
+    "vmap",
 ]
 
 _HOMES = {
@@ -59,6 +62,7 @@ _HOMES = {
     "pir.dialects.building.value": ("Value",),
     "pir.executor.executable": ("Executable", "MemoryStats"),
     "pir.executor.profiling.profile": ("Profile",),
+    "pir.transforms.mapping": ("prange", "vmap"),
     "pir.transforms.overrides": ("custom_gradient", "stop_gradient"),
     "pir.calls.state": ("State",),
     "pir.transforms.training": ("grad", "value_and_grad"),

@@ -596,7 +596,7 @@ def check(case, level, device="cpu"):
 def check_passes(case):
     """Verifies the program after each pass."""
     module = Module.of(case.program())
-    for run in level_passes(Target("cpu", has_native_form), 2, True, False, None):
+    for run in level_passes(Target("cpu", has_native_form), 2, True, None, None):
         run(module)
         verify(module.op)
 

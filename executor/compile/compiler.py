@@ -95,7 +95,7 @@ class Lowered:
 
         limited = options.memory_limit is not None
         self.fitter = Fitter(module, options, fit, tried) if limited and has_fits else None
-        optimise(module, backend.target(), options.opt_level, options.inplace, limited, self.fitter)
+        optimise(module, backend.target(), options.opt_level, options.inplace, options.memory_limit, self.fitter)
         # A stream's weights may be read between its items, and a fit may run the program twice.
         journals = assigned and backend.keeps_journal() and not (self.streams or self.fitter)
         self.overwritten = take_overwrites(op, [*assigned]) if journals else {}

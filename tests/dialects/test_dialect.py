@@ -58,7 +58,7 @@ def test_xdsl_finds_the_dialect_and_the_passes():
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_a_pipeline_is_made_of_registered_passes(device):
-    passes = level_passes(Target(device, lambda op: False), 2, True, False, None)
+    passes = level_passes(Target(device, lambda op: False), 2, True, None, None)
     assert all(isinstance(item, ModulePass) and type(item) in PASSES.values() for item in passes)
 
 

@@ -16,10 +16,11 @@ from pir.dialects.base import OPS, Op, TensorOp, arity
 from pir.dialects.building.graph import INLINE_ELEMENTS, set_hint
 from pir.dialects.calls import CallOp, check_calls, mark_effects
 from pir.dialects.constant import ConstantOp, WeightOp, is_literal, looks_anonymous
-from pir.dialects.control import FunctionOp, IfOp, ProgramOp, RegionOp, ReturnOp, TerminatorOp, WhileOp, check_dims
+from pir.dialects.control import FunctionOp, IfOp, ProgramOp, RegionOp, ReturnOp, TerminatorOp, check_dims
 from pir.dialects.index import IndexedOp, ScatterOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.logic import SelectOp
+from pir.dialects.maps import MapOp
 from pir.dialects.printer import FORMAT_VERSION, IMPLIED_SETTINGS
 from pir.dialects.program import Module
 from pir.dialects.shape import BroadcastOp, RefineOp
@@ -56,6 +57,8 @@ class _Parser:
         self.block = Block()
         self.depth = self.count = 0
         self.in_function = False
+        self.home: Block | None = None
+        """The block in which functions may stand: that of the program, or of a map."""
 
     def program(self) -> Module:
         s = self.s
@@ -162,7 +165,10 @@ class _Parser:
         s.expect("{")
         outer, visible, first = self.block, self.visible, len(self.defined)
         self.block, self.depth = block, self.depth + 1
-        self.visible = {} if owner is FusedOp else visible
+        home, signatures = self.home, self.signatures
+        if owner in (ProgramOp, MapOp):
+            self.home, self.signatures = block, {}
+        self.visible = {} if owner in (FusedOp, MapOp) else visible
         if owner is FunctionOp:  # the names of what it cannot use are free
             self.visible = {name: value for name, value in visible.items() if is_literal(value)}
         for (name, place), argument in zip(arguments, block.args, strict=False):
@@ -181,6 +187,7 @@ class _Parser:
             self.ended[name] = line
         del self.defined[first:]
         self.block, self.visible, self.depth = outer, visible, self.depth - 1
+        self.home, self.signatures = home, signatures
         return block
 
     def statement(self) -> None:
@@ -191,7 +198,7 @@ class _Parser:
             raise LoadError(f"unknown op {name!r}{suggestion(name if '.' in name else f'pir.{name}', OPS)}", place)
         cls = OPS[name]
         if cls is FunctionOp:
-            if names or self.depth > 1:
+            if names or self.block is not self.home:
                 raise VerifyError(f"{name} stands in the program's own block, and gives no value", place)
             return self.function(place)
         try:
@@ -237,7 +244,7 @@ class _Parser:
 
     def region_op(self, cls: type[RegionOp], place: Place) -> tuple[Op, list[Type]]:
         s = self.s
-        operands = [] if cls is FusedOp else [self.constant(self.operand(), None, place)]
+        operands = [] if cls in (FusedOp, MapOp) else [self.constant(self.operand(), None, place)]
         if cls is IfOp:
             blocks = [self.region(Block(), cls)]
             s.expect("else")
@@ -245,7 +252,7 @@ class _Parser:
         else:
             bindings = s.items(")", self.binding) if s.accept("(") else []
             operands += [value for _, value, _ in bindings]
-            types = [type_.attribute if cls is WhileOp else value.type for _, value, type_ in bindings]
+            types = [value.type if cls is FusedOp else type_.attribute for _, value, type_ in bindings]
             blocks = [self.region(Block(arg_types=types), cls, [name for name, _, _ in bindings])]
         stated, place = self.ending(place)
         return self.add(cls, operands, {}, place, *blocks), stated

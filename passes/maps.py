@@ -1,0 +1,70 @@
+"""Gives each `pir.map` the fastest form that it can have. No later pass meets one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.mapping import looped, opened
+from pir.dialects.building.value import Value
+from pir.dialects.calls import calls_under, functions_in
+from pir.dialects.control import FunctionOp, walk
+from pir.dialects.linking import gather_functions
+from pir.dialects.maps import MapOp, maps_under
+from pir.dialects.program import Module
+from pir.dialects.types import type_of
+from pir.passes.base import ProgramPass
+from pir.passes.expand import unfuse
+from pir.passes.rewrite import replace
+
+Form = Callable[[Builder, MapOp, str, int | None], Sequence[Value] | str]
+"""Builds values that can stand for a map's results, on the device with this name and under this memory limit. Or it
+changes nothing, and says why it is not for this map. The builder is just before the map."""
+
+FORMS: dict[str, Form] = {}
+"""Those that are tried first, in this order, by what a profile calls them."""
+
+
+@dataclass(frozen=True)
+class LowerMapsPass(ProgramPass):
+    """Replaces each map by the fastest form that it can have. Without `rewrites`, that is a loop."""
+
+    name = "pir-lower-maps"
+    device: str = "cpu"
+    rewrites: bool = False
+    limit: int | None = None
+
+    def run(self, module: Module) -> None:
+        if not maps_under(module.body):
+            return
+        b = Builder(module)
+        while maps := maps_under(module.body):  # each round uncovers those that were inside
+            for op in maps:
+                _rename_functions(module, op)
+                with b.ahead_of(op):
+                    values = zip(self._lowered(b, op), op.results, strict=True)
+                    replace(op, [b.narrowed(x, type_of(result)).ssa for x, result in values])
+        gather_functions(module.body)
+        unfuse(module)
+
+    def _lowered(self, b: Builder, op: MapOp) -> Sequence[Value]:
+        for form in FORMS.values() if self.rewrites and not op.settled else ():
+            if not isinstance(found := form(b, op, self.device, self.limit), str):
+                return found
+        return looped(b, b.wrap(op.operands)[0], opened(op))
+
+
+def _rename_functions(module: Module, op: MapOp) -> None:
+    """Those of a map are its own, until its ops come out."""
+    own = functions_in(op.body)
+    if not own:
+        return
+    taken = {*own, *(other.key for other in walk(module.body) if isinstance(other, FunctionOp))}
+    for key, function in own.items():
+        while function.key in taken:
+            function.key += "_"
+        taken.add(function.key)
+        for call in calls_under(op.body):
+            if call.callee == key:
+                call.callee = function.key

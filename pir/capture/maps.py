@@ -1,0 +1,115 @@
+"""A call of a function under `pir.vmap`. It becomes a map, or a loop if a lane changes anything outside itself."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from xdsl.ir import Block
+
+from pir.building import lanes
+from pir.building.tracing import filled, values_in
+from pir.capture import arrays, boundary
+from pir.capture.objects import (
+    Array,
+    Cell,
+    Dict,
+    Elements,
+    List,
+    Scalar,
+    class_of,
+    is_number,
+    is_numpy,
+    is_tuple,
+    retuple,
+    tick,
+)
+from pir.capture.tracer import Tracer
+from pir.dialects.building.mapping import stacked, unfilled, with_lane
+from pir.dialects.building.value import Value
+from pir.dialects.control import YieldOp
+from pir.dialects.types import SIZE, TensorType
+from pir.errors import InputError
+
+
+def call(t: Tracer, mapped: lanes.Mapped, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    b, place, opener, counts = t.b, t.place, functools.partial(_container, t), []
+
+    def measured(x: Any, axis: int) -> Any:
+        if not (is_numpy(x) or is_number(x)):
+            advice = "pass an array, or share it with None in in_axes"
+            raise InputError(f"vmap cannot go along a {class_of(x).__name__} here; {advice}")
+        axis = lanes.checked_axis(axis, x.ndim if isinstance(x, Array) else 0, "in_axes")
+        counts.append(t.sizes(t.read(x))[axis])
+        return x
+
+    mapped.arguments(measured, args, kwargs, opener)
+    count = b.size_value(lanes.common_count(b, counts))
+
+    def lane(i: Value) -> Any:
+        def sliced(x: Array, axis: int) -> Any:
+            return arrays.load(t, x, (*[slice(None)] * (axis % x.ndim), Scalar(i, True)))
+
+        given, named = mapped.arguments(sliced, args, kwargs, opener)
+        result = t.call(t.outside.pinned(mapped.function), *given, **named)
+        t.place = place
+        return lanes.along_axes(lambda x, _: b.value(lanes.as_result(x)), boundary.to_values(t, result), 0, "out_axes")
+
+    results = lanes.along_axes(functools.partial(lanes.placed, b), _stacks(t, count, lane), mapped.out_axes, "out_axes")
+    return arrays.raised(results, lambda x: Array(x) if x.rank else Scalar(x, False))
+
+
+def _container(t: Tracer, x: Any) -> tuple[Mapping[Any, Any], Callable[[list[Any]], Any]] | None:
+    if is_tuple(x):
+        return dict(enumerate(x)), functools.partial(retuple, type(x))
+    content = t.read(x) if isinstance(x, List | Dict) else None
+    if isinstance(content, Elements):
+        return dict(enumerate(content)), lambda items: List(Elements(items))
+    if isinstance(content, dict):
+        return content, lambda items: Dict(dict(zip(content, items, strict=True)))
+    return None
+
+
+def _stacks(t: Tracer, count: Value, lane: Callable[[Value], Any]) -> Any:
+    """What `lane` gives, with each value stacked."""
+    b, block = t.b, Block(arg_types=[SIZE.attribute])
+    outer, t.checks = t.checks, Cell(True)
+    began, t.loop_began = t.loop_began, tick()
+    try:
+        with b.inlining(), b.inside(block), t.undone(tick()) as written:
+            t.regions += 1
+            result = lane(b.wrap(block.args)[0])
+            has_checks = t.checks.content is not True
+            values = list(values_in(result))
+            b.emit_all(YieldOp, *values, *([t.value(t.checks.content)] if has_checks else []))
+        written.pop(t.checks, None)
+    finally:
+        t.checks, t.loop_began = outer, began
+        t.regions -= 1
+    if written:
+        block.drop_all_references()
+        return _in_a_loop(t, count, lane, result)
+    stacks = stacked(b, count, block)
+    if has_checks:
+        t.require(stacks.pop().all(), "a check has failed")
+    return filled(result, stacks)
+
+
+def _in_a_loop(t: Tracer, count: Value, lane: Callable[[Value], Any], like: Any) -> Any:
+    b = t.b
+    counter = Cell(0)
+    outs = [Cell(Array(unfilled(b, count, TensorType(x.dtype, [None] * x.rank)))) for x in values_in(like)]
+
+    def trip() -> Value:
+        i = t.value(counter.content)
+        values = list(values_in(lane(i)))
+        if [(x.dtype, x.rank) for x in values] != [(x.dtype, x.rank) for x in values_in(like)]:
+            raise InputError("the lanes of this map give results of different dtypes or ranks")
+        for out, x in zip(outs, values, strict=True):
+            t.set(out, Array(with_lane(b, t.value(out.content), i, count, x)))
+        t.set(counter, Scalar(i + 1, True))
+        return i + 1 < count
+
+    t.loop(count > 0, trip, [counter])
+    return filled(like, [t.value(out.content) for out in outs])
