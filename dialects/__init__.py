@@ -20,6 +20,7 @@ from pir.dialects import (  # noqa: F401  (importing a module enters its ops in 
     internal,
     linalg,
     logic,
+    maps,
     math,
     nn,
     overflow,

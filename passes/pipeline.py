@@ -26,6 +26,7 @@ from pir.passes.inline import InlinePass
 from pir.passes.interleave import InterleavePass
 from pir.passes.join_scatters import JoinScattersPass
 from pir.passes.licm import LICMPass
+from pir.passes.maps import LowerMapsPass
 from pir.passes.measures import HoistMeasuresPass
 from pir.passes.narrow_sorts import NarrowSortsPass
 from pir.passes.placement import FuseOnDevicePass, GatherRowsPass, PlacePass
@@ -45,6 +46,7 @@ PASSES: dict[str, type[ProgramPass]] = {
     cls.name.removeprefix(PREFIX): cls
     for cls in (
         UnfusePass,
+        LowerMapsPass,
         InlinePass,
         SplitComplexPass,
         FuseAttentionPass,
@@ -88,9 +90,15 @@ class Target:
     """Whether the device's table has a kernel for this op, with these types."""
 
 
-def level_passes(target: Target, level: int, inplace: bool, limited: bool, fit: Pass | None) -> list[Pass]:
+def level_passes(target: Target, level: int, inplace: bool, limit: int | None, fit: Pass | None) -> list[Pass]:
     """The whole pipeline of a device. `fit` has the last word on the order of the kernels, to meet a memory limit."""
-    passes: list[Pass] = [UnfusePass(), InlinePass(), SplitComplexPass()]
+    limited = limit is not None
+    passes: list[Pass] = [
+        UnfusePass(),
+        LowerMapsPass(target.device, level > 0, limit),
+        InlinePass(),
+        SplitComplexPass(),
+    ]
     passes += [FuseAttentionPass().asking(target.has_kernel)] * (level > 0 and target.device == "cpu")
     passes += [ExpandPass().asking(target.has_kernel), GuardPass()]
     if level:
@@ -117,11 +125,11 @@ def level_passes(target: Target, level: int, inplace: bool, limited: bool, fit: 
 
 
 def optimise(
-    module: Module, target: Target, level: int, inplace: bool = True, limited: bool = False, fit: Pass | None = None
+    module: Module, target: Target, level: int, inplace: bool = True, limit: int | None = None, fit: Pass | None = None
 ) -> None:
     """Readies a module for lowering."""
     settle_modes(module)
-    for run in level_passes(target, level, inplace, limited, fit):
+    for run in level_passes(target, level, inplace, limit, fit):
         run(module)
         announce(run, module)
 

@@ -16,6 +16,7 @@ import scipy.special
 import pir
 from pir.compose.attention import attention
 from pir.dialects.base import OPS
+from pir.dialects.building.mapping import map_lanes
 
 N = "n"
 SMALL = 5
@@ -611,6 +612,12 @@ add(
     [*TWO, number(1)],
     lambda b, x, y, i: tuple(b.if_(flag, lambda: x * y, lambda: y[1:]) for flag in (i > 0, i < 0)),
     lambda x, y, i: (x * y, y[1:]),
+)
+add(
+    "map",
+    TWO,
+    lambda b, x, y: map_lanes(b, b.dim(x, 0), lambda i: [b.sin(x[i]) * y[0]])[0],
+    lambda x, y: np.sin(x) * y[0],
 )
 add(
     "while",
