@@ -23,8 +23,8 @@ def assert_same(got, expected, path="result"):
         assert type(got) is type(expected), f"{path} is {got!r}, not {expected!r}"
         got, expected = np.asarray(got), np.asarray(expected)
         assert (got.dtype, got.shape) == (expected.dtype, expected.shape), f"{path} is {got!r}, not {expected!r}"
-        if expected.dtype.kind == "f":
-            tolerance = 1e-5 if expected.itemsize < 8 else 1e-10
+        if expected.dtype.kind in "fc":
+            tolerance = 1e-5 if expected.real.itemsize < 8 else 1e-10
             np.testing.assert_allclose(got, expected, tolerance, tolerance, err_msg=path)
         else:
             np.testing.assert_array_equal(got, expected, path)

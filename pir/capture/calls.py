@@ -374,9 +374,7 @@ _BUILTINS: dict[Any, Callable[..., Any]] = {
     np.isscalar: lambda flow, x: isinstance(x, Scalar) or np.isscalar(x),
     np.ndim: lambda flow, a: len(_shape(flow, a)),
     np.shape: lambda flow, a: _shape(flow, a),
-    np.size: lambda flow, a, axis=None: (
-        arrays.attribute(flow, _array(flow, a), "size") if axis is None else _shape(flow, a)[axis]
-    ),
+    np.size: lambda flow, a, axis=None: _size(flow, a, axis),
 }
 
 
@@ -392,3 +390,11 @@ def _numeric(flow: Flow, x: Any) -> Any:
 
 def _shape(flow: Flow, x: Any) -> tuple[Any, ...]:
     return arrays.shape_of(flow, _array(flow, x))
+
+
+def _size(flow: Flow, a: Any, axis: Any = None) -> Any:
+    if axis is None:
+        return arrays.attribute(flow, _array(flow, a), "size")
+    if axis == 0 and class_of(a) in (list, tuple):  # its items may be of any kind
+        return containers.number(containers.length(flow, a))
+    return _shape(flow, a)[axis]

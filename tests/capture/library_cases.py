@@ -94,7 +94,7 @@ CASES = {
     "accumulations": """
         np.bitwise_or.reduce(i); np.gcd.reduce(k * 6); np.subtract.reduce(x, 1); np.logical_xor.reduce(k); np.hypot.reduce(e)
         np.logical_or.accumulate(m, 1); np.logaddexp.accumulate(v); np.add.reduceat(i, k, 1); np.maximum.reduceat(v, [0, 2])
-        np.cumulative_sum(x, axis=1, include_initial=True); np.poly(v); np.poly(a); abs(np.poly(v + 1j))
+        np.cumulative_sum(x, axis=1, include_initial=True); np.poly(v); np.poly(a); np.poly(v + 1j)
         np.squeeze(t[:1, :, :1]); x.squeeze(); v[:1].squeeze(); x * special.bernoulli(3)
         np.asarray(x, order="C"); np.asarray(i, copy=True)
     """,
@@ -103,7 +103,8 @@ CASES = {
         stats.norm.pdf(x, s, w); stats.norm.logpdf(s); stats.norm.cdf(f, scale=v); stats.norm.logcdf(x * 30)
         stats.norm.sf(s, 1); stats.norm.ppf(abs(x), 1, 2); stats.poisson.pmf(k - 1, s); stats.poisson.logpmf(n, w)
         stats.binom.pmf(k, 2, s); stats.binom.logpmf(n, 9, w); stats.zscore(x); stats.entropy(w); stats.entropy(w, k, 2)
-        stats.rankdata(k); stats.multivariate_normal.pdf(x, v, p); stats.multivariate_normal.logpdf(w, v, p)
+        stats.rankdata(k); stats.multivariate_normal.pdf(x, v, p); stats.multivariate_normal.logpdf(w, v, w)
+        stats.multivariate_normal.logpdf(s, 1, s, True); np.size([v, w], 0)
     """,
     "distances": """
         distance.cdist(x, a); distance.cdist(x, f, "cosine"); distance.cdist(x, y, "minkowski", p=3); distance.pdist(a)

@@ -193,17 +193,19 @@ def _rankdata(a: Any) -> Any:
 
 
 @defines("multivariate_normal.logpdf", home=STATS)
-def _multivariate_logpdf(x: Any, mean: Any, cov: Any) -> Any:
-    x, mean, cov = np.asarray(x, float), np.asarray(mean, float), np.asarray(cov, float)
-    if mean.ndim != 1 or cov.ndim != 2 or x.ndim == 0 or not x.shape[-1] == len(mean) == len(cov):
+def _multivariate_logpdf(x: Any, mean: Any = None, cov: Any = 1, allow_singular: Any = False) -> Any:
+    x, cov = np.atleast_1d(np.asarray(x, float)), np.asarray(cov, float)
+    mean = np.zeros(len(cov) if cov.ndim else 1) if mean is None else np.atleast_1d(np.asarray(mean, float))
+    cov = cov if cov.ndim > 1 else np.diag(cov * np.ones(len(mean)))
+    if mean.ndim != 1 or cov.ndim != 2 or not x.shape[-1] == len(mean) == len(cov):
         raise ValueError("in a jit function, the mean is a vector, the covariance a matrix, and each point suits them")
     spreads, axes = np.linalg.eigh(cov)
     if not spreads[0] > 1e6 * np.finfo(float).eps * spreads[-1]:
-        raise np.linalg.LinAlgError("the covariance is not positive definite")
+        raise np.linalg.LinAlgError("in a jit function, the covariance must be positive definite")
     squares = (((x - mean) @ axes) ** 2 / spreads).sum(-1)
     return np.squeeze(-(squares + np.log(spreads).sum()) / 2 - len(mean) * _LOG_ROOT_TAU)[()]
 
 
 @defines("multivariate_normal.pdf", home=STATS)
-def _multivariate_pdf(x: Any, mean: Any, cov: Any) -> Any:
-    return np.exp(_multivariate_logpdf(x, mean, cov))
+def _multivariate_pdf(x: Any, mean: Any = None, cov: Any = 1, allow_singular: Any = False) -> Any:
+    return np.exp(_multivariate_logpdf(x, mean, cov, allow_singular))
