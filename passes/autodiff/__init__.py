@@ -29,6 +29,7 @@ from pir.passes.autodiff.reverse import Reversal
 from pir.passes.autodiff.squares import smooth_squares
 from pir.passes.complex import split_complex
 from pir.passes.expand import unfuse
+from pir.passes.maps import LowerMapsPass
 from pir.passes.rewrite import erase
 
 PREFIX = "grad_"
@@ -56,6 +57,7 @@ def differentiate(module: Module, wrt: Sequence[str], value: bool = False, other
         raise InputError("a stream has no gradient: differentiate the part that computes the loss", send.place)
     settle_modes(module)
     unfuse(module)
+    LowerMapsPass().run(module)
     split_complex(module)
     functions = set_aside(module)
     gather_literals(module)

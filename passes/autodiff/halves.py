@@ -28,6 +28,7 @@ from pir.passes.autodiff.preparing import gather_literals, prepare
 from pir.passes.autodiff.reverse import Reversal
 from pir.passes.complex import split_complex
 from pir.passes.expand import unfuse
+from pir.passes.maps import LowerMapsPass
 from pir.passes.rewrite import replace
 
 
@@ -37,6 +38,7 @@ def make_pure(module: Module) -> tuple[list[WeightOp], list[str], bool]:
     Gives those weights, the keys of the assigned ones, and whether there is entropy.
     """
     unfuse(module)
+    LowerMapsPass().run(module)
     close_functions(module)
     gather_literals(module)
     assigned = [weight.key for weight in assigns_to_outputs(module.op)]
