@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import MemberDescriptorType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from pir.capture import boundary, guards, members, records, results
 from pir.capture.forms import cells_in
@@ -163,7 +163,7 @@ def add_outputs(
             if (found := t.outside.finder(part.item)) is not None:
                 return results.Output(number_of(found))
         if hasattr(part, "parts"):
-            return dataclasses.replace(part, parts=tuple(map(reached, part.parts)))
+            return dataclasses.replace(cast(Any, part), parts=tuple(map(reached, part.parts)))
         return part
 
     cells, lists = changed(t), extended(t)

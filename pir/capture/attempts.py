@@ -39,7 +39,8 @@ def _unrolling(
     alone: frozenset[Loop] = frozenset()
     around: list[Loop] = []
     suspects: list[Loop] = []
-    failure, cheapest, wasted = None, None, 0
+    failure: PirError | None = None
+    cheapest, wasted = None, 0
     while True:
         t = Interpreter(b := builder(), forced | alone, allowance, changing)
         t.place, b.interpreter = place, t

@@ -35,7 +35,7 @@ def _parts(x: Any) -> Iterable[tuple[Hashable, Any]]:
     return getattr(x, "__dict__", {}).items() if type(x).__module__.startswith(__package__) else ()
 
 
-def _sort_of(x: Any) -> Hashable:
+def _sort_of(x: Any) -> Any:
     """Tells apart the options of something that is one of several things."""
     if isinstance(x, Function):
         return x.node

@@ -27,7 +27,7 @@ class Record(Cell):
 
 @dataclass(frozen=True)
 class Blueprint:
-    cls: type
+    cls: Any
     names: tuple[str, ...]
 
     def __call__(self, *items: Any) -> Any:

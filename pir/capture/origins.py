@@ -140,7 +140,7 @@ def note_entry(t: Tracer, memory: Cell, x: Cell) -> None:
         memory.pair([_mark(t, isinstance(x, Array))])
     for alias in x.aliases:
         if alias not in t.entries:  # one that has a list's memory for a partner may be in that list on any path
-            t.entries[alias] = [{} for partner in alias.partners if type(partner) is Cell][:1]
+            t.entries[alias] = [{}] if any(type(partner) is Cell for partner in alias.partners) else []
         t.entries[alias].append(t.assumed)
 
 

@@ -63,7 +63,7 @@ def picked(flow: Flow, table: Sequence[Any], at: Value) -> Any:
     samples = dict(zip(kinds, table, strict=True))
 
     def of_kind(kind: Any) -> Scalar:
-        filler = np.zeros((), class_of(samples[kind]))[()]
+        filler: Any = np.zeros((), class_of(samples[kind]))[()]
         column = [item if own == kind else filler for own, item in zip(kinds, table, strict=True)]
         return Scalar(vector_of(flow, column)[at], is_number(samples[kind]))
 

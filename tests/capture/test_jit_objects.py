@@ -261,6 +261,50 @@ def changed_in_a_growing_list(x, n):
 
 
 @case
+def pairs_in_a_growing_list(x, n):
+    bodies = [Orbit(x + i, x * i) for i in range(n)]
+    for i, a in enumerate(bodies):
+        for b in bodies[i + 1 :]:
+            pull = 0.1 * (b.place - a.place)
+            a.speed += pull
+            b.speed -= pull
+        for b in bodies:
+            if a is not b:
+                a.place[0] += b.speed[1]
+    return bodies
+
+
+@case
+def survivors(x, n):
+    balls = [SimpleNamespace(height=x[i % 4]) for i in range(n)]
+    for _ in range(n):
+        for ball in balls:
+            ball.height -= 0.5
+        balls = [ball for ball in balls if ball.height > 0]
+    return balls
+
+
+@case
+def in_a_dict(x, n):
+    groups = {}
+    for i in range(n):
+        if i % 3 not in groups:
+            groups[i % 3] = SimpleNamespace(total=np.zeros(4), count=0)
+        groups[i % 3].total += x * i
+        groups[i % 3].count += 1
+    for group in groups.values():
+        group.total = group.total / group.count
+    return groups
+
+
+@case
+def by_its_dict(x, n):
+    bag = SimpleNamespace(a=1)
+    bag.__dict__.update(b=x, c=n)
+    return bag
+
+
+@case
 def holds_itself(x, n):
     node = SimpleNamespace(total=0)
     node.itself = node
@@ -353,6 +397,13 @@ def one_of_two(x, n):
     return a.k
 
 
+def twice_in_a_list(x, n):
+    balls = [SimpleNamespace(k=i) for i in range(n)]
+    both = [ball for ball in balls for _ in range(2)]
+    both[0].k = 7
+    return both
+
+
 def linked(x, n):
     node = None
     for i in range(n):
@@ -368,10 +419,12 @@ def linked(x, n):
         (unknown_slot, "no attribute 'other'"),
         (missing_on_this_path, "no attribute 'a'"),
         (one_of_two, "may share its memory"),
+        (twice_in_a_list, "may share its memory"),
         (linked, "does not settle"),
     ],
 )
-def test_errors(function, message):
+def test_errors(function, message, monkeypatch):
+    monkeypatch.setattr("pir.capture.flow.MOST_ROUNDS", 8)
     with pytest.raises(pir.PirError, match=message) as caught:
         pir.jit(function, opt_level=0)(X, 3)
     assert caught.value.place.file == __file__
@@ -384,13 +437,14 @@ class Filter:
     steps = 0
 
     def __init__(self):
-        self.mean, self.sum, self.best, self.inner = np.zeros(4), np.zeros(4), None, SimpleNamespace(calls=0)
+        self.mean, self.sum, self.best, self.inner = np.zeros(4), np.zeros(4), None, SimpleNamespace(calls=0, log=[])
 
     def update(self, x, n):
         for _ in range(n):
             self.mean = 0.5 * self.mean + 0.5 * x
             self.sum += self.mean
             self.steps += 1
+            self.inner.log.append(self.mean[0])
         assert self.steps < 100, "too many"
         if self.best is None or x[0] < self.best:
             self.best, self.at = x[0], Vector(self.steps, n)
@@ -414,7 +468,7 @@ def test_a_run_that_fails_assigns_nothing():
     mean = (ours := Filter()).mean
     with pytest.raises(pir.PirError, match="too many"):
         pir.jit(Filter.update, opt_level=0)(ours, X, 200)
-    assert ours.mean is mean and (ours.steps, ours.best, ours.inner.calls) == (0, None, 0)
+    assert ours.mean is mean and (ours.steps, ours.best, ours.inner.calls, ours.inner.log) == (0, None, 0, [])
 
 
 def test_two_arguments_may_be_one_object():
@@ -467,6 +521,14 @@ def differentiates(state, x):
     return pir.grad(inner, "y")(x)
 
 
+LOG = []
+
+
+def reads_the_log(state, x):
+    LOG.append(x)
+    return LOG[0]
+
+
 def reads_the_dict(state, x):
     entries = state.__dict__
     state.whole = x + 1
@@ -479,6 +541,7 @@ def reads_the_dict(state, x):
         (shares, "would share its memory"),
         (streams, "a generator cannot"),
         (differentiates, "cannot change what was made outside"),
+        (reads_the_log, "also reads|out of range"),
         (reads_the_dict, "__dict__"),
     ],
 )
