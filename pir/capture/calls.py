@@ -15,12 +15,14 @@ from typing import Any, get_args
 import numpy as np
 
 from pir.base.dtypes import kind_of
+from pir.building.lanes import Mapped
 from pir.calls.calling import included, own_state
 from pir.capture import (
     arrays,
     complexes,
     containers,
     destinations,
+    maps,
     members,
     numba_functions,
     numbers,
@@ -77,6 +79,8 @@ _NOT_FOR_PROGRAMS = ("pir.api", "pir.building.builder", "pir.dialects", "pir.exe
 def call(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if isinstance(function, Function):
         return t.run(function, args, kwargs)
+    if isinstance(function, Mapped):
+        return maps.call(t, function, args, kwargs)
     if isinstance(function, users.Compiling):
         return t.call(t.outside.pinned(function.__wrapped__), *args, **kwargs)
     if isinstance(function, MethodType) and users.is_traced(function.__func__):

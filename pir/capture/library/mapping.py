@@ -74,6 +74,7 @@ def as_ufunc(function: Any, dtypes: Any, args: Any) -> Any:
 
 
 @defines("prange", home="numba")
+@defines("prange", home="pir.transforms.mapping")
 def _prange(*bounds: Any) -> Any:
     return range(*bounds)
 
