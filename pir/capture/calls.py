@@ -396,7 +396,7 @@ def _shape(flow: Flow, x: Any) -> tuple[Any, ...]:
     return arrays.shape_of(flow, _array(flow, x))
 
 
-def _size(flow: Flow, a: Any, axis: Any = None) -> Any:
+def _size(flow: Tracer, a: Any, axis: Any = None) -> Any:
     if axis is None:
         return arrays.attribute(flow, _array(flow, a), "size")
     if axis == 0 and class_of(a) in (list, tuple):  # its items may be of any kind
