@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, overload
 
 from pir.base.dtypes import is_inexact
@@ -10,43 +10,52 @@ from pir.dialects.program import Module, Program, ProgramWeights
 from pir.errors import InputError
 from pir.passes.autodiff import differentiate
 from pir.transforms.gradient_functions import GradientFunction
+from pir.transforms.positions import PositionalGradient, is_position
 
 Names = str | Iterable[str]
+Positions = int | Sequence[int]
 Function = Callable[..., Any]
 
 
 @overload
-def grad(program: Program, wrt: Names) -> Program: ...
+def grad(program: Program, wrt: Names | Positions = 0) -> Program: ...
 @overload
-def grad(program: Function, wrt: Names) -> Callable[..., list[Any]]: ...
-def grad(program: Program | Function, wrt: Names) -> Function:
-    """A program or a function with the same inputs, that gives the gradients of the loss: one for each name in `wrt`.
+def grad(program: Function, wrt: Names | Positions = 0) -> Function: ...
+def grad(program: Program | Function, wrt: Names | Positions = 0) -> Function:
+    """A program or a function with the same inputs, that gives the gradient of the loss: the sum of the first output.
 
-    The loss is the sum of the first output. `wrt` names inputs or weights of a program, or parameters of a function.
-    The `weights` of a program stand for all of them that are floating-point.
+    For a position in `wrt`, a function gives that argument's gradient, and for a tuple of positions a tuple. For names it
+    gives a list, as a program always does. They are parameters of a function, or inputs or weights of a program. The
+    `weights` of a program stand for all of them that are floating-point.
     """
     return _differentiated(program, wrt, value=False, others=False)
 
 
 @overload
-def value_and_grad(program: Program, wrt: Names, *, other_outputs: bool = False) -> Program: ...
+def value_and_grad(program: Program, wrt: Names | Positions = 0, *, other_outputs: bool = False) -> Program: ...
 @overload
-def value_and_grad(program: Function, wrt: Names, *, other_outputs: bool = False) -> Callable[..., list[Any]]: ...
-def value_and_grad(program: Program | Function, wrt: Names, *, other_outputs: bool = False) -> Function:
+def value_and_grad(program: Function, wrt: Names | Positions = 0, *, other_outputs: bool = False) -> Function: ...
+def value_and_grad(program: Program | Function, wrt: Names | Positions = 0, *, other_outputs: bool = False) -> Function:
     """As `grad`, with the loss before the gradients. With `other_outputs`, the outputs after the first follow them."""
     return _differentiated(program, wrt, value=True, others=other_outputs)
 
 
-def _differentiated(program: Program | Function, wrt: Names, value: bool, others: bool) -> Function:
+def _differentiated(program: Program | Function, wrt: Any, value: bool, others: bool) -> Function:
     if not callable(program):
         raise InputError(
             f"expected a Program, from pir.load or Builder.build, or a function, not a {type(program).__name__}"
         )
-    names = [wrt] if isinstance(wrt, str) else list(wrt) if isinstance(wrt, Iterable) else []
+    names: list[Any] = [wrt] if isinstance(wrt, str) else list(wrt) if isinstance(wrt, Iterable) else [wrt]
+    if names and all(map(is_position, names)):
+        if not isinstance(program, Program):
+            return PositionalGradient(program, wrt if is_position(wrt) else names, value, others)
+        names = [_input_at(program, position) for position in names]
     if owner := wrt.program if isinstance(wrt, ProgramWeights) else None:
         names = [name for name in names if is_inexact(owner._weights.entries[name].weight.dtype)]
     if not names or not all(isinstance(name, str) for name in names):
-        raise InputError(f"wrt must name one or more inputs or weights, as in ['w', 'b'], not {wrt!r}")
+        raise InputError(
+            f"wrt must name one or more inputs or weights, as in ['w', 'b'], or be a position, not {wrt!r}"
+        )
     if not isinstance(program, Program):
         return GradientFunction(program, names, owner, value, others)
     if owner:  # it may have been called, and its weights have other names here
@@ -57,3 +66,9 @@ def _differentiated(program: Program | Function, wrt: Names, value: bool, others
         module.recipe.require_program("differentiate")
     differentiate(module, names, value, others)
     return Program(module.op, module.weights, identities=program._identities)
+
+
+def _input_at(program: Program, position: int) -> str:
+    if not 0 <= position < len(program.inputs):
+        raise InputError(f"wrt is {position}, but the program has {len(program.inputs)} inputs, counted from 0")
+    return program.inputs[position].name
