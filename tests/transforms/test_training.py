@@ -102,7 +102,8 @@ def test_a_weight_that_its_gradient_does_not_read_is_still_there():
         (["zzz"], "there are: 'bias', 'w', 'x'"),
         (["n"], "'n' is a tensor<i64>, and only floating-point"),
         ([], "must name one or more"),
-        ([0], "must name one or more"),
+        ([0, "w"], "must name one or more"),
+        (7, "counted from 0"),
         (None, "must name one or more"),
     ],
 )
