@@ -72,7 +72,10 @@ _COMPUTING = (
 )
 """Modules whose functions do nothing but compute, but for the next ones."""
 _WITH_EFFECTS = ("get_blas_funcs", "get_lapack_funcs", "choose_conv_method", "clarkson_woodruff_transform")
-_GIVE_SCALARS = ("pir.random", "pir.transforms.overrides")
+_GIVE_SCALARS = (
+    "pir.random",
+    *(f"pir.transforms.{name}" for name in ("jacobians", "overrides", "positions", "products")),
+)
 _NOT_FOR_PROGRAMS = ("pir.api", "pir.building.builder", "pir.dialects", "pir.executor", "pir.onnx_backend")
 
 
