@@ -1,0 +1,208 @@
+"""Runs the lanes of a map as a batch: each op gets an axis for them, so that products with vectors become one product.
+
+    map (%i) { %x = index %xs, %i;  yield (tanh (matmul %x, %w)) }
+becomes, for each chunk of lanes,
+    %x = gather %xs, %lanes;  tanh (matmul %x, %w)
+
+`varying.py` finds the values that get the axis, `rules.py` gives it to each family of ops, and `lanes.py` to loops and
+branches. `forecast.py` knows the shapes, `guards.py` foresees errors, and `costs.py` says whether it all pays.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from xdsl.ir import Block, SSAValue
+
+from pir.dialects.array import ArrayOp
+from pir.dialects.base import Op, TensorOp, ops_of
+from pir.dialects.building.builder import Builder
+from pir.dialects.building.mapping import isolate, looped
+from pir.dialects.building.value import Value
+from pir.dialects.calls import CallOp
+from pir.dialects.control import FunctionOp, IfOp, WhileOp, terminator, walk
+from pir.dialects.linking import gather_functions
+from pir.dialects.maps import MapOp
+from pir.dialects.shape import CheckOp
+from pir.dialects.sizes import Size, known
+from pir.dialects.types import I64, SIZE, TensorType, tensor_type
+from pir.errors import VerifyError
+from pir.passes.batching import costs, guards
+from pir.passes.batching.forecast import Forecast
+from pir.passes.batching.lanes import Lanes
+from pir.passes.batching.rules import changes_shape, rule_for
+from pir.passes.batching.terms import held
+from pir.passes.batching.varying import Obstacle, Variation, is_array
+
+MOST_LANES = {"cpu": 128, "cuda": 1 << 16}
+MOST_BYTES = {"cpu": 32 << 20, "cuda": 256 << 20}
+"""What the values of one chunk of lanes may take."""
+LIMIT_SHARE = 16
+"""Under a memory limit, they may take only this part of it."""
+LEAST_GAIN = 1.3
+CACHED_BYTES = 1 << 20
+"""Threads take whole chunks if no shared tensor is known to be larger. Otherwise they share each kernel."""
+
+
+def in_step(b: Builder, op: MapOp, device: str, limit: int | None) -> Sequence[Value] | str:
+    """The form for a map whose lanes all take one path."""
+    return _attempt(b, op, device, limit, uneven=False)
+
+
+def gathering(b: Builder, op: MapOp, device: str, limit: int | None) -> Sequence[Value] | str:
+    """The form that gathers, for each trip and each branch, the lanes that take it."""
+    return _attempt(b, op, device, limit, uneven=True)
+
+
+def _attempt(b: Builder, op: MapOp, device: str, limit: int | None, uneven: bool) -> Sequence[Value] | str:
+    draft = Block()
+    try:
+        variation = Variation(op)
+        parting = next(filter(variation.diverges, variation.walk(op.body)), None)
+        if (parting is not None) != uneven:
+            raise Obstacle("all lanes take one path" if uneven else "lanes may take different paths", parting)
+        with b.inside(draft):
+            results = _built(b, op, variation, device, limit, uneven)
+    except (Obstacle, VerifyError) as error:
+        draft.drop_all_references()
+        return str(error) if isinstance(error, Obstacle) else f"a batch cannot have these shapes: {error.message}"
+    for made in ops_of(draft):
+        made.detach()
+        b.insert(made)
+    return results
+
+
+def _built(b: Builder, op: MapOp, variation: Variation, device: str, limit: int | None, uneven: bool) -> list[Value]:
+    _check_ops(variation)
+    forecast = Forecast(b, op, variation)
+    _check_errors(forecast)
+    if device == "cpu":
+        _check_gain(forecast)
+    memory = costs.Memory(forecast)
+    if limit is not None and memory.is_guess:
+        raise Obstacle("there is a memory limit, and only a lane can tell how much it takes")
+    room = MOST_BYTES[device] if limit is None else min(MOST_BYTES[device], limit // LIMIT_SHARE)
+    most = forecast.min(forecast.max(room // forecast.max(memory.bytes, 1), 1), MOST_LANES[device])
+    if known(forecast.min(most, forecast.count)) and min(most, forecast.count) < 2:
+        raise Obstacle("there is room for one lane at a time" if most < 2 else "there are not two lanes")
+    if any(isinstance(inner, MapOp) for inner in variation.walk(op.body)) and not known(most):
+        forecast.require(most > 1, "the inner map needs chunks of its own")
+    is_cached = all(is_array(x) or (tensor_type(x).nbytes or 0) <= CACHED_BYTES for x in op.shared)
+    return _in_chunks(b, op, forecast, most, on_threads=device == "cpu" and limit is None and uneven and is_cached)
+
+
+def _check_ops(variation: Variation) -> None:
+    for op in variation.walk(variation.body):
+        varies = [x in variation.varying for x in op.operands]
+        if isinstance(op, CallOp):
+            raise Obstacle("a lane calls a function that calls itself", op)
+        if isinstance(op, MapOp) and varies[0]:
+            raise Obstacle("the number of lanes of an inner map differs from lane to lane", op)
+        if isinstance(op, TensorOp) and not isinstance(op, CheckOp) and changes_shape(op, varies):
+            raise Obstacle("a shape may differ from lane to lane", op)
+        if isinstance(op, ArrayOp) and variation.touches(op) and rule_for(op, varies) is None:
+            raise Obstacle("each lane has a position of its own in a list", op)
+        if op.regions and (variation.diverges(op) or isinstance(op, MapOp)):
+            crossing = [*op.results, *(x for block in op.blocks for x in (*block.args, *variation.captured(block)))]
+            if any(is_array(x) and x in variation.varying for x in crossing):
+                raise Obstacle("lanes that take different paths each keep a list", op)
+
+
+def _check_errors(forecast: Forecast) -> None:
+    """An op that fails with no warning must be the only one that can, or a lower lane's later error might be missed."""
+    variation = forecast.variation
+    failing = [op for op in variation.walk(variation.body) if guards.can_fail(op, forecast)]
+    for op in failing if len(failing) > 1 else ():
+        alike = guards.fails_alike(op, [x in variation.varying for x in op.operands])
+        if not guards.is_foreseeable(op) and not (alike and _meets_all_lanes(op, variation)):
+            raise Obstacle(f"{op.name} may fail for some lanes, and so may another op", op)
+
+
+def _meets_all_lanes(op: Op, variation: Variation) -> bool:
+    parent = op.parent_op()
+    while parent is not variation.body.parent_op():
+        assert isinstance(parent, IfOp | WhileOp | MapOp)
+        if variation.diverges(parent):
+            return False
+        parent = parent.parent_op()
+    return True
+
+
+def _check_gain(forecast: Forecast) -> None:
+    if costs.fits_registers(forecast):
+        raise Obstacle("a lane has only a few numbers, which do better in registers")
+    found = costs.cycles(forecast, forecast.variation.body)
+    if found.alone < LEAST_GAIN * found.batched:
+        raise Obstacle("the lanes share too little work for a batch to pay")
+
+
+def _in_chunks(b: Builder, op: MapOp, forecast: Forecast, most: Size, on_threads: bool) -> list[Value]:
+    """The chunks are of one size, so the last may repeat its last lane. Their bounds do not depend on the threads."""
+    count = forecast.count
+    chunks = (count + most - 1) // most
+    size = (count + chunks - 1) // forecast.max(chunks, 1)
+    holds = forecast.all_hold()
+    count, chunks, size = held(count), held(chunks), held(size)
+    if known(chunks) and chunks == 1:
+        return _chunk(b, op, forecast, b.arange(count), holds)
+
+    def chunk(index: Value) -> list[Value]:
+        return _chunk(b, op, forecast, b.minimum(index * size + b.arange(size), count - 1), holds)
+
+    block = b.region([SIZE], chunk)
+    if on_threads:
+        shared = isolate(block)
+        gather_functions(block)
+        stacks = b.insert(MapOp.make([b.size_value(chunks).ssa, *shared], {"settled": True}, b.place, [block]))
+    else:
+        stacks = looped(b, b.size_value(chunks), block)
+    return [x.reshape(chunks * size, *b.dims(x)[2:])[:count] for x in stacks]
+
+
+def _chunk(b: Builder, op: MapOp, forecast: Forecast, numbers: Value, holds: Value | None) -> list[Value]:
+    """The results of the lanes with these numbers."""
+    plain = _OneByOne(b, op, numbers)
+
+    def batched() -> list[Value]:
+        values = dict[SSAValue, Value](zip(op.body.args, [numbers, *b.wrap(op.shared)], strict=True))
+        lanes = Lanes(b, forecast, plain.replay, b.dims(numbers)[0], values)
+        for argument in op.body.args[1:]:
+            if argument in forecast.shapes:
+                lanes.define(argument, values[argument])
+        lanes.run(op.body)
+        return [lanes.spread(x) for x in op.outputs]
+
+    return batched() if holds is None else b.branch(holds, batched, plain.results)
+
+
+class _OneByOne:
+    """A function that runs the lanes of a chunk as the plain loop does. It is dropped if nothing calls it."""
+
+    def __init__(self, b: Builder, op: MapOp, numbers: Value) -> None:
+        self.b = b
+        self.types = [TensorType(x.dtype, [numbers.shape[0], *x.shape]) for x in map(tensor_type, op.outputs)]
+
+        def lane(position: Value) -> Sequence[Any]:
+            twins = dict[SSAValue, SSAValue](zip(op.body.args, [numbers[position].ssa, *op.shared], strict=True))
+            for inner in ops_of(op.body)[:-1]:
+                if not isinstance(inner, FunctionOp):
+                    b.insert(inner.clone(twins))
+            return b.wrap([twins[x] for x in terminator(op.body).operands])
+
+        def body() -> list[Value]:
+            results = looped(b, b.dim(numbers, 0), b.region([SIZE], lane))
+            return [b.narrowed(x, type_) for x, type_ in zip(results, self.types, strict=True)]
+
+        taken = {other.key for other in walk(b.root) if isinstance(other, FunctionOp)}
+        while (key := b.function_key("one_by_one")) in taken:
+            pass
+        self.key = key
+        b.insert(FunctionOp.make([], {"key": key}, b.place, [b.region([], body)], self.types))
+
+    def results(self) -> list[Value]:
+        return self.b.call(self.key, [], self.types)
+
+    def replay(self) -> Value:
+        """True, but made of every result, so that nothing that may fail is dropped."""
+        return sum(((x != x.dtype.type(0)).sum() for x in self.results()), self.b.constant(0, I64)) >= 0
