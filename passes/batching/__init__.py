@@ -26,6 +26,7 @@ from pir.dialects.linking import gather_functions
 from pir.dialects.maps import MapOp
 from pir.dialects.shape import CheckOp
 from pir.dialects.sizes import Size, known
+from pir.dialects.slicing import IndexOp
 from pir.dialects.types import I64, SIZE, TensorType, tensor_type
 from pir.errors import VerifyError
 from pir.passes.batching import costs, guards
@@ -34,6 +35,7 @@ from pir.passes.batching.lanes import Lanes
 from pir.passes.batching.rules import changes_shape, rule_for
 from pir.passes.batching.terms import held
 from pir.passes.batching.varying import Obstacle, Variation, is_array
+from pir.passes.rewrite import ancestor_in, move_before, replace
 
 MOST_LANES = {"cpu": 128, "cuda": 1 << 16}
 MOST_BYTES = {"cpu": 32 << 20, "cuda": 256 << 20}
@@ -56,10 +58,11 @@ def gathering(b: Builder, op: MapOp, device: str, limit: int | None) -> Sequence
 
 
 def _attempt(b: Builder, op: MapOp, device: str, limit: int | None, uneven: bool) -> Sequence[Value] | str:
-    draft = Block()
+    draft, twin = Block(), op.clone()
     try:
-        variation = Variation(op)
-        parting = next(filter(variation.diverges, variation.walk(op.body)), None)
+        _take_rows_once(twin.body)
+        variation = Variation(twin)
+        parting = next(filter(variation.diverges, variation.walk(twin.body)), None)
         if (parting is not None) != uneven:
             raise Obstacle("all lanes take one path" if uneven else "lanes may take different paths", parting)
         with b.inside(draft):
@@ -67,15 +70,29 @@ def _attempt(b: Builder, op: MapOp, device: str, limit: int | None, uneven: bool
     except (Obstacle, VerifyError) as error:
         draft.drop_all_references()
         return str(error) if isinstance(error, Obstacle) else f"a batch cannot have these shapes: {error.message}"
+    finally:
+        twin.drop_all_references()
     for made in ops_of(draft):
         made.detach()
         b.insert(made)
     return results
 
 
+def _take_rows_once(body: Block) -> None:
+    """A lane's row of an operand is a view, but the rows of a batch are a copy. The forecast sees that they are there."""
+    rows: dict[tuple[SSAValue, int], IndexOp] = {}
+    for op in walk(body):
+        if isinstance(op, IndexOp) and op.position is body.args[0] and op.x.owner is body:
+            first = rows.setdefault((op.x, op.axis), op)
+            if first is not op:
+                replace(op, first.results)
+            elif op.parent is not body:
+                move_before(op, ancestor_in(body, op))
+
+
 def _built(b: Builder, op: MapOp, variation: Variation, device: str, limit: int | None, uneven: bool) -> list[Value]:
     _check_ops(variation)
-    forecast = Forecast(b, op, variation)
+    forecast = Forecast(b, op.operands, variation)
     _check_errors(forecast)
     if device == "cpu":
         _check_gain(forecast)
@@ -86,7 +103,7 @@ def _built(b: Builder, op: MapOp, variation: Variation, device: str, limit: int 
     most = forecast.min(forecast.max(room // forecast.max(memory.bytes, 1), 1), MOST_LANES[device])
     if known(forecast.min(most, forecast.count)) and min(most, forecast.count) < 2:
         raise Obstacle("there is room for one lane at a time" if most < 2 else "there are not two lanes")
-    if any(isinstance(inner, MapOp) for inner in variation.walk(op.body)) and not known(most):
+    if any(isinstance(inner, MapOp) for inner in variation.walk(variation.body)) and not known(most):
         forecast.require(most > 1, "the inner map needs chunks of its own")
     is_cached = all(is_array(x) or (tensor_type(x).nbytes or 0) <= CACHED_BYTES for x in op.shared)
     return _in_chunks(b, op, forecast, most, on_threads=device == "cpu" and limit is None and uneven and is_cached)
@@ -165,13 +182,14 @@ def _chunk(b: Builder, op: MapOp, forecast: Forecast, numbers: Value, holds: Val
     plain = _OneByOne(b, op, numbers)
 
     def batched() -> list[Value]:
-        values = dict[SSAValue, Value](zip(op.body.args, [numbers, *b.wrap(op.shared)], strict=True))
+        body = forecast.variation.body
+        values = dict[SSAValue, Value](zip(body.args, [numbers, *b.wrap(op.shared)], strict=True))
         lanes = Lanes(b, forecast, plain.replay, b.dims(numbers)[0], values)
-        for argument in op.body.args[1:]:
+        for argument in body.args[1:]:
             if argument in forecast.shapes:
                 lanes.define(argument, values[argument])
-        lanes.run(op.body)
-        return [lanes.spread(x) for x in op.outputs]
+        lanes.run(body)
+        return [lanes.spread(x) for x in terminator(body).operands]
 
     return batched() if holds is None else b.branch(holds, batched, plain.results)
 

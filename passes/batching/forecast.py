@@ -15,13 +15,13 @@ from pir.dialects.base import LiteralOp, Op, TensorOp
 from pir.dialects.building.builder import Builder
 from pir.dialects.constant import constant_of
 from pir.dialects.control import IfOp, WhileOp, terminator
-from pir.dialects.elementwise import ElementwiseOp
+from pir.dialects.elementwise import ElementwiseOp, FloorDivOp, ModOp
 from pir.dialects.maps import MapOp
 from pir.dialects.overrides import CustomGradientOp
 from pir.dialects.shape import CheckOp, DimOp
 from pir.dialects.sizes import UNKNOWN, Size, Spec, is_, known
 from pir.dialects.slicing import IndexOp
-from pir.dialects.types import Shape, TensorType, type_of
+from pir.dialects.types import SIZE, Shape, TensorType, type_of
 from pir.errors import VerifyError
 from pir.passes.batching.terms import Term, Terms, identity
 from pir.passes.batching.varying import Obstacle, Variation, is_array, sources
@@ -36,24 +36,24 @@ def always_starts(loop: WhileOp) -> bool:
 
 
 class Forecast(Terms):
-    def __init__(self, b: Builder, op: MapOp, variation: Variation) -> None:
+    def __init__(self, b: Builder, operands: Sequence[SSAValue], variation: Variation) -> None:
         super().__init__(b)
         self.variation = variation
-        self.shapes: dict[SSAValue, Sizes] = {op.body.args[0]: ()}
+        self.shapes: dict[SSAValue, Sizes] = {variation.body.args[0]: ()}
         """Of one lane's tensors, and of the elements of its arrays."""
         self.numbers: dict[SSAValue, Size] = {}
         self.open: set[Op] = set()
         """The ops whose rules have checks that only the lanes can make."""
         self._static: dict[Hashable, int] = {}
-        self.count = self.term(b.wrap(op.operands)[0])
-        self._counts = {op.body.args[0]: self.count}
-        for argument, x in zip(op.body.args[1:], b.wrap(op.operands[1:]), strict=True):
+        self.count = self.term(b.wrap(operands)[0])
+        self._counts = {variation.body.args[0]: self.count}
+        for argument, x in zip(variation.body.args[1:], b.wrap(operands[1:]), strict=True):
             if argument not in variation.needed:
                 continue
             self._define(argument, [*map(self.term, b.dims(x))] if x.ranked else ())
             if x.ranked and not x.rank and x.dtype.kind in "bi":
                 self.numbers[argument] = self.term(x)
-        self._block(op.body)
+        self._block(variation.body)
 
     def static_shape(self, value: SSAValue) -> Shape:
         return tuple(size if known(size) else self._static.get(identity(size)) for size in self.shapes[value])
@@ -103,6 +103,8 @@ class Forecast(Terms):
         try:
             shapes = [spec.shape for spec in op.specs(self, operands)]
         except VerifyError:
+            if isinstance(op, IndexOp) and op.position in self._counts:
+                raise Obstacle("there are more lanes than rows", op) from None
             self.undecided, shapes = True, []
         if self.undecided:
             self.open.add(op)
@@ -121,6 +123,8 @@ class Forecast(Terms):
         numbers = [self.numbers.get(x, UNKNOWN) for x in op.operands]
         if isinstance(op, CheckOp):
             return numbers[0]
+        if isinstance(op, FloorDivOp | ModOp) and type_ == SIZE and not is_(numbers[1], 0):
+            return numbers[0] % numbers[1] if isinstance(op, ModOp) else numbers[0] // numbers[1]
         if not isinstance(op, ElementwiseOp) or op.can_fail() or any(number is UNKNOWN for number in numbers):
             return UNKNOWN
         pairs = zip(numbers, op.operands, strict=True)
