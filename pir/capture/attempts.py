@@ -20,7 +20,7 @@ from pir.errors import PirError, Place
 T = TypeVar("T")
 Changing = frozenset[Route] | None
 _MOST_WASTED_STEPS = 20_000
-"""Of the tracings that end in the same refusal as the one before."""
+"""Of the tracings that end in the same refusal as the one before, and of one that unrolls a loop on a guess."""
 
 
 def _unrolling(
@@ -40,10 +40,10 @@ def _unrolling(
     around: list[Loop] = []
     suspects: list[Loop] = []
     failure: PirError | None = None
-    cheapest, wasted = None, 0
+    cheapest, is_guess, budget, wasted = None, False, MOST_STEPS, 0
     while True:
         t = Interpreter(b := builder(), forced | alone, allowance, changing)
-        t.place, b.interpreter = place, t
+        t.place, t.steps_left, b.interpreter = place, budget, t
         try:
             with tracing(b, sys._getframe()):
                 result = run(t)
@@ -63,14 +63,17 @@ def _unrolling(
             earlier, failure = failure, error.at(t.place)
         finally:
             b.interpreter = None
+        spent = budget - t.steps_left
         if earlier is None or (earlier.message, earlier.place) != (failure.message, failure.place):
             forced, suspects = forced | alone, around
         else:
-            wasted += MOST_STEPS - t.steps_left
+            wasted += spent
         if wasted > _MOST_WASTED_STEPS:
             raise failure
         if alone <= forced:  # no loop was on trial, or it has helped
             cheapest = t.unrolling.cheapest()
+            is_guess = not around and cheapest not in t.unrolling.large
+        budget = min(MOST_STEPS, spent + _MOST_WASTED_STEPS) if is_guess else MOST_STEPS
         alone = frozenset(suspects[:1])
         if suspects:
             suspects = suspects[1:]

@@ -29,6 +29,9 @@ class Blend(Either):
     value: Value
     """Whichever option holds, in the dtype of `common_dtype`."""
 
+    def where(self, keeps: Callable[[Any], bool]) -> Any:
+        return self if all(keeps(option) for _, option in self.options) else super().where(keeps)
+
 
 def common_dtype(scalars: Sequence[np.dtype[Any]], numbers: Sequence[Any]) -> np.dtype[Any] | None:
     """That of the one NumPy scalar among the options, or else Python's float, if all of Python's numbers adapt to it.

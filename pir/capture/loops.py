@@ -243,7 +243,7 @@ class Loops(Blocks):
                 self.unrolling.large.add(loop)
                 self.unrolling.has_grown_list |= any(isinstance(cell, List) for cell in trial.written)
                 break
-            copies.check_limits()
+            copies.check_limits(self.steps_left)
         return done
 
     def _can_roll(self, steps: Walk) -> bool:

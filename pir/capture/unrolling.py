@@ -52,16 +52,20 @@ class Copies:
             return False
         return sum(self.ops) + self.ops[-1] * left > SMALL_OPS or sum(self.steps) + self.steps[-1] * left > SMALL_STEPS
 
-    def check_limits(self) -> None:
+    def check_limits(self, steps_left: int) -> None:
         """Refuses as soon as it is plain that the trips to come will pass a limit."""
         is_sure = len(self.ops) > 2 and not self._may_end_early
         left = self.size - len(self.ops) if is_sure else 0
-        for costs, limit, unit in ((self.ops, MOST_OPS, "ops"), (self.steps, MOST_STEPS, "steps of tracing")):
-            if sum(costs) + min(costs[-2:]) * left > limit:
-                raise TooLong(
-                    f"the loop on line {self.loop.place.line} must be unrolled, and its {self.size:,} trips would take "
-                    f"more than {limit:,} {unit}, which is the limit; keep what it reads and writes in arrays"
-                )
+        if sum(self.ops) + min(self.ops[-2:]) * left > MOST_OPS:
+            limit = f"{MOST_OPS:,} ops"
+        elif min(self.steps[-2:]) * left > steps_left:
+            limit = f"{MOST_STEPS:,} steps of tracing"
+        else:
+            return
+        raise TooLong(
+            f"the loop on line {self.loop.place.line} must be unrolled, and its {self.size:,} trips would take "
+            f"more than {limit}, which is the limit; keep what it reads and writes in arrays"
+        )
 
     @functools.cached_property
     def _may_end_early(self) -> bool:

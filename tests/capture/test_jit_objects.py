@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from cuda_support import emulated, gpu  # noqa: F401
 from jit_support import agree, assert_same
 
 import pir
@@ -330,6 +331,18 @@ def test_objects_that_the_function_makes(function):
 @pytest.mark.parametrize("function", [orbits, vectors, in_a_growing_list])
 def test_compiled(function):
     agree(function, (X, 0), (X, 5), opt_level=2)
+
+
+def test_on_a_gpu(gpu):  # noqa: F811
+    def f(state, x, n):
+        orbit = orbits(x, n)
+        if orbit.place[0] > 0:
+            state.calls += 1
+        return orbit
+
+    state = SimpleNamespace(calls=0)
+    orbit = pir.jit(f, device="cuda")(state, X, 3)
+    assert_same((orbit.place.get(), state.calls), (orbits(X, 3).place, 1))
 
 
 def test_a_programs_outputs_are_named_by_attributes():

@@ -8,7 +8,7 @@ import pytest
 from jit_support import agree
 
 import pir
-from pir.capture import flow
+from pir.capture import flow, unrolling
 from pir.capture.interpreter import Interpreter
 
 X = np.linspace(-1, 1, 12)
@@ -221,14 +221,27 @@ def test_a_large_loop_is_unrolled_where_that_shows():
     assert len(pir.jit(outputs).program(X).outputs) == 6
 
 
-def test_too_many_copies_are_refused_after_a_few(visits):
+def test_too_many_copies_are_refused_after_a_few(visits, monkeypatch):
+    monkeypatch.setattr(unrolling, "MOST_OPS", 5000)
     def f(x):
         for i in range(250):
-            for j in range(250):
+            for j in range(20):
                 x = np.roll(x, 1, axis=(i + j) % 1) + 1
         return x
 
-    with pytest.raises(pir.PirError, match="must be known .* 250 trips would take more than 100,000 ops"):
+    with pytest.raises(pir.PirError, match="must be known .* 250 trips would take more than 5,000 ops"):
+        pir.jit(f)(X)
+    assert max(visits.values()) < 150
+
+
+def test_a_refusal_that_no_unrolling_mends_comes_early(visits):
+    def f(x):
+        for _ in range(60):
+            for _ in range(250):
+                x = x + 1
+        return x.view("u1", np.matrix)
+
+    with pytest.raises(pir.PirError, match="view"):
         pir.jit(f)(X)
     assert max(visits.values()) < 1500
 
