@@ -21,8 +21,10 @@ if TYPE_CHECKING:
     from pir.dialects.program import Program
     from pir.executor.executable import Executable, MemoryStats
     from pir.executor.profiling.profile import Profile
+    from pir.transforms.jacobians import hessian, jacobian
     from pir.transforms.mapping import prange, vmap
     from pir.transforms.overrides import custom_gradient, stop_gradient
+    from pir.transforms.products import jvp, vjp
     from pir.transforms.training import grad, value_and_grad
 
 sys.meta_path.append(MovedModules())
@@ -43,7 +45,10 @@ __all__ = [
     "functions",
     "from_torch",
     "grad",
+    "hessian",
+    "jacobian",
     "jit",
+    "jvp",
     "load",
     "load_executable",
     "prange",
@@ -51,6 +56,7 @@ __all__ = [
     "stop_gradient",
     "to_torch",
     "value_and_grad",
+    "vjp",
     "vmap",
 ]
 
@@ -64,6 +70,8 @@ _HOMES = {
     "pir.executor.profiling.profile": ("Profile",),
     "pir.transforms.mapping": ("prange", "vmap"),
     "pir.transforms.overrides": ("custom_gradient", "stop_gradient"),
+    "pir.transforms.jacobians": ("hessian", "jacobian"),
+    "pir.transforms.products": ("jvp", "vjp"),
     "pir.calls.state": ("State",),
     "pir.transforms.training": ("grad", "value_and_grad"),
 }

@@ -18,7 +18,7 @@ from pir.dialects.building.value import Value
 from pir.dialects.maps import UNEQUAL_LANES
 from pir.errors import InputError, RunError
 from pir.executor.runtime.foreign import host_array
-from pir.transforms.gradient_functions import GradientFunction
+from pir.transforms.staging import Derivative, options_of
 
 
 def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> MappedFunction:
@@ -41,7 +41,7 @@ def _axis(axis: Any) -> int | None:
 def _is_compiled(function: Any) -> bool:
     if isinstance(function, MappedFunction):
         return _is_compiled(function.function)
-    return isinstance(function, JitFunction | GradientFunction)
+    return isinstance(function, JitFunction | Derivative)
 
 
 class MappedFunction(lanes.Mapped):
@@ -50,7 +50,7 @@ class MappedFunction(lanes.Mapped):
     def __init__(self, function: Any, in_axes: Any, out_axes: Any) -> None:
         super().__init__(function, in_axes, out_axes)
         self.__name__, self.__doc__ = f"vmap_{getattr(function, '__name__', 'function')}", function.__doc__
-        self.options: dict[str, Any] = function.options if isinstance(function, JitFunction | MappedFunction) else {}
+        self.options: dict[str, Any] = options_of(function)
 
     @property
     def __signature__(self) -> inspect.Signature:
