@@ -14,6 +14,7 @@ from pir.dialects.linking import gather_functions
 from pir.dialects.maps import MapOp, maps_under
 from pir.dialects.program import Module
 from pir.dialects.types import type_of
+from pir.passes import batching
 from pir.passes.base import ProgramPass
 from pir.passes.expand import unfuse
 from pir.passes.rewrite import replace
@@ -22,7 +23,7 @@ Form = Callable[[Builder, MapOp, str, int | None], Sequence[Value] | str]
 """Builds values that can stand for a map's results, on the device with this name and under this memory limit. Or it
 changes nothing, and says why it is not for this map. The builder is just before the map."""
 
-FORMS: dict[str, Form] = {}
+FORMS: dict[str, Form] = {"batch": batching.in_step, "live lanes": batching.gathering}
 """Those that are tried first, in this order, by what a profile calls them."""
 
 
