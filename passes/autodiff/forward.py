@@ -41,6 +41,7 @@ def push_forward(module: Module, inputs: Sequence[int], outputs: Sequence[int]) 
     """A program that `as_module` made takes the tangents of `inputs` last, and gives those of `outputs` last."""
     settle_modes(module)
     unfuse(module)
+    split_complex(module)
     functions = _Functions(module)
     _add_tangents(module, inputs, outputs, functions)
     put_back(module, functions.by_key)
@@ -48,7 +49,6 @@ def push_forward(module: Module, inputs: Sequence[int], outputs: Sequence[int]) 
 
 def _add_tangents(module: Module, inputs: Sequence[int], outputs: Sequence[int], functions: _Functions) -> None:
     gather_literals(module)
-    split_complex(module)
     smooth_squares(module)
     prepare(module)
     prune(module.body)
