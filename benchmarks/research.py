@@ -16,12 +16,18 @@ from tables import Cell, print_table
 
 TOLERANCES = {
     "ode": 1e-6,
+    "ode_jacobian": 1e-6,
+    "ode_weights_jacobian": 1e-6,
     "hmc": 0.05,  # the two draw other random numbers, so the samples' means and deviations are compared
+    "logistic_hessian": 1e-9,
     "lbfgs": 1e-5,
+    "rosenbrock_hessian": 1e-9,
     "gp": 1e-8,
     "gp_gradient": 1e-7,
+    "gp_hessian": 1e-7,
     "kalman": 1e-8,
     "kalman_gradient": 1e-8,
+    "kalman_hessian": 1e-8,
     "beam_top_k": 1e-4,
     "beam_argsort": 1e-4,
     "transformer": 1e-3,

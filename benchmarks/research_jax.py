@@ -1,4 +1,4 @@
-"""The research programs in JAX. Shapes are fixed, and the ODE is a bounded scan, since `while_loop` has no reverse mode."""
+"""The research programs in JAX. Shapes are fixed. In reverse mode, which `while_loop` lacks, the ODE is a bounded scan."""
 
 import functools
 
@@ -10,7 +10,7 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 
-def ode_loss(field, y, targets):
+def ode_end(field, y, scans=True):
     def slope(y):
         return jnp.tanh(y @ field["w1"] + field["b1"]) @ field["w2"]
 
@@ -29,7 +29,14 @@ def ode_loss(field, y, targets):
     def bounded(state, _):
         return lax.cond(state[0] < data.END_TIME, step, lambda state: state, state), None
 
-    return jnp.mean((lax.scan(bounded, (0.0, 0.1, y, slope(y)), length=64)[0][2] - targets) ** 2)
+    start = 0.0, 0.1, y, slope(y)
+    if scans:
+        return lax.scan(bounded, start, length=64)[0][2]
+    return lax.while_loop(lambda state: state[0] < data.END_TIME, step, start)[2]
+
+
+def ode_loss(field, y, targets):
+    return jnp.mean((ode_end(field, y) - targets) ** 2)
 
 
 def energy(q):
@@ -184,12 +191,18 @@ def training(rate):
 
 CASES = {
     "ode": calling(jax.value_and_grad(ode_loss), data.FIELD, data.STARTS, data.TARGETS),
+    "ode_jacobian": calling(jax.jacfwd(functools.partial(ode_end, scans=False), 1), data.FIELD, data.STARTS),
+    "ode_weights_jacobian": calling(jax.jacrev(ode_end), data.FIELD, data.STARTS),
     "hmc": calling(hmc, 1),
+    "logistic_hessian": calling(jax.hessian(energy), data.FEATURES[0]),
     "lbfgs": calling(lbfgs, data.GUESS),
+    "rosenbrock_hessian": calling(jax.hessian(rosenbrock), data.HEIGHTS),
     "gp": calling(gaussian_process, data.THETA, data.POINTS, data.HEIGHTS),
     "gp_gradient": calling(jax.value_and_grad(gaussian_process), data.THETA, data.POINTS, data.HEIGHTS),
+    "gp_hessian": calling(jax.hessian(gaussian_process), data.THETA, data.POINTS, data.HEIGHTS),
     "kalman": calling(kalman, data.TRANSITION, data.OBSERVATIONS),
     "kalman_gradient": calling(jax.value_and_grad(kalman), data.TRANSITION, data.OBSERVATIONS),
+    "kalman_hessian": calling(jax.hessian(kalman), data.TRANSITION, data.OBSERVATIONS),
     "beam_top_k": calling(beam_search, 1, wide=False),
     "beam_argsort": calling(beam_search, 1, wide=False),
     "transformer": training(0.0),

@@ -10,7 +10,7 @@ import pir
 from pir.functions import gelu, solve_triangular, top_k
 
 
-def ode_loss(field, y, targets):
+def ode_end(field, y):
     def slope(y):
         return np.tanh(y @ field["w1"] + field["b1"]) @ field["w2"]
 
@@ -26,7 +26,11 @@ def ode_loss(field, y, targets):
         if error <= 1:
             t, y, first = t + h, trial, slopes[-1]
         h *= np.clip(0.9 * error**-0.2, 0.2, 10)
-    return np.mean((y - targets) ** 2)
+    return y
+
+
+def ode_loss(field, y, targets):
+    return np.mean((ode_end(field, y) - targets) ** 2)
 
 
 def energy(q):
@@ -166,12 +170,18 @@ def training(rate):
 
 CASES = {
     "ode": calling(pir.value_and_grad(ode_loss, "field"), data.FIELD, data.STARTS, data.TARGETS),
+    "ode_jacobian": calling(pir.jacobian(ode_end, 1), data.FIELD, data.STARTS),
+    "ode_weights_jacobian": calling(pir.jacobian(ode_end), data.FIELD, data.STARTS),
     "hmc": calling(hmc, 1, data.DRAWS),
+    "logistic_hessian": calling(pir.hessian(energy), data.FEATURES[0]),
     "lbfgs": calling(lbfgs, data.GUESS),
+    "rosenbrock_hessian": calling(pir.hessian(rosenbrock), data.HEIGHTS),
     "gp": calling(gaussian_process, data.THETA, data.POINTS, data.HEIGHTS),
     "gp_gradient": calling(pir.value_and_grad(gaussian_process, "theta"), data.THETA, data.POINTS, data.HEIGHTS),
+    "gp_hessian": calling(pir.hessian(gaussian_process), data.THETA, data.POINTS, data.HEIGHTS),
     "kalman": calling(kalman, data.TRANSITION, data.OBSERVATIONS),
     "kalman_gradient": calling(pir.value_and_grad(kalman, "f"), data.TRANSITION, data.OBSERVATIONS),
+    "kalman_hessian": calling(pir.hessian(kalman), data.TRANSITION, data.OBSERVATIONS),
     "beam_top_k": calling(beam_search, 1, top_k),
     "beam_argsort": calling(beam_search, 1, by_argsort),
     "transformer": training(0.0),

@@ -198,7 +198,7 @@ class _Matrix:
             for stacks in zip(*(part[1:] for part in parts), strict=True):
                 for x, stack in zip(self.variables, stacks, strict=True):
                     last = b.transpose(stack, [*range(1, stack.rank), 0])
-                    blocks.append(_in_dtype(last.reshape([*b.dims(stack)[1:], *b.dims(x)]), x))
+                    blocks.append(last.reshape([*b.dims(stack)[1:], *b.dims(x)]).astype(x.dtype))
             return self._checked(blocks, lambda: b.concat([part[0] for part in parts]).all())
 
         return build
@@ -215,7 +215,7 @@ class _Matrix:
             blocks = []
             for y, stacks in zip(results, parts, strict=True):
                 for x, stack in zip(self.variables, stacks, strict=True):
-                    blocks.append(_in_dtype(stack.reshape([*b.dims(y), *b.dims(x)]), y))
+                    blocks.append(stack.reshape([*b.dims(y), *b.dims(x)]))
             return self._checked(blocks, lambda: token)
 
         return build
@@ -239,11 +239,6 @@ def _total(sizes: Sequence[int | None]) -> int | None:
 
 def _is_ranked(x: Value) -> bool:
     return isinstance(x.type, TensorType) and x.ranked
-
-
-def _in_dtype(block: Value, other: Value) -> Value:
-    """The same for both modes."""
-    return block.astype(np.promote_types(block.dtype, other.dtype))
 
 
 def _along_basis(b: Builder, models: Sequence[Value], linear: Callable[..., list[Value]]) -> list[list[Value]]:

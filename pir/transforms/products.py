@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from pir.building.inlining import inline
 from pir.building.tracing import builder_of, filled, mapped, values_in
 from pir.calls.calling import included
 from pir.capture import JitFunction, jit
+from pir.capture.library.passing import by_parts
 from pir.dialects.array import ArrayCreateOp
 from pir.dialects.building.value import Value
 from pir.dialects.program import Program
@@ -68,12 +70,12 @@ def _check_function(name: str, function: Any) -> None:
 
 def _compiled(transform: Function, function: Function) -> JitFunction:
     """The user's function is an argument, so that a lambda that is made anew for each call is compiled only once."""
-    return _shared_jit(transform, tuple(sorted(options_of(function).items())))
+    return _shared_jit(transform, inspect.isfunction(function), tuple(sorted(options_of(function).items())))
 
 
-@functools.lru_cache(8)
-def _shared_jit(transform: Function, options: tuple[tuple[str, Any], ...]) -> JitFunction:
-    return jit(functools.partial(transform), **dict(options))  # so that no error is placed in this file
+@functools.lru_cache(16)
+def _shared_jit(transform: Function, is_plain: bool, options: tuple[tuple[str, Any], ...]) -> JitFunction:
+    return jit(functools.partial(by_parts, transform) if is_plain else functools.partial(transform), **dict(options))
 
 
 def _beside(form: Any, tree: Any, what: str) -> Iterator[tuple[Any, Any]]:
