@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, region_def, traits_def, var_operand_def, var_result_def
 from xdsl.traits import IsolatedFromAbove, NoMemoryEffect
 
-from pir.dialects.base import Setting, static_size
+from pir.dialects.base import Ints, Setting, ViewOp, static_size
+from pir.dialects.calls import CallOp
+from pir.dialects.kernel import Array, Kernel
+from pir.dialects.settings import Strings
 from pir.dialects.control import RegionOp, terminator, walk
-from pir.dialects.sizes import known
+from pir.dialects.sizes import Size, Sizes, Spec, known
 from pir.dialects.types import SIZE, AnyTensor, AnyValue, TensorType, Type, accepts, type_of
-from pir.errors import VerifyError
+from pir.errors import Place, VerifyError
+
+if TYPE_CHECKING:
+    from pir.dialects.building.value import Value
+    from pir.dialects.gradient import Gradients
+    from pir.dialects.gradient_builder import GradientBuilder
 
 UNEQUAL_LANES = "the lanes of this map give results of different shapes, which cannot be stacked"
 
@@ -58,6 +67,66 @@ class MapOp(RegionOp):
                 raise VerifyError(f"a lane must yield tensors of known rank, found {type_}", end.place)
             types.append(TensorType(type_.dtype, [count if known(count) else None, *type_.shape]))
         return types
+
+
+@irdl_op_definition
+class LaneOp(ViewOp):
+    """The operand, which is the counter of a loop. It asks that threads share the trips, if those are independent."""
+
+    name = "pir.lane"
+    x = operand_def(AnyTensor)
+    kind: Setting[str] = Setting(str, "prange")
+    reasons: Setting[Strings] = Setting(Strings, ())
+    """For a profile: why it has no other form."""
+    BARRIER = True
+
+    def infer(self, s: Sizes, x: Spec) -> Spec:
+        return x
+
+    def view(self, k: Kernel, shape: Ints, x: Array) -> Array:
+        return x
+
+    def restride(self, s: Sizes, x: Spec, strides: Sequence[Size], out: Spec) -> tuple[Size, Sequence[Size]]:
+        return 0, strides
+
+    def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
+        return [g]
+
+
+BY_GRAINS, NOWHERE = -1, -2
+"""In the place of an axis: a tensor that has a row for each grain, and a value that no trip changes."""
+
+
+@irdl_op_definition
+class SpreadOp(CallOp):
+    """A call that the run may split into calls on parts of a range, for several threads.
+
+    The operands are the range's start and end; the grain, at whose multiples it may be cut; the values that the function
+    updates and gives back; an offset for each of those; and others. Trip `i` touches only the part of such a value that
+    is at `i` plus the offset, along its entry of `axes`.
+    """
+
+    name = "pir.spread"
+    axes: Setting[Ints] = Setting(Ints)
+    cycles: Setting[int] = Setting(int)
+    """About how many one trip takes."""
+    repeatable: Setting[bool] = Setting(bool)
+    """Whether running a trip again does no harm."""
+    kind: Setting[str] = Setting(str)
+    reasons: Setting[Strings] = Setting(Strings, ())
+    INTERNAL = True
+
+
+IN_ORDER, ON_THREADS, IN_SIMD = "in order", "threads", "SIMD on threads"
+
+
+class MapNote(NamedTuple):
+    """How a map or a `prange` loop runs, and why not in each faster way."""
+
+    kind: str
+    place: Place
+    form: str
+    reasons: tuple[str, ...] = ()
 
 
 def maps_under(block: Block) -> list[MapOp]:

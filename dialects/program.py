@@ -18,6 +18,7 @@ from pir.dialects.base import Op, ops_of
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import ProgramOp, walk
 from pir.dialects.effects import first_send
+from pir.dialects.maps import MapNote
 from pir.dialects.names import set_name
 from pir.dialects.python import callbacks_in
 from pir.dialects.stored import portable
@@ -141,6 +142,8 @@ class Module:
     """The values that live on the GPU, once they have been placed."""
     identities: dict[str, Hashable] = field(default_factory=dict)
     """What an importer knows of where its weights come from: see `Program._identity`."""
+    map_notes: list[MapNote] = field(default_factory=list)
+    """For a profile: how the maps and `prange` loops run that have not become a `pir.spread`."""
 
     @staticmethod
     def of(program: Program) -> Module:

@@ -18,10 +18,10 @@ class InlinePass(ProgramPass):
 
     def run(self, module: Module) -> None:
         simplify_calls(module.body)
-        _pass_trainable_weights(module)
+        pass_trainable_weights(module)
 
 
-def _pass_trainable_weights(module: Module) -> None:
+def pass_trainable_weights(module: Module) -> None:
     """A function's code can hold the address of a weight only if that never changes. It is given the others."""
     for function in functions_in(module.body).values():
         for op in walk(function.body):

@@ -33,6 +33,7 @@ from pir.passes.placement import FuseOnDevicePass, GatherRowsPass, PlacePass
 from pir.passes.schedule import SchedulePass
 from pir.passes.sink import SinkPass
 from pir.passes.slice_products import SliceProductsPass
+from pir.passes.spread import SpreadLoopsPass
 from pir.passes.stack_rows import StackRowsPass
 from pir.passes.unpin import UnpinPass
 from pir.passes.widen import WidenPass
@@ -47,6 +48,7 @@ PASSES: dict[str, type[ProgramPass]] = {
     for cls in (
         UnfusePass,
         LowerMapsPass,
+        SpreadLoopsPass,
         InlinePass,
         SplitComplexPass,
         FuseAttentionPass,
@@ -93,6 +95,7 @@ class Target:
 def level_passes(target: Target, level: int, inplace: bool, limit: int | None, fit: Pass | None) -> list[Pass]:
     """The whole pipeline of a device. `fit` has the last word on the order of the kernels, to meet a memory limit."""
     limited = limit is not None
+    no_threads = "" if target.device == "cpu" and level == 2 and inplace else "they need the CPU, at level 2, in place"
     passes: list[Pass] = [
         UnfusePass(),
         LowerMapsPass(target.device, level > 0, limit),
@@ -101,12 +104,13 @@ def level_passes(target: Target, level: int, inplace: bool, limit: int | None, f
     ]
     passes += [FuseAttentionPass().asking(target.has_kernel)] * (level > 0 and target.device == "cpu")
     passes += [ExpandPass().asking(target.has_kernel), GuardPass()]
+    passes += [] if level else [SpreadLoopsPass(no_threads)]
     if level:
         passes += [CanonicalizePass(fold=True), JoinScattersPass(), WidenPass().asking(target.has_kernel)]
         passes += [DCEPass(), LICMPass(), CSEPass()]
         passes += [SliceProductsPass()]
         passes += [NarrowSortsPass()] * (target.device == "cpu")  # a GPU sorts it all for each part
-        passes += [DCEPass(), SinkPass(outermost=fit is None)]
+        passes += [DCEPass(), SpreadLoopsPass(no_threads, limit), SinkPass(outermost=fit is None)]
         # The order decides what fusion may join without holding more; and only after it is it known what takes memory.
         order: list[Pass] = [HoistMeasuresPass(), SchedulePass()]
         passes += order * (fit is None)  # scheduling before fusion gives groups that cost more to recompute

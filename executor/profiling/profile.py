@@ -57,6 +57,17 @@ class NotNative:
         return show_places([member.place for member in self.members])
 
 
+@dataclass(frozen=True)
+class MapForm:
+    """How the lanes of a `vmap`, or the trips of a `prange` loop, run."""
+
+    name: str
+    place: str
+    form: str
+    reasons: tuple[str, ...]
+    """Why not in each other way that was tried, as in "threads: it may end early"."""
+
+
 @dataclass(frozen=True, repr=False)
 class Profile:
     ops: list[OpTime]
@@ -64,6 +75,7 @@ class Profile:
     loops: list[OpTime]
     """Each with all that is inside it."""
     not_native: list[NotNative]
+    maps: list[MapForm] = field(default_factory=list)
 
     @property
     def seconds(self) -> float:
@@ -107,6 +119,10 @@ class Profile:
             f"time per kind, of {format_seconds(self.seconds)}": [line(row, row.rates) for row in self.kinds],
             "time per op": [line(row, row.sizes, row.rates) for row in self.ops],
             "loops, with their trips": [line(row) for row in self.loops],
+            "maps and parallel loops": [
+                f"  {row.name} at {row.place}: {row.form}" + "".join(f"\n    not {why}" for why in row.reasons)
+                for row in self.maps
+            ],
             "not native code": [f"  {row.name} at {row.place} {row.reason}" for row in self.not_native],
         }
         for index, (title, lines) in enumerate(parts.items()):

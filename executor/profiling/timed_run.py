@@ -17,11 +17,14 @@ from pir.dialects.sizes import Sizes, Spec
 from pir.executor.abi import FOREVER, WORD, Timer, Timers
 from pir.executor.artifact import Branch, Call, Loop, Move, Record, Reference
 from pir.executor.compile.cpu.fallbacks import fallbacks
-from pir.executor.compile.instructions import Instruction, OpInstruction, WhileInstruction
+from pir.executor.compile.instructions import CallInstruction, Instruction, OpInstruction, WhileInstruction
 from pir.executor.compile.naming import labels, op_kind, op_name
 from pir.executor.compile.work import Work, is_counted, work
+from pir.executor.compile.compiler import Compilation
+from pir.executor.compile.cpu.lanes.loops import simd_obstacle
+from pir.dialects.maps import IN_ORDER, IN_SIMD, ON_THREADS, MapNote, SpreadOp
 from pir.executor.compiled import Compiled, build
-from pir.executor.profiling.profile import CONTROL, NotNative, OpTime, Profile
+from pir.executor.profiling.profile import CONTROL, MapForm, NotNative, OpTime, Profile, show_place
 from pir.executor.runtime.frame import Frame, Step
 from pir.executor.runtime.memory import HOST
 from pir.executor.runtime.pool import Pool
@@ -66,7 +69,22 @@ def measure(real: Compiled, inputs: Mapping[str, Any], repeat: int, timeout: flo
     ]
     ops = [_row(key, row, " itself" * isinstance(key, WhileInstruction)) for key, row in totals.items()]
     ops, loops = (sorted(rows, key=lambda row: -row.seconds) for rows in (ops, loops))
-    return Profile(ops, loops, outside)
+    return Profile(ops, loops, outside, _map_forms(timed.compiled.compilation))
+
+
+def _map_forms(compilation: Compilation) -> list[MapForm]:
+    notes = list(compilation.module.map_notes)
+    for item in compilation.plan.walk():
+        if isinstance(item, CallInstruction) and isinstance(op := item.op, SpreadOp):
+            if not item.function.is_native:
+                form, more = IN_ORDER, ["threads: it holds an op that is not native"]
+            elif obstacle := simd_obstacle(item.function.op):
+                form, more = ON_THREADS, [f"SIMD: {obstacle}"]
+            else:
+                form, more = IN_SIMD, []
+            notes.append(MapNote(op.kind, op.place, form, (*op.reasons, *more)))
+    notes.sort(key=lambda note: (note.place.file, note.place.line))
+    return list(dict.fromkeys(MapForm(x.kind, show_place(x.place), x.form, x.reasons) for x in notes))
 
 
 def _within(loop: WhileInstruction) -> list[Instruction]:

@@ -111,3 +111,8 @@ class Mapped:
             [along_axes(take, x, axis, "in_axes", opener) for x, axis in zip(args, axes, strict=True)],
             {name: along_axes(take, x, named, "in_axes", opener) for name, x in kwargs.items()},
         )
+
+
+def prange(*bounds: Any) -> range:
+    """A `range`. In a jit function, a `for` loop over it may share its trips among threads."""
+    return range(*bounds)

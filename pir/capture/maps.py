@@ -1,8 +1,9 @@
-"""A call of a function under `pir.vmap`. It becomes a map, or a loop if a lane changes anything outside itself."""
+"""`prange`, and calls under `vmap`. Such a call is a map, or a loop if a lane changes anything outside itself."""
 
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from xdsl.ir import Block
 
 from pir.building import lanes
 from pir.building.tracing import filled, values_in
-from pir.capture import arrays, boundary
+from pir.capture import arrays, boundary, containers
 from pir.capture.objects import (
     Array,
     Cell,
@@ -18,6 +19,7 @@ from pir.capture.objects import (
     Elements,
     List,
     Scalar,
+    Walk,
     class_of,
     is_number,
     is_numpy,
@@ -29,6 +31,7 @@ from pir.capture.tracer import Tracer
 from pir.dialects.building.mapping import stacked, unfilled, with_lane
 from pir.dialects.building.value import Value
 from pir.dialects.control import YieldOp
+from pir.dialects.maps import LaneOp
 from pir.dialects.types import SIZE, TensorType
 from pir.errors import InputError
 
@@ -60,6 +63,22 @@ def call(t: Tracer, mapped: lanes.Mapped, args: tuple[Any, ...], kwargs: dict[st
     return arrays.raised(results, lambda x: Array(x) if x.rank else Scalar(x, False))
 
 
+def is_prange(function: Any) -> bool:
+    return function is lanes.prange or function is getattr(sys.modules.get("numba"), "prange", lanes.prange)
+
+
+def parallel_span(t: Tracer, *bounds: Any) -> Walk:
+    """`prange(*bounds)`."""
+    plain = containers.span(t, *bounds)
+
+    def item(position: Any) -> Any:
+        if isinstance(position, Scalar):
+            position = Scalar(t.b.emit(LaneOp, position.value), True)
+        return plain.item(position)
+
+    return Walk(range, plain.length, item, True)
+
+
 def _container(t: Tracer, x: Any) -> tuple[Mapping[Any, Any], Callable[[list[Any]], Any]] | None:
     if is_tuple(x):
         return dict(enumerate(x)), functools.partial(retuple, type(x))
@@ -76,9 +95,9 @@ def _stacks(t: Tracer, count: Value, lane: Callable[[Value], Any]) -> Any:
     b, block = t.b, Block(arg_types=[SIZE.attribute])
     outer, t.checks = t.checks, Cell(True)
     began, t.loop_began = t.loop_began, tick()
+    t.regions += 1
     try:
         with b.inlining(), b.inside(block), t.undone(tick()) as written:
-            t.regions += 1
             result = lane(b.wrap(block.args)[0])
             has_checks = t.checks.content is not True
             values = list(values_in(result))

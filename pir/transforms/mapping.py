@@ -1,4 +1,4 @@
-"""`pir.vmap` and `pir.prange`."""
+"""`pir.vmap`."""
 
 from __future__ import annotations
 
@@ -144,8 +144,3 @@ def _stacked(column: list[Any], axis: int | None) -> Any:
     kinds = {getattr(x, "dtype", type(x)): x for x in column}
     stack = np.array(column, np.result_type(*kinds.values()))
     return stack[0] if axis is None else np.moveaxis(stack, 0, lanes.checked_axis(axis, stack.ndim, "out_axes"))
-
-
-def prange(*bounds: Any) -> range:
-    """A `range`. In a jit function, a `for` loop over it may share its trips among threads."""
-    return range(*bounds)

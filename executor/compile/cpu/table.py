@@ -22,6 +22,7 @@ from pir.dialects.fourier import FourierSizeOp, FourierTablesOp, TransformOp
 from pir.dialects.index import GatherOp, NonZeroOp, ScatterOp
 from pir.dialects.internal import FusedOp, UnpinOp
 from pir.dialects.linalg import MatMulOp
+from pir.dialects.maps import SpreadOp
 from pir.dialects.pool import ArgMaxPoolOp, PoolOp
 from pir.dialects.python import CallPythonOp, DrawOp, RaiseOp
 from pir.dialects.quantised import NARROW_PRODUCTS, BlockMatMulOp, NarrowConvOp, NarrowMatMulOp, WideningConvOp
@@ -50,6 +51,7 @@ from pir.executor.compile.cpu.ops import (
 from pir.executor.compile.cpu.ops.anchors import Anchor, Anchored
 from pir.executor.compile.cpu.ops.attention import attention
 from pir.executor.compile.cpu.ops.searching import search
+from pir.executor.compile.cpu.ops.spread import spread_call
 from pir.executor.compile.cpu.ops.values import ValueEmitter, Write
 from pir.executor.compile.cpu.products import blocks
 from pir.executor.compile.cpu.products.gemm import MOST_AXES
@@ -162,6 +164,7 @@ _ROWS = [
     _row(DimOp, direct.dim),
     _row(EntropyOp, direct.entropy),
     _row(CallOp, calls.call),
+    _row(SpreadOp, spread_call),
     _row(IotaOp, direct.iota),
     _row(NonZeroOp, direct.nonzero),
     _row(factorisation.CholeskyOp, direct.cholesky, _is_single_or_double),

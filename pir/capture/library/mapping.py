@@ -73,12 +73,6 @@ def as_ufunc(function: Any, dtypes: Any, args: Any) -> Any:
     return np.array(results, dtypes[-1]).reshape(arrays[0].shape)[()]
 
 
-@defines("prange", home="numba")
-@defines("prange", home="pir.transforms.mapping")
-def _prange(*bounds: Any) -> Any:
-    return range(*bounds)
-
-
 @defines("List", home="numba.typed")
 def _typed_list(items: Any = ()) -> Any:
     return list(items)

@@ -277,12 +277,12 @@ class _Parser:
         s.expect(":")
         return (name, place), s.type()
 
-    def call(self, operands: Sequence[Any], settings: dict[str, Any], stated: list[Type], place: Place) -> Op:
+    def call(self, cls: type[Op], operands: Sequence[Any], settings: dict[str, Any], stated: list[Type], place: Place) -> Op:
         """One that comes before its function has only its stated types to go by."""
         parameters, results = self.signatures.get(str(settings.get("callee")), ([], stated))
         dtypes = dict(enumerate(type_.dtype for type_ in parameters))
         values = [self.constant(x, dtypes.get(i), place) for i, x in enumerate(operands)]
-        return self.add(CallOp, values, settings, place, types=stated or results)
+        return self.add(cls, values, settings, place, types=stated or results)
 
     def binding(self) -> tuple[tuple[str, Place], SSAValue, Type]:
         s = self.s
@@ -317,8 +317,8 @@ class _Parser:
             settings["type"] = stated[0]
         if stored:
             return self.stored_op(cls, literal, settings, place), stated
-        if cls is CallOp:
-            return self.call(operands, settings, stated, place), []
+        if issubclass(cls, CallOp):
+            return self.call(cls, operands, settings, stated, place), []
         dtypes = _literal_dtypes(cls, operands)
         values = [self.constant(x, dtype, place) for x, dtype in zip(operands, dtypes, strict=True)]
         return self.add(cls, values, settings, place), stated

@@ -7,7 +7,8 @@ its type leaves open, and its strides unless it is row-major. Each passes with a
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 
 from xdsl.ir import SSAValue
 
@@ -18,7 +19,7 @@ from pir.executor.abi import WORD, Fault, Outcome
 from pir.executor.artifact import TOO_DEEP
 from pir.executor.compile.cpu.emit.tensor import Operand, Tensor
 from pir.executor.compile.cpu.kernels import moves
-from pir.executor.compile.cpu.llvm.code import PTR, Val
+from pir.executor.compile.cpu.llvm.code import PTR, Function, Val
 from pir.executor.compile.cpu.ops.values import ValueEmitter, in_register, is_array
 from pir.executor.compile.cpu.support import run
 from pir.executor.compile.instructions import CallInstruction, FunctionPlan, OpInstruction
@@ -49,16 +50,27 @@ def unpacked(value: SSAValue, function: FunctionPlan, take: Callable[[DType], Va
     return Tensor(data, shape, strides, type_.dtype, owner)
 
 
-def call(e: ValueEmitter, op: Op, instruction: OpInstruction) -> list[Operand]:
-    assert isinstance(instruction, CallInstruction)
-    f, function, inputs = e.f, instruction.function, instruction.inputs
-    handles = [e.reference(x, () if x in inputs[i + 1 :] else instruction.releases) for i, x in enumerate(inputs)]
-    arguments = [
-        n for x, value in zip(handles, function.parameters, strict=True) for n in packed(e, x, value, function)
-    ]
-    most_words = sum(1 if is_array(x) else 2 + 2 * len(tensor_type(x).shape) for x in function.results)
-    results = e.cell("results of a call", WORD * max(most_words, 1))
+def references(e: ValueEmitter, instruction: OpInstruction) -> list[Operand]:
+    """One to each argument. Those that die here give up their own."""
+    inputs = instruction.inputs
+    return [e.reference(x, () if x in inputs[i + 1 :] else instruction.releases) for i, x in enumerate(inputs)]
 
+
+def result_words(function: FunctionPlan) -> int:
+    return max(sum(1 if is_array(x) else 2 + 2 * len(tensor_type(x).shape) for x in function.results), 1)
+
+
+def room_for_results(e: ValueEmitter, function: FunctionPlan) -> Val:
+    return e.cell("results of a call", WORD * result_words(function))
+
+
+def results_at(f: Function, function: FunctionPlan, results: Val) -> list[Operand]:
+    words = itertools.count()
+    return [unpacked(x, function, lambda dtype: f.load(results.at(next(words)), dtype)) for x in function.results]
+
+
+def invoke(e: ValueEmitter, function: FunctionPlan, results: Val, arguments: Sequence[Val]) -> None:
+    f = e.f
     run.make_room_for_calls(f, e.context)
     outcome = f.call(function.symbol, I64, *f.arguments[:3], results, *arguments)
     with f.when(outcome != Outcome.FINISHED, rare=True):
@@ -66,7 +78,13 @@ def call(e: ValueEmitter, op: Op, instruction: OpInstruction) -> list[Operand]:
             e.state.fault = Fault.CHECK
             e.fail_if(True, TOO_DEEP)
         f.leave(Outcome.FAILED)
-    e.allocates_dynamically |= not all(map(in_register, (*inputs, *instruction.outputs)))
 
-    words = iter(range(most_words))
-    return [unpacked(x, function, lambda dtype: f.load(results.at(next(words)), dtype)) for x in function.results]
+
+def call(e: ValueEmitter, op: Op, instruction: OpInstruction) -> list[Operand]:
+    assert isinstance(instruction, CallInstruction)
+    function = instruction.function
+    given = zip(references(e, instruction), function.parameters, strict=True)
+    arguments = [n for x, value in given for n in packed(e, x, value, function)]
+    invoke(e, function, results := room_for_results(e, function), arguments)
+    e.allocates_dynamically |= not all(map(in_register, (*instruction.inputs, *instruction.outputs)))
+    return results_at(e.f, function, results)

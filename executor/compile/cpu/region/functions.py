@@ -26,6 +26,9 @@ from pir.executor.compile.cpu.region.control import (
     RegionWriter,
     native_code,
 )
+from pir.executor.compile.cpu.lanes.loops import lane_of
+from pir.executor.compile.cpu.ops.spread import END
+from pir.executor.compile.cpu.region.lanes import LaneLoop
 from pir.executor.compile.cpu.region.timing import TimedRegion, TimerTable
 from pir.executor.compile.instructions import (
     CallInstruction,
@@ -85,6 +88,17 @@ class FunctionRegion(Region):
         self.op = self._plan.op
         self.poll(4 * len(region.instructions) + self.unmetered)
         return results
+
+    def _while(self, instruction: WhileInstruction) -> list[Operand]:
+        if instruction.op.parent_op() is self._plan.op:
+            with lane_of(self._plan.op) as lane:
+                if not isinstance(lane, str):
+                    self.loop, end = self.loop or instruction.op, self.register(self._plan.parameters[END])
+                    first, outer, self.inlines = self._yield(instruction.enter), self.inlines, self.is_small
+                    results = LaneLoop(self, instruction, self.block, first, lane, end).write()
+                    self.inlines = outer
+                    return results
+        return super()._while(instruction)
 
 
 class TimedFunction(TimedRegion, FunctionRegion):
