@@ -97,6 +97,12 @@ def functions_in(block: Block) -> dict[str, FunctionOp]:
     return {op.key: op for op in ops_of(block) if isinstance(op, FunctionOp)}
 
 
+def free_key(root: Block, name: str) -> str:
+    """A key like `name` that no function under `root` has."""
+    taken = {op.key for op in walk(root) if isinstance(op, FunctionOp)}
+    return next(key for number in range(len(taken) + 1) if (key := f"{name}{number or ''}") not in taken)
+
+
 def calls_under(block: Block) -> list[CallOp]:
     return [op for op in walk(block) if isinstance(op, CallOp)]
 

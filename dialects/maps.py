@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, region_def, traits_def, var_operand_def, var_result_def
-from xdsl.traits import IsolatedFromAbove, NoMemoryEffect
+from xdsl.traits import IsolatedFromAbove, MemoryWriteEffect, NoMemoryEffect
 
 from pir.dialects.base import Ints, Setting, ViewOp, static_size
 from pir.dialects.calls import CallOp
+from pir.dialects.control import RegionOp, terminator, walk
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.settings import Strings
-from pir.dialects.control import RegionOp, terminator, walk
 from pir.dialects.sizes import Size, Sizes, Spec, known
 from pir.dialects.types import SIZE, AnyTensor, AnyValue, TensorType, Type, accepts, type_of
 from pir.errors import Place, VerifyError
@@ -107,6 +107,11 @@ class SpreadOp(CallOp):
     """
 
     name = "pir.spread"
+    arguments = var_operand_def(AnyValue)
+    res = var_result_def(AnyValue)
+    traits = traits_def(MemoryWriteEffect())
+    callee: Setting[str] = Setting(str)  # IRDL has an op declare again what it takes over from another
+    effects: Setting[bool] = Setting(bool, False)
     axes: Setting[Ints] = Setting(Ints)
     cycles: Setting[int] = Setting(int)
     """About how many one trip takes."""

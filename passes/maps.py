@@ -6,17 +6,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pir.dialects.building.builder import Builder
-from pir.dialects.building.mapping import looped, opened
 from pir.dialects.building.value import Value
 from pir.dialects.calls import calls_under, functions_in
 from pir.dialects.control import FunctionOp, walk
 from pir.dialects.linking import gather_functions
-from pir.dialects.maps import MapOp, maps_under
+from pir.dialects.maps import MapNote, MapOp, maps_under
 from pir.dialects.program import Module
 from pir.dialects.types import type_of
 from pir.passes import batching
 from pir.passes.base import ProgramPass
 from pir.passes.expand import unfuse
+from pir.passes.map_loops import into_a_loop
 from pir.passes.rewrite import replace
 
 Form = Callable[[Builder, MapOp, str, int | None], Sequence[Value] | str]
@@ -29,7 +29,7 @@ FORMS: dict[str, Form] = {"batch": batching.in_step, "live lanes": batching.gath
 
 @dataclass(frozen=True)
 class LowerMapsPass(ProgramPass):
-    """Replaces each map by the fastest form that it can have. Without `rewrites`, that is a loop."""
+    """Replaces each map by one of `FORMS` if `rewrites` allows, and else by a loop that threads may later share."""
 
     name = "pir-lower-maps"
     device: str = "cpu"
@@ -37,23 +37,30 @@ class LowerMapsPass(ProgramPass):
     limit: int | None = None
 
     def run(self, module: Module) -> None:
-        if not maps_under(module.body):
-            return
-        b = Builder(module)
-        while maps := maps_under(module.body):  # each round uncovers those that were inside
+        self.lower(module, lambda op: True)
+
+    def lower(self, module: Module, takes: Callable[[MapOp], bool]) -> None:
+        """Leaves the maps that `takes` does not."""
+        b, has_changed = Builder(module), False
+        while maps := [*filter(takes, maps_under(module.body))]:  # each round uncovers those that were inside
             for op in maps:
                 _rename_functions(module, op)
                 with b.ahead_of(op):
-                    values = zip(self._lowered(b, op), op.results, strict=True)
-                    replace(op, [b.narrowed(x, type_of(result)).ssa for x, result in values])
-        gather_functions(module.body)
-        unfuse(module)
+                    self._lower(b, module, op)
+            has_changed = True
+        if has_changed:
+            gather_functions(module.body)
+            unfuse(module)
 
-    def _lowered(self, b: Builder, op: MapOp) -> Sequence[Value]:
-        for form in FORMS.values() if self.rewrites and not op.settled else ():
-            if not isinstance(found := form(b, op, self.device, self.limit), str):
-                return found
-        return looped(b, b.wrap(op.operands)[0], opened(op))
+    def _lower(self, b: Builder, module: Module, op: MapOp) -> None:
+        reasons: list[str] = []
+        for name, form in FORMS.items() if self.rewrites and not op.settled else ():
+            found = form(b, op, self.device, self.limit)
+            if not isinstance(found, str):
+                module.map_notes.append(MapNote("vmap", op.place, name))
+                return replace(op, [b.narrowed(x, type_of(y)).ssa for x, y in zip(found, op.results, strict=True)])
+            reasons.append(f"{name}: {found}")
+        into_a_loop(b, module, op, reasons)
 
 
 def _rename_functions(module: Module, op: MapOp) -> None:

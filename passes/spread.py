@@ -22,17 +22,17 @@ from pir.dialects.base import LiteralOp, Op, ViewOp, ops_of
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.graph import sweep
 from pir.dialects.building.value import Value
-from pir.dialects.calls import CallOp, calls_under, functions_in
+from pir.dialects.calls import CallOp, calls_under, free_key, functions_in
 from pir.dialects.control import FunctionOp, WhileOp, captures, is_control, terminator, walk
 from pir.dialects.elementwise import AddOp, MulOp
 from pir.dialects.index import GatherOp
-from pir.dialects.shape import DimOp
-from pir.dialects.slicing import WriteOp
 from pir.dialects.linking import gather_functions
 from pir.dialects.logic import XorOp
-from pir.dialects.maps import BY_GRAINS, NOWHERE, IN_ORDER, LaneOp, MapNote, SpreadOp
+from pir.dialects.maps import BY_GRAINS, IN_ORDER, NOWHERE, LaneOp, MapNote, SpreadOp
 from pir.dialects.overflow import OverflowsOp
 from pir.dialects.program import Module
+from pir.dialects.shape import DimOp
+from pir.dialects.slicing import WriteOp
 from pir.dialects.types import SIZE, tensor_type, type_of
 from pir.passes.analysis.independence import (
     Chosen,
@@ -156,8 +156,7 @@ class _Spreading:
         types = [*(type_of(self.loop.results[index]) for index in self.passed), *(x.type for x in rows)]
         shifts = [offsets.get(index, b.value(0)) for index in self.passed] + [b.value(0)] * len(rows)
 
-        taken = {op.key for op in walk(module.body) if isinstance(op, FunctionOp)}
-        key = next(key for n in range(len(taken) + 1) if (key := f"lanes{n}") not in taken)
+        key = free_key(module.body, "lanes")
         body = b.region([SIZE] * 3 + types + [SIZE] * len(types), lambda *xs: self._range(xs[: 3 + len(types)]))
         b.insert(function := FunctionOp.make([], {"key": key}, b.place, [body], types))
         settings = {

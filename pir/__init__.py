@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pir import functions, random
     from pir.api import compile, from_torch, load, load_executable, to_torch
     from pir.building.builder import Builder
+    from pir.building.lanes import prange
     from pir.calls.state import State
     from pir.capture import call_python, jit
     from pir.dialects.building.value import Value
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from pir.executor.executable import Executable, MemoryStats
     from pir.executor.profiling.profile import Profile
     from pir.transforms.jacobians import hessian, jacobian
-    from pir.transforms.mapping import prange, vmap
+    from pir.transforms.mapping import vmap
     from pir.transforms.overrides import custom_gradient, stop_gradient
     from pir.transforms.products import jvp, vjp
     from pir.transforms.training import grad, value_and_grad
@@ -68,7 +69,8 @@ _HOMES = {
     "pir.dialects.building.value": ("Value",),
     "pir.executor.executable": ("Executable", "MemoryStats"),
     "pir.executor.profiling.profile": ("Profile",),
-    "pir.transforms.mapping": ("prange", "vmap"),
+    "pir.transforms.mapping": ("vmap",),
+    "pir.building.lanes": ("prange",),
     "pir.transforms.overrides": ("custom_gradient", "stop_gradient"),
     "pir.transforms.jacobians": ("hessian", "jacobian"),
     "pir.transforms.products": ("jvp", "vjp"),

@@ -613,6 +613,7 @@ add(
     lambda b, x, y, i: tuple(b.if_(flag, lambda: x * y, lambda: y[1:]) for flag in (i > 0, i < 0)),
     lambda x, y, i: (x * y, y[1:]),
 )
+add("lane", [number(3)], lambda b, n: b.emit(OPS["pir.lane"], n), lambda n: n)
 add(
     "map",
     TWO,

@@ -13,16 +13,16 @@ from typing import Any
 import numpy as np
 
 from pir.dialects.base import TensorOp
+from pir.dialects.maps import IN_ORDER, IN_SIMD, ON_THREADS, MapNote, SpreadOp
 from pir.dialects.sizes import Sizes, Spec
 from pir.executor.abi import FOREVER, WORD, Timer, Timers
 from pir.executor.artifact import Branch, Call, Loop, Move, Record, Reference
+from pir.executor.compile.compiler import Compilation
 from pir.executor.compile.cpu.fallbacks import fallbacks
+from pir.executor.compile.cpu.lanes.loops import simd_obstacle
 from pir.executor.compile.instructions import CallInstruction, Instruction, OpInstruction, WhileInstruction
 from pir.executor.compile.naming import labels, op_kind, op_name
 from pir.executor.compile.work import Work, is_counted, work
-from pir.executor.compile.compiler import Compilation
-from pir.executor.compile.cpu.lanes.loops import simd_obstacle
-from pir.dialects.maps import IN_ORDER, IN_SIMD, ON_THREADS, MapNote, SpreadOp
 from pir.executor.compiled import Compiled, build
 from pir.executor.profiling.profile import CONTROL, MapForm, NotNative, OpTime, Profile, show_place
 from pir.executor.runtime.frame import Frame, Step

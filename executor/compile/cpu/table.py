@@ -44,9 +44,9 @@ from pir.executor.compile.cpu.ops import (
     fourier,
     moving,
     nests,
-    writing,
     pairs,
     python,
+    writing,
 )
 from pir.executor.compile.cpu.ops.anchors import Anchor, Anchored
 from pir.executor.compile.cpu.ops.attention import attention

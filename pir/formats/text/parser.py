@@ -277,7 +277,9 @@ class _Parser:
         s.expect(":")
         return (name, place), s.type()
 
-    def call(self, cls: type[Op], operands: Sequence[Any], settings: dict[str, Any], stated: list[Type], place: Place) -> Op:
+    def call(
+        self, cls: type[Op], operands: Sequence[Any], settings: dict[str, Any], stated: list[Type], place: Place
+    ) -> Op:
         """One that comes before its function has only its stated types to go by."""
         parameters, results = self.signatures.get(str(settings.get("callee")), ([], stated))
         dtypes = dict(enumerate(type_.dtype for type_ in parameters))

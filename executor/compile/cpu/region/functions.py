@@ -16,8 +16,10 @@ from pir.dialects.types import DType
 from pir.executor.compile.cpu.emit.emitter import ArenaTakes
 from pir.executor.compile.cpu.emit.shared import Shared
 from pir.executor.compile.cpu.emit.tensor import Operand, Tensor
+from pir.executor.compile.cpu.lanes.loops import lane_of
 from pir.executor.compile.cpu.llvm.code import OPTIMISE, PTR, Val
 from pir.executor.compile.cpu.ops import calls
+from pir.executor.compile.cpu.ops.spread import END
 from pir.executor.compile.cpu.region.control import (
     LINES_WITH_PRODUCTS,
     OPTIMISED_LINES,
@@ -26,8 +28,6 @@ from pir.executor.compile.cpu.region.control import (
     RegionWriter,
     native_code,
 )
-from pir.executor.compile.cpu.lanes.loops import lane_of
-from pir.executor.compile.cpu.ops.spread import END
 from pir.executor.compile.cpu.region.lanes import LaneLoop
 from pir.executor.compile.cpu.region.timing import TimedRegion, TimerTable
 from pir.executor.compile.instructions import (
