@@ -82,6 +82,8 @@ _NOT_FOR_PROGRAMS = ("pir.api", "pir.building.builder", "pir.dialects", "pir.exe
 def call(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if isinstance(function, Function):
         return t.run(function, args, kwargs)
+    if maps.is_prange(function):
+        return maps.parallel_span(t, *args, **kwargs)
     if isinstance(function, Mapped):
         return maps.call(t, function, args, kwargs)
     if isinstance(function, users.Compiling):
