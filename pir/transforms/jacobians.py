@@ -10,18 +10,20 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, cast
 
 import numpy as np
+from xdsl.ir import Block
 
 from pir.base.dtypes import is_complex, is_inexact
 from pir.building.builder import Builder
 from pir.building.inlining import inline
 from pir.building.tracing import filled, mapped, values_in
 from pir.dialects.base import ops_of
-from pir.dialects.building.mapping import map_lanes
+from pir.dialects.building.mapping import stacked
 from pir.dialects.building.value import Value
-from pir.dialects.control import has_effects
+from pir.dialects.calls import is_or_has_call
+from pir.dialects.control import FunctionOp, block_of, has_effects, reads
 from pir.dialects.program import Module, copied
 from pir.dialects.shape import CheckOp
-from pir.dialects.types import TensorType, tensor_type
+from pir.dialects.types import SIZE, TensorType, tensor_type, type_of
 from pir.errors import InputError, VerifyError
 from pir.passes.analysis.symbolic import Shapes, Symbol, same_shape
 from pir.passes.autodiff.backward import Counting
@@ -256,5 +258,18 @@ def _along_basis(b: Builder, models: Sequence[Value], linear: Callable[..., list
         return linear(*((number == i).astype(x.dtype) for x, number in zip(models, numbers, strict=True)))
 
     total = edges[-1]  # with no lane at all, the shapes of the results would not be known
-    stacks = map_lanes(b, max(total, 1) if isinstance(total, int) else b.maximum(total, 1), lane)
+    with b.inlining():
+        block = b.region([SIZE], lane)
+    _take_out_shared_work(b, block)
+    stacks = stacked(b, b.value(max(total, 1)) if isinstance(total, int) else b.maximum(total, 1), block)
     return [[stack[start:stop] for stack in stacks] for start, stop in itertools.pairwise(edges)]
+
+
+def _take_out_shared_work(b: Builder, block: Block) -> None:
+    """Moves ahead of a map what is the same in all its lanes, as the function's own values are outside its loops."""
+    for op in ops_of(block)[:-1]:
+        is_shared = all(block_of(value) is not block for value in reads(op))
+        stays = isinstance(op, FunctionOp) or is_or_has_call(op) or has_effects(op)
+        if is_shared and not stays and all(isinstance(type_of(result), TensorType) for result in op.results):
+            op.detach()
+            b.insert(op)
