@@ -106,12 +106,7 @@ def _items(origin: Origin) -> Items | None:
     if isinstance(origin.order.content, Lost):
         return None
     items = _content(origin.home)
-    if not isinstance(items, Items) or isinstance(items.memory.content, Lost):
-        return None
-    layout = items.layout
-    for i in origin.path:  # the list may have taken a None since
-        layout = layout[2][i] if layout[0] == "tuple" else layout
-    return items if layout[0] in ("tuple", "array") else None
+    return items if isinstance(items, Items) and not isinstance(items.memory.content, Lost) else None
 
 
 def _read(t: Tracer, origin: Origin, items: Items) -> tuple[Any, Cell]:

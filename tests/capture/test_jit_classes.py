@@ -190,7 +190,7 @@ class Unit(enum.Enum):
         return CALLS.append("str")
 
     def __add__(self, other):
-        return CALLS.append("add")
+        return CALLS.insert(0, "add")
 
 
 def test_what_an_enums_operator_reads_is_guarded():
