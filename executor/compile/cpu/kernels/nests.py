@@ -166,7 +166,7 @@ def _inline(e: Emitter, nest: Nest, length: Int, streams: Sequence[Stream]) -> N
     kept, reduced = ((), (length,)) if nest.axes else ((length,), ())
     inputs, outputs = tuple(streams[:count]), tuple(streams[count:])
     kernel = _Kernel(f, nest, _Loops(kept, reduced, inputs, outputs, not nest.axes, tuple(lanes), False, False, 1))
-    with f.as_written():
+    with f.on_vectors():
         if nest.axes:
             kernel.row(streams, [], 1, 0)
         else:

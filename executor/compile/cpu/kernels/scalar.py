@@ -67,7 +67,7 @@ class Lanes:
         f, x = self.f, operands[0]
         if primitive in _FLOAT_OPCODES:
             return self._binary(_FLOAT_OPCODES[primitive], *operands)
-        if primitive in _IN_KERNELS and _is_kernel(f) and _fuses_products():
+        if primitive in _IN_KERNELS and (f.is_on_vectors or _is_kernel(f)) and _fuses_products():
             return _IN_KERNELS[primitive](*(functions.Real(self, v) for v in operands)).value
         if primitive in _FLOAT_INTRINSICS:
             return f.intrinsic(_FLOAT_INTRINSICS[primitive], *operands)

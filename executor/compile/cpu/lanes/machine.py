@@ -5,18 +5,19 @@ Each round runs every stage that has a lane at it. A loop with none inside goes 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from xdsl.ir import Block, SSAValue
 
-from pir.dialects.types import I32, I64, tensor_type
+from pir.dialects.base import Op
+from pir.dialects.types import BOOL, I32, I64, tensor_type
 from pir.executor.abi import WORD
 from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.emit.tensor import Operand, Tensor
 from pir.executor.compile.cpu.kernels.masks import each_true, true_bits
 from pir.executor.compile.cpu.lanes.fitness import is_small
 from pir.executor.compile.cpu.lanes.stages import Stage, Stages
-from pir.executor.compile.cpu.lanes.values import Elements, Held, Masked, held
+from pir.executor.compile.cpu.lanes.values import Early, Elements, Held, Masked, held, read_early
 from pir.executor.compile.cpu.llvm.code import Int, Val, tree_map, tree_zip
 from pir.executor.compile.cpu.target import target
 
@@ -43,7 +44,7 @@ class _Machine:
     ) -> None:
         self.e, self.f, self.body, self.shared, self.outputs = e, e.f, body, shared, outputs
         self.stages = Stages(body)
-        state = max(sum(tensor_type(value).size or 0 for value, _ in stage.moves) for stage in self.stages.all)
+        state = max(sum(_registers(value) for value, _ in stage.moves) for stage in self.stages.all)
         self.width = target().vector_bytes // WORD * (4 if state <= SMALL_STATE else 2)
         self.homes: dict[SSAValue, Held] = {}
         """For each value that lasts from stage to stage, the address of each of its numbers, as a number of its own type."""
@@ -69,7 +70,7 @@ class _Machine:
             self.e.poll(self.width * sum(len(stage.ops) for stage in self.stages.all))
             return following
 
-        with f.as_written():
+        with f.on_vectors():
             f.repeat(first, goes_on, one_round)
         return f.value(self.has_failed[0] == 0)
 
@@ -105,13 +106,13 @@ class _Machine:
     def _stage(self, stage: Stage, mask: Val) -> None:
         f = self.f
         if not stage.repeats:
-            staying = self._once(stage, mask)
+            staying = self._once(stage, mask, {})
         else:
             count = _count(mask)
-            fewest = count - count // 4
+            fewest, early = count - count // 4, read_early(f, stage.unchanging_views(), mask, self._value)
 
             def trip(state: tuple[Int, Val]) -> tuple[Int, Val]:
-                staying = self._once(stage, state[1])
+                staying = self._once(stage, state[1], early)
                 self.e.poll(self.width * len(stage.ops))
                 return (_count(staying) >= fewest) & (self.has_failed[0] == 0), staying
 
@@ -120,9 +121,9 @@ class _Machine:
         targets = [self._number(self.stages.all.index(other)) for other in stage.following] or [self._number(IDLE)]
         self._set_places(f.select(mask, f.select(staying, targets[0], targets[-1]), self._place()))
 
-    def _once(self, stage: Stage, mask: Val) -> Val:
+    def _once(self, stage: Stage, mask: Val, early: Mapping[Op, Early]) -> Val:
         """Gives the lanes in which the stage's condition holds."""
-        code = Masked(self.f, mask, self._value)
+        code = Masked(self.f, mask, self._value, early)
         for op in stage.ops:
             code.run(op)
         holds = mask if stage.condition is None else code.apply("and", mask, code.one(stage.condition))
@@ -196,6 +197,12 @@ class _Home:
         """Frozen, since a seat that has never had a lane has no value."""
         f, like = self.address.f, self.like
         return f.emit(f"freeze {f.load(self.address, like.dtype, like.lanes)}", like.dtype, like.lanes)
+
+
+def _registers(value: SSAValue) -> int:
+    """Conditions lie in registers of another kind."""
+    type_ = tensor_type(value)
+    return 0 if type_.dtype == BOOL else type_.size or 0
 
 
 def _count(mask: Val) -> Val:

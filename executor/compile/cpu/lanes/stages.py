@@ -14,6 +14,7 @@ from xdsl.ir import Block, SSAValue
 
 from pir.dialects.base import LiteralOp, Op, ops_of
 from pir.dialects.control import IfOp, WhileOp, reads, terminator, walk
+from pir.dialects.slicing import IndexOp, SliceOp
 
 
 @dataclass(eq=False)
@@ -28,6 +29,20 @@ class Stage:
     @property
     def repeats(self) -> bool:
         return bool(self.following) and self.following[0] is self
+
+    def unchanging_views(self) -> list[Op]:
+        """Those of a stage that repeats, in its branches too, which take only values from before it."""
+        ops = [
+            x for op in self.ops for x in (op, *(x for block in op.blocks if isinstance(op, IfOp) for x in walk(block)))
+        ]
+        changing = {value for op in ops for value in op.results if not isinstance(op, LiteralOp)}
+        changing.update(value for value, _ in self.moves)
+        found = []
+        for op in ops:
+            if isinstance(op, IndexOp | SliceOp) and changing.isdisjoint(op.operands):
+                changing.remove(op.result)
+                found.append(op)
+        return found
 
     def reads(self) -> list[SSAValue]:
         own = [value for op in self.ops for value in reads(op)]

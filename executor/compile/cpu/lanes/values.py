@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -67,11 +67,19 @@ def _shape(value: SSAValue) -> tuple[int, ...]:
     return tuple(size or 0 for size in tensor_type(value).shape)
 
 
+class Early(NamedTuple):
+    """The result of an op that has been run ahead of its loop, and the lanes in which it will fail if they come to it."""
+
+    result: Held
+    failed: Val | None
+
+
 class Masked(Sizes[Val]):
     """Writes one stage. `outside` gives a value that it has not made, and `failed` has the lanes whose checks have failed."""
 
-    def __init__(self, f: Function, mask: Val, outside: Callable[[SSAValue], Held]) -> None:
+    def __init__(self, f: Function, mask: Val, outside: Callable[[SSAValue], Held], early: Mapping[Op, Early]) -> None:
         super().__init__()
+        self.early = early
         self.f, self.mask, self.width, self.outside = f, mask, mask.lanes, outside
         self.values: dict[SSAValue, Held] = {}
         self.failed: Val | None = None
@@ -138,6 +146,10 @@ class Masked(Sizes[Val]):
         return Window(self.f.data(bytes(8)), self.f.value(0), [n or 0 for n in tensor_type(value).shape], [0] * rank)
 
     def _results(self, op: Op) -> Sequence[Held]:
+        if (early := self.early.get(op)) is not None:
+            if early.failed is not None:
+                self.defer(self.apply("not", early.failed))
+            return [early.result]
         if isinstance(op, IfOp):
             return self._branch(op)
         if isinstance(op, FusedOp):
@@ -168,12 +180,20 @@ class Masked(Sizes[Val]):
         sides = []
         for block, taken in zip(op.blocks, (condition, self.apply("not", condition)), strict=True):
             self.mask = self.apply("and", outer, taken)
-            sides.append(self._side(block) if _cycles(block) < WORTH_SKIPPING else self._side_if_taken(op, block))
+            sides.append(self._side(block) if self._cycles(block) < WORTH_SKIPPING else self._side_if_taken(op, block))
         self.mask = outer
         return [
             Elements([x if x is y else self.apply("select", condition, x, y) for x, y in zip(*pair, strict=True)])
             for pair in zip(*sides, strict=True)
         ]
+
+    def _cycles(self, block: Block) -> int:
+        ops = [member for op in walk(block) for member in (op.members if isinstance(op, FusedOp) else [op])]
+        total = 0
+        for op in (op for op in ops if op not in self.early):
+            each = WORTH_SKIPPING if isinstance(op, IndexOp) else 12 if isinstance(op, FloatOp) else 1
+            total += each * sum(tensor_type(value).size or 1 for value in op.results)
+        return total
 
     def _side(self, block: Block) -> Sequence[Sequence[Val]]:
         self._block(block)
@@ -299,10 +319,15 @@ def held(f: Function, x: Operand) -> Held:
     return Window(x.data, f.value(0), x.shape, x.strides) if isinstance(x, Tensor) else Elements([x])
 
 
-def _cycles(block: Block) -> int:
-    members = (member for op in walk(block) for member in (op.members if isinstance(op, FusedOp) else [op]))
-    return sum(
-        (12 if isinstance(op, FloatOp | IndexOp) else 1) * (tensor_type(x).size or 1)
-        for op in members
-        for x in op.results
-    )
+def read_early(f: Function, ops: Sequence[Op], mask: Val, outside: Callable[[SSAValue], Held]) -> dict[Op, Early]:
+    """Runs views, which are the same on each trip of a loop, ahead of it. An element is then gathered once."""
+    found: dict[Op, Early] = {}
+    for op in ops:
+        code = Masked(f, mask, outside, found)
+        for value in op.operands:
+            if isinstance(value.owner, Op) and value.owner in found:
+                code.run(value.owner)
+        code.run(op)
+        result = Elements(code.elements(op.result)) if tensor_type(op.result).size == 1 else code[op.result]
+        found[op] = Early(result, code.failed)
+    return found

@@ -318,6 +318,8 @@ class Function:
         """What has been computed at a point that dominates this one."""
         self.texts: dict[str, str] = {}
         """The instruction that gives each register, if it has no effect and reads no memory."""
+        self.is_on_vectors = False
+        """Whether it is now at inline work on vectors, which is written as a kernel's is."""
         self.keeps_loops = False
         """Whether the loops that are now being written are to stay as they are, if LLVM's optimiser sees them."""
         unit.functions.append(self)
@@ -681,6 +683,13 @@ class Function:
         outer, self.keeps_loops = self.keeps_loops, True
         yield
         self.keeps_loops = outer
+
+    @contextmanager
+    def on_vectors(self) -> Iterator[None]:
+        outer, self.is_on_vectors = self.is_on_vectors, True
+        with self.as_written():
+            yield
+        self.is_on_vectors = outer
 
     def while_(self, holds: Callable[[], Int], body: Callable[[], object]) -> None:
         """A loop whose state is all in memory."""
