@@ -74,7 +74,9 @@ def draw(key: tuple, q: np.ndarray) -> tuple[np.ndarray, int]:
         toss = pir.random.uniform((*key, 1, depth), 2)
         side = int(toss[0] < 0.5)
         edge = ends[side].copy(), momenta[side].copy()
-        ends[side], momenta[side], offer, weight, is_valid = subtree((*key, 2, depth), *edge, 2.0 * side - 1, depth, start)
+        ends[side], momenta[side], offer, weight, is_valid = subtree(
+            (*key, 2, depth), *edge, 2.0 * side - 1, depth, start
+        )
         depth += 1
         if not is_valid:
             break
@@ -127,4 +129,6 @@ if __name__ == "__main__":
         parser.error("there must be at least one chain and one draw")
     points, depths = sample(arguments.chains, arguments.draws)
     plot(points, depths, arguments.plot)
-    print(f"means {points.mean((0, 1)).round(2)}, deviations {points.std((0, 1)).round(2)}; the plot is in {arguments.plot}")
+    print(
+        f"means {points.mean((0, 1)).round(2)}, deviations {points.std((0, 1)).round(2)}; the plot is in {arguments.plot}"
+    )

@@ -87,4 +87,6 @@ if __name__ == "__main__":
     mus = np.geomspace(1, 50, arguments.problems)
     values, slopes = sweep(mus)
     plot(mus, values, slopes, arguments.plot)
-    print(f"at μ = 1 the period is {values[0, 0]:.4f}, with a slope of {slopes[0, 0]:.4f}; the plot is in {arguments.plot}")
+    print(
+        f"at μ = 1 the period is {values[0, 0]:.4f}, with a slope of {slopes[0, 0]:.4f}; the plot is in {arguments.plot}"
+    )

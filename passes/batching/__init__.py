@@ -6,34 +6,31 @@ becomes, for each chunk of lanes,
 
 `varying.py` finds the values that get the axis, `rules.py` gives it to each family of ops, and `lanes.py` to loops and
 branches. `forecast.py` knows the shapes, `guards.py` foresees errors, and `costs.py` says whether it all pays.
+`chunks.py` puts that together.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from xdsl.ir import Block, SSAValue
 
 from pir.dialects.array import ArrayOp
 from pir.dialects.base import Op, TensorOp, ops_of
 from pir.dialects.building.builder import Builder
-from pir.dialects.building.mapping import isolate, looped
 from pir.dialects.building.value import Value
 from pir.dialects.calls import CallOp
-from pir.dialects.control import FunctionOp, IfOp, WhileOp, terminator, walk
-from pir.dialects.linking import gather_functions
+from pir.dialects.control import IfOp, WhileOp, walk
 from pir.dialects.maps import MapOp
 from pir.dialects.shape import CheckOp
-from pir.dialects.sizes import Size, known
+from pir.dialects.sizes import known
 from pir.dialects.slicing import IndexOp
-from pir.dialects.types import I64, SIZE, TensorType, tensor_type
+from pir.dialects.types import tensor_type, type_of
 from pir.errors import VerifyError
 from pir.passes.batching import costs, guards
+from pir.passes.batching.chunks import in_chunks, lanes_sum
 from pir.passes.batching.forecast import Forecast
-from pir.passes.batching.lanes import Lanes
 from pir.passes.batching.rules import changes_shape, rule_for
-from pir.passes.batching.terms import held
 from pir.passes.batching.varying import Obstacle, Variation, is_array
 from pir.passes.rewrite import ancestor_in, move_before, replace
 
@@ -75,6 +72,10 @@ def _attempt(b: Builder, op: MapOp, device: str, limit: int | None, uneven: bool
     for made in ops_of(draft):
         made.detach()
         b.insert(made)
+    for index, total in enumerate(map(lanes_sum, op.results)):
+        if total is not None:
+            replace(total, [b.narrowed(results[index], type_of(total.result)).ssa])
+            results[index] = b.broadcast_to(results[index], [*b.wrap([op.count]), *b.dims(results[index])])  # unused
     return results
 
 
@@ -106,14 +107,14 @@ def _built(b: Builder, op: MapOp, variation: Variation, device: str, limit: int 
     if any(isinstance(inner, MapOp) for inner in variation.walk(variation.body)) and not known(most):
         forecast.require(most > 1, "the inner map needs chunks of its own")
     is_cached = all(is_array(x) or (tensor_type(x).nbytes or 0) <= CACHED_BYTES for x in op.shared)
-    return _in_chunks(b, op, forecast, most, on_threads=device == "cpu" and limit is None and uneven and is_cached)
+    return in_chunks(b, op, forecast, most, on_threads=device == "cpu" and limit is None and uneven and is_cached)
 
 
 def _check_ops(variation: Variation) -> None:
+    if calls := [op for op in variation.body.walk() if isinstance(op, CallOp)]:
+        raise Obstacle("a lane calls a function that calls itself", calls[0])
     for op in variation.walk(variation.body):
         varies = [x in variation.varying for x in op.operands]
-        if isinstance(op, CallOp):
-            raise Obstacle("a lane calls a function that calls itself", op)
         if isinstance(op, MapOp) and varies[0]:
             raise Obstacle("the number of lanes of an inner map differs from lane to lane", op)
         if isinstance(op, TensorOp) and not isinstance(op, CheckOp) and changes_shape(op, varies):
@@ -152,75 +153,3 @@ def _check_gain(forecast: Forecast) -> None:
     found = costs.cycles(forecast, forecast.variation.body)
     if found.alone < LEAST_GAIN * found.batched:
         raise Obstacle("the lanes share too little work for a batch to pay")
-
-
-def _in_chunks(b: Builder, op: MapOp, forecast: Forecast, most: Size, on_threads: bool) -> list[Value]:
-    """The chunks are of one size, so the last may repeat its last lane. Their bounds do not depend on the threads."""
-    count = forecast.count
-    chunks = (count + most - 1) // most
-    size = (count + chunks - 1) // forecast.max(chunks, 1)
-    holds = forecast.all_hold()
-    count, chunks, size = held(count), held(chunks), held(size)
-    if known(chunks) and chunks == 1:
-        return _chunk(b, op, forecast, b.arange(count), holds)
-
-    def chunk(index: Value) -> list[Value]:
-        return _chunk(b, op, forecast, b.minimum(index * size + b.arange(size), count - 1), holds)
-
-    block = b.region([SIZE], chunk)
-    if on_threads:
-        shared = isolate(block)
-        gather_functions(block)
-        stacks = b.insert(MapOp.make([b.size_value(chunks).ssa, *shared], {"settled": True}, b.place, [block]))
-    else:
-        stacks = looped(b, b.size_value(chunks), block)
-    return [x.reshape(chunks * size, *b.dims(x)[2:])[:count] for x in stacks]
-
-
-def _chunk(b: Builder, op: MapOp, forecast: Forecast, numbers: Value, holds: Value | None) -> list[Value]:
-    """The results of the lanes with these numbers."""
-    plain = _OneByOne(b, op, numbers)
-
-    def batched() -> list[Value]:
-        body = forecast.variation.body
-        values = dict[SSAValue, Value](zip(body.args, [numbers, *b.wrap(op.shared)], strict=True))
-        lanes = Lanes(b, forecast, plain.replay, b.dims(numbers)[0], values)
-        for argument in body.args[1:]:
-            if argument in forecast.shapes:
-                lanes.define(argument, values[argument])
-        lanes.run(body)
-        return [lanes.spread(x) for x in terminator(body).operands]
-
-    return batched() if holds is None else b.branch(holds, batched, plain.results)
-
-
-class _OneByOne:
-    """A function that runs the lanes of a chunk as the plain loop does. It is dropped if nothing calls it."""
-
-    def __init__(self, b: Builder, op: MapOp, numbers: Value) -> None:
-        self.b = b
-        self.types = [TensorType(x.dtype, [numbers.shape[0], *x.shape]) for x in map(tensor_type, op.outputs)]
-
-        def lane(position: Value) -> Sequence[Any]:
-            twins = dict[SSAValue, SSAValue](zip(op.body.args, [numbers[position].ssa, *op.shared], strict=True))
-            for inner in ops_of(op.body)[:-1]:
-                if not isinstance(inner, FunctionOp):
-                    b.insert(inner.clone(twins))
-            return b.wrap([twins[x] for x in terminator(op.body).operands])
-
-        def body() -> list[Value]:
-            results = looped(b, b.dim(numbers, 0), b.region([SIZE], lane))
-            return [b.narrowed(x, type_) for x, type_ in zip(results, self.types, strict=True)]
-
-        taken = {other.key for other in walk(b.root) if isinstance(other, FunctionOp)}
-        while (key := b.function_key("one_by_one")) in taken:
-            pass
-        self.key = key
-        b.insert(FunctionOp.make([], {"key": key}, b.place, [b.region([], body)], self.types))
-
-    def results(self) -> list[Value]:
-        return self.b.call(self.key, [], self.types)
-
-    def replay(self) -> Value:
-        """True, but made of every result, so that nothing that may fail is dropped."""
-        return sum(((x != x.dtype.type(0)).sum() for x in self.results()), self.b.constant(0, I64)) >= 0

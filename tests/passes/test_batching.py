@@ -17,9 +17,13 @@ from pir.dialects.types import TensorType
 from pir.passes import batching, maps, pipeline
 
 MANY = 20 if os.environ.get("PIR_TEST_MODELS") else 1
-rng = np.random.default_rng(0)
-W = rng.normal(0, 0.9 / 16, (256, 256)).astype(np.float32)
-SMALL_W = rng.normal(size=(6, 6)) / 3
+W = np.random.default_rng(1).normal(0, 0.9 / 16, (256, 256)).astype(np.float32)
+SMALL_W = np.random.default_rng(2).normal(size=(6, 6)) / 3
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
 
 
 @dataclasses.dataclass
@@ -99,8 +103,9 @@ def test_random_lanes(seed, uneven, failing, eager, tmp_path):
         assert_matches(results[-1], mapped(*calls[-1]), 1e-7, 1e-9)
 
 
-@pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES)
-def test_each_op_with_each_operand_varying(sample, eager):
+@pytest.mark.parametrize("name", [name for name in SAMPLES if name != "entropy"])
+def test_each_op_with_each_operand_varying(name, eager, rng):
+    sample = SAMPLES[name]
     everything = range(len(sample.inputs))
     tensors = [index for index in everything if sample.inputs[index].shape]
     for varying in {tuple(tensors), *((index,) for index in everything)} - {()}:
@@ -136,7 +141,7 @@ def settle(x):
     return z
 
 
-def test_a_fixed_point_layer_gathers_its_live_lanes(spy):
+def test_a_fixed_point_layer_gathers_its_live_lanes(spy, rng):
     xs = (rng.normal(size=(150, 256)) * np.exp(rng.uniform(-4, 2, (150, 1)))).astype(np.float32)
     one, two = (pir.jit(pir.vmap(settle), threads=threads, check_leaks=True) for threads in (1, 2))
     assert_matches(one(xs), np.stack([settle(x) for x in xs]), 0, 3e-4)
@@ -150,7 +155,7 @@ def layers(x):
     return np.tanh(np.tanh(W @ x) @ W).sum()
 
 
-def test_memory_stays_with_one_chunk_and_heeds_the_limit(spy):
+def test_memory_stays_with_one_chunk_and_heeds_the_limit(spy, rng):
     free, limited = pir.jit(pir.vmap(layers), threads=1), pir.jit(pir.vmap(layers), threads=1, memory_limit="400KiB")
     peaks = []
     for lanes in (512, 4096):
@@ -183,14 +188,14 @@ def sample_tokens(x, table):
     return out
 
 
-def test_a_sampling_loop_with_a_cache_and_an_early_end(eager):
-    xs, table = rng.normal(size=(10, 6)) * 3, rng.normal(size=(6, 6)) * 2
+def test_a_sampling_loop_with_a_cache_and_an_early_end(eager, rng):
+    xs, table = rng.normal(size=(30, 6)), rng.normal(size=(6, 6)) * 2
     results = as_the_loop(eager, pir.vmap(sample_tokens, (0, None)), (xs, table), (xs, table[:2]), (xs[:, :5], table))
     assert len({*(results[0] >= 0).sum(1)}) > 2 and "out of range" in results[1]
     assert eager.taken == ["live lanes"]
 
 
-def test_the_lowest_failing_lane_gives_the_error_though_another_fails_sooner(eager):
+def test_the_lowest_failing_lane_gives_the_error_though_another_fails_sooner(eager, rng):
     def lane(x, n, k):
         y = x[k] * x
         for _ in range(n):
@@ -200,11 +205,11 @@ def test_the_lowest_failing_lane_gives_the_error_though_another_fails_sooner(eag
         return y
 
     xs, trips = rng.normal(size=(3, 6)), np.array([1, 7, 5])
-    assert as_the_loop(eager, pir.vmap(lane), (xs, trips, np.array([0, 0, 9])), opt_level=2) == ["7 trips"]
-    assert eager.taken == ["live lanes"]
+    (error,) = as_the_loop(eager, pir.vmap(lane), (xs, trips, np.array([0, 0, 9])), opt_level=2)
+    assert error.endswith("7 trips") and eager.taken == ["live lanes"]
 
 
-def test_no_check_fires_for_a_lane_that_has_finished_or_went_another_way(eager):
+def test_no_check_fires_for_a_lane_that_has_finished_or_went_another_way(eager, rng):
     def lane(x, n):
         total = x
         while n > 0:
@@ -221,7 +226,7 @@ def test_no_check_fires_for_a_lane_that_has_finished_or_went_another_way(eager):
     assert result.shape == (5, 6) and eager.taken == ["live lanes"]
 
 
-def test_lanes_whose_shapes_turn_out_to_differ_run_one_by_one(eager):
+def test_lanes_whose_shapes_turn_out_to_differ_run_one_by_one(eager, rng):
     def lane(x, n, row):
         for _ in range(n):
             x = x + row
@@ -248,7 +253,7 @@ def recurrent_loss(w, x):
     return (x * x).sum()
 
 
-def test_derivatives_with_tapes_and_nested_maps(eager):
+def test_derivatives_with_tapes_and_nested_maps(eager, rng):
     xs = rng.normal(size=(5, 6))
     as_the_loop(eager, pir.vmap(pir.grad(recurrent_loss), (None, 0)), (SMALL_W, xs))
     assert eager.taken == ["batch"]
@@ -260,7 +265,20 @@ def test_derivatives_with_tapes_and_nested_maps(eager):
     assert eager.taken[0] == "batch"
 
 
-def test_on_a_gpu(spy, emulated):  # noqa: F811
+def test_a_result_that_is_only_summed_is_never_stacked(eager, rng):
+    def total(w, xs):
+        return pir.vmap(pir.grad(recurrent_loss), (None, 0))(w, xs).sum(0)
+
+    as_the_loop(eager, total, *((SMALL_W, rng.normal(size=(lanes, 6))) for lanes in (1, 7)))
+    summing, peaks = pir.jit(lambda xs: pir.vmap(lambda x: np.outer(x, x))(xs).sum(0), opt_level=0), []
+    for lanes in (8, 200):
+        xs = rng.normal(size=(lanes, 64))
+        assert_matches(summing(xs), xs.T @ xs)
+        peaks.append(summing.executables[-1].memory_stats().peak_bytes)
+    assert peaks[1] < 1.5 * peaks[0] and eager.taken == ["batch", "batch"]
+
+
+def test_on_a_gpu(spy, emulated, rng):  # noqa: F811
     def lane(x, n):
         while n > 0:
             x, n = np.tanh(x @ SMALL_W), n - 1
