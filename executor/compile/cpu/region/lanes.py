@@ -14,12 +14,12 @@ from pir.executor.compile.cpu.ops.values import ValueEmitter
 from pir.executor.compile.cpu.region.loops import Loop, _State
 from pir.executor.compile.instructions import InstructionList, WhileInstruction
 
-FEWEST_LANES = 4
-"""Fewer run faster one at a time."""
-
 
 class LaneLoop(Loop):
-    """The ordinary loop follows. It has no trip left, unless the lanes were too few, or a check has failed in one."""
+    """The ordinary loop follows. It has no trip left, unless a check has failed in a lane.
+
+    Even one lane runs in a vector. A function of floats may round otherwise there, and the threads must not show in a result.
+    """
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class LaneLoop(Loop):
         first, carried = state.number(0), self._unpack(state)
         unchanged = dict(zip(self.instruction.carried, carried, strict=True))
         outputs = [x for index in self.lane.outputs if isinstance(x := carried[index], Tensor) and x.is_alone]
-        fits: Int = len(outputs) == len(self.lane.outputs) and (first >= 0) & (self.end - first >= FEWEST_LANES)
+        fits: Int = len(outputs) == len(self.lane.outputs) and (first >= 0) & (self.end > first)
         for out, row in zip(outputs, self.lane.rows, strict=False):
             fits = fits & out.is_row_major() & (self.end <= out.shape[0])
             for size, wanted in zip(out.shape[1:], row, strict=False):
