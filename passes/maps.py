@@ -41,26 +41,38 @@ class LowerMapsPass(ProgramPass):
 
     def lower(self, module: Module, takes: Callable[[MapOp], bool]) -> None:
         """Leaves the maps that `takes` does not."""
-        b, has_changed = Builder(module), False
         while maps := [*filter(takes, maps_under(module.body))]:  # each round uncovers those that were inside
             for op in maps:
-                _rename_functions(module, op)
-                with b.ahead_of(op):
-                    self._lower(b, module, op)
-            has_changed = True
-        if has_changed:
-            gather_functions(module.body)
-            unfuse(module)
+                if (reasons := self._reasons(module, op)) is not None:
+                    b = Builder(module)
+                    with b.ahead_of(op):
+                        into_a_loop(b, module, op, reasons)
+            _tidy(module)
 
-    def _lower(self, b: Builder, module: Module, op: MapOp) -> None:
-        reasons: list[str] = []
+    def rewrite(self, module: Module, op: MapOp) -> None:
+        """Leaves the map if none of `FORMS` takes it."""
+        if self._reasons(module, op) is None:
+            _tidy(module)
+
+    def _reasons(self, module: Module, op: MapOp) -> list[str] | None:
+        """Why each form has declined, or None if one has replaced the map."""
+        b, reasons = Builder(module), []
+        _rename_functions(module, op)
         for name, form in FORMS.items() if self.rewrites and not op.settled else ():
-            found = form(b, op, self.device, self.limit)
-            if not isinstance(found, str):
-                module.map_notes.append(MapNote("vmap", op.place, name))
-                return replace(op, [b.narrowed(x, type_of(y)).ssa for x, y in zip(found, op.results, strict=True)])
+            with b.ahead_of(op):
+                found = form(b, op, self.device, self.limit)
+                if not isinstance(found, str):
+                    module.map_notes.append(MapNote("vmap", op.place, name))
+                    replace(op, [b.narrowed(x, type_of(y)).ssa for x, y in zip(found, op.results, strict=True)])
+                    return None
             reasons.append(f"{name}: {found}")
-        into_a_loop(b, module, op, reasons)
+        return reasons
+
+
+def _tidy(module: Module) -> None:
+    """What a map held is now the program's."""
+    gather_functions(module.body)
+    unfuse(module)
 
 
 def _rename_functions(module: Module, op: MapOp) -> None:

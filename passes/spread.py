@@ -18,6 +18,7 @@ from typing import Any, cast
 import numpy as np
 from xdsl.ir import BlockArgument, SSAValue
 
+from pir.dialects.array import ArrayOp
 from pir.dialects.base import LiteralOp, Op, ViewOp, ops_of
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.graph import sweep
@@ -114,7 +115,7 @@ def _cycles(loop: WhileOp) -> int:
     """About how many one trip takes."""
     total = 1
     for op in walk(loop.body):
-        if isinstance(op, WhileOp | CallOp):
+        if isinstance(op, WhileOp | CallOp | ArrayOp):
             return LONG_TRIP
         if op.results and not is_control(op) and not isinstance(op, ViewOp | LiteralOp):
             sizes = [tensor_type(x).size for x in op.operands[1:] if type_of(x) != SIZE]

@@ -24,12 +24,12 @@ from pir.passes.autodiff.backward import Counting
 from pir.passes.autodiff.calls import put_back, set_aside
 from pir.passes.autodiff.checks import after_checks, checks_under
 from pir.passes.autodiff.flow import prune, reachable, sources, values_under
+from pir.passes.autodiff.maps import ready_maps
 from pir.passes.autodiff.preparing import gather_literals, prepare
 from pir.passes.autodiff.reverse import Reversal
 from pir.passes.autodiff.squares import smooth_squares
 from pir.passes.complex import split_complex
 from pir.passes.expand import unfuse
-from pir.passes.maps import LowerMapsPass
 from pir.passes.rewrite import erase
 
 PREFIX = "grad_"
@@ -57,7 +57,7 @@ def differentiate(module: Module, wrt: Sequence[str], value: bool = False, other
         raise InputError("a stream has no gradient: differentiate the part that computes the loss", send.place)
     settle_modes(module)
     unfuse(module)
-    LowerMapsPass().run(module)
+    ready_maps(module)
     split_complex(module)
     functions = set_aside(module)
     gather_literals(module)

@@ -24,11 +24,11 @@ from pir.passes.autodiff import PREFIX, distinct, set_outputs
 from pir.passes.autodiff.activity import active_values
 from pir.passes.autodiff.calls import close_functions, put_back, set_aside
 from pir.passes.autodiff.flow import prune
+from pir.passes.autodiff.maps import ready_maps
 from pir.passes.autodiff.preparing import gather_literals, prepare
 from pir.passes.autodiff.reverse import Reversal
 from pir.passes.complex import split_complex
 from pir.passes.expand import unfuse
-from pir.passes.maps import LowerMapsPass
 from pir.passes.rewrite import replace
 
 
@@ -38,7 +38,7 @@ def make_pure(module: Module) -> tuple[list[WeightOp], list[str], bool]:
     Gives those weights, the keys of the assigned ones, and whether there is entropy.
     """
     unfuse(module)
-    LowerMapsPass().run(module)
+    ready_maps(module)
     close_functions(module)
     gather_literals(module)
     assigned = [weight.key for weight in assigns_to_outputs(module.op)]

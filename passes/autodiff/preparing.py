@@ -12,6 +12,7 @@ from pir.dialects.base import LiteralOp, Op, ViewOp, ops_of
 from pir.dialects.bits import EntropyOp
 from pir.dialects.constant import WeightOp
 from pir.dialects.control import WhileOp, block_of, walk
+from pir.dialects.maps import LaneOp
 from pir.dialects.patterns import Simplify
 from pir.dialects.program import Module
 from pir.dialects.shape import BroadcastOp, ReshapeOp, SqueezeOp, UnsqueezeOp
@@ -25,6 +26,9 @@ from pir.passes.rewrite import move_before, replace
 
 def prepare(module: Module) -> None:
     """The rewrites that a backward pass needs, or that make it cheaper."""
+    for op in walk(module.body):
+        if isinstance(op, LaneOp):  # a loop that fills a tape runs in order, and its counter must be plain to see
+            replace(op, op.operands)
     definitions = ExpandComposite(module, lambda op: not _needs_its_definition(op))
     while definitions.apply(module.op):
         pass

@@ -37,8 +37,9 @@ from pir.dialects.control import (
     terminator,
 )
 from pir.dialects.elementwise import ElementwiseOp
-from pir.dialects.gradient import Part
+from pir.dialects.gradient import Gradients, Part
 from pir.dialects.index import GatherOp
+from pir.dialects.maps import MapOp
 from pir.dialects.program import Module
 from pir.dialects.types import SIZE, ArrayType, TensorType, join, type_of
 from pir.passes.analysis.cost import SMALL, estimated_bytes
@@ -56,6 +57,7 @@ from pir.passes.autodiff.flow import (
     substitute,
 )
 from pir.passes.autodiff.gradients import Sums
+from pir.passes.autodiff.maps import map_gradients
 from pir.passes.autodiff.reach import Gradient, Tally, always, chosen, cleaned, counted, evidence, shown
 from pir.passes.autodiff.recording import Recorder
 from pir.passes.autodiff.residuals import Residuals
@@ -187,12 +189,13 @@ class Reversal:
 
     def _op(self, op: Op, sums: Sums) -> bool:
         b, operands = self.b, self.b.wrap(op.operands)
+        seeded = [result.index for result in op.results if result in sums and self._is_active(result)]
         seeds, values = [self._take_clean(sums, result) for result in op.results], [*b.wrap(op.results), *operands]
         certain = self._certainty.operands(op, [i for i, g in enumerate(seeds) if g.is_certain])
         reached, counts = functools.reduce(sums.either, (g.reached for g in seeds)), None
         if isinstance(op, ArrayReadOp | ArrayEditOp) and op.operands[0] not in certain:
             counts = op.vjp(cast(Backward, Tally(b)), *(counted(b, g) for g in seeds), *values)
-        amounts, scaled = op.vjp(b, *(g.amount for g in seeds), *values), False
+        amounts, scaled = self._amounts(op, [g.amount for g in seeds], seeded), False
         for i, (x, amount) in enumerate(zip(operands, amounts, strict=False)):
             if amount is None or not self._is_active(x.ssa):
                 continue
@@ -207,6 +210,13 @@ class Reversal:
                 g = replace(g, reads=count) if isinstance(x.type, ArrayType) else replace(g, reached=count > 0)
             self._add(sums, x.ssa, g, op.parent)
         return scaled
+
+    def _amounts(self, op: Op, seeds: Sequence[Value], seeded: Sequence[int]) -> Gradients:
+        if not isinstance(op, MapOp):
+            return op.vjp(self.b, *seeds, *self.b.wrap([*op.results, *op.operands]))
+        wanted = [i for i, x in enumerate(op.operands) if self._is_active(x)]
+        given = {i: seeds[i] for i in seeded}
+        return [*map_gradients(self.b, op, given, wanted, lambda *args: Reversal(*args).program())]
 
     def _is_scaled(self, op: Op, amount: Value, seeds: Sequence[Gradient[Value]]) -> bool:
         """Whether any floating-point value has gone into `amount`, other than `seeds` and the rule's own zeros."""

@@ -119,7 +119,7 @@ def add_inputs(
     if is_array(x) or is_scalar(x):
         like = x if is_array(x) else np.asarray(x)
         try:
-            type_ = TensorType(as_dtype(dtype_of(like)), [None] * like.ndim)
+            type_ = TensorType(as_dtype(dtype_of(like)), flow.needs.shape(len(names), like.ndim))
         except (TypeError, VerifyError):
             raise InputError(f"argument {name!r} has dtype {like.dtype}; pir has {_DTYPES}") from None
         value = add_input(flow, name, names, type_)

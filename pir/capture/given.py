@@ -17,6 +17,7 @@ from pir.errors import NOWHERE, InputError, Place
 from pir.executor.runtime.foreign import host_array
 
 READ_ONLY = "it is read-only"
+SHORT_AXIS = 16
 _MOST_WORK = 100_000
 """For NumPy's exact test of overlap, which can take exponential time."""
 
@@ -103,6 +104,11 @@ class GivenContainer:
     written_at: Place = NOWHERE
 
 
+def short_size(size: int) -> int:
+    """0 stands for any size that is not worth a compilation of its own."""
+    return size if size <= SHORT_AXIS else 0
+
+
 class Needs(NamedTuple):
     """What a tracing does beyond the usual, since an earlier one has found that the function needs it."""
 
@@ -112,6 +118,13 @@ class Needs(NamedTuple):
     """Whether one cell stands for an array that is given twice."""
     inputs: frozenset[Any] = frozenset()
     """The routes of the arrays from outside that must be inputs of their own."""
+    sizes: frozenset[tuple[int, int, int]] = frozenset()
+    """The sizes of arguments that it takes for granted, each after the number of its input and its axis.
+    They are as `short_size` gives them."""
+
+    def shape(self, number: int, rank: int) -> list[int | None]:
+        fixed = {axis: size for own, axis, size in self.sizes if own == number}
+        return [fixed.get(axis) or None for axis in range(rank)]
 
 
 class Retrace(Exception):
@@ -144,10 +157,14 @@ class Writes:
     twins: dict[int, int] = field(default_factory=dict)
     """For an input that the program does not read, the earlier one that it reads in its place."""
     containers: tuple[Refilled, ...] = ()
+    sizes: frozenset[tuple[int, int, int]] = frozenset()
+    """As in `Needs`."""
 
     def fits(self, inputs: Mapping[int, Any]) -> bool:
         """Whether the compilation is the one for these arrays."""
         if any(layout_of(inputs[number]) != layout for number, layout in self.layouts.items()):
+            return False
+        if any(short_size(inputs[number].shape[axis]) != size for number, axis, size in self.sizes):
             return False
         if not all(are_twins(inputs[number], inputs[first]) for number, first in self.twins.items()):
             return False

@@ -12,6 +12,7 @@ from xdsl.ir import Block
 from pir.building import lanes
 from pir.building.tracing import filled, values_in
 from pir.capture import arrays, boundary, containers
+from pir.capture.given import Retrace, short_size
 from pir.capture.objects import (
     Array,
     Cell,
@@ -28,16 +29,18 @@ from pir.capture.objects import (
     tick,
 )
 from pir.capture.tracer import Tracer
+from pir.dialects.base import Op
 from pir.dialects.building.mapping import stacked, unfilled, with_lane
 from pir.dialects.building.value import Value
-from pir.dialects.control import YieldOp
+from pir.dialects.control import YieldOp, captures
 from pir.dialects.maps import LaneOp
-from pir.dialects.types import SIZE, TensorType
+from pir.dialects.types import SIZE, TensorType, type_of
 from pir.errors import InputError
 
 
 def call(t: Tracer, mapped: lanes.Mapped, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     b, place, opener, counts = t.b, t.place, functools.partial(_container, t), []
+    along: set[tuple[Cell, int]] = set()
 
     def measured(x: Any, axis: int) -> Any:
         if not (is_numpy(x) or is_number(x)):
@@ -45,6 +48,7 @@ def call(t: Tracer, mapped: lanes.Mapped, args: tuple[Any, ...], kwargs: dict[st
             raise InputError(f"vmap cannot go along a {class_of(x).__name__} here; {advice}")
         axis = lanes.checked_axis(axis, x.ndim if isinstance(x, Array) else 0, "in_axes")
         counts.append(t.sizes(t.read(x))[axis])
+        along.add((x, axis))
         return x
 
     mapped.arguments(measured, args, kwargs, opener)
@@ -59,7 +63,9 @@ def call(t: Tracer, mapped: lanes.Mapped, args: tuple[Any, ...], kwargs: dict[st
         t.place = place
         return lanes.along_axes(lambda x, _: b.value(lanes.as_result(x)), boundary.to_values(t, result), 0, "out_axes")
 
-    results = lanes.along_axes(functools.partial(lanes.placed, b), _stacks(t, count, lane), mapped.out_axes, "out_axes")
+    results = lanes.along_axes(
+        functools.partial(lanes.placed, b), _stacks(t, count, lane, along), mapped.out_axes, "out_axes"
+    )
     return arrays.raised(results, lambda x: Array(x) if x.rank else Scalar(x, False))
 
 
@@ -90,8 +96,8 @@ def _container(t: Tracer, x: Any) -> tuple[Mapping[Any, Any], Callable[[list[Any
     return None
 
 
-def _stacks(t: Tracer, count: Value, lane: Callable[[Value], Any]) -> Any:
-    """What `lane` gives, with each value stacked."""
+def _stacks(t: Tracer, count: Value, lane: Callable[[Value], Any], along: set[tuple[Cell, int]]) -> Any:
+    """What `lane` gives, with each value stacked. `along` has the arrays that are mapped, with their axes."""
     b, block = t.b, Block(arg_types=[SIZE.attribute])
     outer, t.checks = t.checks, Cell(True)
     began, t.loop_began = t.loop_began, tick()
@@ -109,10 +115,35 @@ def _stacks(t: Tracer, count: Value, lane: Callable[[Value], Any]) -> Any:
     if written:
         block.drop_all_references()
         return _in_a_loop(t, count, lane, result)
+    _fix_small_sizes(t, block, along)
     stacks = stacked(b, count, block)
     if has_checks:
         t.require(stacks.pop().all(), "a check has failed")
     return filled(result, stacks)
+
+
+def _fix_small_sizes(t: Tracer, block: Block, along: set[tuple[Cell, int]]) -> None:
+    """Has the function compiled for the short axes of the arguments that lanes read, since SIMD needs static shapes.
+
+    The number of lanes stays open. So does the first axis of an argument that lanes only read something made from.
+    """
+    direct = set(captures(block))
+    sources, pending = set(direct), list(direct)
+    while pending:
+        value = pending.pop()
+        is_open = isinstance(type_ := type_of(value), TensorType) and type_.size is None
+        for source in value.owner.operands if is_open and isinstance(value.owner, Op) else ():
+            if source not in sources:
+                sources.add(source)
+                pending.append(source)
+    sizes = set(t.needs.sizes)
+    for cell in t.given if t.minds_obstacles else ():  # the arrays of `program` are only examples
+        if cell.route is None and cell.number is not None and cell.array is not None and cell.first.ssa in sources:
+            for axis, size in enumerate(cell.array.shape):
+                if (cell, axis) not in along and (axis or cell.first.ssa in direct):
+                    sizes.add((cell.number, axis, short_size(size)))
+    if sizes != t.needs.sizes:
+        raise Retrace(t.needs._replace(sizes=frozenset(sizes)))
 
 
 def _in_a_loop(t: Tracer, count: Value, lane: Callable[[Value], Any], like: Any) -> Any:

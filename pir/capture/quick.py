@@ -17,7 +17,7 @@ import numpy as np
 from pir.base.callbacks import handle_of
 from pir.building.tracing import current_builder
 from pir.capture import guards, results, users
-from pir.capture.given import Layout, Writes, layout_of
+from pir.capture.given import Layout, Writes, layout_of, short_size
 from pir.capture.guards import Guard, Read
 from pir.capture.leaves import is_array, is_scalar
 from pir.capture.objects import COLLECTIONS, identity, is_tuple, retuple, taken_apart
@@ -57,7 +57,14 @@ def checks_for(
             c.has_flags(c.fed(number), ROW_MAJOR | WRITABLE)
         else:
             c.passes(c.fed(number), functools.partial(_has_layout, layout))
+    for number, axis, size in sorted(writes.sizes):
+        found = c.get(Get.ITEM, c.attribute(c.fed(number), "shape"), axis)
+        c.same(found, size, functools.partial(_has_short_size, size))
     return c
+
+
+def _has_short_size(wanted: int, size: int) -> bool:
+    return short_size(size) == wanted
 
 
 def _has_layout(layout: Layout, x: Any) -> bool:

@@ -64,7 +64,7 @@ def add_outputs(flow: Flow, outputs: list[Value], streams: bool, arguments: int)
         written.append(Written(cell.number, flow.handed_back[cell], cell.frozen, cell.written_at))
     relied_on = [cell for cell in flow.given if cell.written_at or cell.is_asked_for_its_layout]
     layouts = {cell.number: cell.layout for cell in relied_on if cell.number is not None}
-    return Writes(tuple(written), layouts, flow.twins, _add_contents(flow, outputs, arguments))
+    return Writes(tuple(written), layouts, flow.twins, _add_contents(flow, outputs, arguments), flow.needs.sizes)
 
 
 def _after_checks(flow: Flow, cell: Given, new: Value) -> Value:

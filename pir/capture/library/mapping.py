@@ -86,9 +86,3 @@ def _empty_list(item_type: Any) -> Any:
 @defines("Dict", "Dict.empty", home="numba.typed")
 def _typed_dict(key_type: Any = None, value_type: Any = None) -> Any:
     return {}
-
-
-@defines("prange", home="numba")
-@defines("prange", home="pir.building.lanes")
-def _prange(*bounds: Any) -> Any:
-    return range(*bounds)
