@@ -15,12 +15,12 @@ from pir.dialects.types import BOOL, TensorType
 from pir.passes.autodiff.calls import put_back, set_aside
 from pir.passes.autodiff.flow import prune
 from pir.passes.autodiff.isolating import as_module, close, set_results
+from pir.passes.autodiff.maps import ready_maps
 from pir.passes.autodiff.preparing import gather_literals, prepare
 from pir.passes.autodiff.reverse import Reversal
 from pir.passes.autodiff.squares import smooth_squares
 from pir.passes.complex import split_complex
 from pir.passes.expand import unfuse
-from pir.passes.maps import LowerMapsPass
 
 
 def pull_back(module: Module, inputs: Sequence[int], outputs: Sequence[int]) -> Module:
@@ -30,7 +30,7 @@ def pull_back(module: Module, inputs: Sequence[int], outputs: Sequence[int]) -> 
     """
     settle_modes(module)
     unfuse(module)
-    LowerMapsPass().run(module)
+    ready_maps(module)
     split_complex(module)
     functions = set_aside(module)
     gather_literals(module)
