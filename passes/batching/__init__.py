@@ -11,6 +11,7 @@ branches. `forecast.py` knows the shapes, `guards.py` foresees errors, and `cost
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 from xdsl.ir import Block, SSAValue
@@ -30,6 +31,7 @@ from pir.errors import VerifyError
 from pir.passes.batching import costs, guards
 from pir.passes.batching.chunks import in_chunks, lanes_sum
 from pir.passes.batching.forecast import Forecast
+from pir.passes.batching.likely import LikelyShapes
 from pir.passes.batching.rules import changes_shape, rule_for
 from pir.passes.batching.varying import Obstacle, Variation, is_array
 from pir.passes.rewrite import ancestor_in, move_before, replace
@@ -100,6 +102,9 @@ def _built(b: Builder, op: MapOp, variation: Variation, device: str, limit: int 
     memory = costs.Memory(forecast)
     if limit is not None and memory.is_guess:
         raise Obstacle("there is a memory limit, and only a lane can tell how much it takes")
+    if memory.is_guess:
+        with contextlib.suppress(Obstacle):
+            memory = costs.Memory(LikelyShapes(b, op.operands, variation))
     room = MOST_BYTES[device] if limit is None else min(MOST_BYTES[device], limit // LIMIT_SHARE)
     most = forecast.min(forecast.max(room // forecast.max(memory.bytes, 1), 1), MOST_LANES[device])
     if known(forecast.min(most, forecast.count)) and min(most, forecast.count) < 2:

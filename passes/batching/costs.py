@@ -15,6 +15,7 @@ from pir.dialects.control import IfOp, WhileOp, reads, terminator
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.factorisation import FactoringOp
 from pir.dialects.maps import MapOp
+from pir.dialects.math import FloatOp
 from pir.dialects.shape import BroadcastOp, CheckOp, MeasureOp
 from pir.dialects.sizes import UNKNOWN, Size, Spec
 from pir.dialects.slicing import IndexOp, WriteOp
@@ -125,7 +126,9 @@ def _op_cycles(forecast: Forecast, op: Op) -> Cycles:
     call = 1 if all(_is_small(forecast, x) for x in values) else CALL
     call /= 4 if isinstance(op, ElementwiseOp) else 1  # several share a kernel
     if not forecast.variation.touches(op):
-        alone = call + shared + sum(elements(forecast, x) for x in values) / 12
+        alone = call + own + shared + sum(elements(forecast, x) for x in values) / 12
+        if isinstance(op, FloatOp):
+            alone += elements(forecast, op.result)
         return Cycles(alone, alone / SOME_LANES)
     alone = call + own + shared
     if rule_for(op, [x in varying for x in op.operands]) is None:
