@@ -42,6 +42,9 @@ MOST_BYTES = {"cpu": 32 << 20, "cuda": 256 << 20}
 LIMIT_SHARE = 16
 """Under a memory limit, they may take only this part of it."""
 LEAST_GAIN = 1.3
+SMALL_LANE = 4 << 10
+"""A batch that saves only the calls of kernels is for lanes of up to so many bytes."""
+TOO_LITTLE = "the lanes share too little work for a batch to pay"
 CACHED_BYTES = 1 << 20
 """Threads take whole chunks if no shared tensor is known to be larger. Otherwise they share each kernel."""
 
@@ -97,8 +100,7 @@ def _built(b: Builder, op: MapOp, variation: Variation, device: str, limit: int 
     _check_ops(variation)
     forecast = Forecast(b, op.operands, variation)
     _check_errors(forecast)
-    if device == "cpu":
-        _check_gain(forecast)
+    saves_calls = device == "cpu" and _saves_only_calls(forecast)
     memory = costs.Memory(forecast)
     if limit is not None and memory.is_guess:
         raise Obstacle("there is a memory limit, and only a lane can tell how much it takes")
@@ -106,13 +108,18 @@ def _built(b: Builder, op: MapOp, variation: Variation, device: str, limit: int 
         with contextlib.suppress(Obstacle):
             memory = costs.Memory(LikelyShapes(b, op.operands, variation))
     room = MOST_BYTES[device] if limit is None else min(MOST_BYTES[device], limit // LIMIT_SHARE)
+    if saves_calls:
+        if known(memory.bytes) and memory.bytes > SMALL_LANE:
+            raise Obstacle(TOO_LITTLE)
+        forecast.require(memory.bytes <= SMALL_LANE, TOO_LITTLE)
     most = forecast.min(forecast.max(room // forecast.max(memory.bytes, 1), 1), MOST_LANES[device])
     if known(forecast.min(most, forecast.count)) and min(most, forecast.count) < 2:
         raise Obstacle("there is room for one lane at a time" if most < 2 else "there are not two lanes")
     if any(isinstance(inner, MapOp) for inner in variation.walk(variation.body)) and not known(most):
         forecast.require(most > 1, "the inner map needs chunks of its own")
     is_cached = all(is_array(x) or (tensor_type(x).nbytes or 0) <= CACHED_BYTES for x in op.shared)
-    return in_chunks(b, op, forecast, most, on_threads=device == "cpu" and limit is None and uneven and is_cached)
+    on_threads = device == "cpu" and limit is None and (saves_calls or (uneven and is_cached))
+    return in_chunks(b, op, forecast, most, on_threads)
 
 
 def _check_ops(variation: Variation) -> None:
@@ -152,9 +159,11 @@ def _meets_all_lanes(op: Op, variation: Variation) -> bool:
     return True
 
 
-def _check_gain(forecast: Forecast) -> None:
+def _saves_only_calls(forecast: Forecast) -> bool:
+    """Raises if a batch saves nothing on a CPU."""
     if costs.fits_registers(forecast):
         raise Obstacle("a lane has only a few numbers, which do better in registers")
     found = costs.cycles(forecast, forecast.variation.body)
     if found.alone < LEAST_GAIN * found.batched:
-        raise Obstacle("the lanes share too little work for a batch to pay")
+        raise Obstacle(TOO_LITTLE)
+    return found.alone - found.calls < found.batched

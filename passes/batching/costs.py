@@ -41,6 +41,11 @@ CHEAP_BRANCHES = 4096
 class Cycles(NamedTuple):
     alone: float
     batched: float
+    calls: float = 0
+    """The part of `alone` that does not grow with the tensors."""
+
+    def plus(self, other: Cycles, times: float = 1) -> Cycles:
+        return Cycles(*(own + times * more for own, more in zip(self, other, strict=True)))
 
 
 def _shape(forecast: Forecast, value: SSAValue) -> tuple[int, ...]:
@@ -89,22 +94,21 @@ def is_cheap(op: IfOp, forecast: Forecast) -> bool:
 
 def cycles(forecast: Forecast, block: Block, is_repeated: bool = False) -> Cycles:
     """Of one lane. Work that no lane's number bears on leaves a loop over lanes too, unless a region holds it."""
-    variation, alone, batched = forecast.variation, 0.0, 0.0
+    variation, total = forecast.variation, Cycles(0, 0)
     for op in variation.ops(block):
         if variation.enters(op):
             times = 0.5 if isinstance(op, IfOp) else SOME_TRIPS
             is_mixed = is_repeated or variation.touches(op)
             for inner in op.blocks:
-                found = cycles(forecast, inner, is_mixed)
-                alone, batched = alone + times * found.alone, batched + times * found.batched
+                total = total.plus(cycles(forecast, inner, is_mixed), times)
             if variation.diverges(op):
                 moved = [x for inner in op.blocks for x in (*inner.args, *variation.captured(inner))]
                 moved = [x for x in (*moved, *op.results) if x in variation.needed and x in variation.varying]
-                batched += times * sum(4 + elements(forecast, x) / 8 + CALL / SOME_LANES for x in moved)
+                moving = sum(4 + elements(forecast, x) / 8 + CALL / SOME_LANES for x in moved)
+                total = total.plus(Cycles(0, moving), times)
         elif not _is_free(op, forecast) and (is_repeated or variation.touches(op)):
-            found = _op_cycles(forecast, op)
-            alone, batched = alone + found.alone, batched + found.batched
-    return Cycles(alone, batched)
+            total = total.plus(_op_cycles(forecast, op))
+    return total
 
 
 def _op_cycles(forecast: Forecast, op: Op) -> Cycles:
@@ -133,7 +137,7 @@ def _op_cycles(forecast: Forecast, op: Op) -> Cycles:
     alone = call + own + shared
     if rule_for(op, [x in varying for x in op.operands]) is None:
         return Cycles(alone, alone + CALL)
-    return Cycles(alone, 2 + 1.25 * own + (CALL + shared) / SOME_LANES)  # a batch outgrows the fastest cache
+    return Cycles(alone, 2 + 1.25 * own + (CALL + shared) / SOME_LANES, call)  # a batch outgrows the fastest cache
 
 
 def _operations(forecast: Forecast, op: Op) -> int:

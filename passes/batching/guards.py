@@ -15,7 +15,9 @@ from pir.dialects.index import IndexedOp
 from pir.dialects.maps import MapOp
 from pir.dialects.overrides import CustomGradientOp
 from pir.dialects.python import RaiseOp
+from pir.dialects.shape import CheckOp
 from pir.dialects.sizes import Spec
+from pir.dialects.slicing import IndexOp, WriteOp
 from pir.dialects.types import type_of
 from pir.errors import VerifyError
 from pir.passes.batching.forecast import Forecast
@@ -52,6 +54,19 @@ def fails_alike(op: Op, varies: Sequence[bool]) -> bool:
     return not any(varies) or isinstance(op, array.ArrayOp) or (isinstance(op, FactoringOp) and not varies[0])
 
 
+def fails_as_one_lane(op: Op, varies: Sequence[bool], forecast: Forecast) -> bool:
+    """Whether `op` fails on a batch only where it would for each lane, and with the same message."""
+    if isinstance(op, IndexOp | CheckOp | array.ArrayReadOp | array.ArrayPopOp):
+        return not any(varies[1:])
+    if isinstance(op, IndexedOp) and op not in forecast.open:
+        return not any(varies[_first_index(op) :])
+    return not any(varies)
+
+
+def _first_index(op: IndexedOp) -> int:
+    return 2 if isinstance(op, WriteOp) else 1
+
+
 def would_pass(b: Builder, op: Op, operands: Sequence[Operand], forecast: Forecast) -> Value | None:
     """False if some lane would fail a check that can be made ahead. None if there is no such check."""
     s = Terms(b)
@@ -70,8 +85,7 @@ def _check_tensors(s: Terms, op: TensorOp, operands: Sequence[Operand], checks_s
     if checks_shapes:
         op.specs(s, [*specs, *(s.term(x.value) for x in operands[op.tensor_count :])])
     if isinstance(op, IndexedOp):
-        indices = operands[len(operands) - len(op.indices) :]  # type: ignore[attr-defined]
-        for index, size in zip(indices, specs[0].shape[op.axis :], strict=False):
+        for index, size in zip(operands[_first_index(op) :], specs[0].shape[op.axis :], strict=False):
             s.position(s.term(index.value.astype("int64")), size, "an axis of size")
     if has_precondition(op) and (needed := op.precondition(s.b, *(x.value for x in operands))):
         s.require(s.term(needed[1]), needed[2])

@@ -124,12 +124,12 @@ class Lanes:
             holds = operands[1].value != 0
             holds = holds if self.mask is None else holds | ~self.mask
             operands[1] = Operand(holds.all().astype(I64), False)
-        is_shared = not self.forecast.variation.touches(op)
-        if guards.can_fail(op, self.forecast) and not (is_shared and self.has_all):
+        is_plain = self.has_all and guards.fails_as_one_lane(op, [*map(self.varies, op.operands)], self.forecast)
+        if guards.can_fail(op, self.forecast) and not is_plain:
             self._guard(op, operands)
         if isinstance(op, CheckOp):
             return self.batch.again(op, *(x.value for x in operands))
-        if is_shared:
+        if not self.forecast.variation.touches(op):
             return b.insert(op.clone({old: new.value.ssa for old, new in zip(op.operands, operands, strict=True)}))
         rule = rule_for(op, [x.varies for x in operands])
         return self._lane_by_lane(op, operands) if rule is None else rule(self.batch, op, *operands)

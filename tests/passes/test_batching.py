@@ -60,7 +60,7 @@ def spy(monkeypatch):
 @pytest.fixture
 def eager(spy, monkeypatch):
     """Each map that can be a batch is one, in chunks of up to 4 lanes, and at -O0 too, which compiles fastest."""
-    monkeypatch.setattr(batching, "_check_gain", lambda forecast: None)
+    monkeypatch.setattr(batching, "_saves_only_calls", lambda forecast: False)
     monkeypatch.setattr(batching, "MOST_LANES", {"cpu": 4, "cuda": 4})
     spy.at_any_level = True
     return spy
