@@ -47,7 +47,10 @@ def cycle(mu: float) -> np.ndarray:
                 peak = t + part - near[1] / velocity(mu, near)[1]  # a step of Newton's method
                 peaks, last_peak, period, amplitude = peaks + 1, peak, peak - last_peak, near[0]
             y, t = new, t + h
-        h = pir.stop_gradient(h * np.clip(0.9 * (TOLERANCE / (error + 1e-30)) ** (1 / 3), 0.2, 5.0))
+        h = h * np.clip(0.9 * (TOLERANCE / (error + 1e-30)) ** (1 / 3), 0.2, 5.0)
+        h = pir.stop_gradient(
+            min(h, 0.5 / mu)
+        )  # a longer step is unstable, for derivatives long before it is for values
     return np.stack([period, amplitude])
 
 

@@ -55,6 +55,14 @@ def test_a_research_program_agrees_with_its_twin():
     assert not research.agree("kalman", [1817.92], [1817.93])
 
 
+def test_an_ensemble_agrees_with_its_twins():
+    pytest.importorskip("jax")
+    import ensembles
+
+    assert [row[0] for row in rows("ensembles.py", "kepler", "--threads", "1", "--seconds", "0")[2:]] == ["kepler"]
+    assert not ensembles.agree("kepler", [3.1415], [3.1416])
+
+
 def test_each_of_numpys_functions_has_a_call_to_time():
     """The script fails if one has none, whichever it is asked to run."""
     command = [sys.executable, BENCHMARKS / "numpy_functions.py", "--check", r"np\.(sin|cumprod)$"]

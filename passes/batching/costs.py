@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from xdsl.ir import Block, SSAValue
 
+from pir.base.dtypes import is_inexact
 from pir.dialects.attention import AttentionOp
 from pir.dialects.base import LiteralOp, Op, TensorOp, ViewOp
 from pir.dialects.control import IfOp, WhileOp, reads, terminator
@@ -84,6 +85,8 @@ def is_cheap(op: IfOp, forecast: Forecast) -> bool:
     for inner in (inner for block in op.blocks for inner in forecast.variation.walk(block)):
         if not isinstance(inner, ElementwiseOp | ViewOp | LiteralOp | MeasureOp | IfOp):
             return False
+        if isinstance(inner, ElementwiseOp) and is_inexact(type_of(inner.result).dtype):
+            return False  # the gradient would bring NaN from the lanes that do not take the branch
         if can_fail(inner, forecast) and not isinstance(inner, CheckOp):
             return False
         if isinstance(inner, IfOp) and any(map(is_array, inner.results)):
@@ -194,4 +197,5 @@ class Memory:
             most |= now
             for result in op.results:
                 live.pop(result, None)
-        return most + most if isinstance(block.parent_op(), WhileOp) and variation.diverges(block.parent_op()) else most  # type: ignore[arg-type]
+        owner = cast(Op, block.parent_op())
+        return most + most if isinstance(owner, WhileOp) and variation.diverges(owner) else most

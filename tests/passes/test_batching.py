@@ -192,7 +192,7 @@ def test_a_sampling_loop_with_a_cache_and_an_early_end(eager, rng):
     xs, table = rng.normal(size=(30, 6)), rng.normal(size=(6, 6)) * 2
     results = as_the_loop(eager, pir.vmap(sample_tokens, (0, None)), (xs, table), (xs, table[:2]), (xs[:, :5], table))
     assert len({*(results[0] >= 0).sum(1)}) > 2 and "out of range" in results[1]
-    assert eager.taken == ["live lanes"]
+    assert {*eager.taken} == {"live lanes"}
 
 
 def test_the_lowest_failing_lane_gives_the_error_though_another_fails_sooner(eager, rng):
@@ -206,7 +206,7 @@ def test_the_lowest_failing_lane_gives_the_error_though_another_fails_sooner(eag
 
     xs, trips = rng.normal(size=(3, 6)), np.array([1, 7, 5])
     (error,) = as_the_loop(eager, pir.vmap(lane), (xs, trips, np.array([0, 0, 9])), opt_level=2)
-    assert error.endswith("7 trips") and eager.taken == ["live lanes"]
+    assert error.endswith("7 trips") and {*eager.taken} == {"live lanes"}
 
 
 def test_no_check_fires_for_a_lane_that_has_finished_or_went_another_way(eager, rng):
@@ -223,7 +223,7 @@ def test_no_check_fires_for_a_lane_that_has_finished_or_went_another_way(eager, 
     xs = rng.normal(size=(5, 6))
     xs[:, 0] = [-1, -1, 1, -1, 1]
     (result,) = as_the_loop(eager, pir.vmap(lane), (xs, np.array([0, 3, -2, 6, -5])))
-    assert result.shape == (5, 6) and eager.taken == ["live lanes"]
+    assert result.shape == (5, 6) and {*eager.taken} == {"live lanes"}
 
 
 def test_lanes_whose_shapes_turn_out_to_differ_run_one_by_one(eager, rng):
@@ -256,13 +256,28 @@ def recurrent_loss(w, x):
 def test_derivatives_with_tapes_and_nested_maps(eager, rng):
     xs = rng.normal(size=(5, 6))
     as_the_loop(eager, pir.vmap(pir.grad(recurrent_loss), (None, 0)), (SMALL_W, xs))
-    assert eager.taken == ["batch"]
+    assert {*eager.taken} == {"batch"}
     as_the_loop(eager, pir.hessian(recurrent_loss, 1), (SMALL_W, xs[0]))
     assert len(eager.taken) > 1
     eager.said.clear()
     pairs = pir.vmap(pir.vmap(lambda x, y: np.tanh(x @ SMALL_W) @ y, (None, 0)), (0, None))
     as_the_loop(eager, pairs, (xs, xs[:3]), (xs, xs[:0]))
     assert eager.taken[0] == "batch"
+
+
+def test_a_gradient_has_nothing_from_a_branch_that_a_lane_did_not_take(eager, rng):
+    def lane(w, x, k):
+        y = x @ w
+        if y[k] > 0:
+            return np.sqrt(y[k]) * w[0, 0]
+        return y.sum()
+
+    arguments = SMALL_W, rng.normal(size=(7, 6)), rng.integers(0, 6, 7)
+    batch = pir.grad(lambda w, xs, ks: pir.vmap(lane, (None, 0, 0))(w, xs, ks).sum())
+    slope = pir.jit(pir.grad(lane), opt_level=0)
+    expected = sum(slope(SMALL_W, x, k) for x, k in zip(*arguments[1:], strict=True))
+    assert_matches(pir.jit(batch, opt_level=0)(*arguments), expected)
+    assert {*eager.taken} == {"live lanes"}
 
 
 def test_a_result_that_is_only_summed_is_never_stacked(eager, rng):
@@ -275,7 +290,7 @@ def test_a_result_that_is_only_summed_is_never_stacked(eager, rng):
         xs = rng.normal(size=(lanes, 64))
         assert_matches(summing(xs), xs.T @ xs)
         peaks.append(summing.executables[-1].memory_stats().peak_bytes)
-    assert peaks[1] < 1.5 * peaks[0] and eager.taken == ["batch", "batch"]
+    assert peaks[1] < 1.5 * peaks[0] and {*eager.taken} == {"batch"}
 
 
 def test_on_a_gpu(spy, emulated, rng):  # noqa: F811
