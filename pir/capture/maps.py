@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from xdsl.ir import Block
+from xdsl.ir import Block, SSAValue
 
 from pir.building import lanes
 from pir.building.tracing import filled, values_in
@@ -115,19 +115,19 @@ def _stacks(t: Tracer, count: Value, lane: Callable[[Value], Any], along: set[tu
     if written:
         block.drop_all_references()
         return _in_a_loop(t, count, lane, result)
-    _fix_small_sizes(t, block, along)
+    fix_small_sizes(t, captures(block), along)
     stacks = stacked(b, count, block)
     if has_checks:
         t.require(stacks.pop().all(), "a check has failed")
     return filled(result, stacks)
 
 
-def _fix_small_sizes(t: Tracer, block: Block, along: set[tuple[Cell, int]]) -> None:
+def fix_small_sizes(t: Tracer, read: Iterable[SSAValue], along: Collection[tuple[Cell, int]] = ()) -> None:
     """Has the function compiled for the short axes of the arguments that lanes read, since SIMD needs static shapes.
 
     The number of lanes stays open. So does the first axis of an argument that lanes only read something made from.
     """
-    direct = set(captures(block))
+    direct = set(read)
     sources, pending = set(direct), list(direct)
     while pending:
         value = pending.pop()
