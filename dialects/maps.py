@@ -102,8 +102,8 @@ class SpreadOp(CallOp):
     """A call that the run may split into calls on parts of a range, for several threads.
 
     The operands are the range's start and end; the grain, at whose multiples it may be cut; the values that the function
-    updates and gives back; an offset for each of those; and others. Trip `i` touches only the part of such a value that
-    is at `i` plus the offset, along its entry of `axes`.
+    updates and gives back; a scale and an offset for each of those; and others. Along its entry of `axes`, trip `i`
+    touches only the `scale` positions of such a value that begin at `i * scale + offset`.
     """
 
     name = "pir.spread"

@@ -36,6 +36,7 @@ from pir.passes.slice_products import SliceProductsPass
 from pir.passes.spread import SpreadLoopsPass
 from pir.passes.stack_rows import StackRowsPass
 from pir.passes.unpin import UnpinPass
+from pir.passes.untangle import UntanglePass
 from pir.passes.widen import WidenPass
 
 Pass = Callable[[Module], None]
@@ -48,6 +49,7 @@ PASSES: dict[str, type[ProgramPass]] = {
     for cls in (
         UnfusePass,
         LowerMapsPass,
+        UntanglePass,
         SpreadLoopsPass,
         InlinePass,
         SplitComplexPass,
@@ -110,7 +112,8 @@ def level_passes(target: Target, level: int, inplace: bool, limit: int | None, f
         passes += [DCEPass(), LICMPass(), CSEPass()]
         passes += [SliceProductsPass()]
         passes += [NarrowSortsPass()] * (target.device == "cpu")  # a GPU sorts it all for each part
-        passes += [DCEPass(), SpreadLoopsPass(no_threads, limit), SinkPass(outermost=fit is None)]
+        passes += [DCEPass(), *([] if no_threads else [UntanglePass()]), SpreadLoopsPass(no_threads, limit)]
+        passes += [SinkPass(outermost=fit is None)]
         # The order decides what fusion may join without holding more; and only after it is it known what takes memory.
         order: list[Pass] = [HoistMeasuresPass(), SchedulePass()]
         passes += order * (fit is None)  # scheduling before fusion gives groups that cost more to recompute

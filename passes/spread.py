@@ -11,12 +11,14 @@ afterwards. The grain depends on nothing but sizes, and so no result depends on 
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
-from xdsl.ir import BlockArgument, SSAValue
+from xdsl.ir import BlockArgument
 
 from pir.dialects.array import ArrayOp
 from pir.dialects.base import LiteralOp, Op, ViewOp, ops_of
@@ -24,7 +26,7 @@ from pir.dialects.building.builder import Builder
 from pir.dialects.building.graph import sweep
 from pir.dialects.building.value import Value
 from pir.dialects.calls import CallOp, calls_under, free_key, functions_in
-from pir.dialects.control import FunctionOp, WhileOp, captures, is_control, terminator, walk
+from pir.dialects.control import FunctionOp, WhileOp, is_control, terminator, walk
 from pir.dialects.elementwise import AddOp, MulOp
 from pir.dialects.index import GatherOp
 from pir.dialects.linking import gather_functions
@@ -42,12 +44,11 @@ from pir.passes.analysis.independence import (
     Independence,
     Kept,
     Last,
-    Offset,
     Owned,
     Reduced,
     independence,
-    is_outside,
 )
+from pir.passes.analysis.positions import Sum, counter_bounds, is_outside
 from pir.passes.base import ProgramPass
 from pir.passes.inline import pass_trainable_weights
 from pir.passes.rewrite import erase, replace
@@ -57,6 +58,8 @@ LONG_TRIP = 20_000
 GRAIN_CYCLES = 4000
 """The least work in one part of a reduction."""
 MOST_PARTS, FEWEST_PARTS = 128, 4
+LARGEST_FACTOR = 1 << 31
+"""Positions are computed from numbers below this, so that none wraps around."""
 PARTS_BYTES = 4 << 20
 """A reduction of arrays has fewer parts, so that they take about this much."""
 
@@ -129,12 +132,19 @@ def _is_only_touched(op: Op) -> bool:
     return isinstance(op, WriteOp | GatherOp | DimOp)
 
 
+class _Stretch(NamedTuple):
+    """Trip `i` touches nothing but the `scale` positions from `i * scale + offset` on, if it `lies_apart`."""
+
+    scale: Value
+    offset: Value
+    lies_apart: Value
+
+
 class _Spreading:
     def __init__(self, b: Builder, loop: WhileOp, proof: Independence, limit: int | None) -> None:
         self.b, self.loop, self.proof, self.limit, self.cycles = b, loop, proof, limit, _cycles(loop)
         self.runs, *self.initial = b.wrap(loop.operands)
         self.yielded = terminator(loop.body).operands[1:]
-        self.captured: list[SSAValue | None] = [*captures(loop.body)]
         roles = proof.roles
         self.passed = [index for index, role in roles.items() if isinstance(role, Kept | Owned)]
         """The loop values that go through the function."""
@@ -147,18 +157,20 @@ class _Spreading:
     def replace(self, module: Module, mark: LaneOp) -> FunctionOp:
         b, roles = self.b, self.proof.roles
         owned = {index: role for index, role in roles.items() if isinstance(role, Owned)}
-        offsets = {index: self._sum(role.offset) for index, role in owned.items()}
+        stretches = {index: self._stretch(index, role) for index, role in owned.items()}
         count, grain = self.end - self.first, self._grain()
-        for index, role in owned.items():
-            grain = b.where(self._lies_apart(index, role, offsets[index]), grain, b.maximum(count, 1))
+        for stretch in stretches.values():
+            grain = b.where(stretch.lies_apart, grain, b.maximum(count, 1))
         parts = (count + grain - 1) // grain
         rows = [b.zeros([parts, *b.dims(self.initial[index])], self.initial[index].dtype) for index in self.parted]
         given = [*(self.initial[index] for index in self.passed), *rows]
         types = [*(type_of(self.loop.results[index]) for index in self.passed), *(x.type for x in rows)]
-        shifts = [offsets.get(index, b.value(0)) for index in self.passed] + [b.value(0)] * len(rows)
+        shifts: list[Value] = []
+        for index in (*self.passed, *self.parted):
+            shifts += stretches[index][:2] if index in stretches else [b.value(0)] * 2
 
         key = free_key(module.body, "lanes")
-        body = b.region([SIZE] * 3 + types + [SIZE] * len(types), lambda *xs: self._range(xs[: 3 + len(types)]))
+        body = b.region([SIZE] * 3 + types + [SIZE] * len(shifts), lambda *xs: self._range(xs[: 3 + len(types)]))
         b.insert(function := FunctionOp.make([], {"key": key}, b.place, [body], types))
         settings = {
             "callee": key,
@@ -179,21 +191,34 @@ class _Spreading:
         replace(self.loop, [b.narrowed(results[x.index], type_of(x)).ssa for x in self.loop.results])
         return function
 
-    def _sum(self, offset: Offset) -> Value:
-        total = self.b.value(0)
-        order = {x: number for number, x in enumerate(self.captured)}  # so that the program is always the same
-        for term, factor in sorted(offset, key=lambda item: order.get(item[0], -1)):
-            total = total + (factor if term is None else self.b.wrap([term])[0] * factor)
-        return total
+    def _stretch(self, index: int, role: Owned) -> _Stretch:
+        b, factors = self.b, list[Value]()
 
-    def _lies_apart(self, index: int, role: Owned, offset: Value) -> Value:
-        """A negative position counts from the end, and so may be another trip's."""
-        b, low, high = self.b, self.first + offset, self.end + offset
-        holds = (low >= 0) & (high >= low)
-        for position in b.wrap(role.fixed):
-            position = b.where(position < 0, position + b.dim(self.initial[index], role.axis), position)
-            holds = holds & ((position < low) | (position >= high))
-        return holds
+        def total(terms: Sum) -> Value:
+            products = (math.prod(b.wrap(product), start=b.value(factor)) for product, factor in terms.items())
+            factors.append(sum(products, b.value(0)))
+            return factors[-1]
+
+        scale, lows, highs = total(role.positions[0].scale), [], []
+        for position in role.positions:
+            low = high = total(position.offset)
+            for counter, terms in position.inner.items():
+                start, limit = b.wrap(counter_bounds(counter) or ())
+                factors += start, limit
+                step = total(terms)
+                ends = step * start, step * b.maximum(limit - 1, start)
+                low, high = low + b.minimum(*ends), high + b.maximum(*ends)
+            lows.append(low)
+            highs.append(high)
+        low, high = functools.reduce(b.minimum, lows), functools.reduce(b.maximum, highs)
+        begin, end = self.first * scale + low, self.end * scale + low
+        holds = (scale > 0) & (high - low < scale) & (begin >= 0)  # a negative position counts from the end
+        for x in (*factors, self.first, self.end, low, high):
+            holds = holds & (x > -LARGEST_FACTOR) & (x < LARGEST_FACTOR)
+        for fixed in b.wrap(role.fixed):
+            fixed = b.where(fixed < 0, fixed + b.dim(self.initial[index], role.axis), fixed)
+            holds = holds & ((fixed < begin) | (fixed >= end))
+        return _Stretch(scale, low, holds)
 
     def _grain(self) -> Value:
         b, least = self.b, max(GRAIN_CYCLES // self.cycles, 1)

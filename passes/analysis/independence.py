@@ -11,21 +11,18 @@ from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 from pir.dialects.base import Op, static_size
 from pir.dialects.bits import EntropyOp
 from pir.dialects.calls import CallOp
-from pir.dialects.constant import constant_of, is_literal
+from pir.dialects.constant import constant_of
 from pir.dialects.control import IfOp, WhileOp, YieldOp, captures, terminator, walk
 from pir.dialects.elementwise import AddOp, MaxOp, MinOp, MulOp, SubOp
 from pir.dialects.index import GatherOp, ScatterOp
 from pir.dialects.logic import AndOp, GreaterOp, LessOp, OrOp, SelectOp, XorOp
-from pir.dialects.maps import LaneOp
 from pir.dialects.overflow import OverflowsOp
 from pir.dialects.python import RaiseOp
 from pir.dialects.shape import BroadcastOp, CheckOp, DimOp, RefineOp, TransposeOp
-from pir.dialects.sizes import is_, known
+from pir.dialects.sizes import is_
 from pir.dialects.slicing import IndexOp, SetSliceOp, SliceOp, WriteOp
 from pir.dialects.types import SIZE, TensorType, tensor_type, type_of
-
-Offset = frozenset[tuple[SSAValue | None, int]]
-"""A sum of values from outside the loop, each with its factor. None stands for 1."""
+from pir.passes.analysis.positions import Position, counter_bounds, is_outside, position_of
 
 _COMBINERS: dict[type[Op], type[Op]] = {SubOp: AddOp} | {
     cls: cls for cls in (AddOp, MulOp, MaxOp, MinOp, AndOp, OrOp, XorOp)
@@ -47,10 +44,13 @@ class Kept:
 
 @dataclass
 class Owned:
-    """A tensor of which each trip has one part to itself: that at its counter plus `offset`, along `axis`."""
+    """A tensor of which each trip touches a stretch along `axis`, which moves on by the same scale from trip to trip.
+
+    The run must find that no stretch is longer than that scale.
+    """
 
     axis: int
-    offset: Offset
+    positions: list[Position]
     fixed: list[SSAValue]
     """Further positions along the axis that trips read. The run must find that no trip owns them."""
     is_read: bool
@@ -93,18 +93,11 @@ class Independence:
     roles: dict[int, Role]
 
 
-def is_outside(value: SSAValue, loop: WhileOp) -> bool:
-    return is_literal(value) or not loop.is_ancestor(value.owner)
-
-
 def independence(loop: WhileOp, counter: int, called: Sequence[Op] = ()) -> Independence:
     """`called` has the ops of the functions that the loop may call. Raises `Dependent` where there is no proof."""
-    args, (condition, *yielded) = loop.body.args, terminator(loop.body).operands
-    test = condition.owner
-    if not (isinstance(test, LessOp) and test.x is yielded[counter] and is_outside(test.y, loop)):
+    args = loop.body.args
+    if (bounds := counter_bounds(args[counter])) is None:
         raise Dependent("it may end early")
-    if _offset(yielded[counter], loop, args[counter]) != {(None, 1)}:
-        raise Dependent("it does not count by 1")
     ops = [*walk(loop.body), *called]
     for op in ops:
         if (op.EFFECT and not isinstance(op, CallOp)) or isinstance(op, EntropyOp):
@@ -122,35 +115,11 @@ def independence(loop: WhileOp, counter: int, called: Sequence[Op] = ()) -> Inde
         for op in ops:
             if isinstance(op, RaiseOp) and op.operands:  # only a second run of the trip could give those to Python
                 raise Dependent("it updates elements, and may raise an error with a value of the run", op)
-    return Independence(counter, test.y, roles)
+    return Independence(counter, bounds[1], roles)
 
 
 def _maker(value: SSAValue) -> Operation | None:
     return value.owner if isinstance(value, OpResult) else None
-
-
-def _offset(value: SSAValue, loop: WhileOp, counter: SSAValue) -> Offset | None:
-    """What is added to the counter to give `value`, if it is the same on every trip."""
-    terms: Counter[SSAValue | None] = Counter()
-    pending = [(value, 1)]
-    while pending:
-        value, sign = pending.pop()
-        op = value.owner
-        if type_of(value) != SIZE:
-            return None
-        if known(number := static_size(value)):
-            terms[None] += sign * number
-        elif value is counter or is_outside(value, loop):
-            terms[value] += sign
-        elif isinstance(op, AddOp | SubOp):
-            pending += (op.x, sign), (op.y, sign if isinstance(op, AddOp) else -sign)
-        elif isinstance(op, LaneOp | CheckOp):
-            pending.append((op.x, sign))
-        else:
-            return None
-    if terms.pop(counter, 0) != 1 or abs(terms[None]) > 1 << 60:
-        return None
-    return frozenset((term, factor) for term, factor in terms.items() if factor)
 
 
 def _sources(value: SSAValue) -> Sequence[SSAValue]:
@@ -254,15 +223,13 @@ class _Flow:
     def _owned(self, counter: SSAValue) -> Owned:
         problem = Dependent("trips may write the same element", self.changes[0])
         for axis in range(len(tensor_type(self.argument).shape)):
-            positions = [_position(op, axis) for op in self.changes]
-            offsets = {None if x is None else _offset(x, self.loop, counter) for x in positions}
-            if len(offsets) > 1 or (offset := offsets.pop()) is None:
+            role = Owned(axis, [], [], any(isinstance(op, ScatterOp) and op.mode != "set" for op in self.changes))
+            if not all(self._takes_in(role, _ends(op, axis), counter) for op in self.changes):
                 continue
-            role = Owned(axis, offset, [], any(isinstance(op, ScatterOp) and op.mode != "set" for op in self.changes))
-            for reader, position in (read for user, index in self.readers for read in _reads(user, index, axis)):
-                if position is not None and type_of(position) == SIZE and is_outside(position, self.loop):
-                    role.fixed.append(position)
-                elif position is not None and _offset(position, self.loop, counter) == offset:
+            for reader, ends in (read for user, index in self.readers for read in _reads(user, index, axis)):
+                if len(ends) == 1 and type_of(ends[0]) == SIZE and is_outside(ends[0], self.loop):
+                    role.fixed.append(ends[0])
+                elif self._takes_in(role, ends, counter):
                     role.is_read = True
                 else:
                     problem = Dependent("a trip may read an element that another writes", reader)
@@ -270,6 +237,23 @@ class _Flow:
             else:
                 return role
         raise problem
+
+    def _takes_in(self, role: Owned, ends: Sequence[SSAValue], counter: SSAValue) -> bool:
+        """Adds what an op touches to the trip's stretch, unless that can never be the trip's own."""
+        for number, end in enumerate(ends):
+            new = position_of(end, self.loop, counter)
+            if new is None or not new.scale or (role.positions and new.scale != role.positions[0].scale):
+                return False
+            if number:  # a slice stops ahead of it
+                new.offset[()] = new.offset.get((), 0) - 1
+            role.positions.append(new)
+        if not ends:
+            return False
+        first = role.positions[0]
+        if first.scale.keys() != {()}:
+            return True
+        spreads = (abs(x.offset.get((), 0) - first.offset.get((), 0)) for x in role.positions)
+        return max(spreads) < first.scale[()] and (first.scale[()] > 1 or not any(x.inner for x in role.positions))
 
     # Reductions
 
@@ -369,30 +353,35 @@ def _message(test: OverflowsOp) -> str | None:
     return op.message
 
 
-def _position(op: Operation, axis: int) -> SSAValue | None:
-    """The one position along `axis` that a write or a gather touches."""
+def _ends(op: Operation, axis: int) -> Sequence[SSAValue]:
+    """What `op` touches along `axis` of its first operand: a position, a start and a stop, or nothing for anything."""
     if isinstance(op, ScatterOp | GatherOp):
-        return op.indices[axis - op.axis] if 0 <= axis - op.axis < len(op.indices) else None
-    for step in op.path(op.bounds) if isinstance(op, SetSliceOp) else ():
+        return [op.indices[axis - op.axis]] if 0 <= axis - op.axis < len(op.indices) else []
+    if isinstance(op, IndexOp):
+        return [op.position] if op.axis == axis else []
+    for step in op.path(op.bounds) if isinstance(op, SetSliceOp | SliceOp) else ():
         if step.axis == axis:
-            return step.numbers[0] if step.is_index else None
+            return step.numbers[:2] if step.is_index or is_(static_size(step.numbers[2]), 1) else []
         if step.is_index and step.axis < axis:
             axis -= 1
-    return None
+    return []
 
 
-def _reads(user: Operation, index: int, axis: int) -> Iterator[tuple[Operation, SSAValue | None]]:
-    """Each op that reads elements through `user`, with their position along `axis`, or None for any."""
+def _reads(user: Operation, index: int, axis: int) -> Iterator[tuple[Operation, Sequence[SSAValue]]]:
+    """Each op that reads elements through `user`, with its `_ends`."""
     if index:
-        yield user, None
-    elif isinstance(user, IndexOp) and user.axis == axis:
-        yield user, user.operands[1]
-    elif isinstance(user, IndexOp | TransposeOp) or (isinstance(user, SliceOp) and axis not in user.axes):
-        if isinstance(user, TransposeOp):
-            axis = user.perm.index(axis)
-        elif isinstance(user, IndexOp) and user.axis < axis:
-            axis -= 1
-        for use in user.result.uses:
-            yield from _reads(use.operation, use.index, axis)
+        yield user, []
+    elif (whole := _axis_in_view(user, axis)) is not None:
+        for use in user.results[0].uses:
+            yield from _reads(use.operation, use.index, whole)
     elif not isinstance(user, DimOp):
-        yield user, _position(user, axis)
+        yield user, _ends(user, axis)
+
+
+def _axis_in_view(op: Operation, axis: int) -> int | None:
+    """Where `axis` is in a view that has all of it."""
+    if isinstance(op, TransposeOp):
+        return op.perm.index(axis)
+    if isinstance(op, IndexOp) and op.axis != axis:
+        return axis - 1 if op.axis < axis else axis
+    return axis if isinstance(op, SliceOp) and axis not in op.axes else None

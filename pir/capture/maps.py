@@ -61,7 +61,9 @@ def call(t: Tracer, mapped: lanes.Mapped, args: tuple[Any, ...], kwargs: dict[st
         given, named = mapped.arguments(sliced, args, kwargs, opener)
         result = t.call(t.outside.pinned(mapped.function), *given, **named)
         t.place = place
-        return lanes.along_axes(lambda x, _: b.value(lanes.as_result(x)), boundary.to_values(t, result), 0, "out_axes")
+        return lanes.along_axes(
+            lambda x, _: b.value(lanes.as_result(x)), boundary.to_values(t, result, keeps_objects=True), 0, "out_axes"
+        )
 
     results = lanes.along_axes(
         functools.partial(lanes.placed, b), _stacks(t, count, lane, along), mapped.out_axes, "out_axes"

@@ -82,6 +82,46 @@ def escapes(a):
     return out
 
 
+def swapped(a):
+    b = a.copy()
+    for _ in range(int(a[0, 0] < 9) + 2):
+        for i in prange(1, len(a) - 1):
+            for j in range(a.shape[1]):
+                b[i, j] = (a[i - 1, j] + a[i + 1, j]) / 2
+        a, b = b, a
+
+
+def flat(a):
+    n, m = a.shape
+    items, rows, odd = np.zeros(n * m), np.zeros(n * m), np.zeros(2 * n)
+    for i in prange(n):
+        for j in range(m):
+            items[i * m + j] = a[i, j]
+            if a[i, j] > 1:
+                odd[2 * i + 1] += 1
+        rows[i * m : (i + 1) * m] += a[i]
+    return items, rows, odd
+
+
+def overlapping(a):
+    n, m = a.shape
+    out = np.zeros(n * m + 1)
+    for i in prange(n):
+        for j in range(m + 1):
+            out[i * m + j] = out[i * m + j] / 2 + i
+    return out
+
+
+def counter_after_its_loop(a):
+    out = np.zeros(len(a))
+    for i in prange(0, len(a), 2):
+        for k in range(a.shape[1]):
+            if a[i, k] > 1:
+                break
+        out[i] = k
+    return out
+
+
 def wraps_around(a):
     for i in prange(-len(a), len(a)):
         a[i] = a[i] * 2 + i
@@ -150,6 +190,10 @@ CASES = [
     (reductions, (V,), "threads"),
     (array_reductions, (M,), "threads"),
     (escapes, (V,), "SIMD on threads"),
+    (swapped, (M,), "threads"),
+    (flat, (M,), "threads"),
+    (overlapping, (M,), "threads"),
+    (counter_after_its_loop, (M,), "threads"),
     (wraps_around, (V,), "threads"),
     (reads_its_own_range, (M,), "threads"),
     (running_sum, (V,), "may read an element that another writes"),
@@ -170,7 +214,7 @@ def outcome(function, args):
 
 @pytest.mark.parametrize(("function", "args", "form"), CASES, ids=[case[0].__name__ for case in CASES])
 def test_as_the_plain_loop(function, args, form):
-    alone, shared = (pir.jit(function, threads=threads, check_leaks=True) for threads in (1, 3))
+    alone, shared = (pir.jit(function, threads=threads, check_leaks=True) for threads in (1, 2))
     for x, y, wanted in zip(outcome(alone, args), outcome(shared, args), outcome(function, args), strict=True):
         assert type(x) is type(wanted)
         np.testing.assert_array_equal(x, y)

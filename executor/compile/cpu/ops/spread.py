@@ -121,11 +121,11 @@ def _stretch(
         if not (isinstance(result, Tensor) and isinstance(lent, Tensor) and result.owner is not None):
             continue
         with f.when(result.data != lent.data, rare=True):
-            (offset,) = numbers[WRITTEN + count + k]
+            (scale,), (offset,) = numbers[WRITTEN + count + 2 * k :][:2]
             if axis == BY_GRAINS:
                 _copy_back(f, lent, result, 0, (first - origin) // grain, (end - origin - 1) // grain + 1)
             elif axis != NOWHERE:
-                _copy_back(f, lent, result, axis, first + offset, end + offset)
+                _copy_back(f, lent, result, axis, first * scale + offset, end * scale + offset)
         pool.release(f, context, result.owner)
 
 
