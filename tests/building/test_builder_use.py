@@ -58,8 +58,8 @@ def test_update_is_assignment(key):
 
 
 MISTAKES = """
-x + v[:3]; x @ x; x & x; u + 300; x + 'one'; x + None; x * 1j; bool(m); len(k); x[0, 0, 0, 0]; x[1.5]; x['a']; x[7]
-x[::0]; x[0.5:]; x[..., ...]; x[m]; x.reshape(7); x.reshape(-1, -1); x.sum(3); x.sum((0, 0)); x.sum('a'); x.astype('c8')
+x + v[:3]; x @ x; x & x; u + 300; x + 'one'; x + None; bool(m); len(k); x[0, 0, 0, 0]; x[1.5]; x['a']; x[7]
+x[::0]; x[0.5:]; x[..., ...]; x[m]; x.reshape(7); x.reshape(-1, -1); x.sum(3); x.sum((0, 0)); x.sum('a'); x.astype('U3')
 x.astype('floot'); x.transpose(0, 0, 1); b.concat([]); b.concat([x, v]); b.where(x, 1, 2); b.zeros(-1); b.zeros([2.5])
 b.input('x', 'f'); b.input('y', 'floot'); b.input('y', 'f', [-1]); b.input('y', 'f', 3); b.input(3, 'f'); b.constant([1, [2]])
 b.weight(3, 1.0); b.exp('x'); b.append(x, 1); b.length(x); b.array('f') + 1; b.array('f').sum(); b.array('f').shape

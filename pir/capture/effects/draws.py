@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from pir.base import generators, templates
+from pir.base.dtypes import kind_of
 from pir.base.generators import Generators
 from pir.capture.effects import calling, returns
 from pir.capture.effects.distributions import DISTRIBUTIONS, OF_PYTHON, REQUIRED, STANDARD, Distribution
@@ -146,7 +147,7 @@ def _is_one(x: Any, kinds: str) -> bool:
 
 
 def _is_real(x: Any) -> bool:
-    return x.dtype.kind in "iuf" if isinstance(x, Array) else _is_one(x, "iuf")
+    return kind_of(x.dtype) in "iuf" if isinstance(x, Array) else _is_one(x, "iuf")
 
 
 def _entries(t: Tracer, size: Any) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pir.base.dtypes import kind_of
 from pir.capture.library.table import defines
 
 HOME = "scipy.spatial.distance"
@@ -55,7 +56,7 @@ def _euclidean(u: Any, v: Any) -> Any:
     if np.ndim(u) != 1 or np.ndim(v) != 1:
         raise ValueError("the points must be vectors")
     gap = np.subtract(u, v)
-    return float(np.linalg.norm(gap)) if gap.dtype.kind == "f" else np.linalg.norm(gap)
+    return float(np.linalg.norm(gap)) if kind_of(gap.dtype) == "f" else np.linalg.norm(gap)
 
 
 @defines("squareform", home=HOME)

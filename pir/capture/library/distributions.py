@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pir.base.dtypes import kind_of
 from pir.capture.library.parts import floating
 from pir.capture.library.table import build, defines
 from pir.compose import special
@@ -32,7 +33,7 @@ def _applied(name: str, *operands: Any) -> Any:
 def _in_double(*operands: Any) -> Any:
     """Broadcast; and the dtype of the result."""
     dtype = np.result_type(*[x if isinstance(x, (int, float)) else floating(x) for x in operands], 1.0)
-    if dtype.kind != "f":
+    if kind_of(dtype) != "f":
         raise TypeError("in a jit function, this takes no complex numbers")
     return np.broadcast_arrays(*[np.asarray(x, float) for x in operands]), dtype
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pir.base.dtypes import kind_of
 from pir.capture.library.parts import along, axis_of, floating
 from pir.capture.library.table import defines
 
@@ -63,7 +64,7 @@ def _fftconvolve(in1: Any, in2: Any, mode: str = "full") -> Any:
     if mode == "valid" and any([n < m for n, m in pairs]) and any([n > m for n, m in pairs]):
         raise ValueError("in the mode 'valid', one array must be as large as the other on every axis")
     sizes = [2 ** int(np.ceil(np.log2(n + m))) for n, m in pairs]
-    if x.dtype.kind == y.dtype.kind == "f":
+    if kind_of(x.dtype) == kind_of(y.dtype) == "f":
         full: Any = np.fft.irfftn(np.fft.rfftn(x, sizes, axes) * np.fft.rfftn(y, sizes, axes), sizes, axes)
     else:
         full = np.fft.ifftn(np.fft.fftn(x, sizes, axes) * np.fft.fftn(y, sizes, axes), sizes, axes)
@@ -107,13 +108,13 @@ def _lfilter(b: Any, a: Any, x: Any, axis: int = -1) -> Any:
 def _filtered(x: Any, weights: Any, mode: str, cval: Any, lean: int = 0) -> Any:
     """A correlation, in float64 and then in the dtype of `x`. Integers would be truncated after each rounding."""
     x, weights = np.asarray(x), np.asarray(weights)
-    if x.dtype.kind != "f" and not (x.dtype.kind in "iu" and (weights == np.round(weights)).all()):
+    if kind_of(x.dtype) != "f" and not (x.dtype.kind in "iu" and (weights == np.round(weights)).all()):
         raise TypeError("in a jit function, scipy.ndimage takes floats, or integers with whole weights")
     if np.iscomplexobj(weights):
         raise TypeError("in a jit function, scipy.ndimage takes real weights")
     padding = "constant" if mode == "constant" else dict(_PADDINGS)[mode]
     found = _convolved(x.astype(float), np.flip(weights).astype(float), "same", padding, cval, lean)
-    return found.astype(x.dtype) if x.dtype.kind == "f" else found.astype(int).astype(x.dtype)
+    return found.astype(x.dtype) if kind_of(x.dtype) == "f" else found.astype(int).astype(x.dtype)
 
 
 @defines("correlate", home=NDIMAGE)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pir.base.dtypes import kind_of
 from pir.capture.library.parts import along, axis_of, shape_of
 from pir.capture.library.table import defines
 
@@ -151,7 +152,7 @@ def _ravel_multi_index(multi_index: Any, dims: Any, mode: str = "raise", order: 
     flat = np.intp(0)
     for axis in range(len(dims)) if order == "C" else reversed(range(len(dims))):
         i, size = np.asarray(multi_index[axis]), dims[axis]
-        if i.dtype.kind == "f":
+        if kind_of(i.dtype) == "f":
             raise TypeError("an index must be an integer")
         i = i.astype(np.intp)
         if mode == "raise" and ((i < 0) | (i >= size)).any():

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pir.base.dtypes import kind_of
 from pir.capture.library.table import build, defines, is_known
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
@@ -84,7 +85,9 @@ def _histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, w
         weights = np.asarray(weights)
         if weights.shape != np.shape(a):
             raise ValueError("the weights must have the array's shape")
-        wide = weights.ravel().astype(np.result_type(weights.dtype, np.float64 if weights.dtype.kind == "f" else int))
+        wide = weights.ravel().astype(
+            np.result_type(weights.dtype, np.float64 if kind_of(weights.dtype) == "f" else int)
+        )
         counts = build(_tally, len(edges) - 1, positions, wide).astype(weights.dtype)
     return (counts / np.diff(edges).astype(float) / counts.sum() if density else counts), edges
 

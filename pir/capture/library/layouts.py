@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pir.base.dtypes import kind_of
 from pir.capture.library.parts import at, axes_of, axis_of, on_axis, part, resized, shape_of
 from pir.capture.library.table import build, defines, each_kind, is_known
 from pir.numpy.table import RULES
@@ -132,7 +133,7 @@ def _as_positions(obj: Any, size: Any) -> Any:
     if isinstance(obj, slice):
         return np.arange(size)[obj]
     positions = np.asarray(obj)
-    if positions.dtype.kind == "f" and (isinstance(obj, np.ndarray) or positions.size):
+    if kind_of(positions.dtype) == "f" and (isinstance(obj, np.ndarray) or positions.size):
         raise IndexError("positions must be integers")
     return positions if positions.dtype == bool else positions.astype(np.intp)
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.linalg._linalg import EigResult  # it has no public name
 
+from pir.base.dtypes import kind_of
 from pir.capture.library.parts import floating
 from pir.capture.library.table import build, defines
 from pir.compose import complex_matrices
@@ -112,7 +113,7 @@ def _solve(
     if assume_a in ("pos", "positive definite"):
         factor = np.linalg.cholesky(_symmetric(a, lower))
         return solve_triangular(factor.mT.conj(), solve_triangular(factor, b, lower=True))
-    if assume_a in ("sym", "symmetric", "her", "hermitian") and a.dtype.kind == "f":
+    if assume_a in ("sym", "symmetric", "her", "hermitian") and kind_of(a.dtype) == "f":
         a = _symmetric(a, lower)
     elif assume_a not in (None, "gen", "general"):
         raise ValueError("in a jit function, `assume_a` is general, symmetric or positive definite")

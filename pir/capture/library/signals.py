@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pir.base.dtypes import kind_of
 from pir.capture.library.parts import along, axes_of, axis_of, floating, part, resized
 from pir.capture.library.table import defines
 
@@ -170,7 +171,7 @@ def _cumulative_trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1, 
 @defines("unwrap")
 def _unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * np.pi) -> Any:
     p = np.asarray(p)
-    if p.dtype.kind != "f" and not isinstance(period, float):
+    if kind_of(p.dtype) != "f" and not isinstance(period, float):
         raise TypeError("in a jit function, np.unwrap takes floats or a period that is a float")
     axis, half = axis_of(axis, p.ndim), period / 2
     steps = np.diff(p, axis=axis)
