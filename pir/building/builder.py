@@ -71,8 +71,8 @@ class Builder(builder.Builder):
     def integer(self, number: Any) -> int:
         if isinstance(number, Value) and self.interpreter is not None:
             raise self.error(
-                "this integer must be known before the run, as an axis must, but it depends on an argument; "
-                "fix that argument with a closure or functools.partial"
+                "this integer must be known before the run, as an axis must, but it depends on the data; "
+                "if it is an argument, fix it with a closure or functools.partial"
             )
         return super().integer(number)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from pir.capture import choices, conversions, following, numbers, sizes, users
+from pir.capture import choices, conversions, fixing, following, numbers, sizes, users
 from pir.capture.flow import Flow
 from pir.capture.forms import cells_in
 from pir.capture.layouts import plain_row
@@ -285,6 +285,7 @@ def _computed(flow: Flow, function: Any, rule: Any, name: str, args: tuple[Any, 
             return raised(result, make)
     if rule is None:
         flow.allowance.wanted_by_numpy = True
+        fixing.wish_for(flow, operands)
         raise refusal(flow.b, function)
 
     def build(stack: Callable[[Value], Any]) -> Any:
@@ -293,6 +294,7 @@ def _computed(flow: Flow, function: Any, rule: Any, name: str, args: tuple[Any, 
             return rule(flow.b, *given, **dict(zip(kwargs, values, strict=True)))
         except PirError:
             flow.allowance.wanted_by_numpy = True
+            fixing.wish_for(flow, operands)
             raise
 
     growing = [cell for cell in cells_in(flow, operands) if isinstance(cell.content, Items)]
@@ -372,7 +374,8 @@ def _joined(flow: Flow, function: Any, column: Value, axis: int = 0) -> Value:
 def operate(flow: Flow, op: Callable[..., Any], *operands: Any) -> Any:
     """An operator, where an operand is NumPy's."""
     for x in operands:
-        if not (is_number(x) or is_numpy(x) or is_tuple(x) or isinstance(x, List | complex | range)):
+        is_compared = op in (operator.eq, operator.ne) and (x is None or type(x) is str)
+        if not (is_number(x) or is_numpy(x) or is_tuple(x) or isinstance(x, List | complex | range) or is_compared):
             raise Refusal(f"an array and a {class_of(x).__name__} cannot meet in a jit function")
     ufunc = UFUNCS[op]
     if op is operator.pow and isinstance(operands[0], Array) and operands[0].dtype.kind == "b":
@@ -407,6 +410,16 @@ def key_of(flow: Flow, key: Any) -> tuple[tuple[Any, ...], bool]:
     return tuple(map(entry_of, entries)), basic
 
 
+def _check_count(x: Array, key: Any) -> None:
+    """This is NumPy's own error, so it fails only the runs that come here."""
+    entries = [n for n in (key if is_tuple(key) else (key,)) if n is not None and n is not ...]
+    count = sum(
+        n.ndim > 0 or n.dtype != bool if isinstance(n, Array) else class_of(n) not in (bool, np.bool_) for n in entries
+    )
+    if count > x.ndim:
+        raise IndexError(f"too many indices for an array of rank {x.ndim}")
+
+
 def load(flow: Flow, x: Any, key: Any) -> Any:
     if isinstance(x, Flat):
         part = load(flow, x.vector, key)
@@ -414,6 +427,7 @@ def load(flow: Flow, x: Any, key: Any) -> Any:
     x = x if isinstance(x, Array) else Array(flow.value(x))
     if choices.in_lists(flow, key):
         return choices.each(flow, lambda key: load(flow, x, key), key)
+    _check_count(x, key)
     key, basic = key_of(flow, key)
     is_element = len(key) == x.ndim and all(map(is_integer, key))
     part = flow.element(x, key) if is_element else flow.part(flow.read(x), key)
@@ -443,6 +457,7 @@ def _all_of(flow: Flow, x: Flat) -> Array:
 
 
 def store(flow: Flow, x: Array, key: Any, update: Any) -> None:
+    _check_count(x, key)
     if choices.in_lists(flow, update):
         return choices.each(flow, lambda update: store(flow, x, key, update), update)
     try:

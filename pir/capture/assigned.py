@@ -1,4 +1,4 @@
-"""Assignments to the attributes of objects from outside, such as `self.x = x` in a method, and appends to lists from there.
+"""Assignments to globals and to the attributes of objects from outside, and appends to lists from there.
 
 While the function is traced, a cell stands for each such attribute. Its last value is among the outputs, and a call
 assigns that once the run has succeeded.
@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import MemberDescriptorType
+from types import FunctionType, MemberDescriptorType
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from pir.capture import boundary, guards, members, records, results
@@ -26,7 +26,10 @@ if TYPE_CHECKING:
 
 
 class Assigned(Cell):
-    """An attribute of an object from outside. It is UNBOUND while the object has none of its own."""
+    """An attribute of an object from outside. It is UNBOUND while the object has none of its own.
+
+    The owner of a global is its module's dict.
+    """
 
     def __init__(self, owner: Any, name: str, content: Any, place: Place) -> None:
         super().__init__(content)
@@ -36,6 +39,8 @@ class Assigned(Cell):
 
     @property
     def what(self) -> str:
+        if type(self.owner) is dict:
+            return f"the global {self.name!r}"
         return f"the attribute {self.name!r} of a {type(self.owner).__name__} from outside"
 
 
@@ -45,7 +50,7 @@ def has(t: Tracer, x: Any, name: Any = None) -> bool:
 
 def store(t: Tracer, x: Any, name: str, item: Any) -> None:
     if item is UNBOUND:
-        raise Effect("a jit function cannot delete an attribute of an object from outside; assign None to it")
+        raise Effect("a jit function cannot delete a global, or an attribute of an object from outside; assign None")
     if has(t, x, name):
         cell = t.assigned[id(x), name]
     else:
@@ -58,6 +63,8 @@ def store(t: Tracer, x: Any, name: str, item: Any) -> None:
 
 
 def _own(t: Tracer, x: Any, name: str) -> Any:
+    if type(x) is dict:
+        return t.outside.entry(x, name)
     if type(member_of(type(x), name)) is MemberDescriptorType or name in vars(x):
         return t.outside.attribute(x, name)
     t.outside.own(x, name)
@@ -67,6 +74,19 @@ def _own(t: Tracer, x: Any, name: str) -> Any:
 def attribute(t: Tracer, x: Any, name: str, before: Callable[[], Any]) -> Any:
     """`before` gives it for the paths on which the object has none of its own."""
     return records.if_bound(t, t.assigned[id(x), name].content, lambda own: before() if own is UNBOUND else own)
+
+
+def variable(t: Tracer, function: FunctionType, name: str) -> Any:
+    """One of the scopes around `function`, as it is by now."""
+    if name in function.__code__.co_freevars or not has(t, function.__globals__, name):
+        return t.outside.name(function, name)
+
+    def before() -> Any:
+        if (builtin := t.outside.entry(cast(Any, function).__builtins__, name)) is UNBOUND:
+            raise NameError(f"name {name!r} is not defined")
+        return builtin
+
+    return attribute(t, function.__globals__, name, before)
 
 
 def has_attribute(t: Tracer, x: Any, name: str) -> Any:
@@ -202,7 +222,8 @@ def _refuse_sharing(t: Tracer, cells: list[Assigned]) -> None:
     """The attributes get arrays and containers of their own, so a later write to one would not be seen in another."""
     holders: dict[Cell, Assigned] = {}
     for cell in cells:
-        if type(cell.owner).__dictoffset__ and t.outside.has_read(vars(cell.owner)):
+        names = vars(cell.owner) if type(cell.owner).__dictoffset__ else cell.owner
+        if type(names) is dict and t.outside.has_read(names):
             raise Refusal(f"this assigns to {cell.what}, whose __dict__ the function reads", cell.place)
         for part in cells_in(t, cell.content):
             if part in t.handed_back or (part.frozen and not isinstance(part, Array)):
@@ -226,6 +247,9 @@ class _Assigning:
         """`parts` has each attribute's owner and whether the run has assigned it, and then the values."""
         values = parts[2 * len(self.steps) :]
         for i, (name, number) in enumerate(self.steps):
-            if parts[2 * i + 1]:
-                set_plainly(parts[2 * i], name, values[number])
+            owner, is_assigned = parts[2 * i : 2 * i + 2]
+            if is_assigned and type(owner) is dict:
+                owner[name] = values[number]
+            elif is_assigned:
+                set_plainly(owner, name, values[number])
         return result

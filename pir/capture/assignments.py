@@ -9,6 +9,7 @@ from typing import Any
 
 from pir.capture import (
     arrays,
+    assigned,
     blends,
     containers,
     destinations,
@@ -41,6 +42,8 @@ def _is_at(owner: Container, key: Any, x: Array) -> bool:
 
 class Assignments(Loops):
     def _bind(self, name: str, x: Any) -> None:
+        if name in self.frame.globals:
+            return assigned.store(self, self.frame.home.function.__globals__, name, x)
         if (variable := self.frame.find(name)) is None:
             if isinstance(x, Array) and self.outside.name(self.frame.home.function, name) is x:
                 return  # `weights += step` has changed the array itself
@@ -68,9 +71,9 @@ class Assignments(Loops):
     def _set_attribute(self, owner: Any, name: str, x: Any) -> None:
         if isinstance(owner, Array):
             destinations.assign_attribute(self, owner, name, x)
-        elif not (
-            isinstance(owner, ModuleType | type) and isinstance(x, Array) and members.attribute(self, owner, name) is x
-        ):
+        elif type(owner) is ModuleType:
+            assigned.store(self, vars(owner), name, x)
+        elif not (isinstance(owner, type) and isinstance(x, Array) and members.attribute(self, owner, name) is x):
             records.assign(self, owner, name, x)
 
     def _unpack_into(self, targets: list[ast.expr], x: Any) -> None:

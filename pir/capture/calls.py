@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import builtins
+import collections
 import functools
 import inspect
 import math
 import operator
 import sys
 from collections.abc import Callable, Hashable
-from types import BuiltinMethodType, FunctionType, MethodType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, get_args
 
 import numpy as np
@@ -19,6 +20,7 @@ from pir.building.lanes import Mapped
 from pir.calls.calling import included, own_state
 from pir.capture import (
     arrays,
+    assigned,
     complexes,
     containers,
     destinations,
@@ -33,11 +35,13 @@ from pir.capture import (
 from pir.capture.effects.objects import Dice, Text
 from pir.capture.flow import Flow
 from pir.capture.frames import Function
-from pir.capture.guards import ABSENT, Read
+from pir.capture.guards import ABSENT, Read, member_of
 from pir.capture.library import definition_for, mapping, scalars
 from pir.capture.library import table as library
 from pir.capture.objects import (
+    PLAIN,
     Array,
+    Container,
     Dict,
     Either,
     Generator,
@@ -340,10 +344,43 @@ def _type(flow: Flow, x: Any) -> type:
     return FunctionType if isinstance(x, Function) else BuiltinMethodType if isinstance(x, Method) else class_of(x)
 
 
-def _getattr(t: Tracer, x: Any, name: str, *default: Any) -> Any:
-    if default or not isinstance(name, str):
-        raise Refusal("getattr takes a known name and no default in a jit function")
+def _hasattr(t: Tracer, x: Any, name: str, /) -> bool:
+    if not isinstance(name, str):
+        raise Refusal("the name of an attribute must be a string that does not depend on the data")
+    if isinstance(x, Array | Scalar | Container | Text | Dice) or type(x) in (*PLAIN, tuple):
+        return member_of(class_of(x), name) is not ABSENT
+    cls = _type(t, x)
+    member, problem = t.outside.member(cls, name), f"cannot tell whether reading {name!r} of a {cls.__name__} fails"
+    if isinstance(x, Made) or (type(x) is ModuleType and assigned.has(t, vars(x), name)):
+        raise Refusal(f"a jit function {problem}")
+    hooks = [members.special(t, x, hook) for hook in ("__getattr__", "__getattribute__")]
+    if any(hooks) or users.is_override(member_of(type(member), "__get__")):
+        raise Refusal(f"a jit function {problem}")
+    if isinstance(member, property | functools.cached_property):
+        members.attribute(t, x, name)  # where it fails, so does the run
+        return True
+    if is_tuple(x):
+        return member is not ABSENT
+    return bool(t.outside.exactly(Read.PRESENT, x, name))
+
+
+def _getattr(t: Tracer, x: Any, name: str, /, *default: Any) -> Any:
+    if (default or not isinstance(name, str)) and not _hasattr(t, x, name):
+        (result,) = default
+        return result
     return members.attribute(t, x, name)
+
+
+def _namedtuple(t: Tracer, typename: Any, field_names: Any, **options: Any) -> type:
+    if not arrays.is_known(t, (typename, field_names, tuple(options.values()))):
+        raise Refusal("the names and the defaults of a named tuple's class must not depend on the data")
+    fields = field_names if isinstance(field_names, str) else tuple(t.unpacked(field_names))
+    defaults = options.pop("defaults", None)
+    defaults = () if defaults is None else tuple(t.unpacked(defaults))
+    if not is_plain(defaults):
+        raise Refusal("the defaults of a named tuple's class must be numbers, strings or tuples")
+    options.setdefault("module", t.frames[-1].home.function.__globals__.get("__name__"))
+    return collections.namedtuple(typename, fields, defaults=defaults, **options)
 
 
 _SPECIAL = {len: "__len__", int: "__int__", float: "__float__", abs: "__abs__", round: "__round__", str: "__str__"}
@@ -362,6 +399,8 @@ _BUILTINS: dict[Any, Callable[..., Any]] = {
     complex: complexes.make,
     float: lambda flow, x: Scalar(flow.value(_scalar(flow, x)).astype(F64), True),
     getattr: _getattr,
+    hasattr: _hasattr,
+    collections.namedtuple: _namedtuple,
     int: lambda flow, x: Scalar(numbers.fitted(flow, flow.value(_scalar(flow, x)), I64), True),
     isinstance: _isinstance,
     len: lambda flow, x: containers.number(containers.length(flow, x)),

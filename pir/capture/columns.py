@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -205,6 +207,8 @@ def copied(t: Tracer, content: Elements | Row, layout: Kind | None = None) -> It
         if not content:
             return None
         layout = layout or layout_for(t, None, content)
+        if layout == ROWS and all(_is_flat(t, x) for x in content):
+            return _all_entered(t, content)
         pools, memory = new_pools(t, layout), Cell(None)
         entered: dict[tuple[Pool, List], List] = {}
 
@@ -291,12 +295,50 @@ def _entered(t: Tracer, pool: Pool, x: List) -> Value:
         number = t.value(t.call(rows.add, lists, items, held, numbers))
     if inner is not None and isinstance(data := lists[-1].content, Items):
         _relate(t, data.pools[0], *[_readable(inner.pools[0].aliases)] * 2)
-    old = pool.content.places
-    if old is not None and places is not None and len(old) == len(places):
-        set_places(t, pool, tuple(a if a == b else None for a, b in zip(old, places, strict=True)))
-    else:
-        set_places(t, pool, None)
+    set_places(t, pool, _common(pool.content.places, places))
+    _adopt(t, pool, x, number)
+    return number
 
+
+def _is_flat(t: Tracer, x: Any) -> bool:
+    """Whether `x` is a list of known length with nothing in it that can change."""
+    return (
+        type(x) is List
+        and isinstance(content := t.read(x), Elements)
+        and not any(True for _ in forms.cells_in(t, content))
+    )
+
+
+def _all_entered(t: Tracer, lists: Sequence[List]) -> Items:
+    """For flat lists, whose places in a new pool are known. `_entered` would add the code that finds one for each."""
+
+    def numbers(values: Iterable[int]) -> Items:
+        return of_numbers(_column_of(t, [t.value(value) for value in values]))
+
+    holds = collections.Counter(lists)
+    contents = [t.read(x) for x in holds]
+    sizes = list(map(len, contents))
+    starts = itertools.accumulate(sizes[:-1], initial=0)
+    data = copied(t, Elements(itertools.chain.from_iterable(contents))) or Elements()
+    places = functools.reduce(_common, (sized.places_of(forms.Describer(t, -1, ())(x)) for x in contents))
+    counts = numbers(starts), numbers(sizes), numbers(sizes), numbers(2 * n for n in holds.values())
+    pool = Pool(Stored((*counts, Elements(), data), places))
+    rows_of = {x: number for number, x in enumerate(holds)}
+    for x, number in rows_of.items():
+        _adopt(t, pool, x, t.value(number))
+    return Items(ROWS, numbers(rows_of[x] for x in lists).columns, Cell(None), (pool,))
+
+
+def _common(old: tuple[Any, ...] | None, new: tuple[Any, ...] | None) -> tuple[Any, ...] | None:
+    """The `places` that hold for the rows of both."""
+    if old is None or new is None or len(old) != len(new):
+        return None
+    return tuple(a if a == b else None for a, b in zip(old, new, strict=True))
+
+
+def _adopt(t: Tracer, pool: Pool, x: List, number: Value) -> None:
+    """The pool has the elements of `x` as the row with this number."""
+    content = t.read(x)
     moves = not (isinstance(content, Row) or x.frozen or is_sealed(t, x))
     related = _readable(x.aliases)
     same = {cell for cell in related if not isinstance(cell, Pool) or cell is pool}
@@ -305,7 +347,6 @@ def _entered(t: Tracer, pool: Pool, x: List) -> Value:
     _relate(t, pool, same, related - {x} if moves else related)
     if moves:
         t.set(x, Row(pool, number))
-    return number
 
 
 def _holds_lists(t: Tracer, content: Any) -> bool:

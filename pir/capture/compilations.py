@@ -19,17 +19,17 @@ from pir.base.units import parse_bytes
 from pir.building.builder import Builder
 from pir.building.tracing import builder_of
 from pir.calls.state import Tie, run_tied, stream_tied
-from pir.capture import assigned, boundary, guards, quick, results, states, writes
+from pir.capture import assigned, boundary, fixing, guards, quick, ragged, results, states, writes
 from pir.capture.allowance import Limits
 from pir.capture.attempts import best_tracing, first_tracing
-from pir.capture.flow import Raised, Unreachable
+from pir.capture.flow import MOST_NUMBERS, PastLimit, Raised, Unreachable
 from pir.capture.given import Needs, Retrace, Writes
 from pir.capture.interpreter import Interpreter
 from pir.capture.objects import Generator, Refusal
 from pir.capture.outside import Route
 from pir.dialects.building.value import Value
 from pir.dialects.program import Program
-from pir.errors import NOWHERE, InputError, Place
+from pir.errors import NOWHERE, InputError, PirError, Place
 from pir.executor.executable import Executable
 from pir.executor.shortcuts import Shortcut, caller, shortcut
 
@@ -91,6 +91,8 @@ class Compilation:
     reached: assigned.Reached
     lengths: dict[int, int]
     """For the inputs that stand for long lists whose length it takes for granted."""
+    facts: dict[int, Hashable]
+    """For the inputs that it has fixed."""
     result: results.Result
     yields: dict[str, results.Result] | None
     """For a generator: how an item is made, by the label that its arrays come with."""
@@ -107,6 +109,20 @@ class _Call(NamedTuple):
     objects: list[Any]
     containers: list[Any]
 
+    @property
+    def packed(self) -> list[ragged.Ragged]:
+        return [x for x in self.arguments.values() if type(x) is ragged.Ragged]
+
+    @property
+    def can_unpack(self) -> bool:
+        """Whether it has lists of lists whose numbers could each be an input."""
+        return 0 < sum(len(column) for x in self.packed for column in x.data.columns) <= MOST_NUMBERS
+
+    @property
+    def lists(self) -> list[Any]:
+        """The containers, also those that are packed."""
+        return [*self.containers, *(part for x in self.packed for part in (x.rows, *x.rows))]
+
 
 class Compilations:
     """`publish` is told what a call of the function should call from now on."""
@@ -120,6 +136,8 @@ class Compilations:
         """Newest first."""
         self._shortcuts: dict[tuple[Compilation, int, tuple[str, ...]], Shortcut | None] = {}
         """For each compilation and each way to write its call: with so many positions, and these keywords."""
+        self._unpacked: set[Hashable] = set()
+        """The keys of the calls whose lists of lists must be taken number by number."""
         code = getattr(inspect.unwrap(function), "__code__", None)
         self._place = NOWHERE if code is None else Place(code.co_filename, code.co_firstlineno)
         try:
@@ -130,19 +148,18 @@ class Compilations:
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Python's own path, for the calls that no shortcut serves."""
-        call = self._outlined(args, kwargs)
-        candidates = self._by_key.get(call.key, ())
-        if (builder := builder_of(*(() if candidates else (args, kwargs)))) is not None:
+        call = self._outlined(args, kwargs, packs=True)
+        if (builder := builder_of(*(() if call.key in self._by_key else (args, kwargs)))) is not None:
             return trace(builder, self._function, *args, **kwargs)
-        compiled, feed = _serving(candidates, call) or self._compile(call)
+        call, compiled, feed = self._served(call, args, kwargs)
         if compiled.yields is not None:
             if inspect.isgeneratorfunction(self._function):
                 return self._started_late(args, kwargs)
             return _streamed(compiled, feed, call, self._limits().on_host)
-        if (compiled, len(args), tuple(kwargs)) not in self._shortcuts:
+        if (compiled, len(args), tuple(kwargs)) not in self._shortcuts and not call.packed:
             self._add_shortcut(compiled, args, kwargs)
         reached = compiled.reached.fetch(call.objects)
-        compiled.reached.refuse_overlap(reached, call.containers)
+        compiled.reached.refuse_overlap(reached, call.lists)
         outputs = run_tied(compiled.executable, compiled.ties, feed)
         if compiled.writes.containers or compiled.reached.is_needed:
             writes.refill(compiled.writes, outputs, call.inputs, [*call.containers, *reached])
@@ -150,13 +167,27 @@ class Compilations:
 
     def _started_late(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> abc.Generator[Any, None, Any]:
         """Python runs none of a generator's code until its first item is asked for."""
-        call = self._outlined(args, kwargs)
-        compiled, feed = _serving(self._by_key.get(call.key, ()), call) or self._compile(call)
+        call, compiled, feed = self._served(self._outlined(args, kwargs, packs=True), args, kwargs)
         return (yield from _streamed(compiled, feed, call, self._limits().on_host))
+
+    def _served(
+        self, call: _Call, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[_Call, Compilation, dict[str, Any]]:
+        """The compilation for a call, and its inputs. Lists of lists stay packed if the function can do with that."""
+        if not (call.key in self._unpacked and call.can_unpack):
+            if (served := _serving(self._by_key.get(call.key, ()), call)) is not None:
+                return call, *served
+            try:
+                return call, *self._compile(call)
+            except PirError:
+                if not call.can_unpack:
+                    raise
+            self._unpacked = {call.key, *list(self._unpacked)[:MOST_COMPILATIONS]}
+        return self._served(self._outlined(args, kwargs), args, kwargs)
 
     def _add_shortcut(self, compiled: Compilation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         made = None
-        needs_python = compiled.ties or compiled.reached.is_needed or compiled.lengths
+        needs_python = compiled.ties or compiled.reached.is_needed or compiled.lengths or compiled.facts
         if not needs_python and quick.can_check(compiled.guards, compiled.writes):
             checks = quick.checks_for(self._signature, args, kwargs, compiled.guards, compiled.writes)
             forms = quick.forms_for(compiled.result, len(compiled.executable.outputs), compiled.writes)
@@ -198,7 +229,7 @@ class Compilations:
         limit = self.options.get("memory_limit")
         return Limits(math.inf if limit is None else parse_bytes(limit), self.options.get("device", "cpu") == "cpu")
 
-    def _outlined(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
+    def _outlined(self, args: tuple[Any, ...], kwargs: dict[str, Any], packs: bool = False) -> _Call:
         inputs: list[Any] = []
         objects: list[Any] = []
         containers: list[Any] = []
@@ -207,6 +238,8 @@ class Compilations:
                 arguments = self._signature.bind(*args, **kwargs).arguments
             else:
                 arguments = dict(zip(self._positional, args, strict=True))
+            if packs:
+                arguments = {name: ragged.packed(x) for name, x in arguments.items()}
             key = (*arguments, *[boundary.outline(x, inputs, objects, containers) for x in arguments.values()])
             return _Call(arguments, key, inputs, objects, containers)
         except TypeError as error:
@@ -248,6 +281,9 @@ class Compilations:
                 return [label, *values]
 
             returned, streams = self._result(t, call.arguments, pack)
+            ragged.refuse_kept(t)
+            if t.refused and call.can_unpack:
+                raise PastLimit("some paths of this function need the lengths of the lists in its arguments")
             outputs: list[Value] = []
             changes = writes.add_outputs(t, outputs, streams, len(call.inputs))
             result, outside, reached = boundary.add_outputs(t, returned, outputs), t.outside, assigned.Reached()
@@ -274,6 +310,7 @@ class Compilations:
                 changes,
                 reached,
                 t.lengths,
+                t.facts,
                 result,
                 yields if streams else None,
                 outside.routes,
@@ -285,7 +322,19 @@ class Compilations:
             choices = dict.fromkeys(
                 [changed | needs.inputs, needs.inputs]
             )  # what has changed may have to be a constant
-            return best_tracing(self._place, run, list(choices), self._limits())
+            wishes: set[int] = set()
+
+            def wishing(t: Interpreter) -> T:
+                t.wishes = wishes
+                return run(t)
+
+            try:
+                return best_tracing(self._place, wishing, list(choices), self._limits())
+            except PirError:
+                wanted = {number for number in wishes if number < len(call.inputs)}
+                if wanted <= needs.fixed:
+                    raise
+                raise Retrace(needs._replace(fixed=needs.fixed | wanted)) from None
 
         with forks.GATE:
             candidates = self._by_key.get(call.key, [])
@@ -312,9 +361,11 @@ def _serving(candidates: Sequence[Compilation], call: _Call) -> tuple[Compilatio
     for compiled in candidates:
         if any(len(call.inputs[number]) != length for number, length in compiled.lengths.items()):
             continue
+        if any(fixing.fact_of(call.inputs[number]) != fact for number, fact in compiled.facts.items()):
+            continue
         inputs = _fed(compiled, call)
         if inputs is not None and compiled.writes.fits(inputs) and compiled.reached.fits(call.objects):
-            compiled.writes.refuse_overlap(inputs, compiled.names, call.containers)
+            compiled.writes.refuse_overlap(inputs, compiled.names, call.lists)
             for number in compiled.writes.twins:  # the run would see an overlap, and work on a copy
                 inputs[number] = np.broadcast_to(np.zeros((), inputs[number].dtype), _least_shape(compiled, number))
             return compiled, {name: inputs[i] for i, name in enumerate(compiled.names)}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from pir.capture import arrays, blends, lists, mappings, tables, users
+from pir.capture import arrays, blends, fixing, lists, mappings, tables, users
 from pir.capture.guards import member_of
 from pir.capture.library import dicts, sequences
 from pir.capture.lists import append, number
@@ -90,6 +90,7 @@ def load(flow: Tracer, x: Any, key: Any) -> Any:
         if isinstance(x, List):
             return _sliced(flow, x, key)
         if not is_plain(key):
+            fixing.wish_for(flow, key)
             raise Refusal(f"the bounds of a slice of a {class_of(x).__name__} must not depend on the data")
         return x[key]
     at = index(flow, key)
@@ -290,6 +291,7 @@ def unpacked(flow: Tracer, x: Any, count: int | None = None) -> list[Any]:
     steps = walk(flow, x)
     if isinstance(size := steps.length(), Value):
         if count is None:
+            fixing.wish_for(flow, size)
             raise Refusal(f"this needs the length of the {steps.cls.__name__}, which only the run knows")
         flow.require(size == count, f"ValueError: expected {count} values to unpack")
         size = count

@@ -9,7 +9,19 @@ from typing import Any, cast
 
 import numpy as np
 
-from pir.capture import arrays, blends, calls, containers, mappings, members, methods, operators, prelude, users
+from pir.capture import (
+    arrays,
+    assigned,
+    blends,
+    calls,
+    containers,
+    mappings,
+    members,
+    methods,
+    operators,
+    prelude,
+    users,
+)
 from pir.capture.effects import errors, rules, texts
 from pir.capture.effects.objects import Text
 from pir.capture.flow import Truth
@@ -113,7 +125,7 @@ class Expressions(Tracer):
 
     def on_Name(self, node: ast.Name) -> Any:
         if (variable := self.frame.find(node.id)) is None:
-            return self.outside.name(self.frame.home.function, node.id)
+            return assigned.variable(self, self.frame.home.function, node.id)
         x, message = variable.content, f"UnboundLocalError: {node.id!r} has no value on this path"
         self.require(x is not UNBOUND, message)
         for flag, option in x.options if isinstance(x, Either) else ():

@@ -30,6 +30,7 @@ class Read(enum.Enum):
     ITEM = "owner[key], of an exact dict, list or tuple"
     CELL = "the content of owner.__closure__[key]"
     ATTRIBUTE = "getattr(owner, key)"
+    PRESENT = "hasattr(owner, key)"
     OWN = "owner.__dict__[key]"
     MEMBER = "the entry `key` of the first class in owner.__mro__ that has one"
     SUBCLASS = "issubclass(owner, key)"
@@ -175,6 +176,8 @@ def member_of(cls: type, name: str) -> Any:
 def fetch(read: Read, owner: Any, key: Any) -> Any:
     if read is Read.ATTRIBUTE:
         return getattr(owner, key)
+    if read is Read.PRESENT:
+        return hasattr(owner, key)
     if read is Read.MEMBER:
         return member_of(owner, key)
     if read is Read.SUBCLASS:

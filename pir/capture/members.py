@@ -14,6 +14,7 @@ import numpy as np
 from pir.capture import arrays, assigned, complexes, operators, records, users
 from pir.capture.guards import ABSENT, digest, member_of
 from pir.capture.instances import Record
+from pir.capture.library import scalars
 from pir.capture.objects import (
     PLAIN,
     Array,
@@ -58,6 +59,8 @@ def attribute(t: Tracer, x: Any, name: str) -> Any:
         member = getattr(class_of(x), name)
         if name == "conjugate" and not is_numpy(x):
             return Partial(member, x)
+        if isinstance(x, Scalar) and name in scalars.METHODS:
+            return Partial(scalars.METHODS[name], x)
         if isinstance(x, Container) and name in ("maxlen", "default_factory"):
             return x.setting
         if isinstance(x, Container) or (is_numpy(x) and callable(member)):
@@ -94,6 +97,8 @@ def _of_object(t: Tracer, x: Any, name: str) -> Any:
         return _looked_up(t, x, name, lambda: t.call(special(t, x, "__getattribute__"), x, name))
     if assigned.has(t, x, name):
         return assigned.attribute(t, x, name, lambda: _as_it_was(t, x, name))
+    if isinstance(x, ModuleType) and assigned.has(t, vars(x), name):
+        return assigned.attribute(t, vars(x), name, lambda: _as_it_was(t, x, name))
     return _as_it_was(t, x, name)
 
 

@@ -18,6 +18,7 @@ from pir.capture.objects import (
     Dict,
     Either,
     Elements,
+    Generator,
     List,
     Method,
     Refusal,
@@ -77,6 +78,11 @@ def _copy(t: Tracer, x: Container, /) -> Container:
     return result
 
 
+def _resumable(t: Tracer, generator: Generator) -> Generator:
+    generator.unused = None
+    return generator
+
+
 def _less(t: Tracer, x: Any, y: Any) -> Any:
     quick = None if is_plain((x, y)) else keys.compared(t, operator.lt, x, y)
     return operators.as_object(operators.truth(t, t.binary(operator.lt, x, y)) if quick is None else quick)
@@ -122,6 +128,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     primitives.placed: _placed,
     primitives.probe: hashed.probe,
     primitives.require: lambda t, condition, message: t.require(operators.truth(t, condition), message),
+    primitives.resumable: _resumable,
     primitives.rolled: lists.rolled,
     primitives.sorting: sorting.order_of,
     primitives.table: hashed.table,

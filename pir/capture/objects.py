@@ -284,7 +284,8 @@ class Generator(Made):
 
     def __init__(self, run: Callable[[Consumer], Any]) -> None:
         super().__init__()
-        self.run, self.cls, self.unused = run, GeneratorType, Cell(True)
+        self.run, self.cls = run, GeneratorType
+        self.unused: Cell | None = Cell(True)
 
 
 class Method(Made):

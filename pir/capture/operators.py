@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pir.capture import arrays, complexes, containers, destinations, keys, lists, members, numbers, origins
+from pir.capture import arrays, complexes, containers, destinations, fixing, keys, lists, members, numbers, origins
 from pir.capture.flow import Truth
 from pir.capture.instances import Record
 from pir.capture.library import definition_for, dicts, sequences, sets
@@ -96,6 +96,9 @@ def binary(flow: Tracer, op: Callable[..., Any], x: Any, y: Any) -> Any:
 def _builtin_binary(flow: Tracer, op: Callable[..., Any], x: Any, y: Any) -> Any:
     listed = [n for n in (x, y) if isinstance(n, List) or is_tuple(n)]
     repeats = op is operator.mul and len(listed) == 1 and not isinstance(x, Array) and not isinstance(y, Array)
+    for array, other in ((x, y), (y, x)) if op in (operator.eq, operator.ne) else ():
+        if is_numpy(array) and (other is None or type(other) is str) and not arrays.is_known(flow, array):
+            return _unlike(flow, op, array, other)
     if (is_numpy(x) or is_numpy(y)) and not repeats:
         return arrays.operate(flow, op, x, y)
     if is_plain(x) and is_plain(y):
@@ -127,6 +130,15 @@ def _builtin_binary(flow: Tracer, op: Callable[..., Any], x: Any, y: Any) -> Any
     )
 
 
+def _unlike(flow: Tracer, op: Callable[..., Any], x: Any, other: str | None) -> Any:
+    """`==` or `!=` of NumPy's numbers and what equals no number."""
+    if not isinstance(x, Array):
+        return op(class_of(x)(0), other)
+    if not x.ndim:
+        return op(np.zeros((), x.dtype), other)
+    return arrays.call(flow, np.full, (arrays.shape_of(flow, x), op is operator.ne), {})
+
+
 def _method_for(x: Any, name: str, y: Any) -> Callable[..., Any] | None:
     """The definition of a container's operator."""
     if isinstance(x, Set) and not isinstance(y, Set | frozenset):
@@ -143,6 +155,7 @@ def _joined(flow: Tracer, x: List, y: List) -> Any:
 def _repeated(flow: Tracer, x: Any, times: Any) -> Any:
     count = containers.index(flow, times)
     if is_tuple(x):
+        fixing.wish_for(flow, count)
         return None if isinstance(count, Value) else tuple(x) * count
     if isinstance(x, Deque):
         return None

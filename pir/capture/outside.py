@@ -136,6 +136,11 @@ class Outside:
                 return x
         raise Refusal(f"name {name!r} is not defined")
 
+    def entry(self, names: dict[str, Any], name: str) -> Any:
+        """What the dict of a module has under `name`, or UNBOUND."""
+        x = self._read(Read.ITEM, names, name, name)
+        return UNBOUND if x is ABSENT else x
+
     def exactly(self, read: Read, owner: Any, key: Any) -> Any:
         """An object as it is, which a call must find again."""
         if (mark := (Same, read, id(owner), key)) not in self._reads:

@@ -13,6 +13,7 @@ from pir.building.builder import Builder
 from pir.capture.allowance import Allowance
 from pir.capture.flow import Flow
 from pir.capture.frames import Frame, Function
+from pir.capture.objects import Cell
 from pir.capture.outside import Outside, Route
 from pir.capture.recursion import Recursion
 from pir.capture.unrolling import Unrolling
@@ -25,6 +26,10 @@ class Tracer(Flow, ABC):
         super().__init__(b, allowance)
         self.outside = Outside(self, changing)
         self.recursion = Recursion(self)
+        self.ragged: set[Cell] = set()
+        """The lists of lists among the arguments that are vectors to the run, and their pools."""
+        self.probed: list[Any] = []
+        """The functions with a cache that are being traced for the type of their result."""
 
     @abstractmethod
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any: ...

@@ -17,6 +17,8 @@ from pir.capture.effects.objects import GENERATORS
 
 _LIBRARIES = frozenset(("pir", "numpy", "scipy", "numba", "ml_dtypes", "torch", *sys.stdlib_module_names))
 _VALUES = (tuple, list, dict, set, frozenset, int, float, complex, str, bytes, np.ndarray, np.generic)
+CACHED: Any = type(functools.cache(len))
+"""The class of a function under `functools.cache` or `functools.lru_cache`."""
 
 
 class Compiling:

@@ -23,15 +23,15 @@ class Vectors(NamedTuple):
 
 
 def vectors_of(x: Any) -> Vectors | None:
-    return _of_items(x) if type(x) is list and len(x) > LONG else None
+    return of_items(x) if type(x) is list and len(x) > LONG else None
 
 
-def _of_items(items: Sequence[Any]) -> Vectors | None:
+def of_items(items: Sequence[Any]) -> Vectors | None:
     if type(items[0]) is not tuple:
         return _of_numbers(items)
     if set(map(type, items)) != {tuple} or len(set(map(len, items))) > 1 or not 0 < len(items[0]) <= WIDEST:
         return None
-    parts = [_of_items(column) for column in zip(*items, strict=True)]
+    parts = [of_items(column) for column in zip(*items, strict=True)]
     found = [part for part in parts if part is not None]
     if len(found) < len(parts):
         return None

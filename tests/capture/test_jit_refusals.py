@@ -44,9 +44,10 @@ def changes_a_list_outside(x, n):
 
 
 @CASES.append
-def assigns_a_global(x, n):
+def assigns_a_global_in_a_generator(x, n):
     global COUNT
-    COUNT += 1  # cannot assign to 'COUNT'
+    COUNT += 1  # assigns to the global 'COUNT'
+    yield n
 
 
 @CASES.append
@@ -78,8 +79,8 @@ def calls_a_function_without_a_rule(x, n):
 
 
 @CASES.append
-def takes_an_axis_from_a_number_argument(x, n):
-    return x.sum(n)  # functools.partial
+def takes_an_axis_from_the_data(x, n):
+    return x.sum(x.argmin())  # as an axis must
 
 
 @CASES.append

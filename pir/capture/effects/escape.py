@@ -52,25 +52,25 @@ def call_python(function: Callable[..., Any], /, *args: Any, returns: Any = None
 
 def traced(t: Tracer, function: Any, /, *args: Any, returns: Any = None, **kwargs: Any) -> Any:
     """The rule for `call_python`."""
-    return t.each_inside(lambda returns: _call(t, function, args, kwargs, _example(t, returns)), returns)
+    return t.each_inside(lambda returns: called(t, function, args, kwargs, example_of(t, returns)), returns)
 
 
-def _example(t: Tracer, x: Any) -> Any:
+def example_of(t: Tracer, x: Any) -> Any:
     if isinstance(x, Array):
         return np.empty((0,) * x.ndim, x.dtype)
     if isinstance(x, Scalar):
         return x.cls
     content = t.read(x) if isinstance(x, List | Dict) else x
     if type(content) is dict:
-        return {key: _example(t, item) for key, item in content.items()}
+        return {key: example_of(t, item) for key, item in content.items()}
     if type(content) is Elements or is_tuple(x):
-        return retuple(list if isinstance(x, List) else type(x), [_example(t, item) for item in content])
+        return retuple(list if isinstance(x, List) else type(x), [example_of(t, item) for item in content])
     if isinstance(x, Made):
         raise Refusal("`returns` takes classes of numbers, arrays, and containers of those whose length is known")
     return x
 
 
-def _call(t: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any], example: Any) -> Any:
+def called(t: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any], example: Any) -> Any:
     if not callable(function) and not isinstance(function, Made):
         raise TypeError(f"call_python takes a function first, and not a {type(function).__name__}")
     expected, name, call = result_types.expected_of(example), calling.name_of(function), calling.caller(t)
@@ -100,6 +100,8 @@ def _call(t: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any],
 
 def _is_librarys(function: Any) -> bool:
     """Whether it can reach nothing of the user's but through its arguments."""
+    if isinstance(function, users.CACHED):
+        function = function.__wrapped__
     is_bound = not isinstance(getattr(function, "__self__", None), ModuleType | None)
     is_users = users.is_known_by_parts(function) or users.is_own_class(function) or users.is_traced(function)
     return not (is_bound or is_users or isinstance(function, Made))

@@ -15,7 +15,7 @@ import numpy as np
 
 from pir.base.templates import TEXT_METHODS
 from pir.capture import arrays, members, users
-from pir.capture.effects import calling, draws, errors, escape, returns, texts
+from pir.capture.effects import calling, draws, errors, escape, memos, returns, texts
 from pir.capture.effects.objects import GENERATORS, Bound, Dice, Text
 from pir.capture.library import strings
 from pir.capture.objects import Refusal, is_plain
@@ -25,6 +25,7 @@ Rule = Callable[..., Any]
 """Takes the tracer, and then the call's arguments."""
 
 _LEVELS = ("debug", "info", "warning", "error", "critical", "exception", "log")
+_CLOCKS = ("time", "perf_counter", "monotonic", "process_time")
 _SEEDS = [getattr(np.random, name) for name in "SeedSequence PCG64 PCG64DXSM MT19937 Philox SFC64".split()]
 _BOOL, _INT, _FLOAT = map(returns.number, (bool, int, float))
 _METHODS: dict[type, dict[str, Any]] = {
@@ -41,6 +42,14 @@ def _forwarded(function: Any, expected: Any, t: Tracer, /, *args: Any, **kwargs:
 
 def _deferred(function: Any, t: Tracer, /, *args: Any, **kwargs: Any) -> Text:
     return texts.deferred(t, function, *args, **kwargs)
+
+
+def _date(function: Callable[..., str], t: Tracer, /, *args: Any) -> Any:
+    @functools.wraps(function)
+    def as_bytes(*args: Any) -> Any:
+        return strings.encoded(function(*args))
+
+    return t.call(strings.decoded, calling.forward(t, as_bytes, args, {}, returns.array(np.uint8, 1)))
 
 
 def _logger(t: Tracer, /, name: Any = None) -> logging.Logger:
@@ -66,7 +75,9 @@ _RULES: dict[int, Any] = {
         (escape.call_python, escape.traced),
         *((f, functools.partial(_forwarded, f, None)) for f in (print, warnings.warn, time.sleep)),
         *((f, functools.partial(_forwarded, f, None)) for f in map(vars(logging).get, _LEVELS)),
-        *((f, functools.partial(_forwarded, f, _FLOAT)) for f in (time.time, time.perf_counter, time.monotonic)),
+        *((f, functools.partial(_forwarded, f, _FLOAT)) for f in map(vars(time).get, _CLOCKS)),
+        *((f, functools.partial(_forwarded, f, _INT)) for f in (vars(time)[f"{name}_ns"] for name in _CLOCKS)),
+        *((f, functools.partial(_date, f)) for f in (time.strftime, time.ctime, time.asctime)),
         (logging.getLogger, _logger),
         (np.random.default_rng, functools.partial(draws.made, np.random.default_rng, np.random.Generator)),
         *((cls, functools.partial(draws.made, cls, cls)) for cls in GENERATORS),
@@ -94,6 +105,8 @@ def attribute(t: Tracer, x: Any, name: str) -> Any:
 def rule_for(t: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule | None:
     if id(function) in _RULES:
         return _RULES[id(function)]
+    if type(function) is users.CACHED:
+        return functools.partial(memos.call, function)
     if isinstance(function, Bound):
         return _method(function.owner, function.name)
     if errors.is_error_class(function):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from pir.capture.library.primitives import other_than
+import numpy as np
+
+from pir.capture.library.primitives import other_than, resumable
 from pir.capture.library.table import defines
 
 _NONE = object()
@@ -13,7 +15,16 @@ _NONE = object()
 
 @defines("iter", home="builtins")
 def _iter(items: Any, /) -> Any:
+    if isinstance(items, (list, range, np.ndarray)) or type(items) is tuple:
+        return resumable(_rest(items, [0]))
     return (item for item in items)
+
+
+def _rest(items: Any, position: Any) -> Any:
+    while 0 <= position[0] < len(items):
+        position[0] += 1
+        yield items[position[0] - 1]
+    position[0] = -1
 
 
 @defines("filter", home="builtins")

@@ -51,5 +51,7 @@ unordered = _Primitive("unordered")
 """(items): what to iterate over where the order does not matter."""
 other_than = _Primitive("other_than")
 """(x, constant): `x`, which on this path is not that constant."""
+resumable = _Primitive("resumable")
+"""(generator): the same for any number of uses. Each runs its code from the start, so it keeps its state outside."""
 require = _Primitive("require")
 """(condition, message): fails the run otherwise."""

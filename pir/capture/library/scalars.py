@@ -282,3 +282,27 @@ def _scipy_factorial(n: Any, exact: bool = False) -> Any:
         return factorial(n) if n >= 0 else 0
     n = np.asarray(n, float)
     return np.where(n < 0, 0.0, build(_emitted, ops.GammaOp, np.maximum(n, 0) + 1))[()]
+
+
+def _is_integer(x: Any, /) -> bool:
+    return bool(np.isfinite(x) & (np.floor(x) == x))
+
+
+def _bit_length(x: Any, /) -> int:
+    length, x = 0, int(x)
+    while x:
+        length, x = length + 1, abs(x // 2 if x > 0 else (x + 1) // 2)
+    return length
+
+
+def _bit_count(x: Any, /) -> int:
+    count, rest = 0, np.asarray(x).astype(np.uint64)[()]
+    if x < 0:
+        rest = ~rest + np.uint64(1)
+    while rest:
+        count, rest = count + 1, rest & (rest - np.uint64(1))
+    return count
+
+
+METHODS = {"is_integer": _is_integer, "bit_length": _bit_length, "bit_count": _bit_count}
+"""Those of numbers."""

@@ -1,0 +1,69 @@
+"""Arguments that a function needs before the run: an integer that is an axis, or the length of an array that it unpacks.
+
+If it cannot be traced without them, it is compiled for each such integer, and for each length of such an array's short axes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from xdsl.ir import BlockArgument, OpResult, SSAValue
+
+from pir.capture.heap import Heap
+from pir.capture.objects import Elements, List, Scalar, is_tuple
+from pir.capture.vectors import LONG
+from pir.dialects.building.value import Value
+from pir.dialects.shape import MeasureOp
+
+
+def wish_for(heap: Heap, x: Any) -> None:
+    """Notes the inputs that would make known the integers in `x`, which the tracer is about to refuse."""
+    if isinstance(x, Scalar):
+        x = x.value
+    if isinstance(x, List) and isinstance(x.content, Elements):
+        x = tuple(x.content)
+    if isinstance(x, slice):
+        x = x.start, x.stop, x.step
+    if is_tuple(x):
+        for item in x:
+            wish_for(heap, item)
+    elif isinstance(x, Value) and _is_integer(x):
+        heap.wishes |= _inputs_behind(heap, x.ssa)
+
+
+def _is_integer(x: Value) -> bool:
+    return not x.rank and x.dtype.kind in "biu"
+
+
+def _inputs_behind(heap: Heap, ssa: SSAValue) -> set[int]:
+    """None of them if it also depends on the elements of an array, or on a loop's trip."""
+    inputs: set[int] = set()
+    pending, seen = [(ssa, False)], set()
+    while pending:
+        step = pending.pop()
+        if step in seen:
+            continue
+        seen.add(step)
+        ssa, is_measured = step
+        if isinstance(ssa, OpResult):
+            is_measured |= isinstance(ssa.op, MeasureOp)
+            pending += [(operand, is_measured) for op in ssa.op.walk() for operand in op.operands]
+        elif isinstance(ssa, BlockArgument) and ssa.block is heap.b.root:
+            x = Value(heap.b, ssa)
+            if _is_integer(x) or (is_measured and x.rank):
+                inputs.add(ssa.index)
+            elif not is_measured:
+                return set()
+        elif not is_measured:
+            return set()
+    return inputs
+
+
+def shape_of(x: Any) -> tuple[int | None, ...]:
+    return tuple(size if size <= LONG else None for size in x.shape)
+
+
+def fact_of(x: Any) -> Hashable:
+    """What a compilation takes for granted about an input that it has fixed."""
+    return shape_of(x) if x.ndim else x.item()
