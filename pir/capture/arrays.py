@@ -12,6 +12,7 @@ import numpy as np
 from pir.capture import choices, conversions, fixing, following, numbers, sizes, users
 from pir.capture.flow import Flow
 from pir.capture.forms import cells_in
+from pir.capture.instances import Attributes
 from pir.capture.layouts import plain_row
 from pir.capture.objects import (
     COLLECTIONS,
@@ -168,7 +169,8 @@ def lowered(flow: Flow, x: Any, other: Callable[[Any], Any]) -> Any:
 def column_of(x: Any) -> Value:
     """The tensor array of a list whose length only the run knows."""
     if not isinstance(x, Items):
-        raise Refusal(f"this takes arrays and numbers, and not a {class_of(x).__name__}")
+        found = "an object" if isinstance(x, Attributes) else f"a {class_of(x).__name__}"
+        raise Refusal(f"this takes arrays and numbers, and not {found}")
     if x.layout[0] != "tuple":
         return plain_row(x.layout, iter(x.columns))
     b, count = x.columns[0].builder, x.columns[0].builder.length(x.columns[0])

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from pir.capture import arrays, collected, conversions, forms, layouts, results, tables, users
+from pir.capture import arrays, collected, conversions, forms, layouts, ragged, results, tables, users
 from pir.capture.effects.objects import Dice, Text, formatted
 from pir.capture.flow import Flow
 from pir.capture.instances import Blueprint, Record, without_objects
@@ -71,6 +71,10 @@ def outline(x: Any, inputs: list[Any], objects: list[Any], containers: list[Any]
         inputs += vectors.columns
         containers.append(x)
         return Vectors, vectors.layout
+    if cls is ragged.Ragged:
+        inputs += [x.starts, x.sizes, *x.data.columns]
+        containers.append(x.rows)
+        return cls, x.data.layout, x.repeats
     if cls is list or is_tuple(x):
         parts = [outline(item, inputs, objects, containers) for item in (x if cls is list else tuple.__iter__(x))]
         if cls is list:
@@ -118,18 +122,23 @@ def add_inputs(
 
     if is_array(x) or is_scalar(x):
         like = x if is_array(x) else np.asarray(x)
+        is_fixed = len(names) in flow.needs.fixed
         try:
             type_ = TensorType(as_dtype(dtype_of(like)), flow.needs.shape(len(names), like.ndim))
         except (TypeError, VerifyError):
             raise InputError(f"argument {name!r} has dtype {like.dtype}; pir has {_DTYPES}") from None
         value = add_input(flow, name, names, type_)
-        return flow.take_given(value, what, x) if is_array(x) else Scalar(value, type(x) in NUMBERS)
+        if is_array(x):
+            return flow.take_given(value, what, x)
+        return x if is_fixed else Scalar(value, type(x) in NUMBERS)
     if (vectors := vectors_of(x)) is not None:
         size = len(x) if tables.may_know(flow, vectors) else None
         if size is not None:
             flow.lengths[len(names)] = size
         content = tables.from_inputs(cast("Tracer", flow), name, vectors, names, size)
         return flow.take_container(List(content, what))
+    if type(x) is ragged.Ragged:
+        return ragged.from_inputs(cast("Tracer", flow), x, name, names, what)
     if type(x) is list or is_tuple(x):
         container(x)
         labels = getattr(x, "_fields", range(len(x)))

@@ -88,11 +88,13 @@ class Compilation:
     guards: list[guards.Guard]
     ties: list[Tie]
     writes: Writes
+    rows: dict[str, results.Result]
+    """The new rows of the packed arguments that it changes."""
     reached: assigned.Reached
     lengths: dict[int, int]
     """For the inputs that stand for long lists whose length it takes for granted."""
-    facts: dict[int, Hashable]
-    """For the inputs that it has fixed."""
+    fixed: dict[int, int]
+    """The values of the inputs that it takes for granted."""
     result: results.Result
     yields: dict[str, results.Result] | None
     """For a generator: how an item is made, by the label that its arrays come with."""
@@ -120,8 +122,8 @@ class _Call(NamedTuple):
 
     @property
     def lists(self) -> list[Any]:
-        """The containers, also those that are packed."""
-        return [*self.containers, *(part for x in self.packed for part in (x.rows, *x.rows))]
+        """The containers, and the rows of those that are packed."""
+        return [*self.containers, *(part for x in self.packed for part in x.rows)]
 
 
 class Compilations:
@@ -161,8 +163,10 @@ class Compilations:
         reached = compiled.reached.fetch(call.objects)
         compiled.reached.refuse_overlap(reached, call.lists)
         outputs = run_tied(compiled.executable, compiled.ties, feed)
-        if compiled.writes.containers or compiled.reached.is_needed:
+        if compiled.writes.containers or compiled.rows or compiled.reached.is_needed:
             writes.refill(compiled.writes, outputs, call.inputs, [*call.containers, *reached])
+        for name, rows in compiled.rows.items():
+            ragged.refill(call.arguments[name], results.built(rows, outputs))
         return results.built(compiled.result, outputs)
 
     def _started_late(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> abc.Generator[Any, None, Any]:
@@ -179,15 +183,15 @@ class Compilations:
                 return call, *served
             try:
                 return call, *self._compile(call)
-            except PirError:
-                if not call.can_unpack:
+            except PirError as error:
+                if isinstance(error, InputError) or not call.can_unpack:
                     raise
             self._unpacked = {call.key, *list(self._unpacked)[:MOST_COMPILATIONS]}
         return self._served(self._outlined(args, kwargs), args, kwargs)
 
     def _add_shortcut(self, compiled: Compilation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         made = None
-        needs_python = compiled.ties or compiled.reached.is_needed or compiled.lengths or compiled.facts
+        needs_python = compiled.ties or compiled.reached.is_needed or compiled.lengths or compiled.fixed
         if not needs_python and quick.can_check(compiled.guards, compiled.writes):
             checks = quick.checks_for(self._signature, args, kwargs, compiled.guards, compiled.writes)
             forms = quick.forms_for(compiled.result, len(compiled.executable.outputs), compiled.writes)
@@ -286,6 +290,7 @@ class Compilations:
                 raise PastLimit("some paths of this function need the lengths of the lists in its arguments")
             outputs: list[Value] = []
             changes = writes.add_outputs(t, outputs, streams, len(call.inputs))
+            rows = ragged.add_outputs(t, outputs, streams, len(call.inputs))
             result, outside, reached = boundary.add_outputs(t, returned, outputs), t.outside, assigned.Reached()
             if streams:
                 assigned.refuse_all(t, "a generator")
@@ -308,9 +313,10 @@ class Compilations:
                 outside.guards,
                 ties,
                 changes,
+                rows,
                 reached,
                 t.lengths,
-                t.facts,
+                {number: call.inputs[number].item() for number in t.needs.fixed},
                 result,
                 yields if streams else None,
                 outside.routes,
@@ -331,10 +337,9 @@ class Compilations:
             try:
                 return best_tracing(self._place, wishing, list(choices), self._limits())
             except PirError:
-                wanted = {number for number in wishes if number < len(call.inputs)}
-                if wanted <= needs.fixed:
+                if (more := fixing.granted(needs, wishes, call.inputs)) == needs:
                     raise
-                raise Retrace(needs._replace(fixed=needs.fixed | wanted)) from None
+                raise Retrace(more) from None
 
         with forks.GATE:
             candidates = self._by_key.get(call.key, [])
@@ -361,11 +366,13 @@ def _serving(candidates: Sequence[Compilation], call: _Call) -> tuple[Compilatio
     for compiled in candidates:
         if any(len(call.inputs[number]) != length for number, length in compiled.lengths.items()):
             continue
-        if any(fixing.fact_of(call.inputs[number]) != fact for number, fact in compiled.facts.items()):
+        if any(call.inputs[number].item() != value for number, value in compiled.fixed.items()):
             continue
         inputs = _fed(compiled, call)
         if inputs is not None and compiled.writes.fits(inputs) and compiled.reached.fits(call.objects):
             compiled.writes.refuse_overlap(inputs, compiled.names, call.lists)
+            for name in compiled.rows:
+                ragged.refuse_overlap(name, call.arguments[name], [*call.lists, *inputs.values()])
             for number in compiled.writes.twins:  # the run would see an overlap, and work on a copy
                 inputs[number] = np.broadcast_to(np.zeros((), inputs[number].dtype), _least_shape(compiled, number))
             return compiled, {name: inputs[i] for i, name in enumerate(compiled.names)}

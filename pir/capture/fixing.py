@@ -5,14 +5,14 @@ If it cannot be traced without them, it is compiled for each such integer, and f
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Sequence
 from typing import Any
 
 from xdsl.ir import BlockArgument, OpResult, SSAValue
 
+from pir.capture.given import Needs, short_size
 from pir.capture.heap import Heap
 from pir.capture.objects import Elements, List, Scalar, is_tuple
-from pir.capture.vectors import LONG
 from pir.dialects.building.value import Value
 from pir.dialects.shape import MeasureOp
 
@@ -60,10 +60,8 @@ def _inputs_behind(heap: Heap, ssa: SSAValue) -> set[int]:
     return inputs
 
 
-def shape_of(x: Any) -> tuple[int | None, ...]:
-    return tuple(size if size <= LONG else None for size in x.shape)
-
-
-def fact_of(x: Any) -> Hashable:
-    """What a compilation takes for granted about an input that it has fixed."""
-    return shape_of(x) if x.ndim else x.item()
+def granted(needs: Needs, wishes: set[int], arguments: Sequence[Any]) -> Needs:
+    """`arguments` are the first inputs."""
+    wanted = [(number, x) for number, x in enumerate(arguments) if number in wishes]
+    sizes = {(number, axis, short_size(size)) for number, x in wanted for axis, size in enumerate(x.shape)}
+    return needs._replace(sizes=needs.sizes | sizes, fixed=needs.fixed | {number for number, x in wanted if not x.ndim})

@@ -121,6 +121,8 @@ class Needs(NamedTuple):
     sizes: frozenset[tuple[int, int, int]] = frozenset()
     """The sizes of arguments that it takes for granted, each after the number of its input and its axis.
     They are as `short_size` gives them."""
+    fixed: frozenset[int] = frozenset()
+    """The numbers of the inputs that are integers, and whose values it takes for granted."""
 
     def shape(self, number: int, rank: int) -> list[int | None]:
         fixed = {axis: size for own, axis, size in self.sizes if own == number}

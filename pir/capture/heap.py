@@ -41,8 +41,6 @@ class Heap(ABC):
         self.needs = Needs()
         self.wishes: set[int] = set()
         """The inputs that might spare the function a refusal, if they were fixed."""
-        self.facts: dict[int, Hashable] = {}
-        """For each input that is fixed, what this tracing takes for granted."""
         self.minds_obstacles = True
         """False where the caller's arrays are only examples."""
         self.given: list[Given] = []

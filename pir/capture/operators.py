@@ -14,6 +14,7 @@ from pir.capture.flow import Truth
 from pir.capture.instances import Record
 from pir.capture.library import definition_for, dicts, sequences, sets
 from pir.capture.objects import (
+    PLAIN,
     Array,
     Cell,
     Container,
@@ -40,6 +41,8 @@ from pir.dialects.building.value import Value
 from pir.dialects.types import BOOL
 
 _MOST_BITS = 1 << 16
+_ONLY_THEMSELVES = (ModuleType, FunctionType, np.ufunc)
+"""An object of these classes equals no other."""
 
 
 def as_object(truth: Truth) -> Any:
@@ -196,6 +199,10 @@ def _equal(flow: Tracer, x: Any, y: Any) -> Truth:
     if any(ours[i] and (n is None or type(n) in (str, bytes)) for i, n in enumerate((y, x))):
         return False
     if all(isinstance(n, Container) or is_tuple(n) or is_number(n) for n in (x, y)):
+        return False
+    if type(x) in _ONLY_THEMSELVES and type(y) in _ONLY_THEMSELVES:
+        return flow.outside.pinned(x) is flow.outside.pinned(y)
+    if any((ours[i] or type(m) in PLAIN) and type(n) in _ONLY_THEMSELVES for i, (m, n) in enumerate(((x, y), (y, x)))):
         return False
     raise Refusal(f"a jit function cannot compare this {class_of(x).__name__} and {class_of(y).__name__}")
 

@@ -7,16 +7,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pir.building.builder import Builder
 from pir.capture.allowance import Allowance
 from pir.capture.flow import Flow
 from pir.capture.frames import Frame, Function
-from pir.capture.objects import Cell
 from pir.capture.outside import Outside, Route
 from pir.capture.recursion import Recursion
 from pir.capture.unrolling import Unrolling
+
+if TYPE_CHECKING:
+    from pir.capture.ragged import Taken
 
 
 class Tracer(Flow, ABC):
@@ -26,8 +28,8 @@ class Tracer(Flow, ABC):
         super().__init__(b, allowance)
         self.outside = Outside(self, changing)
         self.recursion = Recursion(self)
-        self.ragged: set[Cell] = set()
-        """The lists of lists among the arguments that are vectors to the run, and their pools."""
+        self.ragged: dict[str, Taken] = {}
+        """The lists of lists among the arguments that are vectors to the run."""
         self.probed: list[Any] = []
         """The functions with a cache that are being traced for the type of their result."""
 

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import operator
 import sys
 import time
 from types import SimpleNamespace
@@ -218,9 +219,7 @@ def test_rows_of_pairs_and_of_mixed_numbers():
 
 def test_a_function_that_needs_more_takes_the_rows_one_by_one():
     def writes(rows):
-        for row in rows:
-            row.append(len(row))
-        rows[0][0] = 9
+        rows.append(rows.pop(0))
 
     def keeps(rows, kept):
         kept.append(rows[1])
@@ -229,6 +228,34 @@ def test_a_function_that_needs_more_takes_the_rows_one_by_one():
     agree(lambda rows: [*zip(*rows, strict=True)], [[i, -i] for i in range(6)])
     pir.jit(keeps, opt_level=0)(rows := graph_of(6), kept := [])
     assert kept[0] is rows[1]
+
+
+def fill(grid, i, j):
+    stack = [(i, j)]
+    while stack:
+        i, j = stack.pop()
+        if 0 <= i < len(grid) and 0 <= j < len(grid[i]) and grid[i][j] < 4:
+            grid[i][j] = 4.5
+            stack += [(i + 1, j), (i - 1, j), (i, j + 1), (i, j - 1)]
+    grid[-1].append(len(stack))
+    return grid
+
+
+def test_rows_are_written_where_they_are():
+    compiled = agree(fill, *[([[i * j % 7 for j in range(n)] for i in range(n)], 0, 0) for n in (5, 9)])
+    rows = list(grid := [[i, 0] for i in range(6)])
+    assert compiled(grid, 0, 0) is grid and all(map(operator.is_, grid, rows)) and grid[0] == [4.5, 4.5]
+    assert len(compiled.executables) == 1
+    with pytest.raises(pir.PirError):
+        compiled([[0, 0]] * 5, 0, 0)
+    both = pir.jit(lambda grid, other: (fill(grid, 0, 0), len(other[0])), opt_level=0)
+    for other in (grid, grid[:], grid[:1]):
+        with pytest.raises(pir.PirError, match="also reaches another way"):
+            both(grid, other)
+
+
+def test_a_number_equals_no_module_and_no_function():
+    agree(lambda seed: (seed == np.random, count != seed, count == count, "a" == np.sin, np.sin == np.cos), 3)
 
 
 def test_a_row_that_is_written_as_another_argument_is_refused():
