@@ -9,7 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from pir.capture import arrays, complexes, containers, destinations, fixing, keys, lists, members, numbers, origins
+from pir.capture import (
+    arrays,
+    blends,
+    complexes,
+    containers,
+    destinations,
+    fixing,
+    keys,
+    lists,
+    members,
+    numbers,
+    origins,
+)
 from pir.capture.flow import Truth
 from pir.capture.instances import Record
 from pir.capture.library import definition_for, dicts, sequences, sets
@@ -268,7 +280,7 @@ def load(flow: Tracer, x: Any, key: Any) -> Any:
 
 def store(flow: Tracer, x: Any, key: Any, item: Any) -> None:
     if isinstance(x, Array):
-        return flow.each(lambda item: arrays.store(flow, x, key, item), item)
+        return flow.each(lambda item: arrays.store(flow, x, key, item), blends.beside(item, x))
     if isinstance(x, Flat):
         return destinations.store_flat(flow, x, key, item)
     if not isinstance(x, List | Dict):
