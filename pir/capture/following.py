@@ -15,7 +15,7 @@ from pir.capture.flow import Flow
 from pir.capture.forms import cells_in
 from pir.capture.given import Given
 from pir.capture.objects import Array, Elements, List, View, is_plain
-from pir.capture.views import Axes, Pick, Shape, is_integer
+from pir.capture.views import Axes, Pick, Shape, leaves_no_gaps
 
 _IDENTITIES = frozenset(("asarray", "asanyarray"))
 _ADD_OR_DROP_AXES = frozenset("squeeze expand_dims atleast_1d atleast_2d atleast_3d".split())
@@ -42,23 +42,7 @@ def is_row_major(flow: Flow, x: Array) -> bool:
         return x in flow.row_major
     if isinstance(x.key, Axes):
         return x.key.order == tuple(range(x.ndim)) and is_row_major(flow, x.base)
-    return (isinstance(x.key, Shape) or _leaves_no_gaps(x.key)) and is_row_major(flow, x.base)
-
-
-def _leaves_no_gaps(key: Any) -> bool:
-    """Whether it is integers, then perhaps a slice without a step, and then only whole axes."""
-    if not isinstance(key, tuple):
-        return False
-    rest = [entry for entry in key if entry is not None]
-    while rest and is_integer(rest[0]):
-        del rest[0]
-    if rest and isinstance(rest[0], slice) and rest[0].step is None:
-        del rest[0]
-    return all(entry is ... or (isinstance(entry, slice) and _is_whole(entry)) for entry in rest)
-
-
-def _is_whole(entry: slice) -> bool:
-    return entry.start is None and entry.stop is None and entry.step is None
+    return (isinstance(x.key, Shape) or leaves_no_gaps(x.key)) and is_row_major(flow, x.base)
 
 
 def is_itself(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> bool:

@@ -20,6 +20,7 @@ from pir.capture import (
     users,
 )
 from pir.capture.allowance import Allowance
+from pir.capture.fanout import Fanout
 from pir.capture.frames import Frame, Function, Home
 from pir.capture.guards import Read
 from pir.capture.objects import (
@@ -43,6 +44,7 @@ class Interpreter(Statements):
     ) -> None:
         super().__init__(b, allowance, changing)
         self.unrolling = Unrolling(forced)
+        self._fanout = Fanout(self)
 
     def function_of(self, function: FunctionType) -> Function:
         defaults, named = function.__defaults__, function.__kwdefaults__
@@ -92,7 +94,8 @@ class Interpreter(Statements):
 
         if scope.yields:
             return Generator(functools.partial(body, bound.arguments))
-        return self.recursion.call(function, bound.arguments, body)
+        with self._fanout.calling(function.node, function.__name__):
+            return self.recursion.call(function, bound.arguments, body)
 
     def on_values(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call from the builder's side: it takes values and gives values."""

@@ -68,3 +68,19 @@ def is_integer(entry: Any) -> bool:
     if isinstance(entry, Value):
         return not entry.rank and entry.dtype.kind in "iu"
     return isinstance(entry, int | np.integer) and not isinstance(entry, bool)
+
+
+def leaves_no_gaps(key: Any) -> bool:
+    """Whether it is integers, then perhaps a slice without a step, and then only whole axes."""
+    if not isinstance(key, tuple):
+        return False
+    rest = [entry for entry in key if entry is not None]
+    while rest and is_integer(rest[0]):
+        del rest[0]
+    if rest and isinstance(rest[0], slice) and rest[0].step is None:
+        del rest[0]
+    return all(entry is ... or (isinstance(entry, slice) and _is_whole(entry)) for entry in rest)
+
+
+def _is_whole(entry: slice) -> bool:
+    return entry.start is None and entry.stop is None and entry.step is None
