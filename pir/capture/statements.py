@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 import functools
 import warnings
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import contextmanager, nullcontext
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from pir.capture import (
     arrays,
     imports,
+    members,
     patterns,
     scopes,
 )
@@ -22,11 +24,15 @@ from pir.capture.effects import errors
 from pir.capture.flow import Raised
 from pir.capture.objects import (
     DEAD,
+    Cell,
+    Consumer,
+    Generator,
     Refusal,
 )
-from pir.capture.operators import as_object, as_truth
+from pir.capture.operators import as_object, as_truth, negated
 from pir.errors import NOWHERE
 
+_FROM_GENERATOR = contextmanager(lambda: iter(())).__code__
 _JUMPS = (ast.Return, ast.Break, ast.Continue, ast.Yield, ast.YieldFrom)
 
 
@@ -51,6 +57,8 @@ def _refuse_errors_for_warnings(action: Any) -> None:
 class Statements(Assignments):
     returned_at = NOWHERE
     _catches_warnings = False
+    _managed: tuple[Consumer, ...] = ()
+    """The bodies of the open `with` statements, which always let their generators go on."""
 
     def on_Pass(self, node: ast.stmt) -> None:
         pass
@@ -114,22 +122,67 @@ class Statements(Assignments):
         first_of(node.cases)
 
     def on_With(self, node: ast.With) -> None:
-        """A program never warns, so settings that only silence warnings change nothing."""
-        outer = self._catches_warnings
-        try:
-            for item in node.items:
-                self._enter(item)
-            self.block(node.body)
-        finally:
-            self._catches_warnings = outer
+        """As with `finally`, a manager is not told of an error, since that ends the run."""
+        self._within(node.items, node.body)
 
-    def _enter(self, item: ast.withitem) -> None:
-        call = item.context_expr
-        manager = self.visit(call.func) if isinstance(call, ast.Call) and not item.optional_vars else None
-        if not any(manager is known for known in (np.errstate, warnings.catch_warnings, nullcontext)):
-            raise Refusal("a jit function cannot have `with`, but for np.errstate and warnings.catch_warnings")
-        assert isinstance(call, ast.Call)
-        _, settings = self._arguments(call)
+    def _within(self, items: Sequence[ast.withitem], statements: Sequence[ast.stmt]) -> None:
+        if not items:
+            return self.block(statements)
+        call, target = items[0].context_expr, items[0].optional_vars
+
+        def body(x: Any) -> None:
+            if target is not None:
+                self.assign(target, x)
+            self._within(items[1:], statements)
+
+        if not isinstance(call, ast.Call):
+            return self._with_object(self.visit(call), body)
+        manager = self.visit(call.func)
+        args, kwargs = self._arguments(call)
+        if target is None and any(manager is known for known in (np.errstate, warnings.catch_warnings, nullcontext)):
+            outer = self._catches_warnings
+            try:
+                self._silence(manager, kwargs)
+                body(None)
+            finally:
+                self._catches_warnings = outer
+        elif type(manager) is FunctionType and manager.__code__ is _FROM_GENERATOR:
+            self._with_generator(self.call(self.outside.attribute(manager, "__wrapped__"), *args, **kwargs), body)
+        else:
+            self._with_object(self.call(manager, *args, **kwargs), body)
+
+    def _with_object(self, x: Any, body: Callable[[Any], None]) -> None:
+        enter, leave = (members.special(self, x, name) for name in ("__enter__", "__exit__"))
+        if enter is None or leave is None:
+            raise Refusal("in a jit function, `with` takes np.errstate, warnings.catch_warnings and your own managers")
+        body(self.call(enter, x))
+        self.call(leave, x, None, None, None)
+
+    def _with_generator(self, generator: Any, body: Callable[[Any], None]) -> None:
+        """For `contextlib.contextmanager`."""
+        if not isinstance(generator, Generator):
+            raise TypeError("contextmanager takes a generator function")
+        frame, place, is_fresh = self.frame, self.place, Cell(True)
+        message = "RuntimeError: the generator of a context manager must yield once"
+
+        def consumer(x: Any) -> bool:
+            self.require(as_truth(is_fresh.content), message)
+            self.set(is_fresh, False)
+            with self.entered(frame):
+                inner, self.place = self.place, place
+                body(x)
+                self.place = inner
+            return True
+
+        outer, self._managed = self._managed, (*self._managed, consumer)
+        try:
+            generator.run(consumer)
+        finally:
+            self._managed = outer
+        self.require(negated(as_truth(is_fresh.content)), message)
+
+    def _silence(self, manager: Any, settings: dict[str, Any]) -> None:
+        """A program never warns, so settings that only silence warnings change nothing."""
         if manager is np.errstate and any(x not in ("ignore", "warn", None) for x in settings.values()):
             raise Refusal("in a jit function, np.errstate takes only 'ignore' and 'warn'")
         if manager is warnings.catch_warnings:
@@ -150,7 +203,8 @@ class Statements(Assignments):
 
     def on_Try(self, node: ast.Try) -> None:
         """A run cannot go on after an error. So the handlers must raise too, or the errors come before the run."""
-        if node.finalbody and any(isinstance(n, _JUMPS) for n in scopes.own_nodes([*node.body, *node.orelse])):
+        jumps = (ast.Return, ast.Break, ast.Continue) if self.frame.consumer in self._managed else _JUMPS
+        if node.finalbody and any(isinstance(n, jumps) for n in scopes.own_nodes([*node.body, *node.orelse])):
             raise Refusal("a jit function cannot leave a `try` that has a `finally` by a jump or a `yield`")
         if all(_only_raises(handler.body) for handler in node.handlers):
             self.block([*node.body, *node.orelse])

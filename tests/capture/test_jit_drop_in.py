@@ -1,6 +1,7 @@
 """Idioms of existing NumPy code: globals, duck typing, caches, iterators, and graphs as lists of lists."""
 
 import collections
+import contextlib
 import functools
 import operator
 import sys
@@ -303,3 +304,55 @@ def test_what_the_elements_decide_is_not_fixed():
         pir.jit(lambda x: x.sum(axis=x.argmax()))(np.ones((2, 2)))
     with pytest.raises(pir.PirError, match="needs the length"):
         pir.jit(lambda x: tuple(x[x > 0]))(np.ones(2))
+
+
+class Depth:
+    def __init__(self):
+        self.now, self.left = 0, 0
+
+    def __enter__(self):
+        self.now += 1
+        return self.now
+
+    def __exit__(self, *error):
+        self.now -= 1
+        self.left += 1
+
+
+@contextlib.contextmanager
+def quiet(log):
+    old = np.seterr(divide="ignore")
+    try:
+        yield len(log)
+    finally:
+        log.append(1.0)
+        np.seterr(**old)
+
+
+def test_a_context_manager_ends_on_every_way_out():
+    def f(x, depth):
+        log, total = [], 0.0
+        for item in x:
+            with depth as now, quiet(log) as seen:
+                if item == 1:
+                    continue
+                if item == 2:
+                    break
+                if item == 3:
+                    return log, total, depth.now
+                total += now + seen / item
+        return log, total, depth.left
+
+    before, compiled = np.geterr(), pir.jit(f, opt_level=0, check_leaks=True)
+    for x in ([5, 1, 0, 2, 7], [4, 5, 3, 6], [1]):
+        ours, theirs = Depth(), Depth()
+        assert_same((compiled(np.array(x), ours), ours), (f(np.array(x), theirs), theirs))
+    assert np.geterr() == before
+
+
+def test_seterr_outlasts_the_call():
+    with np.errstate(all="warn"):
+        old = np.geterr()
+        assert pir.jit(lambda: np.seterr(over="ignore"))() == old and np.geterr() == old | {"over": "ignore"}
+    with pytest.raises(pir.PirError, match="takes only"):
+        pir.jit(lambda: np.seterr(all="raise"))()

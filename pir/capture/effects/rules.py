@@ -18,7 +18,7 @@ from pir.capture import arrays, members, users
 from pir.capture.effects import calling, draws, errors, escape, memos, returns, texts
 from pir.capture.effects.objects import GENERATORS, Bound, Dice, Text
 from pir.capture.library import strings
-from pir.capture.objects import Refusal, is_plain
+from pir.capture.objects import Dict, Refusal, is_plain
 from pir.capture.tracer import Tracer
 
 Rule = Callable[..., Any]
@@ -52,6 +52,18 @@ def _date(function: Callable[..., str], t: Tracer, /, *args: Any) -> Any:
     return t.call(strings.decoded, calling.forward(t, as_bytes, args, {}, returns.array(np.uint8, 1)))
 
 
+def _seterr(t: Tracer, /, *args: Any, **kwargs: Any) -> Dict:
+    """A program never warns, but the setting outlasts the call."""
+    if any(not isinstance(x, Text) and x not in ("ignore", "warn", None) for x in (*args, *kwargs.values())):
+        raise Refusal("in a jit function, np.seterr takes only 'ignore', 'warn' and what it has given")
+
+    def seterr(*args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {name: strings.encoded(str(x)) for name, x in np.seterr(*args, **kwargs).items()}
+
+    old = calling.forward(t, seterr, args, kwargs, dict.fromkeys(np.geterr(), returns.array(np.uint8, 1)))
+    return Dict({name: t.call(strings.decoded, data) for name, data in t.read(old).items()})
+
+
 def _logger(t: Tracer, /, name: Any = None) -> logging.Logger:
     if not is_plain(name):
         raise Refusal("the name of a logger must be known before the run")
@@ -79,6 +91,7 @@ _RULES: dict[int, Any] = {
         *((f, functools.partial(_forwarded, f, _INT)) for f in (vars(time)[f"{name}_ns"] for name in _CLOCKS)),
         *((f, functools.partial(_date, f)) for f in (time.strftime, time.ctime, time.asctime)),
         (logging.getLogger, _logger),
+        (np.seterr, _seterr),
         (np.random.default_rng, functools.partial(draws.made, np.random.default_rng, np.random.Generator)),
         *((cls, functools.partial(draws.made, cls, cls)) for cls in GENERATORS),
         *((cls, functools.partial(draws.seed, cls)) for cls in _SEEDS),
