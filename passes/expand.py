@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 from pir.dialects.base import CompositeOp, Op, TensorOp
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
+from pir.dialects.calls import CallOp
 from pir.dialects.control import walk
 from pir.dialects.internal import FusedOp, TransferOp, UnpinOp
+from pir.dialects.maps import SpreadOp
 from pir.dialects.patterns import BuilderPattern
 from pir.dialects.program import Module
 from pir.dialects.shape import CheckOp
@@ -31,6 +33,10 @@ def unfuse(module: Module) -> None:
             inline(op, op.body, op.operands)
         elif isinstance(op, UnpinOp | TransferOp):
             replace(op, op.operands)
+        elif isinstance(op, SpreadOp) and op.parent is not None:
+            call = CallOp.make(op.operands, {"callee": op.callee}, op.place, types=op.types())
+            op.parent.insert_op_before(call, op)
+            replace(op, call.results)
 
 
 class ExpandComposite(BuilderPattern):

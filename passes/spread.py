@@ -51,7 +51,7 @@ from pir.passes.analysis.independence import (
 from pir.passes.analysis.positions import Sum, counter_bounds, is_outside
 from pir.passes.base import ProgramPass
 from pir.passes.inline import pass_trainable_weights
-from pir.passes.rewrite import erase, replace
+from pir.passes.rewrite import erase, move_before, replace
 
 LONG_TRIP = 20_000
 """The cycles that a trip counts as if only the run can tell them: enough to be worth a thread."""
@@ -82,9 +82,9 @@ class SpreadLoopsPass(ProgramPass):
             replace(mark, [counter])
         spread: list[Op] = []
         for loop in [op for op in walk(module.body) if op in loops] if loops else ():
-            mark, counter = loops[cast(WhileOp, loop)]
+            mark, index = loops[cast(WhileOp, loop)]
             try:
-                spread.append(self._spread(module, cast(WhileOp, loop), mark, counter, spread))
+                spread.append(self._spread(module, cast(WhileOp, loop), mark, index, spread))
             except Dependent as reason:
                 module.map_notes.append(MapNote(mark.kind, mark.place, IN_ORDER, (*mark.reasons, f"threads: {reason}")))
         if spread:
@@ -99,6 +99,9 @@ class SpreadLoopsPass(ProgramPass):
         if not may_gain_by_simd and any(function.is_ancestor(loop) for function in spread):
             raise Dependent("they share the loop around it")
         proof = independence(loop, counter, _called(module, loop))
+        for op in walk(loop.body):
+            if isinstance(op, LiteralOp):
+                move_before(op, loop)
         b = Builder(module)
         with b.ahead_of(loop):
             return _Spreading(b, loop, proof, self.limit).replace(module, mark)

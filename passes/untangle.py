@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from xdsl.ir import BlockArgument, OpResult, SSAValue
+from xdsl.ir import BlockArgument, SSAValue
 
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
@@ -10,6 +10,7 @@ from pir.dialects.control import IfOp, WhileOp, captures, terminator, walk
 from pir.dialects.maps import LaneOp
 from pir.dialects.program import Module
 from pir.dialects.types import TensorType, type_of
+from pir.passes.analysis.independence import sources_of
 from pir.passes.analysis.positions import is_outside
 from pir.passes.base import ProgramPass
 from pir.passes.canonicalize import CanonicalizePass
@@ -28,9 +29,7 @@ class UntanglePass(ProgramPass):
     def run(self, module: Module) -> None:
         has_changed = False
         for loop in _marked(module):
-            inner = [op for op in walk(loop.body) if isinstance(op, WhileOp)]
-            for op in reversed([loop, *inner]):
-                has_changed |= _forget_earlier_trips(op)
+            has_changed |= _forget_earlier_trips(loop)
         for _ in range(MOST_COPIES):
             for loop in reversed(_marked(module)):
                 has_changed |= _copy_for_a_choice(Builder(module), loop)
@@ -57,24 +56,31 @@ def _forget_earlier_trips(loop: WhileOp) -> bool:
         if not (isinstance(inner, WhileOp) and is_outside(inner.condition, loop)):
             continue
         for argument, result in zip(inner.body.args, inner.results, strict=True):
-            sources = set() if argument.uses else _choices(inner.operands[1 + argument.index])
+            sources = set() if argument.uses else _choices(inner.operands[1 + argument.index], loop, result) - {result}
             carried = sources.pop() if len(sources) == 1 else None
             if isinstance(carried, BlockArgument) and carried.block is loop.body:
-                if _choices(terminator(loop.body).operands[1 + carried.index]) <= {carried, result}:
+                if _choices(terminator(loop.body).operands[1 + carried.index], loop, result) <= {carried, result}:
                     inner.operands[1 + argument.index], has_changed = loop.operands[1 + carried.index], True
     return has_changed
 
 
-def _choices(value: SSAValue) -> set[SSAValue]:
-    """What it is, on each path through the branches that give it."""
-    if not (isinstance(value, OpResult) and isinstance(value.op, IfOp)):
-        return {value}
-    return {x for block in value.op.blocks for x in _choices(terminator(block).operands[value.index])}
+def _choices(value: SSAValue, loop: WhileOp, opaque: SSAValue) -> set[SSAValue]:
+    """What it may be, through the branches and the loops inside `loop`, but for the one that gives `opaque`."""
+    found, seen, pending = set(), set(), [value]
+    while pending:
+        if (value := pending.pop()) not in seen:
+            seen.add(value)
+            is_final = value is opaque or value.owner is loop.body or is_outside(value, loop)
+            if not is_final and (sources := sources_of(value)):
+                pending += sources
+            else:
+                found.add(value)
+    return found
 
 
 def _copy_for_a_choice(b: Builder, loop: WhileOp) -> bool:
     """After `a, b = b, a`, a condition may say which array a trip reads and which it writes. Each case gets a loop."""
-    choices = [op for op in walk(loop.body) if isinstance(op, IfOp) and is_outside(op.condition, loop)]
+    choices = [op for op in walk(loop.body) if isinstance(op, IfOp) and not loop.is_ancestor(op.condition.owner)]
     chosen = next((op.condition for op in choices if _chooses_an_array(op, loop)), None)
     if chosen is None:
         return False

@@ -122,7 +122,7 @@ def _maker(value: SSAValue) -> Operation | None:
     return value.owner if isinstance(value, OpResult) else None
 
 
-def _sources(value: SSAValue) -> Sequence[SSAValue]:
+def sources_of(value: SSAValue) -> Sequence[SSAValue]:
     """What a result of an If, or a value of an inner loop, may be."""
     op = value.owner.parent_op() if isinstance(value, BlockArgument) else value.owner
     if isinstance(op, IfOp) and isinstance(value, OpResult):
@@ -157,7 +157,7 @@ class _Flow:
         self.replacements = [
             (value, side, source)
             for value in self.versions
-            for side, source in enumerate(() if value is self.argument else _sources(value))
+            for side, source in enumerate(() if value is self.argument else sources_of(value))
             if source not in self.versions
         ]
         """Each version that may be another value instead: on which side of its choice, and that value."""
@@ -212,7 +212,7 @@ class _Flow:
         while pending:
             if (value := pending.pop()) not in seen:
                 seen.add(value)
-                sources = value.owner.operands[:1] if isinstance(value.owner, CheckOp) else _sources(value)
+                sources = value.owner.operands[:1] if isinstance(value.owner, CheckOp) else sources_of(value)
                 if value not in self.versions or not sources:
                     return False
                 pending += sources
@@ -323,7 +323,7 @@ class _Flow:
                 choice = use.operation
                 if use.index or not isinstance(choice, SelectOp | IfOp) or (choice.regions and choice.can_fail()):
                     return None
-            own = [list(_sources(result)) for result in results if result in self.versions]
+            own = [list(sources_of(result)) for result in results if result in self.versions]
             followers = [flow for flow in flows.values() if not flow.versions.keys().isdisjoint(results)]
             if own != [[new, old]] or not all(any(x in flow.versions for flow in followers) for x in results):
                 return None

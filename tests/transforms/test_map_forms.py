@@ -2,9 +2,14 @@
 
 import random
 import re
+import signal
+import threading
 
 import numpy as np
 import pytest
+from cuda_support import emulated  # noqa: F401
+from library_support import Caller, failure, made, needs_cc
+from support import to_host
 
 import pir
 from pir.errors import MemoryLimitError, PirError
@@ -90,11 +95,11 @@ def decay(y, rates):
 def test_short_axes_are_compiled_in_and_guarded():
     mapped = pir.vmap(decay, (0, None))
     compiled = pir.jit(mapped, threads=2)
-    for count, size, form, made in [(9, 3, "SIMD on threads", 1), (5, 3, "", 1), (9, 20, "threads", 2), (0, 3, "", 2)]:
+    for count, size, form, kept in [(9, 3, "SIMD on threads", 1), (5, 3, "", 1), (9, 20, "threads", 2), (0, 3, "", 2)]:
         args = rng.normal(size=(count, size)), rng.uniform(1, 2, size)
         for _ in range(2):
             np.testing.assert_allclose(compiled(*args), mapped(*args), 1e-12)
-        assert len(compiled.executables) == made
+        assert len(compiled.executables) == kept
         assert not form or forms(compiled, *args) == {"vmap": form}
     assert compiled(np.zeros((0, 30)), np.ones(30)).shape[0] == 0
 
@@ -122,7 +127,43 @@ def test_a_failure_stops_later_lanes_and_a_time_limit_all():
     for lanes in ([2, 2], [0, 0, 0, 2]):
         with pytest.raises(PirError, match="time"):
             executable.run({"k": np.array(lanes)}, timeout=0.05)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+        compiled(np.array([0, 2]))
     np.testing.assert_array_equal(compiled(np.zeros(5, int)), [0] * 5)
+
+
+def collatz(n):
+    steps = 0
+    while n != 1:
+        assert n > 0, "not positive"
+        n, steps = 3 * n + 1 if n % 2 else n // 2, steps + 1
+    return steps
+
+
+@needs_cc
+def test_in_a_compiled_file_and_a_library(tmp_path):
+    numbers = np.arange(1, 600)
+    wanted = pir.vmap(collatz)(numbers)
+    executable, library = made(pir.jit(pir.vmap(collatz)).program(numbers), tmp_path)
+    executable.save(tmp_path / "map.pirc")
+    np.testing.assert_array_equal(pir.load_executable(tmp_path / "map.pirc", threads=2).run({"n": numbers})[0], wanted)
+    with Caller(library, check_leaks=1, threads=2) as model:
+        assert "not positive" in failure(model.run, 500 - numbers)[1]
+        np.testing.assert_array_equal(model.run(numbers)[0], wanted)
+
+
+def test_on_cuda(emulated):  # noqa: F811
+    def both(ys, rates):
+        total = 0.0
+        for i in pir.prange(len(ys)):
+            total += ys[i, 0]
+        return pir.vmap(decay, (0, None))(ys, rates).sum() + total
+
+    args = rng.normal(size=(3, 2)), np.array([3.0, 4.0])
+    function = pir.value_and_grad(both, ["rates"])
+    for x, wanted in zip(to_host(pir.jit(function, device="cuda")(*args)), function(*args), strict=True):
+        np.testing.assert_allclose(x, wanted, 1e-9)
 
 
 def test_one_memory_limit_holds_for_all_threads():

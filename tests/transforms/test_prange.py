@@ -115,10 +115,11 @@ def overlapping(a):
 def counter_after_its_loop(a):
     out = np.zeros(len(a))
     for i in prange(0, len(a), 2):
-        for k in range(a.shape[1]):
-            if a[i, k] > 1:
-                break
-        out[i] = k
+        for j in range(len(a) // 50):
+            for k in range(a.shape[1]):
+                if a[i, k] > j:
+                    break
+            out[i] += k
     return out
 
 
