@@ -69,7 +69,9 @@ def _under_reshape(b: Builder, sizes_of: SizesOf, x: View, key: Subscript) -> tu
     count = next((axis for axis, entry in enumerate(key) if not is_integer(entry)), len(key))
     if not count or not base.ndim or (count < x.ndim and base.ndim > 1):
         return None
-    flat = _position(b, key[0], sizes[0])
+    own = sizes_of(base)
+    fits = b.value(math.prod(sizes)) == math.prod(own)  # the reshape itself does not run
+    flat = b.check(_position(b, key[0], sizes[0]), fits, "ValueError: cannot reshape to another number of elements")
     for index, size in zip(key[1:count], sizes[1:count], strict=True):
         flat = flat * size + _position(b, index, size)
     if count < x.ndim:
@@ -79,7 +81,7 @@ def _under_reshape(b: Builder, sizes_of: SizesOf, x: View, key: Subscript) -> tu
             part = View(part, Shape(sizes[count:]), like(x.dtype, x.ndim - count))
         return part, key[count:] or (slice(None),)
     positions: list[Value] = []
-    for size in reversed(sizes_of(base)[1:]):
+    for size in reversed(own[1:]):
         size = b.maximum(size, 1)  # an empty array has failed the check
         positions.insert(0, flat % size)
         flat = flat // size

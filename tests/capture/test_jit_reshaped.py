@@ -81,3 +81,12 @@ def test_flat_goes_by_rows_in_an_argument_of_any_layout():
     for t in (np.zeros((4, 3)).T, np.zeros((3, 8))[::-1, ::2]):
         pir.jit(f, check_leaks=True)(t, positions)
         assert t.ravel().tolist() == [0] * 5 + [10] + [0] * 5 + [11]
+
+
+def test_a_shape_that_does_not_fit_fails_the_write():
+    def f(t, count):
+        t[1, :count].reshape(2, 2)[0, 1] = 5
+
+    jitted = agree(f, (np.zeros((2, 6)), 4))
+    with pytest.raises(ValueError, match="reshape"):
+        jitted(np.zeros((2, 6)), 3)
