@@ -46,7 +46,7 @@ class Forecast(Terms):
         """The ops whose rules have checks that only the lanes can make."""
         self._static: dict[Hashable, int] = {}
         self.count = self.term(b.wrap(operands)[0])
-        self._counts = {variation.body.args[0]: self.count}
+        self._counts: dict[SSAValue, Size] = {variation.body.args[0]: self.count}
         for argument, x in zip(variation.body.args[1:], b.wrap(operands[1:]), strict=True):
             if argument not in variation.needed:
                 continue
@@ -120,7 +120,7 @@ class Forecast(Terms):
         if isinstance(op, LiteralOp):
             constant = constant_of(op.result)
             return UNKNOWN if constant is None else constant.item()
-        numbers = [self.numbers.get(x, UNKNOWN) for x in op.operands]
+        numbers: list[Size] = [self.numbers.get(x, UNKNOWN) for x in op.operands]
         if isinstance(op, CheckOp):
             return numbers[0]
         if isinstance(op, FloorDivOp | ModOp) and type_ == SIZE and not is_(numbers[1], 0):
@@ -194,7 +194,7 @@ class Forecast(Terms):
         return True
 
     def _map(self, op: MapOp) -> None:
-        count = self.numbers.get(op.operands[0], UNKNOWN)
+        count: Size = self.numbers.get(op.operands[0], UNKNOWN)
         if count is UNKNOWN:
             raise Obstacle("the number of lanes of an inner map is not known before the outer one starts", op)
         self.require(count > 0, "an inner map has no lanes")
