@@ -130,7 +130,7 @@ def _op_cycles(forecast: Forecast, op: Op) -> Cycles:
     if isinstance(op, FactoringOp):
         factoring = _shape(forecast, op.operands[0])[-1] * elements(forecast, op.operands[0]) / 8
         own, shared = (own + factoring, 0.0) if op.operands[0] in varying else (own, factoring)
-    call = 1 if all(_is_small(forecast, x) for x in values) else CALL
+    call: float = 1 if all(_is_small(forecast, x) for x in values) else CALL
     call /= 4 if isinstance(op, ElementwiseOp) else 1  # several share a kernel
     if not forecast.variation.touches(op):
         alone = call + own + shared + sum(elements(forecast, x) for x in values) / 12
