@@ -13,7 +13,9 @@ from xdsl.ir import SSAValue
 
 from pir.dialects.base import Op, ops_of
 from pir.dialects.building.value import Value
+from pir.dialects.calls import is_smooth
 from pir.dialects.control import walk
+from pir.dialects.elementwise import AddOp, SubOp
 from pir.dialects.gradient import Part
 from pir.dialects.overrides import CustomGradientOp
 from pir.dialects.program import Module
@@ -23,8 +25,9 @@ from pir.dialects.types import TensorType
 from pir.errors import VerifyError
 from pir.passes.autodiff.backward import Counting
 from pir.passes.autodiff.checks import after_checks, checks_under
-from pir.passes.autodiff.flow import prune, reachable, sources
+from pir.passes.autodiff.flow import is_zero, prune, reachable, sources
 from pir.passes.autodiff.isolating import as_module, close, set_results
+from pir.passes.autodiff.maps import ready_maps
 from pir.passes.autodiff.preparing import prepare
 from pir.passes.autodiff.reverse import Reversal
 from pir.passes.rewrite import replace
@@ -82,15 +85,18 @@ def _dims(b: Forward, x: Value) -> tuple[str, ...]:
 
 def _transpose(own: Module, op: Op, count: int) -> None:
     """`own` takes `count` gradients, and then a tangent for each of its outputs. Those become the tangents of `op`."""
+    ready_maps(own)
     prepare(own)
     prune(own.body)
     gradients, outputs = own.body.args[:count], list(own.op.end.operands)
     checks = {check for output in outputs for check in checks_under(output)}
+    is_users = isinstance(op, CustomGradientOp)
+    if is_users and _has_a_hidden_term(outputs, gradients):
+        raise VerifyError(NOT_LINEAR, op.place)
     tangents = Reversal(own, list(zip(outputs, own.body.args[count:], strict=False)), gradients).program()
-    if isinstance(op, CustomGradientOp):
-        effects = [x for inner in walk(own.body) if inner.EFFECT for x in inner.operands]
-        if not reachable([*tangents, *effects], _elements_read).isdisjoint(gradients):
-            raise VerifyError(NOT_LINEAR, op.place)
+    effects = [x for inner in walk(own.body) if inner.EFFECT for x in inner.operands]
+    if is_users and _reads([*tangents, *effects], gradients):  # the slopes of a linear rule are the same for every `g`
+        raise VerifyError(NOT_LINEAR, op.place)
     if checks:
         tangents[-1] = after_checks(Counting(own), checks, tangents[-1])
     set_results(own, tangents)
@@ -102,3 +108,23 @@ def _transpose(own: Module, op: Op, count: int) -> None:
 
 def _elements_read(value: SSAValue) -> Sequence[SSAValue]:
     return () if isinstance(value.owner, MeasureOp) else sources(value)
+
+
+def _reads(values: Sequence[SSAValue], others: Sequence[SSAValue]) -> bool:
+    return not reachable(values, _elements_read).isdisjoint(others)
+
+
+def _has_a_hidden_term(outputs: Sequence[SSAValue], gradients: Sequence[SSAValue]) -> bool:
+    """Whether a rule has a part with no slope, as `sign(g)` and the `x` of `g + x` are, which its tangent would lack."""
+    terms = list(outputs)
+    for value in reachable(outputs, _elements_read):
+        op = value.owner
+        if isinstance(op, Op) and (op.FLAT or isinstance(op, AddOp | SubOp)) and _reads([value], gradients):
+            if op.FLAT:
+                return True
+            terms += op.operands
+
+    def may_be_zero(term: SSAValue) -> bool:
+        return any(is_smooth(x) and is_zero(x) for x in reachable([term], _elements_read))
+
+    return any(not _reads([term], gradients) and not may_be_zero(term) for term in terms)

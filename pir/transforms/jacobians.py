@@ -16,6 +16,7 @@ from pir.base.dtypes import is_complex, is_inexact
 from pir.building.builder import Builder
 from pir.building.inlining import inline
 from pir.building.tracing import filled, mapped, values_in
+from pir.capture.maps import fix_small_sizes
 from pir.dialects.base import ops_of
 from pir.dialects.building.mapping import stacked
 from pir.dialects.building.value import Value
@@ -52,19 +53,19 @@ def jacobian(function: Function, wrt: Chosen = 0, *, mode: Mode | None = None) -
     """
     if mode not in (None, "forward", "reverse"):
         raise InputError(f"mode must be 'forward', 'reverse' or None, not {mode!r}")
-    return Jacobian(function, wrt, () if mode is None else (mode,), "jacobian")
+    return Jacobian(function, wrt, () if mode is None else (mode,))
 
 
 def hessian(function: Function, wrt: Chosen = 0) -> Function:
     """The Jacobian of the Jacobian. For a result that is one number, it has the argument's axes twice."""
-    return Jacobian(Jacobian(function, wrt, (), "hessian"), wrt, ("forward", "reverse"), "of")
+    return Jacobian(Jacobian(function, wrt, ()), wrt, ("forward", "reverse"))
 
 
 class Jacobian(ByPosition):
     """It has the first of `modes` that the function allows. Without any, sizes decide."""
 
-    def __init__(self, function: Function, wrt: Chosen, modes: tuple[Mode, ...], prefix: str) -> None:
-        super().__init__(function, wrt, prefix)
+    def __init__(self, function: Function, wrt: Chosen, modes: tuple[Mode, ...]) -> None:
+        super().__init__(function, wrt, "jacobian")
         self._modes = modes
 
     def _derived(self, b: Builder, run: Callable[[Any], Any], variables: Any) -> Any:
@@ -76,13 +77,21 @@ class Jacobian(ByPosition):
             results.append(results_in(b, run(filled(variables, arguments))))
             return [_real(b, _tensor(y, "result"), given[0].dtype) for y in values_in(results)]
 
+        _fix_sizes(b, given)
         stage = staged(b, given, forward)
+        _fix_sizes(b, stage.arguments)
         blocks = iter(_Matrix(b, stage, len(given)).blocks(self._modes))
 
         def row(y: Value | None) -> Any:
             return None if y is None else filled(variables, [_restored(b, next(blocks), y) for _ in given])
 
         return mapped(row, results[0])
+
+
+def _fix_sizes(b: Builder, values: Sequence[Value]) -> None:
+    """Short axes that are known before the run settle the mode, and let small products be written out."""
+    if b.interpreter is not None:
+        fix_small_sizes(b.interpreter, [x.ssa for x in values])
 
 
 def _tensor(x: Value, what: str) -> Value:

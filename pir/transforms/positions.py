@@ -27,7 +27,7 @@ class ByPosition(Derivative):
 
     def __init__(self, function: Function, wrt: Chosen, prefix: str) -> None:
         if not callable(function):
-            raise InputError(f"{prefix} takes a function, not a {type(function).__name__}")
+            raise InputError(f"a derivative takes a function, not a {type(function).__name__}")
         try:
             signature = inspect.signature(function)
         except (TypeError, ValueError):

@@ -83,9 +83,16 @@ def call(b: Builder, function: Function, args: Sequence[Any], kwargs: dict[str, 
     return run_on_values(b, function, *args, **kwargs)
 
 
+def _tensor(b: Builder, x: Any, what: str) -> Value:
+    if not isinstance(x, Value | int | float | complex) and not hasattr(x, "__array__"):
+        advice = "a derivative takes numbers and arrays, in tuples, named tuples, lists and dicts"
+        raise InputError(f"{what} has a {type(x).__name__}; {advice}")
+    return b.value(x)
+
+
 def variables_in(b: Builder, what: str, argument: Any) -> Any:
     """`argument`, with values for its numbers and arrays, which must be floating-point."""
-    tree = mapped(b.value, argument)
+    tree = mapped(lambda x: _tensor(b, x, what), argument)
     for x in values_in(tree):
         if not is_inexact(x.dtype):
             raise InputError(f"{what} has dtype {x.dtype}, and only floating-point values have gradients")
@@ -94,7 +101,7 @@ def variables_in(b: Builder, what: str, argument: Any) -> Any:
 
 def results_in(b: Builder, results: Any) -> Any:
     """`results`, with values for its numbers and arrays."""
-    tree = mapped(lambda x: None if x is None else b.value(x), results)
+    tree = mapped(lambda x: None if x is None else _tensor(b, x, "the result"), results)
     if not list(values_in(tree)):
         raise InputError(f"the function gives {results!r}, and no tensor to differentiate")
     return tree

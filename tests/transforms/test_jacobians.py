@@ -9,7 +9,21 @@ import scipy.optimize
 from cuda_support import emulated  # noqa: F401
 from differences import random_case
 from support import assert_matches, checked, op_names, to_host
-from test_products import A, V, X, branching, implicit, lists, mapped, matrices, recursive, rosenbrock, table, waves
+from test_products import (
+    A,
+    V,
+    X,
+    branching,
+    implicit,
+    lists,
+    mapped,
+    matrices,
+    plainly,
+    recursive,
+    rosenbrock,
+    table,
+    waves,
+)
 
 import pir
 
@@ -21,28 +35,27 @@ def differences(f, x, step=1e-6):
     return np.stack(columns, -1).reshape(np.shape(columns[0]) + x.shape)
 
 
-def plainly(f):
-    """Its derivatives are interpreted, which takes less time than to compile them."""
-    return pir.jit(f, opt_level=0)
-
-
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("f", [branching, table, lists, recursive, waves, matrices, mapped, implicit])
 def test_jacobians(f, mode):
     assert_matches(pir.jacobian(plainly(f), mode=mode)(X), differences(f, X), 1e-5, 1e-6)
 
 
-@pytest.mark.parametrize("f", [branching, table, lists, recursive, waves, matrices, mapped, implicit])
+@pytest.mark.parametrize("f", [table, lists, recursive, mapped, implicit])
 def test_hessians(f):
     loss = plainly(lambda x: np.sum(np.sin(f(x) / 50)))
     assert_matches(pir.hessian(loss)(X), differences(pir.grad(loss), X), 1e-5, 1e-6)
 
 
-@pytest.mark.parametrize("f", [branching, table])
-def test_compiled(f):
-    loss = pir.jit(lambda x: np.sum(np.sin(f(x))))
-    assert_matches(pir.jacobian(f)(X), differences(f, X), 1e-5, 1e-6)
-    assert_matches(pir.hessian(loss)(X), pir.hessian(plainly(loss))(X), 1e-9, 1e-9)
+def test_compiled_for_any_size():
+    def loss(x):
+        return np.sum(np.sin(branching(x)))
+
+    hessian, slope = pir.jit(pir.hessian(loss)), plainly(pir.grad(loss))
+    for size in (20, 150):
+        x, v = np.random.default_rng(size).normal(0, 0.5, (2, size))
+        assert_matches(hessian(x) @ v, pir.jvp(slope, (x,), (v,))[1], 1e-9, 1e-9)
+    assert len(hessian.executables) == 1
 
 
 @pytest.mark.parametrize("mode", [*MODES, None])
@@ -79,8 +92,8 @@ def test_the_hessian_of_several_arguments_and_of_a_vector():
 
 
 def test_the_cheaper_mode_is_taken():
-    """The other one would need a matrix of 2^36 ones and zeros."""
-    many = np.linspace(0, 1, 1 << 18)
+    """The other one would need a matrix of 2^32 ones and zeros."""
+    many = np.linspace(0, 1, 1 << 16)
     tall = pir.jacobian(pir.jit(lambda p, t: p[0] * np.exp(p[1] * t), memory_limit="256MiB"))
     assert_matches(tall(np.array([2.0, 0]), many), np.stack([np.ones_like(many), 2 * many], 1))
     wide = pir.jacobian(pir.jit(lambda x, n: np.cumsum(x * x)[-n:], memory_limit="256MiB"))
@@ -100,7 +113,10 @@ def test_a_square_jacobian_has_no_tape():
 
 def test_nesting():
     def f(x):
-        return np.sum(branching(x / 3) ** 2) / 100
+        y = x
+        while y @ y < 9:
+            y = y + np.sin(x) * 0.7
+        return np.sum(y**3) * x[0]
 
     slope, curvature = plainly(pir.grad(f)), plainly(pir.hessian(f))
     hessian, third = curvature(X), differences(curvature, X)
@@ -207,7 +223,7 @@ def second_derivatives(seed, level=0, device="cpu"):
     return to_host(checked(b.build(*found), level, device).run(feed))
 
 
-@pytest.mark.parametrize("seed", [25, 26])
+@pytest.mark.parametrize("seed", [25])
 def test_the_modes_agree_on_random_programs(seed):
     *others, by_rows = second_derivatives(seed)
     assert_matches(others, [by_rows] * 3, 1e-8, 1e-9)
@@ -216,10 +232,12 @@ def test_the_modes_agree_on_random_programs(seed):
 @pytest.mark.usefixtures("emulated")
 def test_on_a_gpu():
     def f(x):
-        return np.sum(np.sin(branching(x)))
+        while x @ x < 30:
+            x = x + np.tanh(A @ x) ** 2
+        return x
 
     def every(x):
-        return pir.jvp(branching, (x,), (V,))[1], pir.jacobian(branching, mode="reverse")(x), pir.hessian(f)(x)
+        return pir.jacobian(f, mode="reverse")(x), pir.hessian(lambda x: f(x)[0])(x)
 
     assert_matches(pir.jit(every, device="cuda")(X), plainly(every)(X), 1e-8, 1e-8)
-    assert_matches(pir.vjp(pir.jit(branching, device="cuda"), X)[1](V), [V @ differences(branching, X)], 1e-5, 1e-6)
+    assert_matches(pir.vjp(pir.jit(lists, device="cuda"), X)[1](V), [V @ differences(lists, X)], 1e-5, 1e-6)

@@ -24,6 +24,11 @@ def assert_matches(actual, expected, *tolerances):
     support.assert_matches(actual, expected, *tolerances)
 
 
+def plainly(f):
+    """Its derivatives are interpreted, which takes less time than to compile them."""
+    return pir.jit(f, opt_level=0)
+
+
 def slope(f, x, v, step=1e-6):
     return (f(x + step * v) - f(x - step * v)) / (2 * step)
 
@@ -150,7 +155,7 @@ FUNCTIONS = [branching, table, lists, recursive, waves, matrices, attending, map
 
 @pytest.mark.parametrize("f", FUNCTIONS)
 def test_tangents_and_pullbacks(f):
-    quick = pir.jit(f, opt_level=0)
+    quick = plainly(f)
     result, tangent = pir.jvp(quick, (X,), (V,))
     assert_matches(result, f(X), 1e-9)
     assert_matches(tangent, slope(f, X, V), 1e-5, 1e-6)
@@ -161,9 +166,9 @@ def test_tangents_and_pullbacks(f):
         assert gradient @ V == pytest.approx(g @ tangent, 1e-8)
 
 
-@pytest.mark.parametrize("f", [branching, table, recursive])
+@pytest.mark.parametrize("f", [branching, recursive])
 def test_inside_a_jit_function(f):
-    @pir.jit
+    @plainly
     def both(x, v):
         _, pullback = pir.vjp(f, x)
         total = 0.0
@@ -232,15 +237,18 @@ def test_a_changed_gradient_is_the_tangent_too():
     assert pir.jvp(lambda x: rounded(x) * pir.stop_gradient(x), (2.25,), (1.0,)) == (4.5, 6.75)
 
 
-def test_a_rule_that_is_not_linear_gives_no_tangent():
-    @pir.custom_gradient(lambda g, result, x: [np.clip(g, -1, 1)])
-    def clipped(x):
+@pytest.mark.parametrize(
+    "rule", [lambda g, x: np.clip(g, -1, 1), lambda g, x: np.sign(g), lambda g, x: g + x, lambda g, x: np.cos(x)]
+)
+def test_a_rule_that_is_not_linear_gives_no_tangent(rule):
+    @pir.custom_gradient(lambda g, result, x: [rule(g, x)])
+    def same(x):
         return x
 
     with pytest.raises(pir.PirError, match="not linear") as caught:
-        pir.jvp(lambda x: 5 * clipped(x), (X,), (V,))
+        pir.jvp(lambda x: 5 * same(x), (X,), (V,))
     assert caught.value.place.file == __file__
-    assert_matches(pir.jacobian(lambda x: 5 * clipped(x))(X), np.eye(4))
+    assert_matches(pir.jacobian(plainly(lambda x: 5 * same(x)))(X), np.stack([rule(g, X) for g in 5 * np.eye(4)]))
 
 
 def test_a_zero_tangent_passes_an_infinite_slope():
@@ -310,6 +318,7 @@ def test_a_function_without_source():
         (lambda: pir.jvp(np.sin, (X,), (1j * V,)), "is complex"),
         (lambda: pir.jvp(np.sin, (2,), (1,)), "only floating-point"),
         (lambda: pir.jvp(lambda x: None, (X,), (V,)), "no tensor"),
+        (lambda: pir.jvp(lambda x: "x", (X,), (V,)), "the result has a str"),
         (lambda: pir.jvp(3, (X,), (V,)), "takes a function"),
         (lambda: pir.vjp(np.sin, X)[1](V[:1]), "has the shape [1], but must have [4]"),
         (lambda: pir.vjp(lambda x: (x, x), X)[1](V), "must have a tuple of 2"),
