@@ -12,6 +12,7 @@ import numpy as np
 
 from pir.base.dtypes import ALL_KINDS, kind_of
 from pir.building.builder import Builder
+from pir.capture import reshaped
 from pir.capture.allowance import Allowance
 from pir.capture.given import READ_ONLY, Given, GivenContainer, Needs, Retrace, are_twins
 from pir.capture.instances import Record
@@ -100,7 +101,15 @@ class Heap(ABC):
         """`cell[key]`, where that is one element."""
         if isinstance(cell, Pick):
             return self._picked(cell.options, lambda option: self.element(option, key))
+        if self._is_for_the_run(cell, key) and (under := reshaped.for_reading(self.b, self._sizes_of, cell, key)):
+            return self.element(*under)
         return self.part(self.read(cell), key)
+
+    def _is_for_the_run(self, cell: Array, key: tuple[Any, ...]) -> bool:
+        return not (isinstance(cell.root.content, np.ndarray) and _is_known(key))
+
+    def _sizes_of(self, cell: Array) -> tuple[Any, ...]:
+        return self.sizes(self.read(cell))
 
     def read(self, cell: Cell) -> Any:
         content = self.peek(cell)
@@ -152,6 +161,9 @@ class Heap(ABC):
             if moved is not None and update.ndim <= len(moved[1].order):
                 update = update[(None,) * (len(moved[1].order) - update.ndim) + (...,)]
                 return self.write_part(cell.base, moved[0], self.part(update, Axes(moved[1].inverse)))
+        if isinstance(key, tuple) and self._is_for_the_run(cell, key):
+            if under := reshaped.for_writing(self.b, self._sizes_of, cell, key):
+                return self.write_part(*under, update)
         self.change(cell, lambda whole: self.replaced(whole, key, update))
 
     def change(self, cell: Array, new: Callable[[Any], Any]) -> None:
