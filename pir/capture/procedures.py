@@ -29,6 +29,8 @@ from pir.dialects.types import Type
 
 Arguments = dict[str, Any]
 Body = Callable[[Arguments], Any]
+MOST_DEEPENINGS = 3
+"""How often a round may find that what passes nests deeper. For a tree each does, and doubles the cost of the next."""
 
 
 class _Given(Packer):
@@ -85,6 +87,11 @@ def _types(forms: Sequence[Form]) -> list[Type]:
     return [type_ for form in forms for type_ in types_of(form)]
 
 
+def _depth(form: Form) -> int:
+    """How deep its containers and objects nest."""
+    return (form.name in ("tuple", "list", "dict", "object")) + max(map(_depth, form.parts), default=0)
+
+
 def _write_back(t: Flow, x: Cell, handed: set[Cell], content: Any) -> None:
     """Where the data decides which array `x` is, the callee may have written some of those by reference."""
     if isinstance(x.root, Pick) and x.root not in handed:
@@ -107,6 +114,7 @@ class Procedure:
         t, describe = self._t, self._describe
         place, refused = t.place, set(t.refused)
         self._depth = len(t._journals)
+        depths: set[int] = set()
         for done in range(MOST_ROUNDS):
             t.place, t.refused = place, set(refused)
             if not done or self._bounded != self._to_bound:
@@ -117,6 +125,10 @@ class Procedure:
             self._now.links_in |= given.links(self._since)
             if block := self._round():
                 break
+            depths.add(_depth(self._now.arguments) + _depth(self._now.result))
+            if len(depths) > MOST_DEEPENINGS + 1:
+                problem = "this recursion builds a structure whose depth the data decides, such as a tree"
+                raise Refusal(f"{problem}; keep its nodes in a list, and refer to them by position", place)
         else:
             raise Refusal("what this function takes and gives does not settle on one structure", place)
         for op in walk(block):

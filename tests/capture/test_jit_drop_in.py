@@ -356,3 +356,13 @@ def test_seterr_outlasts_the_call():
         assert pir.jit(lambda: np.seterr(over="ignore"))() == old and np.geterr() == old | {"over": "ignore"}
     with pytest.raises(pir.PirError, match="takes only"):
         pir.jit(lambda: np.seterr(all="raise"))()
+
+
+def test_a_recursion_that_builds_a_tree_is_refused():
+    def tree(x):
+        if len(x) < 2:
+            return None
+        return SimpleNamespace(low=tree(x[x < x[0]]), high=tree(x[x > x[0]]))
+
+    with pytest.raises(pir.PirError, match="such as a tree"):
+        pir.jit(tree)(np.arange(5))
