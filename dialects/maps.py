@@ -39,8 +39,8 @@ class MapOp(RegionOp):
     res = var_result_def(AnyTensor)
     region = region_def("single_block")
     traits = traits_def(IsolatedFromAbove(), NoMemoryEffect())
-    settled: Setting[bool] = Setting(bool, False)
-    """The compiler has made it for lanes that are to run as they are. The text leaves this out."""
+    settled: Setting[str] = Setting(str, "")
+    """If the compiler has made it for lanes that are to run as they are: why, for a profile."""
 
     @property
     def body(self) -> Block:

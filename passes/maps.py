@@ -58,7 +58,9 @@ class LowerMapsPass(ProgramPass):
         """Why each form has declined, or None if one has replaced the map."""
         b, reasons = Builder(module), []
         _rename_functions(module, op)
-        for name, form in FORMS.items() if self.rewrites and not op.settled else ():
+        if op.settled:
+            return [op.settled]
+        for name, form in FORMS.items() if self.rewrites else ():
             with b.ahead_of(op):
                 found = form(b, op, self.device, self.limit)
                 if not isinstance(found, str):

@@ -23,6 +23,9 @@ from pir.passes.batching.lanes import Lanes
 from pir.passes.batching.terms import held
 from pir.passes.batching.varying import is_array
 
+CHUNKS = "batch: each lane of this is a chunk of a batch"
+SPARE = "batch: this is the spare form, for runs whose shapes do not suit the batch"
+
 
 def lanes_sum(result: OpResult) -> Op | None:
     """The sum over the lanes, if nothing else reads a result. Such tensors are added up, and never stacked."""
@@ -54,7 +57,7 @@ def in_chunks(b: Builder, op: MapOp, forecast: Forecast, most: Size, on_threads:
         if on_threads or any(summed):
             shared = isolate(block)
             gather_functions(block)
-            stacks = b.insert(MapOp.make([b.size_value(chunks).ssa, *shared], {"settled": True}, b.place, [block]))
+            stacks = b.insert(MapOp.make([b.size_value(chunks).ssa, *shared], {"settled": CHUNKS}, b.place, [block]))
         else:
             stacks = looped(b, b.size_value(chunks), block)
         pairs = zip(stacks, summed, strict=True)
@@ -62,7 +65,7 @@ def in_chunks(b: Builder, op: MapOp, forecast: Forecast, most: Size, on_threads:
 
     def plain() -> list[Value]:
         twin = op.clone()
-        twin.settled = True
+        twin.settled = SPARE
         return totals(b.insert(twin))
 
     def totals(stacks: Sequence[Value]) -> list[Value]:

@@ -156,7 +156,8 @@ class Lanes:
 
         block = b.region([SIZE], lane)
         count = b.size_value(self.size).ssa
-        return b.insert(MapOp.make([count, *isolate(block)], {"settled": True}, b.place, [block]))
+        settings = {"settled": f"batch: {op.name} has no rule for these operands, and runs lane by lane in the batch"}
+        return b.insert(MapOp.make([count, *isolate(block)], settings, b.place, [block]))
 
     def _inner_map(self, op: MapOp) -> list[Value]:
         """Each pair of an outer and an inner lane is a lane."""
