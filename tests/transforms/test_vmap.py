@@ -159,7 +159,7 @@ def test_a_check_counts_though_no_result_is_read(level):
 @pytest.mark.parametrize(
     ("function", "args", "message"),
     [
-        (pir.vmap(np.add), (X, W), "differ in the size"),
+        (pir.vmap(np.add), (X, X[:4]), "differ in the size"),
         (pir.vmap(np.add), (X, 1.0), "axis 0 for an argument of rank 0"),
         (pir.vmap(np.add, (0,)), (X, X), "1 entries, for 2"),
         (pir.vmap(np.abs, None), (X,), "at least one argument"),
