@@ -78,7 +78,7 @@ def _place(signature: inspect.Signature, chosen: Any) -> int | str:
 
 
 def _places(bound: inspect.BoundArguments) -> dict[int | str, Any]:
-    return {**dict(enumerate(bound.args)), **bound.kwargs}
+    return dict([*enumerate(bound.args), *bound.kwargs.items()])
 
 
 class PositionalGradient(ByPosition):

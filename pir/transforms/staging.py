@@ -79,7 +79,8 @@ def call(b: Builder, function: Function, args: Sequence[Any], kwargs: dict[str, 
     if isinstance(function, Program):
         if len(args) > len(function.inputs):
             raise InputError(f"the program has {len(function.inputs)} inputs, but is given {len(args)}")
-        args, kwargs = (), {port.name: x for port, x in zip(function.inputs, args, strict=False)} | kwargs
+        named = dict(zip([port.name for port in function.inputs], args, strict=False))
+        return run_on_values(b, function, **named, **kwargs)
     return run_on_values(b, function, *args, **kwargs)
 
 
