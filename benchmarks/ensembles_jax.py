@@ -59,7 +59,8 @@ def collatz(n: Any) -> Any:
 
 def final_position(start: Any) -> Any:
     def trip(state: Any, _: None) -> Any:
-        return jax.lax.cond(state[2] < 10, lambda: _solver_trip(start[0], state), lambda: state), None
+        stepped = _solver_trip(start[0], state)
+        return tuple(jnp.where(state[2] < 10, new, old) for new, old in zip(stepped, state, strict=True)), None
 
     first = start[1], start[2], jnp.float64(0), jnp.float64(0.01)
     return jax.lax.scan(trip, first, length=MOST_TRIPS)[0][0]
