@@ -75,7 +75,7 @@ class Profile:
     loops: list[OpTime]
     """Each with all that is inside it."""
     not_native: list[NotNative]
-    maps: list[MapForm] = field(default_factory=list)
+    maps: Sequence[MapForm] = ()
 
     @property
     def seconds(self) -> float:
