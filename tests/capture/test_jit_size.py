@@ -316,4 +316,4 @@ def test_a_long_literal_is_one_constant(tmp_path):
 def test_too_many_inputs_are_refused(monkeypatch):
     monkeypatch.setattr(flow, "MOST_NUMBERS", 100)
     with pytest.raises(pir.PirError, match="more than 100 separate numbers.*pass 'rows' as an array"):
-        pir.jit(lambda rows: rows[0][0])([[i, 1.0] for i in range(500)])
+        pir.jit(lambda rows: rows[0]["x"])([{"x": i} for i in range(500)])
