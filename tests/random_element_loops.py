@@ -53,7 +53,9 @@ class Writer:
     def vector(self, names=("V", "T")):
         """One of length n."""
         line, table = (f"{{{name}}}" for name in names)
-        return self.fill(f"{line}[:n]", f"{table}[{{at}}, :n]", f"{table}[:n, {{at}}]", f"{line}[:n][::-1]", f"{line}[-n:]")
+        return self.fill(
+            f"{line}[:n]", f"{table}[{{at}}, :n]", f"{table}[:n, {{at}}]", f"{line}[:n][::-1]", f"{line}[-n:]"
+        )
 
     def part(self):
         return self.vector(("W", "S"))

@@ -51,7 +51,9 @@ def built(b, text, values, group=""):
         return rule_for(function)(b, *args, **kwargs) if rule_for(function) else function(*args, **kwargs)
 
     tree = ast.parse(text, mode="eval")
-    if group == "methods" or text.startswith(("special.", "linalg.", "np.lib", "np.linspace", "np.zeros(", "np.empty(")):
+    if group == "methods" or text.startswith(
+        ("special.", "linalg.", "np.lib", "np.linspace", "np.zeros(", "np.empty(")
+    ):
         tree = ast.fix_missing_locations(ByRule().visit(tree))
     return [b.value(x) for x in flattened(eval(compile(tree, text, "eval"), SCOPE | values | {"call": call}))]
 

@@ -9,7 +9,7 @@ from support import assert_matches, checked, parse, run, tolerance
 
 import pir
 from pir.dialects.base import OPS
-from pir.dialects.control import ProgramOp, TerminatorOp, walk
+from pir.dialects.control import FunctionOp, ProgramOp, TerminatorOp, walk
 from pir.dialects.printer import print_module
 from pir.dialects.program import Module
 from pir.dialects.python import RaiseOp
@@ -32,7 +32,7 @@ def test_every_op_has_a_sample():
     public = {
         name
         for name, cls in OPS.items()
-        if not (cls.INTERNAL or cls.EFFECT or issubclass(cls, TerminatorOp | ProgramOp | RaiseOp))
+        if not (cls.INTERNAL or cls.EFFECT or issubclass(cls, TerminatorOp | ProgramOp | FunctionOp | RaiseOp))
     }
     assert public == {sample.op for sample in SAMPLES.values()}
 

@@ -35,9 +35,9 @@ class Stage:
         ops = [
             x for op in self.ops for x in (op, *(x for block in op.blocks if isinstance(op, IfOp) for x in walk(block)))
         ]
-        changing = {value for op in ops for value in op.results if not isinstance(op, LiteralOp)}
+        changing: set[SSAValue] = {value for op in ops for value in op.results if not isinstance(op, LiteralOp)}
         changing.update(value for value, _ in self.moves)
-        found = []
+        found: list[Op] = []
         for op in ops:
             if isinstance(op, IndexOp | SliceOp) and changing.isdisjoint(op.operands):
                 changing.remove(op.result)

@@ -248,21 +248,23 @@ class Masked(Sizes[Val]):
             items = [self.apply("select", holds, *pair) for pair in zip(_picked(x.items, places), items, strict=True)]
         return Elements(items)
 
-    def _choices(self, shape: Sequence[int], path: Sequence[Step]) -> list[tuple[Val, Places]]:
+    def _choices(
+        self, shape: Sequence[int], path: Sequence[tuple[int, Sequence[SSAValue]]]
+    ) -> list[tuple[Val, Places]]:
         """Each part that the path may lead to, with the lanes in which it does."""
         found = [(self.f.value(True), _places(shape))]
-        for step in path:
-            length, position = found[0][1].shape[step.axis], step.numbers[0]
-            if step.is_index and not (tensor_type(position).dtype == I64 and known(static_size(position))):
+        for axis, values in path:
+            length, position, is_index = found[0][1].shape[axis], values[0], len(values) == 1
+            if is_index and not (tensor_type(position).dtype == I64 and known(static_size(position))):
                 at = self._position(position, length)
                 options = [(self.apply("eq", at, self.f.value(i)), [i]) for i in range(length)]
             else:
-                numbers = [*map(static_size, step.numbers)]
-                if step.is_index:
+                numbers = [*map(static_size, values)]
+                if is_index:
                     Sizes[int]().position(numbers[0], length, "an axis of size")
                 options = [(self.f.value(True), numbers)]
             found = [
-                (self.apply("and", before, holds), viewed(places, [Step(step.axis, numbers)]))
+                (self.apply("and", before, holds), viewed(places, [Step(axis, numbers)]))
                 for (before, places), (holds, numbers) in itertools.product(found, options)
             ]
         return found
