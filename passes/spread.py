@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
@@ -20,6 +21,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from xdsl.ir import BlockArgument
 
+from pir.base.dtypes import finfo
 from pir.dialects.array import ArrayOp
 from pir.dialects.base import LiteralOp, Op, ViewOp, ops_of
 from pir.dialects.building.builder import Builder
@@ -135,6 +137,12 @@ def _is_only_touched(op: Op) -> bool:
     return isinstance(op, WriteOp | GatherOp | DimOp)
 
 
+def _is_in_range(parts: Value) -> Value:
+    """Whether no part of a product has overflowed or underflowed, which one may where the whole does not."""
+    limits, sizes = finfo(parts.dtype), abs(parts)
+    return ((sizes >= limits.smallest_normal) & (sizes <= limits.max)).all()
+
+
 class _Stretch(NamedTuple):
     """Trip `i` touches nothing but the `scale` positions from `i * scale + offset` on, if it `lies_apart`."""
 
@@ -159,6 +167,8 @@ class _Spreading:
 
     def replace(self, module: Module, mark: LaneOp) -> FunctionOp:
         b, roles = self.b, self.proof.roles
+        products = [number for number, index in enumerate(self.parted) if self._is_float_product(index)]
+        in_order = self.loop.clone() if products else None
         owned = {index: role for index, role in roles.items() if isinstance(role, Owned)}
         stretches = {index: self._stretch(index, role) for index, role in owned.items()}
         count, grain = self.end - self.first, self._grain()
@@ -191,8 +201,16 @@ class _Spreading:
         for index in self.constant:
             last, first = b.wrap([self.yielded[index]]), [self.initial[index]]
             (results[index],) = b.branch(self.runs, lambda last=last: last, lambda first=first: first)  # type: ignore[misc]
-        replace(self.loop, [b.narrowed(results[x.index], type_of(x)).ssa for x in self.loop.results])
+        values = [b.narrowed(results[x.index], type_of(x)) for x in self.loop.results]
+        if in_order is not None:
+            are_in_range = [_is_in_range(outputs[len(self.passed) + number]) for number in products]
+            values = b.branch(functools.reduce(operator.and_, are_in_range), lambda: values, lambda: b.insert(in_order))
+        replace(self.loop, [b.narrowed(x, type_of(old)).ssa for x, old in zip(values, self.loop.results, strict=True)])
         return function
+
+    def _is_float_product(self, index: int) -> bool:
+        role = self.proof.roles[index]
+        return isinstance(role, Reduced) and role.combiner is MulOp and self.initial[index].dtype.kind not in "biu"
 
     def _stretch(self, index: int, role: Owned) -> _Stretch:
         b, factors = self.b, list[Value]()

@@ -140,7 +140,7 @@ class Compilations:
         """For each compilation and each way to write its call: with so many positions, and these keywords."""
         self._unpacked: set[Hashable] = set()
         """The keys of the calls whose lists of lists must be taken number by number."""
-        code = getattr(inspect.unwrap(function), "__code__", None)
+        code = getattr(inspect.unwrap(getattr(function, "__pir_source__", function)), "__code__", None)
         self._place = NOWHERE if code is None else Place(code.co_filename, code.co_firstlineno)
         try:
             self._signature = inspect.signature(function, follow_wrapped=not inspect.isfunction(function))

@@ -18,7 +18,7 @@ from pir.dialects.building.value import Value
 from pir.dialects.maps import UNEQUAL_LANES
 from pir.errors import InputError, RunError
 from pir.executor.runtime.foreign import host_array
-from pir.transforms.staging import Derivative, options_of
+from pir.transforms.staging import Derivative, innermost, options_of
 
 
 def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> MappedFunction:
@@ -51,10 +51,21 @@ class MappedFunction(lanes.Mapped):
         super().__init__(function, in_axes, out_axes)
         self.__name__, self.__doc__ = f"vmap_{getattr(function, '__name__', 'function')}", function.__doc__
         self.options: dict[str, Any] = options_of(function)
+        self.__pir_source__ = innermost(function)
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.function)
+        """What follows the entries of `in_axes` is keyword-only, so that binding a call leaves its keywords such."""
+        signature, kinds = inspect.signature(self.function), inspect.Parameter
+        parameters = list(signature.parameters.values())
+        if not isinstance(self.in_axes, tuple | list) or any(p.kind is kinds.VAR_POSITIONAL for p in parameters):
+            return signature
+        later = [p for p in parameters[len(self.in_axes) :] if p.kind is kinds.POSITIONAL_OR_KEYWORD]
+        if later:
+            start = parameters.index(later[0])
+            surplus = kinds("_without_axes", kinds.VAR_POSITIONAL)  # for `arguments` to refuse
+            parameters[start : start + len(later)] = [surplus, *(p.replace(kind=kinds.KEYWORD_ONLY) for p in later)]
+        return signature.replace(parameters=parameters)
 
     @functools.cached_property
     def _compiled(self) -> JitFunction:

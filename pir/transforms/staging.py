@@ -114,7 +114,7 @@ class Derivative:
     def __init__(self, function: Function, signature: inspect.Signature, prefix: str) -> None:
         self.__signature__ = signature
         self.__name__ = f"{prefix}_{getattr(function, '__name__', 'function')}"
-        self._function = function
+        self._function, self.__pir_source__ = function, innermost(function)
         self._compiled = jit(self, **options_of(function))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -142,7 +142,8 @@ def add_defaults(b: Builder, bound: inspect.BoundArguments) -> None:
             bound.arguments[name] = b.interpreter.attribute_as_values(parameter, "default")
 
 
-def _innermost(function: Function) -> Function:
+def innermost(function: Function) -> Function:
+    """The user's function under all maps and derivatives. An error that has no other place names its line."""
     while isinstance(function, Derivative | Mapped):
         function = function._function if isinstance(function, Derivative) else function.function
     return function
@@ -150,13 +151,13 @@ def _innermost(function: Function) -> Function:
 
 def options_of(function: Function) -> dict[str, Any]:
     """Those with which a derivative of `function` is compiled."""
-    inner = _innermost(function)
+    inner = innermost(function)
     return inner.options if isinstance(inner, JitFunction) else {}
 
 
 def builder_for(function: Function, *arguments: Any) -> Builder | None:
     """The values that a function names outside itself tell its builder where no argument does."""
-    function = _innermost(function)
+    function = innermost(function)
     if not inspect.isfunction(function):
         return builder_of(arguments)
     try:
@@ -175,11 +176,14 @@ def on_arrays(compiled: JitFunction, function: Function, args: Sequence[Any], kw
     try:
         return compiled(*args, **kwargs)
     except Refusal as refusal:
-        if isinstance(_innermost(function), JitFunction):
+        if isinstance(innermost(function), JitFunction):
             raise
         try:
             with tracing(b := Builder()):
                 results = compiled.__wrapped__(*args, **kwargs)
         except (PirError, TypeError):
             raise refusal from None
+    except PirError as error:
+        error.at(Builder().place)
+        raise
     return filled(results, b.build(*values_in(results))())

@@ -1,0 +1,40 @@
+"""Maps and `prange` loops at their edges: keywords, the places of errors, and products out of range."""
+
+import numpy as np
+import pytest
+
+import pir
+from pir.errors import InputError
+
+
+def product(factors, start, out):
+    for i in pir.prange(len(factors)):
+        start *= factors[i]
+        out[i] += i
+    return start
+
+
+@pytest.mark.parametrize(("factor", "start"), [(1e10, 0.0), (1e-10, np.inf), (10.0, 1e-300), (1.001, 2.0)])
+def test_a_product_whose_parts_leave_the_range(factor, start):
+    factors = np.ones(6000)
+    factors[:500] = factor
+    found, wanted = np.ones(6000), np.ones(6000)
+    compiled = pir.jit(product, threads=2, check_leaks=True)
+    assert compiled(factors, start, found) == pytest.approx(product(factors, start, wanted), rel=1e-10)
+    np.testing.assert_array_equal(found, wanted)
+
+
+def wave(x, rate=2.0, height=3):
+    return np.sin(x * rate) * height
+
+
+X = np.arange(3.0)
+
+
+def test_a_keyword_after_the_listed_axes():
+    for mapped in pir.vmap(wave, (0,)), pir.vmap(pir.jit(wave), (0,)), pir.jit(pir.vmap(wave, (0,))):
+        for _ in range(2):
+            np.testing.assert_allclose(mapped(X, rate=X + 1), wave(X, X + 1))
+            np.testing.assert_allclose(mapped(X), wave(X))
+        with pytest.raises(InputError, match="1 entries, for 2 positional"):
+            mapped(X, X)
