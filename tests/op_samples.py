@@ -367,7 +367,8 @@ add(
     lambda b, x, y, i: b.update(x, (slice(1, None), i, slice(None, None, -2)), y),
     lambda x, y, i: _updated(x, (slice(1, None), i, slice(None, None, -2)), y),
 )
-for _name in ("add", "sub", "mul"):
+for _exact in (operator.add, operator.sub, operator.mul):
+    _name = _exact.__name__
     _edges = Input(
         (40,), lambda rng, sizes, n: rng.choice([2**63 - 1, -(2**63), 2**62, 2**32, -(2**31), -1, 1], sizes), np.int64
     )
@@ -375,7 +376,7 @@ for _name in ("add", "sub", "mul"):
         f"overflows/{_name}",
         [_edges, _edges],
         lambda b, x, y, of=_name: b.emit(OPS["pir.overflows"], x, y, of=of),
-        lambda x, y, exact=getattr(operator, _name): exact(x.astype(object), y.astype(object)) != exact(x, y),
+        lambda x, y, exact=_exact: exact(x.astype(object), y.astype(object)) != exact(x, y),
     )
 add(
     "concat",

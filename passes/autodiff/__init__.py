@@ -14,6 +14,7 @@ from pir.dialects.building.value import Value
 from pir.dialects.constant import WeightOp, is_literal
 from pir.dialects.control import ReturnOp, walk
 from pir.dialects.effects import AssignOp, first_send
+from pir.dialects.internal import PauseOp
 from pir.dialects.modes import settle_modes
 from pir.dialects.program import Module
 from pir.dialects.state import assigns_to_outputs, outputs_to_assigns
@@ -44,7 +45,7 @@ def has_gradients(module: Module) -> bool:
 
 def can_be_fitted(module: Module) -> bool:
     """Whether to meet a memory limit by recomputing. That may take a second run, which must not repeat an effect."""
-    repeatable = all(isinstance(op, AssignOp) or not op.EFFECT for op in walk(module.body))
+    repeatable = all(isinstance(op, AssignOp | PauseOp) or not op.EFFECT for op in walk(module.body))
     return repeatable and has_gradients(module)
 
 

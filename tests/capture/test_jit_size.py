@@ -223,6 +223,7 @@ def test_a_large_loop_is_unrolled_where_that_shows():
 
 def test_too_many_copies_are_refused_after_a_few(visits, monkeypatch):
     monkeypatch.setattr(unrolling, "MOST_OPS", 5000)
+
     def f(x):
         for i in range(250):
             for j in range(20):
