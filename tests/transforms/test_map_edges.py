@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pir
-from pir.errors import InputError
+from pir.errors import InputError, PirError
 
 
 def product(factors, start, out):
@@ -38,3 +38,17 @@ def test_a_keyword_after_the_listed_axes():
             np.testing.assert_allclose(mapped(X), wave(X))
         with pytest.raises(InputError, match="1 entries, for 2 positional"):
             mapped(X, X)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: pir.jit(pir.vmap(wave))(X, X[:2]),
+        lambda: pir.vmap(pir.jit(wave))(X, 2.0),
+        lambda: pir.grad(wave)(3),
+        lambda: pir.jvp(wave, (X,), (X[:2],)),
+    ],
+)
+def test_an_error_about_the_arguments_has_the_users_place(call):
+    with pytest.raises(PirError, match=r"test_map_edges\.py:\d+"):
+        call()
