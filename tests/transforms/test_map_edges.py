@@ -52,3 +52,21 @@ def test_a_keyword_after_the_listed_axes():
 def test_an_error_about_the_arguments_has_the_users_place(call):
     with pytest.raises(PirError, match=r"test_map_edges\.py:\d+"):
         call()
+
+
+def counts_up(end):
+    k, x = 0, 1.0
+    while k != end:
+        k, x = k + 1, np.sin(x)
+    if end == 10_000:
+        raise KeyError("after its loop")
+    return x
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_lane_fails_though_later_ones_never_end(threads):
+    compiled = pir.jit(pir.vmap(counts_up), threads=threads, check_leaks=True)
+    with pytest.raises(KeyError, match="after its loop"):
+        compiled(np.array([3, 10_000] + [-1] * 300))
+    ends = np.array([0, 4095, 4096, 4097, 9000])
+    np.testing.assert_allclose(compiled(ends), [counts_up(end) for end in ends], 1e-10)

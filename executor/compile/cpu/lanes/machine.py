@@ -25,6 +25,8 @@ IDLE = -1
 """The stage of a seat that has no lane."""
 SMALL_STATE = 8
 """With up to so many elements in a loop, each takes four registers and not two. They hide one another's latency."""
+MOST_TRIPS = 4096
+"""Of one loop in one round. A lane that has left it may be about to fail, while later lanes never leave."""
 
 
 def run_lanes(
@@ -111,12 +113,13 @@ class _Machine:
             count = _count(mask)
             fewest, early = count - count // 4, read_early(f, stage.unchanging_views(), mask, self._value)
 
-            def trip(state: tuple[Int, Val]) -> tuple[Int, Val]:
+            def trip(state: tuple[Int, Val, Val]) -> tuple[Int, Val, Val]:
                 staying = self._once(stage, state[1], early)
                 self.e.poll(self.width * len(stage.ops))
-                return (_count(staying) >= fewest) & (self.has_failed[0] == 0), staying
+                left = state[2] - 1
+                return (_count(staying) >= fewest) & (self.has_failed[0] == 0) & (left > 0), staying, left
 
-            entering: tuple[Int, Val] = True, mask
+            entering: tuple[Int, Val, Val] = True, mask, f.constant(MOST_TRIPS, I64)
             staying = f.repeat(entering, lambda state: state[0], trip)[1]
         targets = [self._number(self.stages.all.index(other)) for other in stage.following] or [self._number(IDLE)]
         self._set_places(f.select(mask, f.select(staying, targets[0], targets[-1]), self._place()))
