@@ -12,6 +12,7 @@ os.environ.update(OPENBLAS_NUM_THREADS="1", NUMBA_NUM_THREADS="1", PIR_CACHE_DIR
 import argparse
 import sys
 import time
+import types
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -51,6 +52,13 @@ def timed(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[flo
     return time.perf_counter() - started, result
 
 
+def by_numba(function: Any) -> Any:
+    """As if it were decorated, so that a call of itself reaches the compiled function."""
+    names = dict(function.__globals__)
+    names[function.__name__] = numba.njit(types.FunctionType(function.__code__, names))
+    return names[function.__name__]
+
+
 def measure(name: str, turns: int) -> list[Cell]:
     function, make = CASES[name]
     compiled, given, plain = pir.jit(function, threads=1), make(), make()
@@ -59,7 +67,7 @@ def measure(name: str, turns: int) -> list[Cell]:
         raise meter.MeasureError("the results differ")
     rivals, their_first = [compiled], None
     if name in WITH_NUMBA:
-        rivals.append(numba.njit(function))
+        rivals.append(by_numba(function))
         their_first = timed(rivals[1], make())[0]
     times = np.min([[min(timed(rival, make())[0] for _ in range(3)) for rival in rivals] for _ in range(turns)], 0)
     python = min(python, timed(function, make())[0])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
-from xdsl.ir import Block, OpResult, SSAValue, SSAValues
+from xdsl.ir import Block, Operation, OpResult, SSAValue, SSAValues
 from xdsl.irdl import (
     irdl_op_definition,
     lazy_traits_def,
@@ -242,6 +242,11 @@ def walk(block: Block) -> Iterator[Op]:
         if op.regions and is_control(op):
             for inner in reversed(op.blocks):
                 pending += ops_of(inner)[::-1]
+
+
+def is_in_loop(op: Operation | None) -> bool:
+    """Whether `op` is a While, or stands under one."""
+    return op is not None and (isinstance(op, WhileOp) or is_in_loop(op.parent_op()))
 
 
 def has_effects(op: Op) -> bool:

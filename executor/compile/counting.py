@@ -12,6 +12,7 @@ from pir.dialects.control import IfOp, WhileOp, YieldOp, block_of, terminator
 from pir.dialects.elementwise import AddOp, ElementwiseOp, SubOp
 from pir.dialects.internal import UnpinOp
 from pir.dialects.logic import AndOp, GreaterOp, LessOp
+from pir.dialects.math import FloatOp
 from pir.dialects.shape import DimOp, ReshapeOp
 from pir.dialects.sizes import is_, known
 from pir.dialects.slicing import SetSliceOp, WriteOp
@@ -22,6 +23,7 @@ MOST_INSTRUCTIONS = 600
 """A longer body is not written twice."""
 LARGEST_STEP = 1 << 10
 FEW_TRIPS = 8
+FUNCTION_CYCLES = 10
 
 
 class Counting(NamedTuple):
@@ -39,19 +41,30 @@ class Counting(NamedTuple):
     """About how many a trip runs."""
 
 
-def counting(instruction: WhileInstruction) -> Counting | None:
-    loop, members = instruction.op, list(instruction.body.walk())
-    assert isinstance(loop, WhileOp)
-    if len(members) > MOST_INSTRUCTIONS:
-        return None
-    count = len(members)
-    for member in members:
+def is_all_on_elements(instruction: WhileInstruction) -> bool:
+    """Of the loops inside it too."""
+    return all(isinstance(x, WhileInstruction) or _is_on_elements(x.op) for x in instruction.body.walk())
+
+
+def cycles_on_elements(instruction: WhileInstruction) -> int | None:
+    """About how many a trip takes, if it works only on single elements."""
+    count = 0
+    for member in instruction.body.walk():
         if isinstance(member, WhileInstruction):
             if (inner := counting(member)) is None or not inner.few_trips:
                 return None
-            count += (inner.few_trips - 1) * inner.instructions
+            count += inner.few_trips * inner.instructions
         elif not _is_on_elements(member.op):
             return None
+        count += FUNCTION_CYCLES if isinstance(member.op, FloatOp) else 1
+    return count
+
+
+def counting(instruction: WhileInstruction) -> Counting | None:
+    loop = instruction.op
+    assert isinstance(loop, WhileOp)
+    if sum(1 for _ in instruction.body.walk()) > MOST_INSTRUCTIONS or not (count := cycles_on_elements(instruction)):
+        return None
     condition, *yielded = terminator(loop.body).operands
     pairs = enumerate(zip(loop.body.args, yielded, strict=True))
     steps = {index: step for index, pair in pairs if (step := _step(*pair))}

@@ -6,7 +6,8 @@ import dataclasses
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from xdsl.ir import SSAValue
 
@@ -57,6 +58,7 @@ class Emitter(Sizes[Val]):
         self._arguments, self._argument_words = Val(f, "%arguments", PTR), 1
         self._cells: dict[Hashable, Val] = {}
         self.time = 0
+        self._tank: Val | None = None
         self.unmetered = 0
         """The cycles of the small kernels so far, which a loop counts once per trip."""
         self.unpolled, self.is_due = 0, False
@@ -77,6 +79,8 @@ class Emitter(Sizes[Val]):
         """What is known to lie apart, in that copy."""
         self.in_branch = False
         """Whether the code is in a branch of that loop, where another check may be one that is meant to fail."""
+        self.only_if: Val | None = None
+        """The condition of a branch whose code runs in any case. Its checks count only if that holds."""
         self.inlines = False
         """Whether the code is in a loop that is small enough to have work on short vectors inline."""
 
@@ -134,6 +138,8 @@ class Emitter(Sizes[Val]):
         return self.f.select(self.product(shape) == 0, otherwise, count)
 
     def defer(self, condition: Val, message: str, details: Sequence[object]) -> None:
+        if self.only_if is not None:
+            condition = self.f.select(self.only_if, condition, self.f.value(True))
         if ("holds", condition.ref) not in self.f.known:
             if self.ranges is None or self.in_branch or not self.ranges.settles(condition):
                 self.fail_if(condition == 0, message, details)
@@ -244,10 +250,22 @@ class Emitter(Sizes[Val]):
 
     def poll(self, cycles: Int) -> None:
         """The same for each trip of a loop, which may be only a few cycles."""
-        fuel = self.state.fuel - cycles
-        self.state.fuel = fuel
+        tank = self.state.address_of("fuel") if self._tank is None else self._tank
+        tank[0] = fuel = tank[0] - cycles
         with self.f.when(fuel < 0, rare=True):
             self.fail_if(run.refuel(self.f, self.context) == 0)
+            tank[0] = run.FULL_TANK
+
+    @contextmanager
+    def with_its_own_fuel(self) -> Iterator[None]:
+        """For loops in which nothing but `poll` spends any. LLVM can then keep it in a register."""
+        if self._tank is not None:
+            yield
+            return
+        self._tank = tank = self.cell("fuel", WORD)
+        tank[0] = self.state.fuel
+        yield
+        self.state.fuel, self._tank = tank[0], None
 
     # Memory
 

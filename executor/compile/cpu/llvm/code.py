@@ -29,6 +29,7 @@ SHARED = "; shared by all programs\n"
 OPTIMISE = ' "pir-optimise" "no-builtins"'
 """The attributes of a function that gets LLVM's optimiser. It must not call a library function that it did not name."""
 _KEPT_LOOP = '!0 = distinct !{!0, !{!"llvm.loop.unroll.disable"}, !{!"llvm.loop.isvectorized", i32 1}}'
+_WHOLE_LOOP = '!1 = distinct !{!1, !{!"llvm.loop.unroll.runtime.disable"}}'
 
 ANY_SIZE = 1 << 32
 """The magnitude of a number about which nothing is known."""
@@ -690,6 +691,11 @@ class Function:
         with self.as_written():
             yield
         self.is_on_vectors = outer
+
+    def unroll_only_wholly(self) -> None:
+        """Of the loop that has just ended. Unrolling it in part would cost a short loop more than it gains a long one."""
+        self.unit.globals["whole loop"] = _WHOLE_LOOP
+        self.lines[-2] += "" if "!llvm.loop" in self.lines[-2] else ", !llvm.loop !1"
 
     def while_(self, holds: Callable[[], Int], body: Callable[[], object]) -> None:
         """A loop whose state is all in memory."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation
 
+from pir.dialects.control import is_in_loop
 from pir.dialects.sizes import is_
 from pir.dialects.types import F32, F64
 from pir.executor.compile.cpu.emit.emitter import Emitter
@@ -18,7 +19,7 @@ from pir.executor.compile.cpu.kernels.loops import Stream, widths
 from pir.executor.compile.cpu.kernels.nests import Epilogue, finish_elements
 from pir.executor.compile.cpu.kernels.scalar import Lanes, times_plus
 from pir.executor.compile.cpu.llvm.code import Function, Int, Val
-from pir.executor.compile.cpu.products.small import SMALL, is_in_loop
+from pir.executor.compile.cpu.products.small import SMALL
 
 NARROW = 15
 """The most elements of the result."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation
 
-from pir.dialects.control import WhileOp
+from pir.dialects.control import is_in_loop
 from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.emit.tensor import Tensor
 from pir.executor.compile.cpu.kernels.loops import Stream
@@ -17,10 +17,6 @@ from pir.executor.compile.cpu.llvm.code import Function, Int, Val
 
 SMALL = 8
 """The most rows, columns and terms. A row of the result is then one vector."""
-
-
-def is_in_loop(op: Operation | None) -> bool:
-    return op is not None and (isinstance(op, WhileOp) or is_in_loop(op.parent_op()))
 
 
 def suits(op: Operation, a: Tensor, shape: Sequence[Int]) -> Int:

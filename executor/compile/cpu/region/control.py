@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
@@ -20,12 +21,14 @@ from pir.dialects.sizes import dense_strides
 from pir.dialects.types import I64, tensor_type, type_of
 from pir.executor.abi import Descriptor, Header, Outcome
 from pir.executor.compile import arena
+from pir.executor.compile.counting import is_all_on_elements
 from pir.executor.compile.cpu.emit.emitter import ArenaTakes
 from pir.executor.compile.cpu.emit.shared import Shared
 from pir.executor.compile.cpu.emit.tensor import Operand, Order, Tensor
 from pir.executor.compile.cpu.llvm.code import OPTIMISE, Int, Unit, Val
 from pir.executor.compile.cpu.ops import writing
 from pir.executor.compile.cpu.ops.values import ValueEmitter, in_register, is_array
+from pir.executor.compile.cpu.region.choices import is_cheap_choice
 from pir.executor.compile.cpu.region.loops import Loop, Numbers
 from pir.executor.compile.cpu.support import arrays, pool
 from pir.executor.compile.cpu.table import WITH_SCRATCH, kernel_for
@@ -243,7 +246,18 @@ class Region(ValueEmitter):
         handles = self._references(instruction)
         return [self.conformed(x, target) for x, target in zip(handles, instruction.outputs, strict=True)]
 
+    def _both_ways(self, instruction: IfInstruction) -> list[Operand]:
+        f, condition, values, in_branch = self.f, self.register(instruction.inputs[0]), self.values, self.in_branch
+        sides = []
+        for region, holds in zip(instruction.branches, (condition, f.value(condition == 0)), strict=True):
+            self.values, self.only_if, self.in_branch = dict(values), holds, True
+            sides.append([x for x in self.block(region) if isinstance(x, Val)])
+        self.only_if, self.in_branch = None, in_branch
+        return [f.select(condition, a, b) for a, b in zip(*sides, strict=True)]
+
     def _if(self, instruction: IfInstruction) -> list[Operand]:
+        if self.inlines and is_cheap_choice(instruction):
+            return self._both_ways(instruction)
         condition, values, holders = self.get(instruction.inputs[0]), self.values, self.holders
         yielded: list[list[Operand]] = []
         orders: list[list[Order | None]] = []
@@ -288,6 +302,7 @@ class Region(ValueEmitter):
         self.loop, outer = self.loop or instruction.op, self.inlines
         loop = Loop(self, instruction, self.block, self._yield(instruction.enter))
         self.inlines = self.is_small
-        results = loop.write()
+        with self.with_its_own_fuel() if is_all_on_elements(instruction) else nullcontext():
+            results = loop.write()
         self.inlines = outer
         return results

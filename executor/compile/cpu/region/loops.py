@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from xdsl.ir import SSAValue
 
 from pir.base.ownership import may_take_over
-from pir.dialects.control import IfOp, WhileOp, terminator
+from pir.dialects.control import IfOp, WhileOp, is_in_loop, terminator
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.shape import BroadcastOp, TransposeOp
@@ -16,7 +16,7 @@ from pir.dialects.sizes import dense_strides, is_
 from pir.dialects.slicing import SliceOp
 from pir.dialects.types import tensor_type
 from pir.executor.abi import Header
-from pir.executor.compile.counting import Counting, counting
+from pir.executor.compile.counting import Counting, counting, cycles_on_elements
 from pir.executor.compile.cpu.emit.aliasing import Scopes
 from pir.executor.compile.cpu.emit.ranges import Ranges
 from pir.executor.compile.cpu.emit.tensor import Operand, Tensor
@@ -26,6 +26,9 @@ from pir.executor.compile.cpu.ops.values import ValueEmitter
 from pir.executor.compile.cpu.support.run import FULL_TANK
 from pir.executor.compile.instructions import InstructionList, WhileInstruction
 from pir.passes.analysis.inplace import before_updates, is_written_in_place
+
+MOST_UNPOLLED = 1 << 29
+"""An inner loop of up to so many instructions in all looks at the clock only as it ends. It is often short, and entered often."""
 
 _Layout = Literal["dense", "rows", "strided"]
 """How a loop carries a tensor. With "rows", only the last stride is known to be 1."""
@@ -86,12 +89,18 @@ class Loop:
         return self._unpack(self._short(first, counted) if counted.few_trips else self._counted(first, counted))
 
     def _plain(self, first: _State) -> _State:
+        e, cycles = self.e, cycles_on_elements(self.instruction)
+
         def trip(state: _State) -> _State:
+            if cycles is not None:  # first, so that nothing stands between the trip's last test and the jump back
+                e.op = self.instruction.op
+                e.poll(cycles)
             state = self._trip(state)
-            self.e.poll(self.cycles)
+            if cycles is None:
+                e.poll(self.cycles)
             return state
 
-        return self.e.f.repeat(first, lambda state: state.goes_on, trip)
+        return e.f.repeat(first, lambda state: state.goes_on, trip)
 
     def _trip(self, state: _State) -> _State:
         e, body, before = self.e, self.instruction.body, self.e.unmetered
@@ -123,6 +132,7 @@ class Loop:
         e, f, limit = self.e, self.e.f, self.e.register(counted.limit)
         captured = (x for x in e.values.values() if isinstance(x, Tensor))
         scopes, most = Scopes(f, len(self._own(first)), captured), limit - first.number(counted.counter)
+        is_brief = f.is_below(most, MOST_UNPOLLED // counted.instructions)
         ranges = Ranges(f)
 
         def trip(now: tuple[Int, _State], stop: Val) -> tuple[Int, _State]:
@@ -136,13 +146,22 @@ class Loop:
             more = state.number(counted.counter) < stop
             return more & state.goes_on if counted.may_leave_early else more, state
 
-        def stretch(state: _State) -> _State:
+        def stretch(state: _State, stop: Val) -> _State:
             start = state.number(counted.counter)
-            stop = f.min(limit, start + max(FULL_TANK // counted.instructions, 1))
             entering: tuple[Int, _State] = True, state
             state = f.repeat(entering, lambda now: now[0], lambda now: trip(now, stop))[1]
+            f.unroll_only_wholly()
             e.poll((state.number(counted.counter) - start) * counted.instructions)
             return state
+
+        def some_trips(state: _State) -> _State:
+            return stretch(state, f.min(limit, state.number(counted.counter) + FULL_TANK // counted.instructions + 1))
+
+        def unchecked() -> _State:
+            if not is_in_loop(self.instruction.op.parent_op()):
+                return f.repeat(first, lambda state: state.goes_on, some_trips)
+            ranges.settles(is_brief)
+            return stretch(first, limit)
 
         def checked() -> _State:
             if ranges.assumes_nothing:
@@ -150,12 +169,7 @@ class Loop:
             with f.as_written():
                 return self._plain(first)
 
-        def either() -> _State:
-            return f.branch(
-                ranges.holds, lambda: f.repeat(first, lambda state: state.goes_on, stretch), checked, likely=True
-            )
-
-        last = f.branch(first.goes_on, either, lambda: first)
+        last = f.branch(first.goes_on, lambda: f.branch(ranges.holds, unchecked, checked, likely=True), lambda: first)
         ranges.finish()
         return last
 
