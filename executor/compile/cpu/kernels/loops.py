@@ -45,7 +45,7 @@ class Stream(NamedTuple):
             return f.load(first, self.dtype, lanes)
 
         def spread() -> Val:
-            return f.pack([f.load(first.at(lane * stride, self.dtype.itemsize), self.dtype) for lane in range(lanes)])
+            return f.pack([f.load(address, self.dtype) for address in self._addresses(first, stride, lanes)])
 
         if lanes == 1 or is_(stride, 0):
             return one()
@@ -58,10 +58,19 @@ class Stream(NamedTuple):
         first = self.data.at(i * stride, self.dtype.itemsize)
 
         def spread() -> None:
-            for lane in range(x.lanes):
-                f.store(first.at(lane * stride, self.dtype.itemsize), f.part(x, lane, 1))
+            for lane, address in enumerate(self._addresses(first, stride, x.lanes)):
+                f.store(address, f.part(x, lane, 1))
 
         f.branch(x.lanes == 1 or stride == 1, lambda: f.store(first, x), spread)
+
+    def _addresses(self, first: Val, stride: Int, lanes: int) -> list[Val]:
+        """Of elements that lie apart. A stride that only the run knows is hidden from LLVM, which would otherwise
+        compute each lane's address at the start of every row, even where the elements prove to be adjacent.
+        """
+        if isinstance(stride, Val):
+            hidden = f'call i64 asm sideeffect "", "=r,0"({stride}) nounwind memory(inaccessiblemem: readwrite)'
+            stride = first.f.emit(hidden, stride.dtype)
+        return [first.at(lane * stride, self.dtype.itemsize) for lane in range(lanes)]
 
     def general(self, vector_loop: int) -> Stream:
         """With the strides as arguments, so that one kernel serves many shapes. Zeros and the vectors' stay known."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from xdsl.ir import Block, SSAValue
 
 from pir.base.dtypes import is_half, kind_of
-from pir.dialects.base import LiteralOp, Op, ViewOp, static_size
+from pir.dialects.base import LiteralOp, Op, ViewOp, ops_of, static_size
 from pir.dialects.bits import BitCastOp
 from pir.dialects.control import IfOp, WhileOp, YieldOp, terminator, walk
 from pir.dialects.elementwise import ElementwiseOp
@@ -25,6 +25,8 @@ MOST_STATE = 96
 """The most elements that one loop may carry."""
 MOST_WORK = 6000
 """The most elements that all the ops may compute. The code grows with these."""
+GATHER_COST = 3
+"""Lanes that each read at a place of their own gain nothing, unless they compute so many numbers for each that they read."""
 
 
 def is_small(value: SSAValue) -> bool:
@@ -43,7 +45,23 @@ def obstacle(body: Block) -> str | None:
                 work += sum(tensor_type(value).size or 0 for value in member.results)
     if not all(map(is_small, terminator(body).operands)):
         return f"a result has more than {MOST_ELEMENTS} elements, or a size that only the run knows"
+    if any(isinstance(op, WhileOp) and _mostly_reads(op) for op in ops_of(body)):
+        return "its loop does little but read from arrays, at other places in each lane"
     return "its code would be too long" if work > MOST_WORK else None
+
+
+def _mostly_reads(loop: WhileOp) -> bool:
+    read = computed = 0
+    for op in walk(loop.body):
+        for member in op.members if isinstance(op, FusedOp) else [op]:
+            if isinstance(member, IndexOp):
+                moves = loop.is_ancestor(member.position.owner) and not known(static_size(member.position))
+                if moves and not is_small(member.x) and is_small(member.result):
+                    read += tensor_type(member.result).size or 0
+            elif isinstance(member, ElementwiseOp | ReduceOp | MatMulOp):
+                if kind_of(tensor_type(member.result).dtype) != "b":
+                    computed += max(tensor_type(x).size or 0 for x in (member.result, *member.operands))
+    return computed < GATHER_COST * read
 
 
 def _problem(op: Op) -> str | None:
