@@ -82,6 +82,16 @@ def escapes(a):
     return out
 
 
+def sparse_rows(a):
+    columns, out = np.argsort(a), np.zeros(len(a) - 8)
+    for i in prange(len(out)):
+        total = 0.0
+        for k in range(i, i + i % 8):
+            total += a[k] * a[columns[k]]
+        out[i] = total
+    return out
+
+
 def swapped(a):
     b = a.copy()
     for _ in range(int(a[0, 0] < 9) + 2):
@@ -191,6 +201,7 @@ CASES = [
     (reductions, (V,), "threads"),
     (array_reductions, (M,), "threads"),
     (escapes, (V,), "SIMD on threads"),
+    (sparse_rows, (V,), "threads"),
     (swapped, (M,), "threads"),
     (flat, (M,), "threads"),
     (overlapping, (M,), "threads"),

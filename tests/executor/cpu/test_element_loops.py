@@ -37,7 +37,7 @@ def code_of(monkeypatch):
 
 def unchecked_trip(code):
     """From the first access that the unchecked copy of a loop makes, to the jump back."""
-    return re.search(r"[^\n]*!noalias.*?br label %b\d+\nb\d+:", code, re.DOTALL)[0]
+    return re.search(r"[^\n]*!noalias.*?br label %b\d+(, !llvm.loop !\d+)?\nb\d+:", code, re.DOTALL)[0]
 
 
 def halve_rows(a):
@@ -151,3 +151,15 @@ def clip_below(x):
 
 def test_a_mask_of_no_axes_picks_all_or_nothing():
     agree(clip_below, np.array(-2.0), np.array(0.5), np.array(3.0))
+
+
+def strided_dots(x, y):
+    total = 0.0
+    for count in range(1, len(x), 4999):
+        total += x[:count][::-1] @ y[:count] + x[:count:2] @ y[:count:2] + x[:count] @ y[:count]
+    return total
+
+
+def test_long_products_of_strided_vectors():
+    x, y = np.random.default_rng(0).integers(-9, 9, (2, 140_000)).astype(np.float64)
+    assert pir.jit(strided_dots, check_leaks=True)(x, y) == strided_dots(x, y)

@@ -1,4 +1,4 @@
-"""The product of two short vectors in a loop, as inline code."""
+"""The product of two vectors in a loop, as inline code."""
 
 from __future__ import annotations
 
@@ -13,9 +13,15 @@ from pir.executor.compile.cpu.kernels.nests import SHORT, Epilogue, finish_eleme
 from pir.executor.compile.cpu.kernels.scalar import Lanes, times_plus
 from pir.executor.compile.cpu.llvm.code import Int, Val
 
+LONGEST = 1 << 16
+"""The most elements where they are not adjacent, which the kernel for long products takes one at a time."""
 
-def suits(e: Emitter, a: Tensor, shape: Sequence[Int]) -> Int:
-    return e.inlines and all(is_(size, 1) for size in shape) and a.shape[-1] <= SHORT
+
+def suits(e: Emitter, a: Tensor, b: Tensor, shape: Sequence[Int]) -> Int:
+    if not (e.inlines and all(is_(size, 1) for size in shape)):
+        return False
+    depth, lie_apart = a.shape[-1], (a.strides[-1] != 1) | (b.strides[-2] != 1)
+    return (depth <= SHORT) | (lie_apart & (depth <= LONGEST))
 
 
 def multiply(e: Emitter, a: Tensor, b: Tensor, epilogue: Epilogue) -> None:

@@ -63,7 +63,7 @@ def matmul(e: ValueEmitter, op: MatMulOp, given: Anchored) -> None:
     def not_a_dot() -> None:
         e.f.branch(small.suits(op, a, shape), lambda: small.matmul(e, a, b, shape, epilogue), not_small)
 
-    is_dot = b.literal not in e.shared.packed and dot.suits(e, a, shape)
+    is_dot = b.literal not in e.shared.packed and dot.suits(e, a, b, shape)
     e.inline_or(is_dot, lambda: dot.multiply(e, a, b, epilogue), not_a_dot)
 
 
