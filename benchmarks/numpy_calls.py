@@ -18,7 +18,10 @@ HOMES = {"np": np, "scipy": scipy, "pir": pir}
 def arrays(side: int, dtype: str) -> dict[str, Any]:
     """What the calls' names stand for. A matrix has `side` rows and columns, and a vector as many elements as that."""
     rng, count = np.random.default_rng(0), side * side
-    x, y = rng.uniform(0.05, 0.95, (2, side, side))
+    # NumPy leaves the order of ties open, and the vectors of close eigenvalues are ill-conditioned: these have neither.
+    x = rng.permutation(np.linspace(0.05, 0.95, count)).reshape(side, side)
+    y = rng.uniform(0.05, 0.95, (side, side))
+    basis = np.linalg.qr(rng.normal(size=(side, side))).Q
     floats = {
         "x": x,
         "y": y,
@@ -34,7 +37,7 @@ def arrays(side: int, dtype: str) -> dict[str, Any]:
         "triples": rng.normal(size=(count // 3, 3)),
         "lone": x[None],
         "cube": rng.normal(size=(4, side // 2, side // 2)),
-        "definite": x @ x.T / side + np.eye(side),
+        "definite": basis * np.linspace(0.8, 1.2, side) @ basis.T,
         "bands": rng.normal(size=(3, count)) + [[0], [9], [0]],
     }
     others = {"i": rng.integers(1, count, count), "j": rng.integers(0, 4, count), "k": rng.permutation(side)}

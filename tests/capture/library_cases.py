@@ -80,7 +80,8 @@ CASES = {
     """,
     "elements": """
         np.gcd(i, 12); np.gcd(n, 6); np.lcm(k, k - 6); np.signbit(-x); np.isposinf(odd); np.isneginf(odd); np.fix(x * 3)
-        np.modf(odd * 1.3); np.ldexp(x, k); np.frexp(odd); np.frexp(x * 1e-310); np.spacing(x); np.logaddexp2(x, v)
+        np.modf(odd * 1.3); np.ldexp(x, k); np.frexp(odd); np.frexp(x * 1e-310); np.frexp(x * 1e307)
+        np.frexp(f); np.frexp(s); np.ldexp(s, -1074); np.fmax.reduce(odd); np.fmin.reduce(f * np.nan, 1); np.fmin.reduce(odd); np.spacing(x); np.logaddexp2(x, v)
         np.real_if_close(x + 0j); np.array_equal(odd, odd, True)
     """,
     "scalars": """

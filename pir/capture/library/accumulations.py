@@ -27,6 +27,10 @@ def _enter_reduce(name: str, ufunc: np.ufunc) -> None:
             if ufunc.identity is None:
                 raise ValueError("this ufunc has no result for an empty array")
             return np.full(rows.shape[1:], ufunc.identity).astype(dtype)[()]
+        if name in ("fmax", "fmin") and dtype.kind == "f":
+            numbers = np.where(np.isnan(rows), -np.inf if name == "fmax" else np.inf, rows)
+            extremes = numbers.max(0) if name == "fmax" else numbers.min(0)
+            return np.where(np.isnan(rows).all(0), np.nan, extremes)[()]
         total = rows[0].astype(dtype)
         for row in rows[1:]:
             total = ufunc(total, row)

@@ -6,8 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from pir.building.builder import Builder
 from pir.capture.library.parts import floating
-from pir.capture.library.table import defines
+from pir.capture.library.table import build, defines
+from pir.dialects.bits import BitCastOp
+from pir.dialects.building.value import Value
+from pir.dialects.types import F64, I64, DType
 
 
 def _in_floats(x: Any) -> Any:
@@ -60,25 +64,35 @@ def _modf(x: Any, /) -> Any:
     return np.copysign(np.where(np.isinf(x), 0, x - whole), x), whole
 
 
+def _bits_as(b: Builder, x: Value, dtype: DType) -> Value:
+    return b.emit(BitCastOp, x, to=dtype)
+
+
+def _two_to(exponent: Any) -> Any:
+    """For exponents of normal float64 numbers."""
+    return build(_bits_as, np.asarray((exponent + 1023) << 52), F64)
+
+
 @defines("ldexp")
 def _ldexp(x1: Any, x2: Any, /) -> Any:
     """In three steps, so that no power of two overflows."""
     x, exponent = _in_floats(x1), np.asarray(x2)
     if exponent.dtype.kind not in "biu":
         raise TypeError("the exponent must be an integer")
-    exponent = np.clip(exponent.astype(float), -2200, 2200)
+    exponent = np.clip(exponent.astype(float), -2200, 2200).astype(np.int64)
     last = np.clip(exponent, -1000, 1000)
-    half = np.floor((exponent - last) / 2)
-    return (x.astype(float) * 2.0**half * 2.0 ** (exponent - last - half) * 2.0**last).astype(x.dtype)
+    half = (exponent - last) >> 1
+    return (x.astype(float) * _two_to(half) * _two_to(exponent - last - half) * _two_to(last)).astype(x.dtype)
 
 
 @defines("frexp")
 def _frexp(x: Any, /) -> Any:
     x = _in_floats(x)
     is_plain = np.isfinite(x) & (x != 0)
-    exponent = np.floor(np.log2(abs(np.where(is_plain, x, 0.5).astype(float)))).astype(np.intc) + 1
-    exponent = exponent - (is_plain & (abs(_ldexp(x, -exponent)) < 0.5))  # the logarithm may have been rounded up
-    return _ldexp(x, -exponent), exponent
+    shift = np.where(abs(x) < 1, 64, -64)  # which leaves no number subnormal, and none near the largest
+    shifted = x.astype(float) * _two_to(shift)
+    exponent = np.where(is_plain, (build(_bits_as, np.asarray(shifted), I64) >> 52 & 0x7FF) - 1022, shift)
+    return (shifted * _two_to(-exponent)).astype(x.dtype), (exponent - shift).astype(np.intc)
 
 
 @defines("spacing")

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pir.capture.library.parts import repeated
 from pir.capture.library.table import defines
 
 
@@ -19,11 +20,6 @@ def _view(a: Any) -> Any:
     return a[...]
 
 
-def _repeated(values: Any, count: Any) -> Any:
-    """The first `count` of the values over and over."""
-    return values[np.arange(count) % len(values)]
-
-
 def store_repeated(array: Any, key: Any, values: Any) -> None:
     """As `array.flat[key] = values` does, this repeats the values and does not broadcast them."""
     if np.ndim(values) == 0:
@@ -33,7 +29,7 @@ def store_repeated(array: Any, key: Any, values: Any) -> None:
     if np.ndim(part) == 0 and len(values) != 1:
         raise ValueError("one element cannot be set to several values")
     if len(values):
-        array[key] = _repeated(values, np.size(part)).reshape(np.shape(part))
+        array[key] = repeated(values, np.size(part)).reshape(np.shape(part))
 
 
 @defines("put", "ndarray.put")
@@ -66,7 +62,7 @@ def _putmask(a: Any, /, mask: Any, values: Any) -> None:
     if values.ndim == 0:
         a[...] = np.where(mask, values, a)
     elif values.size:
-        a[...] = np.where(mask, _repeated(values.ravel(), a.size).reshape(a.shape), a)
+        a[...] = np.where(mask, repeated(values.ravel(), a.size).reshape(a.shape), a)
 
 
 @defines("place")

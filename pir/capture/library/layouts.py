@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pir.base.dtypes import kind_of
-from pir.capture.library.parts import at, axes_of, axis_of, on_axis, part, resized, shape_of
+from pir.capture.library.parts import at, axes_of, axis_of, on_axis, part, repeated, resized, shape_of
 from pir.capture.library.table import build, defines, each_kind, is_known
 from pir.numpy.table import RULES
 
@@ -121,7 +121,7 @@ def _rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Any:
 @defines("resize")
 def _resize(a: Any, new_shape: Any) -> Any:
     a, result = np.ravel(a), np.zeros(new_shape, np.asarray(a).dtype)
-    return a[np.arange(result.size) % len(a)].reshape(result.shape) if len(a) else result
+    return repeated(a, result.size).reshape(result.shape) if len(a) else result
 
 
 @defines("diagflat")

@@ -359,21 +359,29 @@ def _vector(x: Any) -> Any:
     return np.atleast_1d(x)
 
 
+def _windows(line: Any, starts: Any, width: Any) -> Any:
+    """A matrix whose rows are the parts of `line` at these starts."""
+    rows = np.empty((len(starts), width), line.dtype)
+    for i, start in enumerate(starts):
+        rows[i] = line[start : start + width]
+    return rows
+
+
 @defines("toeplitz", home=SCIPY)
 def _toeplitz(c: Any, r: Any = None) -> Any:
     c = _vector(c)
     r = c.conj() if r is None else _vector(r)
-    return np.concatenate([c[::-1], r[1:]])[np.arange(len(c))[::-1, None] + np.arange(len(r))]
+    return _windows(np.concatenate([c[::-1], r[1:]]), np.arange(len(c))[::-1], len(r))
 
 
 @defines("hankel", home=SCIPY)
 def _hankel(c: Any, r: Any = None) -> Any:
     c = _vector(c)
     r = np.zeros_like(c) if r is None else _vector(r)
-    return np.concatenate([c, r[1:]])[np.arange(len(c))[:, None] + np.arange(len(r))]
+    return _windows(np.concatenate([c, r[1:]]), np.arange(len(c)), len(r))
 
 
 @defines("circulant", home=SCIPY)
 def _circulant(c: Any) -> Any:
     c = _vector(c)
-    return c[np.arange(len(c))[:, None] - np.arange(len(c))]
+    return _windows(np.concatenate([c[::-1], c[:0:-1]]), np.arange(len(c))[::-1], len(c))

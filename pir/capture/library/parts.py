@@ -53,3 +53,8 @@ def resized(shape: Any, axis: int, size: Any) -> Any:
 def shape_of(shape: Any) -> Any:
     """A tuple, from a size or a sequence of them."""
     return (shape,) if isinstance(shape, (int, np.integer)) else tuple(shape)
+
+
+def repeated(values: Any, count: Any) -> Any:
+    """The first `count` of a vector's elements, over and over."""
+    return np.tile(values[:count], -(-count // len(values)))[:count]

@@ -27,3 +27,22 @@ def test_they_give_numpys_very_results(dtype):
             given = x.astype(dtype)
             for found, expected in zip(exe.run({"x": given}), results_of(given), strict=True):
                 np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def truths_of(x):
+    return [(x > 0).any(), (x == 0).all(), (x > 0).any(1), (x == 0).all(1), (x[:, 1:] > 0).any(), x > 0, (x < 0).any()]
+
+
+@pytest.mark.parametrize("chosen", [[0], [1], [2, 3], [4], [0, 5], [0, 6]])
+def test_any_and_all_end_early_only_once_they_have_their_answer(chosen):
+    b = pir.Builder()
+    truths = truths_of(b.input("x", "float32", [None, None]))
+    exe = checked(b.build(*[truths[i] for i in chosen]), threads=2)
+    for shape in (3, 1500), (2, 300_001):
+        for first in 0, 511, 512, 1499, shape[1] - 1, None:
+            x = np.zeros(shape, np.float32)
+            x[-1, -2] = -1 if first == 0 else 0
+            if first is not None:
+                x[1, first] = 1
+            for found, i in zip(exe.run({"x": x}), chosen, strict=True):
+                np.testing.assert_array_equal(found, truths_of(x)[i], strict=True)

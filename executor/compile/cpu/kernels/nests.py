@@ -15,7 +15,7 @@ from pir.dialects.math import FloatOp
 from pir.dialects.reduce import ReduceOp, wide_dtype
 from pir.dialects.shape import broadcast_strides
 from pir.dialects.sizes import is_, known
-from pir.dialects.types import F32, F64, DType, tensor_type
+from pir.dialects.types import BOOL, F32, F64, DType, tensor_type
 from pir.executor.abi import WORD
 from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.emit.tensor import Operand, Order, Tensor, row_major
@@ -44,6 +44,8 @@ SHARES, SHARE_CYCLES = 32, 256
 depend on the threads, so neither does a sum."""
 LONG_SUM = 512
 """A float32 sum of more terms than this in one lane is kept in float64."""
+STRETCH = 512
+"""`any` and `all` look whether they have their answer after this many elements."""
 ROWS_AHEAD = 12
 """A walk down long columns fetches this far ahead. The CPU does not, where each row is on another page."""
 
@@ -248,6 +250,15 @@ def _combine_shares(f: Function, op: ReduceOp, parts: Stream, count: Int, target
     f.store(target.data, s.cast(total, target.dtype))
 
 
+def _is_open(f: Function, reductions: Sequence[ReduceOp], totals: Sequence[Val]) -> Int:
+    """Whether more elements could change one of these reductions of bools."""
+    s = Lanes(f)
+    is_open: Int = False
+    for op, total in zip(reductions, totals, strict=True):
+        is_open = is_open | (s.across(op.COMBINE, total) == f.constant(op.identity(BOOL), BOOL))
+    return is_open
+
+
 def _lanes(nest: Nest, streams: Sequence[Stream], length: Int) -> list[int]:
     """A reduction needs several registers of totals to hide the latency of its additions."""
     lanes, count = vector_lanes(), len(nest.ops)
@@ -381,9 +392,28 @@ class _Kernel:
         if loops.across:
             return nested(f, ranges, down, identities(lanes))
 
+        is_short = isinstance(length := ranges[-1][1], int) and length <= STRETCH
+        are_truths = bool(reductions) and all(dtype == BOOL for dtype in dtypes)
+        may_end_early = are_truths and not is_short and not (store and self.nest.full_outputs)
+
         def along(index: list[Int], states: Sequence[Sequence[Val]]) -> Sequence[Sequence[Val]]:
             row = [stream.moved(index) for stream in streams]
-            return fold_span(f, *ranges[-1], loops.lanes, functools.partial(accumulate, row), states)
+            start, stop = ranges[-1]
+
+            def fold(start: Int, stop: Int, states: Sequence[Sequence[Val]]) -> Sequence[Sequence[Val]]:
+                return fold_span(f, start, stop, loops.lanes, functools.partial(accumulate, row), states)
+
+            if not may_end_early:
+                return fold(start, stop, states)
+
+            def goes_on(state: tuple[Int, Sequence[Sequence[Val]]]) -> Int:
+                return (state[0] < stop) & _is_open(f, reductions, state[1][0])
+
+            def stretch(state: tuple[Int, Sequence[Sequence[Val]]]) -> tuple[Int, Sequence[Sequence[Val]]]:
+                end = f.min(state[0] + STRETCH, stop)
+                return end, fold(state[0], end, state[1])
+
+            return f.repeat((start, states), goes_on, stretch)[1]
 
         states: Sequence[Sequence[Val]] = [identities(width) for width in loops.lanes]
         states = nested(f, ranges[:-1], along, states)
