@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from pir.transforms.overrides import custom_gradient, stop_gradient
     from pir.transforms.products import jvp, vjp
     from pir.transforms.training import grad, value_and_grad
+    from pir.weights.loading import load_weights
 
 sys.meta_path.append(MovedModules())
 
@@ -52,6 +53,7 @@ __all__ = [
     "jvp",
     "load",
     "load_executable",
+    "load_weights",
     "prange",
     "random",
     "stop_gradient",
@@ -76,6 +78,7 @@ _HOMES = {
     "pir.transforms.products": ("jvp", "vjp"),
     "pir.calls.state": ("State",),
     "pir.transforms.training": ("grad", "value_and_grad"),
+    "pir.weights.loading": ("load_weights",),
 }
 
 

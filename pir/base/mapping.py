@@ -15,14 +15,14 @@ import numpy as np
 from pir.errors import LoadError, Place
 
 
-class _Pages(mmap.mmap):
+class Pages(mmap.mmap):
     """Tells these mappings from others."""
 
 
 def is_mapped(array: object) -> bool:
     while isinstance(array, np.ndarray | memoryview):
         array = array.base if isinstance(array, np.ndarray) else array.obj
-    return isinstance(array, _Pages)
+    return isinstance(array, Pages)
 
 
 class Fingerprint(NamedTuple):
@@ -69,7 +69,7 @@ class MappedFile:
 
     def __init__(self, path: Path, file: BinaryIO, is_sound: Callable[[mmap.mmap], bool]) -> None:
         """`is_sound` says whether the contents match their checksum."""
-        self.pages = _Pages(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self.pages = Pages(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._path, self._is_sound, self._descriptor = path, is_sound, os.dup(file.fileno())
         self._head, self._seen = self.pages[: self.HEAD], fingerprint(self._descriptor)
 

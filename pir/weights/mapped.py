@@ -1,0 +1,100 @@
+"""Files that are mapped into memory, and the tensors that lie in them."""
+
+from __future__ import annotations
+
+import math
+import mmap
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pir.base.dtypes import named
+from pir.base.files import check_readable, reading
+from pir.base.mapping import Pages
+from pir.errors import LoadError, Place
+
+MOST_ELEMENTS = 1 << 48
+"""A shape may not come to more, even where a size of 0 leaves it empty."""
+
+
+class WeightsFile(Pages):
+    """A whole file, read-only. It stays mapped for as long as an array views it."""
+
+    path: Path
+
+    def error(self, message: str) -> LoadError:
+        return LoadError(message, Place(str(self.path)))
+
+    def damaged(self, cause: str) -> LoadError:
+        return self.error(f"the weights file is truncated or corrupt: {cause}")
+
+
+def map_file(path: Path) -> WeightsFile:
+    check_readable(path)
+    with reading(path):
+        if not path.is_file():
+            raise OSError("weights are mapped, and a pipe or a device cannot be")
+        with path.open("rb") as file:
+            mapped = WeightsFile(file.fileno(), 0, access=mmap.ACCESS_READ)
+    mapped.path = path
+    return mapped
+
+
+class Entry(NamedTuple):
+    """Where a file has a tensor."""
+
+    file: WeightsFile
+    name: str
+    type: str
+    """A dtype's name in NumPy, or a block type's in lower case."""
+    shape: tuple[int, ...]
+    start: int
+    nbytes: int | None
+    """None for a type that pir does not support, which `type` then spells as the format does."""
+
+    def raw(self) -> np.ndarray:
+        """A view of its bytes."""
+        if self.nbytes is None:
+            raise self.file.error(f"weight {shown(self.name)} has dtype {self.type}, which pir does not support")
+        return np.frombuffer(self.file, np.uint8, self.nbytes, self.start if self.nbytes else 0)
+
+    def array(self) -> np.ndarray:
+        """A read-only view of a tensor that is not in blocks."""
+        raw = self.raw()
+        if self.type == "bool" and raw.max(initial=0) > 1:  # generated code takes a bool to be 0 or 1
+            raw = np.frombuffer(np.minimum(raw, 1).tobytes(), np.uint8)
+        return raw.view(named(self.type)).reshape(self.shape)
+
+
+class Contents(NamedTuple):
+    """What the header of a file, or the headers of its parts, say."""
+
+    entries: dict[str, Entry]
+    metadata: dict[str, Any]
+
+
+def shown(value: object) -> str:
+    """A value from a file, cut to a length that suits a message."""
+    text = repr(value[:100] if isinstance(value, str | list) else value)
+    return text if len(text) <= 100 else f"{text[:97]}..."
+
+
+def element_count(file: WeightsFile, name: str, shape: Sequence[int]) -> int:
+    if math.prod(size or 1 for size in shape) > MOST_ELEMENTS:
+        raise file.damaged(f"tensor {shown(name)} has the absurd shape {shown(list(shape))}")
+    return math.prod(shape)
+
+
+def check_extents(file: WeightsFile, entries: Iterable[Entry]) -> None:
+    """Each tensor must lie within the file, and apart from the others."""
+    end, previous = 0, ""
+    for entry in sorted(entries, key=lambda entry: entry.start):
+        if not entry.nbytes:
+            continue
+        if entry.start < end:
+            raise file.damaged(f"tensors {shown(previous)} and {shown(entry.name)} overlap")
+        end, previous = entry.start + entry.nbytes, entry.name
+        if end > len(file):
+            raise file.damaged(f"tensor {shown(entry.name)} ends at byte {end:,}, and the file has {len(file):,}")
