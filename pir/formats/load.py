@@ -11,14 +11,13 @@ from pir.base.files import check_readable, reading
 from pir.dialects.program import Module
 from pir.dialects.stored.saving import TEXT_SUFFIXES
 from pir.errors import InputError, LoadError, Place
+from pir.formats import folders
 from pir.formats.text.encoding import decode
 from pir.formats.text.parser import parse
 
 PADDLE_SUFFIXES = (".json", ".pdmodel")
 TORCH_SUFFIXES = (".pt2", ".pt", ".pth")
 """The last two are mostly pickles, which the reader explains."""
-PROGRAM_SUFFIXES = (*TEXT_SUFFIXES, ".onnx", ".pt2", *PADDLE_SUFFIXES)
-WEIGHT_SUFFIXES = (".safetensors", ".pdiparams")
 COMPILED_SUFFIX, COMPILED_MARK = ".pirc", b"\x89PIRC"
 
 _GENERIC = re.compile(r"""(?:[\s\ufeff\u200b]+|//[^\n]*)*+(?:["#!]|%[^=\n]*=\s*"|module\b|(?!pir\.)[a-z]\w*\.[a-z])""")
@@ -27,24 +26,45 @@ _GENERIC = re.compile(r"""(?:[\s\ufeff\u200b]+|//[^\n]*)*+(?:["#!]|%[^=\n]*=\s*"
 
 def load_module(source: str | os.PathLike[str]) -> Module:
     path = _path(source)
+    if path is not None and os.path.isdir(path):
+        path = _model_in(path)
     if path is not None and os.path.isfile(path):
         with reading(path), path.open("rb") as file:
-            _refuse_compiled(file.read(len(COMPILED_MARK)), path)
+            head = file.read(len(COMPILED_MARK))
+        _refuse_compiled(head, path)
+        _refuse_weights(head, path)
     if path is None or is_text(path):
         return parse_text(read_text(path), path)
     if _is_paddle(path):
         from pir.formats.paddle import load_paddle
 
         return load_paddle(path)
-    if path.suffix.lower() in TORCH_SUFFIXES and not path.is_dir():
+    if path.suffix.lower() in TORCH_SUFFIXES:
         from pir.formats.torch import load_pt2
 
         return load_pt2(path)
-    if path.suffix.lower() != ".onnx" or path.is_dir():
+    if path.suffix.lower() != ".onnx":
         raise LoadError(_unknown_kind(path), Place(str(path)))
     from pir.formats.onnx import load_onnx
 
     return load_onnx(path)
+
+
+def _model_in(folder: Path) -> Path:
+    from pir.formats.paddle.paths import export_in
+
+    with reading(folder):
+        found = export_in(folder) or folders.onnx_model_in(folder)
+        if found is None:
+            raise folders.refusal(folder)
+    return found
+
+
+def _refuse_weights(head: bytes, path: Path) -> None:
+    name = path.name.lower().removesuffix(".index.json")
+    if head.startswith(b"GGUF") or name.endswith(folders.MAPPED_SUFFIXES):
+        problem = "this file holds weights alone: give the program that goes with it, or"
+        raise LoadError(f"{problem} {folders.USE_LOAD_WEIGHTS}", Place(str(path)))
 
 
 def _refuse_compiled(head: bytes, path: Path | None) -> None:
@@ -72,10 +92,8 @@ def is_text(path: Path) -> bool:
 
 
 def _is_paddle(path: Path) -> bool:
-    """Whether `path` is an export's program, its folder or its prefix. Fails if it is no file that can be read."""
+    """Whether `path` is an export's program or its prefix. Fails if it is no file that can be read."""
     with reading(path):
-        if path.is_dir():
-            return any(item.suffix.lower() in PADDLE_SUFFIXES for item in path.iterdir())
         if not path.exists() and any(os.path.isfile(f"{path}{suffix}") for suffix in PADDLE_SUFFIXES):
             return True
     check_readable(path)
@@ -83,10 +101,7 @@ def _is_paddle(path: Path) -> bool:
 
 
 def _unknown_kind(path: Path) -> str:
-    if path.is_dir():
-        inside = sorted(item for item in path.iterdir() if item.suffix.lower() in PROGRAM_SUFFIXES)
-        return "this is a folder" + (f"; did you mean {str(inside[0])!r}?" if inside else ", with no program in it")
-    if path.suffix.lower() in WEIGHT_SUFFIXES:
+    if path.suffix.lower() == ".pdiparams":
         return "this file holds weights alone: give the program that goes with it"
     found = f"unknown suffix {path.suffix!r}" if path.suffix else "the file has no suffix"
     kinds = "text IR (.pir, .mlir), ONNX models (.onnx), PyTorch exports (.pt2) and Paddle exports (.json)"

@@ -154,3 +154,69 @@ def test_fuzzed_weights_raise_only_our_errors(tmp_path):
         except pir.PirError:
             refused += 1
     assert 300 < refused < 600
+
+
+def save_scaling(path, factor, **options):
+    """An ONNX model that multiplies by `factor`."""
+    onnx = pytest.importorskip("onnx")
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 21]> f (float[1] x) => (float[100] y) { y = Mul(x, w) }'
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.full(100, factor, "float32"), "w"))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    onnx.save(model, path, **options)
+
+
+def factor_of(path):
+    return run(pir.load(path), {"x": np.ones(1, "float32")}, level=0)[0][0]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["model.onnx"],
+        ["model.onnx", "model_q4.onnx", "onnx/model.onnx"],
+        ["onnx/model.onnx", "onnx/model_fp16.onnx"],
+        ["voice.ONNX"],
+        ["onnx/model_q4.onnx"],
+    ],
+)
+def test_a_hub_folder_gives_its_main_model(names, tmp_path):
+    for number, name in enumerate(names):
+        save_scaling(tmp_path / name, number + 2, format="protobuf")
+    (tmp_path / "config.json").write_text("{}")
+    assert factor_of(tmp_path) == 2
+    (tmp_path / "tokenizer.json").write_text("{}")
+    (tmp_path / "model.safetensors").touch()
+    assert factor_of(tmp_path) == 2
+
+
+def test_a_snapshot_in_the_hub_cache_is_made_of_links(tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots" / "main"
+    save_scaling(blobs / "model.onnx", 3, save_as_external_data=True, location="model.onnx_data", size_threshold=0)
+    (snapshot / "onnx").mkdir(parents=True)
+    for name, blob in {"model.onnx": "1f", "model.onnx_data": "2e"}.items():
+        (blobs / name).rename(blobs / blob)
+        (snapshot / "onnx" / name).symlink_to(f"../../../blobs/{blob}")
+    assert factor_of(snapshot) == 3
+    assert f"did you mean {str(snapshot / 'onnx' / 'model.onnx')!r}" in message(tmp_path)
+    (blobs / "1f").unlink()
+    assert "model.onnx" in message(snapshot)
+
+
+def test_a_folder_of_several_models_names_them(tmp_path):
+    for name in ("onnx/encoder_model.onnx", "onnx/decoder_model.onnx"):
+        save_scaling(tmp_path / name, 1)
+    assert "name one of them: 'onnx/decoder_model.onnx', 'onnx/encoder_model.onnx'" in message(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model-Q4_K_M.gguf"])
+def test_weights_alone_point_to_load_weights(name, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    assert "no program in it" in message(tmp_path)
+    (tmp_path / name).write_bytes(b"x")
+    assert name in message(tmp_path) and "pir.load_weights" in message(tmp_path)
+    (tmp_path / "blob").write_bytes(b"GGUF\3\0\0\0")
+    (tmp_path / "model.safetensors.index.json").write_text("{}")
+    for file in (name, "blob", "model.safetensors.index.json"):
+        assert "pir.load_weights" in message(tmp_path / file)

@@ -25,8 +25,6 @@ def weights_path(program: Path) -> Path:
 
 def program_path(path: Path) -> Path:
     with reading(path):
-        if path.is_dir():
-            return _in_folder(path)
         suffix = path.suffix.lower()
         if suffix == ".json":
             return path
@@ -38,7 +36,8 @@ def program_path(path: Path) -> Path:
         return program
 
 
-def _in_folder(folder: Path) -> Path:
+def export_in(folder: Path) -> Path | None:
+    """The program of the Paddle export in `folder`, if it holds one."""
     files = sorted(path for path in folder.iterdir() if path.is_file())
     documents = [path for path in files if path.suffix.lower() == ".json"]
     programs = [path for path in documents if _looks_like_a_program(path)]  # a hub's folder has other JSON too
@@ -46,10 +45,10 @@ def _in_folder(folder: Path) -> Path:
         names = ", ".join(path.name for path in programs)
         raise LoadError(f"the folder holds several exports; name one of them: {names}", Place(str(folder)))
     programs = programs or [path for path in files if path.suffix.lower() == ".pdmodel"]
-    programs = programs or [path for path in documents if weights_path(path).exists() or len(documents) == 1]
-    if not programs:
-        raise LoadError("the folder holds no Paddle export: a .json file from paddle.jit.save", Place(str(folder)))
-    return program_path(programs[0])
+    programs = programs or [path for path in documents if weights_path(path).exists()]
+    if not programs and files == documents and len(files) == 1 and files[0].name != "config.json":
+        programs = documents
+    return program_path(programs[0]) if programs else None
 
 
 def _looks_like_a_program(path: Path) -> bool:
