@@ -29,7 +29,7 @@ TABLES = ("error", "time", "avx2", "start", "memory", "model-file", "sharing")
 USUAL = TABLES[:5]
 """`avx2` and `model-file` add a column to the other tables."""
 THEIRS, OURS, AVX2, UNCOMPILED = "ONNX Runtime", "pir", "pir, no AVX-512", "pir, model file"
-WITHOUT_AVX512 = {"PIR_CPU_FEATURES": "-avx512", "OPENBLAS_CORETYPE": "Haswell"}
+WITHOUT_AVX512 = {"PIR_CPU_FEATURES": "-avx512,-avxvnni", "OPENBLAS_CORETYPE": "Haswell"}
 ROUNDING = 1e-3
 """Two float32 runs may differ by this much. Past it, and past twice ONNX Runtime's error, a result is wrong."""
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-EBX, ECX = 1, 2
-"""Two of the four words that x86's CPUID instruction gives."""
+EAX, EBX, ECX = 0, 1, 2
+"""Three of the four words that x86's CPUID instruction gives."""
 SAVES_AVX, SAVES_AVX512 = 0x06, 0xE6
 """The bits that XGETBV shows where the system saves those registers."""
 
@@ -19,6 +19,8 @@ class Feature(NamedTuple):
     register: int = 0
     saved_state: int = 0
     needs: tuple[str, ...] = ()
+    subleaf: int = 0
+    """CPUID gives zeros for a subleaf of leaf 7 that the CPU does not have."""
 
 
 FEATURES = {
@@ -34,6 +36,7 @@ FEATURES = {
     "f16c": Feature("x86_64", 29, 1, ECX, SAVES_AVX, ("avx",)),
     "fma": Feature("x86_64", 12, 1, ECX, SAVES_AVX, ("avx",)),
     "avx2": Feature("x86_64", 5, 7, EBX, SAVES_AVX, ("avx",)),
+    "avxvnni": Feature("x86_64", 4, 7, EAX, SAVES_AVX, ("avx2",), subleaf=1),
     "avx512f": Feature("x86_64", 16, 7, EBX, SAVES_AVX512, ("avx2", "f16c", "fma")),
     "avx512cd": Feature("x86_64", 28, 7, EBX, SAVES_AVX512, ("avx512f",)),
     "avx512dq": Feature("x86_64", 17, 7, EBX, SAVES_AVX512, ("avx512f",)),

@@ -109,7 +109,7 @@ def description(artifact: Artifact, options: Options, weights: WeightsImage, wei
         origins=writer.words([writer.placed(describe_value(origin)) for origin in artifact.origins]),
         file=writer.text(writer.file),
         features=writer.rows(
-            FeatureRow(writer.text(name), row.leaf, row.register, row.bit, row.saved_state)
+            FeatureRow(writer.text(name), row.leaf, row.subleaf, row.register, row.bit, row.saved_state)
             for name, row in features.items()
         ),
         feature_count=len(features),

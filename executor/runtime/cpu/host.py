@@ -40,14 +40,14 @@ def _x86_features(system_name: str) -> set[str]:
     ctypes.memmove(pages.address, code + targets.XGETBV, len(code) + len(targets.XGETBV))
     pages.make_executable(len(code) + len(targets.XGETBV))
 
-    def cpuid(leaf: int) -> list[int]:
-        words = (ctypes.c_uint32 * 4)(leaf)
+    def cpuid(leaf: int, subleaf: int = 0) -> list[int]:
+        words = (ctypes.c_uint32 * 4)(leaf, 0, subleaf)
         ctypes.CFUNCTYPE(None, ctypes.c_void_p)(pages.address)(words)
         return list(words)
 
-    def has(leaf: int, register: int, bit: int) -> bool:
+    def has(leaf: int, register: int, bit: int, subleaf: int = 0) -> bool:
         last_leaf = cpuid(leaf & 0x80000000)[0]
-        return leaf <= last_leaf and bool(cpuid(leaf)[register] >> bit & 1)
+        return leaf <= last_leaf and bool(cpuid(leaf, subleaf)[register] >> bit & 1)
 
     saved = 0
     if has(1, targets.ECX, targets.HAS_XGETBV):
@@ -55,7 +55,9 @@ def _x86_features(system_name: str) -> set[str]:
     return {
         name
         for name, row in FEATURES.items()
-        if row.machine == "x86_64" and has(row.leaf, row.register, row.bit) and not row.saved_state & ~saved
+        if row.machine == "x86_64"
+        and has(row.leaf, row.register, row.bit, row.subleaf)
+        and not row.saved_state & ~saved
     }
 
 

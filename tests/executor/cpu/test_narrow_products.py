@@ -1,6 +1,8 @@
 """The CPU's kernels for bytes, blocks of codes and 16-bit floats, on each kind of vector unit."""
 
 import itertools
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,14 +14,14 @@ from pir.dialects.quantised import BlockMatMulOp, IntegerConvOp, IntegerMatMulOp
 from pir.executor.compile.cpu.llvm import objects
 from pir.executor.compile.cpu.products import gemm, tiles
 from pir.executor.compile.cpu.target import compiling_for
+from pir.executor.export.platforms import platform_for
 from pir.executor.runtime.cpu import host
-from pir.executor.targets import CpuTarget
 
 rng = np.random.default_rng(0)
 ROWS = (0, 1, 2, 5, 13, 100)
 
 
-@pytest.fixture(params=["", "-avx512vnni", "-avx512", "-avx"])
+@pytest.fixture(params=["", "-avx512vnni", "-avx512", "-avx512,-avxvnni", "-avx"])
 def features(request, monkeypatch):
     """Each run is on the host's own features less these."""
 
@@ -203,8 +205,17 @@ def test_narrow_weights_are_never_whole_in_float32(dtype):
     assert exe.memory_stats().weight_bytes < 1.1 * (w.nbytes + filters.nbytes)
 
 
-def test_arm_gets_its_dot_product_instruction():
-    arm = CpuTarget("linux", "aarch64", frozenset({"dotprod"}))
-    with compiling_for(arm):
-        text = gemm.text(tiles.storage_of(np.dtype("uint8"), np.dtype("int8")), arm)
-        assert b"sdot" in objects.translate(objects.job_for(text, True), assembly=True)
+@pytest.mark.parametrize(
+    ("target", "cpu", "wanted", "unwanted"),
+    [
+        ("aarch64-linux", "armv8-a+dotprod", "sdot", "smull"),
+        ("x86_64-linux", "x86-64-v3+avxvnni", r"\{vex\}\s+vpdpbusd.*ymm", "vpmadd"),
+        ("x86_64-linux", "x86-64-v4+avx512vnni+avxvnni", "vpdpbusd.*zmm", "vpmadd"),
+    ],
+)
+def test_a_cpu_gets_its_dot_product_instruction(target, cpu, wanted, unwanted):
+    chosen = platform_for(Path("model.so"), target, cpu).target
+    with compiling_for(chosen):
+        text = gemm.text(tiles.storage_of(np.dtype("uint8"), np.dtype("int8")), chosen)
+        assembly = objects.translate(objects.job_for(text, True), assembly=True).decode()
+    assert re.search(wanted, assembly) and unwanted not in assembly

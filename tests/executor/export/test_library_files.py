@@ -76,6 +76,15 @@ def test_the_cpu_is_checked_before_it_is_used(tmp_path):
     check_two(output_of("qemu-x86_64", "-cpu", "Nehalem", tmp_path / "two"))
 
 
+@pytest.mark.skipif("avx2" not in host().features, reason="it needs an x86 machine with AVX2")
+def test_a_feature_of_a_subleaf_is_checked(tmp_path):
+    output_of("cc", *save_two(tmp_path, cpu="x86-64-v3+avxvnni"), "-o", tmp_path / "two", f"-Wl,-rpath,{tmp_path}")
+    if "avxvnni" in host().features:
+        check_two(output_of(tmp_path / "two"))
+    else:
+        assert output_of(tmp_path / "two").startswith("this CPU lacks avxvnni:")
+
+
 def test_a_soak_leaves_nothing_behind(net, tmp_path):
     _, stream = made(growing(), tmp_path)
     build = ["cc", "-g", "-fsanitize=address", HERE / "soak.c", f"-I{tmp_path}", "-ldl", "-o", tmp_path / "soak"]

@@ -15,10 +15,10 @@ from pir.executor.compile.cpu.target import target
 _U32 = DTYPES["ui32"]
 
 
-@routine(I64, I64, returns=I64)
-def _cpuid(f: Function, leaf: Val, register: Val) -> Int:
+@routine(I64, I64, I64, returns=I64)
+def _cpuid(f: Function, leaf: Val, subleaf: Val, register: Val) -> Int:
     words = f.alloca(16)
-    words[0], words[1] = leaf, 0
+    words[0], words[1] = leaf, subleaf
     f.call_address(from_bytes(f, "pir_c_cpuid", targets.cpuid_code(target().system)), None, words)
     return f.coerced(f.load(words.at(register, 4), _U32), I64)
 
@@ -27,9 +27,9 @@ def _x86_has(f: Function, row: Fields) -> Int:
     def saved() -> Val:
         return f.coerced(f.call_address(from_bytes(f, "pir_c_xgetbv", targets.XGETBV), _U32), I64)
 
-    state = f.branch((_cpuid(f, 1, targets.ECX) >> targets.HAS_XGETBV & 1) != 0, saved, lambda: 0)
-    has_leaf = row.leaf <= _cpuid(f, row.leaf & 0x80000000, 0)
-    has_bit = (_cpuid(f, row.leaf, row.register) >> row.bit & 1) != 0
+    state = f.branch((_cpuid(f, 1, 0, targets.ECX) >> targets.HAS_XGETBV & 1) != 0, saved, lambda: 0)
+    has_leaf = row.leaf <= _cpuid(f, row.leaf & 0x80000000, 0, targets.EAX)
+    has_bit = (_cpuid(f, row.leaf, row.subleaf, row.register) >> row.bit & 1) != 0
     return has_leaf & has_bit & ((state & row.saved_state) == row.saved_state)
 
 

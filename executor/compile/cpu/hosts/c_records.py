@@ -189,7 +189,7 @@ class SiteRow(Structure):
 
 
 class FeatureRow(Structure):
-    _fields_ = [(name, c_int64) for name in ("name", "leaf", "register", "bit", "saved_state")]
+    _fields_ = [(name, c_int64) for name in ("name", "leaf", "subleaf", "register", "bit", "saved_state")]
 
 
 PATH_BYTES = 4096

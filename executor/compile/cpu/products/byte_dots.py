@@ -24,20 +24,45 @@ class Step(NamedTuple):
     row: Callable[[int], Val]
 
 
+def has_vnni() -> bool:
+    """Whether one x86 instruction adds four products to each lane of a whole vector, and never saturates."""
+    return ("avx512vnni" if target().vector_bytes == 64 else "avxvnni") in target().features
+
+
+def has_pairs() -> bool:
+    """Whether `byte_pairs` and `short_pairs` take whole vectors."""
+    return ("avx512bw" if target().vector_bytes == 64 else "avx2") in target().features
+
+
+def byte_pairs(unsigned: Val, signed: Val) -> Val:
+    """`vpmaddubsw`: each 16-bit lane gets the sum of two products of bytes, which saturates."""
+    name = "avx512.pmaddubs.w.512" if target().vector_bytes == 64 else "avx2.pmadd.ub.sw"
+    return _in_x86(name, I16, as_lanes(unsigned, I8), as_lanes(signed, I8))
+
+
+def short_pairs(x: Val, y: Val) -> Val:
+    """`vpmaddwd`: each 32-bit lane gets the sum of two products of int16."""
+    name = "avx512.pmaddw.d.512" if target().vector_bytes == 64 else "avx2.pmadd.wd"
+    return _in_x86(name, I32, as_lanes(x, I16), as_lanes(y, I16))
+
+
+def _in_x86(name: str, dtype: DType, *operands: Val) -> Val:
+    return operands[0].f.call(f"llvm.x86.{name}", dtype, *operands, lanes=target().vector_bytes // dtype.itemsize)
+
+
 def add_dots(f: Function, totals: Tile, steps: Sequence[Step], unsigned_columns: bool, top: int = 255) -> Tile:
     """One side has signed bytes, and the other unsigned ones, of at most `top`."""
-    features = target().features
     bits = 32 * totals[0][0].lanes
 
     def over_tile(totals: Tile, step: Step, add: Callable[[Val, Val, Val], Val], half: int | None = None) -> Tile:
         def prepared(x: Val, unsigned: bool) -> Val:
-            return x if half is None else _every_other_byte(x, half, unsigned)
+            return x if half is None else every_other_byte(x, half, unsigned)
 
         columns, new = [prepared(x, unsigned_columns) for x in step.columns()], []
         for index, row in enumerate(totals):
             x = prepared(step.row(index), not unsigned_columns)
             pairs = [(w, x) if unsigned_columns else (x, w) for w in columns]
-            new.append([_in_turn(add(total, *pair)) for total, pair in zip(row, pairs, strict=True)])
+            new.append([in_turn(add(total, *pair)) for total, pair in zip(row, pairs, strict=True)])
         return new
 
     def over_steps(totals: Tile, add: Callable[[Val, Val, Val], Val], halves: Sequence[int | None] = (None,)) -> Tile:
@@ -46,34 +71,26 @@ def add_dots(f: Function, totals: Tile, steps: Sequence[Step], unsigned_columns:
                 totals = over_tile(totals, step, add, half)
         return totals
 
-    def in_x86(name: str, dtype: DType, *operands: Val) -> Val:
-        return f.call(f"llvm.x86.{name}", dtype, *operands, lanes=bits // 8 // dtype.itemsize)
-
-    def pairs(x: Val, y: Val) -> Val:
-        return in_x86("avx512.pmaddw.d.512" if bits == 512 else "avx2.pmadd.wd", I32, x, y)
-
-    if "avx512vnni" in features:  # LLVM 20 wants the bytes in 32-bit lanes, and later releases take that form too
-        return over_steps(totals, lambda t, u, s: in_x86("avx512.vpdpbusd.512", I32, t, u, s))
-    if "dotprod" in features:
+    if has_vnni():  # LLVM 20 wants the bytes in 32-bit lanes, and later releases take that form too
+        return over_steps(totals, lambda t, u, s: _in_x86(f"avx512.vpdpbusd.{bits}", I32, t, u, s))
+    if "dotprod" in target().features:
         return over_steps(totals, lambda t, u, s: _neon(t, u, s, top))
-    if ("avx512bw" if bits == 512 else "avx2") not in features:
+    if not has_pairs():
         return over_steps(totals, _plain)
     if 2 * top * 128 * len(steps) >= 1 << 15:  # the instruction on bytes would saturate
-        return over_steps(totals, lambda t, u, s: t + pairs(u, s), (0, 1))
-    name = "avx512.pmaddubs.w.512" if bits == 512 else "avx2.pmadd.ub.sw"
+        return over_steps(totals, lambda t, u, s: t + short_pairs(u, s), (0, 1))
     zero, one = (f.constant(n, I16, bits // 16) for n in (0, 1))
-    shorts = over_steps(
-        [[zero] * len(row) for row in totals], lambda t, u, s: t + in_x86(name, I16, _as(u, I8), _as(s, I8))
-    )
-    return [[t + pairs(x, one) for t, x in zip(*rows, strict=True)] for rows in zip(totals, shorts, strict=True)]
+    shorts = over_steps([[zero] * len(row) for row in totals], lambda t, u, s: t + byte_pairs(u, s))
+    return [[t + short_pairs(x, one) for t, x in zip(*rows, strict=True)] for rows in zip(totals, shorts, strict=True)]
 
 
-def _in_turn(x: Val) -> Val:
+def in_turn(x: Val) -> Val:
     """`x`, computed before what follows. LLVM would else regroup the integer sums, and run out of registers."""
     return x.f.emit(f'call {x.type} asm sideeffect "", "=v,0"({x})', x.dtype, x.lanes) if target().is_x86 else x
 
 
-def _as(x: Val, dtype: DType) -> Val:
+def as_lanes(x: Val, dtype: DType) -> Val:
+    """The same bits, in lanes of `dtype`."""
     lanes = x.lanes * x.dtype.itemsize // dtype.itemsize
     return x.f.pure(f"bitcast {x} to {vector_of(element_type(dtype), lanes)}", dtype, lanes)
 
@@ -84,8 +101,8 @@ def _byte(x: Val, number: int, unsigned: bool) -> Val:
     return (x >> 8 * number).masked(255) if unsigned else (x << top - 8 * number) >> top
 
 
-def _every_other_byte(x: Val, half: int, unsigned: bool) -> Val:
-    return _byte(_as(x, I16), half, unsigned)
+def every_other_byte(x: Val, half: int, unsigned: bool) -> Val:
+    return _byte(as_lanes(x, I16), half, unsigned)
 
 
 def _plain(total: Val, unsigned: Val, signed: Val) -> Val:
@@ -98,7 +115,7 @@ def _neon(total: Val, unsigned: Val, signed: Val, top: int) -> Val:
     """Its instruction takes two signed operands, so the highest bit, which it reads as -128, is summed apart."""
 
     def dot(total: Val, x: Val) -> Val:
-        return total.f.call("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, total, x, _as(signed, I8), lanes=4)
+        return total.f.call("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, total, x, as_lanes(signed, I8), lanes=4)
 
-    x = _as(unsigned, I8)
+    x = as_lanes(unsigned, I8)
     return dot(total, x) if top < 128 else dot(total, x.masked(127)) - dot(total.f.constant(0, I32, 4), x.masked(-128))
