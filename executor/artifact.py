@@ -10,7 +10,7 @@ from pir.base.dtypes import DType
 from pir.base.ports import Port
 from pir.errors import Place
 from pir.executor.targets import CpuTarget
-from pir.weights.table import Excerpt, Panels
+from pir.weights.layout import Excerpt, Layout
 
 SlotNumbers = tuple[int, ...]
 
@@ -156,7 +156,12 @@ class Literal(NamedTuple):
     """Where a constant tensor comes from: a weight by name, or by number one of those that the compiler made."""
 
     source: str | int
-    layout: Excerpt | Panels
+    layout: Excerpt | Layout
+
+    @property
+    def form(self) -> Layout | None:
+        """The one among the weight's forms that it lies in."""
+        return self.layout if isinstance(self.layout, Layout) else None
 
 
 # Machine code

@@ -33,7 +33,10 @@ from pir.executor.options import Options
 from pir.executor.runtime.cpu.host import host
 from pir.executor.source import Source
 from pir.executor.store import cache, frozen
-from pir.weights.table import Excerpt, Layout, Panels, Weight, WeightRef, WeightTable
+from pir.weights.kinds import parse_layout
+from pir.weights.layout import Excerpt, Layout
+from pir.weights.panels import Panels
+from pir.weights.table import Weight, WeightRef, WeightTable
 
 MAGIC, VERSION = b"\x89PIRC\r\n\x1a", 1
 HEADER = struct.Struct("<8sQQQ16s16s")
@@ -65,7 +68,10 @@ class _Writer:
         return [self.file.tell() - len(data), len(data)]
 
     def weight(self, weight: Weight) -> dict[str, Any]:
-        forms = [[layout, self.blob(array.reshape(-1).view(np.uint8).data)] for layout, array in weight.forms.items()]
+        forms = [
+            [layout and str(layout), self.blob(array.reshape(-1).view(np.uint8).data)]
+            for layout, array in weight.forms.items()
+        ]
         return {"dtype": spelling(weight.dtype), "shape": weight.shape, "forms": forms}
 
     def finish(self, index: dict[str, Any]) -> None:
@@ -164,15 +170,25 @@ def _check_body(file: io.FileIO, digest: bytes) -> None:
         cache.write(key, b"")
 
 
+def _layout(spelt: str | list[Any]) -> Layout:
+    if isinstance(spelt, list):  # version 1 has only panels, as the list of their fields
+        (start, shape, strides), *numbers = spelt
+        return Panels(Excerpt(start, tuple(shape), tuple(strides)), *numbers)
+    try:
+        return parse_layout(spelt)
+    except ValueError as error:
+        raise LoadError(f"{error}: upgrade it") from None
+
+
 def _weight(memory: mmap.mmap, row: dict[str, Any]) -> Weight:
     dtype = named(row["dtype"])
-    forms: dict[Layout, np.ndarray] = {}
-    for panels, (offset, _) in row["forms"]:
-        layout = None
-        if panels:
-            (start, shape, strides), *numbers = panels
-            layout = Panels(Excerpt(start, tuple(shape), tuple(strides)), *numbers)
-        forms[layout] = np.ndarray(layout.shape if layout else row["shape"], dtype, memory, offset)
+    forms: dict[Layout | None, np.ndarray] = {}
+    for spelt, (offset, _) in row["forms"]:
+        if spelt is None:
+            forms[None] = np.ndarray(row["shape"], dtype, memory, offset)
+        else:
+            layout = _layout(spelt)
+            forms[layout] = np.ndarray(layout.shape, layout.dtype(dtype), memory, offset)
     return Weight(dtype, row["shape"], forms)
 
 

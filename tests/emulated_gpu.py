@@ -23,7 +23,7 @@ from pir.executor.cuda.calls import Launch
 from pir.executor.cuda.gpu import Gpu
 from pir.executor.runtime.cpu.host import host
 from pir.executor.runtime.memory import HOST
-from pir.weights.table import aligned_empty
+from pir.weights.layout import aligned_empty
 
 
 def _compiler():

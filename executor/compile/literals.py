@@ -11,7 +11,8 @@ import numpy as np
 from pir.dialects.constant import ConstantOp, WeightOp
 from pir.dialects.sizes import dense_strides
 from pir.executor.artifact import Literal
-from pir.weights.table import Excerpt, Weight
+from pir.weights.layout import Excerpt
+from pir.weights.table import Weight
 
 
 def _address(array: np.ndarray) -> int:

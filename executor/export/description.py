@@ -33,7 +33,7 @@ from pir.executor.port_table import port_table
 from pir.executor.runtime.interpreter import located
 from pir.executor.runtime.leaks import describe_value
 from pir.executor.targets import FEATURES
-from pir.weights.table import Excerpt
+from pir.weights.layout import Excerpt
 
 NUMBERS_BYTES = 4096
 """Room in a message for its fixed words and its numbers."""

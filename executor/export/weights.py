@@ -16,7 +16,8 @@ import xxhash
 from pir.base.ownership import ALIGNMENT
 from pir.executor.artifact import Literal
 from pir.executor.compile.cpu.hosts.c_records import WEIGHTS_MAGIC, WeightsHead
-from pir.weights.table import Layout, Panels, Weight, WeightTable
+from pir.weights.layout import Layout
+from pir.weights.table import Weight, WeightTable
 
 MOST_EMBEDDED = 32 << 10
 """Up to this many bytes are in the library itself."""
@@ -31,24 +32,25 @@ class WeightsImage:
 
     def __init__(self, literals: Iterable[Literal], weights: WeightTable, made: Sequence[Weight]) -> None:
         self._weights, self._made = weights, made
-        self._starts: dict[tuple[Weight, Layout], int] = {}
+        self._starts: dict[tuple[Weight, Layout | None], int] = {}
         self.nbytes = _aligned(sizeof(WeightsHead))
         for weight, layout in dict.fromkeys(map(self._form, literals)):
             self._starts[weight, layout] = self.nbytes
-            self.nbytes += _aligned(math.prod(layout.shape if layout else weight.shape) * weight.dtype.itemsize)
+            nbytes = math.prod(layout.shape) * layout.dtype(weight.dtype).itemsize if layout else weight.nbytes
+            self.nbytes += _aligned(nbytes)
         self.is_embedded = self.nbytes - _aligned(sizeof(WeightsHead)) <= MOST_EMBEDDED
         contents = [(weight.digest, layout) for weight, layout in self._starts]
         self.head = WEIGHTS_MAGIC + xxhash.xxh3_128_digest(repr(contents).encode())
 
-    def _form(self, literal: Literal) -> tuple[Weight, Layout]:
-        source, layout = literal
+    def _form(self, literal: Literal) -> tuple[Weight, Layout | None]:
+        source = literal.source
         weight = self._made[source] if isinstance(source, int) else self._weights.entries[source].weight
-        return weight, layout if isinstance(layout, Panels) else None
+        return weight, literal.form
 
     def start_of(self, literal: Literal) -> int:
         """Where its first element is."""
         weight, layout = form = self._form(literal)
-        skipped = 0 if isinstance(literal.layout, Panels) else literal.layout.offset
+        skipped = 0 if isinstance(literal.layout, Layout) else literal.layout.offset
         return self._starts[form] + skipped * weight.dtype.itemsize
 
     def _write(self, file: BinaryIO) -> None:

@@ -31,7 +31,8 @@ from pir.executor.runtime.pool import Pool
 from pir.executor.runtime.python_calls import drawing
 from pir.executor.runtime.streaming import StreamingInterpreter
 from pir.executor.runtime.values import BORROWED
-from pir.weights.table import Layout, Panels, Weight, WeightRef, WeightTable
+from pir.weights.layout import Layout
+from pir.weights.table import Weight, WeightRef, WeightTable
 
 
 class Services(NamedTuple):
@@ -115,7 +116,7 @@ class Runner:
 
     def _array(self, literal: Literal) -> np.ndarray:
         forms, layout = self._source(literal).forms, literal.layout
-        return forms[layout] if isinstance(layout, Panels) else layout.on(forms[None])
+        return forms[layout] if isinstance(layout, Layout) else layout.on(forms[None])
 
     def run(self, inputs: Mapping[str, Any], timeout: float | None, pool: Pool) -> list[Any]:
         """The outputs, and then the new values of the assigned weights. An observed run drops its items."""
@@ -231,9 +232,9 @@ def _source(literal: Literal, weights: WeightTable, made: Sequence[Weight]) -> W
 
 def _laid_out(artifact: Artifact, weights: WeightTable, made: Sequence[Weight]) -> tuple[WeightTable, list[Weight]]:
     """One weight at a time, so that each old layout is freed before the next new one is made."""
-    wanted: defaultdict[Weight, dict[Layout, None]] = defaultdict(dict)
+    wanted: defaultdict[Weight, dict[Layout | None, None]] = defaultdict(dict)
     for literal in filter(None, [*artifact.literals.values(), *(artifact.code.literals if artifact.code else ())]):
-        wanted[_source(literal, weights, made)][literal.layout if isinstance(literal.layout, Panels) else None] = None
+        wanted[_source(literal, weights, made)][literal.form] = None
     new = {weight: weight.laid_out(wanted[weight]) for weight in (*weights.distinct(), *made)}
     entries = {name: WeightRef(new[weight], transposed) for name, (weight, transposed) in weights.entries.items()}
     return WeightTable(entries), [new[weight] for weight in made]

@@ -11,6 +11,7 @@ from typing import Any
 from pir import errors
 from pir.executor import artifact
 from pir.executor.store import cache
+from pir.weights.kinds import KINDS
 
 _DATA = {
     ("numpy", "dtype"),
@@ -18,8 +19,8 @@ _DATA = {
     ("pir.base.ports", "Port"),
     ("pir.errors", "Place"),
     ("pir.executor.targets", "CpuTarget"),
-    ("pir.weights.table", "Excerpt"),
-    ("pir.weights.table", "Panels"),
+    ("pir.weights.layout", "Excerpt"),
+    *((kind.__module__, kind.__name__) for kind in KINDS),
 }
 
 

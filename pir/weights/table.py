@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -11,91 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from pir.base.ownership import ALIGNMENT
+from pir.weights.layout import Excerpt, Layout
 
 TIED_BYTES = 64 << 10
 """A matrix of at least this size is compared with the transposes of the others."""
-
-
-class Excerpt(NamedTuple):
-    """Some elements of a weight. The offset and the strides count elements of its row-major order."""
-
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    def on(self, whole: np.ndarray) -> np.ndarray:
-        if 0 in self.shape:
-            return np.empty(self.shape, whole.dtype)
-        size = whole.itemsize
-        return np.ndarray(self.shape, whole.dtype, whole, self.offset * size, [n * size for n in self.strides])
-
-
-class Panels(NamedTuple):
-    """An excerpt of the shape [*batch, *depth, column], stored as [*batch, panel, *depth, column within the panel].
-
-    There are `batch_rank` batch axes, and `width` columns in each panel. With a `group` above 1, that many neighbours on
-    the last axis of the depth lie together, on one more axis at the end. Zeros fill the last panel and the last group.
-    Compiled files hold weights in this layout, so it must stay readable.
-    """
-
-    excerpt: Excerpt
-    batch_rank: int
-    width: int
-    group: int = 1
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        *lead, depth, columns = self.excerpt.shape
-        lead.insert(self.batch_rank, -(-columns // self.width))
-        return (*lead, -(-depth // self.group), self.width, *[self.group] * (self.group > 1))
-
-    def _parts(self, packed: np.ndarray, whole: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Views of the same elements in both layouts, as [..., panel, group, column, within the group]."""
-        packed, source = packed if self.group > 1 else packed[..., None], self.excerpt.on(whole)
-        packed = np.moveaxis(packed, self.batch_rank, -4)
-        *strides, down, across = source.strides
-        strides += [across * self.width, down * self.group, across, down]
-        for (group, groups, terms), (panel, panels, columns) in itertools.product(
-            _cut(source.shape[-2], self.group), _cut(source.shape[-1], self.width)
-        ):
-            target = packed[..., panel : panel + panels, group : group + groups, :columns, :terms]
-            corner = source[..., group * self.group :, panel * self.width :]
-            pair = target, np.lib.stride_tricks.as_strided(corner, target.shape, strides)
-            yield (pair[0].view("u4"), pair[1].view("u4")) if (terms, down) == (4, 1) else pair
-
-    def pack(self, whole: np.ndarray) -> np.ndarray:
-        packed = aligned_empty(self.shape, whole.dtype)
-        if packed.size != math.prod(self.excerpt.shape):
-            packed[...] = 0
-        for target, source in self._parts(packed, whole):
-            _copy(target, source)
-        return packed
-
-    def unpack(self, packed: np.ndarray, whole: np.ndarray) -> None:
-        for source, target in self._parts(packed, whole):
-            _copy(target, source)
-
-
-def _cut(length: int, size: int) -> list[tuple[int, int, int]]:
-    """The whole pieces of `size`, and the rest: the number of the first, how many there are, and their size."""
-    full, rest = divmod(length, size)
-    return [part for part in ((0, full, size), (full, 1, rest)) if all(part[1:])]
-
-
-def _copy(target: np.ndarray, source: np.ndarray) -> None:
-    """NumPy is slow on short rows, so the last axis is walked here."""
-    for index in range(target.shape[-1]):
-        target[..., index] = source[..., index]
-
-
-Layout = Panels | None
-"""None is row-major."""
-
-
-def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any]) -> np.ndarray:
-    raw = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, raw.data, -raw.__array_interface__["data"][0] % ALIGNMENT)
 
 
 class Weight:
@@ -103,7 +21,7 @@ class Weight:
 
     __slots__ = ("_digest", "dtype", "forms", "shape")
 
-    def __init__(self, dtype: np.dtype[Any], shape: Sequence[int], forms: dict[Layout, np.ndarray]) -> None:
+    def __init__(self, dtype: np.dtype[Any], shape: Sequence[int], forms: dict[Layout | None, np.ndarray]) -> None:
         self.dtype, self.shape, self.forms = dtype, tuple(shape), forms
         self._digest: bytes | None = None
 
@@ -121,9 +39,9 @@ class Weight:
         if None in forms:
             return forms[None]
         whole = np.empty(self.shape, self.dtype)
-        for panels, packed in forms.items():
-            assert panels is not None
-            panels.unpack(packed, whole)
+        for layout, packed in forms.items():
+            if layout and not layout.is_derived:
+                layout.unpack(packed, whole)
         return whole
 
     @property
@@ -135,13 +53,15 @@ class Weight:
             self._digest = digest.digest()
         return self._digest
 
-    def laid_out(self, wanted: Collection[Layout]) -> Weight:
+    def laid_out(self, wanted: Collection[Layout | None]) -> Weight:
         """The same weight in the `wanted` layouts. This one takes them too, so that its old ones can be freed at once."""
         forms = self.forms
         if not forms.keys() >= set(wanted):
             whole = self.array()
             forms = {key: whole if key is None else forms[key] if key in forms else key.pack(whole) for key in wanted}
-            if None not in forms and not self._is_covered_by([key.excerpt for key in wanted if key]):
+            if None not in forms and not self._is_covered_by(
+                [key.excerpt for key in wanted if key and not key.is_derived]
+            ):
                 forms[None] = whole
             self.forms = forms
         twin = Weight(self.dtype, self.shape, forms)

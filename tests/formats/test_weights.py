@@ -12,7 +12,9 @@ from support import CORPUS, assert_matches, checked
 import pir
 from pir.dialects.conv import ConvTransposeOp
 from pir.executor.executable import parts_of
-from pir.weights.table import Excerpt, Panels, Weight
+from pir.weights.layout import Excerpt
+from pir.weights.panels import Panels
+from pir.weights.table import Weight
 
 RNG = np.random.default_rng(0)
 MIB = 1 << 20

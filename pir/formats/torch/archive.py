@@ -17,7 +17,7 @@ from pir.base.files import check_readable, reading
 from pir.errors import LoadError, Place
 from pir.formats.torch.document import OLDEST, Declared, Document, declared, parsing, read_document
 from pir.formats.torch.places import Extent, Stored
-from pir.weights.table import aligned_empty
+from pir.weights.layout import aligned_empty
 
 _CHUNK = 1 << 22
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError, OverflowError)

@@ -15,7 +15,7 @@ from pir.executor.compile.cpu.llvm.code import Unit
 from pir.executor.compile.literals import Literals
 from pir.executor.compile.slots import Slots
 from pir.passes.analysis.symbolic import Shapes
-from pir.weights.table import Panels
+from pir.weights.panels import Panels
 
 
 class Shared:

@@ -17,7 +17,7 @@ from pir.executor.compile.cpu.kernels.masks import each_true, true_bits
 from pir.executor.compile.cpu.kernels.nests import stream_of
 from pir.executor.compile.cpu.kernels.scalar import Lanes
 from pir.executor.compile.cpu.llvm.code import Function, Int, Val
-from pir.weights.table import Panels
+from pir.weights.panels import Panels
 
 MASK_LANES = 32
 """How many bools `nonzero` passes over at once."""

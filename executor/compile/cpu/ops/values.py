@@ -23,7 +23,7 @@ from pir.executor.compile.cpu.llvm.code import Int, Val
 from pir.executor.compile.cpu.support import arrays
 from pir.executor.compile.instructions import OpInstruction
 from pir.executor.runtime.array_rules import retain
-from pir.weights.table import Excerpt
+from pir.weights.layout import Excerpt
 
 SHORT_BYTES = 512
 """In a small loop, a temporary vector whose length only the run knows has this much room in the arena."""

@@ -26,7 +26,8 @@ from pir.executor.artifact import Literal
 from pir.executor.compile.cpu.products.gemm import panel_width
 from pir.executor.compile.cpu.products.panels import panels_for
 from pir.executor.compile.literals import Literals
-from pir.weights.table import Excerpt, Panels
+from pir.weights.layout import Excerpt
+from pir.weights.panels import Panels
 
 SPARE_BYTES = 4 << 20
 """How much a program may spend on second copies."""

@@ -13,7 +13,8 @@ from pir.executor.compile.cpu.emit.tensor import Order, Tensor
 from pir.executor.compile.cpu.kernels.loops import ceil_div
 from pir.executor.compile.cpu.kernels.moves import copied, padded
 from pir.executor.compile.cpu.llvm.code import Int
-from pir.weights import table
+from pir.weights.layout import Excerpt
+from pir.weights.panels import Panels
 
 PADDING_BYTES = 256 << 10
 """A weight with so few columns that the zeros of its panels would add more than this, and than an eighth, is not packed."""
@@ -43,7 +44,7 @@ class Scratch:
         return target
 
     def in_panels(self, x: Tensor, batch_rank: int, width: int, group: int = 1) -> Tensor:
-        """`x`, of the shape [*batch, *depth, column], as `table.Panels` lays it out."""
+        """`x`, of the shape [*batch, *depth, column], as `Panels` lays it out."""
         if packed := packed_weight(self.e, x, batch_rank, width, group):
             return packed
         *lead, last, columns = x.shape
@@ -61,8 +62,8 @@ def rearranged(e: Emitter, x: Tensor, shape: Sequence[Int], strides: Sequence[In
     sizes, steps = tuple(filter(known, shape)), tuple(filter(known, strides))
     if x.literal is None or len(sizes) < len(shape) or len(steps) < len(strides) or 0 in sizes or not known(offset):
         return x.view(offset, shape, strides)
-    assert isinstance(x.literal.layout, table.Excerpt)
-    literal = Literal(x.literal.source, table.Excerpt(x.literal.layout.offset + offset, sizes, steps))
+    assert isinstance(x.literal.layout, Excerpt)
+    literal = Literal(x.literal.source, Excerpt(x.literal.layout.offset + offset, sizes, steps))
     return Tensor(e.address_of(literal), sizes, steps, x.dtype, literal=literal)
 
 
@@ -73,13 +74,13 @@ def packed_weight(e: Emitter, x: Tensor, batch_rank: int, width: int, group: int
     return Tensor(e.address_of(Literal(x.literal.source, panels)), panels.shape, dense_strides(panels.shape), x.dtype)
 
 
-def panels_for(literal: Literal, itemsize: int, batch_rank: int, width: int, group: int) -> table.Panels | None:
-    assert isinstance(excerpt := literal.layout, table.Excerpt)
-    panels, count = table.Panels(excerpt, batch_rank, width, group), math.prod(excerpt.shape)
+def panels_for(literal: Literal, itemsize: int, batch_rank: int, width: int, group: int) -> Panels | None:
+    assert isinstance(excerpt := literal.layout, Excerpt)
+    panels, count = Panels(excerpt, batch_rank, width, group), math.prod(excerpt.shape)
     return panels if count and math.prod(panels.shape) - count <= max(PADDING_BYTES // itemsize, count // 8) else None
 
 
-def rows_of(e: Emitter, x: Tensor, panels: table.Panels, out: Tensor) -> tuple[Tensor, Tensor]:
+def rows_of(e: Emitter, x: Tensor, panels: Panels, out: Tensor) -> tuple[Tensor, Tensor]:
     """For a gather of the rows of a weight that are the columns of `panels`: both, with each row as [groups, group]."""
     assert x.literal is not None
     row = math.prod(x.shape[1:]) // panels.group, panels.group
