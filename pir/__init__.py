@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from pir.transforms.products import jvp, vjp
     from pir.transforms.training import grad, value_and_grad
     from pir.weights.loading import load_weights
+    from pir.weights.quantising import quantise
 
 sys.meta_path.append(MovedModules())
 
@@ -55,6 +56,7 @@ __all__ = [
     "load_executable",
     "load_weights",
     "prange",
+    "quantise",
     "random",
     "stop_gradient",
     "to_torch",
@@ -79,6 +81,7 @@ _HOMES = {
     "pir.calls.state": ("State",),
     "pir.transforms.training": ("grad", "value_and_grad"),
     "pir.weights.loading": ("load_weights",),
+    "pir.weights.quantising": ("quantise",),
 }
 
 
