@@ -142,6 +142,8 @@ class WeightOp(StoredOp):
     anonymous: Setting[bool] = Setting(bool, False)
     role: Setting[str] = Setting(str, "")
     aliases: Setting[Strings] = Setting(Strings, ())
+    layouts: Setting[Strings] = Setting(Strings, ())
+    """Those in which the ops that use this value read the weight. The compiler chooses them for its target."""
     value = opt_prop_def(AnyElements)
     """The elements, in a file in the generic form. In memory they are in the module's `weights`."""
 

@@ -161,5 +161,5 @@ def announce(done: object, module: Module) -> None:
 
 def name_of(item: object) -> str:
     """As `-p` has it. The one step of a pipeline that has no name fits a memory limit."""
-    name: str = getattr(item, "name", "fit")
+    name: str = getattr(item, "name", getattr(item, "__name__", "fit"))
     return name.removeprefix(PREFIX) if type(item) in PASSES.values() else name

@@ -179,6 +179,11 @@ class Graph:
         self._anonymous[key] = cast(WeightOp, x.op)
         return x
 
+    def held_as_weight(self, array: np.ndarray) -> dict[str, Any]:
+        """Adds an anonymous weight, and gives the settings of an op for it."""
+        self.weights[key := self._free_key()] = array
+        return {"type": TensorType(array.dtype, array.shape), "key": key, "anonymous": True}
+
     def _free_key(self) -> str:
         number = len(self.weights)
         while (key := f"{ANONYMOUS_PREFIX}{number}") in self.weights:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from xdsl.ir import SSAValue
 
+from pir.dialects.base import Op
 from pir.dialects.factorisation import has_reference_kernel
 from pir.dialects.program import Module
 from pir.executor.compile.cpu.region import segments
@@ -36,6 +37,12 @@ class Backend:
         """Whether a program whose instructions are all native is to get a `main`, which needs no interpreter."""
         options = self.options
         return options.device == "cpu" and options.opt_level == 2 and options.native_regions and not options.observer
+
+    def is_native(self, op: Op) -> bool:
+        """Whether `group` gives a product or a lookup on the host to the CPU's code generator."""
+        if self.options.opt_level == 2 and self.options.native_regions:
+            return has_native_form(op)
+        return self.options.opt_level > 0 and segments.is_kernel(op)
 
     def group(self, module: Module, plan: Plan) -> None:
         """Replaces stretches of instructions by the ones that run them. The CPU compiles each plain `NativeInstruction`."""

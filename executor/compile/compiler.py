@@ -34,6 +34,7 @@ from pir.executor.artifact import (
 from pir.executor.compile.backend import Backend
 from pir.executor.compile.cpu import fallbacks, generate
 from pir.executor.compile.cpu.emit.shared import Shared
+from pir.executor.compile.cpu.products.packing import pack
 from pir.executor.compile.cpu.region.timing import TimerTable
 from pir.executor.compile.fit import Fitter
 from pir.executor.compile.instructions import (
@@ -55,7 +56,7 @@ from pir.executor.compile.overwrites import take_overwrites
 from pir.executor.compile.slots import Slots
 from pir.executor.compile.written import written_ports
 from pir.passes.autodiff import can_be_fitted
-from pir.passes.pipeline import optimise
+from pir.passes.pipeline import announce, optimise
 from pir.weights.table import Weight, WeightTable
 
 
@@ -96,6 +97,9 @@ class Lowered:
         limited = options.memory_limit is not None
         self.fitter = Fitter(module, options, fit, tried) if limited and has_fits else None
         optimise(module, backend.target(), options.opt_level, options.inplace, options.memory_limit, self.fitter)
+        if options.opt_level:
+            pack(module, self.literals, backend.is_native)
+            announce(pack, module)
         # A stream's weights may be read between its items, and a fit may run the program twice.
         journals = assigned and backend.keeps_journal() and not (self.streams or self.fitter)
         self.overwritten = take_overwrites(op, [*assigned]) if journals else {}

@@ -36,6 +36,10 @@ class Excerpt(NamedTuple):
         shape, strides = (tuple(numbers[axis] for axis in order) for numbers in (self.shape, self.strides))
         return Excerpt(self.offset, shape, strides)
 
+    def broadcast(self, shape: Sequence[int]) -> Excerpt:
+        strides = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
+        return Excerpt(self.offset, tuple(shape), (*[0] * (len(shape) - len(strides)), *strides))
+
     def on(self, whole: np.ndarray) -> np.ndarray:
         if 0 in self.shape:
             return np.empty(self.shape, whole.dtype)

@@ -17,7 +17,6 @@ from pir.executor.artifact import MachineCode, Main
 from pir.executor.compile.cpu.emit.shared import Shared
 from pir.executor.compile.cpu.emit.tensor import Order, row_major
 from pir.executor.compile.cpu.llvm.code import Unit
-from pir.executor.compile.cpu.products.packing import rows_in_panels, weights_to_pack
 from pir.executor.compile.cpu.region.control import (
     OPTIMISED_LINES,
     NativeCode,
@@ -123,8 +122,6 @@ def generate(
     shared.returned.update(*(function.results for function in plan.functions))
     for body in (plan.body, *(function.body for function in plan.functions)):
         with_sources(shared.returned, body, views=False)
-    shared.packed = weights_to_pack(module, shared.literals)
-    shared.rows_in_panels = rows_in_panels(module, shared.literals)
     write: RegionWriter = Region
     if timers:
         write, shared.kernels[lap.name] = functools.partial(TimedRegion, timers), lap_unit()

@@ -30,6 +30,7 @@ from pir.executor.compile.cpu.support import libc, pool, run, team
 from pir.executor.compile.slots import label
 from pir.executor.runtime.array_rules import retain
 from pir.executor.store import cache
+from pir.weights.layout import Layout
 
 HUGE = 1 << 61
 """Products of sizes stop here, so that an absurd shape fails its check and does not wrap around."""
@@ -347,6 +348,12 @@ class Emitter(Sizes[Val]):
 
     def address_of(self, literal: Literal) -> Val:
         return Val(self.f, f"%literal{self.shared.table.setdefault(literal, len(self.shared.table))}", PTR)
+
+    def packed(self, x: Tensor, layout: Layout) -> Tensor:
+        """The array that holds the weight `x` in one of its `layouts`."""
+        assert x.literal and layout in x.layouts
+        data = self.address_of(Literal(x.literal.source, layout))
+        return Tensor(data, layout.shape, dense_strides(layout.shape), layout.dtype(x.dtype))
 
     def boxed(self, x: Operand, value: SSAValue, transient: Hashable = None) -> Tensor:
         """The operand in memory. A register goes into a pool block, or into a stack cell named `transient`."""

@@ -15,7 +15,6 @@ from pir.executor.compile.cpu.llvm.code import Unit
 from pir.executor.compile.literals import Literals
 from pir.executor.compile.slots import Slots
 from pir.passes.analysis.symbolic import Shapes
-from pir.weights.panels import Panels
 
 
 class Shared:
@@ -41,10 +40,6 @@ class Shared:
         """The number of each array that the code may read."""
         self.read_literals: set[int] = set()
         """The numbers of those that it does read. A weight that it reads only in packed form is not among them."""
-        self.packed: set[Literal] = set()
-        """The weights that matmuls read from panels."""
-        self.rows_in_panels: dict[str | int, Panels] = {}
-        """The weights whose rows are gathered from the panels that a product reads."""
         self.orders: dict[SSAValue, Order | None] = {}
         """How the values that enter native functions are laid out, where that is known."""
         self.parallel = False

@@ -10,6 +10,7 @@ from pir.dialects.types import DType
 from pir.executor.artifact import Literal
 from pir.executor.compile.arena import Lifetime
 from pir.executor.compile.cpu.llvm.code import Int, Val, magnitude, same
+from pir.weights.layout import Excerpt, Layout
 
 Order = tuple[int, ...]
 """Axes from the slowest to the fastest."""
@@ -32,6 +33,8 @@ class Tensor:
     """Every statically sized allocation that it may be a view of."""
     literal: Literal | None = None
     """Where its elements are, if it is a constant or a weight that never changes."""
+    layouts: tuple[Layout, ...] = ()
+    """Those in which the op that it is given to is to read that weight. To read `data` is to hold it plainly as well."""
     share: object = None
     """The live values that have the same one stand on one reference together. None for a reference of its own."""
     is_alone: bool = False
@@ -40,6 +43,12 @@ class Tensor:
     @property
     def spec(self) -> Spec:
         return Spec(self.shape, self.dtype)
+
+    @property
+    def excerpt(self) -> Excerpt:
+        """Where it lies in its weight."""
+        assert self.literal and isinstance(self.literal.layout, Excerpt)
+        return self.literal.layout
 
     def view(self, offset: Int, shape: Sequence[Int], strides: Sequence[Int]) -> Tensor:
         data = self.data.at(offset, self.dtype.itemsize)

@@ -46,7 +46,7 @@ def pool(e: ValueEmitter, op: PoolOp, given: Anchored) -> None:
 
 def matmul(e: ValueEmitter, op: MatMulOp, given: Anchored) -> None:
     (a, b), shape, epilogue = _tensors(e, given), given.shape, given.epilogue
-    plain = len(epilogue.nest.ops) == 1 and a.dtype in (F32, F64) and b.literal not in e.shared.packed
+    plain = len(epilogue.nest.ops) == 1 and a.dtype in (F32, F64) and not b.layouts
     out = Tensor(epilogue.streams[0].data, tuple(shape), dense_strides(shape), a.dtype)
 
     def general() -> None:
@@ -63,7 +63,7 @@ def matmul(e: ValueEmitter, op: MatMulOp, given: Anchored) -> None:
     def not_a_dot() -> None:
         e.f.branch(small.suits(op, a, shape), lambda: small.matmul(e, a, b, shape, epilogue), not_small)
 
-    is_dot = b.literal not in e.shared.packed and dot.suits(e, a, b, shape)
+    is_dot = b.literal is None and dot.suits(e, a, b, shape)
     e.inline_or(is_dot, lambda: dot.multiply(e, a, b, epilogue), not_a_dot)
 
 

@@ -23,6 +23,7 @@ from pir.executor.compile.cpu.ops.values import ValueEmitter, in_register
 from pir.executor.compile.cpu.products import panels
 from pir.executor.compile.instructions import OpInstruction
 from pir.passes.analysis.inplace import always_copies, grows
+from pir.weights.panels import Panels
 
 
 def view(e: ValueEmitter, op: ViewOp, instruction: OpInstruction) -> Sequence[Operand]:
@@ -103,7 +104,8 @@ def gather(e: ValueEmitter, op: GatherOp, instruction: OpInstruction) -> Sequenc
         indexing.gather_or_scatter(e, op, order.index(op.axis), x, picked, indices, picked.shape)
         return [out]
     picked = out = e.output(instruction, 0, spec)
-    if layout := e.shared.rows_in_panels.get(x.literal.source) if x.literal else None:
+    layout = next((layout for layout in x.layouts if isinstance(layout, Panels)), None)
+    if layout:
         x, picked = panels.rows_of(e, x, layout, out)
     indexing.gather_or_scatter(e, op, op.axis, x, picked, indices, picked.shape, layout)
     return [out]

@@ -23,6 +23,7 @@ from pir.executor.compile.cpu.llvm.code import Int, Val
 from pir.executor.compile.cpu.support import arrays
 from pir.executor.compile.instructions import OpInstruction
 from pir.executor.runtime.array_rules import retain
+from pir.weights.kinds import parse_layout
 from pir.weights.layout import Excerpt
 
 SHORT_BYTES = 512
@@ -83,13 +84,14 @@ class ValueEmitter(Emitter):
             return self.values[value]
         op = value.owner
         assert isinstance(op, ConstantOp | WeightOp)
-        elements = self.shared.literals.elements(op)
-        if in_register(value) and elements.item() == elements.item():  # a NaN's bits would not survive as text
-            return self.f.constant(elements.item(), elements.dtype)
+        if in_register(value) and (number := self.shared.literals.elements(op).item()) == number:
+            return self.f.constant(number, op.type.dtype)  # but a NaN's bits would not survive as text
         literal = self.shared.literals.of(op)
         excerpt = literal.layout
         assert isinstance(excerpt, Excerpt)
-        tensor = Tensor(self.address_of(literal), excerpt.shape, excerpt.strides, elements.dtype, literal=literal)
+        layouts = tuple(map(parse_layout, op.layouts)) if isinstance(op, WeightOp) else ()
+        data = self.address_of(literal)
+        tensor = Tensor(data, excerpt.shape, excerpt.strides, op.type.dtype, literal=literal, layouts=layouts)
         return self.f.load(tensor.data, tensor.dtype) if in_register(value) else tensor
 
     def elements(self, value: SSAValue) -> np.ndarray[tuple[int, ...], DType] | None:

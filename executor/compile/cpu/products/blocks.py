@@ -26,8 +26,9 @@ from pir.executor.compile.cpu.llvm.code import PTR, Fields, Function, Int, Unit,
 from pir.executor.compile.cpu.products import gemm, tiles
 from pir.executor.compile.cpu.products.byte_dots import Step, Tile, add_dots
 from pir.executor.compile.cpu.products.gemm import BLOCK_DEPTH, FEW_ROWS, TILE_ROWS, Product, Task, panel_width
-from pir.executor.compile.cpu.products.panels import Scratch, rearranged
+from pir.executor.compile.cpu.products.panels import Scratch, Stored, panels_for
 from pir.executor.compile.cpu.products.statements import Axis, product_cell, run_product
+from pir.weights.panels import Panels
 
 FACTS = 8
 """A rounded block of activations is followed by this many bytes: its scale, and what the zero point needs of its sum."""
@@ -320,9 +321,35 @@ def _round(e: Emitter, blocks: Blocks, x: Tensor, out: Tensor) -> None:
     e.launch(("round", blocks), (source, out.data, sizes), kernel, count, count * (blocks.terms // 2 + 8))
 
 
-def _by_columns(e: Emitter, x: Tensor) -> Tensor:
-    """Codes, scales or zero points, with their columns on the last axis, where panels want them."""
-    return rearranged(e, x, (*x.shape[1:], x.shape[0]), (*x.strides[1:], x.strides[0]))
+def _common_zero(zero: np.ndarray | None) -> int | None:
+    """The zero point of every block, if they are known to have the same."""
+    if zero is None or not zero.size or not (zero == zero.flat[0]).all() or zero.flat[0] not in range(-128, 256):
+        return None
+    return int(zero.flat[0])
+
+
+def layouts(op: BlockMatMulOp, weights: Sequence[Stored | None]) -> dict[int, list[Panels]]:
+    """Panels of the codes, the scales and the zero points. Their columns are on the first axis."""
+    _, codes, scales, zeros = weights
+    excerpts = {number: x.excerpt for number, x in ((1, codes), (2, scales)) if x}
+    shape = tensor_type(op.operands[2]).shape
+    if zeros and all(map(known, shape)) and _common_zero(zeros.elements()) is None:
+        excerpts[3] = zeros.excerpt.broadcast(shape)
+    chosen = {}
+    for number, x in excerpts.items():
+        by_columns, itemsize = (
+            x.transposed((*range(1, len(x.shape)), 0)),
+            tensor_type(op.operands[number]).dtype.itemsize,
+        )
+        if panels := panels_for(by_columns, itemsize, 0, panel_width(F32), 4 if number == 1 else 1):
+            chosen[number] = [panels]
+    return chosen
+
+
+def _in_panels(scratch: Scratch, x: Tensor, group: int = 1) -> Tensor:
+    if x.layouts:
+        return scratch.e.packed(x, x.layouts[0])
+    return scratch.in_panels(x.transposed((*range(1, len(x.shape)), 0)), 0, panel_width(F32), group)
 
 
 def block_matmul(
@@ -334,9 +361,8 @@ def block_matmul(
     epilogue: Epilogue,
 ) -> None:
     """`zero` has the zero points, if they are known."""
-    (x, codes, scales, zeros), width = operands, panel_width(F32)
-    alike = zero is not None and zero.size and (zero == zero.flat[0]).all() and zero.flat[0] in range(-128, 256)
-    kind = int(zero.flat[0]) if zero is not None and alike else zeros.dtype
+    (x, codes, scales, zeros), common = operands, _common_zero(zero)
+    kind = zeros.dtype if common is None else common
     nbytes = codes.shape[2]
     assert known(nbytes)
     blocks = Blocks(op.bits, codes.dtype == I8, (nbytes + 3) // 4, op.rounded, scales.dtype, kind)
@@ -347,11 +373,12 @@ def block_matmul(
             x = scratch.padded(x, [*lead, count * blocks.terms])
         if op.rounded:
             _round(e, blocks, x, x := scratch.own(e.allocate(Spec((*lead, count, blocks.terms + FACTS), U8), None)))
-        zeros = rearranged(e, zeros, scales.shape, broadcast_strides(e, zeros.shape, zeros.strides, scales.shape))
-        scale_table = scratch.in_panels(_by_columns(e, scales), 0, width).data
-        zero_table = scale_table if alike else scratch.in_panels(_by_columns(e, zeros), 0, width).data
+        if not zeros.layouts:
+            zeros = zeros.view(0, scales.shape, broadcast_strides(e, zeros.shape, zeros.strides, scales.shape))
+        scale_table = _in_panels(scratch, scales).data
+        zero_table = _in_panels(scratch, zeros).data if common is None else scale_table
         rows = [Axis(size, x.strides[i], 0, epilogue.strides(i)) for i, size in enumerate(lead)]
-        b = scratch.in_panels(_by_columns(e, codes), 0, width, 4)
+        b = _in_panels(scratch, codes, 4)
         columns = Axis(shape[-1], 0, 0, epilogue.strides(-1))
         product = product_cell(e)
         tables = product.of_b.record(Tables)

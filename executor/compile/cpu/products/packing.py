@@ -1,105 +1,173 @@
-"""Which weights the matmuls read from packed panels.
+"""The pass that chooses the layouts in which kernels read their weights, and writes them into the IR.
 
-Panels take the place of a weight that only matmuls read, and that they read whole and in one way. Any other, such as an
-embedding that is also the output layer, would be held twice. It is read where it lies, unless it is small. Codes
-and integers cannot be read like that, so there it is the embedding that looks its rows up in the panels.
+    %w = pir.weight {key = "w"} : tensor<64x32xf32>
+    %y = pir.matmul %x, %w
+becomes
+    %w = pir.weight {key = "w", layouts = ["panels(batch_rank=0, width=16, ...)"]} : tensor<64x32xf32>
+    %y = pir.matmul %x, %w
+
+A weight gets one op for each way in which it is read. Its layouts take its place in memory, unless something still reads
+it plainly. So that it is not held twice, a lookup reads its rows from the layout of a product, and a float matmul does
+without panels where they would be a large second copy.
 """
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from xdsl.ir import Operation, SSAValue
 
+from pir.dialects.base import Op
+from pir.dialects.building.graph import Graph
 from pir.dialects.constant import ConstantOp, WeightOp
 from pir.dialects.control import walk
+from pir.dialects.conv import ConvOp, ConvTransposeOp
 from pir.dialects.index import GatherOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.linalg import MatMulOp
+from pir.dialects.names import set_name
 from pir.dialects.program import Module
-from pir.dialects.quantised import BlockMatMulOp, IntegerMatMulOp, WideningMatMulOp
-from pir.dialects.sizes import dense_strides
-from pir.dialects.types import F32
-from pir.executor.artifact import Literal
-from pir.executor.compile.cpu.products.gemm import panel_width
-from pir.executor.compile.cpu.products.panels import panels_for
+from pir.dialects.quantised import BlockMatMulOp, NarrowConvOp, NarrowMatMulOp, WideningMatMulOp
+from pir.executor.compile.cpu.products import blocks, choices
+from pir.executor.compile.cpu.products.panels import Stored
 from pir.executor.compile.literals import Literals
-from pir.weights.layout import Excerpt
-from pir.weights.panels import Panels
+from pir.passes.rewrite import erase
+from pir.weights.layout import Layout
 
 SPARE_BYTES = 4 << 20
-"""How much a program may spend on second copies."""
+"""How much a program may spend on second copies that it could do without."""
+
+Chooser = Callable[..., Mapping[int, Sequence[Layout]]]
+"""Takes an op and, for each operand, a `Stored` or None. It gives the layouts that the kernel wants, by operand."""
+
+CHOOSERS: dict[type[Op], Chooser] = {
+    MatMulOp: choices.matmul,
+    NarrowMatMulOp: choices.matmul,
+    ConvOp: choices.conv,
+    NarrowConvOp: choices.conv,
+    ConvTransposeOp: choices.conv_transpose,
+    BlockMatMulOp: blocks.layouts,
+}
+"""An op takes the row of its nearest class."""
+
+CAN_READ_PLAINLY = (MatMulOp, WideningMatMulOp)
+"""These are nearly as fast on a weight as it lies."""
+
+LOOKUPS: dict[type[Op], Callable[..., bool]] = {
+    GatherOp: lambda op: op.axis == 0 and len(op.operands) == 2,
+}
+"""Whether an op only looks up rows of its first operand, and can do so in a layout that `has_rows`."""
 
 
-def weights_to_pack(module: Module, literals: Literals) -> set[Literal]:
-    factors: defaultdict[str | int, dict[Literal, int]] = defaultdict(dict)
-    read_plainly: set[str | int] = set()
+@dataclass
+class _Read:
+    """One op's use of one weight."""
+
+    op: Op
+    holder: Operation
+    """The op itself, or the fused kernel that it is in."""
+    index: int
+    """The number of the weight among the operands of `holder`."""
+    weight: Stored
+    layouts: Sequence[Layout]
+    is_lookup: bool
+
+
+def pack(module: Module, literals: Literals, has_kernel: Callable[[Op], bool]) -> None:
+    """Layouts that the module already has are chosen again, since they may be those of another CPU."""
+    reads: defaultdict[object, list[_Read]] = defaultdict(list)
     for op in walk(module.body):
-        if isinstance(op, ConstantOp) or (isinstance(op, WeightOp) and not op.trainable):
-            uses = [index == 1 and isinstance(user, MatMulOp | WideningMatMulOp) for user, index in _uses(op.result)]
-            if any(uses) or (uses and isinstance(op, WeightOp)):
-                literal = literals.of(op)
-                if any(uses):
-                    factors[literal.source][literal] = math.prod(literal.layout.shape) * op.type.dtype.itemsize
-                if not all(uses):
-                    read_plainly.add(literal.source)
-    chosen, spare = set[Literal](), SPARE_BYTES
-    for source, excerpts in factors.items():
-        nbytes = sum(excerpts.values())
-        replaces = source not in read_plainly and nbytes == literals.nbytes(source, nbytes)
-        if replaces or nbytes <= spare:
-            chosen.update(excerpts)
-            spare -= nbytes * (not replaces)
-    return chosen
+        if isinstance(op, WeightOp):
+            op.layouts = ()
+        for read in _reads(op, module, literals, has_kernel):
+            reads[read.weight.source].append(read)
+    spare = SPARE_BYTES
+    for own in reads.values():
+        _share_with_lookups(own)
+        if extra := _second_copy_bytes(own):
+            if extra <= spare:
+                spare -= extra
+            else:
+                _do_without(own)
+    _write(module, [read for own in reads.values() for read in own if read.layouts])
 
 
-def rows_in_panels(module: Module, literals: Literals) -> dict[str | int, Panels]:
-    """The weights that a product reads in panels whose columns are their rows, and that are otherwise only looked up."""
-    found: defaultdict[str | int, set[Panels | None]] = defaultdict(set)
-    tables: defaultdict[str | int, set[Excerpt]] = defaultdict(set)
-    for op in walk(module.body):
-        if isinstance(op, WeightOp) and not op.trainable and any(isinstance(u, _READERS) for u, _ in _uses(op.result)):
-            literal = literals.of(op)
-            assert isinstance(excerpt := literal.layout, Excerpt)
-            for user, index in _uses(op.result):
-                if isinstance(user, GatherOp) and (user.axis, index, len(user.operands)) == (0, 0, 2):
-                    tables[literal.source].add(excerpt)
-                else:
-                    found[literal.source].add(_panels(user, index, literal, op.type.dtype.itemsize))
-    only = {source: panels.pop() for source, panels in found.items() if len(panels) == 1 and source in tables}
-    return {source: x for source, x in only.items() if x and all(_are_rows(table, x) for table in tables[source])}
+def _reads(holder: Op, module: Module, literals: Literals, has_kernel: Callable[[Op], bool]) -> Iterator[_Read]:
+    stored = [_stored(value, literals) for value in holder.operands]
+    if not any(stored):
+        return
+    is_native = has_kernel(holder) and module.on_device.isdisjoint(holder.results)
+    readers: list[tuple[Op, Sequence[int | None]]] = [(holder, range(len(stored)))]
+    if isinstance(holder, FusedOp):
+        numbers: dict[SSAValue, int] = {argument: argument.index for argument in holder.body.args}
+        readers = [(op, [numbers.get(value) for value in op.operands]) for op in walk(holder.body)]
+    for op, places in readers:
+        weights = [None if place is None else stored[place] for place in places]
+        chooser = next((CHOOSERS[cls] for cls in type(op).__mro__ if cls in CHOOSERS), None)
+        wanted = chooser(op, weights) if chooser and is_native and any(weights) else {}
+        looks_up = is_native and op is holder and type(op) in LOOKUPS and LOOKUPS[type(op)](op)
+        for number, (place, weight) in enumerate(zip(places, weights, strict=True)):
+            if place is not None and weight:
+                yield _Read(op, holder, place, weight, wanted.get(number, ()), looks_up and number == 0)
 
 
-_READERS = (GatherOp, BlockMatMulOp, IntegerMatMulOp)
-
-
-def _panels(user: Operation, index: int, literal: Literal, itemsize: int) -> Panels | None:
-    """Those in which a product of codes or integers reads this operand."""
-    assert isinstance(x := literal.layout, Excerpt)
-    if isinstance(user, BlockMatMulOp) and index and len(x.shape) > 1:
-        literal = literal._replace(layout=Excerpt(x.offset, *((*t[1:], t[0]) for t in (x.shape, x.strides))))
-    elif not (isinstance(user, IntegerMatMulOp) and index == 1 and len(x.shape) == 2):
+def _stored(value: SSAValue, literals: Literals) -> Stored | None:
+    """None for what may change, and for what is held in a register."""
+    op = value.owner
+    if not (isinstance(op, ConstantOp) or (isinstance(op, WeightOp) and not op.trainable)) or (op.type.size or 0) < 2:
         return None
-    return panels_for(literal, itemsize, 0, panel_width(F32), 4 if index == 1 else 1)
+    source, excerpt = literals.of(op)
+    return Stored(
+        source, literals.nbytes(source, op.type.nbytes), excerpt, op.type.dtype, lambda: literals.elements(op)
+    )
 
 
-def _are_rows(table: Excerpt, panels: Panels) -> bool:
-    def dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
-        return all(n == 1 or a == b for n, a, b in zip(shape, strides, dense_strides(shape), strict=True))
+def _share_with_lookups(reads: Sequence[_Read]) -> None:
+    """If one layout serves all the products and all the lookups, it is the only one that is held."""
+    lookups, products = [x for x in reads if x.is_lookup], [x for x in reads if not x.is_lookup]
+    if not lookups or not products:
+        return
+    for layout in products[0].layouts:
+        if all(layout in x.layouts for x in products) and all(layout.has_rows(x.weight.excerpt) for x in lookups):
+            for lookup in lookups:
+                lookup.layouts = (layout,)
+            return
 
-    offset, (*depth, rows), (*strides, step) = panels.excerpt
-    same = (offset, rows, math.prod(depth)) == (table.offset, table.shape[0], math.prod(table.shape[1:]))
-    return same and depth[-1] % panels.group == 0 and dense(*table[1:]) and dense((rows, *depth), (step, *strides))
+
+def _second_copy_bytes(reads: Sequence[_Read]) -> int:
+    """What the layouts that could be done without would add. It is nothing if they take the weight's place."""
+    weight = reads[0].weight
+    optional = {layout for x in reads if isinstance(x.op, CAN_READ_PLAINLY) for layout in x.layouts}
+    every = {layout for x in reads for layout in x.layouts if not layout.is_derived}
+    covered = sum(layout.excerpt.size for layout in every) * weight.dtype.itemsize
+    if all(x.layouts for x in reads) and covered == weight.nbytes:
+        return 0
+    return sum(layout.excerpt.size for layout in optional) * weight.dtype.itemsize
 
 
-def _uses(value: SSAValue) -> list[tuple[Operation, int]]:
-    """Each op that reads it, inside fused kernels too, and as which operand."""
-    found = []
-    for use in value.uses:
-        if isinstance(user := use.operation, FusedOp):
-            found += _uses(user.body.args[use.index])
-        else:
-            found.append((user, use.index))
-    return found
+def _do_without(reads: Sequence[_Read]) -> None:
+    for read in reads:
+        if isinstance(read.op, CAN_READ_PLAINLY) or read.is_lookup:
+            read.layouts = ()
+
+
+def _write(module: Module, reads: Sequence[_Read]) -> None:
+    wanted: defaultdict[tuple[Operation, int], dict[str, None]] = defaultdict(dict)
+    for read in reads:
+        wanted[read.holder, read.index] |= dict.fromkeys(map(str, read.layouts))
+    graph, twins, settings = Graph(module), dict[tuple[Op, tuple[str, ...]], WeightOp](), dict[Op, dict[str, object]]()
+    for (holder, index), layouts in wanted.items():
+        old = holder.operands[index].owner
+        assert isinstance(old, ConstantOp | WeightOp) and old.parent
+        if old not in settings:
+            settings[old] = old.settings if isinstance(old, WeightOp) else graph.held_as_weight(old.array)
+        if (key := (old, tuple(layouts))) not in twins:
+            twins[key] = WeightOp.make([], settings[old] | {"layouts": key[1]}, old.place)
+            set_name(twins[key].result, old.result.name_hint)
+            old.parent.insert_op_before(twins[key], old)
+        holder.operands[index] = twins[key].result
+    for op in settings:
+        if op.result.first_use is None:
+            erase(op)

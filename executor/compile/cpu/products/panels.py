@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
 
-from pir.dialects.sizes import Spec, dense_strides, is_, known
-from pir.executor.artifact import Literal
+import numpy as np
+
+from pir.dialects.sizes import Spec, dense_strides, is_
+from pir.dialects.types import DType
 from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.emit.tensor import Order, Tensor
 from pir.executor.compile.cpu.kernels.loops import ceil_div
@@ -18,6 +20,19 @@ from pir.weights.panels import Panels
 
 PADDING_BYTES = 256 << 10
 """A weight with so few columns that the zeros of its panels would add more than this, and than an eighth, is not packed."""
+
+
+class Stored(NamedTuple):
+    """An operand that is the same in every run, as the chooser of a layout sees it."""
+
+    source: object
+    """The weight that it is a view of."""
+    nbytes: int
+    """Those of the whole weight."""
+    excerpt: Excerpt
+    dtype: DType
+    elements: Callable[[], np.ndarray]
+    """Reads those of the excerpt, which may take a copy of the weight."""
 
 
 class Scratch:
@@ -44,9 +59,7 @@ class Scratch:
         return target
 
     def in_panels(self, x: Tensor, batch_rank: int, width: int, group: int = 1) -> Tensor:
-        """`x`, of the shape [*batch, *depth, column], as `Panels` lays it out."""
-        if packed := packed_weight(self.e, x, batch_rank, width, group):
-            return packed
+        """A copy of `x`, of the shape [*batch, *depth, column], as `Panels` lays it out."""
         *lead, last, columns = x.shape
         groups, panels = ceil_div(last, group), ceil_div(columns, width)
         if not ((group == 1 or is_(last % group, 0)) and is_(columns % width, 0)):
@@ -57,33 +70,15 @@ class Scratch:
         return self.own(copied(self.e, x.view(0, *zip(*axes, strict=True)), None))
 
 
-def rearranged(e: Emitter, x: Tensor, shape: Sequence[Int], strides: Sequence[Int], offset: Int = 0) -> Tensor:
-    """A view that still knows which weight it is of."""
-    sizes, steps = tuple(filter(known, shape)), tuple(filter(known, strides))
-    if x.literal is None or len(sizes) < len(shape) or len(steps) < len(strides) or 0 in sizes or not known(offset):
-        return x.view(offset, shape, strides)
-    assert isinstance(x.literal.layout, Excerpt)
-    literal = Literal(x.literal.source, Excerpt(x.literal.layout.offset + offset, sizes, steps))
-    return Tensor(e.address_of(literal), sizes, steps, x.dtype, literal=literal)
-
-
-def packed_weight(e: Emitter, x: Tensor, batch_rank: int, width: int, group: int = 1) -> Tensor | None:
-    """None for what is no weight, or is not worth packing."""
-    if x.literal is None or not (panels := panels_for(x.literal, x.dtype.itemsize, batch_rank, width, group)):
-        return None
-    return Tensor(e.address_of(Literal(x.literal.source, panels)), panels.shape, dense_strides(panels.shape), x.dtype)
-
-
-def panels_for(literal: Literal, itemsize: int, batch_rank: int, width: int, group: int) -> Panels | None:
-    assert isinstance(excerpt := literal.layout, Excerpt)
-    panels, count = Panels(excerpt, batch_rank, width, group), math.prod(excerpt.shape)
+def panels_for(excerpt: Excerpt, itemsize: int, batch_rank: int, width: int, group: int = 1) -> Panels | None:
+    """None if they are not worth their zeros."""
+    panels, count = Panels(excerpt, batch_rank, width, group), excerpt.size
     return panels if count and math.prod(panels.shape) - count <= max(PADDING_BYTES // itemsize, count // 8) else None
 
 
 def rows_of(e: Emitter, x: Tensor, panels: Panels, out: Tensor) -> tuple[Tensor, Tensor]:
     """For a gather of the rows of a weight that are the columns of `panels`: both, with each row as [groups, group]."""
-    assert x.literal is not None
     row = math.prod(x.shape[1:]) // panels.group, panels.group
-    data, strides = e.address_of(Literal(x.literal.source, panels)), (panels.group, panels.width * panels.group, 1)
+    data, strides = e.packed(x, panels).data, (panels.group, panels.width * panels.group, 1)
     shape = (*out.shape[: len(out.shape) - len(x.shape) + 1], *row)
     return Tensor(data, (x.shape[0], *row), strides, x.dtype), out.view(0, shape, dense_strides(shape))

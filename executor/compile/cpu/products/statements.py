@@ -13,7 +13,6 @@ from pir.dialects.conv import ConvolutionOp
 from pir.dialects.shape import broadcast_strides
 from pir.dialects.sizes import is_
 from pir.dialects.types import F32, F64, I64, DType
-from pir.dialects.window import Window
 from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.emit.tensor import Tensor, channels_last
 from pir.executor.compile.cpu.kernels.loops import (
@@ -30,11 +29,13 @@ from pir.executor.compile.cpu.kernels.moves import copied
 from pir.executor.compile.cpu.kernels.nests import Epilogue, finish_elements
 from pir.executor.compile.cpu.llvm.code import PTR, Fields, Function, Int, Val
 from pir.executor.compile.cpu.products import gemm
-from pir.executor.compile.cpu.products.panels import Scratch, packed_weight, rearranged
+from pir.executor.compile.cpu.products.choices import filter_panels, phase_panels, phase_taps
+from pir.executor.compile.cpu.products.panels import Scratch
 from pir.executor.compile.cpu.products.strips import each_strip, padded_order
 from pir.executor.compile.cpu.products.tiles import of_b, storage_of
 from pir.executor.compile.cpu.target import target
 from pir.executor.compile.nest import Nest
+from pir.weights.layout import Layout
 
 
 class Axis(NamedTuple):
@@ -61,27 +62,42 @@ def contract(
     k: Sequence[Axis],
     n: Axis,
     epilogue: Epilogue,
-    b_offset: Int = 0,
+    packed: Tensor | None = None,
 ) -> None:
-    """In a product of bytes, the last of `k` must be adjacent in `a`, with room to read on to a multiple of four."""
+    """`packed` is `b` in panels, with the depth in the order of `k`, if it is a weight that has them.
+
+    In a product of bytes, the last of `k` must be adjacent in `a`, with room to read on to a multiple of four.
+    """
     storage, count = storage_of(a.dtype, b.dtype), len(epilogue.streams)
     batch, group, width = _merged(batch, count), storage.group, gemm.panel_width(storage.sums)
     k = _merged(k, 0) if group == 1 else [*(axis for axis in k[:-1] if not is_(axis.size, 1)), k[-1]]
-    own = [axis for axis in batch if not is_(axis.b, 0)]
-    b = rearranged(e, b, [axis.size for axis in (*own, *k, n)], [axis.b for axis in (*own, *k, n)], b_offset)
     with Scratch(e) as scratch:
-        if group == 1:
-            packed = None if is_(n.size, 1) else packed_weight(e, b, len(own), width)
-        else:
-            packed = scratch.in_panels(b, len(own), width, group)
+        if group > 1:
+            if not packed:
+                own = [axis for axis in batch if not is_(axis.b, 0)]
+                b = b.view(0, [axis.size for axis in (*own, *k, n)], [axis.b for axis in (*own, *k, n)])
+                packed = scratch.in_panels(b, len(own), width, group)
             k = _merged([*(x._replace(b=0) for x in k[:-1]), Axis(ceil_div(k[-1].size, group), group, 0, ())], 0)
         if packed:
-            steps = (stride // group for stride in packed.strides)
-            batch = [axis if is_(axis.b, 0) else axis._replace(b=next(steps)) for axis in batch]
+            batch = _in_order(batch, ceil_div(n.size, width) * width * math.prod(axis.size for axis in k))
         product = product_cell(e)
         product.a, product.b = a.data, (packed or b).data
         of_b(product).is_packed, of_b(product).stride = packed is not None, n.b
         run_product(e, storage, product, batch, m, k, n, epilogue)
+
+
+def _in_order(batch: Sequence[Axis], step: Int) -> list[Axis]:
+    """The axes of a batch whose different Bs follow each other, `step` apart."""
+    axes = list(batch)
+    for number, axis in reversed([*enumerate(batch)]):
+        if not is_(axis.b, 0):
+            axes[number] = axis._replace(b=step)
+            step = step * axis.size
+    return axes
+
+
+def _packed(e: Emitter, weight: Tensor, layout: Layout | None) -> Tensor | None:
+    return e.packed(weight, layout) if layout and layout in weight.layouts else None
 
 
 def product_cell(e: Emitter) -> Fields:
@@ -162,8 +178,6 @@ def matmul(e: Emitter, a: Tensor, b: Tensor, shape: Sequence[Int], epilogue: Epi
     with _Scratch(e) as scratch:
         if storage_of(a.dtype, b.dtype).group > 1:
             a = scratch.in_fours(a, len(a.shape) - 1)
-        elif b.literal not in e.shared.packed:
-            b = b.view(0, b.shape, b.strides)
         lead = shape[:-2]
         in_a, in_b = (broadcast_strides(e, x.shape[:-2], x.strides[:-2], lead) for x in (a, b))
         outer = [Axis(size, in_a[i], in_b[i], epilogue.strides(i)) for i, size in enumerate(lead)]
@@ -177,7 +191,8 @@ def matmul(e: Emitter, a: Tensor, b: Tensor, shape: Sequence[Int], epilogue: Epi
             a = a.view(0, a.shape, a.strides)
             contract(e, b, a, [], [_swapped(columns)], [_swapped(depth)], _swapped(rows[0]), epilogue)
         else:
-            contract(e, a, b, batch, rows, [depth], columns, epilogue)
+            packed = e.packed(b, b.layouts[0]) if b.layouts else None
+            contract(e, a, b, batch, rows, [depth], columns, epilogue, packed)
 
 
 def _swapped(axis: Axis) -> Axis:
@@ -235,8 +250,12 @@ def _unpadded_conv(
             rows.append(Axis(shape[i], x.strides[i] * stride, 0, epilogue.strides(i)))
             taps.append(Axis(size, x.strides[i] * dilation, w.strides[i], ()))
         depth = Axis(channels, x.strides[1], w.strides[1], ())
-        depths = [*taps, depth] if in_bytes or is_(x.strides[1], 1) else [depth, *taps]
-        contract(e, x, w, [groups], rows, depths, Axis(width, 0, w.strides[0], epilogue.strides(1)), epilogue)
+        taps_first, packed = in_bytes or is_(x.strides[1], 1), None
+        if w.layouts:
+            taps_first = w.layouts[0] == filter_panels(op, w.excerpt, taps_first=True)
+            packed = e.packed(w, w.layouts[0])
+        depths = [*taps, depth] if taps_first else [depth, *taps]
+        contract(e, x, w, [groups], rows, depths, Axis(width, 0, w.strides[0], epilogue.strides(1)), epilogue, packed)
 
 
 def conv_filters(
@@ -255,15 +274,6 @@ def conv_filters(
             depths.append(Axis(g.shape[i], x.strides[i] * stride, g.strides[i], ()))
         rows.append(Axis(channels, x.strides[1], 0, epilogue.strides(1)))
         contract(e, x, g, [groups], rows, depths, Axis(width, 0, g.strides[1], epilogue.strides(0)), epilogue)
-
-
-def _phase_taps(window: Window, axis: int, phase: int) -> tuple[range, int, int]:
-    """The taps that reach image positions `phase + q * stride`; the feature that the first reads at q = 0; and
-    how far each further tap moves that."""
-    stride, dilation, reach = window.strides[axis], window.dilations[axis], phase + window.before[axis]
-    step = stride // math.gcd(stride, dilation)
-    first = next((tap for tap in range(step) if (reach - tap * dilation) % stride == 0), window.kernel[axis])
-    return range(first, window.kernel[axis], step), (reach - first * dilation) // stride, -step * dilation // stride
 
 
 def conv_transpose(
@@ -285,7 +295,7 @@ def conv_transpose(
             g_offset: Int = 0
             w_offset: Int = 0
             for axis, (phase, stride) in enumerate(zip(phases, window.strides, strict=True)):
-                (taps, start, move), i = _phase_taps(window, axis, phase), axis + 2
+                (taps, start, move), i = phase_taps(window, axis, phase), axis + 2
                 rows.append(
                     Axis((shape[i] - phase + stride - 1) // stride, g.strides[i], 0, epilogue.strides(i, stride))
                 )
@@ -297,4 +307,6 @@ def conv_transpose(
             depths.append(Axis(width, g.strides[1], w.strides[0], ()))
             moved = Epilogue(epilogue.nest, [stream.moved([0, 0, *phases]) for stream in epilogue.streams])
             columns = Axis(channels, 0, w.strides[1], epilogue.strides(1))
-            contract(e, g.view(g_offset, g.shape, g.strides), w, [groups], rows, depths, columns, moved, w_offset)
+            packed = _packed(e, w, phase_panels(op, w.excerpt, window, phases)) if w.layouts else None
+            a, b = g.view(g_offset, g.shape, g.strides), w if packed else w.view(w_offset, w.shape, w.strides)
+            contract(e, a, b, [groups], rows, depths, columns, moved, packed)

@@ -34,12 +34,15 @@ RUN = 64
 """A task has this many neighbouring positions, which it finishes as vectors."""
 
 
-def suits(op: ConvolutionOp, x: Tensor, shape: Sequence[Int]) -> bool:
+def has_shapes(op: ConvolutionOp, channels: Int | None, outputs: Int | None) -> bool:
     lanes, dilated = vector_lanes(), max(op.dilations, default=1) > 1
     if op.groups > 1 or (isinstance(op, ConvTransposeOp) and dilated):
         return False
-    deep = known(x.shape[1]) and x.shape[1] >= lanes and is_(x.strides[1], 1)
-    return deep and known(shape[1]) and 1 <= shape[1] <= lanes // 4
+    return known(channels) and channels >= lanes and known(outputs) and 1 <= outputs <= lanes // 4
+
+
+def suits(op: ConvolutionOp, x: Tensor, shape: Sequence[Int]) -> bool:
+    return has_shapes(op, x.shape[1], shape[1]) and is_(x.strides[1], 1)
 
 
 class _Taps(NamedTuple):

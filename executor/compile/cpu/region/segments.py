@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from xdsl.ir import SSAValue
 
-from pir.dialects.base import CompositeOp, ViewOp
+from pir.dialects.base import CompositeOp, Op, ViewOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.sorting import ArgSortPartOp
 from pir.executor.compile.cpu.ops.values import in_register, is_fixed
@@ -34,10 +34,12 @@ def make_kernels_native(region: InstructionList) -> None:
     for index, instruction in enumerate(region.instructions):
         for inner in instruction.regions:
             make_kernels_native(inner)
-        if isinstance(instruction.op, (FusedOp, CompositeOp, ArgSortPartOp, *WITH_SCRATCH)) and has_native_form(
-            instruction.op
-        ):
+        if is_kernel(instruction.op):
             region.instructions[index] = wrapped([instruction])
+
+
+def is_kernel(op: Op) -> bool:
+    return isinstance(op, (FusedOp, CompositeOp, ArgSortPartOp, *WITH_SCRATCH)) and has_native_form(op)
 
 
 def make_regions_native(region: InstructionList, in_loop: bool = False) -> None:
