@@ -14,6 +14,7 @@ from pir.dialects import (  # noqa: F401  (importing a module enters its ops in 
     decomposition,
     effects,
     elementwise,
+    encoded,
     factorisation,
     fourier,
     index,

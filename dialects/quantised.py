@@ -10,6 +10,8 @@ from xdsl.irdl import irdl_op_definition, operand_def
 
 from pir.dialects.base import CompositeOp, Setting, TensorOp
 from pir.dialects.conv import ConvolutionOp, ConvOp
+from pir.dialects.encoded import LEAST_TOP as LEAST_TOP
+from pir.dialects.encoded import EncodedMatMulOp, rounded_spans
 from pir.dialects.gradient import Gradients
 from pir.dialects.kernel import Array, Kernel
 from pir.dialects.linalg import MatMulOp, product_shape
@@ -171,9 +173,7 @@ class BlockMatMulOp(CompositeOp):
         if self.rounded:
             (*lead, depth), blocks, block = b.dims(x), b.dims(codes)[1], self.block(codes)
             parts = b.pad(x, [(0, 0)] * len(lead) + [(0, blocks * block - depth)]).reshape(*lead, blocks, block)
-            top = abs(parts).max(-1, keepdims=True)
-            parts = b.round(parts * b.where(top > LEAST_TOP, 127 / top, 0)) * (top / 127)
-            x = parts.reshape(*lead, blocks * block)[..., :depth]
+            x = rounded_spans(b, parts).reshape(*lead, blocks * block)[..., :depth]
         return x @ self.matrix(b, x, codes, scales, zeros).mT
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, *weight: Value) -> Gradients:
@@ -189,10 +189,6 @@ class BlockMatMulOp(CompositeOp):
         return [g @ self.matrix(b, x, *weight), None, of_scales.astype(scales.dtype), of_zeros.astype(zeros.dtype)]
 
 
-LEAST_TOP = 1e-36
-"""A block whose largest magnitude is below this rounds to zeros, since 127 over it would overflow."""
-
-
 def unpacked(b: Builder, codes: Value, bits: int) -> Value:
     """Bytes that each hold several codes, from their low bits up, as one byte for each code along the last axis."""
     if bits == 8:
@@ -204,4 +200,6 @@ def unpacked(b: Builder, codes: Value, bits: int) -> Value:
 
 MATMULS = (MatMulOp, NarrowMatMulOp)
 """The ops whose operands are laid out as `pir.matmul`'s."""
-NARROW_PRODUCTS = (NarrowMatMulOp, NarrowConvOp, BlockMatMulOp)
+BLOCK_PRODUCTS = (BlockMatMulOp, EncodedMatMulOp)
+"""The products of the rows of their first operand with a weight in blocks."""
+NARROW_PRODUCTS = (NarrowMatMulOp, NarrowConvOp, *BLOCK_PRODUCTS)

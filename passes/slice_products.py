@@ -20,7 +20,7 @@ from pir.dialects.building.value import Value
 from pir.dialects.control import walk
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.program import Module
-from pir.dialects.quantised import MATMULS, BlockMatMulOp
+from pir.dialects.quantised import BLOCK_PRODUCTS, MATMULS
 from pir.dialects.reduce import ReduceOp
 from pir.dialects.shape import CheckOp, DimOp, RefineOp
 from pir.dialects.sizes import Size, is_
@@ -32,7 +32,7 @@ from pir.passes.base import ProgramPass
 from pir.passes.dce import DCEPass, read_values
 from pir.passes.rewrite import forward
 
-PRODUCTS = (*MATMULS, BlockMatMulOp)
+PRODUCTS = (*MATMULS, *BLOCK_PRODUCTS)
 
 Rows = dict[int, int]
 """For the operands of an op that have its rows, by their number: the axis of those, counted from the end."""
@@ -93,7 +93,7 @@ def _rows(op: Op, axis: int) -> Rows | None:
         rows = dict.fromkeys(range(len(op.operands)), axis)
     elif isinstance(op, MATMULS) and axis < -1:
         rows = dict.fromkeys(range(1 + (axis < -2)), axis)
-    elif isinstance(op, CheckOp | RefineOp) or (isinstance(op, BlockMatMulOp) and axis < -1):
+    elif isinstance(op, CheckOp | RefineOp) or (isinstance(op, BLOCK_PRODUCTS) and axis < -1):
         rows = {0: axis}
     elif isinstance(op, SliceOp):
         rows = None if axis + _rank(op.x) in op.axes else {0: axis}

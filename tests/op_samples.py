@@ -17,6 +17,7 @@ import pir
 from pir.compose.attention import attention
 from pir.dialects.base import OPS
 from pir.dialects.building.mapping import map_lanes
+from pir.weights.encodings import ENCODINGS
 
 N = "n"
 SMALL = 5
@@ -440,6 +441,35 @@ add(
     [singles(N, 13), unsigned_bytes(3, 2, 4), singles(3, 2), singles(3, 1)],
     op("block_matmul"),
     _block_matmul,
+)
+
+
+def _blocks(*lead):
+    """Rows of two blocks of Q5_0."""
+
+    def draw(rng, sizes, n):
+        return pir.quantise(rng.uniform(-1, 1, (*sizes[:-1], 64)), "q5_0").blocks
+
+    return Input((*lead, 44), draw, np.uint8)
+
+
+def _decode(blocks):
+    return ENCODINGS["q5_0"].decode(blocks)
+
+
+add("decode", [_blocks(N)], op("decode", encoding="q5_0"), _decode)
+add("encoded_rows", [_blocks(N), positions(2, 3)], op("encoded_rows", encoding="q5_0"), lambda w, ids: _decode(w)[ids])
+add(
+    "encoded_matmul",
+    [singles(N, 64), _blocks(3)],
+    op("encoded_matmul", encoding="q5_0", exact=True),
+    lambda x, w: x @ _decode(w).T,
+)
+add(
+    "encoded_matmul/stack",
+    [singles(N, 64), _blocks(2, 3), number(1)],
+    op("encoded_matmul", encoding="q5_0", exact=True),
+    lambda x, w, e: x @ _decode(w)[e].T,
 )
 
 

@@ -9,6 +9,7 @@ from pir.dialects.base import Op
 from pir.dialects.bits import BitCastOp
 from pir.dialects.conv import ConvFiltersOp, ConvOp, ConvTransposeOp
 from pir.dialects.elementwise import ElementwiseOp
+from pir.dialects.encoded import EncodedMatMulOp
 from pir.dialects.index import GatherOp, ScatterOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.linalg import MatMulOp
@@ -61,7 +62,7 @@ KERNELS: dict[type, Callable[[Op], Recorder]] = {
 
 
 def has_kernel(op: Op) -> bool:
-    return any(kind in KERNELS for kind in type(op).__mro__)
+    return not isinstance(op, EncodedMatMulOp) and any(kind in KERNELS for kind in type(op).__mro__)
 
 
 def recorder(op: Op) -> Recorder:

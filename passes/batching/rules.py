@@ -16,6 +16,7 @@ from pir.dialects.complex import PairsOp
 from pir.dialects.conv import ConvOp, ConvTransposeOp
 from pir.dialects.decomposition import DecomposingOp, DeterminantOp, PseudoInverseOp
 from pir.dialects.elementwise import ElementwiseOp
+from pir.dialects.encoded import DecodeOp, EncodedMatMulOp, EncodedRowsOp
 from pir.dialects.factorisation import FactoringOp
 from pir.dialects.fourier import FourierOp
 from pir.dialects.index import GatherOp, ScatterOp
@@ -278,7 +279,9 @@ RULES: list[tuple[type | UnionType, slice, Rule]] = [
     (ElementwiseOp | BitCastOp | BarrierOp | StopGradientOp, ALL, _elementwise),
     (ReduceOp | AlongAxisOp | RescalingOp, FIRST, _along_axes),
     (DimOp | SqueezeOp | UnsqueezeOp | SliceOp | PairsOp, FIRST, _along_axes),
-    (DecomposingOp | DeterminantOp | PseudoInverseOp | FourierOp | BlockMatMulOp, FIRST, _along_axes),
+    (DecomposingOp | DeterminantOp | PseudoInverseOp | FourierOp | DecodeOp, FIRST, _along_axes),
+    (BlockMatMulOp | EncodedMatMulOp, FIRST, _along_axes),
+    (EncodedRowsOp, slice(1, 2), _along_axes),
     (SearchOp, slice(1, 2), _along_axes),
     (ShapeOp, FIRST, _shape),
     (ReshapeOp, FIRST, _reshape),

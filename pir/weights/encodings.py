@@ -55,7 +55,7 @@ class Integers:
         meanings.flags.writeable = False
         return meanings
 
-    def _places(self, plane: Plane) -> tuple[np.ndarray, np.ndarray]:
+    def places(self, plane: Plane) -> tuple[np.ndarray, np.ndarray]:
         """The byte that has each number's part of the plane, and how far up in it the part lies."""
         positions = plane.at(np.arange(self.count))
         return positions // 8, (positions % 8).astype(np.uint8)
@@ -64,7 +64,7 @@ class Integers:
         """The stored numbers of blocks of shape [..., size], as uint8 of shape [..., count]."""
         stored, low = np.zeros((*blocks.shape[:-1], self.count), np.uint8), 0
         for plane in self.planes:
-            places, shifts = self._places(plane)
+            places, shifts = self.places(plane)
             part = np.take(blocks, places, -1)
             if plane.width < 8:
                 part >>= shifts
@@ -78,7 +78,7 @@ class Integers:
         """Sets the field's bits, which must be 0 so far. Negative numbers are written in two's complement."""
         stored, low = np.asarray(stored).astype(np.uint8, copy=False), 0
         for plane in self.planes:
-            places, shifts = self._places(plane)
+            places, shifts = self.places(plane)
             part = (stored >> low) & ((1 << plane.width) - 1)
             for shift in np.unique(shifts):  # numbers with one shift are in different bytes
                 blocks[..., places[shifts == shift]] |= part[..., shifts == shift] << shift

@@ -12,8 +12,8 @@ from pir.dialects.conv import ConvFiltersOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.overflow import OverflowsOp
 from pir.dialects.quantised import (
+    BLOCK_PRODUCTS,
     MATMULS,
-    BlockMatMulOp,
 )
 from pir.dialects.reduce import ReduceOp
 from pir.dialects.sizes import Spec
@@ -46,7 +46,7 @@ def write(e: ValueEmitter, nest: Nest, instruction: OpInstruction, anchor: Ancho
     for inner, outer in zip(final, instruction.outputs, strict=True):
         specs[inner] = Spec(e.canonical(outer, specs[inner].shape), specs[inner].dtype)
     e.require_size(domain := nest.domain(specs), 1)
-    if nest.anchor is None or isinstance(nest.anchor, (*MATMULS, BlockMatMulOp, ConvFiltersOp)):
+    if nest.anchor is None or isinstance(nest.anchor, (*MATMULS, *BLOCK_PRODUCTS, ConvFiltersOp)):
         order = row_major(nest.rank) if nest.anchor or nest.pairs else preferred_order(nest, inputs, domain)
     else:
         order = channels_last(nest.rank)
