@@ -7,14 +7,14 @@ becomes
     %out = pir.attention %q, %k, %v, %scale, %zero, %end, %mask {guard = "none"}
 
 The scale may be on the queries, the keys or the products. A softcap, masks by `add` or `select`, a guard against NaN,
-reshapes that merge or split the axes before the last two, and repeats of grouped heads are all taken in.
+and reshapes that merge or split the axes before the last two are all taken in. The softmax may be spelled out too, as
+NumPy's users write it. `repeated_heads.py` then takes the repeats out of grouped heads.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from xdsl.ir import Operation
@@ -26,28 +26,29 @@ from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
 from pir.dialects.constant import is_literal
 from pir.dialects.control import walk
-from pir.dialects.elementwise import AddOp, CastOp, DivOp, MulOp
+from pir.dialects.elementwise import CastOp
 from pir.dialects.linalg import MatMulOp
-from pir.dialects.logic import NotEqualOp, SelectOp
-from pir.dialects.math import TanhOp
+from pir.dialects.math import ExpOp
 from pir.dialects.nn import SoftmaxOp
 from pir.dialects.program import Module
-from pir.dialects.shape import BroadcastOp, DimOp, ReshapeOp, TransposeOp
+from pir.dialects.shape import BroadcastOp, CheckOp, DimOp, ReshapeOp, TransposeOp, UnsqueezeOp
 from pir.dialects.sizes import Size, is_, known
 from pir.dialects.slicing import END
-from pir.dialects.types import F32, F64, I64, TensorType
+from pir.dialects.types import F32, I64, TensorType
 from pir.errors import VerifyError
 from pir.passes.analysis.extents import Extents
 from pir.passes.analysis.symbolic import same_shape, same_size
+from pir.passes.attention_chains import Chain, Mask, scaled
+from pir.passes.attention_rows import unmerge_rows
 from pir.passes.base import DevicePass
 from pir.passes.dce import DCEPass, read_values
+from pir.passes.repeated_heads import has_repeats, share_repeated_heads
 from pir.passes.rewrite import base_of, forward
 
 ABSORBING = -1e30
 """Adding a score to a number below this leaves it as it is, so a `select` of it can join an added mask."""
 WIDEST_SCALE = 1e12
 """Scales that come to more, or to less than the inverse, keep the products in range, and must stay where they are."""
-MOST_MASKS = 4
 FEWEST_QUERIES = 16
 """Keys that are stored transposed suit only the kernel for many queries."""
 
@@ -61,100 +62,12 @@ class FuseAttentionPass(DevicePass):
 
     def run(self, module: Module) -> None:
         ops = list(walk(module.body))
-        if not any(isinstance(op, SoftmaxOp) for op in ops):
-            return
-        b = Builder(module, simplify=True)
-        products = [op for op in ops if isinstance(op, MatMulOp) and _Chain.of(b, op)]
-        if products:
-            _Fusion(b, module, self.has_kernel or (lambda op: True)).run(products)
-
-
-class _Mask(NamedTuple):
-    value: Value
-    at: Value
-    """The scores that it makes."""
-    fill: float | None = None
-    """For a `select`: the score where `value` is `hides`."""
-    hides: bool = False
-
-
-def _number(b: Builder, x: Value) -> float | None:
-    return float(array.item()) if x.size == 1 and (array := b.known(x)) is not None else None
-
-
-def _scaled(x: Value) -> tuple[Value, Value, bool] | None:
-    """What `x` is a multiple of, the factor, and whether that divides."""
-    for side in (1, 0) if isinstance(x.op, MulOp) else (1,) if isinstance(x.op, DivOp) else ():
-        factor, source = x.source(side), x.source(1 - side)
-        if factor.size == 1 and factor.rank <= source.rank:
-            return source, factor, isinstance(x.op, DivOp)
-    return None
-
-
-@dataclass
-class _Chain:
-    """The ops between the two products, which are found from the second one backwards."""
-
-    values: list[Value] = field(default_factory=list)
-    """Their results. The last is the first product."""
-    tests: list[Value] = field(default_factory=list)
-    masks: list[_Mask] = field(default_factory=list)
-    """The outermost first."""
-    factors: list[tuple[Value, bool]] = field(default_factory=list)
-    softcap: float = 0.0
-    guard: str = "none"
-
-    @staticmethod
-    def of(b: Builder, product: MatMulOp) -> _Chain | None:
-        chain, (x, _) = _Chain(), b.wrap(product.operands)
-        x = chain.reshapes(x)
-        if isinstance(x.op, SelectOp):
-            test, zero, weights = b.wrap(x.op.operands)
-            if isinstance(test.op, NotEqualOp) and {*test.op.operands} == {weights.ssa} and _number(b, zero) == 0:
-                chain.values, chain.tests, chain.guard, x = [*chain.values, x], [test], "nan", weights
-        if not (isinstance(x.op, SoftmaxOp) and x.op.axes == (x.rank - 1,) and x.dtype in (F32, F64)):
-            return None
-        chain.values.append(x)
-        return next(chain.masked(b, x.source(0), MOST_MASKS), None)
-
-    def reshapes(self, x: Value) -> Value:
-        while isinstance(x.op, ReshapeOp) and x.source(0).ranked:
-            self.values.append(x)
-            x = x.source(0)
-        return x
-
-    def then(self, x: Value, mask: _Mask | None = None) -> _Chain:
-        masks = [*self.masks, mask] if mask else self.masks
-        return _Chain([*self.values, x], self.tests, masks, [*self.factors], self.softcap, self.guard)
-
-    def masked(self, b: Builder, x: Value, steps: int) -> Iterator[_Chain]:
-        x = self.reshapes(x)
-        if isinstance(x.op, AddOp) and steps:
-            for side in (0, 1):
-                yield from self.then(x, _Mask(x.source(1 - side), x)).masked(b, x.source(side), steps - 1)
-        elif isinstance(x.op, SelectOp) and steps:
-            for side in (1, 2):
-                if (fill := _number(b, x.source(3 - side))) is not None and fill < 0:
-                    mask = _Mask(x.source(0), x, fill, hides=side == 2)
-                    yield from self.then(x, mask).masked(b, x.source(side), steps - 1)
-        elif self.scales(b, x):
-            yield self
-
-    def scales(self, b: Builder, x: Value) -> bool:
-        """Follows the rest, and says whether it ends at a product."""
-        while not isinstance((x := self.reshapes(x)).op, MatMulOp):
-            if (found := _scaled(x)) is None:
-                return False
-            self.values.append(x)
-            x, factor, divides = found
-            if isinstance(x.op, TanhOp):  # c * tanh(s) is a softcap of c on c * s
-                if self.factors or divides or not 0 < (cap := _number(b, factor) or 0) < math.inf:
-                    return False
-                self.values.append(x)
-                self.softcap, x = cap, x.source(0)
-            self.factors.append((factor, divides))
-        self.values.append(x)
-        return True
+        if any(isinstance(op, SoftmaxOp | ExpOp) for op in ops):
+            b = Builder(module, simplify=True)
+            products = [op for op in ops if isinstance(op, MatMulOp) and Chain.of(b, op)]
+            if products:
+                _Fusion(b, module, self.has_kernel or (lambda op: True)).run(products)
+        share_repeated_heads(module)
 
 
 class _Factor(NamedTuple):
@@ -176,13 +89,23 @@ class _Fusion:
         """What the new ops may have left without readers."""
 
     def run(self, products: Sequence[MatMulOp]) -> None:
+        unmerged = []
         for product in products:
-            chain = _Chain.of(self.b, product)
-            if chain and self.is_private(chain, product):
-                with self.b.ahead_of(product):
-                    self.fuse(chain, product)
+            chain = Chain.of(self.b, product)
+            if not (chain and self.is_private(chain, product)):
+                continue
+            if new := unmerge_rows(self.b, self.extents, chain, product):
+                self.passed += chain.values
+                unmerged.append(new)
+            elif not any(isinstance(x.op, TransposeOp) for x in chain.values):
+                (out,) = [chain.quotient] if chain.quotient is not None else self.b.wrap(product.results)
+                assert isinstance(out.op, Op)
+                with self.b.ahead_of(out.op):
+                    self.fuse(chain, product, out)
         self.extents.stop_measuring(self.b, [x.ssa for x in self.passed], read_values(self.module))
         DCEPass().run(self.module)
+        if unmerged:
+            _Fusion(self.b, self.module, self.has_kernel).run(unmerged)
 
     def shape(self, x: Value) -> Shape:
         return self.extents[x.ssa]
@@ -191,10 +114,10 @@ class _Fusion:
         users = {use.operation for use in x.ssa.uses if not isinstance(use.operation, DimOp)}
         return {op for op in users if op.regions or not op.results or not self.read.isdisjoint(op.results)}
 
-    def is_private(self, chain: _Chain, product: MatMulOp) -> bool:
+    def is_private(self, chain: Chain, product: MatMulOp) -> bool:
         """Whether nothing else needs the scores, as a gradient or an output of the weights does."""
         inner = [*chain.values, *chain.tests]
-        members = {product, *(x.op for x in inner)}
+        members = {product, *(x.op for x in (*inner, chain.quotient) if x is not None)}
         taken = {product.b, *(mask.value.ssa for mask in chain.masks)}
         return product.result in self.read and all(
             x.op is not None
@@ -209,7 +132,7 @@ class _Fusion:
         """Whether a reshape keeps the matrices whole."""
         return min(len(old), len(new)) >= 2 and same_shape(old[-2:], new[-2:])
 
-    def leads(self, chain: _Chain, out: Value) -> dict[object, Shape] | None:
+    def leads(self, chain: Chain, out: Value) -> dict[object, Shape] | None:
         """For each value of the chain, the leading axes that its operands are to be broadcast to."""
         shape, steps = self.shape(chain.values[-1]), chain.values[::-1]
         if not any(isinstance(x.op, ReshapeOp) for x in steps):
@@ -233,7 +156,7 @@ class _Fusion:
         lead, is_transposed = self.shape(x)[:-2], False
         while True:
             self.passed.append(x)
-            if factors is not None and (found := _scaled(x)) and len(self.readers(x)) == 1:
+            if factors is not None and (found := scaled(x)) and len(self.readers(x)) == 1:
                 x = found[0]
                 factors.append(found[1:])
             elif isinstance(x.op, TransposeOp) and x.op.perm == (*range(x.rank - 2), x.rank - 1, x.rank - 2):
@@ -243,33 +166,37 @@ class _Fusion:
             elif narrow and isinstance(x.op, CastOp) and x.dtype == F32 and is_half(x.source(0).dtype):
                 x = x.source(0)
             elif isinstance(x.op, ReshapeOp) and x.source(0).ranked:
-                if not self.regroups(self.shape(x.source(0)), self.shape(x)):
+                if not (self.regroups(self.shape(x.source(0)), self.shape(x)) and self.extents.is_derived(x.ssa)):
                     break
                 x = x.source(0)
             else:
                 break
         return _Factor(x, is_transposed, lead, joined)
 
-    def fuse(self, chain: _Chain, product: MatMulOp) -> None:
-        b, first, (out, values) = self.b, chain.values[-1], self.b.wrap([product.result, product.b])
+    def fuse(self, chain: Chain, product: MatMulOp, out: Value) -> None:
+        b, first, (values,) = self.b, chain.values[-1], self.b.wrap([product.b])
         if (leads := self.leads(chain, out)) is None or not _can_join(chain.masks):
+            return
+        if not all(self.can_skip(x, chain) for x in chain.values if isinstance(x.op, BroadcastOp)):
             return
         q, k = (self.factor(first.source(i), leads[first.ssa], chain.factors, i == 1) for i in range(2))
         v, (queries, keys) = self.factor(values, leads[out.ssa], None), self.shape(chain.values[0])[-2:]
-        is_stored_transposed = not (k.is_transposed or isinstance(k.source.op, TransposeOp))
+        stored = k.source.source(0) if isinstance(k.source.op, UnsqueezeOp) else k.source
+        is_stored_transposed = not (k.is_transposed or isinstance(stored.op, TransposeOp))
         if is_stored_transposed and not (known(queries) and queries >= FEWEST_QUERIES):
             return
         if any(is_literal(base_of(x.source.ssa)) for x in (k, v)):
             return  # a product packs its weights
-        lead = self.batch_and_heads(q)
+        lead = self.batch_and_heads(q, first.source(1))
         try:
-            k, v, shared = self.grouped(k._replace(is_transposed=not k.is_transposed), v, lead)
+            k, v, lead, shared = self.grouped(k._replace(is_transposed=not k.is_transposed), v, lead)
             operands = [self.laid_out(q, lead, queries), self.laid_out(k, shared, keys), self.laid_out(v, shared)]
-            if operands[1].dtype != operands[2].dtype:
+            if operands[1].dtype != operands[2].dtype or operands[0].dtype != out.dtype:
                 operands = [x.astype(out.dtype) for x in operands]
             scale = b.constant(1, out.dtype)
             for factor, divides in chain.factors:
-                scale = scale / factor.reshape(()) if divides else scale * factor.reshape(())
+                number = factor.reshape(()).astype(out.dtype)
+                scale = scale / number if divides else scale * number
             if scale.const is not None and not 1 / WIDEST_SCALE < abs(scale.const.item()) < WIDEST_SCALE:
                 return
             mask, fill = self.one_mask(chain.masks, leads, lead)
@@ -281,8 +208,18 @@ class _Fusion:
         except VerifyError:
             return  # the shapes are proved not to fit: leave the ops to say so, if they ever run
         if self.has_kernel(op):
-            self.passed += chain.values
+            self.passed += chain.values + chain.tests
+            for check in chain.checks:
+                result = b.emit(CheckOp, result, *b.wrap(check.operands[1:]), **check.settings)
             self.stand_in(result, [*lead, queries, self.shape(out)[-1]], out)
+
+    def can_skip(self, broadcast: Value, chain: Chain) -> bool:
+        """Whether it changes nothing, or gives masked scores a shape that the op's mask must then fit."""
+        source = broadcast.source(0)
+        if same_shape(self.shape(source), self.shape(broadcast)):
+            return True
+        is_masked = any(mask.at.ssa is source.ssa for mask in chain.masks)
+        return is_masked and same_shape(self.shape(broadcast), self.shape(chain.values[0]))
 
     def stand_in(self, result: Value, shape: Shape, out: Value) -> None:
         readers = [*self.readers(out)]
@@ -298,36 +235,24 @@ class _Fusion:
         self.read.add(result.ssa)
         forward(out.ssa, result.ssa)
 
-    def batch_and_heads(self, q: _Factor) -> Shape:
+    def batch_and_heads(self, q: _Factor, k: Value) -> Shape:
         """Heads that were merged with the batch are split again, since merging them takes a copy."""
         lead = q.joined
         if len(lead) == 1 and q.source.rank == 4 and same_shape(q.lead, lead):
             return self.shape(q.source)[:2]
-        return [math.prod(lead[:-1]), lead[-1]] if len(lead) > 1 else [math.prod(lead), 1]
+        if len(lead) > 1 or (lead and k.rank == 3 and has_repeats(self.b, self.extents, k, 0)):
+            return [math.prod(lead[:-1]), lead[-1]]
+        return [math.prod(lead), 1]
 
-    def grouped(self, k: _Factor, v: _Factor, lead: Shape) -> tuple[_Factor, _Factor, Shape]:
-        """The keys and values with each group only once, and their batch and groups."""
-        keys, values = self.unrepeated(k, lead), self.unrepeated(v, lead)
-        if keys and values and same_shape(keys.joined, values.joined):
-            return keys, values, keys.joined
+    def grouped(self, k: _Factor, v: _Factor, lead: Shape) -> tuple[_Factor, _Factor, Shape, Shape]:
+        """The keys and values, only once if they broadcast over the heads; the batch and heads; the batch and groups."""
         if all(len(x.joined) > 1 and same_size(x.joined[-1], lead[1]) and is_([1, *x.lead][-1], 1) for x in (k, v)):
             k, v = (x._replace(joined=[*x.joined[:-1], 1]) for x in (k, v))
-            return k, v, [lead[0], 1]
-        return k, v, lead
-
-    def unrepeated(self, x: _Factor, lead: Shape) -> _Factor | None:
-        """What `x` is made from, if it repeats each group for its heads."""
-        if not (isinstance(x.source.op, BroadcastOp) and x.source.rank == (one := x.source.source(0)).rank == 5):
-            return None
-        batch, groups, repeats, *matrix = self.shape(x.source)
-        own = [batch, groups * repeats]
-        fits = same_shape(x.lead, own) and len(x.joined) == 2 and same_shape(x.joined, lead)
-        fits = fits or (same_shape(x.lead, x.joined) and same_size(batch, lead[0]))
-        if not (fits and one.shape[2] == 1 and same_size(own[1], lead[1])):
-            return None
-        once = self.b.squeeze(self.broadcast(one, self.shape(one), [batch, groups, 1, *matrix]), 2)
-        self.extents.note(once.ssa, [batch, groups, *matrix])
-        return _Factor(once, x.is_transposed, [batch, groups], [lead[0], groups])
+            if len(k.joined) > 2 and same_shape(k.joined, v.joined):  # [batch, groups, heads of a group]
+                batch, groups = math.prod(k.joined[:-2]), k.joined[-2]
+                return k, v, [batch, groups * lead[1]], [batch, groups]
+            return k, v, lead, [lead[0], 1]
+        return k, v, lead, lead
 
     def sizes(self, shape: Shape) -> list[Size]:
         return [self.extents.build(self.b, size) for size in shape]
@@ -351,11 +276,14 @@ class _Fusion:
         sizes = [size if known(size) else own for size, own in zip(shape, source.shape, strict=True)]
         return self.b.narrowed(source, TensorType(source.dtype, sizes))
 
-    def one_mask(self, masks: Sequence[_Mask], leads: dict[object, Shape], lead: Shape) -> tuple[list[Value], float]:
+    def one_mask(self, masks: Sequence[Mask], leads: dict[object, Shape], lead: Shape) -> tuple[list[Value], float]:
         """The op's mask, if it has one, and its fill."""
         b, total = self.b, None
         for mask in reversed(masks):
             x, shape, joined = mask.value, self.shape(mask.value), leads[mask.at.ssa]
+            if mask.is_subtracted:
+                x = -x
+                self.extents.note(x.ssa, shape)
             if all(is_(size, 1) for size in shape[:-2]) and x.rank > 4:
                 x = b.squeeze(x, range(x.rank - 2))
             elif not (len(joined) == 2 and same_shape(joined, lead)) and not all(is_(size, 1) for size in shape[:-2]):
@@ -370,5 +298,5 @@ class _Fusion:
         return [] if total is None else [total], -math.inf
 
 
-def _can_join(masks: Sequence[_Mask]) -> bool:
+def _can_join(masks: Sequence[Mask]) -> bool:
     return len(masks) < 2 or all(mask.fill is None or mask.fill < ABSORBING for mask in masks)

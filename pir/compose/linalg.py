@@ -40,7 +40,11 @@ def einsum(b: Builder, equation: str, operands: Sequence[Value]) -> Value:
         other = rest.pop(0)
         total = _contract(b, total, other, {*wanted, *(name for _, names in rest for name in names)})
     x, names = _sum_all_but(total, set(wanted))
-    return b.transpose(x, [names.index(name) for name in wanted])
+    return _ordered(b, x, names, wanted)
+
+
+def _ordered(b: Builder, x: Value, names: list[str], wanted: list[str]) -> Value:
+    return x if names == wanted else b.transpose(x, [names.index(name) for name in wanted])
 
 
 def _diagonals(b: Builder, x: Value, names: list[str]) -> Labelled:
@@ -55,6 +59,8 @@ def _diagonals(b: Builder, x: Value, names: list[str]) -> Labelled:
 
 def _sum_all_but(operand: Labelled, kept: set[str]) -> Labelled:
     x, names = operand
+    if kept.issuperset(names) and x.dtype.kind == "f":
+        return operand
     return x.sum([i for i, name in enumerate(names) if name not in kept]), [name for name in names if name in kept]
 
 
@@ -70,10 +76,14 @@ def _contract(b: Builder, left: Labelled, right: Labelled, needed: set[str]) -> 
 
     def matrices(z: Value, names: list[str], down: list[str], across: list[str]) -> Value:
         sizes = dict(zip(names, b.dims(z), strict=True))
-        z = b.transpose(z, [names.index(name) for name in batch + down + across])
+        z = _ordered(b, z, names, batch + down + across)
+        if len(down) == len(across) == 1:
+            return z
         return z.reshape([math.prod(sizes[name] for name in group) for group in (*zip(batch), down, across)])
 
     product = matrices(x, xs, rows, inner) @ matrices(y, ys, inner, columns)
+    if len(rows) == len(columns) == 1:
+        return product, batch + rows + columns
     shape = [*b.dims(product)[:-2], *(x_sizes[name] for name in rows), *(y_sizes[name] for name in columns)]
     return product.reshape(shape), batch + rows + columns
 
