@@ -15,6 +15,7 @@ from pir.executor.targets import FEATURES, PLATFORMS, CpuTarget
 
 _SYSTEMS = {"linux": "linux", "win32": "windows", "darwin": "macos"}
 _MACHINES = {"x86_64": "x86_64", "win-amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
+EARLY_ZEN_FAMILY = 0x17
 
 
 @functools.cache
@@ -34,29 +35,44 @@ def host() -> CpuTarget:
     return CpuTarget(*platform, frozenset(features))
 
 
-def _x86_features(system_name: str) -> set[str]:
-    code = targets.cpuid_code(system_name)
-    pages = system.Pages(len(code) + len(targets.XGETBV))
-    ctypes.memmove(pages.address, code + targets.XGETBV, len(code) + len(targets.XGETBV))
-    pages.make_executable(len(code) + len(targets.XGETBV))
+@functools.cache
+def is_early_zen() -> bool:
+    """Whether this is a Zen 1 or a Zen 2, whose cores multiply only one vector of integers in a cycle."""
+    if not host().is_x86:
+        return False
+    signature = _Cpuid(host().system).words(1)[targets.EAX]
+    return (signature >> 8 & 0xF) + (signature >> 20 & 0xFF) == EARLY_ZEN_FAMILY
 
-    def cpuid(leaf: int, subleaf: int = 0) -> list[int]:
+
+class _Cpuid:
+    """The instructions with which an x86 CPU describes itself."""
+
+    def __init__(self, system_name: str) -> None:
+        code = targets.cpuid_code(system_name)
+        self.pages = system.Pages(len(code) + len(targets.XGETBV))
+        self.xgetbv = self.pages.address + len(code)
+        ctypes.memmove(self.pages.address, code + targets.XGETBV, len(code) + len(targets.XGETBV))
+        self.pages.make_executable(len(code) + len(targets.XGETBV))
+
+    def words(self, leaf: int, subleaf: int = 0) -> list[int]:
         words = (ctypes.c_uint32 * 4)(leaf, 0, subleaf)
-        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(pages.address)(words)
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.pages.address)(words)
         return list(words)
 
-    def has(leaf: int, register: int, bit: int, subleaf: int = 0) -> bool:
-        last_leaf = cpuid(leaf & 0x80000000)[0]
-        return leaf <= last_leaf and bool(cpuid(leaf, subleaf)[register] >> bit & 1)
+    def has(self, leaf: int, register: int, bit: int, subleaf: int = 0) -> bool:
+        last_leaf = self.words(leaf & 0x80000000)[0]
+        return leaf <= last_leaf and bool(self.words(leaf, subleaf)[register] >> bit & 1)
 
-    saved = 0
-    if has(1, targets.ECX, targets.HAS_XGETBV):
-        saved = ctypes.CFUNCTYPE(ctypes.c_uint32)(pages.address + len(code))()
+
+def _x86_features(system_name: str) -> set[str]:
+    cpuid, saved = _Cpuid(system_name), 0
+    if cpuid.has(1, targets.ECX, targets.HAS_XGETBV):
+        saved = ctypes.CFUNCTYPE(ctypes.c_uint32)(cpuid.xgetbv)()
     return {
         name
         for name, row in FEATURES.items()
         if row.machine == "x86_64"
-        and has(row.leaf, row.register, row.bit, row.subleaf)
+        and cpuid.has(row.leaf, row.register, row.bit, row.subleaf)
         and not row.saved_state & ~saved
     }
 

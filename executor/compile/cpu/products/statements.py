@@ -29,6 +29,7 @@ from pir.executor.compile.cpu.kernels.moves import copied
 from pir.executor.compile.cpu.kernels.nests import Epilogue, finish_elements
 from pir.executor.compile.cpu.llvm.code import PTR, Fields, Function, Int, Val
 from pir.executor.compile.cpu.products import gemm
+from pir.executor.compile.cpu.products.byte_tiles import factors_for
 from pir.executor.compile.cpu.products.choices import filter_panels, phase_panels, phase_taps
 from pir.executor.compile.cpu.products.panels import Scratch
 from pir.executor.compile.cpu.products.strips import each_strip, padded_order
@@ -83,7 +84,7 @@ def contract(
         product = product_cell(e)
         product.a, product.b = a.data, (packed or b).data
         of_b(product).is_packed, of_b(product).stride = packed is not None, n.b
-        run_product(e, storage, product, batch, m, k, n, epilogue)
+        run_product(e, factors_for(storage), product, batch, m, k, n, epilogue)
 
 
 def _in_order(batch: Sequence[Axis], step: Int) -> list[Axis]:
