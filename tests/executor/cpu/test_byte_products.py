@@ -75,9 +75,9 @@ def test_sums_never_saturate(tuning, left, right):
 def test_convolutions_whose_terms_are_not_adjacent(tuning, left, right):
     b, rng, outputs = pir.Builder(), np.random.default_rng(1), []
     x = b.input("x", left, [2, 92, 7, 9])
-    for i, (channels, spread) in enumerate([(3, 20), (92, 20), (92, 70)]):
+    for i, (channels, spread) in enumerate([(3, 20), (3, 70), (92, 20), (92, 70), (92, 70)]):
         w = b.weight(f"w{i}", as_bytes(rng.normal(0, spread, (20, channels, 3, 3)), right))
-        window = {"strides": (1, 2), "pads": (1, 0, 2, 1), "dilations": (2, 1)}
+        window = {"strides": (1, 2), "pads": (1, 0, 2, 1), "dilations": (2, 1 + i % 2)}
         outputs.append(b.emit(IntegerConvOp, x[:, :channels], w, **window))
     program, inputs = b.build(*outputs), {"x": as_bytes(rng.integers(-200, 200, (2, 92, 7, 9)), left)}
     assert_matches(checked(program).run(inputs), checked(program, 0).run(inputs))

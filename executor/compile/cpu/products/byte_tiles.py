@@ -158,7 +158,8 @@ def _add_block(f: Function, factors: PairedBytes, task: Task, first: Val, most: 
     row_terms = copy.at(task.rows * pitch, 1)
 
     def copy_a(form: _Form) -> None:
-        length = axis(product.k_axes, rank(product.k_axes) - 1).size
+        last = axis(product.k_axes, rank(product.k_axes) - 1)
+        length = f.select(last.a == STEP, last.size, 1)
         runs = _Runs(k_offsets, length - first % length, length, steps)
 
         def row(number: Val) -> None:
