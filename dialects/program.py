@@ -63,11 +63,13 @@ class Program:
 
     @property
     def inputs(self) -> list[Port]:
+        """The name, dtype and shape of each input."""
         op = self._op
         return [port_of(name, type_of(v), dims) for name, v, dims in zip(op.names, op.body.args, op.dims, strict=True)]
 
     @property
     def outputs(self) -> list[Port]:
+        """The name, dtype and shape of each output, in the order in which a run gives them."""
         end = self._op.end
         return [port_of(name, type_of(value)) for name, value in zip(end.names, end.operands, strict=True)]
 

@@ -103,7 +103,7 @@ def main() -> None:
     parser.add_argument("wav", type=Path)
     parser.add_argument("folder", type=Path, help="a Whisper model, as Optimum exports it to ONNX")
     parser.add_argument("--language", help="a code such as en; by default the model chooses")
-    parser.add_argument("--quantized", action="store_true", help="use the folder's 8-bit files")
+    parser.add_argument("--quantized", action="store_true", help="use the folder's 8-bit decoder")
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
     try:
@@ -119,14 +119,11 @@ def main() -> None:
     language = config.get("lang_to_id", {"<|en|>": -1}).get(f"<|{args.language}|>") if args.language else -1
     if language is None:
         parser.error(f"the model does not know the language {args.language!r}")
-    home, ending = (
-        args.folder / "onnx" if (args.folder / "onnx").is_dir() else args.folder,
-        "_quantized" * args.quantized,
-    )
+    home = args.folder / "onnx" if (args.folder / "onnx").is_dir() else args.folder
     try:
-        encoder, decoder = (
-            pir.load(home / f"{name}{ending}.onnx") for name in ("encoder_model", "decoder_model_merged")
-        )
+        # The hub's 8-bit encoder gives the wrong text, in ONNX Runtime too, so that one stays in floats.
+        encoder = pir.load(home / "encoder_model.onnx")
+        decoder = pir.load(home / f"decoder_model_merged{'_quantized' if args.quantized else ''}.onnx")
         exe = pir.compile(transcriber(encoder, decoder, config).program(samples, language), threads=args.threads)
         for text in pieces(tokenizer, [], exe.stream({"samples": samples, "language": language})):
             print(text, end="", flush=True)

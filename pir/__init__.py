@@ -1,4 +1,8 @@
-"""pir: a compiler and runtime for tensor programs with real control flow."""
+"""pir: a compiler and runtime for tensor programs with real control flow.
+
+`pir.jit` compiles a NumPy function with its loops and branches. `pir.grad` differentiates one, and `pir.vmap` batches
+one. `pir.load` reads a model, which such a function can call, and `pir.compile` makes an executable of a program.
+"""
 
 import importlib
 import sys
@@ -9,6 +13,7 @@ from pir import _checkout  # noqa: F401  (`_checkout` must come before the subpa
 from pir.base import forks, hooks
 from pir.base.moved import MovedModules
 from pir.base.ports import Port
+from pir.base.version import VERSION
 from pir.errors import PirError
 
 if TYPE_CHECKING:
@@ -32,6 +37,7 @@ if TYPE_CHECKING:
 
 sys.meta_path.append(MovedModules())
 
+__version__ = VERSION
 __all__ = [
     "Builder",
     "Executable",

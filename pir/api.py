@@ -24,7 +24,11 @@ DEVICES = ("cpu", "cuda")
 
 
 def load(path: str | os.PathLike[str]) -> Program:
-    """Reads text IR, an ONNX model, a PyTorch export or a Paddle PIR export."""
+    """Reads a program: text IR, an ONNX model, a PyTorch export (`.pt2`) or a Paddle PIR export, or a folder with one.
+
+    Pass the result to `pir.compile`, or call it in a jit function with its inputs by name. Nothing is unpickled or
+    evaluated. Raises `LoadError` if the file cannot be read, and `UnsupportedError` with a list of any ops that pir lacks.
+    """
     with forks.GATE:
         from pir.formats.load import load_module
 
@@ -62,9 +66,17 @@ def compile(
     check_leaks: bool = False,
     written: Mapping[str, str] | None = None,
 ) -> Executable:
-    """Compiles a program. `threads` defaults to the cores that the process may use.
+    """Compiles a program, and gives an `Executable` that runs it on inputs of any sizes that the program allows.
 
-    `written` names the inputs that a run writes in place, each with the output that is its new value.
+    - `device` is "cpu" or "cuda".
+    - `threads` is how many threads one run may use. The default is the number of cores that the process may use.
+    - `opt_level` 2 compiles whole loops, 1 compiles single kernels, and 0 runs a NumPy kernel for each op.
+    - `memory_limit` is the most that a run may hold, in bytes or as text such as "512MiB". A gradient recomputes values
+      to stay within it. A run that cannot stay within it raises `MemoryLimitError`.
+    - `inplace=False` stops ops from reusing the buffer of an operand, and `check_leaks=True` raises `LeakError` if a
+      buffer outlives its run. Both are for debugging.
+    - `written` maps the name of an input to that of the output which is its new value. A run then updates the array
+      that it is given, and copies nothing.
     """
     _check_program(program, "compile")
     return build(program, _options(device, threads, opt_level, memory_limit, inplace, check_leaks, written))

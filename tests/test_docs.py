@@ -1,4 +1,8 @@
-"""Runs the code examples of README.md and docs/, page by page and in order, in a scratch folder."""
+"""Runs the code examples of the manual, page by page and in order, in a scratch folder.
+
+A comment on the line before a block changes that: `<!-- no-run: why -->` leaves it out, `<!-- needs: cc -->` runs it only
+on Linux with that program, and `<!-- file: main.c -->` saves it under that name.
+"""
 
 import os
 import re
@@ -16,10 +20,11 @@ from support import ROOT, parse
 import pir
 from pir.cli import compile, opt, run
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 BASH = shutil.which("bash")
 """Windows would find the `bash` that starts its Linux subsystem before the one on the PATH."""
-BLOCK = re.compile(r"(?m)^(?P<skip>[ ]*<!-- no-run: .+ -->\n)?[ ]*```(?P<kind>\w*)\n(?P<code>(?s:.*?))^[ ]*```$")
+NOTE = r"<!-- (no-run: (?P<skip>.+)|needs: (?P<needs>.+)|file: (?P<file>.+)) -->"
+BLOCK = re.compile(rf"(?m)^([ ]*{NOTE}\n)?[ ]*```(?P<kind>\w*)\n(?P<code>(?s:.*?))^[ ]*```$")
 
 
 def commands(code):
@@ -32,9 +37,13 @@ def script(page):
     text, lines = page.read_text(encoding="utf-8"), []
     for block in BLOCK.finditer(text):
         code, line = textwrap.dedent(block["code"]), text.count("\n", 0, block.start("code"))
-        if block["kind"] == "python" and not block["skip"]:
+        if block["skip"] or (block["needs"] and not (sys.platform == "linux" and shutil.which(block["needs"]))):
+            continue
+        if block["file"]:
+            lines.append(f"__import__('pathlib').Path({block['file']!r}).write_text({code!r}, encoding='utf-8')")
+        elif block["kind"] == "python":
             lines.append(f"exec(compile({chr(10) * line + code!r}, {str(page)!r}, 'exec'))")
-        elif block["kind"] == "console" and not block["skip"]:
+        elif block["kind"] == "console":
             for command in commands(code):
                 words = [BASH, "-o", "pipefail", "-c", command]
                 lines.append(f"__import__('subprocess').run({words!r}, check=True)")
@@ -73,6 +82,16 @@ def test_programs_in_the_docs_are_valid():
     blocks = [block for page in PAGES for block in BLOCK.finditer(page.read_text(encoding="utf-8"))]
     programs = [block["code"] for block in blocks if block["kind"] == "pir" and "pir.program" in block["code"]]
     assert programs and all(parse(text).outputs for text in programs)
+
+
+def test_the_api_reference_has_every_public_name_and_each_has_a_docstring():
+    text = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    assert [name for name in pir.__all__ if f"::: pir.{name}\n" not in text or not getattr(pir, name).__doc__] == []
+
+
+def test_the_changelog_begins_with_this_version():
+    versions = re.findall(r"(?m)^## (.+)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"))
+    assert versions[0] == pir.__version__
 
 
 def test_the_builder_has_what_its_page_names():

@@ -66,9 +66,11 @@ class Builder(Graph):
     sin, cos, tan = _unary(math.SinOp), _unary(math.CosOp), _unary(math.TanOp)
 
     def maximum(self, x: Any, y: Any) -> Value:
+        """The larger of each pair of elements. NaN wins."""
         return self.promoting(ew.MaxOp, x, y)
 
     def minimum(self, x: Any, y: Any) -> Value:
+        """The smaller of each pair of elements. NaN wins."""
         return self.promoting(ew.MinOp, x, y)
 
     def complex(self, real: Any, imag: Any) -> Value:
@@ -78,10 +80,12 @@ class Builder(Graph):
         return self.emit(ComplexOp, *(part.astype(dtype) for part in parts))
 
     def clip(self, x: Any, low: Any, high: Any) -> Value:
+        """`x` kept between `low` and `high`, either of which may be None."""
         x = self.value(x) if low is None else self.maximum(x, low)
         return x if high is None else self.minimum(x, high)
 
     def where(self, condition: Any, x: Any, y: Any) -> Value:
+        """The elements of `x` where `condition` holds, and else those of `y`. Both are computed."""
         return self.emit(logic.SelectOp, condition, *self.promote(x, y))
 
     def check(self, x: Value, condition: Any, message: str) -> Value:
@@ -94,6 +98,7 @@ class Builder(Graph):
     # Sizes
 
     def dim(self, x: Any, axis: int) -> Value:
+        """The size of one axis in the run, as an int64 value."""
         x = self.value(x)
         axis = self.axis(axis, x.rank)
         return self.emit(shape.DimOp, x, axis=axis) if x.shape[axis] is None else self.constant(x.shape[axis], I64)
@@ -110,6 +115,7 @@ class Builder(Graph):
         return self.size_value(functools.reduce(operator.mul, sizes) if sizes else 1)
 
     def shape(self, x: Value) -> Value:
+        """The sizes in the run, as an int64 vector."""
         return self.emit(shape.ShapeOp, x)
 
     def vector(self, sizes: Sequence[Any]) -> Value:
@@ -138,12 +144,15 @@ class Builder(Graph):
         return self.broadcast_to(x if dtype is None else x.astype(dtype), shape)
 
     def zeros(self, shape: Any, dtype: Any = F32) -> Value:
+        """A tensor of zeros."""
         return self.full(shape, 0, dtype)
 
     def ones(self, shape: Any, dtype: Any = F32) -> Value:
+        """A tensor of ones."""
         return self.full(shape, 1, dtype)
 
     def zeros_like(self, x: Any) -> Value:
+        """Zeros of the dtype and the shape of `x`."""
         x = self.value(x)
         return self.zeros(self.dims(x), x.dtype)
 
@@ -157,13 +166,16 @@ class Builder(Graph):
         return self.emit(shape.ReshapeOp, x, *self._sizes(sizes))
 
     def broadcast_to(self, x: Any, sizes: Any) -> Value:
+        """`x` repeated to fill `sizes`, by NumPy's rules. Nothing is copied."""
         return self.emit(shape.BroadcastOp, x, *self._sizes(sizes))
 
     def squeeze(self, x: Any, axis: int | Numbers) -> Value:
+        """`x` without these axes, whose sizes must be 1."""
         x = self.value(x)
         return self.emit(shape.SqueezeOp, x, axes=self.axes(axis, x.rank))
 
     def unsqueeze(self, x: Any, axis: int | Numbers) -> Value:
+        """`x` with new axes of size 1, at these positions of the result."""
         x = self.value(x)
         added = len(axis) if isinstance(axis, Sequence | np.ndarray) else 1
         return self.emit(shape.UnsqueezeOp, x, axes=self.axes(axis, x.rank + added))
@@ -179,12 +191,14 @@ class Builder(Graph):
         return self.narrowed(x, TensorType(x.dtype, sizes))
 
     def concat(self, parts: Sequence[Any], axis: int = 0) -> Value:
+        """The tensors joined along an axis that they have."""
         if not parts:
             raise self.error("there is nothing to join")
         values = self.promote(*parts)
         return self.emit(slicing.ConcatOp, *values, axis=self.axis(axis, values[0].rank))
 
     def stack(self, parts: Sequence[Any], axis: int = 0) -> Value:
+        """The tensors joined along a new axis."""
         return self.concat([self.unsqueeze(part, axis) for part in self.promote(*parts)] if parts else [], axis)
 
     def pad(self, x: Any, widths: Sequence[tuple[Any, Any]], value: Any = 0) -> Value:
@@ -295,7 +309,10 @@ class Builder(Graph):
         dilations: int | Numbers = 1,
         groups: int = 1,
     ) -> Value:
-        """Convolves [n, c, *spatial] with [f, c / groups, *window]. `pads` is per axis, or all before, then all after."""
+        """Convolves `[n, c, *spatial]` with filters of `[f, c / groups, *window]`.
+
+        `pads` has a number for each axis, or else all those before the data and then all those after it.
+        """
         x = self.value(x)
         return self.emit(conv.ConvOp, x, filters, groups=groups, **self._window(x, strides, pads, dilations))
 
@@ -308,6 +325,7 @@ class Builder(Graph):
         dilations: int | Numbers = 1,
         ceil: bool = False,
     ) -> Value:
+        """The maximum of each window of `[n, c, *spatial]`. With `ceil`, a last window may hang over the end."""
         x = self.value(x)
         kernel = self._per_axis(kernel, x.rank - 2)
         return self.emit(pool.MaxPoolOp, x, kernel=kernel, ceil=ceil, **self._window(x, strides, pads, dilations))
@@ -321,15 +339,18 @@ class Builder(Graph):
         dilations: int | Numbers = 1,
         ceil: bool = False,
     ) -> Value:
+        """The sum of each window of `[n, c, *spatial]`. The arguments are those of `max_pool`."""
         x = self.value(x)
         kernel = self._per_axis(kernel, x.rank - 2)
         return self.emit(pool.SumPoolOp, x, kernel=kernel, ceil=ceil, **self._window(x, strides, pads, dilations))
 
     def softmax(self, x: Any, axis: Axes = -1) -> Value:
+        """`exp(x)` divided by its sum along `axis`, without overflow."""
         x = self.value(x)
         return self.emit(nn.SoftmaxOp, x, axes=self.axes(axis, x.rank))
 
     def log_softmax(self, x: Any, axis: Axes = -1) -> Value:
+        """The logarithm of `softmax`, without overflow."""
         x = self.value(x)
         return self.emit(nn.LogSoftmaxOp, x, axes=self.axes(axis, x.rank))
 
@@ -346,6 +367,7 @@ class Builder(Graph):
         return self.emit(array.ArrayCreateOp, type=ArrayType(dtype if shape is None else TensorType(dtype, shape)))
 
     def append(self, items: Value, x: Any) -> Value:
+        """The tensor array with `x` as one more element."""
         return self.emit(array.ArrayAppendOp, items, self.value(x, items.dtype))
 
     def pop(self, items: Value, position: Any = None) -> tuple[Value, Value]:
@@ -354,12 +376,15 @@ class Builder(Graph):
         return rest, x
 
     def length(self, items: Value) -> Value:
+        """The number of elements in a tensor array."""
         return self.emit(array.ArrayLengthOp, items)
 
     def array_stack(self, items: Value, axis: int = 0) -> Value:
+        """The elements of a tensor array, joined along a new axis."""
         return self._join(array.ArrayStackOp, items, axis)
 
     def array_concat(self, items: Value, axis: int = 0) -> Value:
+        """The elements of a tensor array, joined along an axis that they have."""
         return self._join(array.ArrayConcatOp, items, axis)
 
     def _join(self, cls: type[ArrayJoinOp], items: Value, axis: int) -> Value:

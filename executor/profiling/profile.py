@@ -70,6 +70,8 @@ class MapForm:
 
 @dataclass(frozen=True, repr=False)
 class Profile:
+    """Where the time of a run went. `Executable.profile` gives one, and `print` shows it as a table."""
+
     ops: list[OpTime]
     """The slowest first. They add up to `seconds`: a loop's entry has only its scalars, views and loop values."""
     loops: list[OpTime]
@@ -79,6 +81,7 @@ class Profile:
 
     @property
     def seconds(self) -> float:
+        """The time of all the kernels in one run."""
         return sum(op.seconds for op in self.ops)
 
     @property

@@ -114,5 +114,9 @@ class Mapped:
 
 
 def prange(*bounds: Any) -> range:
-    """A `range`. In a jit function, a `for` loop over it may share its trips among threads."""
+    """A `range` whose trips, in a `for` loop of a jit function, may be shared among threads.
+
+    Each trip may write its own elements of an array, and add to sums or other reductions. If the compiler cannot prove
+    that the trips are independent, they run in order, so there is never a race.
+    """
     return range(*bounds)

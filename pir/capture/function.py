@@ -19,7 +19,7 @@ from pir.executor.executable import Executable
 
 
 class JitFunction(Compiling):
-    """Made by `pir.jit`. Threads may call it at once."""
+    """What `pir.jit` gives. Call it as you would the plain function; threads may do so at once."""
 
     __slots__ = ("__call__",)
     __call__: Callable[..., Any]
@@ -69,9 +69,22 @@ def jit(function: Callable[..., Any], /, **options: Any) -> JitFunction: ...
 @overload
 def jit(**options: Any) -> Callable[[Callable[..., Any]], JitFunction]: ...
 def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """Compiles a NumPy function, with its control flow. `options` are those of `pir.compile`.
+    """Compiles a NumPy function, with its loops and branches, to machine code.
 
-    A call gives what the plain function gives, and writes what it writes, or raises a `PirError` that says why not.
+    Write `@pir.jit`, `@pir.jit(threads=1)` or `pir.jit(function)`. The `options` are those of `pir.compile`, such as
+    `device`, `threads` and `memory_limit`. The functions that it calls are compiled with it, and need no decorator.
+
+    The first call compiles. So does a call with other dtypes or ranks, but not one with other sizes or values. A call
+    gives what the plain function gives, and writes what it writes, or raises a `PirError` at the line that is the cause.
+
+        @pir.jit
+        def halvings(x):
+            count = 0
+            while abs(x).max() > 1:
+                x, count = x / 2, count + 1
+            return count
+
+        assert halvings(np.array([3.0, 20.0])) == 5
     """
     known = [name for name in inspect.signature(api.compile).parameters if name not in ("program", "written")]
     for name in options.keys() - set(known):

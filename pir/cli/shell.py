@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from pir.base.version import VERSION
 from pir.errors import LeakError, PirError, suggestion
 
 FAILED, USAGE, LEAKED, INTERRUPTED = 1, 2, 3, 130
@@ -25,7 +26,9 @@ PROGRAM_HELP = (
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str) -> None:
         super().__init__(prog, f"{prog} PROGRAM [options]", description, allow_abbrev=False)
-        self.add_argument("--version", action=_Version, nargs=0, help="show the version, and exit")
+        self.add_argument(
+            "--version", action="version", version=f"%(prog)s {VERSION}", help="show the version, and exit"
+        )
 
     def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
         args, extra = self.parse_known_args(argv)
@@ -43,14 +46,6 @@ class Parser(argparse.ArgumentParser):
             if (real := os.path.realpath(path)) in seen and (os.path.isfile(real) or not os.path.exists(real)):
                 self.error(f"{path} is given twice, and would be overwritten")
             seen.add(real)
-
-
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from importlib.metadata import version
-
-        print(parser.prog, version("pir-compiler"))
-        parser.exit()
 
 
 def printable(text: str) -> str:

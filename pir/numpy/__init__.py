@@ -59,5 +59,5 @@ def refusal(b: Builder, function: Any) -> PirError:
         function, name = np.ndarray, f"ndarray.{name}"
     home = "numpy" if getattr(np, name.split(".")[0], None) is function else getattr(function, "__module__", None)
     name = shown(f"{home}.{name}") if home else name
-    advice = "" if getattr(b, "interpreter", None) is None else ", and pir.call_python runs any other"
-    return b.error(f"{name} is not supported on pir's values; docs/numpy.md lists the functions that are{advice}")
+    advice = "" if getattr(b, "interpreter", None) is None else "; pir.call_python can run it in Python"
+    return b.error(f"{name} is not supported on pir's values{advice}")

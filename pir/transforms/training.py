@@ -22,11 +22,19 @@ def grad(program: Program, wrt: Names | Positions = 0) -> Program: ...
 @overload
 def grad(program: Function, wrt: Names | Positions = 0) -> Function: ...
 def grad(program: Program | Function, wrt: Names | Positions = 0) -> Function:
-    """A program or a function with the same inputs, that gives the gradient of the loss: the sum of the first output.
+    """Gives a function that computes the gradient of a function, or a program that computes that of a program.
 
-    For a position in `wrt`, a function gives that argument's gradient, and for a tuple of positions a tuple. For names it
-    gives a list, as a program always does. They are parameters of a function, or inputs or weights of a program. The
-    `weights` of a program stand for all of them that are floating-point.
+    The loss is the sum of the first result. The gradient passes through the loops and branches that the run took. The
+    new function has the same parameters, and is compiled as a jit function is, so make it once and keep it.
+
+    - If `wrt` is a position, the function gives that argument's gradient. A tuple of positions gives a tuple.
+    - If `wrt` has names, it gives a list, as a program always does. The names are parameters of a function, or inputs or
+      weights of a program. `wrt=program.weights` stands for all its floating-point weights.
+
+    For example:
+
+        slope = pir.grad(lambda x, power: np.sum(x**power))
+        assert slope(np.array([1.0, 3.0]), 2).tolist() == [2, 6]
     """
     return _differentiated(program, wrt, value=False, others=False)
 
@@ -36,7 +44,10 @@ def value_and_grad(program: Program, wrt: Names | Positions = 0, *, other_output
 @overload
 def value_and_grad(program: Function, wrt: Names | Positions = 0, *, other_outputs: bool = False) -> Function: ...
 def value_and_grad(program: Program | Function, wrt: Names | Positions = 0, *, other_outputs: bool = False) -> Function:
-    """As `grad`, with the loss before the gradients. With `other_outputs`, the outputs after the first follow them."""
+    """As `grad`, but the result is the loss and then the gradient, from one run.
+
+    With `other_outputs`, the results after the first follow those.
+    """
     return _differentiated(program, wrt, value=True, others=other_outputs)
 
 

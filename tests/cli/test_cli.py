@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from commands import COLLATZ, ENDLESS, NEWTON, contents, pir_run, start, written
 
+import pir
 from pir.executor.runtime.pool import Pool
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals, links and terminals")
@@ -123,6 +124,11 @@ def test_failures(args, message):
 def test_wrong_usage(args):
     result = pir_run(COLLATZ, *args.split())
     assert result.status == 2 and "error: " in result.err
+
+
+def test_the_version_is_that_of_the_package():
+    result = pir_run("--version")
+    assert (result.status, result.out) == (0, f"pir-run {pir.__version__}\n")
 
 
 def test_the_program_is_never_overwritten(tmp_path):

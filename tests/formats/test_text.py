@@ -35,9 +35,10 @@ def error_of(text):
     return str(caught.value)
 
 
-def test_version_1_is_still_read(level, device):
+@pytest.mark.parametrize("name", ["format_1.pir", "generic_1.mlir"])
+def test_version_1_is_still_read(name, level, device):
     inputs = {"x": [[1, 2]], 'use "it"\né': True, "any": [0.25], "items": [[1], [2, 3], [4]], "größe.$1": 3}
-    program = pir.load(SAMPLE)
+    program = pir.load(SAMPLE.with_name(name))
     outputs = run(program, inputs, level, device)
     items = [np.int32([1]), np.int32([2, 3]), np.int32([4])]
     expected = [np.float16([np.inf, -np.inf, np.nan, 0, np.nan]), np.uint8([7] * 3), np.ones((10, 10), np.int16)]

@@ -32,7 +32,10 @@ def _between(u: Any, v: Any, metric: Any, p: Any) -> Any:
         return _between(u - u.mean(-1, keepdims=True), v - v.mean(-1, keepdims=True), "cosine", p)
     if metric == "cosine":
         return np.clip(1 - (u * v).sum(-1) / np.sqrt((u * u).sum(-1) * (v * v).sum(-1)), 0, 2)
-    raise ValueError("docs/numpy.md lists the metrics that a jit function takes")
+    raise ValueError(
+        "in a jit function, the metric must be euclidean, sqeuclidean, cityblock, chebyshev, minkowski, hamming, "
+        "correlation or cosine"
+    )
 
 
 def _points(x: Any) -> Any:
