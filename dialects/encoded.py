@@ -121,8 +121,8 @@ class EncodedRowsOp(EncodedOp):
 @irdl_op_definition
 class EncodedMatMulOp(EncodedOp):
     """`x @ w.T` in float32, where `w` is `pir.decode` of the matrix `blocks`. With `matrix`, the blocks are a stack, and
-    that is a position in it, from 0 up. Unless the op is `exact`, each row of `x` is first cut into spans as long as a
-    block, and each span is rounded to whole multiples of its largest magnitude over 127."""
+    that is a position in it, from 0 up. Unless the op is `exact`, each row of `x` is first cut into spans of 32,
+    and each span is rounded to whole multiples of its largest magnitude over 127."""
 
     name = "pir.encoded_matmul"
     x = operand_def(AnyTensor)
@@ -133,7 +133,7 @@ class EncodedMatMulOp(EncodedOp):
     @property
     def span(self) -> int:
         """How many neighbours in a row of `x` are rounded with one scale."""
-        return self.row.block
+        return math.gcd(self.row.block, 32)
 
     def infer(self, s: Sizes, x: Spec, blocks: Spec, *matrix: Spec) -> Spec:
         if x.rank < 2 or x.dtype != F32:

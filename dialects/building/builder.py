@@ -15,11 +15,13 @@ from pir.dialects import elementwise as ew
 from pir.dialects.array import ArrayJoinOp
 from pir.dialects.base import Op
 from pir.dialects.building import subscript
+from pir.dialects.building.encoded import EncodedValue
 from pir.dialects.building.graph import Graph
 from pir.dialects.building.value import REFLECTED, Axes, Value
 from pir.dialects.complex import ComplexOp
 from pir.dialects.slicing import END
 from pir.dialects.types import F32, I64, ArrayType, TensorType, as_dtype
+from pir.weights.encoded import EncodedArray
 
 Slices = Mapping[int, slice]
 Numbers = Sequence[int]
@@ -279,6 +281,10 @@ class Builder(Graph):
     # Layers
 
     def matmul(self, x: Any, y: Any) -> Value:
+        if isinstance(y, EncodedArray):
+            return EncodedValue.of(self, y).after(self.value(x))
+        if isinstance(x, EncodedArray):
+            return EncodedValue.of(self, x).before(self.value(y))
         x, y = self.promote(x, y)
         if y.rank == 1:
             return self.squeeze(self.matmul(x, self.unsqueeze(y, 1)), -1)

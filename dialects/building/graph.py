@@ -12,6 +12,7 @@ from xdsl.ir import Block, SSAValue
 
 from pir.base.items import flattened
 from pir.dialects.base import CompositeOp, Ints, Op, TensorOp
+from pir.dialects.building.encoded import EncodedValue
 from pir.dialects.building.value import Axes, Value
 from pir.dialects.calls import CallOp
 from pir.dialects.constant import ANONYMOUS_PREFIX, ConstantOp, WeightOp, constant_of
@@ -26,6 +27,8 @@ from pir.dialects.state import gather_assigns
 from pir.dialects.types import I64, TensorType, Type, accepts, as_dtype, join, tensor_type, type_of
 from pir.dialects.verify import check_count, check_depth, verify
 from pir.errors import NOWHERE, PirError, Place, VerifyError
+from pir.weights.encoded import EncodedArray
+from pir.weights.mapped import is_mapped, place_in_owner
 
 if TYPE_CHECKING:
     from pir.dialects.building.builder import Builder
@@ -47,6 +50,7 @@ class Graph:
         self._inputs: list[tuple[str, tuple[str, ...]]] = []
         self._constants: dict[tuple[TensorType, bytes], ConstantOp] = {}
         self._anonymous: dict[str, WeightOp] = {}
+        self._fixed: dict[Hashable, tuple[np.ndarray, Value]] = {}
         self._function_keys: set[str] = set()
         self.kept_functions: dict[Hashable, FunctionOp] | None = {}
         """Those that any later call may use, by what they compute. None while calls are to be inlined."""
@@ -152,6 +156,11 @@ class Graph:
 
     def constant(self, value: Any, dtype: Any = None) -> Value:
         """A constant tensor. Python's numbers become int64, float64 and bool unless `dtype` says otherwise."""
+        if isinstance(value, EncodedArray):
+            weights = EncodedValue.of(cast("Builder", self), value).decoded()
+            return weights if dtype is None else weights.astype(dtype)
+        if type(value) is np.ndarray and dtype is None and value.size > INLINE_ELEMENTS and is_mapped(value):
+            return self.fixed(value)
         array = self.as_array(value, dtype)
         if array.size > INLINE_ELEMENTS:
             return self._anonymous_weight(array)
@@ -161,6 +170,16 @@ class Graph:
             settings = {"type": identity[0], "data": identity[1]}
             op = self._constants[identity] = self._hoisted(ConstantOp.make([], settings, self.place))
         return self.wrap(op.results)[0]
+
+    def fixed(self, array: np.ndarray) -> Value:
+        """A constant of an array that never changes. It is not copied, and is one weight however often it is used."""
+        if array.size <= INLINE_ELEMENTS:
+            return self.constant(array)
+        place = place_in_owner(array)
+        if place not in self._fixed:
+            view = Graph.as_array(self, array, None).view()  # so that the program does not keep the caller's object
+            self._fixed[place] = view, self._anonymous_weight(view)
+        return self._fixed[place][1]
 
     def weight(self, name: str, value: Any) -> Value:
         """A named tensor, stored beside the program. The array is kept, not copied."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from pir.capture import choices, conversions, fixing, following, numbers, sizes, users
+from pir.capture import choices, conversions, encoded, fixing, following, numbers, sizes, users
 from pir.capture.flow import Flow
 from pir.capture.forms import cells_in
 from pir.capture.instances import Attributes
@@ -38,6 +38,7 @@ from pir.capture.objects import (
     retuple,
 )
 from pir.capture.views import Axes, Flat, Shape, is_integer, like, under_transpose
+from pir.capture.weights import Encoded, Loaded
 from pir.dialects.building.graph import INLINE_ELEMENTS
 from pir.dialects.building.value import Value
 from pir.dialects.types import ArrayType
@@ -142,14 +143,20 @@ def is_known(flow: Flow, x: Any) -> bool:
     return True
 
 
-def lowered(flow: Flow, x: Any, other: Callable[[Any], Any]) -> Any:
-    """`x` as the builder takes it. `other` gets what is neither numbers nor a container of known length."""
+def lowered(flow: Flow, x: Any, other: Callable[[Any], Any], keeps_weights: bool = False) -> Any:
+    """`x` as the builder takes it. `other` gets what is neither numbers nor a container of known length.
+
+    Where this `keeps_weights`, an encoded array or a mapping of weights from outside is passed as it is.
+    """
+    if keeps_weights and isinstance(x, Encoded | Loaded) and x.original is not None:
+        return x.original
+    x = encoded.decoded(x)
     if isinstance(x, Scalar):
         return Weak(flow.b, x.value.ssa) if x.python else x.value
     if isinstance(x, slice):
         return slice(*lowered(flow, (x.start, x.stop, x.step), other))
     if is_tuple(x):
-        return retuple(type(x), [lowered(flow, item, other) for item in x])
+        return retuple(type(x), [lowered(flow, item, other, keeps_weights) for item in x])
     if isinstance(x, Lost):
         raise Refusal(x.reason)
     content = flow.read(x) if isinstance(x, Cell) else x
@@ -160,9 +167,9 @@ def lowered(flow: Flow, x: Any, other: Callable[[Any], Any]) -> Any:
             else flow.value(content)
         )
     if isinstance(content, Elements):
-        return [lowered(flow, item, other) for item in content]
+        return [lowered(flow, item, other, keeps_weights) for item in content]
     if isinstance(x, Dict) and isinstance(content, dict):
-        return {key: lowered(flow, item, other) for key, item in content.items()}
+        return {key: lowered(flow, item, other, keeps_weights) for key, item in content.items()}
     return x if is_plain(x) else other(content)
 
 
@@ -218,6 +225,8 @@ def call(flow: Flow, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def call_method(flow: Flow, x: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if isinstance(x, Encoded) and name == "take_rows":
+        return encoded.take_rows(x, *key_of(flow, (*args, *kwargs.values()))[0])
     if name == "item" and not is_plain(x):
         flat = call(flow, np.ravel, (x,), {}) if len(args) == 1 and is_number(args[0]) else x
         x = load(flow, flat, args[0] if len(args) == 1 else args) if args else x
@@ -246,6 +255,10 @@ def _item(flow: Flow, x: Any) -> Any:
 
 def _apply(flow: Flow, function: Any, rule: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     args = tuple(_all_of(flow, x) if isinstance(x, Flat) else x for x in args)
+    if any(isinstance(x, Encoded) for x in args):
+        if (result := encoded.applied(flow, name, args, kwargs)) is not None:
+            return result
+        args = tuple(map(encoded.decoded, args))
     result = _computed(flow, function, rule, name, args, kwargs)
     if following.is_itself(name, args, kwargs, result):
         return args[0]
@@ -430,7 +443,12 @@ def load(flow: Flow, x: Any, key: Any) -> Any:
     if choices.in_lists(flow, key):
         return choices.each(flow, lambda key: load(flow, x, key), key)
     _check_count(x, key)
+    was_tuple = is_tuple(key)
     key, basic = key_of(flow, key)
+    if isinstance(x, Encoded):
+        if (picked := encoded.load(flow, x, key, was_tuple)) is not None:
+            return picked
+        x = encoded.decoded(x)
     is_element = len(key) == x.ndim and all(map(is_integer, key))
     part = flow.element(x, key) if is_element else flow.part(flow.read(x), key)
     if not part.ndim and not any(entry is ... for entry in key):
@@ -495,6 +513,14 @@ def attribute(flow: Flow, x: Any, name: str) -> Any:
         "T": lambda: call(flow, np.transpose, (x,), {}),
         "mT": lambda: call(flow, np.swapaxes, (x, -1, -2), {}),
     }
+    if isinstance(x, Encoded):
+        facts["nbytes"] = lambda: _size(flow, Array(x.value.own_blocks()))
+        facts["blocks"] = lambda: Array(x.value.own_blocks(), "the blocks of an encoded array")
+        facts["encoding"] = lambda: x.value.encoding
+        facts["exact"] = lambda: x.value.exact
+        facts["transposed"] = lambda: x.value.transposed
+        if x.ndim > 1:
+            facts["mT"] = lambda: encoded.transposed(flow, x)
     if name not in facts:
         raise Refusal(f"the attribute {name!r} of arrays is not supported in a jit function")
     return facts[name]()

@@ -40,6 +40,7 @@ from pir.capture.objects import (
 )
 from pir.capture.vectors import Vectors, vectors_of
 from pir.capture.views import Pick
+from pir.capture.weights import Encoded, Loaded, is_weight
 from pir.dialects.building.value import Value
 from pir.dialects.types import NUMPY_NAMES, TensorType, as_dtype
 from pir.errors import InputError, VerifyError
@@ -59,6 +60,9 @@ def outline(x: Any, inputs: list[Any], objects: list[Any], containers: list[Any]
     `containers` gets the lists and the dicts, each after those in it.
     """
     cls = type(x)
+    if is_weight(x):
+        objects.append(x)
+        return cls
     if cls is np.ndarray or is_array(x):
         inputs.append(x)
         return x.dtype, x.ndim
@@ -120,6 +124,8 @@ def add_inputs(
     def part(item: Any, label: Any) -> Any:
         return add_inputs(flow, item, f"{name}.{label}", names, what, other, container)
 
+    if is_weight(x):
+        return other(x)
     if is_array(x) or is_scalar(x):
         like = x if is_array(x) else np.asarray(x)
         is_fixed = len(names) in flow.needs.fixed
@@ -163,14 +169,20 @@ def add_inputs(
     return other(x)
 
 
-def from_values(x: Any) -> Any:
+def from_values(t: Tracer, x: Any) -> Any:
     """What stands for an argument that a builder's code passes."""
-    x = arrays.raised(x, lambda array: Array(array, ARGUMENT), lambda other: other)
+
+    def other(item: Any) -> Any:
+        return t.outside.constant(item, ARGUMENT) if is_weight(item) else item
+
+    x = arrays.raised(x, lambda array: Array(array, ARGUMENT), other)
     _freeze(x)
     return x
 
 
 def _freeze(x: Any) -> None:
+    if isinstance(x, Loaded):
+        return
     if isinstance(x, List | Dict):
         x.frozen, x.born, x = ARGUMENT, -1, x.content
     if isinstance(x, Items):
@@ -212,6 +224,8 @@ def add_content(flow: Flow, x: Any, outputs: list[Value]) -> results.Result:
         return results.Collection(functools.partial(formatted, x.template), (*map(results.Output, added(x.values)),))
     if isinstance(x, Dice) and x.real is not None:
         return results.Constant(x.real)
+    if isinstance(x, Encoded | Loaded) and x.original is not None and not flow.needs.weights_vary:
+        return results.Constant(x.original)
     content = _content(flow, x)
     if isinstance(x, Stateful):
         return results.Constant(x.state)

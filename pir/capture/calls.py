@@ -59,11 +59,13 @@ from pir.capture.objects import (
     retuple,
 )
 from pir.capture.tracer import Tracer
+from pir.capture.weights import Encoded
 from pir.dialects.building.value import Value
 from pir.dialects.program import Program
 from pir.dialects.types import F64, I64
 from pir.numpy import method_for, rule_for
 from pir.numpy.table import Rule
+from pir.weights.encoded import DECODING_METHODS
 
 _PURE = {getattr(builtins, name) for name in "abs bin bool chr complex divmod float format frozenset hex int ord pow range repr round str".split()}  # fmt: skip
 """Python runs these itself, where their arguments are known."""
@@ -270,13 +272,13 @@ def _pirs(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
     def other(x: Any) -> Any:
         if isinstance(x, Partial):
-            inner, first, named = arrays.lowered(t, (x.function, x.args, Dict(x.kwargs)), other)
+            inner, first, named = arrays.lowered(t, (x.function, x.args, Dict(x.kwargs)), other, keeps_weights=True)
             return functools.partial(inner, *first, **named)
         if isinstance(x, Dice | Text):  # for a function that pir.grad calls
             return x
         return arrays.column_of(x) if isinstance(x, Items | Made | Either) and not callable(x) else t.outside.pinned(x)
 
-    given, values = arrays.lowered(t, operands, other)
+    given, values = arrays.lowered(t, operands, other, keeps_weights=not isinstance(function, Program))
     named = dict(zip(kwargs, values, strict=True))
     aliases = set() if isinstance(function, Program) else arrays.aliases_in(t, operands)
 
@@ -347,6 +349,8 @@ def _type(flow: Flow, x: Any) -> type:
 def _hasattr(t: Tracer, x: Any, name: str, /) -> bool:
     if not isinstance(name, str):
         raise Refusal("the name of an attribute must be a string that does not depend on the data")
+    if isinstance(x, Encoded) and name in DECODING_METHODS:
+        return True
     if isinstance(x, Array | Scalar | Container | Text | Dice) or type(x) in (*PLAIN, tuple):
         return member_of(class_of(x), name) is not ABSENT
     cls = _type(t, x)

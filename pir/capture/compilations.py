@@ -27,6 +27,7 @@ from pir.capture.given import Needs, Retrace, Writes
 from pir.capture.interpreter import Interpreter
 from pir.capture.objects import Generator, Refusal
 from pir.capture.outside import Route
+from pir.capture.weights import SameWeight
 from pir.dialects.building.value import Value
 from pir.dialects.program import Program
 from pir.errors import NOWHERE, InputError, PirError, Place
@@ -41,9 +42,13 @@ _UNLABELLED = ""
 T = TypeVar("T")
 
 
-def _as_needed(attempt: Callable[[Callable[[Interpreter], T], Needs], T], run: Callable[[Interpreter], T]) -> T:
+def _as_needed(
+    attempt: Callable[[Callable[[Interpreter], T], Needs], T],
+    run: Callable[[Interpreter], T],
+    weights_vary: bool = False,
+) -> T:
     """Has `attempt` trace `run`, and again whenever the function turns out to need more. Needs only grow."""
-    needs = Needs()
+    needs = Needs(weights_vary=weights_vary)
 
     def prepared(t: Interpreter) -> T:
         t.needs = needs
@@ -138,6 +143,8 @@ class Compilations:
         """Newest first."""
         self._shortcuts: dict[tuple[Compilation, int, tuple[str, ...]], Shortcut | None] = {}
         """For each compilation and each way to write its call: with so many positions, and these keywords."""
+        self._new_weights = 0
+        """How many compilations were made because a call had other weights. Past the most that are kept, none is."""
         self._unpacked: set[Hashable] = set()
         """The keys of the calls whose lists of lists must be taken number by number."""
         code = getattr(inspect.unwrap(getattr(function, "__pir_source__", function)), "__code__", None)
@@ -346,8 +353,11 @@ class Compilations:
             if (served := _serving(candidates, call)) is not None:
                 return served  # another thread has made it
             changed = _changed(candidates[0], call) if candidates else frozenset()
-            fresh = _as_needed(functools.partial(attempt, changed), run)()
-            self._keep(fresh, superseded=[] if call.objects else [x for x in candidates if _fed(x, call) is None])
+            if candidates and _has_other_weights(candidates[0], call):
+                self._new_weights += 1
+            fresh = _as_needed(functools.partial(attempt, changed), run, self._new_weights >= MOST_COMPILATIONS)()
+            superseded = [] if call.objects else [x for x in candidates if _fed(x, call) is None]
+            self._keep(fresh, [*superseded, *filter(_has_lost_weights, self._compilations)])
         if (served := _serving([fresh], call)) is None:
             raise Refusal("something that this function reads from outside differs at each reading", self._place)
         return served
@@ -394,6 +404,15 @@ def _changed(stale: Compilation, call: _Call) -> frozenset[Route]:
     failed = guards.failures(stale.guards, call.objects, {})
     varying = (guards.Equal, guards.ArrayInput, guards.WindowInput, guards.Content, guards.Same)
     return stale.changing | {stale.routes[i] for i in failed if isinstance(stale.guards[i].expected, varying)}
+
+
+def _has_other_weights(stale: Compilation, call: _Call) -> bool:
+    return any(type(stale.guards[i].expected) is SameWeight for i in guards.failures(stale.guards, call.objects, {}))
+
+
+def _has_lost_weights(compiled: Compilation) -> bool:
+    """Whether the caller has let go of a weight that it holds a copy of."""
+    return any(type(guard.expected) is SameWeight and guard.expected.item() is None for guard in compiled.guards)
 
 
 def _verdict(t: Interpreter) -> list[Value]:

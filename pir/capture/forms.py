@@ -39,6 +39,7 @@ from pir.capture.objects import (
     is_tuple,
     retuple,
 )
+from pir.capture.weights import Encoded, Loaded
 from pir.dialects import types
 from pir.dialects.building.value import Value
 from pir.dialects.types import BOOL, ArrayType, TensorType, Type
@@ -85,6 +86,8 @@ def kind_of(x: Any) -> Kind:
     """Objects of one kind can take each other's place in a run."""
     if is_number(x):
         return "number", class_of(x)
+    if isinstance(x, Loaded) or (isinstance(x, Encoded) and x.is_constant):
+        return "constant", id(x), "an encoded array" if isinstance(x, Encoded) else "a mapping of weights"
     if isinstance(x, Array):
         return "array", x.dtype, x.ndim
     if is_numpy(x):
@@ -185,7 +188,7 @@ class Describer:
         if is_number(x) or (is_numpy(x) and not isinstance(x, Array)):
             form = Form(kind_of(x), type=TensorType(np.dtype(class_of(x)), ()))
             return form if isinstance(x, Scalar) and not self._visible(x.value) else _kept(form, x)
-        if isinstance(x, Cell) and not isinstance(x, Stateful):
+        if isinstance(x, Cell) and not isinstance(x, Stateful) and kind_of(x)[0] != "constant":
             form = Form(kind_of(x), (self(self.heap.peek(x)),))
             if isinstance(x, Array) and self.heap.needs.follows_views:
                 form = replace(form, at=places.places_of(self.heap, x, self.since))

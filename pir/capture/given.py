@@ -123,6 +123,8 @@ class Needs(NamedTuple):
     They are as `short_size` gives them."""
     fixed: frozenset[int] = frozenset()
     """The numbers of the inputs that are integers, and whose values it takes for granted."""
+    weights_vary: bool = False
+    """Whether weights are inputs like other arrays, since too many calls have brought new ones."""
 
     def shape(self, number: int, rank: int) -> list[int | None]:
         fixed = {axis: size for own, axis, size in self.sizes if own == number}

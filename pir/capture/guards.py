@@ -21,6 +21,7 @@ from pir.base.callbacks import handle_of
 from pir.capture.leaves import dtype_of, fits_64_bits, is_array
 from pir.capture.objects import identity, taken_apart
 from pir.capture.vectors import columns_of
+from pir.capture.weights import SameWeight
 from pir.capture.windows import Window, memory_of, window_of
 from pir.executor.shortcuts import ABSENT
 
@@ -142,6 +143,7 @@ Expected = (
     | ObjectInput
     | VectorInputs
     | Content
+    | SameWeight
 )
 
 
@@ -201,6 +203,8 @@ def meets(x: Any, expected: Expected, found: list[Any]) -> bool:
         return x is expected.item or identity(x) == expected.identity
     if type(expected) is Instance:
         return type(x) is expected.cls
+    if type(expected) is SameWeight:
+        return expected.is_met_by(x)
     if type(expected) is ArrayInput:
         if not is_array(x) or dtype_of(x) != expected.dtype or x.ndim != len(expected.shape):
             return False

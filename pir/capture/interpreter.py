@@ -102,7 +102,7 @@ class Interpreter(Statements):
         outer, self.checks, place = self.checks, Cell(True), self.place
         try:
             with self.sealed("a function that pir calls"):
-                given, values = boundary.from_values((args, tuple(kwargs.values())))
+                given, values = boundary.from_values(self, (args, tuple(kwargs.values())))
                 result = self.call(self.outside.pinned(function), *given, **dict(zip(kwargs, values, strict=True)))
                 self.place = place
                 return boundary.to_values(self, result, keeps_objects=True)
@@ -111,7 +111,7 @@ class Interpreter(Statements):
 
     def attribute_as_values(self, owner: Any, name: str) -> Any:
         """A guarded read, from the builder's side."""
-        return arrays.lowered(self, self.outside.attribute(owner, name), self.outside.pinned)
+        return arrays.lowered(self, self.outside.attribute(owner, name), self.outside.pinned, keeps_weights=True)
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         def of(function: Any) -> Any:

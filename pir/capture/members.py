@@ -35,7 +35,9 @@ from pir.capture.objects import (
     retuple,
 )
 from pir.capture.tracer import Tracer
+from pir.capture.weights import Encoded, Loaded
 from pir.dialects.program import Program
+from pir.weights.encoded import DECODING_METHODS
 
 _MIRRORS = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 COMPARISONS = tuple(f"__{name}__" for name in _MIRRORS)
@@ -55,6 +57,10 @@ def attribute(t: Tracer, x: Any, name: str) -> Any:
         return records.inherited(t, x, name)
     if isinstance(x, Array | Scalar) and name in complexes.PARTS:
         return complexes.part(t, x, name)
+    if isinstance(x, Encoded) and name in DECODING_METHODS:
+        return Method(x, name)
+    if isinstance(x, Loaded) and name == "metadata":
+        return t.outside.attribute(x.original, name)
     if isinstance(x, Cell | Scalar):
         member = getattr(class_of(x), name)
         if name == "conjugate" and not is_numpy(x):

@@ -27,6 +27,7 @@ from pir.capture.objects import (
     is_plain,
 )
 from pir.capture.tracer import Tracer
+from pir.capture.weights import Loaded
 
 _HOMES = ("builtins", "collections", "heapq", "_heapq", "_bisect", "itertools", "operator", "")
 
@@ -53,7 +54,7 @@ def _applied(rule: Callable[..., Any], t: Tracer, /, *args: Any, **kwargs: Any) 
 
 def _method(method: Method, t: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     x, name = method.owner, method.name
-    function = getattr(dict if isinstance(x, Stateful) else x.cls, name)
+    function = getattr(dict if isinstance(x, Stateful | Loaded) else x.cls, name)
     if isinstance(x, List) and name in ("index", "count") and is_plain(args) and is_plain(content := t.read(x)):
         members.refuse_overrides(t, (x, args), members.COMPARISONS)
         return getattr(content, name)(*args, **kwargs)
@@ -73,7 +74,7 @@ def _made(t: Tracer, cls: type, setting: Any) -> Container:
 def _copy(t: Tracer, x: Container, /) -> Container:
     if type(x) is List or not isinstance(x, Deque | Dict):
         return lists.copy(t, x)  # type: ignore[arg-type]
-    result = (Dict if isinstance(x, Stateful) else type(x))(columns.forked(t, t.read(x)))
+    result = (Dict if isinstance(x, Stateful | Loaded) else type(x))(columns.forked(t, t.read(x)))
     result.setting = x.setting
     return result
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import numpy as np
 
 from pir.calls.state import State
-from pir.capture import boundary, collected, guards, states, tables, users, windows
+from pir.capture import boundary, collected, encoded, guards, states, tables, users, windows
 from pir.capture.effects.objects import GENERATORS, Dice
 from pir.capture.flow import Flow
 from pir.capture.guards import ABSENT, Found, Guard, Read, Same
@@ -36,9 +36,14 @@ from pir.capture.objects import (
     taken_apart,
 )
 from pir.capture.vectors import vectors_of
+from pir.capture.weights import Encoded, Loaded, SameWeight, is_weight
+from pir.dialects.building.encoded import EncodedValue
 from pir.dialects.building.value import Value
 from pir.dialects.types import TensorType, as_dtype, is_supported
 from pir.executor.runtime.foreign import host_array
+from pir.weights.encoded import EncodedArray
+from pir.weights.loading import LoadedWeights
+from pir.weights.mapped import is_mapped
 
 if TYPE_CHECKING:
     from pir.capture.tracer import Tracer
@@ -107,7 +112,7 @@ class Outside:
         what = f"the argument {name!r}"
 
         def other(item: Any) -> Any:
-            if users.is_known_by_parts(item):
+            if users.is_known_by_parts(item) or is_weight(item):
                 self.objects.append(item)
                 return self._take(item, what, self._source(Read.GIVEN, None, len(self.objects) - 1, name))
             self.held.append(item)
@@ -269,6 +274,10 @@ class Outside:
         taken: Any
         if is_array(x):
             taken, found = self._array(x, what, source)
+        elif type(x) is EncodedArray:
+            taken, found = self._encoded(x, source)
+        elif type(x) is LoadedWeights:
+            taken, found = self._loaded(x, what, source)
         elif type(x) is list or type(x) is dict:
             found = self._note(source, guards.Instance(type(x)))
             unread = Unread(partial(self._whole, x, what, source, found), partial(self._item, x, what, source, found))
@@ -306,6 +315,9 @@ class Outside:
         return x
 
     def _array(self, x: Any, what: str, source: _Source | None) -> tuple[Array, Found | None]:
+        if type(x) is np.ndarray and is_mapped(x) and is_supported(x.dtype) and self._keeps(source):
+            content = x if self.flow.allowance.may_read(x.nbytes) else self.flow.b.fixed(x)
+            return self.flow.take_given(content, what, x), self._note(source, SameWeight.as_(x))
         if source is not None and is_supported((dtype := dtype_of(x)).newbyteorder("=")):
             if source.changing or not isinstance(x, np.ndarray) or not self.flow.allowance.may_read(x.nbytes):
                 value, found = self._array_input(x, dtype, source)
@@ -329,6 +341,40 @@ class Outside:
         shape = (None,) * x.ndim if source.changing else tuple(x.shape)
         found = self._note(source, guards.ArrayInput(dtype, shape, len(self.names)))
         return self._input(source.name, dtype, shape), found
+
+    # Weights
+
+    def _keeps(self, source: _Source | None) -> bool:
+        """Whether the weight that `source` gives becomes the program's own."""
+        return source is None or not self.flow.needs.weights_vary
+
+    def _encoded(self, x: EncodedArray, source: _Source | None) -> tuple[Encoded, Found | None]:
+        if source is None or self._keeps(source):
+            found = self._note(source, SameWeight.as_(x))
+            return encoded.constant(self.flow, partial(EncodedValue.of, self.flow.b, x), x), found
+        found = self._note(source, guards.Instance(EncodedArray))
+        for name in ("encoding", "exact", "transposed"):
+            self._note(self._below(found, Read.ATTRIBUTE, name, source.name, False), Same(getattr(x, name)))
+        expected = guards.ArrayInput(x.blocks.dtype, x.blocks.shape, len(self.names))
+        self._note(self._below(found, Read.ATTRIBUTE, "blocks", source.name, False), expected)
+        blocks = self._input(source.name, x.blocks.dtype, x.blocks.shape)
+        return encoded.constant(self.flow, partial(EncodedValue, blocks, x.encoding, x.exact, x.transposed), x), found
+
+    def _loaded(self, x: LoadedWeights, what: str, source: _Source | None) -> tuple[Loaded, Found | None]:
+        """The mapping cannot change, so one guard covers all the weights that the program keeps."""
+        below = tensors = None
+        if source is None or self._keeps(source):
+            found = self._note(source, SameWeight.as_(x))
+        else:
+            found = self._note(source, guards.Instance(LoadedWeights))
+            below = self._below(found, Read.ATTRIBUTE, "_tensors", source.name, False)
+            tensors = self._note(below, guards.Instance(dict))
+        place = x._tensors, what, below, tensors
+        taken = cast(
+            Loaded, Loaded.from_outside(Unread(partial(self._whole, *place), partial(self._item, *place)), what)
+        )
+        taken.original = x
+        return taken, found
 
     # Containers
 

@@ -22,6 +22,7 @@ from pir.capture.guards import Guard, Read
 from pir.capture.leaves import is_array, is_scalar
 from pir.capture.objects import COLLECTIONS, identity, is_tuple, retuple, taken_apart
 from pir.capture.vectors import columns_of, vectors_of
+from pir.capture.weights import SameWeight, is_weight
 from pir.capture.windows import memory_of
 from pir.executor.runtime.cpu.python_records import ROW_MAJOR, WRITABLE, Get
 from pir.executor.shortcuts import KEYWORDS, Checks, Form, Found
@@ -139,7 +140,10 @@ class _Spelling:
     def argument(self, found: Found, x: Any) -> None:
         """Follows `boundary.outline`."""
         c, cls = self.checks, type(x)
-        if is_array(x) or is_scalar(x):
+        if is_weight(x):
+            c.has_type(found, cls)
+            self._objects.append(found)
+        elif is_array(x) or is_scalar(x):
             c.has_type(found, np.ndarray if is_array(x) else cls)
             c.feed(found, next(self._inputs))
         elif (vectors := vectors_of(x)) is not None:
@@ -212,6 +216,8 @@ class _Spelling:
             c.feed(found, expected.input)
         elif type(expected) is guards.VectorInputs:
             self.vectors(found, expected.layout, expected.inputs)
+        elif type(expected) is SameWeight:
+            c.passes(found, expected.is_met_by)
         elif type(expected) is guards.ObjectInput:
             c.feed(c.get(Get.CALL, found, handle_of), expected.input)
         else:

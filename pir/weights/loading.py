@@ -6,7 +6,6 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 from pir.errors import InputError, LoadError, suggestion
@@ -26,7 +25,7 @@ class LoadedWeights(Mapping[str, Any]):
     __slots__ = ("__weakref__", "_path", "_tensors", "metadata")
 
     def __init__(self, path: Path, tensors: dict[str, Any], metadata: dict[str, Any]) -> None:
-        self._path, self._tensors, self.metadata = path, MappingProxyType(tensors), metadata
+        self._path, self._tensors, self.metadata = path, tensors, metadata
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._tensors:
@@ -53,7 +52,7 @@ class LoadedWeights(Mapping[str, Any]):
         return id(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LoadedWeights, (self._path, dict(self._tensors), self.metadata)
+        return LoadedWeights, (self._path, self._tensors, self.metadata)
 
     def __deepcopy__(self, memo: Any) -> LoadedWeights:
         return self

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import mmap
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,6 +40,26 @@ def map_file(path: Path) -> WeightsFile:
             mapped = WeightsFile(file.fileno(), 0, access=mmap.ACCESS_READ)
     mapped.path = path
     return mapped
+
+
+def owner_of(array: np.ndarray) -> np.ndarray:
+    """The array that `array` is a view of, or else itself."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def place_in_owner(array: np.ndarray) -> Hashable:
+    """Equal for two views of one array only if they have the same elements."""
+    return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
+
+
+def is_mapped(array: np.ndarray) -> bool:
+    """Whether it views a file of weights, and so can never change."""
+    if array.base is None:
+        return False
+    memory = owner_of(array).base
+    return isinstance(memory.obj if isinstance(memory, memoryview) else memory, WeightsFile)
 
 
 class Entry(NamedTuple):
