@@ -1,7 +1,7 @@
 site_name: pir
 site_description: A compiler for NumPy functions with real control flow
 strict: true
-use_directory_urls: false # so that the site opens from a folder, with no server
+use_directory_urls: false # so that the pages also open from a folder; search needs a server
 hooks: [docs/site_hooks.py]
 exclude_docs: |
   *.py
