@@ -70,13 +70,20 @@ def gelu(x: Any, *, approximate: bool = False) -> Any:
 
 
 @_dispatched
-def attention(query: Any, key: Any, value: Any, mask: Any = None, *, causal: bool = False, scale: Any = None) -> Any:
+def attention(query: Any, key: Any, value: Any, mask: Any = None, *, causal: bool = False, scale: Any = None, window: Any = None, softcap: float | None = None) -> Any:
     """`softmax(query @ key.mT * scale) @ value`, on [..., positions, features]. `scale` is `features ** -0.5` by default.
 
     A bool `mask` is true where a query may see a key, and any other is added to the scores. With `causal`, the queries
     are the last of the keys' positions, and none sees a later key. A query that sees no key gives zeros. The axis before
     the positions is the heads, of which keys and values may have fewer: neighbouring heads of the queries share them.
+
+    With a `window`, which needs `causal`, a query sees only that many keys, its own included. A `softcap` turns each
+    scaled product `s` into `softcap * tanh(s / softcap)`, before the mask.
     """
+    if window is not None and not causal:
+        raise InputError("a window needs causal=True")
+    if softcap and not 0 < softcap < math.inf:
+        raise InputError(f"the softcap must be finite and not negative, found {softcap}")
     (query, key, value), dtype = _floats(query, key, value)
     if query.ndim > 2:
         heads = query.shape[-3]
@@ -84,12 +91,15 @@ def attention(query: Any, key: Any, value: Any, mask: Any = None, *, causal: boo
             x.repeat(heads // x.shape[-3], -3) if x.ndim > 2 and 1 < x.shape[-3] < heads else x for x in (key, value)
         )
     scores = query @ key.mT * query.dtype.type(query.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap:
+        scores = query.dtype.type(softcap) * np.tanh(scores / query.dtype.type(softcap))
     if mask is not None:
         mask = np.asarray(mask)
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask.astype(scores.dtype)
     if causal:
         queries, keys = query.shape[-2], key.shape[-2]
-        scores = np.where(np.tri(queries, keys, keys - queries, bool), scores, -np.inf)
+        back = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
+        scores = np.where((back >= 0) & (back < (keys if window is None else window)), scores, -np.inf)
     top = scores.max(-1, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - np.where(top == -np.inf, 0, top))
     return (weights / np.maximum(weights.sum(-1, keepdims=True), 1) @ value).astype(dtype)

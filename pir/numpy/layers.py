@@ -34,13 +34,28 @@ def _gelu(b: Builder, x: Value, *, approximate: bool = False) -> Value:
 
 @rule("attention", home="pir.functions")
 def _attention(
-    b: Builder, query: Value, key: Value, value: Value, mask: Any = None, *, causal: bool = False, scale: Any = None
+    b: Builder,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Any = None,
+    *,
+    causal: bool = False,
+    scale: Any = None,
+    window: Any = None,
+    softcap: float | None = None,
 ) -> Value:
+    if window is not None and not causal:
+        raise b.error("a window needs causal=True")
+    if isinstance(softcap, Value):
+        raise b.error("the softcap of attention must be known before the run")
     query, key, value, _ = promote(b, query, key, value, 0.0)
     mask = None if mask is None else as_value(b, mask)
     scale = None if scale is None else of_rank(b, as_value(b, scale), 0, 0)
     offset = b.dims(of_rank(b, key, 2))[-2] - b.dims(of_rank(b, query, 2))[-2]
-    return attention(b, query, key, value, mask, scale=scale, causal=bool(causal), offset=offset)
+    before = None if window is None else size_of(b, window) - 1
+    options = {"scale": scale, "causal": bool(causal), "window": (before, None), "softcap": softcap or 0.0}
+    return attention(b, query, key, value, mask, offset=offset, **options)
 
 
 @rule("softmax", home="scipy.special")

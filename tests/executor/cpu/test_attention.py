@@ -188,6 +188,34 @@ def test_axes_before_the_heads_broadcast():
     assert_matches(run(b.build(out), data, 0), [expected.reshape(2, 3, 6, 3, 16)], **CLOSE)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "heads", "options"),
+    [("float32", 6, {}), ("float32", 2, {"window": (70, None), "softcap": 3.0}), ("float64", 8, {})],
+)
+def test_a_query_has_the_same_bits_in_any_company(dtype, heads, options):
+    whole = operands(200, 200, heads, dtype=dtype) | {"offset": np.int64([0, 0])}
+    exe = checked(program(whole, causal=True, **options), threads=2)
+    (expected,) = exe.run(whole)
+    alone = [(i, i + 1) for i in range(200)]
+    for start, stop in [*alone, (0, 5), (62, 64), (63, 65), (60, 131), (129, 200)]:
+        part = {name: whole[name][1:, :, :stop] for name in "kv"}
+        (found,) = exe.run(part | {"q": whole["q"][1:, :, start:stop], "offset": np.int64([start])})
+        assert found.tobytes() == expected[1:, :, start:stop].tobytes(), (start, stop)
+
+
+@pytest.mark.parametrize("hidden", [False, -np.inf, -1e9])
+def test_keys_that_a_mask_hides_change_no_bit(hidden):
+    seen = np.tri(150, dtype=bool)[None, None]
+    whole = operands(150, 150) | {"mask": seen if hidden is False else np.where(seen, 0, hidden).astype("float32")}
+    exe = checked(program(whole), threads=1)
+    (expected,) = exe.run(whole)
+    for i in range(0, 150, 7):
+        for keys in (i + 1, 150):
+            part = {"q": whole["q"][:, :, i : i + 1], "mask": whole["mask"][:, :, i : i + 1, :keys]}
+            (found,) = exe.run(part | {name: whole[name][:, :, :keys] for name in "kv"})
+            assert found.tobytes() == expected[:, :, i : i + 1].tobytes(), (i, keys)
+
+
 def test_results_do_not_depend_on_the_threads():
     causal = program(operands(1, 1), causal=True, offset=500)
     one, three = (checked(causal, threads=threads) for threads in (1, 3))

@@ -200,10 +200,10 @@ class Lanes:
 
         return picked(0), picked(distance)
 
-    def transposed(self, rows: Sequence[Val]) -> list[Val]:
-        """A square of vectors."""
+    def transposed(self, rows: Sequence[Val], width: int = 1) -> list[Val]:
+        """A square of vectors, whose elements are runs of `width` lanes. Fewer rows are several squares side by side."""
         rows = list(rows)
-        for distance in (1 << bit for bit in range(self.lanes.bit_length() - 1)):
-            for i in (i for i in range(self.lanes) if not i & distance):
-                rows[i], rows[i + distance] = self.exchanged(rows[i], rows[i + distance], distance)
+        for distance in (1 << bit for bit in range(len(rows).bit_length() - 1)):
+            for i in (i for i in range(len(rows)) if not i & distance):
+                rows[i], rows[i + distance] = self.exchanged(rows[i], rows[i + distance], distance * width)
         return rows

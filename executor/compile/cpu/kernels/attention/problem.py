@@ -1,4 +1,13 @@
-"""What both attention kernels are given, and the arithmetic that they share."""
+"""What both attention kernels are given, and the arithmetic that they share.
+
+Both round in the same places, so a query's result has the same bits whichever kernel it goes to, and whatever other
+queries or hidden keys come with it:
+
+1. A score is the sum of `chains` partial sums, taken in order. Term `i` goes to partial sum `i % chains`.
+2. The keys are cut at the multiples of `BLOCK_KEYS`. A block's weights are relative to its own largest score, and they
+   and the weighted values are summed key by key. A hidden key adds zero.
+3. The blocks are merged one after another, by `merging` and `merged`. A block of hidden keys changes nothing.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +25,7 @@ from pir.executor.compile.cpu.kernels.scalar import Lanes
 from pir.executor.compile.cpu.llvm.code import Function, Int, Val
 from pir.executor.compile.cpu.support import pool
 
+BLOCK_KEYS = 64
 NEGLIGIBLE = {4: -104.0, 8: -746.0}
 """By item size: a score that is further below the largest has a weight that rounds to 0."""
 _HEADROOM = 32
@@ -87,7 +97,12 @@ class Problem(NamedTuple):
         inverse, sound = 1 / total, total > 0
         if self.guard == "empty":
             inverse = inverse.unless(total.equals(0), 0)
-        return lambda x: x.like(0).unless(sound, x * inverse) if self.guard == "nan" else x * inverse
+
+        def normalised(x: Real) -> Real:
+            result = x.times_plus(inverse, 0)  # the sign of a zero would tell whether a hidden block was skipped
+            return x.like(0).unless(sound, result) if self.guard == "nan" else result
+
+        return normalised
 
 
 class Vectors:
@@ -114,8 +129,14 @@ class Vectors:
     def load(self, pointer: Val, i: Int = 0) -> Real:
         return self(self.f.load(self.at(pointer, i), self.dtype, self.lanes))
 
-    def repeated(self, pointer: Val, i: Int = 0) -> Real:
-        return self(self.f.load(self.at(pointer, i), self.dtype))
+    def repeated(self, pointer: Val, i: Int = 0, width: int = 1) -> Real:
+        """`width` elements, as often as they fit."""
+        x = self.f.load(self.at(pointer, i), self.dtype, width)
+        if width in (1, self.lanes):
+            return self(x)
+        picks = ", ".join(f"i32 {lane % width}" for lane in range(self.lanes))
+        text = f"shufflevector {x}, {x.type} poison, <{self.lanes} x i32> <{picks}>"
+        return self(self.f.pure(text, self.dtype, self.lanes))
 
     def store(self, pointer: Val, i: Int, x: Real) -> None:
         self.f.store(self.at(pointer, i), x.value)
@@ -123,8 +144,13 @@ class Vectors:
     def across(self, primitive: str, x: Real) -> Val:
         return self.s.across(primitive, x.value)
 
-    def transposed(self, rows: Sequence[Real]) -> list[Real]:
-        return [*map(self, self.s.transposed([row.value for row in rows]))]
+    def transposed(self, rows: Sequence[Real], width: int = 1) -> list[Real]:
+        return [*map(self, self.s.transposed([row.value for row in rows], width))]
+
+
+def chains(dtype: DType) -> int:
+    """How many partial sums a score has: as many as fill the 16 bytes within which shuffles are cheap."""
+    return 16 // dtype.itemsize
 
 
 def larger(top: Real, x: Real) -> Real:
@@ -135,6 +161,18 @@ def larger(top: Real, x: Real) -> Real:
 def finite_top(top: Real) -> Real:
     """What to subtract from scores whose largest is `top`, so that hidden keys get 0 even if all are hidden."""
     return top.unless(top.equals(-math.inf), 0)
+
+
+def merging(before: Real, block: Real) -> tuple[Real, Real, Real]:
+    """From the largest score so far and that of a block: the new largest, and the two factors for `merged`."""
+    top = larger(before, block)
+    shift = finite_top(top)
+    return top, weight(before - shift), weight(block - shift)
+
+
+def merged(before: Real, old: Real, block: Real, new: Real) -> Real:
+    """A sum over the blocks so far, with one more."""
+    return before.times_plus(old, block * new)
 
 
 def weight(x: Real) -> Real:

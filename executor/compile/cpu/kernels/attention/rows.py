@@ -1,25 +1,29 @@
 """Attention for a few queries, as in decoding, where the time goes into reading the keys and values once.
 
-Vectors lie along the head's size. A task takes a few heads of one group, at one position, through a part of the keys,
-so that even one group gives every thread work. A second kernel joins the parts. How the keys are split depends only on
-their number.
+Vectors lie along the head's size. A task takes a few heads of one group, at one position, through some blocks of the
+keys, so that even one group gives every thread work. A second kernel merges the blocks.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from pir.dialects.sizes import is_, known
 from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.kernels.attention.problem import (
+    BLOCK_KEYS,
     Problem,
     Sums,
     Vectors,
+    chains,
     finite_top,
     larger,
+    merged,
+    merging,
     scratch,
     weight,
 )
@@ -29,7 +33,7 @@ from pir.executor.compile.cpu.llvm.code import Function, Int, Val
 from pir.executor.compile.cpu.target import target
 
 PART_KEYS = 256
-"""The most keys in a part. From a quarter of this on, the number of parts is even."""
+"""About the most keys that a task takes. Past one block, the number of such parts is even."""
 MOST_HEADS = 4
 AHEAD = 16
 """How many keys early a key or a value is fetched."""
@@ -41,11 +45,22 @@ class Plan(NamedTuple):
     heads: int
     """Those that a task takes together."""
     parts: Int
+    blocks: Int
     records: Val
-    """For each head, position and part: the weighted sum of the values, the largest score, and the sum of the weights."""
+    """For each head, position and block: the largest score, the sum of the weights, and from the second vector on the
+    weighted sum of the values. Before that sum is made, its place holds the scaled query."""
 
-    def record(self, p: Problem, row: Int, part: Int) -> Val:
-        return self.records.at((row * self.parts + part) * (p.value_size + self.lanes), p.dtype.itemsize)
+    def record(self, p: Problem, row: Int, block: Int) -> Val:
+        return self.records.at((row * self.blocks + block) * _record_length(p, self.lanes), p.dtype.itemsize)
+
+
+def _record_length(p: Problem, lanes: int) -> Int:
+    return lanes + p.scale.f.max(p.size, p.value_size)
+
+
+def _blocks_between(f: Function, first: Int, end: Int) -> tuple[Int, Int]:
+    low = first // BLOCK_KEYS
+    return low, f.select(first < end, ceil_div(end, BLOCK_KEYS), low)
 
 
 def _lanes(p: Problem) -> int:
@@ -68,14 +83,14 @@ def launch(e: Emitter, p: Problem) -> None:
     f, lanes = e.f, _lanes(p)
     together = known(p.share) and is_(p.first.strides[1], 0) and is_(p.end.strides[1], 0)
     heads = max(n for n in range(1, MOST_HEADS + 1) if p.share % n == 0) if together else 1
-    parts = f.select(p.keys < PART_KEYS // 4, 1, 2 * ceil_div(p.keys, 2 * PART_KEYS))
-    rows = p.batch * p.groups * p.share * p.queries
-    records = scratch(e, e.product([rows, parts, p.value_size + lanes, p.dtype.itemsize]))
+    parts = f.select(p.keys <= BLOCK_KEYS, 1, 2 * ceil_div(p.keys, 2 * PART_KEYS))
+    rows, blocks = p.batch * p.groups * p.share * p.queries, ceil_div(p.keys, BLOCK_KEYS)
+    records = scratch(e, e.product([rows, blocks, _record_length(p, lanes), p.dtype.itemsize]))
     q, k, v = (x._replace(strides=(*x.strides[:3], 1)).general(3) for x in (p.q, p.k, p.v))
     general = p.general(f)._replace(q=q, k=k, v=v)
     # With its stride in the code, a vector of keys needs one register for its addresses and not one for each key.
     general = general._replace(k=general.k._replace(strides=(*general.k.strides[:2], p.k.strides[2], 1)))
-    plan = Plan(lanes, heads, f.value(parts), records)
+    plan = Plan(lanes, heads, f.value(parts), f.value(blocks), records)
 
     def take_parts(f: Function, arguments: tuple[Problem, Plan], first: Val, end: Val) -> None:
         f.loop(first, end, _Part(f, *arguments).run)
@@ -83,15 +98,15 @@ def launch(e: Emitter, p: Problem) -> None:
     # One thread gets about 8 bytes in a cycle from beyond its own caches, which is where a layer's keys are by now.
     cycles = e.product([rows // heads, p.keys, (p.size + p.value_size) * p.k.dtype.itemsize // 8 + 1])
     e.launch("attention by rows", (general, plan), take_parts, rows // heads * parts, cycles)
-    cycles = e.product([rows, parts, 16 + p.value_size // lanes])
-    arguments = plan, general._replace(q=None, k=None, v=None, first=None, end=None, mask=None)  # type: ignore[arg-type]
+    cycles = e.product([rows, blocks, 24 + p.value_size // lanes])
+    arguments = plan, general._replace(q=None, k=None, v=None, mask=None)  # type: ignore[arg-type]
     e.launch("join attention", arguments, _join, rows, cycles)
 
 
 class _Part:
     def __init__(self, f: Function, p: Problem, plan: Plan) -> None:
         self.f, self.p, self.plan, self.x = f, p, plan, Vectors(f, p.dtype, plan.lanes)
-        pitch = PART_KEYS + 2 * plan.lanes
+        pitch = BLOCK_KEYS + 2 * plan.lanes
         memory = f.alloca(plan.heads * pitch * p.dtype.itemsize)
         self.scores = [self.x.at(memory, head * pitch + plan.lanes) for head in range(plan.heads)]
         """For each head, with a vector to spare on both sides."""
@@ -103,16 +118,30 @@ class _Part:
         batch, group, team, position, part = unravel(task, [p.batch, p.groups, teams, p.queries, plan.parts])
         indices = [[batch, group * p.share + team * plan.heads + head, position] for head in range(plan.heads)]
         rows = [(batch * p.groups * p.share + head) * p.queries + position for _, head, _ in indices]
-        records = [plan.record(p, row, part) for row in rows]
         first, end = p.bounds(f, indices[0])
-        length = (ceil_div(end - first, plan.parts) + x.lanes - 1) & -x.lanes
-        start = first + part * length
-        count = f.max(f.min(length, end - start), 0)
+        low, high = _blocks_between(f, first, end)
         keys, values = (stream.moved([batch, group]) for stream in (p.k, p.v))
-        # The last vector of keys moves back if it would pass the end of the tensor.
-        f.loop(0, count, lambda j: self.score(indices, keys, f.min(start + j, p.keys - x.lanes), start), step=x.lanes)
-        self.weigh(count, records)
-        self.add_values(values._replace(data=values.moved([start]).data), count, records)
+
+        def take(block: Int) -> None:
+            records = [plan.record(p, row, block) for row in rows]
+            vectors = [x.at(record, x.lanes) for record in records]
+            start = f.max(block * BLOCK_KEYS, first)
+            count = f.min((block + 1) * BLOCK_KEYS, end) - start
+
+            def scale(i: Int) -> None:
+                for index, query in zip(indices, vectors, strict=True):
+                    x.store(query, i, x(p.q.moved(index).load(i, x.lanes)) * x(p.scale))
+
+            def score(j: Int) -> None:
+                """The last vector of keys moves back if it would pass the end of the tensor."""
+                self.score(indices, vectors, keys, f.min(start + j, p.keys - x.lanes), start)
+
+            f.loop(0, p.size, scale, step=x.lanes)
+            f.loop(0, count, score, step=x.lanes)
+            self.weigh(count, records)
+            self.add_values(values._replace(data=values.moved([start]).data), count, vectors)
+
+        f.loop(low + (high - low) * part // plan.parts, low + (high - low) * (part + 1) // plan.parts, take)
 
     def read(self, line: Stream, i: int, later: Int) -> Real:
         """A vector of a key or a value. It also starts to fetch the same from the one `later` elements on."""
@@ -121,42 +150,41 @@ class _Part:
             f.prefetch(line.data.at(later, itemsize).at(i, itemsize))
         return self.x(line.load(i, self.x.lanes))
 
-    def score(self, indices: Sequence[Sequence[Int]], keys: Stream, key: Int, start: Int) -> None:
-        """The scores of one vector of keys, for each head."""
-        p, x = self.p, self.x
-        queries, keys = [p.q.moved(index) for index in indices], keys._replace(data=keys.moved([key]).data)
+    def score(
+        self, indices: Sequence[Sequence[Int]], queries: Sequence[Val], keys: Stream, key: Int, start: Int
+    ) -> None:
+        """The scores of one vector of keys, for each head.
 
-        def dots(first: int, count: int) -> list[Real]:
-            """For each head, a vector in which every `count`th lane is a term of the same key's product."""
-            if count == 1 or count * len(queries) <= self.accumulators * 3 // 4:
-                return [fold(terms) for terms in products(first, count)]
-            halves = zip(dots(first, count // 2), dots(first + count // 2, count // 2), strict=True)
-            return [added(a, b, count // 2) for a, b in halves]
+        A vector is taken as segments of `width` lanes, each with the partial sums of one key. Accumulator `j` has the
+        keys `j`, `j + width` and so on, so a transposition within the segments puts each key in its own lane.
+        """
+        f, p, x = self.f, self.p, self.x
+        keys, width = keys._replace(data=keys.moved([key]).data), chains(p.dtype)
 
-        def products(first: int, count: int) -> list[list[Real]]:
+        def segments(keys: Stream, j: int) -> list[Real]:
+            """Vector `s` has segment `s` of the next elements of each of an accumulator's keys."""
+            lines = [self.read(keys.moved([i]), 0, AHEAD * keys.strides[0]) for i in range(j, x.lanes, width)]
+            return x.transposed(lines, width)
+
+        def partial_sums(first: int, count: int) -> Sums:
             def term(i: Int, totals: Sums) -> Sums:
-                factors = [x(query.load(i, x.lanes)) * x(p.scale) for query in queries]
                 moved = keys._replace(data=keys.data.at(i, keys.dtype.itemsize))
-                lines = (self.read(moved.moved([first + j]), 0, AHEAD * keys.strides[0]) for j in range(count))
-                return [
-                    [line.times_plus(q, x(total)).value for q, total in zip(factors, row, strict=True)]
-                    for line, row in zip(lines, totals, strict=True)
-                ]
+                results = []
+                for j, row in enumerate(totals, first):
+                    sums = [*map(x, row)]
+                    for s, line in enumerate(segments(moved, j)):
+                        factors = (x.repeated(query, i + s * width, width) for query in queries)
+                        sums = [line.times_plus(q, total) for q, total in zip(factors, sums, strict=True)]
+                    results.append([total.value for total in sums])
+                return results
 
             zeros: Sums = [x.filled(0, len(queries))] * count
-            totals = self.f.loop(0, p.size, term, zeros, x.lanes)
-            return [[*map(x, terms)] for terms in zip(*totals, strict=True)]
+            return f.loop(0, p.size, term, zeros, x.lanes)
 
-        def added(a: Real, b: Real, distance: int) -> Real:
-            even, odd = map(x, x.s.exchanged(a.value, b.value, distance))
-            return even + odd
-
-        def fold(terms: Sequence[Real]) -> Real:
-            half = len(terms) // 2
-            return added(fold(terms[:half]), fold(terms[half:]), half) if half else terms[0]
-
-        for index, scores, total in zip(indices, self.scores, dots(0, x.lanes), strict=True):
-            score = p.capped(total)
+        count = max(n for n in (1, 2, width) if n == 1 or n * len(queries) <= self.accumulators * 3 // 4)
+        totals = [row for first in range(0, width, count) for row in partial_sums(first, count)]
+        for index, scores, sums in zip(indices, self.scores, zip(*totals, strict=True), strict=True):
+            score = p.capped(functools.reduce(operator.add, x.transposed([*map(x, sums)])))
             if p.mask:
                 score = p.masked(score, x(p.mask.moved(index).load(key, x.lanes)))
             x.store(scores, key - start, score)
@@ -174,15 +202,17 @@ class _Part:
         ]
         shifts = [finite_top(x(top)) for top in tops]
 
-        def raise_to_power(j: Int, totals: Sequence[Val]) -> Sequence[Val]:
-            powers = [weight(x.load(scores, j) - shift) for scores, shift in zip(self.scores, shifts, strict=True)]
-            for scores, power in zip(self.scores, powers, strict=True):
-                x.store(scores, j, power)
-            return [(x(total) + power).value for total, power in zip(totals, powers, strict=True)]
+        def raise_to_power(j: Int) -> None:
+            for scores, shift in zip(self.scores, shifts, strict=True):
+                x.store(scores, j, weight(x.load(scores, j) - shift))
 
-        totals = f.loop(0, count, raise_to_power, x.filled(0, len(records)), x.lanes)
-        for record, top, total in zip(records, tops, totals, strict=True):
-            f.store(x.at(record, p.value_size), f.pack([top, x.across("add", x(total))]))
+        def add(j: Int, totals: Sequence[Val]) -> Sequence[Val]:
+            return [(one(total) + one.load(scores, j)).value for total, scores in zip(totals, self.scores, strict=True)]
+
+        one = Vectors(f, p.dtype, 1)
+        f.loop(0, count, raise_to_power, step=x.lanes)
+        for record, top, total in zip(records, tops, f.loop(0, count, add, one.filled(0, len(records))), strict=True):
+            f.store(record, f.pack([top, total]))
 
     def add_values(self, values: Stream, count: Int, records: Sequence[Val]) -> None:
         f, p, x = self.f, self.p, self.x
@@ -216,23 +246,27 @@ def _join(f: Function, arguments: tuple[Plan, Problem], first: Val, end: Val) ->
     x, one = Vectors(f, p.dtype, plan.lanes), Vectors(f, p.dtype, 1)
 
     def join(index: list[Int], row: Int) -> None:
-        def field(part: Int, number: int) -> Val:
-            return x.at(plan.record(p, row, part), p.value_size + number)
+        low, high = _blocks_between(f, *p.bounds(f, index))
 
-        def weigh(part: Int, total: Val) -> Val:
-            one.store(field(part, 0), 0, factor := weight(one.load(field(part, 0)) - shift))
-            return one.load(field(part, 1)).times_plus(factor, one(total)).value
+        def weigh(block: Int, state: tuple[Val, Val]) -> tuple[Val, Val]:
+            """The two factors take the place of the block's largest score and its sum."""
+            record = plan.record(p, row, block)
+            top, old, new = merging(one(state[0]), one.load(record, 0))
+            total = merged(one(state[1]), old, one.load(record, 1), new)
+            one.store(record, 0, old)
+            one.store(record, 1, new)
+            return top.value, total.value
 
         def column(i: Int) -> None:
-            def term(part: Int, total: Val) -> Val:
-                return x.load(plan.record(p, row, part), i).times_plus(x.repeated(field(part, 0)), x(total)).value
+            def term(block: Int, total: Val) -> Val:
+                record = plan.record(p, row, block)
+                return merged(x(total), x.repeated(record, 0), x.load(record, x.lanes + i), x.repeated(record, 1)).value
 
-            result = normalised(x(f.loop(0, plan.parts, term, x(0).value)))
+            result = normalised(x(f.loop(low, high, term, x(0).value)))
             p.out.moved(index).store(x.s.cast(result.value, p.out.dtype), i)
 
-        top = f.loop(0, plan.parts, lambda i, top: larger(one(top), one.load(field(i, 0))).value, one(-math.inf).value)
-        shift = finite_top(one(top))
-        normalised = p.normaliser(x(f.loop(0, plan.parts, weigh, one(0).value)))
+        nothing = one(-math.inf).value, one(0).value
+        normalised = p.normaliser(x(f.loop(low, high, weigh, nothing)[1]))
         f.loop(0, p.value_size, column, step=x.lanes)
 
     each_index(f, first, end, [p.batch, p.groups * p.share, p.queries], join)

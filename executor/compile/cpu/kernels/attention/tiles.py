@@ -15,16 +15,21 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
+from pir.dialects.sizes import is_
 from pir.dialects.types import BOOL, I32, I64, DType
 from pir.executor.abi import WORD
 from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.kernels.attention.problem import (
+    BLOCK_KEYS,
     NEGLIGIBLE,
     Problem,
     Sums,
     Vectors,
+    chains,
     finite_top,
     larger,
+    merged,
+    merging,
     scratch,
     weight,
 )
@@ -35,8 +40,6 @@ from pir.executor.compile.cpu.kernels.scratch import routine
 from pir.executor.compile.cpu.llvm.code import Function, Int, Tree, Val
 from pir.executor.compile.cpu.support import team
 from pir.executor.compile.cpu.target import target
-
-BLOCK_KEYS = 64
 
 Setting = TypeVar("Setting", bound=Hashable)
 
@@ -94,9 +97,9 @@ class _Tile:
             parts.append(memory)
             memory = self.x.at(memory, lines * self.pitch)
         self.queries, self.sums, self.scores, self.bias, self.widened = parts
-        lines = f.alloca(max(1024, 3 * self.pitch * p.dtype.itemsize))
+        lines = f.alloca(max(1024, 4 * self.pitch * p.dtype.itemsize))
         self.tops, self.totals, self.factors = (self.x.at(lines, i * self.pitch) for i in range(3))
-        """For each row: its largest score, the sum of its weights, and by how much the last block shrank those before."""
+        """For each row: its largest score, the sum of its weights, and two lines with the factors that merge a block."""
         self.q_rows, self.out_rows, self.mask_rows, self.firsts, self.ends = (
             f.alloca(self.pitch * WORD) for _ in range(5)
         )
@@ -122,9 +125,13 @@ class _Tile:
         def finish(row: Int) -> None:
             self.each_line(self.sums, row, p.value_size, p.normaliser(x.load(self.totals, row)))
 
+        def block(edge: Int) -> None:
+            key = f.max(edge, low)
+            self.block(keys, values, key, f.min(edge + BLOCK_KEYS, high) - key)
+
         self.each_vector(start)
         keys, values = (stream.moved([batch, group]) for stream in (p.k, p.v))
-        f.loop(low, high, lambda key: self.block(keys, values, key, f.min(BLOCK_KEYS, high - key)), step=BLOCK_KEYS)
+        f.loop(f.select(low < high, low & -BLOCK_KEYS, high), high, block, step=BLOCK_KEYS)
         self.each_vector(finish)
         arguments = self.sums, p.out.data, self.out_rows, self.rows, p.value_size
         self.call(_turn_out, p.out.dtype, *arguments)
@@ -254,21 +261,24 @@ class _Tile:
         def raise_tops(j: Int, many: int, tops: Sequence[Val]) -> Sequence[Val]:
             return [larger(x(top), x.load(scores, (j + i) * pitch)).value for i, top in enumerate(tops)]
 
-        before = x.load(self.tops, row)
-        tops: Sums = [[before.value] * 4, [before.value]]
+        tops: Sums = [x.filled(-math.inf, 4), x.filled(-math.inf, 1)]
         many, last = fold_span(f, 0, count, [4, 1], raise_tops, tops)
-        x.store(self.tops, row, top := functools.reduce(larger, map(x, (*many, *last))))
-        top = finite_top(top)
+        top = functools.reduce(larger, map(x, (*many, *last)))
+        shift = finite_top(top)
 
-        def raise_to_power(j: Int, many: int, total: Val) -> Val:
+        def raise_to_power(j: Int, total: Val, many: int) -> Val:
             for i in range(many):
-                x.store(scores, (j + i) * pitch, power := weight(x.load(scores, (j + i) * pitch) - top))
+                x.store(scores, (j + i) * pitch, power := weight(x.load(scores, (j + i) * pitch) - shift))
                 total = (x(total) + power).value
             return total
 
-        x.store(self.factors, row, factor := weight(before - top))
-        most, rest = fold_span(f, 0, count, [2, 1], raise_to_power, [x(0).value] * 2)
-        x.store(self.totals, row, x.load(self.totals, row).times_plus(factor, x(most) + x(rest)))
+        total = f.loop(0, count & -2, functools.partial(raise_to_power, many=2), x(0).value, 2)
+        total = f.loop(count & -2, count, functools.partial(raise_to_power, many=1), total)
+        top, old, new = merging(x.load(self.tops, row), top)
+        x.store(self.tops, row, top)
+        x.store(self.factors, row, old)
+        x.store(self.factors, pitch + row, new)
+        x.store(self.totals, row, merged(x.load(self.totals, row), old, x(total), new))
 
     def within_block(self, table: Val, row: Int, key: Int) -> Val:
         f, s = self.f, self.x.s
@@ -277,16 +287,19 @@ class _Tile:
 
 
 def _multiply(f: Function, dtype: DType, setting: tuple[int, bool], arguments: Sequence[Val]) -> None:
-    """Line `i` of `out` becomes the sum of `matrix[i, k]` times line `k`, plus what it was times `factors` if it `adds`.
+    """Line `i` of `out` gets the sum of `matrix[i, k]` times line `k`: as scores, or else merged by the `factors`.
 
     `out` has room for whole register tiles, whose extra lines repeat the last.
     """
-    (vectors, adds), (out, lines, matrix, down, across, count, depth, factors) = setting, arguments
+    (vectors, merges), (out, lines, matrix, down, across, count, depth, factors) = setting, arguments
     (x, pitch), height = _vectors(f, dtype), _register_tile()[0]
     columns = [vector * x.lanes for vector in range(vectors)]
+    step = 1 if merges else chains(dtype)
+    jump = across * step
 
     def tile(first: Val) -> None:
         starts = [x.at(matrix, f.min(first + i, count - 1) * down) for i in range(height)]
+        target = x.at(out, first * pitch)
 
         def term(k: Int, state: tuple[Sums, Int]) -> tuple[Sums, Int]:
             totals, offset = state
@@ -295,16 +308,23 @@ def _multiply(f: Function, dtype: DType, setting: tuple[int, bool], arguments: S
             return [
                 [number.times_plus(y, x(total)).value for y, total in zip(line, row, strict=True)]
                 for number, row in zip(numbers, totals, strict=True)
-            ], offset + across
+            ], offset + jump
 
-        zeros: tuple[Sums, Int] = [[x(0).value] * vectors] * height, 0
-        totals, _ = f.loop(0, depth * pitch, term, zeros, pitch)
-        target = x.at(out, first * pitch)
-        for vector, column in enumerate(columns):
-            factor = x.load(factors, column) if adds else None
-            for i, row in enumerate(totals):
-                total, place = x(row[vector]), i * pitch + column
-                x.store(target, place, x.load(target, place).times_plus(factor, total) if factor else total)
+        def sum_chain(chain: Int) -> None:
+            zeros: tuple[Sums, Int] = [x.filled(0, vectors)] * height, chain * across
+            totals, _ = f.loop(chain * pitch, depth * pitch, term, zeros, step * pitch)
+            for vector, column in enumerate(columns):
+                old_and_new = (x.load(factors, column), x.load(factors, pitch + column)) if merges else None
+                for i, row in enumerate(totals):
+                    total, place = x(row[vector]), i * pitch + column
+                    if old_and_new:
+                        total = merged(x.load(target, place), old_and_new[0], total, old_and_new[1])
+                    elif not is_(chain, 0):
+                        total = x.load(target, place) + total
+                    x.store(target, place, total)
+
+        for chain in range(step):
+            sum_chain(chain)
 
     f.loop(0, count, tile, step=height)
 
