@@ -17,10 +17,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import gguf_model
 import hub_models
 import meter
 from generation import ANSWER, EXAMPLE, MIB, TEXT
-from gguf_model import write_float32
 from model_worker import kernel_figure
 from tables import Cell, print_table, ratio
 
@@ -53,17 +53,6 @@ def build_generate(model: Path, folder: Path) -> Path:
     flags = [f"-I{folder}", f"-L{folder}", "-lgenerate", f"-Wl,-rpath,{folder}"]
     subprocess.run(["cc", "-O2", EXAMPLES / "library" / "generate.c", *flags, "-o", folder / "generate"], check=True)
     return folder / "generate"
-
-
-def make_gguf(root: Path, quantize: str) -> Path:
-    """The file of `gguf_model.make_q4_0`, by llama.cpp's own program."""
-    if not (path := root / "smol-Q4_0.gguf").exists():
-        full, draft = path.with_suffix(".float32"), path.with_suffix(".draft")
-        write_float32(full)
-        subprocess.run([quantize, full, draft, "Q4_0"], check=True, capture_output=True)
-        full.unlink()
-        draft.rename(path)
-    return path
 
 
 def first_token(command: Sequence[object], threads: int) -> Start:
@@ -130,7 +119,8 @@ def main() -> int:
         completion, quantize = (shutil.which(f"llama-{tool}", path=args.llama) for tool in ("completion", "quantize"))
         if completion and quantize:
             lean = "-c 512 --temp 0 --ignore-eos --no-warmup --no-display-prompt -no-cnv -fit off -dev none".split()
-            llama = [completion, "-m", make_gguf(args.folder, quantize), "-p", TEXT, "-n", COUNT, "-t", args.threads]
+            gguf = gguf_model.make(args.folder, "135m", "q4_0", Path(quantize))
+            llama = [completion, "-m", gguf, "-p", TEXT, "-n", COUNT, "-t", args.threads]
             commands |= {"llama.cpp Q4_0": [*llama, *lean], "with --no-repack": [*llama, *lean, "--no-repack"]}
         else:
             print("\n- llama.cpp is left out: llama-completion and llama-quantize were not found")

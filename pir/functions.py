@@ -70,7 +70,17 @@ def gelu(x: Any, *, approximate: bool = False) -> Any:
 
 
 @_dispatched
-def attention(query: Any, key: Any, value: Any, mask: Any = None, *, causal: bool = False, scale: Any = None, window: Any = None, softcap: float | None = None) -> Any:
+def attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any = None,
+    *,
+    causal: bool = False,
+    scale: Any = None,
+    window: Any = None,
+    softcap: float | None = None,
+) -> Any:
     """`softmax(query @ key.mT * scale) @ value`, on [..., positions, features]. `scale` is `features ** -0.5` by default.
 
     A bool `mask` is true where a query may see a key, and any other is added to the scores. With `causal`, the queries
