@@ -38,12 +38,15 @@ class UnpinPass(ProgramPass):
                 base = bases[op.result] = bases.get(op.operands[0], op.operands[0])
                 if op.NARROWS and not is_literal(base) and base.owner is not module.body:
                     narrowed[base] = None
-        timelines, pending = _Timelines(), list(narrowed)
+        timelines = _Timelines()
+        pending = [_Family(base, timelines) for base in narrowed]
         chosen: list[SSAValue] = []
         while pending:
-            family = _Family(pending.pop(), timelines)
-            chosen += family.pinning()
-            pending += (view for view in family.small if tensor_type(view).size is None)  # it may prove large in a run
+            family = pending.pop()
+            chosen += (pinning := family.pinning())
+            for view in family.small:
+                if tensor_type(view).size is None:  # it may prove large in a run
+                    pending.append(_Family(view, timelines, None if view in pinning else family))
         for view in dict.fromkeys(chosen):
             op = cast(Op, view.owner)
             static = None not in (tensor_type(view).size, tensor_type(base_of(view)).size)
@@ -83,14 +86,18 @@ class _Timelines(dict[Block, _Timeline]):
 
 
 class _Family:
-    """The views of one base: the `large` ones, and on each path from the base the first that is, or may be, `small`."""
+    """The views of one base: the `large` ones, and on each path from the base the first that is, or may be, `small`.
 
-    def __init__(self, base: SSAValue, timelines: _Timelines) -> None:
-        self.base, self.timelines = base, timelines
+    A base that is itself a view, and is not copied, lies `within` another family, which holds the buffer in any case.
+    """
+
+    def __init__(self, base: SSAValue, timelines: _Timelines, within: _Family | None = None) -> None:
+        self.timelines = timelines
+        self.home: Block | None = within.home if within else block_of(base)
         self.nbytes = tensor_type(base).nbytes
         self.large: set[SSAValue] = set()
         self.small: list[SSAValue] = []
-        self.ends: dict[Block, int] = {}
+        self.ends: dict[Block, int] = dict(within.ends) if within else {}
         """In each block, the position of the last op that needs all of the base."""
         pending = [(base, 1.0)] if self.nbytes is None or self.nbytes >= PIN_FLOOR else []
         while pending:
@@ -116,7 +123,7 @@ class _Family:
         while True:
             block = cast(Block, user.parent)
             self.ends[block] = max(self.ends.get(block, 0), self.timelines[block].position[user])
-            if block is block_of(self.base):
+            if block is self.home:
                 return
             user = cast(Op, user.parent_op())
 
@@ -140,7 +147,7 @@ class _Family:
 
     def is_borrowed(self, block: Block) -> bool:
         """Whether `block` is in a loop that the base outlives."""
-        while block is not block_of(self.base):
+        while block is not self.home:
             if isinstance(owner := cast(Op, block.parent_op()), WhileOp):
                 return True
             block = cast(Block, owner.parent)

@@ -6,14 +6,18 @@ becomes
     %y = pir.widening_matmul %x, %w
 
 A product of two 16-bit operands sums in float32 in any case, so it becomes the same, between two casts. One of narrow
-integers wraps around, so where it has no kernel it is the low bits of one in int32.
+integers wraps around, so where it has no kernel it is the low bits of one in int32. Attention likewise reads 16-bit
+keys and values, such as those of a cache.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from xdsl.ir import SSAValue
+
 from pir.base.dtypes import is_half
+from pir.dialects.attention import AttentionOp
 from pir.dialects.base import Op, ViewOp
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
@@ -26,7 +30,8 @@ from pir.dialects.quantised import WideningConvOp, WideningMatMulOp
 from pir.dialects.types import F32, I32, type_of
 from pir.passes.base import DevicePass
 
-NARROW = ("float16", "bfloat16", "int8", "uint8")
+HALVES = ("float16", "bfloat16")
+NARROW = (*HALVES, "int8", "uint8")
 WIDENING: dict[type[Op], type[Op]] = {MatMulOp: WideningMatMulOp, ConvOp: WideningConvOp}
 
 
@@ -37,6 +42,7 @@ class WidenPass(DevicePass):
 
     def run(self, module: Module) -> None:
         WidenInProduct(module, self.has_kernel or (lambda op: True)).apply(module.op)
+        WidenInAttention(module).apply(module.op)
 
 
 class WidenInProduct(BuilderPattern):
@@ -49,11 +55,7 @@ class WidenInProduct(BuilderPattern):
             return False
         if is_half(type_of(op.result).dtype) or _is_of_narrow_integers(op):
             return not self.has_kernel(op)
-        source = op.operands[1].owner
-        while isinstance(source, ViewOp):
-            source = source.operands[0].owner
-        widened = isinstance(source, CastOp) and type_of(source.operands[0]).dtype.name in NARROW
-        return widened and type_of(op.result).dtype == F32 and type(op) in WIDENING
+        return _cast_from(op.operands[1]) in NARROW and type_of(op.result).dtype == F32 and type(op) in WIDENING
 
     def rewrite(self, b: Builder, op: Op) -> Sequence[Value] | None:
         (x, y, *sizes), dtype = b.wrap(op.operands), type_of(op.result).dtype
@@ -70,6 +72,25 @@ class WidenInProduct(BuilderPattern):
     def _supported(self, b: Builder, kind: type[Op], old: Op, operands: Sequence[Value]) -> Value | None:
         (product,) = b.insert(new := kind.make([x.ssa for x in operands], old.settings, old.place))
         return product if self.has_kernel(new) else None
+
+
+class WidenInAttention(BuilderPattern):
+    def matches(self, op: Op) -> bool:
+        if not (isinstance(op, AttentionOp) and type_of(op.q).dtype == type_of(op.k).dtype == F32):
+            return False
+        return _cast_from(op.k) == _cast_from(op.v) and _cast_from(op.k) in HALVES
+
+    def rewrite(self, b: Builder, op: Op) -> Sequence[Value] | None:
+        q, k, v, *rest = b.wrap(op.operands)
+        return [b.emit(AttentionOp, q, _before_cast(b, k), _before_cast(b, v), *rest, **op.settings)]
+
+
+def _cast_from(x: SSAValue) -> str | None:
+    """The name of the dtype that `x`, or what it views, was cast from."""
+    source = x.owner
+    while isinstance(source, ViewOp):
+        source = source.operands[0].owner
+    return type_of(source.operands[0]).dtype.name if isinstance(source, CastOp) else None
 
 
 def _is_of_narrow_integers(op: Op) -> bool:

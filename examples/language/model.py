@@ -36,8 +36,8 @@ class Model:
 
 
 def new_cache(m, slots, context, dtype=np.float16):
-    """The keys and values of `slots` sequences. The part that no token has reached takes no memory."""
-    return np.empty((len(m.windows), 2, slots, m.kv_heads, context, m.head_size), dtype)
+    """The keys and values of `slots` sequences. Each has room for `context` tokens."""
+    return np.zeros((len(m.windows), 2, slots, m.kv_heads, context, m.head_size), dtype)
 
 
 def forward(m, cache, tokens, spans):

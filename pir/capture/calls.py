@@ -122,6 +122,8 @@ def call(t: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     if isinstance(function, Hashable) and function in prelude.FUNCTIONS:
         _check_arguments(function, prelude.FUNCTIONS[function], args, kwargs)
         return t.call(prelude.FUNCTIONS[function], *args, **kwargs)
+    if function is slice:  # as in a subscript, a bound may be another kind of number on each path
+        return slice(*args, **kwargs)
     if function is tuple:
         return tuple(t.unpacked(*args or [()]))
     if isinstance(function, type) and issubclass(function, tuple) and hasattr(function, "_make"):
@@ -419,7 +421,6 @@ _BUILTINS: dict[Any, Callable[..., Any]] = {
     library.each_kind: lambda t, function, *args: t.call(function, *args),
     library.is_known: arrays.is_known,
     round: _round,
-    slice: lambda flow, *bounds: slice(*bounds),
     type: _type,
     np.real: lambda flow, val: complexes.part(flow, _numeric(flow, val), "real"),
     np.imag: lambda flow, val: complexes.part(flow, _numeric(flow, val), "imag"),
