@@ -6,6 +6,7 @@ The weight is a uint8 tensor whose last axis has the bytes of a row, just as a G
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,7 +16,7 @@ from pir.dialects.base import CompositeOp, Setting
 from pir.dialects.bits import BitCastOp
 from pir.dialects.gradient import Gradients
 from pir.dialects.sizes import Size, Sizes, Spec, known
-from pir.dialects.types import F16, F32, I64, AnyTensor
+from pir.dialects.types import F16, F32, I64, AnyTensor, tensor_type
 from pir.errors import InputError, VerifyError
 from pir.weights.encodings import Encoding, Field, Half, Integers, encoding_named
 
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from pir.dialects.building.value import Value
     from pir.dialects.gradient_builder import GradientBuilder
 
+PIECE = 1 << 20
+"""How many weights a product or its gradient decodes at a time, where no kernel reads the blocks."""
 LEAST_TOP = 1e-36
 """A span whose largest magnitude is below this rounds to zeros, since 127 over it would overflow."""
 
@@ -157,19 +160,52 @@ class EncodedMatMulOp(EncodedOp):
     def operations(self, out: Spec, x: Spec, *weight: Spec) -> Size:
         return 2 * math.prod(out.shape) * x.shape[-1]
 
-    def weight(self, b: Builder, blocks: Value, *matrix: Value) -> Value:
-        """`w`, in float32."""
-        return self.decoded(b, blocks[matrix[0]] if matrix else blocks)
+    def _picked(self, b: Builder, x: Value, blocks: Value, *matrix: Value) -> Value:
+        if (needed := self.precondition(b, x, blocks, *matrix)) is None:
+            return blocks
+        return blocks[b.check(matrix[0], *needed[1:])]
+
+    def _in_pieces(self, b: Builder, blocks: Value, first: Value, add: Callable[[Value, Value, Value], Value]) -> Value:
+        """A loop of `total = add(total, start, stop)` over runs of the weight's rows."""
+        count, step = b.dim(blocks, 0), self._piece(blocks)
+
+        def trip(start: Value, total: Value) -> list[Value]:
+            stop = b.minimum(start + step, count)
+            return [stop < count, stop, b.narrowed(add(total, start, stop), first.type)]
+
+        return b.loop(count > 0, [b.size_value(0), first], trip)[1]
+
+    def _piece(self, blocks: Value) -> int:
+        return max(1, PIECE // max(1, self.depth(Spec.of(tensor_type(blocks.ssa)))))
+
+    def _is_small(self, blocks: Value) -> bool:
+        return blocks.shape[0] is not None and blocks.shape[0] <= self._piece(blocks)
 
     def expand(self, b: Builder, x: Value, *weight: Value) -> Value:
-        if (needed := self.precondition(b, x, *weight)) is not None:
-            weight = weight[0], b.check(weight[1], *needed[1:])
-        w = self.weight(b, *weight)
+        blocks, lead = self._picked(b, x, *weight), b.dims(x)[:-1]
+        depth = self.depth(Spec.of(tensor_type(blocks.ssa)))
+        x = b.refine(x, [*x.shape[:-1], depth])
         if not self.exact:
-            lead, depth = b.dims(x)[:-1], b.dims(w)[-1]
             x = rounded_spans(b, x.reshape(*lead, depth // self.span, self.span)).reshape(*lead, depth)
-        return x @ w.mT
+        if self._is_small(blocks):
+            return x @ self.decoded(b, blocks).mT
+
+        def add(out: Value, start: Value, stop: Value) -> Value:
+            return b.update(out, (..., slice(start, stop)), x @ self.decoded(b, blocks[start:stop]).mT)
+
+        return self._in_pieces(b, blocks, b.full([*lead, b.dims(blocks)[0]], 0, F32), add)
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value, *weight: Value) -> Gradients:
-        """Rounding counts as the identity, so that layers before an encoded one can be trained."""
-        return [g @ self.weight(b, *weight)]
+        """Rounding counts as the identity, so that layers before an encoded one can be trained. The weight's rows are
+        looked up, which a device can do in the layout that the product reads."""
+        blocks = self._picked(b, x, *weight)
+
+        def rows(ids: Value) -> Value:
+            return b.emit(EncodedRowsOp, blocks, ids, encoding=self.encoding)
+
+        def add(total: Value, start: Value, stop: Value) -> Value:
+            return total + g[..., start:stop] @ rows(b.arange(stop - start) + start)
+
+        if self._is_small(blocks):
+            return [g @ rows(b.arange(b.dims(blocks)[0]))]
+        return [self._in_pieces(b, blocks, b.zeros_like(x), add)]

@@ -25,6 +25,7 @@ from pir.passes.gradient import GradPass, ValueAndGradPass
 from pir.passes.inline import InlinePass
 from pir.passes.interleave import InterleavePass
 from pir.passes.join_scatters import JoinScattersPass
+from pir.passes.keep_encoded import KeepEncodedPass
 from pir.passes.licm import LICMPass
 from pir.passes.maps import LowerMapsPass
 from pir.passes.measures import HoistMeasuresPass
@@ -53,6 +54,7 @@ PASSES: dict[str, type[ProgramPass]] = {
         SpreadLoopsPass,
         InlinePass,
         SplitComplexPass,
+        KeepEncodedPass,
         FuseAttentionPass,
         ExpandPass,
         GuardPass,
@@ -103,6 +105,7 @@ def level_passes(target: Target, level: int, inplace: bool, limit: int | None, f
         LowerMapsPass(target.device, level > 0, limit),
         InlinePass(),
         SplitComplexPass(),
+        KeepEncodedPass(),
     ]
     passes += [FuseAttentionPass().asking(target.has_kernel)] * (level > 0 and target.device == "cpu")
     passes += [ExpandPass().asking(target.has_kernel), GuardPass()]

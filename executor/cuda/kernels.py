@@ -9,7 +9,7 @@ from pir.dialects.base import Op
 from pir.dialects.bits import BitCastOp
 from pir.dialects.conv import ConvFiltersOp, ConvOp, ConvTransposeOp
 from pir.dialects.elementwise import ElementwiseOp
-from pir.dialects.encoded import EncodedMatMulOp
+from pir.dialects.encoded import DecodeOp
 from pir.dialects.index import GatherOp, ScatterOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.linalg import MatMulOp
@@ -18,7 +18,7 @@ from pir.dialects.quantised import NARROW_PRODUCTS
 from pir.dialects.reduce import ArgExtremeOp, CumSumOp, ReduceOp
 from pir.dialects.shape import IotaOp
 from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
-from pir.executor.cuda import moves, scan, windows
+from pir.executor.cuda import blocks, moves, scan, windows
 from pir.executor.cuda.calls import CallList
 from pir.executor.cuda.layout import Layout
 from pir.executor.cuda.matmul import Epilogue
@@ -47,6 +47,7 @@ KERNELS: dict[type, Callable[[Op], Recorder]] = {
     ConvOp: _single(_product),
     ConvTransposeOp: _single(windows.conv_transpose),
     CumSumOp: _single(scan.cumsum),
+    DecodeOp: _single(blocks.decode),
     ElementwiseOp: NestKernel,
     FusedOp: NestKernel,
     GatherOp: _single(moves.gather),
@@ -62,7 +63,7 @@ KERNELS: dict[type, Callable[[Op], Recorder]] = {
 
 
 def has_kernel(op: Op) -> bool:
-    return not isinstance(op, EncodedMatMulOp) and any(kind in KERNELS for kind in type(op).__mro__)
+    return any(kind in KERNELS for kind in type(op).__mro__)
 
 
 def recorder(op: Op) -> Recorder:

@@ -10,12 +10,13 @@ from xdsl.ir import SSAValue
 from pir.dialects.base import Op
 from pir.dialects.constant import ConstantOp
 from pir.dialects.conv import ConvOp
+from pir.dialects.encoded import EncodedMatMulOp
 from pir.dialects.quantised import BlockMatMulOp, NarrowConvOp
 from pir.dialects.reduce import ReduceOp
 from pir.dialects.sizes import Sizes
 from pir.dialects.types import tensor_type
 from pir.executor.compile.nest import Nest
-from pir.executor.cuda.blocks import block_matmul
+from pir.executor.cuda.blocks import block_matmul, encoded_matmul
 from pir.executor.cuda.calls import CallList
 from pir.executor.cuda.layout import ZERO, Layout
 from pir.executor.cuda.matmul import Epilogue, matmul
@@ -30,6 +31,8 @@ def record_product(calls: CallList, op: Op, epilogue: Epilogue, *factors: Layout
         conv(calls, op, epilogue, *factors)
     elif isinstance(op, BlockMatMulOp):
         block_matmul(calls, op, epilogue, *factors)
+    elif isinstance(op, EncodedMatMulOp):
+        encoded_matmul(calls, op, epilogue, *factors)
     else:
         matmul(calls, epilogue, *factors)
 

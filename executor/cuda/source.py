@@ -75,6 +75,12 @@ class Code:
         self.line(f"const {c_type(x.dtype)} {name} = {x.text};")
         return Term(name, x.dtype)
 
+    def table(self, items: Sequence[Term]) -> str:
+        """The name of an array of constants."""
+        name = self._fresh()
+        self.line(f"const {c_type(items[0].dtype)} {name}[] = {{{', '.join(x.text for x in items)}}};")
+        return name
+
     def op(self, primitive: str, *operands: Term) -> Term:
         return self.let(apply(primitive, *operands))
 

@@ -21,6 +21,7 @@ from pir.dialects.base import Op, TensorOp, ViewOp, ops_of
 from pir.dialects.constant import ConstantOp
 from pir.dialects.control import block_of, captures, reads, walk
 from pir.dialects.elementwise import ElementwiseOp
+from pir.dialects.encoded import DecodeOp
 from pir.dialects.index import GatherOp
 from pir.dialects.overrides import StopGradientOp
 from pir.dialects.shape import BarrierOp, IotaOp, MeasureOp
@@ -32,7 +33,7 @@ from pir.passes.autodiff.slopes import join_slopes
 from pir.passes.autodiff.tables import Tables, reads_a_part
 from pir.passes.rewrite import move_before
 
-CHEAP = (ElementwiseOp, ViewOp, MeasureOp, IotaOp, GatherOp, PadOp, ArrayReadOp, StopGradientOp)
+CHEAP = (ElementwiseOp, ViewOp, MeasureOp, IotaOp, GatherOp, PadOp, ArrayReadOp, StopGradientOp, DecodeOp)
 HANDLE = 64
 """What it costs to keep a value, beside its bytes."""
 

@@ -28,6 +28,7 @@ from pir.dialects.building.value import Value
 from pir.dialects.calls import is_smooth
 from pir.dialects.conv import ConvolutionOp
 from pir.dialects.elementwise import CastOp, ElementwiseOp, PowOp
+from pir.dialects.encoded import EncodedMatMulOp
 from pir.dialects.fourier import FourierOp
 from pir.dialects.index import GatherOp, ScatterOp
 from pir.dialects.internal import CopyOp
@@ -118,6 +119,8 @@ def tangents_of(b: Forward, op: Op, given: Mapping[int, Value], wanted: Sequence
             found = [every[i] for i in wanted]
         elif isinstance(op, BILINEAR):
             found = [_sum([_again(b, op, {place: t})[0] for place, t in given.items()])]
+        elif isinstance(op, EncodedMatMulOp):  # its rounding counts as the identity
+            found = [b.emit(EncodedMatMulOp, given[0], *b.wrap(op.operands[1:]), encoding=op.encoding, exact=True)]
         elif isinstance(op, ElementwiseOp):
             found = [_sum([_times_slope(b, op, place, t) for place, t in given.items()])]
         else:

@@ -18,6 +18,7 @@ from pir.dialects.complex import FromPairsOp, ToPairsOp
 from pir.dialects.control import IfOp, TerminatorOp, WhileOp
 from pir.dialects.effects import SendOp
 from pir.dialects.elementwise import ElementwiseOp
+from pir.dialects.encoded import DecodeOp
 from pir.dialects.fourier import FourierSizeOp, FourierTablesOp, TransformOp
 from pir.dialects.index import GatherOp, NonZeroOp, ScatterOp
 from pir.dialects.internal import FusedOp, UnpinOp
@@ -161,6 +162,7 @@ _ROWS = [
     _row(CallPythonOp, python.call_python),
     _row(RaiseOp, python.raise_error),
     _row(DrawOp, draws.draw),
+    _row(DecodeOp, direct.decode),
     _row(DimOp, direct.dim),
     _row(EntropyOp, direct.entropy),
     _row(CallOp, calls.call),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pir.dialects.base import Op
+from pir.dialects.encoded import DecodeOp
 from pir.dialects.factorisation import CholeskyOp, SolveOp, SolveTriangularOp
 from pir.dialects.index import NonZeroOp
 from pir.dialects.pool import ArgMaxPoolOp
@@ -14,7 +15,7 @@ from pir.dialects.shape import DimOp, IotaOp
 from pir.dialects.sorting import SortingOp, SuppressOp, ValueSortingOp
 from pir.executor.abi import WORD
 from pir.executor.compile.cpu.emit.tensor import Operand, channels_last
-from pir.executor.compile.cpu.kernels import along, indexing, sorting, systems, windows
+from pir.executor.compile.cpu.kernels import along, decoding, indexing, sorting, systems, windows
 from pir.executor.compile.cpu.ops.values import ValueEmitter
 from pir.executor.compile.cpu.support import system
 from pir.executor.compile.instructions import OpInstruction
@@ -22,6 +23,11 @@ from pir.executor.compile.instructions import OpInstruction
 
 def dim(e: ValueEmitter, op: DimOp, instruction: OpInstruction) -> Sequence[Operand]:
     return [e.f.value(e.spec(op.operands[0]).shape[op.axis])]
+
+
+def decode(e: ValueEmitter, op: DecodeOp, instruction: OpInstruction) -> Sequence[Operand]:
+    decoding.decode(e, op.row, e.tensor(op.operands[0]), out := e.output(instruction, 0, e.result_spec(op)))
+    return [out]
 
 
 def iota(e: ValueEmitter, op: IotaOp, instruction: OpInstruction) -> Sequence[Operand]:
