@@ -117,7 +117,7 @@ class Host(Structure):
 
 
 class PortRow(Structure):
-    """An input, a weight that may change, an output, or a part of an item."""
+    """An input, a weight that may change, an output, or a part of an item or of a reply."""
 
     _fields_ = [
         ("descriptor", c_int64),  # this and the next count words from the start of the frame
@@ -141,7 +141,9 @@ class Place(Structure):
 
 
 class SendRow(Structure):
-    _fields_ = [("first_port", c_int64), ("ports", c_int64), ("site", c_int64)]
+    """The ports of a reply follow those of the item."""
+
+    _fields_ = [("first_port", c_int64), ("ports", c_int64), ("site", c_int64), ("reply_ports", c_int64)]
 
 
 class Program(Structure):
@@ -182,6 +184,7 @@ class Context(Structure):
         ("pause", c_int64),  # where that function has paused, from 1; or 0
         ("send", c_int64),  # the `SendRow` of its item or of what it is about to overwrite; or the site of a call
         ("is_closing", c_int64),  # whether it is to give up what it holds, and not to go on
+        ("is_answered", c_int64),  # whether the host has left a reply to the item in the frame
         ("is_cancelled", c_int64),  # any thread may set it
         ("time_left", c_int64),  # in nanoseconds, between calls
         ("deadline", c_int64),  # and during one

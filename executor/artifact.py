@@ -59,10 +59,21 @@ class Move(Record):
     """A yield."""
 
 
+class Reply(NamedTuple):
+    """What the caller may send back for an item: a tensor for each port, nested as `form` says."""
+
+    form: str
+    ports: tuple[Port, ...]
+    origins: tuple[int, ...]
+    place: Place
+
+
 @dataclass(eq=False)
 class Send(Record):
     form: str
     """How its inputs are nested in the item: see `pir.base.items`."""
+    reply: Reply | None
+    """With one, the outputs are whether it was sent, and its tensors."""
 
 
 @dataclass(eq=False)
@@ -214,6 +225,9 @@ class SendSite(NamedTuple):
     origins: tuple[int, ...]
     site: int
     """The number of an `ErrorSite` there."""
+    reply: Reply | None = None
+    reply_parts: tuple[InFrame, ...] = ()
+    """Where the host leaves the reply's tensors, each row-major in a block of its own."""
 
 
 class Main(NamedTuple):
@@ -290,6 +304,7 @@ class Artifact:
     """The others that it assigns, and writes where they lie."""
     body: Body
     streams: bool
+    takes_replies: bool
     slots: int
     on_device: frozenset[int]
     """The slots whose tensors are in the device's memory, and not the host's."""

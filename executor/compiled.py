@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import warnings
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -27,6 +27,7 @@ from pir.executor.runtime.cpu.host import host
 from pir.executor.runtime.device import Device
 from pir.executor.runtime.frame import Step
 from pir.executor.runtime.memory import HOST, Memory
+from pir.executor.runtime.replies import Answer, Items
 from pir.executor.runtime.runner import Runner, Services
 from pir.executor.source import Source
 from pir.executor.store import cache, frozen
@@ -104,17 +105,18 @@ class Compiled:
         """Surrounds all that reads them, and fails if their file has been written to."""
         return self._source.file or nullcontext()
 
-    def checking_weights(self, items: Generator[Any, None, list[Any]]) -> Generator[Any, None, list[Any]]:
+    def checking_weights(self, items: Items) -> Items:
         """The same for each item of a stream."""
 
-        def checked() -> Generator[Any, None, list[Any]]:
+        def checked() -> Items:
+            answer: list[Answer] = [None]
             while True:
                 with self.reading_weights():
                     try:
-                        ready = [next(items)]
+                        ready = [items.send(answer.pop())]
                     except StopIteration as end:
                         return list(end.value)
-                yield ready.pop()  # no name here keeps the item
+                answer.append((yield ready.pop()))  # no name here keeps the item or the reply
 
         return checked() if self._source.file else items
 

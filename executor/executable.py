@@ -27,6 +27,7 @@ from pir.executor.runtime.boundary import Named, as_array, check_names, check_sh
 from pir.executor.runtime.memory import HOST
 from pir.executor.runtime.pool import Pool
 from pir.executor.runtime.pools import Pools
+from pir.executor.runtime.replies import Items, ProgramStream
 from pir.executor.source import Source
 from pir.executor.turns import Turns
 from pir.executor.weights import Weights
@@ -115,19 +116,21 @@ class Executable:
 
     def stream(
         self, inputs: Mapping[str, Any] | None = None, timeout: float | None = None
-    ) -> Generator[Any, None, list[Any]]:
+    ) -> Generator[Any, Any, list[Any]]:
         """A generator of the items that the program sends, which returns its outputs. It runs only when asked for one.
 
         The inputs are checked and copied at once. `timeout` counts the seconds of the run, and not those between items.
+        Where the program takes a reply to an item, `send` gives it one.
         """
         inputs, compiled = {} if inputs is None else inputs, self._compiled
         _check_timeout(timeout)
         if not compiled.artifact.streams:
             raise InputError("this program sends no items: `exe.run(inputs)` gives its outputs")
         start = functools.partial(self._stream, copied_in(inputs, compiled.ports, compiled.device))
-        return self._turns.stream(start, timeout) if self._turns else start(timeout)
+        items = self._turns.stream(start, timeout) if self._turns else start(timeout)
+        return ProgramStream(items, compiled.device) if compiled.artifact.takes_replies else items
 
-    def _stream(self, inputs: Mapping[str, Any], timeout: float | None) -> Generator[Any, None, list[Any]]:
+    def _stream(self, inputs: Mapping[str, Any], timeout: float | None) -> Items:
         compiled, pool = self._compiled, self._pools.claim()
         items = compiled.runner.stream(inputs, timeout, pool)
         try:
@@ -305,9 +308,7 @@ def parts_of(executable: Executable) -> tuple[Compiled, Pools]:
     return executable._compiled, executable._pools
 
 
-def stream_out_of_turn(
-    executable: Executable, inputs: Mapping[str, Any], lent: Collection[str] = ()
-) -> Generator[Any, None, list[Any]]:
+def stream_out_of_turn(executable: Executable, inputs: Mapping[str, Any], lent: Collection[str] = ()) -> Items:
     """`Executable.stream`, for a caller that ends the stream itself if the weights change between its items.
 
     The inputs named in `lent` are not copied.

@@ -44,8 +44,10 @@ def port_table(artifact: Artifact) -> PortTable:
     rows += [_of_any_size(x, origin) for x, (_, _, origin) in zip(main.outputs, artifact.outputs, strict=True)]
     sends = []
     for send in code.sends:
-        sends.append(bytes(SendRow(len(rows), len(send.parts), send.site)))
+        sends.append(bytes(SendRow(len(rows), len(send.parts), send.site, len(send.reply_parts))))
         rows += map(_of_any_size, send.parts, send.origins)
+        if send.reply:
+            rows += map(_of_any_size, send.reply_parts, send.reply.origins)
 
     places: dict[int, int] = {}
     for number, output in artifact.written.items():

@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Generator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pir.base import forks
 from pir.errors import RunError, RunTimeoutError
@@ -38,19 +38,20 @@ class Turns:
                 lock.release()
 
     def stream(
-        self, start: Callable[[float | None], Generator[Item, None, T]], timeout: float | None
-    ) -> Generator[Item, None, T]:
+        self, start: Callable[[float | None], Generator[Item, Any, T]], timeout: float | None
+    ) -> Generator[Item, Any, T]:
         """The same for a generator, which keeps its turn until it ends."""
         lock, taken, items = self.lock, [False], None
+        answer: list[Any] = [None]
         try:
             items = start(self._wait(lock, taken, timeout))
             while True:
                 try:
-                    ready = [next(items)]
+                    ready = [items.send(answer.pop())]
                 except StopIteration as end:
                     result: T = end.value
                     return result
-                yield ready.pop()  # no name here keeps the item
+                answer.append((yield ready.pop()))  # no name here keeps the item or the reply
                 if lock is not self.lock:
                     raise RunError(
                         "this stream assigns the weights, and lost its turn at a fork: another thread was reading it"

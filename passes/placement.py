@@ -91,7 +91,7 @@ def _flows(op: Op) -> Iterator[tuple[SSAValue, SSAValue]]:
         for given, result in zip(op.function.results, op.results, strict=True):
             yield from ((given, result), (result, given))
     for index, operand in enumerate(op.operands):
-        if isinstance(op, ReturnOp | MeasureOp | PythonOp) or _host_reads(op, index):
+        if isinstance(op, ReturnOp | MeasureOp | SendOp | PythonOp) or _host_reads(op, index):
             continue
         for target in [_receiver(op, index) or operand] if _passes_on(op) else op.results:
             yield operand, target
@@ -112,7 +112,7 @@ def on_device(module: Module) -> set[SSAValue]:
         )
         if isinstance(op, FunctionOp):
             large += [v for v in op.body.args if not _suits_host(type_of(v))]
-        if _passes_on(op) or isinstance(op, PythonOp):
+        if _passes_on(op) or isinstance(op, SendOp | PythonOp):
             pending += large
         elif large or isinstance(op, FusedOp) or (isinstance(op, WeightOp) and op.trainable):
             pending += op.results

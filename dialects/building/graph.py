@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from xdsl.ir import Block, SSAValue
 
-from pir.base.items import flattened
+from pir.base.items import flattened, nester
 from pir.dialects.base import CompositeOp, Ints, Op, TensorOp
 from pir.dialects.building.encoded import EncodedValue
 from pir.dialects.building.value import Axes, Value
@@ -24,7 +24,7 @@ from pir.dialects.names import set_hint as set_hint
 from pir.dialects.program import Module
 from pir.dialects.shape import RefineOp
 from pir.dialects.state import gather_assigns
-from pir.dialects.types import I64, TensorType, Type, accepts, as_dtype, join, tensor_type, type_of
+from pir.dialects.types import DTYPE_NAMES, I64, TensorType, Type, accepts, as_dtype, join, tensor_type, type_of
 from pir.dialects.verify import check_count, check_depth, verify
 from pir.errors import NOWHERE, PirError, Place, VerifyError
 from pir.weights.encoded import EncodedArray
@@ -238,11 +238,24 @@ class Graph:
 
     # Effects
 
-    def send(self, item: Any) -> None:
-        """Hands `item` to the caller of `stream`, as Python's `yield` does: a tensor, or tuples, lists and dicts of them."""
+    def send(self, item: Any, reply: Any = None) -> Any:
+        """Hands `item` to the caller of `stream`, as Python's `yield` does: a tensor, or tuples, lists and dicts of them.
+
+        `reply` is an example of what the caller may send back, for its nesting, dtypes and ranks. With one, this gives
+        whether a reply was sent, and the reply. Where none was, its numbers are 0 and its arrays are empty.
+        """
         with self.located(self.place):
             tensors, form = flattened(item)
-            self.emit_all(SendOp, *tensors, form=form)
+            if reply is None:
+                self.emit_all(SendOp, *tensors, form=form)
+                return None
+            leaves, nesting = flattened(reply)
+            if not leaves:
+                raise VerifyError("an example of a reply needs at least one number or array")
+            examples = [leaf if isinstance(leaf, Value) else self._as_array(leaf, None) for leaf in leaves]
+            dtypes, ranks = tuple(DTYPE_NAMES[x.dtype] for x in examples), tuple(x.ndim for x in examples)
+            is_sent, *values = self.emit_all(SendOp, *tensors, form=form, reply=nesting, dtypes=dtypes, ranks=ranks)
+            return is_sent, nester(nesting, len(values))(values)
 
     def state(self, name: str, value: Any) -> Value:
         """A weight that is meant to be assigned, and so is never folded. It is the value with which the run starts."""

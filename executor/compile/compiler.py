@@ -144,6 +144,7 @@ def finish(lowered: Lowered, for_linker: bool = False) -> Compilation:
         body=body,
         procedures=procedures,
         streams=lowered.streams or any(isinstance(record, Pause) for record in body.instructions),
+        takes_replies=any(isinstance(item, SendInstruction) and item.outputs for item in plan.body.walk()),
         slots=len(slots),
         on_device=frozenset(slot for value, slot in slots.items() if value in lowered.backend.on_device),
         literals=literals,
@@ -185,7 +186,7 @@ class _Writer:
         if isinstance(instruction, YieldInstruction):
             return Move(*slots.fields(instruction))
         if isinstance(instruction, SendInstruction):
-            return Send(*slots.fields(instruction), instruction.form)
+            return Send(*slots.fields(instruction), instruction.form, slots.reply(instruction))
         if isinstance(instruction, IfInstruction):
             then, otherwise = map(self.block, instruction.branches)
             return Branch(*slots.fields(instruction), then, otherwise)

@@ -70,9 +70,10 @@ class YieldInstruction(Instruction):
 
 @dataclass(eq=False)
 class SendInstruction(Instruction):
-    """Hands copies of its inputs to the caller, and waits there."""
+    """Hands copies of its inputs to the caller, and waits there. Its outputs are those of the reply, if it takes one."""
 
     form: str
+    reply_form: str
 
 
 @dataclass(eq=False)

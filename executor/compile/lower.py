@@ -63,7 +63,7 @@ class _Lowering:
         if isinstance(op, TerminatorOp):
             return YieldInstruction(op, inputs, targets, releases)
         if isinstance(op, SendOp):
-            return SendInstruction(op, inputs, (), releases, op.form)
+            return SendInstruction(op, inputs, op.results, releases, op.form, op.reply)
         if isinstance(op, IfOp):
             branches = [self.block(block, op.results) for block in op.blocks]
             return IfInstruction(op, inputs, op.results, releases, branches=branches)

@@ -6,12 +6,13 @@ from collections.abc import Iterable
 
 from xdsl.ir import SSAValue
 
+from pir.base.ports import Port
 from pir.dialects.base import Op
 from pir.dialects.control import terminator
 from pir.dialects.internal import FusedOp
-from pir.dialects.types import type_of
-from pir.executor.artifact import Label, Origin, Reference, SlotNumbers
-from pir.executor.compile.instructions import Instruction, OpInstruction
+from pir.dialects.types import tensor_type, type_of
+from pir.executor.artifact import Label, Origin, Reference, Reply, SlotNumbers
+from pir.executor.compile.instructions import Instruction, OpInstruction, SendInstruction
 
 
 def maker(value: SSAValue) -> Op | None:
@@ -49,6 +50,13 @@ class Slots(dict[SSAValue, int]):
         """What every record starts with."""
         inputs, outputs, releases = map(self.of, (instruction.inputs, instruction.outputs, instruction.releases))
         return label(instruction.op), inputs, outputs, releases
+
+    def reply(self, send: SendInstruction) -> Reply | None:
+        if not send.outputs:
+            return None
+        values = send.outputs[1:]
+        ports = tuple(Port("reply", (None,) * len(type_.shape), type_.dtype) for type_ in map(tensor_type, values))
+        return Reply(send.reply_form, ports, tuple(map(self.origin, values)), send.op.place)
 
     def reference(self, instruction: OpInstruction, op_number: int = -1) -> Reference:
         origins, reuses = tuple(map(self.origin, instruction.outputs)), tuple(map(self.of, instruction.reuses))

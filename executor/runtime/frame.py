@@ -58,5 +58,5 @@ def nanoseconds(seconds: float | None) -> int:
 
 Step = Callable[[Frame], None]
 """An instruction, bound to its slots and its kernel."""
-Sender = Callable[[Frame], Generator[Any, None, None]]
-"""The same for an instruction that sends items."""
+Sender = Callable[[Frame], Generator[Any, Any, None]]
+"""The same for an instruction that sends items. It is sent the arrays of each reply, or None."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
@@ -18,6 +18,7 @@ from pir.executor.runtime.device import Device
 from pir.executor.runtime.frame import Frame, Step
 from pir.executor.runtime.memory import HOST, Form, Memory
 from pir.executor.runtime.pool import Pool
+from pir.executor.runtime.replies import Answer, Items
 
 _TRUE = np.array(True)
 
@@ -58,19 +59,20 @@ def python_step(record: Reference, run: Run, device: Device, memories: Sequence[
     return step
 
 
-def drawing(items: Generator[Any, None, list[Any]], pool: Pool) -> Generator[Any, None, list[Any]]:
+def drawing(items: Items, pool: Pool) -> Items:
     """The same stream, with generators of its own. It holds no lock between items."""
     generators = pool.generators = Generators()
+    answer: list[Answer] = [None]
     try:
         with closing(items):
             while True:
                 try:
                     generators.hold()
-                    ready = [next(items)]
+                    ready = [items.send(answer.pop())]
                 except StopIteration as end:
                     return list(end.value)
                 finally:
                     generators.let_go()
-                yield ready.pop()  # no name here keeps the item
+                answer.append((yield ready.pop()))  # no name here keeps the item or the reply
     finally:
         pool.generators = None

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ from pir.executor.runtime.leaks import leak_error
 from pir.executor.runtime.memory import HOST, Memory
 from pir.executor.runtime.pool import Pool
 from pir.executor.runtime.python_calls import drawing
+from pir.executor.runtime.replies import Answer, Items
 from pir.executor.runtime.streaming import StreamingInterpreter
 from pir.executor.runtime.values import BORROWED
 from pir.weights.layout import Layout
@@ -103,7 +104,7 @@ class Runner:
 
         calls = Calls(self.artifact.procedures, kernel, services.observer)
         if self.artifact.streams:
-            interpreter = StreamingInterpreter(kernel, sender, device, services.observer)
+            interpreter = StreamingInterpreter(kernel, sender, device, self.memory_of, services.observer)
             self._body, self._sender = interpreter.block(body), interpreter.sending_block(body)
         else:
             self._body = Interpreter(kernel, services.observer).block(body)
@@ -175,7 +176,7 @@ class Runner:
         if self.check_leaks and pool.live:
             raise leak_error(pool.held(), self.artifact.origins)
 
-    def stream(self, inputs: Mapping[str, Any], timeout: float | None, pool: Pool) -> Generator[Any, None, list[Any]]:
+    def stream(self, inputs: Mapping[str, Any], timeout: float | None, pool: Pool) -> Items:
         """Gives the items, and returns what `run` does. Between items, the clock stops and the device is left."""
         if self.whole:
             items = self.whole.stream(inputs, self.arrays, timeout, pool)
@@ -183,23 +184,25 @@ class Runner:
             items = self._interpreted_stream(inputs, timeout, pool)
         return drawing(items, pool) if self.draws else items
 
-    def _interpreted_stream(
-        self, inputs: Mapping[str, Any], timeout: float | None, pool: Pool
-    ) -> Generator[Any, None, list[Any]]:
+    def _interpreted_stream(self, inputs: Mapping[str, Any], timeout: float | None, pool: Pool) -> Items:
         device, frame = self.device, Frame(self.arrays.copy(), self.owners.copy(), pool, timeout)
         items, context = self._sender(frame), pool.context
         try:
             self._start(frame)
             with device.running(pool):
                 self._admit(inputs, frame)
+            answer: list[Answer] = [None]
             while True:
                 with device.running(pool):
-                    if not (ready := [*itertools.islice(items, 1)]):
+                    ready = []
+                    with suppress(StopIteration):
+                        ready.append(items.send(answer.pop()))
+                    if not ready:
                         outputs = hand_over(frame, self.outputs, device)
                         break
                 paused, context.thread = time.monotonic(), 0
                 try:
-                    yield ready.pop()
+                    answer.append((yield ready.pop()))
                 except GeneratorExit:
                     context.thread, outputs = threading.get_ident(), []
                     items.close()

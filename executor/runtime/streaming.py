@@ -6,13 +6,16 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from typing import Any
 
-from pir.base.items import nester
+import numpy as np
+
 from pir.executor.artifact import Body, Branch, Loop, Pause, Record, Send
 from pir.executor.runtime.boundary import copied_out
 from pir.executor.runtime.device import Device
 from pir.executor.runtime.frame import Frame, Sender, Step
 from pir.executor.runtime.interpreter import FAILURES, Interpreter, Observer, located
+from pir.executor.runtime.memory import Form, Memory
 from pir.executor.runtime.pausing import pause_sender
+from pir.executor.runtime.replies import Answer, item_maker
 
 
 class StreamingInterpreter(Interpreter):
@@ -23,12 +26,13 @@ class StreamingInterpreter(Interpreter):
         kernel: Callable[[Record], Step],
         native: Callable[[Record], Sender | None],
         device: Device,
+        memory_of: Callable[[int], Memory],
         observer: Observer | None,
     ) -> None:
         super().__init__(
             lambda record: _drained(sender) if (sender := self._leaf(record)) else kernel(record), observer
         )
-        self.native, self.device = native, device
+        self.native, self.device, self.memory_of = native, device, memory_of
         self._steps: dict[Record, Step] = {}
 
     def bind(self, record: Record) -> Step:
@@ -43,7 +47,7 @@ class StreamingInterpreter(Interpreter):
         rows = [(record.label, self.bind(record), x) for record, x in zip(region.instructions, senders, strict=True)]
         on_entry = region.on_entry
 
-        def run(frame: Frame) -> Generator[Any, None, None]:
+        def run(frame: Frame) -> Generator[Any, Answer, None]:
             frame.release(on_entry)
             for label, step, sender in rows:
                 try:
@@ -74,7 +78,7 @@ class StreamingInterpreter(Interpreter):
     def _leaf(self, record: Record) -> Sender | None:
         if isinstance(record, Pause):
             return pause_sender(record, self.device)
-        return _send(record, self.device) if isinstance(record, Send) else self.native(record)
+        return _send(record, self.device, self.memory_of) if isinstance(record, Send) else self.native(record)
 
 
 def _drained(sender: Sender) -> Step:
@@ -86,22 +90,36 @@ def _drained(sender: Sender) -> Step:
     return step
 
 
-def _send(send: Send, device: Device) -> Sender:
-    nested = nester(send.form, len(send.inputs))
+def _send(send: Send, device: Device, memory_of: Callable[[int], Memory]) -> Sender:
+    nested = item_maker(send.form, len(send.inputs), send.reply)
+    dying = [slot for slot in send.releases if slot not in send.outputs]
+    unread = [slot for slot in send.releases if slot in send.outputs]
 
     def item(frame: Frame) -> Any:
         parts = copied_out([frame.arrays[slot] for slot in send.inputs], device, frame.pool)
-        frame.release(send.releases)
+        frame.release(dying)
         return nested(parts)
 
-    def sender(frame: Frame) -> Generator[Any, None, None]:
-        yield item(frame)
+    def receive(frame: Frame, answer: Answer) -> None:
+        if send.reply is None:
+            return
+        arrays = answer or [np.zeros([0] * len(port.shape or ()), port.dtype) for port in send.reply.ports]
+        dtypes = [np.dtype(bool), *(port.dtype for port in send.reply.ports)]
+        rows = zip(send.outputs, [np.array(answer is not None), *arrays], dtypes, (0, *send.reply.origins), strict=True)
+        for slot, array, dtype, origin in rows:
+            buffer = frame.owners[slot] = frame.pool.take(Form(array.shape, dtype, memory_of(slot)), origin)
+            frame.arrays[slot] = buffer.array
+            device.transfer(buffer.array, array)
+        frame.release(unread)
+
+    def sender(frame: Frame) -> Generator[Any, Answer, None]:
+        receive(frame, (yield item(frame)))
 
     return sender
 
 
 def _branch(branch: Branch, then: Sender, otherwise: Sender) -> Sender:
-    def sender(frame: Frame) -> Generator[Any, None, None]:
+    def sender(frame: Frame) -> Generator[Any, Answer, None]:
         yield from (then if frame.arrays[branch.inputs[0]].item() else otherwise)(frame)
         frame.release(branch.releases)
 
@@ -111,7 +129,7 @@ def _branch(branch: Branch, then: Sender, otherwise: Sender) -> Sender:
 def _loop(loop: Loop, enter: Step, body: Sender) -> Sender:
     condition, *carried = loop.enter.outputs
 
-    def sender(frame: Frame) -> Generator[Any, None, None]:
+    def sender(frame: Frame) -> Generator[Any, Answer, None]:
         enter(frame)
         while frame.take_condition(condition):
             yield from body(frame)

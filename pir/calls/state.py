@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from pir.base import forks
 from pir.errors import InputError, RunError, suggestion
 from pir.executor.executable import Executable, last_commit, stream_out_of_turn
 from pir.executor.runtime.foreign import refuse_mask
+from pir.executor.runtime.replies import Answer, Items
 from pir.executor.weights import UnknownWeightError
 
 T = TypeVar("T")
@@ -206,7 +207,7 @@ def stream_tied(
     ties: Sequence[Tie],
     inputs: Mapping[str, Any],
     lent: Collection[str] = (),
-) -> Generator[Any, None, list[Any]]:
+) -> Items:
     """The run has read the state at its start, so it cannot go on once that has changed.
 
     That is also why it need not wait for its turn: of two that overlap, the one that ends later fails.
@@ -215,11 +216,10 @@ def stream_tied(
     return _watching(executable, ties, items) if ties else items
 
 
-def _watching(
-    executable: Executable, ties: Sequence[Tie], items: Generator[Any, None, list[Any]]
-) -> Generator[Any, None, list[Any]]:
+def _watching(executable: Executable, ties: Sequence[Tie], items: Items) -> Items:
     states = _states_of(ties)
     first_stamps: list[list[Hashable]] = []
+    answer: list[Answer] = [None]
 
     def advance() -> Any:
         stamps = [tie.current.stamp for tie in ties]
@@ -228,7 +228,7 @@ def _watching(
         elif stamps != first_stamps[0]:
             raise RunError("a State that this generator uses has been changed between its items")
         _prepare(executable, ties)
-        return next(items)
+        return items.send(answer.pop())
 
     try:
         while True:
@@ -237,6 +237,6 @@ def _watching(
             except StopIteration as end:
                 outputs: list[Any] = end.value
                 return outputs
-            yield ready.pop()  # no name here keeps the item
+            answer.append((yield ready.pop()))  # no name here keeps the item or the reply
     finally:
         items.close()

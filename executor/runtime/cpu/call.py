@@ -18,6 +18,7 @@ from pir.executor.runtime.device import Device
 from pir.executor.runtime.frame import Frame, nanoseconds
 from pir.executor.runtime.interpreter import FAILURES, located
 from pir.executor.runtime.pool import Pool
+from pir.executor.runtime.replies import Answer
 from pir.executor.runtime.values import Owner
 
 
@@ -37,11 +38,11 @@ class NativeCall:
         self._proceed(frame)
         self._leave(frame)
 
-    def items(self, frame: Frame) -> Generator[Any, None, None]:
+    def items(self, frame: Frame) -> Generator[Any, Answer, None]:
         self._enter(frame)
         while self._proceed(frame) == Outcome.PAUSED:
             try:
-                yield self._item(frame.pool)
+                self._program.answer(frame.pool, (yield self._item(frame.pool)))
             except GeneratorExit:
                 if frame.pool.context.pause:  # else the pool has taken everything back
                     frame.pool.context.is_closing = True

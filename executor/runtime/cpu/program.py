@@ -13,7 +13,6 @@ import numpy as np
 
 from pir.base.callbacks import callback_for, raise_error
 from pir.base.dtypes import usual
-from pir.base.items import nester
 from pir.base.units import format_bytes
 from pir.errors import MemoryLimitError, PirError, RunError, describe
 from pir.executor.abi import HEADER_BYTES, MOST_THREADS, WORD, Fault, Program, descriptor_words
@@ -33,6 +32,7 @@ from pir.executor.runtime.leaks import leak_error
 from pir.executor.runtime.memory import HOST, Form
 from pir.executor.runtime.pool import Pool
 from pir.executor.runtime.python_calls import called
+from pir.executor.runtime.replies import Answer, item_maker
 
 _NUMBERS = {
     np.dtype(float): id(float),
@@ -60,7 +60,8 @@ class NativeProgram:
         elif code.blas_functions:
             blas.offer_products()
         self.image, self.sends, self._sites = runtime().link(code.routines, code.objects), code.sends, code.sites
-        self.nesters = [nester(send.form, len(send.parts)) for send in code.sends]
+        self.nesters = [item_maker(send.form, len(send.parts), send.reply) for send in code.sends]
+        self._origins = artifact.origins
         self._kept: list[object] = [literals]
         """All that the records point at."""
         self.binding = Binding(
@@ -95,6 +96,20 @@ class NativeProgram:
     def label_of_send(self, number: int) -> Label:
         return self._sites[self.sends[number].site - 1].label
 
+    def answer(self, pool: Pool, arrays: Answer) -> None:
+        """Leaves copies of a reply for the code that has paused. An item that takes no reply ignores it."""
+        number = pool.context.send
+        send = self.sends[number]
+        if arrays is None or send.reply is None:
+            return
+        pool.origins = self._origins
+        try:
+            for array, place, origin in zip(arrays, send.reply_parts, send.reply.origins, strict=True):
+                _leave_copy(pool, place, array, origin)
+        except FAILURES as error:
+            raise located(error, self.label_of_send(number)).with_traceback(None) from None
+        pool.context.is_answered = True
+
     def builtin(self, name: str) -> Callable[..., Any]:
         """One of the functions in `compile/cpu/hosts/python.py`."""
         return runtime().builtin(f"python_{name}", self.binding, self)
@@ -115,14 +130,17 @@ def _copy_of(pool: Pool, value: InFrame) -> Any:
 
 
 def _leave_result(pool: Pool, place: InFrame, result: np.ndarray, origin: int) -> None:
-    address = pool.context.frame + place.descriptor * WORD
     if is_in_place(place):
-        ctypes.memmove(address, address_of(result), result.itemsize)
-        return
-    buffer = pool.take(Form(result.shape, result.dtype, HOST), origin)
-    np.copyto(buffer.array, result)
-    header = pool.header_of(buffer)
-    struct.pack_into(f"{2 + result.ndim}q", ALL_MEMORY, address - WORD, header, header + HEADER_BYTES, *result.shape)
+        ctypes.memmove(pool.context.frame + place.descriptor * WORD, address_of(result), result.itemsize)
+    else:
+        _leave_copy(pool, place, result, origin)
+
+
+def _leave_copy(pool: Pool, place: InFrame, array: np.ndarray, origin: int) -> None:
+    buffer = pool.take(Form(array.shape, usual(place.dtype), HOST), origin)
+    np.copyto(buffer.array, array)
+    header, address = pool.header_of(buffer), pool.context.frame + place.descriptor * WORD
+    struct.pack_into(f"{2 + array.ndim}q", ALL_MEMORY, address - WORD, header, header + HEADER_BYTES, *array.shape)
 
 
 class _Callback:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,16 @@ from pir.executor.runtime.frame import nanoseconds, timed_out
 from pir.executor.runtime.interpreter import located
 from pir.executor.runtime.leaks import leak_error
 from pir.executor.runtime.pool import Pool
+from pir.executor.runtime.replies import Answer, Items
 
 
 class _Items(map):
-    """Steps through a stream without any Python in between. Like a `yield` statement, it ignores what is sent in."""
+    """Steps through a stream without any Python in between, unless a reply is sent in."""
 
-    def send(self, _: object) -> Any:
+    answer: Callable[[Answer], None]
+
+    def send(self, arrays: Answer) -> Any:
+        self.answer(arrays)
         return next(self)
 
 
@@ -44,12 +49,11 @@ class WholeProgram:
             outputs[output] = inputs[self._names[number]]
         return outputs
 
-    def stream(
-        self, inputs: Mapping[str, Any], literals: Sequence[Any], timeout: float | None, pool: Pool
-    ) -> Generator[Any, None, list[Any]]:
+    def stream(self, inputs: Mapping[str, Any], literals: Sequence[Any], timeout: float | None, pool: Pool) -> Items:
         try:
             _, _borrowed = self._entered(self._start, inputs, literals, timeout, pool)
             items: Any = _Items(self._next_item, itertools.repeat(pool))
+            items.answer = functools.partial(self.program.answer, pool)
             outputs: list[Any] = yield from items
             return outputs
         except GeneratorExit:

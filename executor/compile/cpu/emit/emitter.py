@@ -17,7 +17,7 @@ from pir.dialects.base import Op, ViewOp
 from pir.dialects.sizes import Sizes, Spec, dense_strides, known, out_of_range
 from pir.dialects.types import I64, DType, tensor_type
 from pir.executor.abi import DETAIL_WORDS, HEADER_BYTES, POISON, WORD, Context, Descriptor
-from pir.executor.artifact import ErrorSite, Hole, InFrame, Literal, SendSite
+from pir.executor.artifact import ErrorSite, Hole, InFrame, Literal, Reply, SendSite
 from pir.executor.compile import arena
 from pir.executor.compile.arena import Lifetime
 from pir.executor.compile.cpu.emit.aliasing import Scopes
@@ -377,14 +377,16 @@ class Emitter(Sizes[Val]):
         for index, number in enumerate([*x.shape, *(stride * x.dtype.itemsize for stride in x.strides)]):
             descriptor.sizes[index] = number
 
-    def show(self, parts: Sequence[tuple[Operand, DType, int]], form: str = "") -> int:
+    def show(self, parts: Sequence[tuple[Operand, DType, int]], form: str = "", reply: Reply | None = None) -> int:
         """Describes tensors or tensor arrays to the host, each with its dtype and its origin. Gives the `SendSite`'s number."""
         places = []
         for x, dtype, _ in parts:
             places.append(self.shared.new_descriptor(dtype, len(x.shape) if isinstance(x, Tensor) else None))
             self.describe(places[-1], x)
         site = self.shared.site_number(ErrorSite(label(self.op)))
-        self.shared.sends.append(SendSite(form, tuple(places), tuple(origin for _, _, origin in parts), site))
+        origins, ports = tuple(origin for _, _, origin in parts), reply.ports if reply else ()
+        reply_parts = tuple(self.shared.new_descriptor(port.dtype, len(port.shape or ())) for port in ports)
+        self.shared.sends.append(SendSite(form, tuple(places), origins, site, reply, reply_parts))
         return len(self.shared.sends) - 1
 
     # Kernels

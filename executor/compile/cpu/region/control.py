@@ -20,6 +20,7 @@ from pir.dialects.internal import UnpinOp
 from pir.dialects.sizes import dense_strides
 from pir.dialects.types import I64, tensor_type, type_of
 from pir.executor.abi import Descriptor, Header, Outcome
+from pir.executor.artifact import InFrame
 from pir.executor.compile import arena
 from pir.executor.compile.counting import is_all_on_elements
 from pir.executor.compile.cpu.emit.emitter import ArenaTakes
@@ -190,12 +191,35 @@ class Region(ValueEmitter):
         for value, x in zip(instruction.inputs, self._references(instruction), strict=True):
             parts.append((x if is_array(value) else self.boxed(x, value), type_of(value).dtype, self.origin(value)))
         self.pauses.append(f.fresh("pause"))
-        self.state.send, self.state.pause = self.show(parts, instruction.form), len(self.pauses)
+        number = self.show(parts, instruction.form, self.shared.slots.reply(instruction))
+        self.state.send, self.state.pause = number, len(self.pauses)
         f.lines.append(f"ret {f.value(Outcome.PAUSED)}")
         f.start(self.pauses[-1])
         with f.when(self.state.is_closing != 0, rare=True):
             self._release_all()
             f.leave(Outcome.PAUSED)
+        if instruction.outputs:
+            self._receive(instruction, self.shared.sends[number].reply_parts)
+
+    def _receive(self, instruction: SendInstruction, places: Sequence[InFrame]) -> None:
+        """Takes over the blocks of the reply that the host has left in the frame. Without one, there are zeros."""
+        f, (flag, *values) = self.f, instruction.outputs
+        descriptors = [self.frame.at(place.descriptor).record(Descriptor) for place in places]
+        is_sent = f.value(self.state.is_answered != 0)
+        self.state.is_answered = 0
+        with f.when(is_sent == 0):
+            zeros = self.frame.at(self.shared.reserve(2))  # room for the widest element
+            zeros[0] = zeros[1] = 0
+            for place, descriptor in zip(places, descriptors, strict=True):
+                descriptor.header, descriptor.data = self.borrowed, zeros
+                for axis in range(place.rank or 0):
+                    descriptor.sizes[axis] = 0
+        self.define(flag, is_sent)
+        for value, place, descriptor in zip(values, places, descriptors, strict=True):
+            shape = self.canonical(value, [descriptor.sizes[axis] for axis in range(place.rank or 0)])
+            self.allocates_dynamically |= bool(shape)
+            self.define(value, Tensor(descriptor.data, shape, dense_strides(shape), place.dtype, descriptor.header))
+        self.forget([value for value in instruction.releases if value in instruction.outputs])
 
     def _references(self, instruction: Instruction) -> list[Operand]:
         """One to each input. Those that die here give up their own."""

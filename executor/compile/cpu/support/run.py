@@ -31,7 +31,7 @@ def begin(f: Function, context: Val, program: Val) -> Int:
     run = context.record(Context)
     run.highest, run.peak = f.max(run.highest, run.peak), run.live
     run.program, run.fuel, run.time_left = program, FULL_TANK, FOREVER
-    run.step = run.pause = run.is_closing = run.fault = run.site = 0
+    run.step = run.pause = run.is_closing = run.is_answered = run.fault = run.site = 0
     run.borrowed.record(Header).count = FOREVER
     f.leave_if(program == 0, 1)
     words = program.record(Program).frame_words
