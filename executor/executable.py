@@ -308,15 +308,17 @@ def parts_of(executable: Executable) -> tuple[Compiled, Pools]:
     return executable._compiled, executable._pools
 
 
-def stream_out_of_turn(executable: Executable, inputs: Mapping[str, Any], lent: Collection[str] = ()) -> Items:
-    """`Executable.stream`, for a caller that ends the stream itself if the weights change between its items.
-
-    The inputs named in `lent` are not copied.
-    """
+def own_inputs(executable: Executable, inputs: Mapping[str, Any], lent: Collection[str]) -> dict[str, Any]:
+    """Checked copies for `stream_out_of_turn`. The inputs named in `lent` are not copied."""
     compiled = executable._compiled
     ports = [port for port in compiled.ports if port.name not in lent]
     copies = copied_in({name: x for name, x in inputs.items() if name not in lent}, ports, compiled.device)
-    return executable._stream({**inputs, **copies}, None)
+    return {**inputs, **copies}
+
+
+def stream_out_of_turn(executable: Executable, inputs: Mapping[str, Any]) -> Items:
+    """`Executable.stream`, for a caller that leaves the inputs alone, and ends the stream if the weights change."""
+    return executable._stream(inputs, None)
 
 
 def last_commit(executable: Executable) -> object:

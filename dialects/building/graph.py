@@ -252,7 +252,7 @@ class Graph:
             leaves, nesting = flattened(reply)
             if not leaves:
                 raise VerifyError("an example of a reply needs at least one number or array")
-            examples = [leaf if isinstance(leaf, Value) else self._as_array(leaf, None) for leaf in leaves]
+            examples = [leaf if isinstance(leaf, Value) else self.as_array(leaf, None) for leaf in leaves]
             dtypes, ranks = tuple(DTYPE_NAMES[x.dtype] for x in examples), tuple(x.ndim for x in examples)
             is_sent, *values = self.emit_all(SendOp, *tensors, form=form, reply=nesting, dtypes=dtypes, ranks=ranks)
             return is_sent, nester(nesting, len(values))(values)

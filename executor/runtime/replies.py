@@ -9,12 +9,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
+from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from pir.base.items import nester
+from pir.base.ports import Port
 from pir.errors import InputError
 from pir.executor.artifact import Reply
 from pir.executor.runtime.boundary import as_array, check_shape
@@ -23,11 +25,13 @@ from pir.executor.runtime.memory import HOST
 
 Answer = Sequence[np.ndarray] | None
 Items = Generator[Any, Answer, list[Any]]
+Asks = TypeVar("Asks")
 
 
 class Question(NamedTuple):
     item: Any
-    reply: Reply
+    asks: Any
+    """What the stream needs to check a reply."""
 
 
 def item_maker(form: str, count: int, reply: Reply | None) -> Callable[[Sequence[Any]], Any]:
@@ -38,24 +42,25 @@ def item_maker(form: str, count: int, reply: Reply | None) -> Callable[[Sequence
     return lambda tensors: Question(nested(tensors), reply)
 
 
-class Stream(Generator[Any, Any, Any]):
+class Stream(Generator[Any, Any, Any], Generic[Asks]):
     """A generator that takes replies. One that does not fit is an error, and leaves the stream where it was."""
 
     def __init__(self, items: Generator[Any, Answer, Any]) -> None:
         self._items = items
-        self._awaited: Reply | None = None
+        self._awaited: Asks | None = None
         self._is_started = False
         self._lock = threading.Lock()
 
-    def _answer(self, reply: Reply, value: Any) -> Answer:
-        raise NotImplementedError
+    @abstractmethod
+    def _reply(self, asks: Asks, value: Any) -> Any:
+        """Checks a reply, and takes the next step with it."""
 
     def _step(self, answer: Answer) -> Any:
         self._awaited = None
         item = self._items.send(answer)
         if type(item) is not Question:
             return item
-        self._awaited = item.reply
+        self._awaited = item.asks
         return item.item
 
     def send(self, value: Any, /) -> Any:
@@ -67,7 +72,7 @@ class Stream(Generator[Any, Any, Any]):
             self._is_started = True
             if value is None or self._awaited is None:
                 return self._step(None)
-            return self._step(self._answer(self._awaited, value))
+            return self._reply(self._awaited, value)
 
     def throw(self, *error: Any) -> Any:  # type: ignore[override]
         if self._lock.locked():
@@ -76,25 +81,31 @@ class Stream(Generator[Any, Any, Any]):
         return self._items.throw(*error)
 
 
-class ProgramStream(Stream):
-    """It takes tensors, nested as the program says. An object may stand for the dict of its fields."""
+class ProgramStream(Stream[Reply]):
+    """It takes tensors, nested as the program says."""
 
     def __init__(self, items: Items, device: Device) -> None:
         super().__init__(items)
         self._device = device
 
-    def _answer(self, reply: Reply, value: Any) -> Answer:
-        arrays = []
+    def _reply(self, asks: Reply, value: Any) -> Any:
         try:
-            leaves = _leaves(_tree_of(reply.form, len(reply.ports)), value, "reply")
-            for (name, leaf), port in zip(leaves, reply.ports, strict=True):
-                named = dataclasses.replace(port, name=name)
-                array = as_array(leaf, named, self._device, "the sent")
-                check_shape(array.shape, named, {}, "the sent")
-                arrays.append(array if isinstance(array, np.ndarray) else self._device.copy(array, HOST))
+            leaves = _leaves(_tree_of(asks.form, len(asks.ports)), value, "reply")
+            arrays = [
+                reply_array(leaf, dataclasses.replace(port, name=name), self._device)
+                for (name, leaf), port in zip(leaves, asks.ports, strict=True)
+            ]
         except InputError as error:
-            raise error.at(reply.place) from None
-        return arrays
+            raise error.at(asks.place) from None
+        return self._step(arrays)
+
+
+def reply_array(value: Any, port: Port, device: Device) -> np.ndarray:
+    """A part of a reply, checked as an input is, in the host's memory."""
+    array = as_array(value, port, device, "the sent")
+    check_shape(array.shape, port, {}, "the sent")
+    host: np.ndarray = array if isinstance(array, np.ndarray) else device.copy(array, HOST)
+    return host
 
 
 @functools.lru_cache(256)
@@ -107,8 +118,6 @@ def _leaves(tree: Any, value: Any, name: str) -> Iterator[tuple[str, Any]]:
     if type(tree) is int:
         yield name, value
     elif type(tree) is dict:
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         if not isinstance(value, Mapping) or value.keys() != tree.keys():
             raise _misfit(name, value, f"a dict with the keys {list(tree)}")
         for key, part in tree.items():

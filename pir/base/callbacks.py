@@ -6,7 +6,9 @@ import itertools
 import json
 import os
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,18 +22,36 @@ Run = Callable[[Generators | None, list[Any]], Sequence[np.ndarray]]
 
 _callbacks: weakref.WeakValueDictionary[str, Callback] = weakref.WeakValueDictionary()
 _lent: dict[int, tuple[object, weakref.ref[np.ndarray]]] = {}
+_is_muted = ContextVar("is_muted", default=False)
 _next_handle = itertools.count(1).__next__
 
 
 class Callback:
     """An op names it by its `key`, which no other has, in any process. It lasts as long as a program holds it."""
 
-    def __init__(self, name: str, place: Place, run: Run, draws: bool = False) -> None:
-        self.name, self.place, self.run = name, place, run
+    def __init__(self, name: str, place: Place, run: Run, draws: bool = False, can_be_muted: bool = False) -> None:
+        self.name, self.place = name, place
+        self.run = _unless_muted(run) if can_be_muted else run
+        self.can_be_muted = can_be_muted
+        """Whether a run gets nothing from it, as from `print`."""
         self.draws = draws
         """Whether the run must keep `Generators` for it."""
         self.key = f"{name}#{os.urandom(8).hex()}"
         _callbacks[self.key] = self
+
+
+def _unless_muted(run: Run) -> Run:
+    return lambda generators, operands: () if _is_muted.get() else run(generators, operands)
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """For a run that repeats another: it leaves out the calls that can be muted."""
+    token = _is_muted.set(True)
+    try:
+        yield
+    finally:
+        _is_muted.reset(token)
 
 
 def callback_for(key: str) -> Callback:

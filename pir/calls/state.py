@@ -206,13 +206,12 @@ def stream_tied(
     executable: Executable,
     ties: Sequence[Tie],
     inputs: Mapping[str, Any],
-    lent: Collection[str] = (),
 ) -> Items:
     """The run has read the state at its start, so it cannot go on once that has changed.
 
     That is also why it need not wait for its turn: of two that overlap, the one that ends later fails.
     """
-    items = stream_out_of_turn(executable, inputs, lent)
+    items = stream_out_of_turn(executable, inputs)
     return _watching(executable, ties, items) if ties else items
 
 

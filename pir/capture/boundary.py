@@ -271,17 +271,6 @@ def named_outputs(tree: Any) -> dict[str, Value]:
     return outputs
 
 
-def send(flow: Flow, item: Any, pack: Callable[[Any], Any]) -> bool:
-    """Hands an item to the caller. Python's caller would see a later write to it, so there can be none."""
-    values = pack(item)
-    flow.branch(flow.value(flow.checks.content), lambda: flow.b.send(values), lambda: None)  # after the checks so far
-    handed = flow.frozen(f"what line {flow.place.line} has yielded", "yield a copy")
-    handed.pair(
-        alias for cell in forms.cells_in(flow, item) if not isinstance(cell, Stateful) for alias in cell.aliases
-    )
-    return True
-
-
 def checked(flow: Flow, value: Value) -> Value:
     """`value`, after all the checks so far."""
     if (checks := flow.checks.content) is True:

@@ -7,7 +7,6 @@ import inspect
 import math
 from collections import abc
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,7 +17,7 @@ from pir.base import forks
 from pir.base.units import parse_bytes
 from pir.building.builder import Builder
 from pir.building.tracing import builder_of
-from pir.calls.state import Tie, run_tied, stream_tied
+from pir.calls.state import Tie, run_tied
 from pir.capture import assigned, boundary, fixing, guards, quick, ragged, results, states, writes
 from pir.capture.allowance import Limits
 from pir.capture.attempts import best_tracing, first_tracing
@@ -27,28 +26,28 @@ from pir.capture.given import Needs, Retrace, Writes
 from pir.capture.interpreter import Interpreter
 from pir.capture.objects import Generator, Refusal
 from pir.capture.outside import Route
+from pir.capture.reply_types import Site
+from pir.capture.streams import UNLABELLED, JitStream, Served, Types, streamed
 from pir.capture.weights import SameWeight
+from pir.capture.yields import Caller
 from pir.dialects.building.value import Value
 from pir.dialects.program import Program
 from pir.errors import NOWHERE, InputError, PirError, Place
-from pir.executor.executable import Executable
+from pir.executor.executable import Executable, parts_of
 from pir.executor.shortcuts import Shortcut, caller, shortcut
 
 MOST_COMPILATIONS = 32
 """How many a function keeps. Past that, the oldest goes."""
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
-_UNLABELLED = ""
-"""The items of a generator's first `yield` come without a label."""
 T = TypeVar("T")
 
 
 def _as_needed(
     attempt: Callable[[Callable[[Interpreter], T], Needs], T],
     run: Callable[[Interpreter], T],
-    weights_vary: bool = False,
+    needs: Needs,
 ) -> T:
     """Has `attempt` trace `run`, and again whenever the function turns out to need more. Needs only grow."""
-    needs = Needs(weights_vary=weights_vary)
 
     def prepared(t: Interpreter) -> T:
         t.needs = needs
@@ -77,7 +76,7 @@ def trace(builder: Builder, function: Callable[..., Any], /, *args: Any, **kwarg
 
     outermost = builder.interpreter is None
     if outermost:
-        return _as_needed(lambda run, _: first_tracing(builder, run), run)
+        return _as_needed(lambda run, _: first_tracing(builder, run), run, Needs())
     return run(builder.interpreter)
 
 
@@ -101,8 +100,9 @@ class Compilation:
     fixed: dict[int, int]
     """The values of the inputs that it takes for granted."""
     result: results.Result
-    yields: dict[str, results.Result] | None
-    """For a generator: how an item is made, by the label that its arrays come with."""
+    yields: dict[str, tuple[results.Result, Place | None]] | None
+    """For a generator: how an item is made, and the place that takes its reply, by the label that its arrays come with."""
+    sites: dict[Place, Site]
     routes: list[Route]
     changing: frozenset[Route]
     held: list[Any]
@@ -162,9 +162,7 @@ class Compilations:
             return trace(builder, self._function, *args, **kwargs)
         call, compiled, feed = self._served(call, args, kwargs)
         if compiled.yields is not None:
-            if inspect.isgeneratorfunction(self._function):
-                return self._started_late(args, kwargs)
-            return _streamed(compiled, feed, call, self._limits().on_host)
+            return self._generator(args, kwargs, Served(compiled, feed, len(call.inputs), self._limits().on_host))
         if (compiled, len(args), tuple(kwargs)) not in self._shortcuts and not call.packed:
             self._add_shortcut(compiled, args, kwargs)
         reached = compiled.reached.fetch(call.objects)
@@ -176,25 +174,39 @@ class Compilations:
             ragged.refill(call.arguments[name], results.built(rows, outputs))
         return results.built(compiled.result, outputs)
 
-    def _started_late(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> abc.Generator[Any, None, Any]:
-        """Python runs none of a generator's code until its first item is asked for."""
-        call, compiled, feed = self._served(self._outlined(args, kwargs, packs=True), args, kwargs)
-        return (yield from _streamed(compiled, feed, call, self._limits().on_host))
+    def _generator(self, args: tuple[Any, ...], kwargs: dict[str, Any], served: Served) -> abc.Generator[Any, Any, Any]:
+        """Python runs none of a generator function's code until its first item is asked for."""
+        early = [] if inspect.isgeneratorfunction(self._function) else [served]
+        on_host, device = served.on_host, parts_of(served.compiled.executable)[0].device
+
+        def serve(replies: Types | None) -> Served:
+            if early:
+                return early.pop()
+            call, compiled, feed = self._served(self._outlined(args, kwargs, packs=True), args, kwargs, replies)
+            return Served(compiled, feed, len(call.inputs), on_host)
+
+        def started_late() -> abc.Generator[Any, Any, Any]:
+            early.append(serve(None))
+            if early[0].compiled.sites:  # what it reads from outside has changed since the call
+                return (yield from JitStream(serve, self._forget, device))
+            return (yield from streamed(early.pop()))
+
+        return JitStream(serve, self._forget, device) if served.compiled.sites else started_late()
 
     def _served(
-        self, call: _Call, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, call: _Call, args: tuple[Any, ...], kwargs: dict[str, Any], replies: Types | None = None
     ) -> tuple[_Call, Compilation, dict[str, Any]]:
         """The compilation for a call, and its inputs. Lists of lists stay packed if the function can do with that."""
         if not (call.key in self._unpacked and call.can_unpack):
-            if (served := _serving(self._by_key.get(call.key, ()), call)) is not None:
+            if (served := _serving(self._by_key.get(call.key, ()), call, replies)) is not None:
                 return call, *served
             try:
-                return call, *self._compile(call)
+                return call, *self._compile(call, replies)
             except PirError as error:
                 if isinstance(error, InputError) or not call.can_unpack:
                     raise
             self._unpacked = {call.key, *list(self._unpacked)[:MOST_COMPILATIONS]}
-        return self._served(self._outlined(args, kwargs), args, kwargs)
+        return self._served(self._outlined(args, kwargs), args, kwargs, replies)
 
     def _add_shortcut(self, compiled: Compilation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         made = None
@@ -212,11 +224,16 @@ class Compilations:
         self._publish(caller([made for made in reversed(self._shortcuts.values()) if made], self.call))
 
     def program(self, /, *args: Any, **kwargs: Any) -> Program:
-        arguments = self._outlined(args, kwargs).arguments
+        call = self._outlined(args, kwargs)
+        arguments, latest = call.arguments, self._by_key.get(call.key, [])[:1]
+        learnt = {place: site.options for x in latest for place, site in x.sites.items() if not site.is_tagged}
 
         def run(t: Interpreter) -> Program:
             t.minds_obstacles = False
-            result, streams = self._result(t, arguments, lambda item: boundary.to_values(t, item))
+            result, streams = self._result(t, arguments, lambda item, _: boundary.to_values(t, item))
+            for site in t.sites.values():
+                if site.is_tagged:
+                    raise Refusal("a program's reply has one type, with a number or an array in it", site.place)
             assigned.refuse_all(t, "a program")
             outputs = boundary.named_outputs(boundary.to_values(t, result))
             for name, value in writes.new_values(t, t.outside.names, streams).items():
@@ -230,7 +247,9 @@ class Compilations:
                 )
             return t.b.build(**outputs) if outputs else t.b.build(*_verdict(t))
 
-        return _as_needed(lambda run, _: best_tracing(self._place, run, [None], self._limits()), run)
+        return _as_needed(
+            lambda run, _: best_tracing(self._place, run, [None], self._limits()), run, Needs(replies=learnt)
+        )
 
     @property
     def executables(self) -> list[Executable]:
@@ -260,7 +279,9 @@ class Compilations:
         except InputError as error:
             raise error.at(Builder().place) from None
 
-    def _result(self, t: Interpreter, arguments: dict[str, Any], pack: Callable[[Any], Any]) -> tuple[Any, bool]:
+    def _result(
+        self, t: Interpreter, arguments: dict[str, Any], pack: Callable[[Any, Place | None], Any]
+    ) -> tuple[Any, bool]:
         """What the function returns, and whether it is a generator. `pack` makes values of what that yields."""
         given = {name: t.outside.argument(x, name) for name, x in arguments.items()}
         for name, parameter in self._signature.parameters.items():
@@ -271,23 +292,29 @@ class Compilations:
             result = t.call(t.outside.pinned(self._function), *bound.args, **bound.kwargs)
             if streams := isinstance(result, Generator):
                 t.outside.copies = True
-                result = result.run(lambda item: boundary.send(t, item, pack))
+                result = result.run(Caller(t, pack))
         except Unreachable:
             result = False  # no run gets this far
+        except Exception as error:
+            if isinstance(error, Retrace) or not t.unknown:
+                raise
+        if t.unknown:  # this tracing has only gathered evidence, as far as it got
+            guesses = {place: (evidence.guess(),) for place, evidence in t.unknown.items()}
+            raise Retrace(t.needs._replace(replies={**t.needs.replies, **guesses}))
         t.place = t.returned_at or self._place
         return result, streams
 
-    def _compile(self, call: _Call) -> tuple[Compilation, dict[str, Any]]:
+    def _compile(self, call: _Call, replies: Types | None) -> tuple[Compilation, dict[str, Any]]:
         def run(t: Interpreter) -> Callable[[], Compilation]:
-            yields: dict[str, results.Result] = {}
+            yields: dict[str, tuple[results.Result, Place | None]] = {}
 
-            def pack(item: Any) -> Any:
+            def pack(item: Any, place: Place | None) -> Any:
                 values: list[Value] = []
                 kind = boundary.add_outputs(t, item, values)
-                fresh = str(len(yields)) if yields or not values else _UNLABELLED
-                label = next((label for label, other in yields.items() if other == kind), fresh)
-                yields[label] = kind
-                if label == _UNLABELLED:
+                fresh = str(len(yields)) if yields or not values else UNLABELLED
+                label = next((label for label, other in yields.items() if other == (kind, place)), fresh)
+                yields[label] = kind, place
+                if label == UNLABELLED:
                     return values[0] if type(kind) is results.Output else tuple(values)
                 return [label, *values]
 
@@ -305,7 +332,7 @@ class Compilations:
                 result, reached = assigned.add_outputs(t, result, outputs, len(call.inputs))
             for item in (
                 item
-                for part in (result, *yields.values(), *(x.content for x in changes.containers))
+                for part in (result, *(kind for kind, _ in yields.values()), *(x.content for x in changes.containers))
                 for item in results.constants_in(part)
             ):
                 outside.pinned(item)
@@ -326,6 +353,7 @@ class Compilations:
                 {number: call.inputs[number].item() for number in t.needs.fixed},
                 result,
                 yields if streams else None,
+                t.sites,
                 outside.routes,
                 outside.changing or frozenset(),
                 outside.held,
@@ -350,12 +378,13 @@ class Compilations:
 
         with forks.GATE:
             candidates = self._by_key.get(call.key, [])
-            if (served := _serving(candidates, call)) is not None:
+            if (served := _serving(candidates, call, replies)) is not None:
                 return served  # another thread has made it
             changed = _changed(candidates[0], call) if candidates else frozenset()
             if candidates and _has_other_weights(candidates[0], call):
                 self._new_weights += 1
-            fresh = _as_needed(functools.partial(attempt, changed), run, self._new_weights >= MOST_COMPILATIONS)()
+            needs = Needs(weights_vary=self._new_weights >= MOST_COMPILATIONS, replies=replies or {})
+            fresh = _as_needed(functools.partial(attempt, changed), run, needs)()
             superseded = [] if call.objects else [x for x in candidates if _fed(x, call) is None]
             self._keep(fresh, [*superseded, *filter(_has_lost_weights, self._compilations)])
         if (served := _serving([fresh], call)) is None:
@@ -363,7 +392,15 @@ class Compilations:
         return served
 
     def _keep(self, fresh: Compilation, superseded: list[Compilation]) -> None:
-        kept = [*(other for other in self._compilations if other not in superseded), fresh][-MOST_COMPILATIONS:]
+        self._keep_only(
+            [*(other for other in self._compilations if other not in superseded), fresh][-MOST_COMPILATIONS:]
+        )
+
+    def _forget(self, compiled: Compilation) -> None:
+        with forks.GATE:
+            self._keep_only([other for other in self._compilations if other is not compiled])
+
+    def _keep_only(self, kept: list[Compilation]) -> None:
         by_key: dict[Hashable, list[Compilation]] = {}
         for compiled in reversed(kept):
             by_key.setdefault(compiled.key, []).append(compiled)
@@ -371,9 +408,13 @@ class Compilations:
         self._keep_shortcuts({})
 
 
-def _serving(candidates: Sequence[Compilation], call: _Call) -> tuple[Compilation, dict[str, Any]] | None:
+def _serving(
+    candidates: Sequence[Compilation], call: _Call, replies: Types | None = None
+) -> tuple[Compilation, dict[str, Any]] | None:
     """The first compilation whose guards hold, and its inputs."""
     for compiled in candidates:
+        if replies and any(replies.get(place, site.options) != site.options for place, site in compiled.sites.items()):
+            continue
         if any(len(call.inputs[number]) != length for number, length in compiled.lengths.items()):
             continue
         if any(call.inputs[number].item() != value for number, value in compiled.fixed.items()):
@@ -418,23 +459,3 @@ def _has_lost_weights(compiled: Compilation) -> bool:
 def _verdict(t: Interpreter) -> list[Value]:
     """An output that keeps the function's checks in the program, if it has any."""
     return [] if t.checks.content is True else [t.value(t.checks.content)]
-
-
-def _streamed(compiled: Compilation, feed: dict[str, Any], call: _Call, on_host: bool) -> abc.Generator[Any, None, Any]:
-    yields, outside = compiled.yields, compiled.names[len(call.inputs) :]
-    assert yields is not None
-    if not compiled.executable.streams:  # no run reaches a yield
-        return results.built(compiled.result, run_tied(compiled.executable, compiled.ties, feed))
-    lent = {name for name in outside if isinstance(feed[name], np.ndarray) and not feed[name].flags.writeable}
-    finish = results.item_maker(yields[_UNLABELLED], on_host) if _UNLABELLED in yields else None
-    with closing(stream_tied(compiled.executable, compiled.ties, feed, lent)) as items:
-        while True:
-            try:
-                ready = [next(items)]
-            except StopIteration as end:
-                return results.built(compiled.result, end.value)
-            if type(ready[0]) is list:
-                ready = [results.built(yields[ready[0][0]], ready[0][1:])]
-            elif finish is not None:
-                ready[0] = finish(ready[0])
-            yield ready.pop()  # no name here keeps the item

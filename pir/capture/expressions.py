@@ -68,11 +68,7 @@ OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
 }
-_SPELLED = {
-    "ClassDef": "`class`",
-    "Yield": "a `yield` inside an expression; make it a statement of its own",
-    "YieldFrom": "a `yield from` inside an expression; make it a statement of its own",
-}
+_SPELLED = {"ClassDef": "`class`"}
 
 
 class Expressions(Tracer):
@@ -112,6 +108,9 @@ class Expressions(Tracer):
             return text
         return self.each(lambda x, y: operators.binary(self, op, x, y), *blends.operands_of(op, x, y))
 
+    def attribute(self, x: Any, name: str) -> Any:
+        return rules.attribute(self, x, name)
+
     def define(self, node: Definition) -> Function:
         args = node.args
         defaults = [self.visit(default) for default in args.defaults]
@@ -132,14 +131,14 @@ class Expressions(Tracer):
             if option is UNBOUND:
                 self.require(~flag, message)
                 x = x.where(lambda option: option is not UNBOUND)
-        return x
+        return self.without_none(x) if isinstance(x, Either) else x
 
     def on_NamedExpr(self, node: ast.NamedExpr) -> Any:
         self.assign(node.target, x := self.visit(node.value))
         return x
 
     def on_Attribute(self, node: ast.Attribute) -> Any:
-        return self.each(lambda x: rules.attribute(self, x, node.attr), self.visit(node.value))
+        return self.each(lambda x: self.attribute(x, node.attr), self.visit(node.value))
 
     def on_Subscript(self, node: ast.Subscript) -> Any:
         owner, key = self.visit(node.value), self.visit(node.slice)
@@ -287,8 +286,8 @@ class Expressions(Tracer):
                 node = _with_generator(node)
             if isinstance(owner, Either):  # a method cannot leave the branch that has looked it up
                 args, kwargs = self._arguments(node)
-                return self.each(lambda x: self.call(rules.attribute(self, x, method.attr), *args, **kwargs), owner)
-            function = rules.attribute(self, owner, method.attr)
+                return self.each(lambda x: self.call(self.attribute(x, method.attr), *args, **kwargs), owner)
+            function = self.attribute(owner, method.attr)
         else:
             function = self.visit(node.func)
         args, kwargs = self._arguments(node)

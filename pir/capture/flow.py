@@ -212,6 +212,13 @@ class Flow(Heap):
                 return not truth
         return condition
 
+    def without_none(self, x: Either) -> Any:
+        """`x`, which is not None if a branch around this code has ruled that out."""
+        for flag, option in x.options:
+            if self._decided(flag) is (option is not None):
+                return x.where(lambda other: other is not None)
+        return x
+
     def branch(
         self, condition: Truth, then: Callable[[], Any], otherwise: Callable[[], Any], *errors: type[Exception]
     ) -> Any:

@@ -42,6 +42,8 @@ class Frame:
         self.live: dict[ast.stmt, frozenset[str]] = {}
         self.consumer: Consumer | None = None
         """What takes the items, if this is a generator's frame."""
+        self.returns: ast.expr | None = None
+        """The annotation of the function's result."""
         self.state = Cell(RUNNING)
         """Or else "break", "continue" or "return", while the statements that those skip are passed."""
         self.result = Cell(DEAD)

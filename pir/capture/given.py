@@ -8,6 +8,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -125,6 +126,8 @@ class Needs(NamedTuple):
     """The numbers of the inputs that are integers, and whose values it takes for granted."""
     weights_vary: bool = False
     """Whether weights are inputs like other arrays, since too many calls have brought new ones."""
+    replies: Mapping[Place, Any] = MappingProxyType({})
+    """The types that each `yield` may be sent, where they are not just those of its annotation."""
 
     def shape(self, number: int, rank: int) -> list[int | None]:
         fixed = {axis: size for own, axis, size in self.sizes if own == number}

@@ -23,6 +23,7 @@ from pir.capture.allowance import Allowance
 from pir.capture.fanout import Fanout
 from pir.capture.frames import Frame, Function, Home
 from pir.capture.guards import Read
+from pir.capture.inference import Inferring
 from pir.capture.objects import (
     Cell,
     Consumer,
@@ -32,19 +33,19 @@ from pir.capture.objects import (
     Refusal,
 )
 from pir.capture.outside import Route
-from pir.capture.statements import Statements
 from pir.capture.unrolling import Loop, Unrolling
 
 MOST_CALLS = 40
 
 
-class Interpreter(Statements):
+class Interpreter(Inferring):
     def __init__(
         self, b: Builder, forced: frozenset[Loop], allowance: Allowance, changing: frozenset[Route] | None
     ) -> None:
         super().__init__(b, allowance, changing)
         self.unrolling = Unrolling(forced)
         self._fanout = Fanout(self)
+        self.sites, self.unknown = {}, {}
 
     def function_of(self, function: FunctionType) -> Function:
         defaults, named = function.__defaults__, function.__kwdefaults__
@@ -82,6 +83,7 @@ class Interpreter(Statements):
         def body(arguments: dict[str, Any], consumer: Consumer | None = None) -> Any:
             frame = Frame(function.home, function.parent, {*scope.local, *arguments})
             frame.globals, frame.shared, frame.live, frame.consumer = scope.globals, scope.shared, scope.live, consumer
+            frame.returns = getattr(function.node, "returns", None)
             for name, x in arguments.items():
                 frame.variables[name].content = Dict(x) if type(x) is dict else x
             frame.first = None if scope.first is None else frame.variables[scope.first]
@@ -116,7 +118,7 @@ class Interpreter(Statements):
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         def of(function: Any) -> Any:
             rule = reflection.rule_for(self, function, args)
-            return Statements.call(self, function, *args, **kwargs) if rule is None else rule(self, *args, **kwargs)
+            return Inferring.call(self, function, *args, **kwargs) if rule is None else rule(self, *args, **kwargs)
 
         return self.each(of, function)
 

@@ -42,6 +42,8 @@ def live_after(body: Sequence[ast.stmt]) -> dict[ast.stmt, Names]:
                 live = before_loop(node, live | before(node.orelse, live, jumps))
             elif isinstance(node, ast.Break | ast.Continue):
                 live = jumps
+            elif isinstance(node, ast.AnnAssign) and node.value is not None:
+                live = (live - _bound(node.target)) | _read(node.target, node.value)
             else:
                 live = (live - _bound(*node.targets) if isinstance(node, ast.Assign) else live) | _read(node)
         return live

@@ -160,7 +160,8 @@ class Loops(Blocks):
             return _over_slice(self, owner, key)
         return self.subscripted(functools.partial(operators.load, self), owner, key)
 
-    def _consume(self, items: Generator, body: Callable[[Any], None]) -> None:
+    def consume(self, items: Generator, body: Callable[[Any], None]) -> Any:
+        """Gives what the generator returns."""
         frame, place = self.frame, self.place
 
         def consumer(item: Any) -> Truth:
@@ -173,7 +174,7 @@ class Loops(Blocks):
                 return self._is(RUNNING)
 
         containers.use_up(self, items)
-        items.run(consumer)
+        return items.run(consumer)
 
     def iterate(self, node: ast.AST, items: Any, body: Callable[[Any], None]) -> None:
         """Runs `body` on each item, for the loop at `node`."""
@@ -182,7 +183,8 @@ class Loops(Blocks):
         if (method := members.special(self, items, "__iter__")) is not None and not isinstance(items, type | tuple):
             return self.iterate(node, self.call(method, items), body)
         if isinstance(items, Generator):
-            return self._consume(items, body)
+            self.consume(items, body)
+            return None
         loop, steps = Loop(node, self.place), containers.walk(self, items)
         if origins.has_cells(self, items):
             nearby = [self.frame.filled, *(variable.content for variable in self.frame.variables.values())]

@@ -87,7 +87,7 @@ def truth(flow: Tracer, x: Any) -> Truth:
             return as_object(containers.length(flow, x) != 0)
         if is_plain(x) or is_tuple(x) or isinstance(x, Made | FunctionType | ModuleType):
             return bool(x)
-        raise Refusal(f"a jit function cannot take the truth of a {type(x).__name__}")
+        return flow.truth_of_other(x)
 
     return as_truth(flow.each(of, x))
 
@@ -140,6 +140,9 @@ def _builtin_binary(flow: Tracer, op: Callable[..., Any], x: Any, y: Any) -> Any
     x, y = (flow.call(set, n) if isinstance(n, frozenset) and op in numbers.COMPARISONS else n for n in (x, y))
     if (method := _method_for(x, members.name_of(op), y)) is not None:
         return flow.call(method, x, y)
+    if any(is_number(n) and (other is None or type(other) is str) for n, other in ((x, y), (y, x))):
+        if op not in (operator.mul, operator.mod) or x is None or y is None:
+            op(*(class_of(n)() if is_number(n) else n for n in (x, y)))  # for Python's own error
     raise Refusal(
         f"a jit function cannot apply `{op.__name__}` to this {class_of(x).__name__} and {class_of(y).__name__}"
     )

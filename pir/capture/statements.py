@@ -19,7 +19,6 @@ from pir.capture import (
     patterns,
     scopes,
 )
-from pir.capture.assignments import Assignments
 from pir.capture.effects import errors
 from pir.capture.flow import Raised
 from pir.capture.objects import (
@@ -30,6 +29,7 @@ from pir.capture.objects import (
     Refusal,
 )
 from pir.capture.operators import as_object, as_truth, negated
+from pir.capture.yields import Yields
 from pir.errors import NOWHERE
 
 _FROM_GENERATOR = contextmanager(lambda: iter(())).__code__
@@ -54,7 +54,7 @@ def _refuse_errors_for_warnings(action: Any) -> None:
         raise Refusal("a program gives no warnings, so a jit function cannot turn them into errors")
 
 
-class Statements(Assignments):
+class Statements(Yields):
     returned_at = NOWHERE
     _catches_warnings = False
     _managed: tuple[Consumer, ...] = ()
@@ -66,17 +66,7 @@ class Statements(Assignments):
     on_Global = on_Nonlocal = on_Pass
 
     def on_Expr(self, node: ast.Expr) -> None:
-        if isinstance(node.value, ast.Yield):
-            self.hand_over(node.value.value and self.visit(node.value.value))
-        elif isinstance(node.value, ast.YieldFrom):
-            self.iterate(node, self.visit(node.value.value), self.hand_over)
-        else:
-            arrays.insist(self, self.visit(node.value))
-
-    def hand_over(self, item: Any) -> None:
-        """`yield item`. The generator ends here if its consumer has left its loop."""
-        assert self.frame.consumer is not None
-        self.branch(self.frame.consumer(item), lambda: None, lambda: self.leave(None))
+        arrays.insist(self, self.visit(node.value))
 
     def on_FunctionDef(self, node: ast.FunctionDef) -> None:
         decorators = [self.visit(decorator) for decorator in node.decorator_list]

@@ -13,6 +13,7 @@ from pir.building.builder import Builder
 from pir.capture.allowance import Allowance
 from pir.capture.flow import Flow
 from pir.capture.frames import Frame, Function
+from pir.capture.objects import Refusal
 from pir.capture.outside import Outside, Route
 from pir.capture.recursion import Recursion
 from pir.capture.unrolling import Unrolling
@@ -32,6 +33,10 @@ class Tracer(Flow, ABC):
         """The lists of lists among the arguments that are vectors to the run."""
         self.probed: list[Any] = []
         """The functions with a cache that are being traced for the type of their result."""
+
+    def truth_of_other(self, x: Any) -> Any:
+        """For what is no number, array or container."""
+        raise Refusal(f"a jit function cannot take the truth of a {type(x).__name__}")
 
     @abstractmethod
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any: ...

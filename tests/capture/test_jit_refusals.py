@@ -64,11 +64,6 @@ def changes_what_it_has_yielded(x, n):
 
 
 @CASES.append
-def takes_what_is_sent(x, n):
-    return (yield n)  # inside an expression
-
-
-@CASES.append
 def opens_a_file(x, n):
     return open("weights.txt")  # pir.call_python
 

@@ -35,7 +35,8 @@ def emit(
     **settings: Any,
 ) -> Any:
     """Gives what stands for the result. `run` gives an array for each leaf of `expected`."""
-    callback, leaves = Callback(name, flow.place, run, draws), returns.leaves(expected)
+    leaves = returns.leaves(expected)
+    callback = Callback(name, flow.place, run, draws, can_be_muted=not leaves and not draws)
     dtypes, ranks = tuple(DTYPE_NAMES[usual(leaf.dtype)] for leaf in leaves), tuple(leaf.rank for leaf in leaves)
     values = iter(flow.b.emit_all(op, *operands, function=callback.key, dtypes=dtypes, ranks=ranks, **settings)[1:])
 

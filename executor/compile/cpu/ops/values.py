@@ -67,7 +67,8 @@ class ValueEmitter(Emitter):
         try:
             results = write(self, instruction.op, instruction)
         except VerifyError as error:  # a check that is sure to fail, but that no run may ever reach
-            self.fail_if(True, "{}", [error.message.removeprefix(f"{self.op.name}: ")])
+            is_reached = True if self.only_if is None else self.only_if
+            self.fail_if(is_reached, "{}", [error.message.removeprefix(f"{self.op.name}: ")])
             results = [self._unreachable(value) for value in instruction.outputs]
         for value, x in zip(instruction.outputs, results, strict=True):
             self.define(value, x)
