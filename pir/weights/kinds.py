@@ -6,11 +6,13 @@ import ast
 import functools
 from typing import Any
 
+from pir.weights.interleaved import Interleaved
 from pir.weights.layout import Excerpt, Layout
 from pir.weights.panels import Panels
 
 KINDS: list[type[Layout]] = [
     Panels,
+    Interleaved,
 ]
 
 
