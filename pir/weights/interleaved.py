@@ -52,12 +52,12 @@ def can_interleave(encoding: Encoding) -> bool:
 
 def planes_in_cells(encoding: Encoding) -> tuple[Plane, ...]:
     """Where the codes' bits are in one row's pieces."""
-    sections = ((plane, _section_of(plane, encoding.block)) for plane in encoding.codes.planes)
-    return tuple(section.planes[1] if section and section.planes else plane for plane, section in sections)
+    found = ((plane, _section_of(plane, encoding.block)) for plane in encoding.codes.planes)
+    return tuple(section.planes[1] if section and section.planes else plane for plane, section in found)
 
 
 @functools.cache
-def _sections(encoding: Encoding) -> list[Section]:
+def sections(encoding: Encoding) -> list[Section]:
     found = [section for plane in encoding.codes.planes if (section := _section_of(plane, encoding.block))]
     found += [Section(x.offset, x.offset + 2, 2) for x in encoding.fields.values() if isinstance(x, Half)]
     edges = [0, *sorted(edge for section in found for edge in section[:2]), encoding.size]
@@ -67,7 +67,7 @@ def _sections(encoding: Encoding) -> list[Section]:
 
 
 @functools.cache
-def _moves(source: Plane, target: Plane, start: int, stop: int) -> np.ndarray:
+def moves(source: Plane, target: Plane, start: int, stop: int) -> np.ndarray:
     """For each byte of a section and each of its values, the words that have those bits in their new places."""
     numbers, values = np.arange(8 * (stop - start) // source.width), np.arange(256)
     table = np.zeros((stop - start, 256, stop - start), np.uint8)
@@ -81,7 +81,7 @@ def _moved(section: Section, raw: np.ndarray, backwards: bool) -> np.ndarray:
     if section.planes is None:
         return raw
     old, new = reversed(section.planes) if backwards else section.planes
-    parts = (np.take(table, raw[..., i], 0) for i, table in enumerate(_moves(old, new, section.start, section.stop)))
+    parts = (np.take(table, raw[..., i], 0) for i, table in enumerate(moves(old, new, section.start, section.stop)))
     words: np.ndarray = functools.reduce(np.bitwise_or, parts)
     return words.view(np.uint8)
 
@@ -115,7 +115,7 @@ class Interleaved(Layout):
             cells = packed[index][first : first + panels]
             blocks = matrices[index][first * width :][: panels * height]
             blocks = blocks.reshape(panels, height, nbytes // encoding.size, encoding.size)
-            for section in _sections(encoding):
+            for section in sections(encoding):
                 start, stop, piece, _ = section
                 pieces = cells[..., start * width : stop * width].view(f"u{piece}")
                 pieces = pieces.reshape(*cells.shape[:2], (stop - start) // piece, width)

@@ -18,7 +18,7 @@ from pir.dialects.complex import FromPairsOp, ToPairsOp
 from pir.dialects.control import IfOp, TerminatorOp, WhileOp
 from pir.dialects.effects import SendOp
 from pir.dialects.elementwise import ElementwiseOp
-from pir.dialects.encoded import DecodeOp
+from pir.dialects.encoded import DecodeOp, EncodedMatMulOp, EncodedRowsOp
 from pir.dialects.fourier import FourierSizeOp, FourierTablesOp, TransformOp
 from pir.dialects.index import GatherOp, NonZeroOp, ScatterOp
 from pir.dialects.internal import FusedOp, UnpinOp
@@ -54,7 +54,8 @@ from pir.executor.compile.cpu.ops.attention import attention
 from pir.executor.compile.cpu.ops.searching import search
 from pir.executor.compile.cpu.ops.spread import spread_call
 from pir.executor.compile.cpu.ops.values import ValueEmitter, Write
-from pir.executor.compile.cpu.products import blocks
+from pir.executor.compile.cpu.products.encoded import blocks
+from pir.executor.compile.cpu.products.encoded.cells import has_cells
 from pir.executor.compile.cpu.products.gemm import MOST_AXES
 from pir.executor.compile.cpu.target import target
 from pir.executor.compile.instructions import OpInstruction
@@ -105,6 +106,10 @@ def _is_block_matmul(op: BlockMatMulOp) -> bool:
     return _has_few_axes(op) and blocks.has_kernel(op)
 
 
+def _is_encoded_matmul(op: EncodedMatMulOp) -> bool:
+    return _has_few_axes(op) and has_cells(op.row)
+
+
 def _is_single_or_double(op: Op) -> bool:
     return tensor_type(op.operands[0]).dtype in (F32, F64)
 
@@ -143,6 +148,8 @@ _ROWS = [
     _anchor(NarrowMatMulOp, anchors.narrow_matmul, _has_few_axes),
     _anchor(NarrowConvOp, anchors.narrow_conv, _is_narrow_conv),
     _anchor(BlockMatMulOp, anchors.block_matmul, _is_block_matmul),
+    _anchor(EncodedMatMulOp, anchors.encoded_matmul, _is_encoded_matmul),
+    _row(EncodedRowsOp, moving.encoded_rows, lambda op: has_cells(op.row)),
     _row(AttentionOp, attention),
     _row(array.ArrayOp, arrays.tensor_array),
     _row(ViewOp, moving.view),

@@ -57,9 +57,12 @@ def _bytes(block: Stream, places: Sequence[int]) -> Val:
 
 
 def _half(block: Stream, field: Half) -> Val:
-    """With integers, which every CPU has."""
-    f = block.data.f
-    s, bits = Lanes(f), _bytes(block, [field.offset]) | _bytes(block, [field.offset + 1]) << 8
+    return half_from_bits(_bytes(block, [field.offset]) | _bytes(block, [field.offset + 1]) << 8)
+
+
+def half_from_bits(bits: Val) -> Val:
+    """The float16 in the low bits of each 32-bit lane, as float32. It uses integers, which every CPU has."""
+    f, s = bits.f, Lanes(bits.f, bits.lanes)
     rest = bits.masked(0x7FFF)
     tiny = f.convert("bitcast", s.op("mul", s.cast(rest, F32), s.constant(2.0**-24, F32)), I32)
     usual = f.select(rest >= 0x7C00, (rest << 13) + (224 << 23), (rest << 13) + (112 << 23))
@@ -74,6 +77,12 @@ def _integers(block: Stream, field: Integers, numbers: slice) -> Val:
         places, shifts = (x[numbers].tolist() for x in field.places(plane))
         stored |= (_bytes(block, places) >> _numbers(f, shifts)).masked((1 << plane.width) - 1) << low
         low += plane.width
+    return meaning(field, stored)
+
+
+def meaning(field: Integers, stored: Val) -> Val:
+    """What stored numbers, one in each 32-bit lane, stand for."""
+    f, s = stored.f, Lanes(stored.f, stored.lanes)
     if field.table is not None:
         table = f.data(field.meanings.tobytes())
         return f.pack([f.load(table.at(f.part(stored, lane, 1), 4), F32) for lane in range(s.lanes)])

@@ -29,6 +29,28 @@ class _BadIndex(Structure):
     _fields_ = [("index", c_int64), ("size", c_int64)]
 
 
+def bad_index_report(e: Emitter) -> Val:
+    """Where a kernel's `checked_index` notes an index that is out of range, for `fail_on_bad_index`."""
+    cell = e.cell("bad index", sizeof(_BadIndex))
+    cell.record(_BadIndex).size = -1
+    return cell
+
+
+def checked_index(index: Val, size: Val, report: Val) -> Val:
+    """The position from 0 up. If there is none, the kernel ends."""
+    f, i = index.f, Lanes(index.f).cast(index, I64)
+    with f.when((i < -size) | (i >= size), rare=True):
+        bad = report.record(_BadIndex)
+        bad.index, bad.size = i, size
+        f.leave()
+    return f.select(i < 0, i + size, i)
+
+
+def fail_on_bad_index(e: Emitter, report: Val) -> None:
+    bad = report.record(_BadIndex)
+    e.fail_if(bad.size >= 0, "index {} is out of range for an axis of size {}", [bad.index, bad.size])
+
+
 class _Indexed(NamedTuple):
     table: Stream
     other: Stream
@@ -71,8 +93,7 @@ def gather_or_scatter(
     width, pitch = (panels.width, math.prod(panels.shape[1:])) if panels else (0, 0)
 
     def kernel(f: Function, arguments: _Indexed, first: Val, end: Val) -> None:
-        table, other, pointers, limits, outer, inner, lanes, _ = arguments
-        report = arguments.report.record(_BadIndex)
+        table, other, pointers, limits, outer, inner, lanes, report = arguments
 
         def move(here: Stream, there: Stream, i: Int, width: int) -> None:
             if mode is None:
@@ -83,11 +104,7 @@ def gather_or_scatter(
         def position(index: list[Int], _: Int) -> None:
             offset: Int = 0
             for pointer, (size, stride) in zip(pointers, limits, strict=True):
-                i = Lanes(f).cast(pointer.moved(index).load(), I64)
-                with f.when((i < -size) | (i >= size), rare=True):
-                    report.index, report.size = i, size
-                    f.leave()
-                i = f.select(i < 0, i + size, i)
+                i = checked_index(pointer.moved(index).load(), size, report)
                 offset = offset + (i // width * pitch + i % width * stride if panels else i * stride)
             here, there = table.moved(index), other.moved(index)
             here = here._replace(data=here.data.at(offset, here.dtype.itemsize))
@@ -103,9 +120,7 @@ def gather_or_scatter(
 
         each_index(f, first, end, outer, position)
 
-    cell = e.cell("bad index", sizeof(_BadIndex))
-    report = cell.record(_BadIndex)
-    report.size = -1
+    cell = bad_index_report(e)
     outer = [f.value(size) for size in shape[:split]]
     arguments = _Indexed(table, other, pointers, limits, outer, [f.value(size) for size, _ in inner], lanes, cell)
     cycles = math.prod(outer) * (8 + math.prod([size for size, _ in inner]) // 2)
@@ -114,7 +129,7 @@ def gather_or_scatter(
     e.launch(
         ("indexed", mode, width, pitch), arguments, kernel, tasks, cycles, parallel=not mode
     )  # updates may collide
-    e.fail_if(report.size >= 0, "index {} is out of range for an axis of size {}", [report.index, report.size])
+    fail_on_bad_index(e, cell)
 
 
 class _Search(NamedTuple):

@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 
 from pir.dialects.base import Op
 from pir.dialects.conv import ConvFiltersOp, ConvOp, ConvTransposeOp
+from pir.dialects.encoded import EncodedMatMulOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.pool import PoolOp
 from pir.dialects.quantised import (
@@ -23,7 +24,9 @@ from pir.executor.compile.cpu.kernels import dot, windows
 from pir.executor.compile.cpu.kernels.nests import Epilogue
 from pir.executor.compile.cpu.llvm.code import Int
 from pir.executor.compile.cpu.ops.values import ValueEmitter
-from pir.executor.compile.cpu.products import blocks, large, narrow, small, statements, symmetric, thin
+from pir.executor.compile.cpu.products import large, narrow, small, statements, symmetric, thin
+from pir.executor.compile.cpu.products.encoded import blocks
+from pir.executor.compile.cpu.products.encoded import statements as encoded
 
 
 class Anchored(NamedTuple):
@@ -74,6 +77,12 @@ def narrow_matmul(e: ValueEmitter, op: NarrowMatMulOp, given: Anchored) -> None:
 
 def block_matmul(e: ValueEmitter, op: BlockMatMulOp, given: Anchored) -> None:
     blocks.block_matmul(e, op, _tensors(e, given), e.elements(given.operands[-1]), given.shape, given.epilogue)
+
+
+def encoded_matmul(e: ValueEmitter, op: EncodedMatMulOp, given: Anchored) -> None:
+    x, weight = _tensors(e, given)[:2]
+    matrix = e.register(given.operands[2]) if len(given.operands) > 2 else 0
+    encoded.encoded_matmul(e, op, x, weight, matrix, given.epilogue)
 
 
 def conv(e: ValueEmitter, op: ConvOp, given: Anchored) -> None:

@@ -24,13 +24,16 @@ from pir.dialects.building.graph import Graph
 from pir.dialects.constant import ConstantOp, WeightOp
 from pir.dialects.control import walk
 from pir.dialects.conv import ConvOp, ConvTransposeOp
+from pir.dialects.encoded import EncodedMatMulOp, EncodedRowsOp
 from pir.dialects.index import GatherOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.names import set_name
 from pir.dialects.program import Module
 from pir.dialects.quantised import BlockMatMulOp, NarrowConvOp, NarrowMatMulOp, WideningMatMulOp
-from pir.executor.compile.cpu.products import blocks, choices
+from pir.executor.compile.cpu.products import choices
+from pir.executor.compile.cpu.products.encoded import blocks
+from pir.executor.compile.cpu.products.encoded import statements as encoded
 from pir.executor.compile.cpu.products.panels import Stored
 from pir.executor.compile.literals import Literals
 from pir.passes.rewrite import erase
@@ -49,6 +52,7 @@ CHOOSERS: dict[type[Op], Chooser] = {
     NarrowConvOp: choices.conv,
     ConvTransposeOp: choices.conv_transpose,
     BlockMatMulOp: blocks.layouts,
+    EncodedMatMulOp: encoded.layouts,
 }
 """An op takes the row of its nearest class."""
 
@@ -57,6 +61,7 @@ CAN_READ_PLAINLY = (MatMulOp, WideningMatMulOp)
 
 LOOKUPS: dict[type[Op], Callable[..., bool]] = {
     GatherOp: lambda op: op.axis == 0 and len(op.operands) == 2,
+    EncodedRowsOp: lambda op: True,
 }
 """Whether an op only looks up rows of its first operand, and can do so in a layout that `has_rows`."""
 

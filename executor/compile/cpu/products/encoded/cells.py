@@ -19,11 +19,11 @@ import numpy as np
 
 from pir.dialects.quantised import I8, U8
 from pir.dialects.types import F16, F32, I32, DType
+from pir.executor.compile.cpu.kernels.decoding import half_from_bits, meaning
 from pir.executor.compile.cpu.kernels.scalar import Lanes
 from pir.executor.compile.cpu.llvm.code import Fields, Int, Val
 from pir.executor.compile.cpu.products.byte_dots import as_lanes, has_pairs
 from pir.executor.compile.cpu.products.gemm import panel_width
-from pir.executor.compile.cpu.products.tiles import AHEAD
 from pir.executor.compile.cpu.target import target
 from pir.weights.encodings import Encoding, Field, Half, Integers, bits_at
 from pir.weights.interleaved import WORD, can_interleave, planes_in_cells
@@ -31,6 +31,9 @@ from pir.weights.interleaved import WORD, can_interleave, planes_in_cells
 MOST_TERMS = 256
 """The most terms of a cell that are written out one by one, and that are summed in floats before they are scaled."""
 SPAN = 32
+"""As in the definition of `pir.encoded_matmul`."""
+SCALES_AHEAD = 512
+"""Scales that lie apart from the codes are fetched this many bytes before they are read."""
 
 
 class Part(NamedTuple):
@@ -146,6 +149,8 @@ class Cells:
     """A cell has `repeats` stretches. If that is more than one, it is a single run."""
 
     name: str
+    width: int
+    """How many columns a panel has."""
     codes: Codes
     repeats: int
     span: int
@@ -159,7 +164,7 @@ class Cells:
 
     @property
     def nbytes(self) -> int:
-        return self.codes.size * self.repeats * panel_width(F32)
+        return self.codes.size * self.repeats * self.width
 
     @property
     def run_steps(self) -> int:
@@ -167,8 +172,8 @@ class Cells:
         return self.run // self.repeats // WORD
 
     def word(self, cell: Val, repeat: Int, word: int, column: Int, lanes: int) -> Val:
-        stretch = cell.at(repeat * self.codes.size * panel_width(F32) + WORD * column, 1)
-        return cell.f.load(stretch.at(word * panel_width(F32), 1), I32, lanes)
+        stretch = cell.at(repeat * self.codes.size * self.width + WORD * column, 1)
+        return cell.f.load(stretch.at(word * self.width, 1), I32, lanes)
 
     def scaling(self, product: Fields, cell: Val, number: Int, run: int, column: Int, lanes: int) -> Scaling:
         """That of a run of the cell at the address `cell`, which is the weight's cell of that `number`."""
@@ -211,28 +216,14 @@ def _value(field: Field, index: int, cell: Val, column: Int, lanes: int) -> Val:
     return meaning(field, stored)
 
 
-def meaning(field: Integers, stored: Val) -> Val:
-    """What stored numbers, one in each 32-bit lane, stand for."""
-    f, s = stored.f, Lanes(stored.f, stored.lanes)
-    if field.table is not None:
-        table, lanes = f.data(field.meanings.tobytes()), range(stored.lanes)
-        return f.pack([f.load(table.at(f.part(stored, lane, 1), 4), F32) for lane in lanes])
-    if field.signed:
-        stored = stored << 32 - field.bits >> 32 - field.bits
-    return s.cast(stored - field.zero, F32)
-
-
 def _load_half(pointer: Val, lanes: int) -> Val:
     f, s = pointer.f, Lanes(pointer.f, lanes)
     if target().converts_float16:
         return s.cast(f.load(pointer, F16, lanes), F32)
-    bits = s.cast(f.load(pointer, np.dtype(np.int16), lanes), I32)
-    size = bits.masked(0x7FFF)
-    normal = (size << 13) + f.select(size >= 0x7C00, s.constant(224 << 23, I32), s.constant(112 << 23, I32))
-    tiny = f.convert("bitcast", s.op("mul", s.cast(size, F32), s.constant(2.0**-24, F32)), I32)
-    return f.convert("bitcast", f.select(size < 0x400, tiny, normal) | bits.masked(-1 << 31), F32)
+    return half_from_bits(s.cast(f.load(pointer, np.dtype(np.uint16), lanes), I32))
 
 
+@functools.cache
 def has_cells(encoding: Encoding) -> bool:
     """Whether the kernels can be derived from this row. A table of codes must have up to 16 signed bytes."""
     table, run = encoding.codes.table, math.gcd(encoding.run, SPAN)
@@ -240,11 +231,15 @@ def has_cells(encoding: Encoding) -> bool:
     return is_bytes and encoding.block <= MOST_TERMS and run % WORD == 0 and can_interleave(encoding)
 
 
-@functools.cache
 def encoded_cells(encoding: Encoding) -> EncodedCells:
+    return _encoded_cells(encoding, panel_width(F32))
+
+
+@functools.cache
+def _encoded_cells(encoding: Encoding, width: int) -> EncodedCells:
     codes = _codes_of(replace(encoding.codes, planes=planes_in_cells(encoding)), encoding.size)
     span, run = math.gcd(encoding.block, SPAN), math.gcd(encoding.run, SPAN)
-    return EncodedCells(encoding.name, codes, 1, span, run, False, encoding.m is not None, encoding)
+    return EncodedCells(encoding.name, width, codes, 1, span, run, False, encoding.m is not None, encoding)
 
 
 class Tables(Structure):
@@ -263,7 +258,7 @@ class BlockCells(Cells):
     """How many cells share a scale."""
 
     def _place(self, table: Val, dtype: DType, number: Int) -> Val:
-        return table.at(number // self.per_block * panel_width(F32), dtype.itemsize)
+        return table.at(number // self.per_block * self.width, dtype.itemsize)
 
     def scaling(self, product: Fields, cell: Val, number: Int, run: int, column: Int, lanes: int) -> Scaling:
         def read(table: Val, dtype: DType) -> Val:
@@ -275,7 +270,7 @@ class BlockCells(Cells):
 
     def fetch_scales(self, product: Fields, number: Int) -> None:
         place = self._place(product.of_b.record(Tables).scales, self.scales, number)
-        place.f.prefetch(place.at(AHEAD // 4, 1), self.scales.itemsize * panel_width(F32))
+        place.f.prefetch(place.at(SCALES_AHEAD, 1), self.scales.itemsize * self.width)
 
 
 def block_cells(bits: int, signed: bool, words: int, rounded: bool, scales: DType, zeros: DType | int) -> BlockCells:
@@ -289,4 +284,5 @@ def block_cells(bits: int, signed: bool, words: int, rounded: bool, scales: DTyp
     codes = _codes_of(Integers(in_stretch * per_word, (bits_at(0, bits),), zero, signed), in_stretch * WORD)
     name = f"blocks_{bits}_{signed}_{words}_{scales}_{zeros}".replace("-", "minus")
     terms, repeats = in_cell * per_word, in_cell // in_stretch
-    return BlockCells(name, codes, repeats, terms, terms, table is not None, False, scales, table, words // in_cell)
+    common = name, panel_width(F32), codes, repeats, terms, terms, table is not None, False
+    return BlockCells(*common, scales, table, words // in_cell)

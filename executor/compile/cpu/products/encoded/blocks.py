@@ -1,0 +1,84 @@
+"""`pir.block_matmul`, whose codes, scales and zero points are separate operands, on the tiles of encoded weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pir.dialects.quantised import I8, BlockMatMulOp
+from pir.dialects.shape import broadcast_strides
+from pir.dialects.sizes import known
+from pir.dialects.types import F32, DType, tensor_type
+from pir.executor.compile.cpu.emit.emitter import Emitter
+from pir.executor.compile.cpu.emit.tensor import Tensor
+from pir.executor.compile.cpu.kernels.nests import Epilogue
+from pir.executor.compile.cpu.llvm.code import Int
+from pir.executor.compile.cpu.products.encoded.cells import Tables, block_cells
+from pir.executor.compile.cpu.products.encoded.statements import multiply
+from pir.executor.compile.cpu.products.encoded.tiles import Encoded
+from pir.executor.compile.cpu.products.gemm import panel_width
+from pir.executor.compile.cpu.products.panels import Scratch, Stored, panels_for
+from pir.executor.compile.cpu.products.statements import product_cell
+from pir.weights.panels import Panels
+
+
+def has_kernel(op: BlockMatMulOp) -> bool:
+    """Each block must start at a word."""
+    _, blocks, nbytes = tensor_type(op.operands[1]).shape
+    return nbytes is not None and (nbytes % 4 == 0 or blocks == 1)
+
+
+def _common_zero(zero: np.ndarray | None) -> int | None:
+    """The zero point of every block, if they are known to have the same."""
+    if zero is None or not zero.size or not (zero == zero.flat[0]).all() or zero.flat[0] not in range(-128, 256):
+        return None
+    return int(zero.flat[0])
+
+
+def layouts(op: BlockMatMulOp, weights: Sequence[Stored | None]) -> dict[int, list[Panels]]:
+    """Panels of the codes, the scales and the zero points. Their columns are on the first axis."""
+    _, codes, scales, zeros = weights
+    excerpts = {number: x.excerpt for number, x in ((1, codes), (2, scales)) if x}
+    shape = tensor_type(op.operands[2]).shape
+    if zeros and all(map(known, shape)) and _common_zero(zeros.elements()) is None:
+        excerpts[3] = zeros.excerpt.broadcast(shape)
+    chosen = {}
+    for number, x in excerpts.items():
+        by_columns, itemsize = (
+            x.transposed((*range(1, len(x.shape)), 0)),
+            tensor_type(op.operands[number]).dtype.itemsize,
+        )
+        if panels := panels_for(by_columns, itemsize, 0, panel_width(F32), 4 if number == 1 else 1):
+            chosen[number] = [panels]
+    return chosen
+
+
+def _in_panels(scratch: Scratch, x: Tensor, group: int = 1) -> Tensor:
+    if x.layouts:
+        return scratch.e.packed(x, x.layouts[0])
+    return scratch.in_panels(x.transposed((*range(1, len(x.shape)), 0)), 0, panel_width(F32), group)
+
+
+def block_matmul(
+    e: Emitter,
+    op: BlockMatMulOp,
+    operands: Sequence[Tensor],
+    zero: np.ndarray[tuple[int, ...], DType] | None,
+    shape: Sequence[Int],
+    epilogue: Epilogue,
+) -> None:
+    """`zero` has the zero points, if they are known."""
+    (x, codes, scales, zeros), common = operands, _common_zero(zero)
+    _, blocks, nbytes = codes.shape
+    assert known(nbytes)
+    kind = zeros.dtype if common is None else common
+    cells = block_cells(op.bits, codes.dtype == I8, (nbytes + 3) // 4, op.rounded, scales.dtype, kind)
+    with Scratch(e) as scratch:
+        if not zeros.layouts:
+            zeros = zeros.view(0, scales.shape, broadcast_strides(e, zeros.shape, zeros.strides, scales.shape))
+        scale_table = _in_panels(scratch, scales).data
+        zero_table = _in_panels(scratch, zeros).data if common is None else scale_table
+        panels, tables = _in_panels(scratch, codes, 4), product_cell(e).of_b.record(Tables)
+        tables.scales, tables.zeros = scale_table, zero_table
+        multiply(e, Encoded(cells, op.rounded), x, panels.data, blocks * cells.per_block, shape[-1], epilogue)
