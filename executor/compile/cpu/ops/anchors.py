@@ -8,7 +8,7 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from pir.dialects.base import Op
-from pir.dialects.conv import ConvFiltersOp, ConvOp, ConvTransposeOp
+from pir.dialects.conv import ConvFiltersOp, ConvolutionOp, ConvOp, ConvTransposeOp
 from pir.dialects.encoded import EncodedMatMulOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.pool import PoolOp
@@ -24,7 +24,7 @@ from pir.executor.compile.cpu.kernels import dot, windows
 from pir.executor.compile.cpu.kernels.nests import Epilogue
 from pir.executor.compile.cpu.llvm.code import Int
 from pir.executor.compile.cpu.ops.values import ValueEmitter
-from pir.executor.compile.cpu.products import large, narrow, small, statements, symmetric, thin
+from pir.executor.compile.cpu.products import large, narrow, small, statements, symmetric, thin, winograd
 from pir.executor.compile.cpu.products.encoded import blocks
 from pir.executor.compile.cpu.products.encoded import statements as encoded
 
@@ -85,6 +85,16 @@ def encoded_matmul(e: ValueEmitter, op: EncodedMatMulOp, given: Anchored) -> Non
     encoded.encoded_matmul(e, op, x, weight, matrix, given.epilogue)
 
 
+def _dense_conv(
+    e: ValueEmitter, op: ConvolutionOp, image: Tensor, filters: Tensor, shape: Sequence[Int], epilogue: Epilogue
+) -> None:
+    e.f.branch(
+        winograd.suits(e, op, image, filters, shape),
+        lambda: winograd.convolve(e, op, image, filters, shape, epilogue),
+        lambda: statements.conv(e, op, image, filters, shape, epilogue),
+    )
+
+
 def conv(e: ValueEmitter, op: ConvOp, given: Anchored) -> None:
     image, filters = _tensors(e, given)
     if thin.suits(op, image, given.shape):
@@ -92,12 +102,12 @@ def conv(e: ValueEmitter, op: ConvOp, given: Anchored) -> None:
     elif windows.is_depthwise(op):
         windows.depthwise(e, op, image, filters, given.shape, given.epilogue)
     else:
-        statements.conv(e, op, image, filters, given.shape, given.epilogue)
+        _dense_conv(e, op, image, filters, given.shape, given.epilogue)
 
 
 def narrow_conv(e: ValueEmitter, op: NarrowConvOp, given: Anchored) -> None:
     image, filters, *_ = _tensors(e, given)
-    statements.conv(e, op, image, filters, given.shape, given.epilogue)
+    _dense_conv(e, op, image, filters, given.shape, given.epilogue)
 
 
 def conv_transpose(e: ValueEmitter, op: ConvTransposeOp, given: Anchored) -> None:

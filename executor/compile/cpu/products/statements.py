@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from pir.dialects.conv import ConvolutionOp
 from pir.dialects.shape import broadcast_strides
-from pir.dialects.sizes import is_
-from pir.dialects.types import F32, F64, I64, DType
+from pir.dialects.sizes import is_, known
+from pir.dialects.types import F32, F64, I64, DType, tensor_type
 from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.emit.tensor import Tensor, channels_last
 from pir.executor.compile.cpu.kernels.loops import (
@@ -26,7 +26,7 @@ from pir.executor.compile.cpu.kernels.loops import (
     widths,
 )
 from pir.executor.compile.cpu.kernels.moves import copied
-from pir.executor.compile.cpu.kernels.nests import Epilogue, finish_elements
+from pir.executor.compile.cpu.kernels.nests import Epilogue, cost, finish_elements
 from pir.executor.compile.cpu.llvm.code import PTR, Fields, Function, Int, Val
 from pir.executor.compile.cpu.products import gemm
 from pir.executor.compile.cpu.products.byte_tiles import factors_for
@@ -37,6 +37,9 @@ from pir.executor.compile.cpu.products.tiles import of_b, storage_of
 from pir.executor.compile.cpu.target import target
 from pir.executor.compile.nest import Nest
 from pir.weights.layout import Layout
+
+LONG_CHAIN, CHAIN_VECTORS = 6, 4
+"""An epilogue whose arithmetic takes this many cycles for a vector works on this many vectors at a time."""
 
 
 class Axis(NamedTuple):
@@ -127,32 +130,53 @@ def run_product(
     """The caller has filled in the product's `a`, `b` and `of_b`."""
     f, count = e.f, len(epilogue.streams)
     batch, m = batch or _merged([], count), _merged(m, count)
-    streams = [
-        Stream(stream.data, stream.dtype, tuple(axis.streams[i] for axis in (*batch, *m, n))).general(
-            len(batch) + len(m)
-        )
-        for i, stream in enumerate(epilogue.streams)
-    ]
-    arguments = _Finishing(
-        [f.value(axis.size) for axis in batch],
-        [f.value(axis.size) for axis in m],
-        streams,
-        widths(n.size, vector_lanes()),  # each block starts at a multiple of the widest
-    )
-    name, block = e.outline(
-        ("epilogue", epilogue.nest.signature()),
-        arguments,
-        [I64] * 5 + [PTR, I64],
-        functools.partial(_epilogue, epilogue.nest, factors.sums),
-    )
+    product.epilogue, product.arguments = outline_epilogue(e, epilogue, factors.sums, batch, m, n)
     product.batches, product.m, product.n, product.k = [math.prod(x.size for x in axes) for axes in (batch, m, [n], k)]
-    product.epilogue, product.arguments = f.symbol(name), block
     product.m_axes = m_axes = gemm.write_axes(product.k_axes, [axis[:3] for axis in k])
     product.batch_axes = batch_axes = gemm.write_axes(m_axes, [axis[:3] for axis in m])
     gemm.write_axes(batch_axes, [axis[:3] for axis in batch])
     e.shared.parallel = e.is_due = True
     e.shared.routines[factors.name] = gemm.text(factors, target())
     e.fail_if(f.call(gemm.routine(factors), I64, e.context, product.address_of(), e.state.threads) == 0)
+
+
+def outline_epilogue(
+    e: Emitter, epilogue: Epilogue, dtype: DType, batch: Sequence[Axis], m: Sequence[Axis], n: Axis
+) -> tuple[Val, Val]:
+    """The function that finishes and stores a block of sums, and the first argument to call it with.
+
+    The others are the batch, the first row and the number of rows, the same for the columns, the sums, and their pitch.
+    """
+    f, vector_loop = e.f, len(batch) + len(m)
+    streams = [
+        Stream(stream.data, stream.dtype, tuple(axis.streams[i] for axis in (*batch, *m, n))).general(vector_loop)
+        for i, stream in enumerate(epilogue.streams)
+    ]
+    arguments = _Finishing(
+        [f.value(axis.size) for axis in batch],
+        [f.value(axis.size) for axis in m],
+        streams,
+        _epilogue_lanes(epilogue, n.size),
+    )
+    name, block = e.outline(
+        ("epilogue", epilogue.nest.signature()),
+        arguments,
+        [I64] * 5 + [PTR, I64],
+        functools.partial(_epilogue, epilogue.nest, dtype),
+    )
+    return f.symbol(name), block
+
+
+def _epilogue_lanes(epilogue: Epilogue, columns: Int) -> list[int]:
+    """A long chain of ops takes several vectors at a time, since a CPU looks too few instructions ahead to overlap them."""
+    lanes = widths(columns, vector_lanes())  # each block starts at a multiple of the widest
+    if cost(epilogue.nest, ()) < LONG_CHAIN:
+        return lanes
+    itemsize = max(4, *(tensor_type(op.results[0]).dtype.itemsize for op in epilogue.nest.ops))
+    several = CHAIN_VECTORS * target().vector_bytes // itemsize
+    if several <= vector_lanes() or (known(columns) and columns < several):
+        return lanes
+    return [several, *lanes]
 
 
 def _epilogue(nest: Nest, dtype: DType, f: Function, arguments: _Finishing, block: Sequence[Val]) -> None:
