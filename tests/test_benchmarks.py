@@ -47,6 +47,12 @@ def test_attention_agrees_with_its_peers():
     assert [row[0] for row in rows("attention.py", "decode-30", "--seconds", "0")[2:]] == ["decode-30"]
 
 
+@pytest.mark.skipif(not os.environ.get("PIR_TEST_MODELS"), reason="slow: set PIR_TEST_MODELS=1")
+def test_the_products_fill_their_tables():
+    labels = [row[0] for row in rows("products.py", "16x576x1536", "10x10x256", "--seconds", "0")]
+    assert (labels.count("16x576x1536"), labels.count("10x10x256")) == (7, 1)
+
+
 def test_a_research_program_agrees_with_its_twin():
     pytest.importorskip("jax")
     import research
