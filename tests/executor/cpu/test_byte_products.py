@@ -64,7 +64,7 @@ def exact(x, w):
 def test_sums_never_saturate(tuning, left, right):
     b, rng = pir.Builder(), np.random.default_rng(0)
     exe = checked(b.build(b.emit(IntegerMatMulOp, b.input("x", left, [None, None]), b.input("w", right, [None, None]))))
-    for m, k, n in [(13, 1024, 70), (23, 4, 16), (14, 0, 3), (200, 37, 33), (17, 1101, 90)]:
+    for m, k, n in [(13, 1024, 70), (7, 4, 16), (14, 0, 3), (8, 130, 300), (200, 37, 33), (17, 1101, 90)]:
         x = activations(rng, (m, k), left)
         for numbers in weights(rng, (k, n)):
             w = as_bytes(numbers, right)

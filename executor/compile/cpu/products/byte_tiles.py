@@ -32,13 +32,15 @@ from pir.executor.compile.cpu.products.byte_dots import (
     in_turn,
     short_pairs,
 )
-from pir.executor.compile.cpu.products.gemm import FEW_ROWS, IN_A, Task, axis, rank
+from pir.executor.compile.cpu.products.gemm import IN_A, Task, axis, rank
 from pir.executor.compile.cpu.products.tiles import Storage
 from pir.executor.compile.cpu.target import target
 from pir.executor.runtime.cpu import host
 
 STEP = 4
 """The terms, and so the bytes of A, in one step."""
+LEAST_ROWS = 7
+"""Fewer rows do not pay for preparing the weights."""
 BLOCK_STEPS = 128
 """A block has up to this many steps."""
 assert BLOCK_STEPS <= min(gemm.BLOCK_DEPTH, safe_bytes.MOST_STEPS)
@@ -68,7 +70,7 @@ class PairedBytes(NamedTuple):
     """Implements `gemm.Factors`."""
 
     plain: Storage
-    """It takes the products with too few rows to pay for preparing the weights."""
+    """It takes the products of fewer than `LEAST_ROWS` rows."""
     tuning: Tuning
 
     @property
@@ -89,7 +91,7 @@ class PairedBytes(NamedTuple):
         _define_wide(Function(unit, f"pir_wide_{self.name}", _BLOCK_PARAMETERS), self.plain.b)
 
     def packs(self, product: Fields) -> Int:
-        return product.m > FEW_ROWS
+        return product.m >= LEAST_ROWS
 
     def is_thin(self, product: Fields) -> Int:
         return False
