@@ -48,16 +48,25 @@ def _as_needed(
     needs: Needs,
 ) -> T:
     """Has `attempt` trace `run`, and again whenever the function turns out to need more. Needs only grow."""
+    has_encoded = False
 
     def prepared(t: Interpreter) -> T:
+        nonlocal has_encoded
         t.needs = needs
-        return run(t)
+        try:
+            return run(t)
+        finally:
+            has_encoded |= t.has_encoded
 
     while True:
         try:
             return attempt(prepared, needs)
         except Retrace as retrace:
             needs = retrace.needs
+        except Refusal:
+            if needs.decodes or not has_encoded:
+                raise
+            needs = needs._replace(decodes=True)
 
 
 def trace(builder: Builder, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -18,7 +18,7 @@ from pir.weights.encoded import EncodedArray
 def constant(flow: Flow, make: Callable[[], EncodedValue], original: EncodedArray | None) -> Encoded:
     with flow.b.inside(flow.b.root):  # every later region must see it
         cell = Encoded(make(), original)
-    cell.born = -1
+    cell.born, cell.is_constant, flow.has_encoded = -1, not flow.needs.decodes, True
     return cell
 
 

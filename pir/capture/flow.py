@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from pir.capture.forms import NOTHING, Describer, Form, Packer, Unpacker, join, 
 from pir.capture.frames import Frame
 from pir.capture.heap import Heap
 from pir.capture.hints import Hint, Paths, Site
+from pir.capture.layouts import MOST_OPTIONS
 from pir.capture.objects import DEAD, Array, Cell, Either, Lost, Refusal, Scalar, is_tuple, retuple, tick
 from pir.dialects.base import ops_of
 from pir.dialects.building.value import Value
@@ -330,7 +332,11 @@ class Flow(Heap):
                 "start each with its final type, as in np.float32(0) or np.zeros(3)"
             )
         either = eithers[0]
-        (flag, first), rest = either.options[0], either.where(lambda x: x is not either.options[0][1])
+        count = len(either.options) // 2 if len(either.options) > MOST_OPTIONS else 1  # so that many do not nest deep
+        flags, chosen = zip(*either.options[:count], strict=True)
+        flag = functools.reduce(operator.or_, flags)
+        first = either.where(lambda x: any(x is option for option in chosen))
+        rest = either.where(lambda x: all(x is not option for option in chosen))
         return self.branch(
             flag,
             lambda: self.each(run, *(first if x is either else x for x in operands)),

@@ -232,7 +232,10 @@ def join(a: Form, b: Form, where: str) -> Form:
     options: dict[Kind, Form] = {}
     for option in (*_options(a), *_options(b)):
         options[option.kind] = join(options.get(option.kind, NOTHING), option, where)
-    if len(options) > MOST_OPTIONS:
+    if (
+        sum(not isinstance(option.item, Encoded) or option.name != "constant" for option in options.values())
+        > MOST_OPTIONS
+    ):
         kinds = ", ".join(map(spelled, list(options)[:3]))
         return lost(f"this keeps changing its kind in {where}: it is {kinds}, and so on")
     failed = [option for option in options.values() if option.name == "lost"]

@@ -128,6 +128,8 @@ class Needs(NamedTuple):
     """Whether weights are inputs like other arrays, since too many calls have brought new ones."""
     replies: Mapping[Place, Any] = MappingProxyType({})
     """The types that each `yield` may be sent, where they are not just those of its annotation."""
+    decodes: bool = False
+    """Whether an encoded array is decoded where it leaves a branch or a loop, as for a list that grows in the run."""
 
     def shape(self, number: int, rank: int) -> list[int | None]:
         fixed = {axis: size for own, axis, size in self.sizes if own == number}

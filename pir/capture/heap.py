@@ -48,6 +48,8 @@ class Heap(ABC):
         self.containers: dict[Cell, GivenContainer] = {}
         self.handed_back: dict[Cell, int] = {}
         """At the end: the caller's objects that a result holds as they are, each with its place among the outputs."""
+        self.has_encoded = False
+        """Whether the function has read an encoded array."""
         self.twins: dict[int, int] = {}
         self.row_major: set[Cell] = set()
         """The arrays that NumPy is sure to have made row-major, in a tracing that follows views."""

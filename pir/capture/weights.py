@@ -65,11 +65,8 @@ class Encoded(Array):
         self.value, self.original = value, original
         self.parts: dict[int | None, Encoded] = {}
         """Its transpose, and the matrices of a stack, as far as they have been asked for."""
-
-    @property
-    def is_constant(self) -> bool:
-        """Whether all code can see it. A branch then passes on which one it has picked, and not its elements."""
-        return self.born < 0
+        self.is_constant = False
+        """Whether a branch passes on that it has picked this one, and not its elements."""
 
 
 class Loaded(Dict):

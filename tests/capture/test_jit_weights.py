@@ -177,6 +177,26 @@ def test_weights_become_the_programs_own_however_they_are_reached(function, way,
     assert text.count("matmul") == 12 and "pir.decode" not in text and "pir.array" not in text
 
 
+def test_the_run_picks_among_many_encoded_arrays():
+    experts = [{"w": encoded(2, 32, seed=seed)} for seed in range(70)]
+
+    def routed(x, picks):
+        return sum((x @ experts[e]["w"].T for e in picks), np.zeros((2, 2), F32))
+
+    compiled = agree(routed, (X[:, :32], np.array([0, 69, 34, -35])))
+    assert "pir.decode" not in str(compiled.program(X[:, :32], np.array([0])))
+
+
+def test_a_list_that_grows_in_the_run_holds_them_decoded():
+    def last(x, count):
+        kept = []
+        for i in range(count):
+            kept.append(Q if i % 2 else STACK[0])
+        return x @ kept[-1].T
+
+    agree(last, (X, 2), (X, 3))
+
+
 def test_the_mapping_of_weights_reads_as_a_dict(mapped):
     def reads(w):
         found = "norm" in w, "other" in w, len(w), w.get("other"), w.get("norm").sum(), w.metadata["layers"]
@@ -204,11 +224,12 @@ def test_another_weight_gives_another_result(level, mapped):
 
 def test_a_new_view_of_the_same_weight_needs_no_compilation(mapped):
     w, compiled = mapped(), pir.jit(lambda x, w: x @ w, opt_level=0)
-    for _ in range(3):
-        compiled(X, Q[1:3].T), compiled(X, w["blk.0.w"].T)
-        first = compiled.executables[-1]
-        compiled(X, w["blk.0.w"].T)
-        assert compiled.executables[-1] is first
+    for view in (lambda: Q[1:3].T, lambda: w["blk.0.w"].T):
+        compiled(X, view())
+        before = compiled.executables
+        for _ in range(2):
+            assert_same(compiled(X, view()), X @ view())
+        assert compiled.executables == before
 
 
 @pytest.mark.parametrize("kind", ["encoded", "array", "mapping"])

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from cuda_support import F32, emulated, normal, program_of  # noqa: F401
+from library_support import Caller, assert_same_bits, made, needs_cc
 from support import assert_matches, run
 
 import pir
@@ -171,6 +172,15 @@ def test_a_stored_program_keeps_the_weight_encoded(form, tmp_path):
         executable = pir.load_executable(tmp_path / "layer.pirc")
     assert_close(executable.run({"x": X, "ids": IDS}), EXPECTED)
     assert executable.memory_stats().weight_bytes < np.asarray(Q).nbytes / 2
+
+
+@needs_cc
+def test_a_c_library_gives_the_same_bits(tmp_path):
+    table = weight(ENCODINGS["iq4_nl"], 3)
+    program = pir.jit(lambda x, ids: (*layer(x, ids), np.asarray(table) + x)).program(X, IDS)
+    executable, path = made(program, tmp_path)
+    with Caller(path) as c:
+        assert_same_bits(c.run(X, IDS), executable.run({"x": X, "ids": IDS}))
 
 
 @pytest.mark.parametrize(
