@@ -11,6 +11,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from pir.errors import InputError
 from pir.weights.encodings import Encoding, encoding_named
+from pir.weights.mapped import owner_of
 
 PIECE = 1 << 18
 """How many weights are decoded at a time."""
@@ -52,7 +53,7 @@ class EncodedArray(NDArrayOperatorsMixin):
                 f"{encoding.name} needs uint8 rows of whole blocks of {encoding.size} bytes, "
                 f"found {blocks.dtype} of shape {list(blocks.shape)}"
             )
-        if blocks.flags.writeable or not blocks.flags.c_contiguous:
+        if blocks.flags.writeable or owner_of(blocks).flags.writeable or not blocks.flags.c_contiguous:
             blocks = _sealed(blocks.copy())
         parts = {"blocks": blocks, "encoding": encoding, "exact": bool(exact), "transposed": transposed, "_views": {}}
         for name, part in parts.items():

@@ -255,6 +255,14 @@ def test_the_compilation_for_a_dropped_weight_is_dropped():
     assert dropped() is None and len(compiled.executables) == 1
 
 
+def test_no_write_to_its_source_changes_an_encoded_array():
+    source = Q.blocks.copy()
+    q = EncodedArray(np.broadcast_to(source, source.shape), Q.encoding, exact=True)
+    compiled = agree(lambda x: x @ q.T, X)
+    source[:] = 0
+    assert_same((compiled(X), X @ q.T), (X @ Q.T,) * 2)
+
+
 def test_a_generator_can_use_weights():
     def rows(x, ids):
         for i in ids:

@@ -14,7 +14,7 @@ from pir.dialects.encoded import DecodeOp, EncodedMatMulOp
 from pir.errors import PirError
 from pir.executor.cuda import matmul
 from pir.weights.encoded import EncodedArray
-from pir.weights.encodings import ENCODINGS, Encoding, Half, Integers, Plane, bits_at, bytes_at, nibbles_at
+from pir.weights.encodings import ENCODINGS, Encoding, Half, Integers, bits_at, bytes_at, nibbles_at
 
 # ruff: noqa: F811
 
@@ -31,7 +31,7 @@ NEW_ROWS = {
         23,
         Integers(256, (nibbles_at(8),), table=ENCODINGS["iq4_nl"].codes.table),
         Half(0),
-        Integers(8, (bits_at(4, 4), Plane(2, lambda r: 16 + 2 * r)), zero=32),
+        Integers(8, (bits_at(4, 4), bits_at(2, 2)), zero=32),
     ),
 }
 """Types that pir lacks. A row is all that these tests add."""
