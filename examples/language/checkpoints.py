@@ -16,6 +16,7 @@ import pir
 from language.model import Model
 
 FAMILIES = ("llama", "qwen2", "qwen3", "gemma", "gemma2", "gemma3")
+MOST_LAYERS = 1024
 MATRICES = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
 MORE_NORMS = {
     "qwen3": ("attn_q_norm", "attn_k_norm"),
@@ -76,6 +77,11 @@ class Settings(dict[str, Any]):
     def __missing__(self, key: str) -> Any:
         raise ValueError(f"{self.place} does not give {key}")
 
+    def count(self, key: str, most: int = 1 << 20) -> int:
+        if not (isinstance(value := self[key], int) and 0 < value <= most):
+            raise ValueError(f"{self.place} gives {value!r} for {key}, which must be a whole number from 1 to {most}")
+        return value
+
     def refusal(self, what: str) -> ValueError:
         return ValueError(f"{self.place} has {what}, which this example does not cover")
 
@@ -100,7 +106,11 @@ def from_gguf(path: Path, tensors: Any) -> Model:
     whole = Settings(path, tensors.metadata)
     family = whole.family(whole["general.architecture"])
     c = Settings(path, {key.removeprefix(f"{family}."): value for key, value in whole.items()})
-    layers, width, heads = c["block_count"], c["embedding_length"], c["attention.head_count"]
+    layers, width, heads = (
+        c.count("block_count", MOST_LAYERS),
+        c.count("embedding_length"),
+        c.count("attention.head_count"),
+    )
     size, weights = c.get("attention.key_length", width // heads), dict(tensors)
     if c.get("rope.dimension_count", size) != size:
         raise c.refusal("rotary embedding on only a part of each head")
@@ -154,7 +164,7 @@ def read_config(path: Path) -> tuple[str, Settings]:
 
 def from_folder(folder: Path) -> Model:
     family, c = read_config(folder / "config.json")
-    layers, heads = c["num_hidden_layers"], c["num_attention_heads"]
+    layers, heads = c.count("num_hidden_layers", MOST_LAYERS), c.count("num_attention_heads")
     size = c.get("head_dim") or c["hidden_size"] // heads
     kinds = c.get("layer_types") or _layer_kinds(family, c)
     if others := set(kinds) - {"full_attention", "sliding_attention"}:
@@ -254,8 +264,6 @@ def _gguf_name(family: str, name: str) -> str:
 
 def _checked(c: Settings, family: str, layers: int, weights: dict[str, Any]) -> dict[str, Any]:
     """The weights, if they are just those that the definition reads. Vectors become float32."""
-    if not 0 < layers <= len(weights):
-        raise ValueError(f"{c.place} has {len(weights)} tensors, which cannot be {layers} layers")
     parts = (*MATRICES, "attn_norm", "ffn_norm", *MORE_NORMS.get(family, ()))
     needed = {"token_embd.weight", "output_norm.weight"} | {f"blk.{i}.{x}.weight" for i in range(layers) for x in parts}
     optional = {"output.weight", "output.bias"} | {f"blk.{i}.{x}.bias" for i in range(layers) for x in MATRICES}
