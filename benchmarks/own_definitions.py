@@ -137,7 +137,8 @@ def token_by_token(m):
     weights, share = [layer_weights(m, i) for i in range(len(m.windows))], m.heads // m.kv_heads
 
     def rope(x, turn):
-        return (x.reshape(-1, m.head_size).view(np.complex64) * turn).view(np.float32)
+        z = (x[0::2] + 1j * x[1::2]).reshape(-1, m.head_size // 2) * turn
+        return np.stack([z.real, z.imag], -1).reshape(-1, m.head_size)
 
     def forward(token, position, keys, values):
         x = m.weights["token_embd.weight"][token]
