@@ -119,7 +119,7 @@ def main() -> int:
         completion, quantize = (shutil.which(f"llama-{tool}", path=args.llama) for tool in ("completion", "quantize"))
         if completion and quantize:
             lean = "-c 512 --temp 0 --ignore-eos --no-warmup --no-display-prompt -no-cnv -fit off -dev none".split()
-            gguf = gguf_model.make(args.folder, "135m", "q4_0", Path(quantize))
+            gguf = gguf_model.make(args.folder, "135m", "q4_0", quantize)
             llama = [completion, "-m", gguf, "-p", TEXT, "-n", COUNT, "-t", args.threads]
             commands |= {"llama.cpp Q4_0": [*llama, *lean], "with --no-repack": [*llama, *lean, "--no-repack"]}
         else:

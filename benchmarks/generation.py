@@ -1,7 +1,7 @@
 """Generates text with the 4-bit SmolLM2-135M in pir, llama.cpp and ONNX Runtime GenAI, each in fresh processes.
 
 pir runs the loop of examples/generate.py from a compiled file. llama.cpp needs `pip install gguf llama-cpp-python`, which
-builds it for this CPU; conda-forge's build is for SSE3, and several times slower.
+builds it for this CPU; conda-forge's build is for SSE3, and several times slower. Its file is made by llama-quantize, of any build.
 """
 
 from __future__ import annotations
@@ -9,16 +9,17 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import json
+import shutil
 import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import gguf_model
 import hub_models
 import meter
 import numpy as np
 from generation_worker import LONG, LONGEST, SHORT, STEPS
-from gguf_model import make_q4_0
 from tables import Cell, print_table, ratio
 
 import pir
@@ -83,6 +84,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--folder", type=Path, default=Path.home() / ".cache/pir-models", help="where the models are kept")
+    add("--llama", help="the folder of llama-quantize, if that is not on the PATH")
     add("--threads", type=int, default=2)
     add("--rounds", type=int, default=2, help="the engines take turns this often, and the best figure counts")
     add("--tries", type=int, default=3, help="the same within each process")
@@ -96,7 +98,15 @@ def main() -> int:
     notes = [
         f"{TITLES[name]} is left out: {PACKAGES[name]} is not installed" for name in args.peers if name not in peers
     ]
-    paths = {"pir": compiled(folder)} | {name: make_q4_0(args.folder) if name == "llama" else folder for name in peers}
+    paths = {"pir": compiled(folder)} | dict.fromkeys(peers, folder)
+    if "llama" in peers:
+        try:
+            paths["llama"] = gguf_model.make(
+                args.folder, "135m", "q4_0", shutil.which("llama-quantize", path=args.llama)
+            )
+        except FileNotFoundError as error:
+            notes.append(f"{TITLES['llama']} is left out: {error}")
+            del paths["llama"]
     taken: dict[str, dict[str, list[Any]]] = {name: defaultdict(list) for name in TITLES}
     failed = False
     for wanted in ["usual"] * args.rounds + ["longest"] * (not args.short):

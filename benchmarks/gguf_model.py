@@ -64,11 +64,13 @@ def write_float32(repository: str, path: Path) -> None:
     writer.close()
 
 
-def make(folder: Path, size: str, kind: str, quantiser: Path) -> Path:
+def make(folder: Path, size: str, kind: str, quantiser: str | None) -> Path:
     """Gives the file of one of `MODELS`, as "f32" or as a type of llama-quantize. One that is there is not made again."""
     path = folder / f"smollm2-{size}-{kind}.gguf"
     if path.exists():
         return path
+    if kind != "f32" and not quantiser:
+        raise FileNotFoundError(f"there is no {path}, and llama-quantize, which makes it, was not found")
     folder.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(".draft")
     if kind == "f32":

@@ -9,8 +9,6 @@ import math
 
 import numpy as np
 
-CONTEXT = 1024
-
 
 def rms_norm(x, weight, epsilon):
     return x / np.sqrt((x**2).mean(-1, keepdims=True) + epsilon) * weight
@@ -36,7 +34,7 @@ def head_weight(m):
 
 def with_classes(m):
     """As in PyTorch: a batch axis, caches that are made once and written in place, repeated heads and an added mask."""
-    angles = np.outer(np.arange(CONTEXT, dtype=np.float32), m.frequencies[None])
+    angles = np.outer(np.arange(m.context, dtype=np.float32), m.frequencies[None])
     all_cos, all_sin = np.cos(angles), np.sin(angles)
     weights = [layer_weights(m, i) for i in range(len(m.windows))]
 
@@ -49,8 +47,8 @@ def with_classes(m):
     class Attention:
         def __init__(self, w):
             self.wq, self.wk, self.wv, self.wo = w["attn_q"].T, w["attn_k"].T, w["attn_v"].T, w["attn_output"].T
-            self.cache_k = np.zeros((1, CONTEXT, m.kv_heads, m.head_size), np.float32)
-            self.cache_v = np.zeros((1, CONTEXT, m.kv_heads, m.head_size), np.float32)
+            self.cache_k = np.zeros((1, m.context, m.kv_heads, m.head_size), np.float32)
+            self.cache_v = np.zeros((1, m.context, m.kv_heads, m.head_size), np.float32)
 
         def __call__(self, x, start, mask, cos, sin):
             batch, length, _ = x.shape
@@ -155,7 +153,7 @@ def token_by_token(m):
         return head_weight(m) @ rms_norm(x, m.weights["output_norm.weight"], m.epsilon)
 
     def generate(prompt, count):
-        keys = np.zeros((len(weights), m.kv_heads, CONTEXT, m.head_size), np.float32)
+        keys = np.zeros((len(weights), m.kv_heads, m.context, m.head_size), np.float32)
         values, token = np.zeros_like(keys), prompt[0]
         for position in range(len(prompt) + count - 1):
             logits = forward(token, position, keys, values)
