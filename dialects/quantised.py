@@ -189,6 +189,37 @@ class BlockMatMulOp(CompositeOp):
         return [g @ self.matrix(b, x, *weight), None, of_scales.astype(scales.dtype), of_zeros.astype(zeros.dtype)]
 
 
+@irdl_op_definition
+class ChosenBlockMatMulOp(CompositeOp):
+    """`pir.block_matmul` with only some columns of the weight: `columns` of them, from `first`. That is known to be a
+    multiple of `columns`, and in range."""
+
+    name = "pir.chosen_block_matmul"
+    INTERNAL = True
+    x = operand_def(AnyTensor)
+    codes = operand_def(AnyTensor)
+    scales = operand_def(AnyTensor)
+    zeros = operand_def(AnyTensor)
+    first = operand_def(AnyTensor)
+    columns: Setting[int] = Setting(int)
+    bits: Setting[int] = Setting(int, 4)
+    rounded: Setting[bool] = Setting(bool, False)
+
+    def infer(self, s: Sizes, x: Spec, codes: Spec, *others: Spec) -> Spec:
+        block = codes.shape[2] * 8 // self.bits
+        fits = (x.shape[-1] + block - 1) // block == codes.shape[1]
+        s.require(fits, "an operand of shape {} does not suit {} blocks of {} terms", x.shape, codes.shape[1], block)
+        return Spec((*x.shape[:-1], self.columns), F32)
+
+    def operations(self, out: Spec, x: Spec, *weight: Spec) -> Size:
+        return 2 * math.prod(out.shape) * x.shape[-1]
+
+    def expand(self, b: Builder, x: Value, codes: Value, scales: Value, zeros: Value, first: Value) -> Value:
+        number = first // self.columns
+        own = [y.reshape(-1, self.columns, *y.shape[1:])[number] if y.rank else y for y in (codes, scales, zeros)]
+        return b.emit(BlockMatMulOp, x, *own, bits=self.bits, rounded=self.rounded)
+
+
 def unpacked(b: Builder, codes: Value, bits: int) -> Value:
     """Bytes that each hold several codes, from their low bits up, as one byte for each code along the last axis."""
     if bits == 8:
@@ -200,6 +231,6 @@ def unpacked(b: Builder, codes: Value, bits: int) -> Value:
 
 MATMULS = (MatMulOp, NarrowMatMulOp)
 """The ops whose operands are laid out as `pir.matmul`'s."""
-BLOCK_PRODUCTS = (BlockMatMulOp, EncodedMatMulOp)
+BLOCK_PRODUCTS = (BlockMatMulOp, ChosenBlockMatMulOp, EncodedMatMulOp)
 """The products of the rows of their first operand with a weight in blocks."""
 NARROW_PRODUCTS = (NarrowMatMulOp, NarrowConvOp, *BLOCK_PRODUCTS)

@@ -14,6 +14,7 @@ from pir.passes.attention import FuseAttentionPass
 from pir.passes.base import ProgramPass
 from pir.passes.batch_rows import BatchRowsPass
 from pir.passes.canonicalize import CanonicalizePass, FoldNormPass, FoldPass
+from pir.passes.chosen_matrices import ChosenMatricesPass
 from pir.passes.close_writes import CloseWritesPass
 from pir.passes.complex import SplitComplexPass
 from pir.passes.cse import CSEPass
@@ -31,6 +32,7 @@ from pir.passes.maps import LowerMapsPass
 from pir.passes.measures import HoistMeasuresPass
 from pir.passes.narrow_sorts import NarrowSortsPass
 from pir.passes.placement import FuseOnDevicePass, GatherRowsPass, PlacePass
+from pir.passes.scaled_bytes import ScaledBytesPass
 from pir.passes.schedule import SchedulePass
 from pir.passes.sink import SinkPass
 from pir.passes.slice_products import SliceProductsPass
@@ -56,6 +58,8 @@ PASSES: dict[str, type[ProgramPass]] = {
         SplitComplexPass,
         KeepEncodedPass,
         FuseAttentionPass,
+        ScaledBytesPass,
+        ChosenMatricesPass,
         ExpandPass,
         GuardPass,
         CanonicalizePass,
@@ -107,7 +111,10 @@ def level_passes(target: Target, level: int, inplace: bool, limit: int | None, f
         SplitComplexPass(),
         KeepEncodedPass(),
     ]
-    passes += [FuseAttentionPass().asking(target.has_kernel)] * (level > 0 and target.device == "cpu")
+    if level:
+        passes += [ScaledBytesPass()]
+    if level and target.device == "cpu":
+        passes += [FuseAttentionPass().asking(target.has_kernel), ChosenMatricesPass().asking(target.has_kernel)]
     passes += [ExpandPass().asking(target.has_kernel), GuardPass()]
     passes += [] if level else [SpreadLoopsPass(no_threads)]
     if level:

@@ -14,7 +14,7 @@ from pir.dialects.index import GatherOp, ScatterOp
 from pir.dialects.internal import FusedOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.pool import ArgMaxPoolOp, PoolOp
-from pir.dialects.quantised import NARROW_PRODUCTS
+from pir.dialects.quantised import NARROW_PRODUCTS, ChosenBlockMatMulOp
 from pir.dialects.reduce import ArgExtremeOp, CumSumOp, ReduceOp
 from pir.dialects.shape import IotaOp
 from pir.dialects.slicing import ConcatOp, PadOp, SetSliceOp
@@ -63,7 +63,7 @@ KERNELS: dict[type, Callable[[Op], Recorder]] = {
 
 
 def has_kernel(op: Op) -> bool:
-    return any(kind in KERNELS for kind in type(op).__mro__)
+    return not isinstance(op, ChosenBlockMatMulOp) and any(kind in KERNELS for kind in type(op).__mro__)
 
 
 def recorder(op: Op) -> Recorder:

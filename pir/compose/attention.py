@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from pir.compose.sizes import Size, all_static, flip, is_number, pick
-from pir.dialects.attention import AttentionOp
+from pir.dialects.attention import AttentionOp, capped, grouped_product, masked
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
 from pir.dialects.reduce import wide_dtype
@@ -76,6 +77,22 @@ def attend(
     if mask is not None:
         operands.append(mask if mask.dtype in (BOOL, q.dtype) else mask.astype(wide))
     return b.emit(AttentionOp, *operands, softcap=float(softcap))
+
+
+def attend_with_sinks(
+    b: Builder, q: Value, k: Value, v: Value, sinks: Value, limits: Sequence[Value], scale: Any, softcap: float
+) -> Value:
+    """Each head's softmax has one more score, from `sinks`, whose value is 0. `limits` are `pir.attention`'s last operands.
+
+    That only shrinks the result of plain attention, by a factor that needs the scores once more.
+    """
+    scale = b.value(default_scale(b, q) if scale is None else scale, q.dtype)
+    out = b.emit(AttentionOp, q, k, v, scale, *limits, softcap=float(softcap))
+    scores = masked(b, capped(b, grouped_product(b, q * scale, k.astype(q.dtype).mT), softcap), *limits)
+    sinks = sinks[:, None, None]
+    top = b.maximum(scores.max(3, keepdims=True), sinks)
+    total = b.exp(scores - top).sum(3, keepdims=True)
+    return out * (total / (total + b.exp(sinks - top)))
 
 
 def default_scale(b: Builder, q: Value) -> Any:

@@ -105,10 +105,7 @@ def test_a_float16_cache():
 @pytest.mark.parametrize(
     ("options", "name"),
     [
-        ({"smooth_softmax": 1}, "smooth_softmax"),
-        ({"extra": [*[None] * 4, normal(4)]}, "head_sink"),
         ({"k_quant_type": "PER_TENSOR"}, "k_quant_type"),
-        ({"sliding_window_cache": 1}, "sliding_window_cache"),
     ],
 )
 def test_the_rest_is_refused_by_name(options, name):

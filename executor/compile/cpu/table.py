@@ -26,7 +26,14 @@ from pir.dialects.linalg import MatMulOp
 from pir.dialects.maps import SpreadOp
 from pir.dialects.pool import ArgMaxPoolOp, PoolOp
 from pir.dialects.python import CallPythonOp, DrawOp, RaiseOp
-from pir.dialects.quantised import NARROW_PRODUCTS, BlockMatMulOp, NarrowConvOp, NarrowMatMulOp, WideningConvOp
+from pir.dialects.quantised import (
+    NARROW_PRODUCTS,
+    BlockMatMulOp,
+    ChosenBlockMatMulOp,
+    NarrowConvOp,
+    NarrowMatMulOp,
+    WideningConvOp,
+)
 from pir.dialects.reduce import ArgExtremeOp, CumSumOp, ReduceOp
 from pir.dialects.scan import ScanOp
 from pir.dialects.searching import SearchOp
@@ -102,7 +109,7 @@ def _is_narrow_conv(op: NarrowConvOp) -> bool:
     return _has_few_axes(op)
 
 
-def _is_block_matmul(op: BlockMatMulOp) -> bool:
+def _is_block_matmul(op: BlockMatMulOp | ChosenBlockMatMulOp) -> bool:
     return _has_few_axes(op) and blocks.has_kernel(op)
 
 
@@ -150,6 +157,7 @@ _ROWS = [
     _anchor(BlockMatMulOp, anchors.block_matmul, _is_block_matmul),
     _anchor(EncodedMatMulOp, anchors.encoded_matmul, _is_encoded_matmul),
     _row(EncodedRowsOp, moving.encoded_rows, lambda op: has_cells(op.row)),
+    _anchor(ChosenBlockMatMulOp, anchors.chosen_block_matmul, _is_block_matmul),
     _row(AttentionOp, attention),
     _row(array.ArrayOp, arrays.tensor_array),
     _row(ViewOp, moving.view),

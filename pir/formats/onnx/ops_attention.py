@@ -11,7 +11,7 @@ from typing import Any
 
 from pir.base.dtypes import is_half
 from pir.compose import norms
-from pir.compose.attention import attend, default_scale, key_bounds, rotate
+from pir.compose.attention import attend, attend_with_sinks, default_scale, key_bounds, rotate
 from pir.compose.sizes import Size, at_least, pick, require
 from pir.dialects.attention import capped, grouped_product, masked, weights_for
 from pir.dialects.building.builder import Builder
@@ -22,6 +22,7 @@ from pir.errors import LoadError
 from pir.formats.onnx.node import Node
 from pir.formats.onnx.precision import before_rounding, half_of, marked
 from pir.formats.onnx.rules import MICROSOFT, Ints, refuse, rule
+from pir.formats.onnx.sliding_cache import SlidingCache
 from pir.formats.onnx.tensors import dtype_of
 
 
@@ -214,8 +215,10 @@ def group_query_attention(
     v_quant_type: str = "NONE",
     kv_cache_bit_width: int = 0,
 ) -> list[Value]:
-    refuse(head_sink=head_sink, k_scale=k_scale, v_scale=v_scale, query_seqlens=query_seqlens)
-    refuse(smooth_softmax=smooth_softmax == 1, sliding_window_cache=sliding_window_cache, qk_output=qk_output)
+    refuse(k_scale=k_scale, v_scale=v_scale, query_seqlens=query_seqlens)
+    refuse(qk_output=qk_output)
+    if sliding_window_cache and (local_window_size < 1 or past_key is None):
+        raise LoadError("'sliding_window_cache' needs a cache and a 'local_window_size'")
     refuse(k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE")
     refuse(kv_cache_bit_width=kv_cache_bit_width, local_window_size=local_window_size == 0)
     b, dtype = n.b, _dtype(query, past_key, past_value)
@@ -248,8 +251,8 @@ def group_query_attention(
     places, added = starts[:, None] + b.arange(queries), b.dims(v)[1]
     # A layer that borrows another's cache adds no keys: those of its queries are there already.
     v = require(b, v, (added == queries) | (added == 0), "there must be as many new keys as queries, or none")
-    if past_key is None:
-        v = require(b, v, added == queries, "with no new keys, it needs a cache")
+    if past_key is None or sliding_window_cache:
+        v = require(b, v, added == queries, "with no new keys, it needs a cache of the whole sequence")
     else:
         filled = (added == queries) | (total <= b.dims(past_key)[2])
         v = require(b, v, filled, "with no new keys, the cache must hold 'total_sequence_length' positions")
@@ -262,23 +265,29 @@ def group_query_attention(
         turned = rotate(b, parts[0], cos, sin, bool(rotary_interleaved))
         parts = [turned, *(rotate(b, x, cos[:, :added], sin[:, :added], bool(rotary_interleaved)) for x in parts[1:])]
     q, k, v = map(_swapped, (*apart(), v))
-    places = places[:, :added]
+    bias = None if attention_bias is None else _in(wide, attention_bias)[..., :total]
+    places, sliding = places[:, :added], None
+    if sliding_window_cache and past_key is not None:  # from here on, positions count from the cache's first row
+        sliding = SlidingCache(b, b.dim(past_key, 2), local_window_size, starts, lengths)
+        places, starts, lengths = places - sliding.first[:, None], sliding.starts, lengths - sliding.first
+        total = b.maximum(starts.max(), 0) + queries
+        bias = None if bias is None else sliding.columns(bias, total)
     present = [_written(b, past, new.astype(dtype), places, total) for past, new in ((past_key, k), (past_value, v))]
     k, v = (x[:, :, :total] for x in present)
-    out = attend(
-        b,
-        q,
-        k,
-        v,
-        None if attention_bias is None else _in(wide, attention_bias)[..., :total],
-        scale=scale or None,
-        causal=bool(causal),
-        offset=starts,
-        lengths=lengths,
-        window=(local_window_size - 1 if local_window_size > 0 else None, None),
-        softcap=max(softcap, 0.0),
-    )
-    return _results(query, _merged(b, _swapped(out)), *present)
+    before = local_window_size - 1 if local_window_size > 0 else None
+    options: dict[str, Any] = {"scale": scale or None, "softcap": max(softcap, 0.0)}
+    if head_sink is None and smooth_softmax != 1:
+        out = attend(
+            b, q, k, v, bias, causal=bool(causal), offset=starts, lengths=lengths, window=(before, None), **options
+        )
+    else:
+        limits = (
+            *key_bounds(b, queries, starts, lengths, before, 0 if causal else None),
+            *([] if bias is None else [bias]),
+        )
+        sinks = b.zeros([1], wide) if head_sink is None else _in(wide, head_sink)
+        out = attend_with_sinks(b, q, k, v, sinks, limits, **options)
+    return _results(query, _merged(b, _swapped(out)), *(present if sliding is None else map(sliding.evicted, present)))
 
 
 def _written(b: Builder, past: Value | None, new: Value, places: Value, total: Size) -> Value:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, cast
 
 from pir.compose import random
+from pir.compose.sharing import SharingBuilder
 from pir.compose.sizes import Size
 from pir.dialects.bits import EntropyOp
-from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
 from pir.dialects.modes import new_flag
 from pir.formats.torch import symbols
@@ -22,7 +22,7 @@ _UNKNOWN_IN_EVALUATION = (
 
 class Draft:
     def __init__(self, exported_in_evaluation: bool) -> None:
-        self.b = Builder(simplify=True)
+        self.b = SharingBuilder(simplify=True)
         self.writes = Writes(self.b)
         self.symbols: dict[str, Size] = {}
         """Those that the inputs' sizes give."""

@@ -25,6 +25,8 @@ def import_exported(exported: Any) -> Module:
         raise InputError(f"from_torch takes what torch.export.export gives, not a {type(exported).__name__}")
     if not hasattr(exported, "_guards_code"):
         raise LoadError(f"this export is of a PyTorch older than {OLDEST}: export it with {OLDEST} or later", _PLACE)
+    if any(hasattr(x, "__tensor_flatten__") for x in exported.state_dict.values()):  # such as torchao's weights
+        exported = exported.run_decompositions({})  # this puts plain tensors in their place, and breaks up no op
     weakly = importlib.import_module("torch.multiprocessing.reductions").StorageWeakRef
     document = read_document(_as_json(exported), "the exported program", _PLACE)
     refuse_missing_ops(document, _PLACE)

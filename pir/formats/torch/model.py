@@ -19,6 +19,7 @@ from pir.formats.torch import (  # noqa: F401  (each enters its rules)
     ops_loss,
     ops_math,
     ops_numbers,
+    ops_quantised,
     ops_random,
     ops_reduce,
     ops_shape,
@@ -42,8 +43,13 @@ def supported_ops() -> dict[str, list[str]]:
     families: dict[str, set[str]] = {"control": set(CONTROL), "complex": set(ON_COMPLEX)}
     for name, rule in RULES.items():
         family = rule.convert.__module__.rpartition("ops_")[2]
-        families.setdefault(family, set()).add(name if family == "numbers" else name.partition(".")[0])
+        families.setdefault(family, set()).add(_listed(name, family))
     return {family: sorted(names) for family, names in sorted(families.items())}
+
+
+def _listed(name: str, family: str) -> str:
+    """Without its overload. An op of another library than ATen keeps that library's name."""
+    return name if family == "numbers" else name.rsplit(".", 1)[0]
 
 
 def load_pt2(path: str | os.PathLike[str]) -> Module:

@@ -7,14 +7,18 @@ from typing import Any
 
 from pir.compose import linalg
 from pir.compose.reductions import p_norm
+from pir.dialects.building.experts import in_runs
 from pir.dialects.building.value import Value
+from pir.dialects.types import I64
+from pir.errors import LoadError
 from pir.formats.torch.aliases import detached
+from pir.formats.torch.ops_quantised import unrounded
 from pir.formats.torch.rules import Call, Ints, Scalar, rule, scaled
 from pir.numpy.table import RULES as NUMPY_RULES
 
 
 def _product(n: Call, x: Value, y: Value) -> Value:
-    return n.b.matmul(n.cast(x), n.cast(y))
+    return n.b.matmul(n.cast(unrounded(n.b, x)), n.cast(unrounded(n.b, y)))
 
 
 def _added(n: Call, x: Value, product: Value, beta: Scalar, alpha: Scalar) -> Value:
@@ -50,6 +54,23 @@ def tensordot(n: Call, x: Value, y: Value, left: Ints, right: Ints, /) -> Value:
 def linear(n: Call, x: Value, weight: Value, /, bias: Value | None = None) -> Value:
     product = _product(n, x, weight.T)  # the cast comes last, where a product can take it in
     return product if bias is None else product + n.cast(bias)
+
+
+@rule("_grouped_mm transformers.grouped_mm_fallback.default", wide=False)
+def grouped_product(n: Call, x: Value, stack: Value, /, offs: Value | None = None) -> Value:
+    """The rows up to each of `offs` are multiplied by that matrix of the stack, as in a mixture of experts."""
+    b = n.b
+    if offs is None:
+        return _product(n, x, stack)
+    if (x.rank, stack.rank, offs.rank) != (2, 3, 1):
+        raise LoadError(f"with offsets, it must multiply a matrix by a stack, not a {x.type} by a {stack.type}")
+    ends = offs.astype(I64)
+    starts = b.pad(ends, [(1, 0)])[:-1]
+    fits = (starts <= ends) & (ends <= b.dim(x, 0)) & (b.dim(ends, 0) == b.dim(stack, 0))
+    ends = b.check(ends, fits, "the offsets must be one for each matrix, in rising order, and within the rows")
+    (used,) = b.nonzero(ends > starts)
+    out = b.zeros([b.dims(x)[0], b.dims(stack)[2]], n.dtype)
+    return in_runs(b, n.cast(x), ends[used], used, lambda rows, number: rows @ n.cast(stack[number]), out)
 
 
 @rule("bilinear")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from pir.compose.sizes import Size, is_number
 from pir.dialects.building.value import Value
 from pir.dialects.scan import scan_by
 from pir.dialects.types import I64
-from pir.errors import UnsupportedError
+from pir.errors import LoadError, UnsupportedError
 from pir.formats.torch.rules import Call, Dims, Scalar, rule
 
 
@@ -185,3 +186,20 @@ def unique(
 @rule("bincount")
 def bincount(n: Call, x: Value, /, weights: Value | None = None, minlength: Size = 0) -> Value:
     return n.numpy("bincount", x, weights, minlength)
+
+
+@rule("histc")
+def histogram(n: Call, x: Value, /, bins: int = 100, min: float = 0, max: float = 0) -> Value:
+    """Equal limits stand for the range of the elements. An element that is outside the limits, or NaN, is not counted."""
+    if bins < 1 or min > max:
+        raise LoadError(f"a histogram cannot have {bins} bins from {min} to {max}")
+    b, x = n.b, x.reshape(-1).floating()
+    low, high = b.constant(min, x.dtype), b.constant(max, x.dtype)
+    if min == max:
+        low, high = x.min(), x.max()
+        finite = (b.dim(x, 0) == 0) | (abs(high - low) < math.inf)
+        low = b.check(low, finite, "the range of the histogram is not finite")
+        low, high = b.where(low == high, low - 1, low), b.where(low == high, high + 1, high)
+    inside = (x >= low) & (x <= high)
+    places = b.minimum(b.where(inside, (x - low) * bins / (high - low), 0).astype(I64), bins - 1)
+    return b.scatter(b.zeros([bins], I64), [places], inside.astype(I64), mode="add")

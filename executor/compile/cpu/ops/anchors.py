@@ -14,6 +14,7 @@ from pir.dialects.linalg import MatMulOp
 from pir.dialects.pool import PoolOp
 from pir.dialects.quantised import (
     BlockMatMulOp,
+    ChosenBlockMatMulOp,
     NarrowConvOp,
     NarrowMatMulOp,
 )
@@ -93,6 +94,12 @@ def _dense_conv(
         lambda: winograd.convolve(e, op, image, filters, shape, epilogue),
         lambda: statements.conv(e, op, image, filters, shape, epilogue),
     )
+
+
+def chosen_block_matmul(e: ValueEmitter, op: ChosenBlockMatMulOp, given: Anchored) -> None:
+    *factors, first = given.operands
+    tensors = _tensors(e, given._replace(operands=factors))
+    blocks.block_matmul(e, op, tensors, e.elements(factors[-1]), given.shape, given.epilogue, e.register(first))
 
 
 def conv(e: ValueEmitter, op: ConvOp, given: Anchored) -> None:

@@ -30,7 +30,7 @@ from pir.dialects.internal import FusedOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.names import set_name
 from pir.dialects.program import Module
-from pir.dialects.quantised import BlockMatMulOp, NarrowConvOp, NarrowMatMulOp, WideningMatMulOp
+from pir.dialects.quantised import BlockMatMulOp, ChosenBlockMatMulOp, NarrowConvOp, NarrowMatMulOp, WideningMatMulOp
 from pir.executor.compile.cpu.products import choices
 from pir.executor.compile.cpu.products.encoded import blocks
 from pir.executor.compile.cpu.products.encoded import statements as encoded
@@ -53,6 +53,7 @@ CHOOSERS: dict[type[Op], Chooser] = {
     ConvTransposeOp: choices.conv_transpose,
     BlockMatMulOp: blocks.layouts,
     EncodedMatMulOp: encoded.layouts,
+    ChosenBlockMatMulOp: blocks.layouts,
 }
 """An op takes the row of its nearest class."""
 

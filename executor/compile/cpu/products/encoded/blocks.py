@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pir.dialects.quantised import I8, BlockMatMulOp
+from pir.dialects.quantised import I8, BlockMatMulOp, ChosenBlockMatMulOp
 from pir.dialects.shape import broadcast_strides
 from pir.dialects.sizes import known
 from pir.dialects.types import F32, DType, tensor_type
@@ -23,8 +23,10 @@ from pir.executor.compile.cpu.products.statements import product_cell
 from pir.weights.panels import Panels
 
 
-def has_kernel(op: BlockMatMulOp) -> bool:
-    """Each block must start at a word."""
+def has_kernel(op: BlockMatMulOp | ChosenBlockMatMulOp) -> bool:
+    """Each block must start at a word, and the first column at a panel."""
+    if isinstance(op, ChosenBlockMatMulOp) and op.columns % panel_width(F32):
+        return False
     _, blocks, nbytes = tensor_type(op.operands[1]).shape
     return nbytes is not None and (nbytes % 4 == 0 or blocks == 1)
 
@@ -36,9 +38,9 @@ def _common_zero(zero: np.ndarray | None) -> int | None:
     return int(zero.flat[0])
 
 
-def layouts(op: BlockMatMulOp, weights: Sequence[Stored | None]) -> dict[int, list[Panels]]:
+def layouts(op: BlockMatMulOp | ChosenBlockMatMulOp, weights: Sequence[Stored | None]) -> dict[int, list[Panels]]:
     """Panels of the codes, the scales and the zero points. Their columns are on the first axis."""
-    _, codes, scales, zeros = weights
+    codes, scales, zeros = weights[1:4]
     excerpts = {number: x.excerpt for number, x in ((1, codes), (2, scales)) if x}
     shape = tensor_type(op.operands[2]).shape
     if zeros and all(map(known, shape)) and _common_zero(zeros.elements()) is None:
@@ -62,23 +64,26 @@ def _in_panels(scratch: Scratch, x: Tensor, group: int = 1) -> Tensor:
 
 def block_matmul(
     e: Emitter,
-    op: BlockMatMulOp,
+    op: BlockMatMulOp | ChosenBlockMatMulOp,
     operands: Sequence[Tensor],
     zero: np.ndarray[tuple[int, ...], DType] | None,
     shape: Sequence[Int],
     epilogue: Epilogue,
+    first: Int = 0,
 ) -> None:
-    """`zero` has the zero points, if they are known."""
+    """`zero` has the zero points, if they are known. `first` is the column of the weight at which the result starts."""
     (x, codes, scales, zeros), common = operands, _common_zero(zero)
     _, blocks, nbytes = codes.shape
     assert known(nbytes)
+    words, skipped = (nbytes + 3) // 4, first * blocks
     kind = zeros.dtype if common is None else common
-    cells = block_cells(op.bits, codes.dtype == I8, (nbytes + 3) // 4, op.rounded, scales.dtype, kind)
+    cells = block_cells(op.bits, codes.dtype == I8, words, op.rounded, scales.dtype, kind)
     with Scratch(e) as scratch:
         if not zeros.layouts:
             zeros = zeros.view(0, scales.shape, broadcast_strides(e, zeros.shape, zeros.strides, scales.shape))
-        scale_table = _in_panels(scratch, scales).data
-        zero_table = _in_panels(scratch, zeros).data if common is None else scale_table
-        panels, tables = _in_panels(scratch, codes, 4), product_cell(e).of_b.record(Tables)
+        scale_table = zero_table = _in_panels(scratch, scales).data.at(skipped, scales.dtype.itemsize)
+        if common is None:
+            zero_table = _in_panels(scratch, zeros).data.at(skipped, zeros.dtype.itemsize)
+        panels, tables = _in_panels(scratch, codes, 4).data.at(skipped * words, 4), product_cell(e).of_b.record(Tables)
         tables.scales, tables.zeros = scale_table, zero_table
-        multiply(e, Encoded(cells, op.rounded), x, panels.data, blocks * cells.per_block, shape[-1], epilogue)
+        multiply(e, Encoded(cells, op.rounded), x, panels, blocks * cells.per_block, shape[-1], epilogue)
