@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import json
 import os
 import threading
 import time
@@ -21,6 +22,7 @@ from pir.base.kernel import Array
 from pir.base.ports import Port
 from pir.base.variants import Recipe, Variant
 from pir.errors import InputError, MemoryLimitError, RunError, RunTimeoutError
+from pir.executor.attachments import Attachments
 from pir.executor.compiled import Compiled, build, needing_the_compiler, weight_bytes
 from pir.executor.options import Options
 from pir.executor.runtime.boundary import Named, as_array, check_names, check_shape, copied_in
@@ -78,7 +80,8 @@ class Executable:
         source = self._compiled.source
         refuse_storing(source.callbacks, "pickle")
         fields = source.text, source.own_arrays(), sorted(source.trainable), sorted(source.anonymous)
-        return _unpickle, (*fields, source.recipe and source.recipe.to_plain(), self._compiled.options.public())
+        settings = source.recipe and source.recipe.to_plain(), self._compiled.options.public()
+        return _unpickle, (*fields, *settings, source.attachments.json(), dict(source.attachments))
 
     @property
     def inputs(self) -> list[Port]:
@@ -93,6 +96,20 @@ class Executable:
     def streams(self) -> bool:
         """Whether the program sends items, and so is run with `stream`."""
         return self._compiled.artifact.streams
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """The metadata that was given to `save`, as a new dict. It is empty unless this was loaded from a compiled file."""
+        metadata: dict[str, Any] = json.loads(self._compiled.source.attachments.json())
+        return metadata
+
+    @property
+    def files(self) -> Mapping[str, bytes]:
+        """The files that were given to `save`, as a read-only mapping from names to bytes.
+
+        A file is read from the compiled file each time that it is looked up, and takes no memory until then.
+        """
+        return self._compiled.source.attachments
 
     def run(self, inputs: Mapping[str, Any] | None = None, timeout: float | None = None) -> list[Any]:
         """Runs the program on inputs by name, and gives its outputs in order. `timeout` is in seconds."""
@@ -120,7 +137,9 @@ class Executable:
         """A generator of the items that the program sends, which returns its outputs. It runs only when asked for one.
 
         The inputs are checked and copied at once. `timeout` counts the seconds of the run, and not those between items.
-        Where the program takes a reply to an item, `send` gives it one.
+
+        Where the program takes a reply to an item, `send(reply)` gives it one, and `next` gives it none. A reply is
+        checked and copied as an input is. One that does not fit raises `InputError`, and leaves the stream where it was.
         """
         inputs, compiled = {} if inputs is None else inputs, self._compiled
         _check_timeout(timeout)
@@ -260,13 +279,20 @@ class Executable:
         self,
         path: str | os.PathLike[str],
         *,
+        metadata: Mapping[str, Any] | None = None,
+        files: Mapping[str, bytes | os.PathLike[str]] | None = None,
         target: str | None = None,
         cpu: str | None = None,
         prefix: str | None = None,
     ) -> None:
         """Writes a compiled file, which `pir.load_executable` opens, whole or not at all.
 
-        A path that ends in .so, .dylib or .dll gets a library for C and its header. The other arguments are for that.
+        `metadata` is a dict of what JSON can hold. `files` maps names to bytes, or to the `pathlib.Path` of a file to
+        store, such as a tokenizer. There may be 1,024 files, and 256 MiB of files and metadata in all. Both come back as
+        `Executable.metadata` and `Executable.files`. If one is not given, the executable's own is kept.
+
+        A path that ends in .so, .dylib or .dll gets a library for C and its header. `target`, `cpu` and `prefix` are
+        for that.
         """
         from pir.executor import pirc
         from pir.executor.export.platforms import is_library
@@ -275,16 +301,18 @@ class Executable:
             raise InputError(f"save takes the path of a file, not a {type(path).__name__}")
         path = Path(path).expanduser()
         refuse_storing(self._compiled.source.callbacks, "make a library of" if is_library(path) else "save")
+        attachments = self._compiled.source.attachments.replaced(metadata, files)
         if is_library(path):
             with forks.GATE, needing_the_compiler("to make a library"):
                 from pir.executor.export.library import export
             compiled = self._compiled
-            export(compiled.source, compiled.options, compiled.fit, path, target, cpu, prefix)
+            source = dataclasses.replace(compiled.source, attachments=attachments)
+            export(source, compiled.options, compiled.fit, path, target, cpu, prefix)
             return
         if (target, cpu, prefix) != (None, None, None):
             raise InputError(f"target, cpu and prefix are for a library (.so, .dylib or .dll), and not for {path.name}")
         with self._renewal.lock:
-            pirc.save(self._compiled, path)
+            pirc.save(self._compiled, attachments, path)
 
 
 def _check_timeout(timeout: Any) -> None:
@@ -340,8 +368,11 @@ def _unpickle(
     anonymous: list[str],
     recipe: Mapping[str, Any] | None,
     settings: dict[str, Any],
+    metadata: bytes = b"{}",
+    files: Mapping[str, bytes] | None = None,
 ) -> Executable:
     """Pickles name this function, so it keeps its name, its place and its parameters."""
     plan = Recipe.from_plain(recipe) if recipe else None
     source = Source(text, WeightTable({}), frozenset(trainable), frozenset(anonymous), plan).with_weights(weights)
+    source = dataclasses.replace(source, attachments=Attachments(metadata, files))
     return Executable(build(source, options := Options(**settings)), options)

@@ -28,6 +28,7 @@ from pir.base.variants import Recipe
 from pir.errors import CompileWarning, LoadError, Place
 from pir.executor import runtime_code
 from pir.executor.artifact import Fit
+from pir.executor.attachments import Attachments
 from pir.executor.compiled import FIRST_FIT, Bundle, Compiled, build, needing_the_compiler
 from pir.executor.options import Options
 from pir.executor.runtime.cpu.host import host
@@ -38,7 +39,7 @@ from pir.weights.layout import Excerpt, Layout
 from pir.weights.panels import Panels
 from pir.weights.table import Weight, WeightRef, WeightTable
 
-MAGIC, VERSION = b"\x89PIRC\r\n\x1a", 1
+MAGIC, VERSION = b"\x89PIRC\r\n\x1a", 2
 HEADER = struct.Struct("<8sQQQ16s16s")
 """The magic, the version, the file's length, where the index starts, the digest of the body, and that of all these."""
 CHUNK = 256 << 10
@@ -81,7 +82,7 @@ class _Writer:
         self.file.write(fields + xxhash.xxh3_128_digest(fields))
 
 
-def save(compiled: Compiled, path: Path) -> None:
+def save(compiled: Compiled, attachments: Attachments, path: Path) -> None:
     source, bundle = compiled.source, compiled.bundle
 
     def write(draft: Path) -> None:
@@ -97,6 +98,8 @@ def save(compiled: Compiled, path: Path) -> None:
                 "trainable": sorted(source.trainable),
                 "anonymous": sorted(source.anonymous),
                 "recipe": source.recipe and source.recipe.to_plain(),
+                "metadata": writer.blob(attachments.json()),
+                "files": {name: writer.blob(content) for name, content in attachments.items()},
                 "weights": [*map(writer.weight, numbers)],
             }
             if compiled.options.device == "cpu":
@@ -192,6 +195,24 @@ def _weight(memory: mmap.mmap, row: dict[str, Any]) -> Weight:
     return Weight(dtype, row["shape"], forms)
 
 
+def _attachments(file: MappedFile, index: dict[str, Any]) -> Attachments:
+    def part(offset: int, length: int) -> memoryview:
+        return memoryview(file.pages)[offset : offset + length]
+
+    if "metadata" not in index:  # version 1
+        return Attachments()
+    return Attachments(part(*index["metadata"]), {name: part(*where) for name, where in index["files"].items()}, file)
+
+
+def attachments_of(path: Path) -> Attachments:
+    """Those of a compiled file, whose program is neither loaded nor compiled again."""
+    try:
+        file, start = _verified(path)
+    except LoadError as error:
+        raise error.at(Place(str(path))) from None
+    return _attachments(file, json.loads(file.pages[start:]))
+
+
 def load(path: Path, quietly: bool = False, **changes: Any) -> Compiled:
     """`changes` replace the options that the file was compiled with."""
     try:
@@ -215,6 +236,7 @@ def _load(path: Path, quietly: bool, changes: dict[str, Any]) -> Compiled:
     )
     recipe = Recipe.from_plain(index["recipe"]) if index["recipe"] else None
     source = Source(blob("program"), table, frozenset(index["trainable"]), frozenset(index["anonymous"]), recipe, file)
+    source = replace(source, attachments=_attachments(file, index))
     options = replace(saved := Options(**index["options"]), **changes)
     spacing, share, shapes = index["fit"]
     fit = Fit(spacing, share, tuple(None if shape is None else tuple(shape) for shape in shapes))

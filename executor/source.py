@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from pir.base.callbacks import Callback
 from pir.base.mapping import MappedFile, is_mapped
 from pir.base.variants import Recipe, Variant
+from pir.executor.attachments import Attachments
 from pir.weights.table import Weight, WeightRef, WeightTable
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class Source:
     """Where the weights are mapped from, if they are."""
     callbacks: tuple[Callback, ...] = ()
     """The Python functions that the text names."""
+    attachments: Attachments = field(default_factory=Attachments)
 
     @staticmethod
     def of(program: Program) -> Source:

@@ -130,6 +130,13 @@ class Caller:
             return None
         return [part for part in item if part.bits]
 
+    def send_raw(self, *reply):
+        """The status, and the item."""
+        item = (Tensor * max(len(kind["tensors"]) for kind in self.signature["items"]))()
+        parts = [*map(tensor, reply)]
+        given = (Tensor * len(parts))(*parts), c_size_t(len(parts))
+        return self.c.pir_send(self.runner, *given, item, c_size_t(len(item))), [part for part in item if part.bits]
+
     def items(self):
         return [[*map(array, item)] for item in iter(self.next_raw, None)]
 
@@ -162,6 +169,21 @@ def output_of(*command, **options):
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, timeout=300, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def conversing():
+    """Adds each reply's rows, times its scale, to those so far, and sends them all. A negative scale ends it."""
+    b = pir.Builder()
+
+    def trip(_, rows):
+        is_sent, reply = b.send(rows, reply={"rows": rows, "scale": np.float32(0)})
+        rows = b.if_(is_sent, lambda: b.concat([rows, reply["rows"] * reply["scale"]]), lambda: rows)
+        return reply["scale"] >= 0, rows
+
+    first = b.input("first", "float32", [None, None])
+    rows = b.while_(lambda goes_on, _: goes_on, trip, (True, first))[1]
+    b.send(b.dim(rows, 0))
+    return b.build(rows)
 
 
 def layers():

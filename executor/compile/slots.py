@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from xdsl.ir import SSAValue
 
+from pir.base.items import part_names
 from pir.base.ports import Port
 from pir.dialects.base import Op
 from pir.dialects.control import terminator
@@ -55,7 +56,8 @@ class Slots(dict[SSAValue, int]):
         if not send.outputs:
             return None
         values = send.outputs[1:]
-        ports = tuple(Port("reply", (None,) * len(type_.shape), type_.dtype) for type_ in map(tensor_type, values))
+        named = zip(part_names(send.reply_form, len(values), "reply"), map(tensor_type, values), strict=True)
+        ports = tuple(Port(name, (None,) * len(type_.shape), type_.dtype) for name, type_ in named)
         return Reply(send.reply_form, ports, tuple(map(self.origin, values)), send.op.place)
 
     def reference(self, instruction: OpInstruction, op_number: int = -1) -> Reference:

@@ -12,7 +12,7 @@ from ctypes import Structure, sizeof
 from pir.base.dtypes import TABLE
 from pir.base.ports import Port, show_shape
 from pir.errors import RunError, describe
-from pir.executor.abi import DETAIL_WORDS, FOREVER, WORD
+from pir.executor.abi import DETAIL_WORDS, FOREVER, WORD, Program
 from pir.executor.artifact import Artifact, ErrorSite, InFrame, filled
 from pir.executor.compile.cpu.hosts.c_errors import LISTED
 from pir.executor.compile.cpu.hosts.c_records import (
@@ -20,6 +20,7 @@ from pir.executor.compile.cpu.hosts.c_records import (
     HOLE,
     Description,
     FeatureRow,
+    FileRow,
     SiteRow,
     Status,
     TensorRow,
@@ -86,8 +87,10 @@ class _Writer:
         return self.data(b"".join(map(bytes, rows)))
 
 
-def description(artifact: Artifact, options: Options, weights: WeightsImage, weights_name: str) -> bytes:
-    code, signature = artifact.code, Signature.of(artifact)
+def description(
+    artifact: Artifact, signature: Signature, options: Options, weights: WeightsImage, weights_name: str
+) -> bytes:
+    code = artifact.code
     assert code
     files = Counter(site.label.place.file for site in code.sites)
     writer = _Writer(max(files, key=files.__getitem__, default=""))
@@ -101,7 +104,7 @@ def description(artifact: Artifact, options: Options, weights: WeightsImage, wei
         inputs=len(signature.inputs),
         outputs=len(signature.outputs),
         item_parts=signature.item_parts,
-        tensors=writer.rows(_tensor_rows(writer, signature, values, program.inputs)),
+        tensors=writer.rows(_tensor_rows(writer, signature, values, program)),
         changing=writer.rows(_weight_rows(writer, artifact, weights)),
         literals=writer.words([weights.start_of(literal) if literal else 0 for literal in code.literals]),
         literal_count=len(code.literals),
@@ -119,6 +122,12 @@ def description(artifact: Artifact, options: Options, weights: WeightsImage, wei
         checks_leaks=options.check_leaks,
         weights_bytes=0 if weights.is_embedded else weights.nbytes,
         weights_name=writer.data(weights_name.encode(errors="surrogateescape") + b"\0", 1),
+        metadata=weights.metadata_start,
+        files=writer.rows(
+            FileRow(writer.data(name.encode() + b"\0", 1), weights.file_starts[name], size)
+            for name, size in signature.files.items()
+        ),
+        file_count=len(signature.files),
         weights_head=WeightsHead.from_buffer_copy(weights.head),
     )
     head.message_bytes = (LISTED + 2) * writer.longest_text + NUMBERS_BYTES
@@ -126,9 +135,7 @@ def description(artifact: Artifact, options: Options, weights: WeightsImage, wei
     return bytes(writer.content)
 
 
-def _tensor_rows(
-    writer: _Writer, signature: Signature, values: Sequence[InFrame], first_output: int
-) -> list[TensorRow]:
+def _tensor_rows(writer: _Writer, signature: Signature, values: Sequence[InFrame], program: Program) -> list[TensorRow]:
     rows, shape = [], 0
     for value in values:
         rows.append(TensorRow(code=TABLE[value.dtype.name].dlpack, shape=shape))
@@ -146,7 +153,13 @@ def _tensor_rows(
         row.name, row.takes = writer.text(repr(port.name)), writer.text(show_shape(port.shape))
         row.clashes = writer.words(clashes)
     for number, output in signature.written.items():
-        rows[first_output + output].name = rows[number].name
+        rows[program.inputs + output].name = rows[number].name
+    number = program.inputs + program.outputs
+    for item in signature.items:
+        number += len(item.parts)
+        for port in item.reply.ports if item.reply else ():
+            rows[number].name, rows[number].takes = writer.text(repr(port.name)), writer.text(show_shape(port.shape))
+            number += 1
     return rows
 
 

@@ -68,8 +68,12 @@ def _summary(signature: Signature, target: CpuTarget) -> Iterator[str]:
         yield f"input {number}, {_quoted(port.name)}: {_tensor(port)}{written}"
     for number, item in enumerate(signature.items):
         yield f"item of kind {number}: {', '.join(map(_tensor, item.parts)) or 'no tensors'}"
+        if item.reply:
+            yield f"  its reply: {', '.join(map(_tensor, item.reply.ports))}"
     for number, port in enumerate(signature.outputs):
         yield f"output {number}, {_quoted(port.name)}: {_tensor(port)}"
+    for name, size in signature.files.items():
+        yield f"file {_quoted(name)}: {size:,} bytes"
 
 
 def _with_comment(code: str, comment: str) -> str:

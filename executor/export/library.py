@@ -59,10 +59,11 @@ def export(
         artifact, code = compilation.artifact, compilation.artifact.code
         assert code and code.main
         literals = [*filter(None, code.literals), *(artifact.literals[slot] for slot, _ in code.main.weights)]
-        weights = WeightsImage(literals, source.weights, compilation.made)
+        weights = WeightsImage(literals, source.weights, compilation.made, source.attachments)
         if not weights.is_embedded:
             _check_own(weights_path, WEIGHTS_MAGIC, "weights")
-        tables = description(artifact, options, weights, weights_path.name)
+        signature = Signature.of(artifact, source.attachments.sizes())
+        tables = description(artifact, signature, options, weights, weights_path.name)
         host = c_library.object_files(
             platform.target, prefix, tables, weights.contents() if weights.is_embedded else b""
         )
@@ -73,7 +74,7 @@ def export(
             weights.save(draft)
 
     files: dict[Path, Writer] = {file: functools.partial(_save_bytes, content) for file, content in linked.items()}
-    files[header_path] = text_writer(header(Signature.of(artifact), platform.target, prefix))
+    files[header_path] = text_writer(header(signature, platform.target, prefix))
     if not weights.is_embedded:
         files[weights_path] = save_weights
     write_files(files)

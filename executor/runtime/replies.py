@@ -6,7 +6,6 @@ checked array for each of the reply's ports. A generator ends when it raises, so
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import threading
 from abc import abstractmethod
@@ -91,10 +90,7 @@ class ProgramStream(Stream[Reply]):
     def _reply(self, asks: Reply, value: Any) -> Any:
         try:
             leaves = _leaves(_tree_of(asks.form, len(asks.ports)), value, "reply")
-            arrays = [
-                reply_array(leaf, dataclasses.replace(port, name=name), self._device)
-                for (name, leaf), port in zip(leaves, asks.ports, strict=True)
-            ]
+            arrays = [reply_array(leaf, port, self._device) for leaf, port in zip(leaves, asks.ports, strict=True)]
         except InputError as error:
             raise error.at(asks.place) from None
         return self._step(arrays)
@@ -113,10 +109,10 @@ def _tree_of(form: str, count: int) -> Any:
     return nester(form, count)(range(count))
 
 
-def _leaves(tree: Any, value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """The parts of `value` that stand where `tree` has numbers, each with its name."""
+def _leaves(tree: Any, value: Any, name: str) -> Iterator[Any]:
+    """The parts of `value` that stand where `tree` has numbers. `name` is for errors."""
     if type(tree) is int:
-        yield name, value
+        yield value
     elif type(tree) is dict:
         if not isinstance(value, Mapping) or value.keys() != tree.keys():
             raise _misfit(name, value, f"a dict with the keys {list(tree)}")

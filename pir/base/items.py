@@ -60,6 +60,18 @@ def nester(form: str, count: int) -> Callable[[Sequence[Any]], Any]:
     return _maker(tree)
 
 
+def part_names(form: str, count: int, name: str) -> list[str]:
+    """For each tensor, `name` and the path to it, as in `reply.1.ids`."""
+
+    def names(tree: Any, path: str) -> list[str]:
+        if isinstance(tree, dict | tuple | list):
+            parts = tree.items() if isinstance(tree, dict) else enumerate(tree)
+            return [found for key, part in parts for found in names(part, f"{path}.{key}")]
+        return [path] if type(tree) is int else []
+
+    return names(nester(form, count)(range(count)), name)
+
+
 def _maker(tree: Any) -> Callable[[Sequence[Any]], Any]:
     if type(tree) is int:
         return operator.itemgetter(tree)

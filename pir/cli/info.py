@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from pir.dialects.control import TerminatorOp, walk
 from pir.dialects.program import Module
 from pir.errors import UnsupportedError
 from pir.executor import pirc
+from pir.executor.attachments import Attachments
 from pir.formats.load import load_module
 
 
@@ -31,6 +33,18 @@ def info_lines(source: str) -> Iterator[str]:
     yield f"ops: {ops.total()}" + f" ({', '.join(f'{n} {name}' for name, n in ops.most_common())})" * bool(ops)
     yield f"weights: {len(module.weights)} ({format_bytes(sum(array.nbytes for array in module.weights.values()))})"
     yield "unsupported ops: none"
+    if pirc.is_compiled_file(source):
+        yield from _attached(pirc.attachments_of(Path(source)))
+
+
+def _attached(attachments: Attachments) -> Iterator[str]:
+    keys = json.loads(attachments.json())
+    if keys:
+        yield f"metadata: {', '.join(keys)}"
+    if attachments:
+        yield "files:"
+        for name, size in attachments.sizes().items():
+            yield f"  {name}  {format_bytes(size)}"
 
 
 def _module(source: str) -> Module:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
@@ -33,6 +34,13 @@ def _run(args: argparse.Namespace) -> int:
         from pir.cli.info import info_lines
 
         _print(info_lines(args.program))
+        return 0
+    if args.metadata or args.file is not None:
+        attachments = pirc.attachments_of(Path(args.program).expanduser())
+        if args.metadata:
+            print(attachments.json().decode())
+        else:
+            sys.stdout.buffer.write(attachments.named(args.file))
         return 0
     for path in filter(None, (args.output, args.stats, args.report)):
         check_writable(path)
@@ -115,6 +123,8 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
     add = parser.add_argument_group("looking inside").add_argument
     add("--info", action="store_true", help="list the inputs, the outputs and any unsupported ops, and do not run")
+    add("--metadata", action="store_true", help="print a compiled file's metadata as JSON, and do not run")
+    add("--file", metavar="NAME", help="copy a file out of a compiled file to standard output, and do not run")
     add("--stats", type=Path, metavar="FILE.json", help="write the bytes and the seconds")
     add(
         "--profile",
@@ -126,5 +136,7 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     args = parser.parse(argv)
     if args.shape and not args.random_inputs:
         parser.error("--shape needs --random-inputs")
+    if sum((args.info, args.metadata, args.file is not None)) > 1:
+        parser.error("give only one of --info, --metadata and --file")
     parser.check_distinct([args.output, args.stats, args.report], [Path(args.program), args.inputs])
     return args

@@ -53,7 +53,23 @@ EXPORTS = (
         c_model.signature,
         "const char *",
         "const pir_model *model",
-        "The names, dtypes and shapes of the inputs, the outputs and the items, as JSON. The model may be NULL.",
+        "The names, dtypes and shapes of the inputs, the outputs, the items and their replies, and the sizes of the files,\n"
+        "as JSON. The model may be NULL.",
+    ),
+    Export(
+        "metadata",
+        c_model.metadata,
+        "const char *",
+        "const pir_model *model",
+        "The metadata that the program was saved with, as a JSON object. It is valid as long as the model.",
+    ),
+    Export(
+        "file",
+        c_model.file,
+        "const void *",
+        "const pir_model *model, const char *name, size_t *size",
+        "The bytes of a file that the program was saved with, or NULL if none has this name, which is in UTF-8. A zero\n"
+        "follows them, and they are valid as long as the model. The size may be NULL.",
     ),
     Export(
         "runner_new",
@@ -84,6 +100,14 @@ EXPORTS = (
         "int ",
         f"{_RUNNER}, DLTensor *item, size_t count",
         "Runs to the next item, and gives PIR_OK, PIR_DONE or an error. The count is PIR_ITEM_COUNT.",
+    ),
+    Export(
+        "send",
+        c_runner.send,
+        "int ",
+        f"{_RUNNER}, const DLTensor *reply, size_t reply_count, DLTensor *item, size_t count",
+        "As pir_next, with a reply to the last item, which is copied. A reply_count of 0 sends none. A reply that does\n"
+        "not fit gives PIR_INPUT_ERROR, and leaves the stream and its last item as they were.",
     ),
     Export(
         "item_kind",

@@ -9,7 +9,15 @@ from pir.executor.abi import FOREVER, MOST_THREADS, WORD, Host, Program
 from pir.executor.artifact import MAIN
 from pir.executor.compile.cpu.hosts import c_cpu, c_errors, c_system, c_text, c_weights
 from pir.executor.compile.cpu.hosts.c_errors import refuse_if
-from pir.executor.compile.cpu.hosts.c_records import Model, OpenOptions, Status, described, found_at
+from pir.executor.compile.cpu.hosts.c_records import (
+    FileRow,
+    Model,
+    OpenOptions,
+    Status,
+    described,
+    described_row,
+    found_at,
+)
 from pir.executor.compile.cpu.llvm import atomics
 from pir.executor.compile.cpu.llvm.code import PTR, Fields, Function, Int, Val
 from pir.executor.compile.cpu.llvm.routine import Import, routine
@@ -132,3 +140,27 @@ def close(f: Function, pointer: Val) -> None:
 @routine(PTR, returns=PTR)
 def signature(f: Function, model: Val) -> Val:
     return found_at(f, described(f).signature)
+
+
+@routine(PTR, returns=PTR)
+def metadata(f: Function, model: Val) -> Val:
+    f.leave_if(model == 0, 0)
+    return model.record(Model).weights.at(described(f).metadata, 1)
+
+
+@routine(PTR, PTR, PTR, returns=PTR)
+def file(f: Function, model: Val, name: Val, size: Val) -> Int:
+    def report(nbytes: Int) -> None:
+        with f.when(size != 0):
+            size[0] = nbytes
+
+    def look(number: Val) -> None:
+        row = described_row(f, "files", FileRow, number)
+        with f.when(c_text.strcmp(f, found_at(f, row.name), name) == 0):
+            report(row.size)
+            f.leave(model.record(Model).weights.at(row.start, 1))
+
+    report(0)
+    f.leave_if((model == 0) | (name == 0), 0)
+    f.loop(0, described(f).file_count, look)
+    return 0

@@ -164,6 +164,9 @@ class Description(Structure):
         ("checks_leaks", c_int64),
         ("weights_bytes", c_int64),  # of their file; 0 if they are in the library
         ("weights_name", c_int64),
+        ("metadata", c_int64),  # where in the weights it is
+        ("files", c_int64),
+        ("file_count", c_int64),
         ("weights_head", WeightsHead),
     ]
 
@@ -173,13 +176,17 @@ class TensorRow(Structure):
         ("code", c_int64),
         ("shape", c_int64),  # its first word in `Runner.shapes`
         ("name", c_int64),  # quoted; for an output that is written in place, its input's
-        ("takes", c_int64),  # an input's shape, as text
+        ("takes", c_int64),  # the shape of an input or of a part of a reply, as text
         ("clashes", c_int64),  # for each axis of an input, a template for two sizes of its name; or 0
     ]
 
 
 class WeightRow(Structure):
     _fields_ = [("start", c_int64), ("sizes", c_int64), ("state", c_int64)]  # the number of its `State`, or -1
+
+
+class FileRow(Structure):
+    _fields_ = [("name", c_int64), ("start", c_int64), ("size", c_int64)]  # it lies among the weights
 
 
 class SiteRow(Structure):

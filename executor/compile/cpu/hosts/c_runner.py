@@ -1,7 +1,7 @@
 """A C library's runner: a pool, a state, and the outputs of its last call.
 
 Those outputs stay in the pool, where the runner holds a reference to each. The next run gives them up as it starts, but
-for those that it has as inputs. Every error ends in `_failed`, which leaves nothing live.
+for those that it has as inputs. Every error but that of a wrong reply ends in `_failed`, which leaves nothing live.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from ctypes import sizeof
 
 from pir.dialects.types import I32, I64
-from pir.executor.abi import WORD, Context, Descriptor, Fault, Header, Host, Outcome, PortRow, Program
+from pir.executor.abi import WORD, Context, Descriptor, Fault, Header, Host, Outcome, PortRow, Program, SendRow
 from pir.executor.compile.cpu.hosts import c_errors, c_model, c_tensors, c_text
 from pir.executor.compile.cpu.hosts.c_records import DLTensor, Model, Phase, Runner, State, Status, described, row_of
 from pir.executor.compile.cpu.hosts.c_text import Part, say
@@ -257,6 +257,25 @@ def start(f: Function, runner: Val, inputs: Val, count: Val) -> Int:
 
 @routine(PTR, PTR, I64, returns=I32)
 def next_(f: Function, runner: Val, item: Val, count: Val) -> Int:
+    return send(f, runner, 0, 0, item, count)
+
+
+def _take_reply(f: Function, runner: Val, reply: Val, count: Val) -> None:
+    """One that does not fit leaves the stream as it is. An item that takes no reply ignores it."""
+    fields = runner.record(Runner)
+    with f.when(fields.context.record(Context).pause == 0, rare=True):
+        say(f, fields.message, "a stream that has just started takes no reply: ask for its first item")
+        f.leave(Status.INPUT_ERROR)
+    with f.when(boundary.send_of(fields.context).record(SendRow).reply_ports != 0):
+        status = c_tensors.check_reply(f, runner, reply, count)
+        f.leave_if(status != Status.OK, status, rare=True)
+        status = c_tensors.admit_reply(f, runner, reply)
+        with f.when(status != Status.OK, rare=True):
+            _failed(f, runner, status)
+
+
+@routine(PTR, PTR, I64, PTR, I64, returns=I32)
+def send(f: Function, runner: Val, reply: Val, reply_count: Val, item: Val, count: Val) -> Int:
     fields = _enter(f, runner)
     context = fields.context
     _refuse_if(f, runner, fields.phase == Phase.IDLE, "no stream has been started, or it has been dropped")
@@ -265,6 +284,8 @@ def next_(f: Function, runner: Val, item: Val, count: Val) -> Int:
     with f.when(atomics.read(context.record(Context).address_of("is_cancelled")) != 0, rare=True):
         context.record(Context).fault = Fault.CANCELLED
         _failed(f, runner, c_errors.explain(f, runner))
+    with f.when(reply_count != 0):  # first, since it may lie in the last item
+        _take_reply(f, runner, reply, reply_count)
     _release_from(f, runner, fields.lent)
     status = _proceed(f, runner)
     with f.when(status == Status.DONE, rare=True):

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from ctypes import sizeof
 
 from pir.dialects.types import I64
-from pir.executor.abi import WORD, Context, Descriptor, Fault, PortRow, Program
+from pir.executor.abi import WORD, Context, Descriptor, Fault, PortRow, Program, SendRow
 from pir.executor.compile.cpu.hosts import c_errors, c_text
 from pir.executor.compile.cpu.hosts.c_records import (
     DL_CPU,
     DLTensor,
     Model,
     Runner,
+    SiteRow,
     State,
     Status,
     TensorRow,
@@ -31,22 +33,21 @@ def first_element(tensor: Fields) -> Val:
     return tensor.data.at(tensor.byte_offset, 1)
 
 
-@routine(PTR, PTR, I64, returns=I64)
-def _admit_input(f: Function, runner: Val, inputs: Val, number: Val) -> Int:
-    """Gives the `Status`."""
-    text, context = runner.record(Runner).message, runner.record(Runner).context
-    tensor, row = row_of(inputs, DLTensor, number), described_row(f, "tensors", TensorRow, number)
-    run, rank, bits = (
-        context.record(Context),
-        tensor.ndim,
-        boundary.port_at(context, number).record(PortRow).itemsize * 8,
-    )
-
+def _refuser(f: Function, runner: Val, what: Part, row: Fields) -> Callable[..., None]:
     def refuse_if(condition: Int, *parts: Part) -> None:
         with f.when(condition, rare=True):
-            say(f, text, "input ", found_at(f, row.name), *parts)
+            say(f, runner.record(Runner).message, what, found_at(f, row.name), *parts)
             f.leave(Status.INPUT_ERROR)
 
+    return refuse_if
+
+
+@routine(PTR, PTR, I64, PTR, returns=I64)
+def _check(f: Function, runner: Val, given: Val, number: Val, what: Val) -> Int:
+    """Whether a tensor can enter the port `number`, but for its sizes. Gives the `Status`, and changes nothing."""
+    tensor, row = given.record(DLTensor), described_row(f, "tensors", TensorRow, number)
+    port = boundary.port_at(runner.record(Runner).context, number).record(PortRow)
+    rank, bits, refuse_if = tensor.ndim, port.itemsize * 8, _refuser(f, runner, what, row)
     refuse_if(tensor.device_type != DL_CPU, " has the device type ", tensor.device_type, ", but must have kDLCPU")
     refuse_if(tensor.lanes != 1, " has ", tensor.lanes, " lanes, but must have 1")
     found, wanted = c_text.dtype(tensor.code, tensor.bits), c_text.dtype(row.code, bits)
@@ -56,21 +57,79 @@ def _admit_input(f: Function, runner: Val, inputs: Val, number: Val) -> Int:
     takes = ", but the program takes ", found_at(f, row.takes)
     refuse_if((rank < 0) | (rank > boundary.MOST_RANK), " has ", rank, " dimensions", *takes)
     refuse_if((rank > 0) & (tensor.shape == 0), " has a null shape")
-    with f.when(tensor.data == 0, rare=True):
-        least = f.loop(0, rank, lambda axis, least: f.min(least, tensor.shape[axis]), 1)
-        refuse_if(least > 0, " has elements, but its data is null")
+    least = f.loop(0, rank, lambda axis, least: f.min(least, tensor.shape[axis]), 1)
+    refuse_if((tensor.data == 0) & (least > 0), " has elements, but its data is null")
+    refuse_if((rank != port.rank) | (least < 0), " has shape ", c_text.shape(rank, tensor.shape), *takes)
+    return Status.OK
 
-    layout = rank, tensor.shape, tensor.strides, bits // 8
-    f.leave_if(boundary.admit(f, context, number, first_element(tensor), *layout, 0) != 0, Status.OK)
-    with f.when((run.fault == Fault.SIZE) & (run.details[2] >= 0)):
+
+def _admit(f: Function, context: Val, number: Int, tensor: Fields, copies: bool) -> Val:
+    itemsize = boundary.port_at(context, number).record(PortRow).itemsize
+    layout = tensor.ndim, tensor.shape, tensor.strides, itemsize
+    return boundary.admit(f, context, number, first_element(tensor), *layout, int(copies))
+
+
+@routine(PTR, PTR, I64, returns=I64)
+def _admit_input(f: Function, runner: Val, inputs: Val, number: Val) -> Int:
+    """Gives the `Status`."""
+    text, context = runner.record(Runner).message, runner.record(Runner).context
+    tensor, row = row_of(inputs, DLTensor, number), described_row(f, "tensors", TensorRow, number)
+    status = _check(f, runner, inputs.at(number * sizeof(DLTensor), 1), number, f.string("input "))
+    f.leave_if(status != Status.OK, status, rare=True)
+    f.leave_if(_admit(f, context, number, tensor, copies=False) != 0, Status.OK)
+    run = context.record(Context)
+    with f.when(run.fault == Fault.SIZE):
         clash = found_at(f, row.clashes)[run.details[1]]
         with f.when(clash != 0):
             say(f, text, c_text.filled(found_at(f, clash), run.details.at(2)))
             f.leave(Status.INPUT_ERROR)
-    refuse_if(
-        (run.fault == Fault.SIZE) | (run.fault == Fault.RANK), " has shape ", c_text.shape(rank, tensor.shape), *takes
-    )
+    shapes = c_text.shape(tensor.ndim, tensor.shape), ", but the program takes ", found_at(f, row.takes)
+    _refuser(f, runner, "input ", row)(run.fault == Fault.SIZE, " has shape ", *shapes)
     return c_errors.explain(f, runner)
+
+
+@routine(PTR, PTR, I64, returns=I64)
+def check_reply(f: Function, runner: Val, reply: Val, count: Val) -> Int:
+    """For a stream that waits for one. Gives the `Status`, and changes nothing."""
+    text, send = runner.record(Runner).message, boundary.send_of(runner.record(Runner).context).record(SendRow)
+    site = described_row(f, "sites", SiteRow, send.site)
+
+    def refuse() -> None:
+        say(f, text, c_text.filled(found_at(f, site.after)))
+        f.leave(Status.INPUT_ERROR)
+
+    def check(index: Val) -> None:
+        number, tensor = send.first_port + send.ports + index, reply.at(index * sizeof(DLTensor), 1)
+        with f.when(_check(f, runner, tensor, number, f.string("the sent ")) != Status.OK, rare=True):
+            refuse()
+
+    say(f, text, c_text.filled(found_at(f, site.before)))
+    with f.when(count != send.reply_ports, rare=True):
+        say(f, text, "the count of tensors in the reply is ", count, ", but this item takes ", send.reply_ports)
+        refuse()
+    with f.when(reply == 0, rare=True):
+        say(f, text, "the pointer to the reply is null")
+        refuse()
+    f.loop(0, count, check)
+    c_text.cut(f, text, 0)
+    return Status.OK
+
+
+@routine(PTR, PTR, returns=I64)
+def admit_reply(f: Function, runner: Val, reply: Val) -> Int:
+    """Leaves copies of a checked reply for the code that has paused. Gives the `Status`."""
+    context = runner.record(Runner).context
+    send = boundary.send_of(context).record(SendRow)
+
+    def admit(index: Val) -> None:
+        number, tensor = send.first_port + send.ports + index, row_of(reply, DLTensor, index)
+        with f.when(_admit(f, context, number, tensor, copies=True) == 0, rare=True):
+            context.record(Context).site = send.site
+            f.leave(c_errors.explain(f, runner))
+
+    f.loop(0, send.reply_ports, admit)
+    context.record(Context).is_answered = 1
+    return Status.OK
 
 
 @routine(PTR, PTR, returns=I64)

@@ -319,13 +319,13 @@ def leaving_ports(f: Function, context: Val, outcome: Val) -> tuple[Val, Val]:
     program = program_of(context).record(Program)
 
     def of_item() -> tuple[Val, Val]:
-        send = _send_of(context).record(SendRow)
+        send = send_of(context).record(SendRow)
         return send.first_port, send.ports
 
     return f.branch(outcome == Outcome.PAUSED, of_item, lambda: (program.inputs, program.outputs))
 
 
-def _send_of(context: Val) -> Val:
+def send_of(context: Val) -> Val:
     return program_of(context).record(Program).sends.at(context.record(Context).send * sizeof(SendRow), 1)
 
 
@@ -337,7 +337,7 @@ def proceed(f: Function, context: Val) -> Int:
     f.leave_if(outcome == Outcome.FAILED, outcome, rare=True)
     with f.when(_make_own(f, context, *leaving_ports(f, context, outcome)) == 0, rare=True):
         with f.when(outcome == Outcome.PAUSED):
-            context.record(Context).site = _send_of(context).record(SendRow).site
+            context.record(Context).site = send_of(context).record(SendRow).site
         f.leave(Outcome.FAILED)
     with f.when((outcome == Outcome.FINISHED) & (program.writes_in_place != 0), rare=True):
         f.leave_if(_write_back(f, context) == 0, Outcome.FAILED)
