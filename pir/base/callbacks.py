@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 import json
 import os
@@ -26,14 +27,20 @@ _is_muted = ContextVar("is_muted", default=False)
 _next_handle = itertools.count(1).__next__
 
 
+class Again(enum.Enum):
+    """What becomes of a call in a run that repeats an earlier one."""
+
+    MUTED = "it is left out, since the run gets nothing from it, as from `print`"
+    REPEATED = "it gives the same, and changes only what the run has made, as a draw from a seed does"
+    REFUSED = "the run cannot be repeated"
+
+
 class Callback:
     """An op names it by its `key`, which no other has, in any process. It lasts as long as a program holds it."""
 
-    def __init__(self, name: str, place: Place, run: Run, draws: bool = False, can_be_muted: bool = False) -> None:
-        self.name, self.place = name, place
-        self.run = _unless_muted(run) if can_be_muted else run
-        self.can_be_muted = can_be_muted
-        """Whether a run gets nothing from it, as from `print`."""
+    def __init__(self, name: str, place: Place, run: Run, draws: bool, again: Again) -> None:
+        self.name, self.place, self.again = name, place, again
+        self.run = _unless_muted(run) if again is Again.MUTED else run
         self.draws = draws
         """Whether the run must keep `Generators` for it."""
         self.key = f"{name}#{os.urandom(8).hex()}"

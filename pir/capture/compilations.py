@@ -239,7 +239,9 @@ class Compilations:
 
         def run(t: Interpreter) -> Program:
             t.minds_obstacles = False
-            result, streams = self._result(t, arguments, lambda item, _: boundary.to_values(t, item))
+            result, streams = self._result(
+                t, arguments, Caller(t, lambda item, _: boundary.to_values(t, item), splits=True)
+            )
             for site in t.sites.values():
                 if site.is_tagged:
                     raise Refusal("a program's reply has one type, with a number or an array in it", site.place)
@@ -288,10 +290,8 @@ class Compilations:
         except InputError as error:
             raise error.at(Builder().place) from None
 
-    def _result(
-        self, t: Interpreter, arguments: dict[str, Any], pack: Callable[[Any, Place | None], Any]
-    ) -> tuple[Any, bool]:
-        """What the function returns, and whether it is a generator. `pack` makes values of what that yields."""
+    def _result(self, t: Interpreter, arguments: dict[str, Any], caller: Caller) -> tuple[Any, bool]:
+        """What the function returns, and whether it is a generator. `caller` takes what that yields."""
         given = {name: t.outside.argument(x, name) for name, x in arguments.items()}
         for name, parameter in self._signature.parameters.items():
             if parameter.kind is parameter.VAR_KEYWORD and name in given:
@@ -301,7 +301,7 @@ class Compilations:
             result = t.call(t.outside.pinned(self._function), *bound.args, **bound.kwargs)
             if streams := isinstance(result, Generator):
                 t.outside.copies = True
-                result = result.run(Caller(t, pack))
+                result = result.run(caller)
         except Unreachable:
             result = False  # no run gets this far
         except Exception as error:
@@ -327,7 +327,7 @@ class Compilations:
                     return values[0] if type(kind) is results.Output else tuple(values)
                 return [label, *values]
 
-            returned, streams = self._result(t, call.arguments, pack)
+            returned, streams = self._result(t, call.arguments, Caller(t, pack, splits=False))
             ragged.refuse_kept(t)
             if t.refused and call.can_unpack:
                 raise PastLimit("some paths of this function need the lengths of the lists in its arguments")

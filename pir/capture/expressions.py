@@ -108,6 +108,9 @@ class Expressions(Tracer):
             return text
         return self.each(lambda x, y: operators.binary(self, op, x, y), *blends.operands_of(op, x, y))
 
+    def unary(self, op: Callable[..., Any], x: Any) -> Any:
+        return self.each(lambda x: operators.unary(self, op, x), x)
+
     def attribute(self, x: Any, name: str) -> Any:
         return rules.attribute(self, x, name)
 
@@ -150,7 +153,7 @@ class Expressions(Tracer):
     def on_UnaryOp(self, node: ast.UnaryOp) -> Any:
         if isinstance(node.op, ast.Not):
             return as_object(negated(self.test(node.operand)))
-        return self.each(lambda x: operators.unary(self, OPERATORS[type(node.op)], x), self.visit(node.operand))
+        return self.unary(OPERATORS[type(node.op)], self.visit(node.operand))
 
     def on_BinOp(self, node: ast.BinOp) -> Any:
         return self.binary(OPERATORS[type(node.op)], self.visit(node.left), self.visit(node.right))

@@ -55,6 +55,8 @@ class Evidence:
     ranks: list[tuple[int, int]] = field(default_factory=lambda: [(-1, 0)])
     parts: dict[Any, Evidence] = field(default_factory=dict)
     """By position, or by key."""
+    elements: dict[int, Evidence] = field(default_factory=dict)
+    """Of `reply[0]` and the like, which a tuple has as well as an array."""
     stand_ins: dict[tuple[int | None, bool], Unknown] = field(default_factory=dict)
 
     def stand_in(self, offset: int | None = 0, has_dtype: bool = True) -> Unknown:
@@ -68,10 +70,23 @@ class Evidence:
         if self.parts:
             parts = tuple(part.guess() for part in self.parts.values())
             return Group(dict, parts, tuple(self.parts)) if 0 not in self.parts else Group(tuple, parts)
-        dtype, rank = (max(clues, key=operator.itemgetter(0))[1] for clues in (self.dtypes, self.ranks))
+        dtypes, ranks = self.dtypes, self.ranks
+        if self.elements:
+            parts = tuple(self.elements[position].guess() for position in sorted(self.elements))
+            is_tuple_like = len(set(parts)) > 1 or not isinstance(parts[0], Number | Tensor)
+            if is_tuple_like and max(self.elements) == len(parts) - 1:
+                return Group(tuple, parts)
+            first = self.elements[min(self.elements)]
+            dtypes = [*dtypes, *first.dtypes]
+            ranks = [*ranks, (_LIKELY, _strongest(first.ranks)[1] + 1)]
+        dtype, rank = _strongest(dtypes)[1], _strongest(ranks)[1]
         if rank:
             return Tensor(dtype, rank)
         return Number(next((cls for cls in NUMBERS if np.dtype(cls) == dtype), dtype.type))
+
+
+def _strongest(clues: list[tuple[int, Any]]) -> tuple[int, Any]:
+    return max(clues, key=operator.itemgetter(0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,6 +214,13 @@ class Inferring(Statements):
             return unknown
         return next((n for n in (*_options(x), *_options(y)) if isinstance(n, Array)), unknown)
 
+    def unary(self, op: Callable[..., Any], x: Any) -> Any:
+        unknown = _unknown(x)
+        if unknown is None:
+            return super().unary(op, x)
+        unknown.holds(I64, _FAINT)
+        return unknown
+
     def attribute(self, x: Any, name: str) -> Any:
         if not isinstance(x, Unknown):
             return super().attribute(x, name)
@@ -215,6 +237,8 @@ class Inferring(Statements):
             bound.has_rank(0, _SURE)
         if whole is not None and type(key) is str:
             return whole.evidence.part(key)
+        if whole is not None and whole.is_whole and type(key) is int and key >= 0:
+            return whole.evidence.elements.setdefault(key, Evidence()).stand_in()
         if whole is not None:
             whole.has_rank(max(1, sum(entry is not None and entry is not ... for entry in keys)), _LIKELY)
             dropped = sum(not isinstance(entry, slice) and entry is not None and entry is not ... for entry in keys)

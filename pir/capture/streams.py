@@ -189,8 +189,8 @@ class JitStream(Stream[Site]):
         old = history.served.compiled
         compiled = parts_of(old.executable)[0]
         for callback in compiled.source.callbacks:
-            if not callback.can_be_muted:
-                return f"it would call {callback.name} again"
+            if callback.again is callbacks.Again.REFUSED:
+                return f"that would repeat the use of {callback.name} on line {callback.place.line}"
         now = self._serve({place: site.options for place, site in old.sites.items()})
         is_same = now.compiled is old and [tie.current.stamp for tie in old.ties] == history.stamps
         if is_same:

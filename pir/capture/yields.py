@@ -35,8 +35,9 @@ from pir.errors import Place
 class Caller:
     """The consumer of the function's own items. `pack` makes values of an item, given the place that takes a reply."""
 
-    def __init__(self, t: Yields, pack: Callable[[Any, Place | None], Any]) -> None:
-        self.t, self.pack = t, pack
+    def __init__(self, t: Yields, pack: Callable[[Any, Place | None], Any], splits: bool) -> None:
+        self.t, self.pack, self.splits = t, pack, splits
+        """Whether an item that may be None needs a send for each case, as in a program, where an item has one type."""
 
     def __call__(self, item: Any) -> bool:
         self.exchange(item, None, None)
@@ -44,10 +45,17 @@ class Caller:
 
     def exchange(self, item: Any, place: Place | None, example: Any) -> list[Value]:
         """Whether a reply was sent, and its values. Python's caller would see a later write to the item: there is none."""
-        t, values = self.t, self.pack(item, place)
+        t = self.t
+        is_none, other = _split(item) if self.splits else (None, item)
+        values = self.pack(other, place)
+
+        def send_as(values: Any) -> list[Value]:
+            return flattened(t.b.send(values, example))[0]
 
         def send() -> list[Value]:
-            return flattened(t.b.send(values, example))[0]
+            if is_none is None:
+                return send_as(values)
+            return t.b.branch(is_none, lambda: send_as(None), lambda: send_as(values))
 
         def blank() -> list[Value]:
             return [] if example is None else [t.b.value(x) for x in (False, *flattened(example)[0])]
@@ -59,6 +67,14 @@ class Caller:
             alias for cell in forms.cells_in(t, item) if not isinstance(cell, Stateful) for alias in cell.aliases
         )
         return results
+
+
+def _split(item: Any) -> tuple[Value | None, Any]:
+    """The flag for an item that is None in some runs, and what it is in the others."""
+    for flag, option in item.options if isinstance(item, Either) else ():
+        if option is None:
+            return flag, item.where(lambda other: other is not None)
+    return None, item
 
 
 class Yields(Assignments):

@@ -40,7 +40,8 @@ def _run(args: argparse.Namespace) -> int:
         if args.metadata:
             print(attachments.json().decode())
         else:
-            sys.stdout.buffer.write(attachments.named(args.file))
+            content = attachments.named(args.file)
+            sys.stdout.buffer.write(content)
         return 0
     for path in filter(None, (args.output, args.stats, args.report)):
         check_writable(path)

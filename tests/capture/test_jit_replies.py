@@ -108,7 +108,24 @@ def measured(total):
             total = total + item
 
 
+def by_position(x):
+    while True:
+        reply = yield x.sum()
+        if reply is not None:
+            x = np.concatenate([x, reply[0]]) * -reply[1]
+
+
+def averaging():
+    total, count, average = 0.0, 0, None
+    while True:
+        total += yield average
+        count += 1
+        average = total / count
+
+
 INFERRED = {
+    by_position: ((np.ones(1),), [(np.ones(2), 2.0), None, (np.ones(3), 0.5)]),
+    averaging: ((), [1.0, 2.0]),
     turn: ((ints(), 9), [False, None, True]),
     running_total: ((0,), [3, None, -1, 2**40]),
     forced: ((1,), [None, 5, None, None, 0]),
@@ -142,6 +159,12 @@ def test_a_compiled_file_takes_replies(tmp_path):
     assert_same(talk(stream, replies), talk(embedded(*arguments), replies))
 
 
+def test_a_programs_item_may_be_none():
+    program = pir.jit(averaging).program()
+    assert str(program).count("pir.send") == 2
+    assert talk(pir.compile(program, **QUICK).stream(), [1, 2]) == [None, 1, 1.5]
+
+
 def echo(first):
     reply = first
     while True:
@@ -161,6 +184,13 @@ def commanded(total):
         total += reply
 
 
+def sampling(seed):
+    rng, token = np.random.default_rng(seed), 0
+    while True:
+        reply = yield token
+        token = int(rng.integers(1000)) if reply is None else reply
+
+
 def listed(tokens):
     tokens = list(tokens)
     while True:
@@ -176,6 +206,7 @@ def listed(tokens):
         (turn, (ints(), 9), [0, 0, 2]),
         (echo, (1,), [np.ones((2, 2), np.float32), None, np.ones((1, 3), np.float32)]),
         (echo, (1,), [(1, ints(2)), (2.5, ints(3, 4)), Request(ints(1), 2.0), {"a": None, "b": 1j}]),
+        (sampling, (1,), [None, None, np.int32(3), None]),
         (commanded, (0,), [1, 2, "stop"]),
         (listed, ((1,),), [[2, 3], [], [4] * 50]),
     ],
@@ -215,7 +246,7 @@ def test_a_stream_that_cannot_run_again_asks_for_an_annotation():
             total += yield total * scale[0]
 
     cases = [
-        (pir.jit(noisy, **QUICK)(0, np.random.default_rng(0)), 1, "would call"),
+        (pir.jit(noisy, **QUICK)(0, np.random.default_rng(0)), 1, "would repeat the use of random generator"),
         (pir.jit(running_total, **QUICK)(0), streams.MOST_REPLIES + 1, "more than 32 replies"),
         (pir.jit(scaled, **QUICK)(0), 1, "has changed since its start"),
     ]
@@ -229,9 +260,9 @@ def test_a_stream_that_cannot_run_again_asks_for_an_annotation():
 
 def test_a_program_has_the_types_of_the_latest_call():
     compiled = pir.jit(running_total, **QUICK)
-    talk(compiled(0.0), [np.float32(1)])
-    text = str(compiled.program(np.float32(0)))
-    assert '"f32"' in text
+    assert 'dtypes = ["i64"]' in str(compiled.program(0))
+    talk(compiled(0), [np.int8(1)])
+    assert 'dtypes = ["i8"]' in str(compiled.program(0))
 
 
 @pytest.mark.parametrize("wrong", ["text", object(), 2**70, np.array(["a"]), (1, 2)])
@@ -391,3 +422,14 @@ def test_replies_on_a_gpu(gpu):  # noqa: F811
     arguments, replies = INFERRED[embedded]
     items = talk(pir.jit(embedded, device="cuda", check_leaks=True)(*arguments), replies)
     assert_same([item.get() for item in items], talk(embedded(*arguments), replies))
+
+
+def test_a_path_that_no_run_takes_fails_no_native_loop():
+    def steps(token, count):
+        for i in range(count):
+            token = token * 3 + 1
+            if i > 100:
+                token = None
+        return token
+
+    assert pir.jit(steps, threads=1)(1, 3) == steps(1, 3)

@@ -107,7 +107,7 @@ def test_text(tmp_path):
     text = ADDING.replace("SETTINGS", 'dtypes = ["i64"], ranks = [0]')
     stream = checked(parse(text), 2).stream()
     assert [next(stream), stream.send(2), stream.send(3), *stream] == [0, 2, 5]
-    assert pir_run(written(tmp_path / "adding.pir", text)).out.startswith("item0: int64 [] = 0\ntotal")
+    assert pir_run(written(tmp_path / "adding.pir", text)).out == "item0: int64 [] = 0\nout0: int64 [] = 0\n"
     for settings, message in (
         ('dtypes = ["i64"]', "a dtype and a rank for each"),
         ('dtypes = ["i7"], ranks = [0]', "a dtype and a rank for each"),

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pir.base import callbacks, templates
-from pir.base.callbacks import Callback
+from pir.base.callbacks import Again, Callback
 from pir.base.dtypes import usual
 from pir.base.generators import Generators
 from pir.capture import users
@@ -31,12 +31,14 @@ def emit(
     operands: Sequence[Value],
     expected: Any = None,
     draws: bool = False,
+    repeats: bool = False,
     op: type[CallbackOp] = CallPythonOp,
     **settings: Any,
 ) -> Any:
-    """Gives what stands for the result. `run` gives an array for each leaf of `expected`."""
+    """Gives what stands for the result. `run` gives an array for each leaf of `expected`. For `repeats`, see `Again`."""
     leaves = returns.leaves(expected)
-    callback = Callback(name, flow.place, run, draws, can_be_muted=not leaves and not draws)
+    again = Again.REPEATED if repeats else Again.REFUSED if leaves or draws else Again.MUTED
+    callback = Callback(name, flow.place, run, draws, again)
     dtypes, ranks = tuple(DTYPE_NAMES[usual(leaf.dtype)] for leaf in leaves), tuple(leaf.rank for leaf in leaves)
     values = iter(flow.b.emit_all(op, *operands, function=callback.key, dtypes=dtypes, ranks=ranks, **settings)[1:])
 

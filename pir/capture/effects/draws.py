@@ -73,7 +73,8 @@ def made(make: Callable[..., Any], cls: type, t: Tracer, /, *args: Any, **kwargs
         args, kwargs = templates.built(template, operands)
         return [np.array(dice.adopt(make(*args, **kwargs), site))]
 
-    key = t.value(calling.emit(t, make.__name__, run, packing.values, _KEY, draws=True))
+    is_seeded = bool(seeds) and (is_number(seeds[0]) or is_numpy(seeds[0]))
+    key = t.value(calling.emit(t, make.__name__, run, packing.values, _KEY, draws=True, repeats=is_seeded))
     return Dice(cls, key)
 
 
@@ -106,7 +107,8 @@ class _Call:
             args, kwargs = templates.built(template, operands)
             return [*returns.arrays_of(expected, function(dice[int(operands[key])], *args, **kwargs), name)]
 
-        return calling.emit(self.t, name, run, [*packing.values, *extra], expected, draws=True, **settings)
+        operands = [*packing.values, *extra]  # whether it repeats is decided where its generator is made or opened
+        return calling.emit(self.t, name, run, operands, expected, draws=True, repeats=True, **settings)
 
     def drawn(self, expected: Leaf, size: Any, routine: str, accepted: Any, arguments: Sequence[Any]) -> Any:
         """By `routine` in a run where the parameters are `accepted`, and else by Python."""

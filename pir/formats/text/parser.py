@@ -366,7 +366,7 @@ class _Parser:
         s.expect("=")
         if s.at('"'):
             return key, s.string()
-        if key == "aliases" and s.accept("["):
+        if key in ("aliases", "dtypes") and s.accept("["):
             return key, tuple(s.items("]", s.string))
         if not (s.at_number or s.at("[")):
             return key, s.dtype()
