@@ -186,6 +186,7 @@ class Inferring(Statements):
                 self.assign(part.value if isinstance(part, ast.Starred) else part, item)
         elif isinstance(target, ast.Subscript):
             unknown.is_like(self.visit(target), _LIKELY)
+            unknown.derived(None).is_like(self.visit(target.value), _LIKELY)
         else:
             variable = self.frame.find(target.id) if isinstance(target, ast.Name) else None
             unknown.is_like(variable and variable.content, _LIKELY)

@@ -69,6 +69,14 @@ def test_any_dtype_and_parts_that_nothing_reads(level, dtype):
         assert_matches(end.value.value, [*map(np.asarray, expected)])
 
 
+def test_a_call_passes_replies_on_and_state_is_committed(level):
+    b = pir.Builder()
+    (rows,) = conversing()(first=b.input("first", "float32", [None, None]))
+    b.assign(b.state("count", 0), b.dim(rows, 0))
+    assert_converses(exe := checked(b.build(rows), level))
+    assert exe.weights["count"] == len(expected_items()[1])
+
+
 def test_a_reply_that_does_not_fit_leaves_the_stream_usable(level):
     stream = checked(conversing(), level).stream({"first": X})
     with pytest.raises(TypeError, match="just-started generator"):
