@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 PIECE = 1 << 20
 """How many weights a product or its gradient decodes at a time, where no kernel reads the blocks."""
+SMALL = 1 << 12
+"""Up to this many need no loop."""
 LEAST_TOP = 1e-36
 """A span whose largest magnitude is below this rounds to zeros, since 127 over it would overflow."""
 
@@ -167,7 +169,7 @@ class EncodedMatMulOp(EncodedOp):
 
     def _in_pieces(self, b: Builder, blocks: Value, first: Value, add: Callable[[Value, Value, Value], Value]) -> Value:
         """A loop of `total = add(total, start, stop)` over runs of the weight's rows."""
-        count, step = b.dim(blocks, 0), self._piece(blocks)
+        count, step = b.dim(blocks, 0), max(1, PIECE // max(1, self.depth(Spec.of(tensor_type(blocks.ssa)))))
 
         def trip(start: Value, total: Value) -> list[Value]:
             stop = b.minimum(start + step, count)
@@ -175,11 +177,9 @@ class EncodedMatMulOp(EncodedOp):
 
         return b.loop(count > 0, [b.size_value(0), first], trip)[1]
 
-    def _piece(self, blocks: Value) -> int:
-        return max(1, PIECE // max(1, self.depth(Spec.of(tensor_type(blocks.ssa)))))
-
     def _is_small(self, blocks: Value) -> bool:
-        return blocks.shape[0] is not None and blocks.shape[0] <= self._piece(blocks)
+        """Any other is decoded inside a loop, even of one trip, so that no pass can decode it long before its use."""
+        return blocks.size is not None and blocks.size // self.row.size * self.row.block <= SMALL
 
     def expand(self, b: Builder, x: Value, *weight: Value) -> Value:
         blocks, lead = self._picked(b, x, *weight), b.dims(x)[:-1]

@@ -20,7 +20,8 @@ from pir.executor.cuda.source import Code
 from pir.weights.encodings import Encoding, Field, Half, Integers, bits_at
 
 
-class _Index(NamedTuple):
+@dataclass(frozen=True)
+class _Index:
     """A C++ expression of type int, with the operators that a `Plane` uses."""
 
     text: str
@@ -31,10 +32,10 @@ class _Index(NamedTuple):
     def __str__(self) -> str:
         return self.text
 
-    def __add__(self, other: Any) -> _Index:  # type: ignore[override]
+    def __add__(self, other: Any) -> _Index:
         return self._with("+", other)
 
-    def __mul__(self, other: Any) -> _Index:  # type: ignore[override]
+    def __mul__(self, other: Any) -> _Index:
         return self._with("*", other)
 
     def __floordiv__(self, other: Any) -> _Index:

@@ -127,6 +127,7 @@ EXPECTED = [np.tanh(rounded(X) @ Q.T), Q[IDS]]
 @pytest.mark.parametrize("level", [0, 2])
 def test_a_large_weight_is_decoded_a_piece_at_a_time(level, monkeypatch):
     monkeypatch.setattr(encoded, "PIECE", 8 * 64)
+    monkeypatch.setattr(encoded, "SMALL", 0)
     w, g = np.asarray(Q), normal(3, 19)
 
     def loss(x):
@@ -140,6 +141,20 @@ def test_a_large_weight_is_decoded_a_piece_at_a_time(level, monkeypatch):
     assert_close([slope(X)], [2 * (rounded(X) @ w.T * g) @ w])
     assert "pir.while" in str(slope.program(X))
     assert_close(pir.jit(curvature, opt_level=level)(X), [2 * (X @ w.T * g) @ w] * 2)
+
+
+@pytest.mark.parametrize("way", ["gradient", "across the blocks"])
+def test_no_two_layers_are_decoded_at_once(way):
+    layers = [pir.quantise(normal(256, 256) / (16 + i), "q4_0") for i in range(6)]
+
+    def model(x):
+        for q in layers:
+            x = np.tanh(x @ q.T if way == "gradient" else x @ q)
+        return x.sum()
+
+    compiled = pir.jit(pir.grad(model) if way == "gradient" else model, threads=1)
+    compiled(normal(2, 256))
+    assert compiled.executables[0].memory_stats().peak_bytes < 2 * np.asarray(layers[0]).nbytes
 
 
 @pytest.mark.parametrize("level", [0, 2])

@@ -69,9 +69,9 @@ def half_from_bits(bits: Val) -> Val:
     return f.convert("bitcast", f.select(rest < 0x400, tiny, usual) | bits >> 15 << 31, F32)
 
 
-def _integers(block: Stream, field: Integers, numbers: slice) -> Val:
+def _integers(block: Stream, field: Integers, numbers: range) -> Val:
     f, low = block.data.f, 0
-    s = Lanes(f, numbers.stop - numbers.start)
+    s = Lanes(f, len(numbers))
     stored = s.constant(0, I32)
     for plane in field.planes:
         places, shifts = (x[numbers].tolist() for x in field.places(plane))
@@ -105,7 +105,7 @@ def decode(e: Emitter, row: Encoding, blocks: Tensor, out: Tensor) -> None:
                 def value(field: Field, start: int = start) -> _Real:
                     number = start * field.count // row.block
                     if (field, number) not in read:
-                        numbers = slice(number, number + (lanes if field is row.codes else 1))
+                        numbers = range(number, number + (lanes if field is row.codes else 1))
                         x = _half(block, field) if isinstance(field, Half) else _integers(block, field, numbers)
                         read[field, number] = _Real(x)
                     return read[field, number]
