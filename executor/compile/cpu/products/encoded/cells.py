@@ -74,8 +74,7 @@ class Codes(NamedTuple):
         """The stored numbers of a step."""
         total, low = None, 0
         for word, shift, width in self.steps[number]:
-            x = word_at(word)
-            x = shifted_down(x, shift - low) if shift >= low else x << low - shift
+            x = _moved(word_at(word), shift, low)
             if width < 8:
                 x = x.masked(_in_each_byte(((1 << width) - 1) << low))
             total, low = x if total is None else total | x, low + width
@@ -94,6 +93,11 @@ class Codes(NamedTuple):
 def shifted_down(x: Val, count: int) -> Val:
     """With zeros shifted in."""
     return x.f.pure(f"lshr {x}, {x.f.constant(count, x.dtype, x.lanes).ref}", x.dtype, x.lanes) if count else x
+
+
+def _moved(x: Val, old: int, new: int) -> Val:
+    """With its bit `old` at `new`."""
+    return shifted_down(x, old - new) if old >= new else x << new - old
 
 
 def _in_each_byte(byte: int) -> int:
@@ -208,11 +212,16 @@ def _value(field: Field, index: int, cell: Val, column: Int, lanes: int) -> Val:
     f, s, width = cell.f, Lanes(cell.f, lanes), panel_width(F32)
     if isinstance(field, Half):
         return _load_half(cell.at(2 * column, 1).at(field.offset * width, 1), lanes)
+    pieces: list[tuple[int, int]] = []
+    for plane in field.planes:  # planes that follow each other in one byte are read as one
+        if pieces and sum(pieces[-1]) == plane.at(index) and plane.at(index) % 8:
+            pieces[-1] = pieces[-1][0], pieces[-1][1] + plane.width
+        else:
+            pieces.append((plane.at(index), plane.width))
     stored, low = s.constant(0, I32), 0
-    for plane in field.planes:
-        byte, shift = divmod(plane.at(index), 8)
-        x = s.cast(f.load(cell.at(column, 1).at(byte * width, 1), U8, lanes), I32)
-        stored, low = stored | shifted_down(x, shift).masked((1 << plane.width) - 1) << low, low + plane.width
+    for position, bits in pieces:
+        x = s.cast(f.load(cell.at(column, 1).at(position // 8 * width, 1), U8, lanes), I32)
+        stored, low = stored | _moved(x, position % 8, low).masked(((1 << bits) - 1) << low), low + bits
     return meaning(field, stored)
 
 

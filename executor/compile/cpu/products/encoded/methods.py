@@ -182,9 +182,11 @@ class Shorts(Method):
         return [[f.constant(0, I32, self.lanes) for _ in HALVES] for _ in rows]
 
     def add(self, totals: Tile, rows: Sequence[Run], repeat: Int, columns: Columns) -> Tile:
-        for first in range(0, self.cells.run_steps, self.steps):
+        # Steps that read one word go together, so that it leaves its register soon.
+        order = sorted(range(self.cells.run_steps), key=self.cells.codes.steps.__getitem__)
+        for first in range(0, len(order), self.steps):
             shorts: Tile = [[as_lanes(self._fact(row, "centre", I32), I16)] * len(HALVES) for row in rows]
-            for step in range(first, min(first + self.steps, self.cells.run_steps)):
+            for step in order[first : first + self.steps]:
                 shorts = self._add_step(shorts, rows, repeat, step, columns(step, 0))
             pairs = (zip(*both, strict=True) for both in zip(totals, shorts, strict=True))
             totals = [[total + _widened(x) for total, x in row] for row in pairs]

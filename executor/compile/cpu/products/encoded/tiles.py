@@ -16,7 +16,7 @@ from pir.executor.compile.cpu.llvm.code import PTR, Fields, Function, Int, Unit,
 from pir.executor.compile.cpu.products.byte_dots import Tile, short_pairs
 from pir.executor.compile.cpu.products.encoded.cells import Cells, Scaling
 from pir.executor.compile.cpu.products.encoded.methods import HALVES, Method, Run, method_for
-from pir.executor.compile.cpu.products.gemm import FEW_ROWS, Product, Task, panel_width
+from pir.executor.compile.cpu.products.gemm import FEW_ROWS, Product, Task
 from pir.executor.compile.cpu.target import target
 
 AHEAD = 2 << 10
@@ -27,6 +27,17 @@ DIRECT_ROWS = {"plain": 12, "awkward": 4, "long": 1}
 """Up to how many rows the tiles read the cells: if a step takes at most a shift and a mask, if it takes more, and if a
 stretch has over `LONG_STRETCH` terms, which makes each tile much code."""
 LONG_STRETCH = 64
+
+
+class _Part(NamedTuple):
+    """Some cells of one panel, with the sums that they add to and the activations that they meet."""
+
+    sums: Val
+    a: Val
+    first: Int
+    count: Val
+    ahead: Int
+    """The offset in the weight from which to prefetch meanwhile."""
 
 
 class Encoded(NamedTuple):
@@ -92,52 +103,65 @@ class Encoded(NamedTuple):
                 _define_tile(f, self.method(unpacked), height, unpacked)
 
     def sum_block(self, f: Function, task: Task) -> None:
-        width, depth, product = panel_width(F32), task.product.k, task.product.address_of()
+        cells, depth = self.cells, task.product.k
+        panels, first = ceil_div(task.columns, cells.width), task.column // cells.width * depth
+        zeros = f.constant(0, F32, cells.width)
 
-        def each_panel(body: Callable[[Val, Int], None]) -> None:
-            def one_panel(column: Val) -> None:
-                sums = task.sums.at(column, 4)
-                f.loop(0, task.rows, lambda row: f.store(sums.at(row * task.pitch, 4), f.constant(0, F32, width)))
-                body(sums, (task.column + column) // width * depth)
+        def sums_of(panel: Int) -> Val:
+            return task.sums.at(panel * cells.width, 4)
 
-            f.loop(0, task.columns, one_panel, step=width)
+        def direct(panel: Int) -> None:
+            cell = first + panel * depth
+            ahead = f.select(task.rows <= self._heights(False)[-1], AHEAD, depth * cells.nbytes)
+            self._all_rows(f, task, _Part(sums_of(panel), task.a, cell, depth, cell * cells.nbytes + ahead), False)
 
-        def direct(sums: Val, first: Int) -> None:
-            self._all_rows(f, task, sums, task.a, first, depth, False)
+        def through_scratch(done: Val, step: Int) -> None:
+            """The same terms of each panel in turn, so that their activations stay in the cache."""
+            count = f.min(step, depth - done)
+            a = task.a.at(done * (cells.terms // cells.span * self.method(True).span_bytes), 1)
+            afterwards = first + f.select(done + count < depth, done + count, panels * depth)
 
-        def through_scratch(sums: Val, first: Int) -> None:
-            def some(done: Val) -> None:
-                count, cells = f.min(step, depth - done), task.b.at((first + done) * self.cells.nbytes, 1)
-                f.call(f"pir_unpack_{self.name}", None, product, task.packing, cells, first + done, count)
-                a = task.a.at(done * (self.cells.terms // self.cells.span * self.method(True).span_bytes), 1)
-                self._all_rows(f, task, sums, a, first + done, count, True)
+            def one_panel(panel: Int) -> None:
+                cell = first + panel * depth + done
+                source, ahead = (
+                    task.b.at(cell * cells.nbytes, 1),
+                    f.select(panel + 1 < panels, cell + depth, afterwards),
+                )
+                f.call(f"pir_unpack_{self.name}", None, task.product.address_of(), task.packing, source, cell, count)
+                self._all_rows(f, task, _Part(sums_of(panel), a, cell, count, ahead * cells.nbytes), True)
 
+            f.loop(0, panels, one_panel)
+
+        def in_parts() -> None:
             step = ceil_div(depth, f.max(1, ceil_div(depth, self.scratch_cells)))
-            f.loop(0, depth, some, step=step)
+            f.loop(0, depth, lambda done: through_scratch(done, step), step=step)
 
-        is_direct = self.direct_rows > 0 and task.product.m <= self.direct_rows
-        f.branch(is_direct, lambda: each_panel(direct), lambda: each_panel(through_scratch))
+        f.loop(
+            0, task.rows, lambda row: f.loop(0, panels, lambda i: f.store(sums_of(i).at(row * task.pitch, 4), zeros))
+        )
+        f.branch(
+            self.direct_rows > 0 and task.product.m <= self.direct_rows, lambda: f.loop(0, panels, direct), in_parts
+        )
 
-    def _all_rows(self, f: Function, task: Task, sums: Val, a: Val, first: Int, count: Val, unpacked: bool) -> None:
-        """Adds `count` cells to a panel's sums. Between them, the tiles prefetch the cells that come next."""
+    def _all_rows(self, f: Function, task: Task, part: _Part, unpacked: bool) -> None:
+        """Between them, the tiles prefetch as many bytes as the part has."""
         cells, heights = self.cells, self._heights(unpacked)
-        start, most, portions = task.b.at(first * cells.nbytes, 1), heights[-1], _portions(cells)
-        tiles = ceil_div(task.rows, most)
-        pace = f.value(ceil_div(cells.nbytes, tiles * portions))
-        ahead = start.at(f.select(not unpacked and tiles == 1, AHEAD, count * cells.nbytes), 1)
+        start = task.packing if unpacked else task.b.at(part.first * cells.nbytes, 1)
+        most, portions = heights[-1], _portions(cells)
+        pace = f.value(ceil_div(cells.nbytes, ceil_div(task.rows, most) * portions))
 
         def tile(state: tuple[Int, Val]) -> tuple[Int, Val]:
             row, ahead = state
             left = task.rows - row
             height = f.select(left <= most, left, f.min(most, (left + 1) >> 1))  # the last two share what is left
-            of_rows = sums.at(row * task.pitch, 4), task.pitch, a, task.row_offsets.at(row)
-            of_cells = task.packing if unpacked else start, first, count, ahead, pace
+            of_rows = part.sums.at(row * task.pitch, 4), task.pitch, part.a, task.row_offsets.at(row)
+            of_cells = start, part.first, part.count, ahead, pace
             for n in heights:
                 with f.when(height == n):
                     f.call(self._tile_name(n, unpacked), None, task.product.address_of(), *of_rows, *of_cells)
-            return row + height, ahead.at(count * pace * portions, 1)
+            return row + height, ahead.at(part.count * pace * portions, 1)
 
-        begun: tuple[Int, Val] = 0, ahead
+        begun: tuple[Int, Val] = 0, task.b.at(part.ahead, 1)
         f.repeat(begun, lambda state: state[0] < task.rows, tile)
 
 
@@ -156,7 +180,7 @@ class _Scratch:
         if method.dtype == I32:
             wanted = {"zero": cells.has_zeros, "least": cells.has_leasts, "origin": method.has_column_origins}
             self.extras += [name for name, is_wanted in wanted.items() if is_wanted]
-        self.slot_bytes, self.operand_slots = 4 * panel_width(F32), cells.span // 4 * method.operands
+        self.slot_bytes, self.operand_slots = 4 * cells.width, cells.span // 4 * method.operands
         self.span_bytes = (self.operand_slots + cells.span // cells.run * len(self.extras)) * self.slot_bytes
         self.cell_bytes = cells.terms // cells.span * self.span_bytes
 
