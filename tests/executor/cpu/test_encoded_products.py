@@ -13,6 +13,7 @@ from pir.dialects.encoded import EncodedMatMulOp, EncodedRowsOp
 from pir.dialects.quantised import BlockMatMulOp
 from pir.executor.compile.cpu.llvm import objects
 from pir.executor.compile.cpu.products import gemm
+from pir.executor.compile.cpu.products.encoded import statements
 from pir.executor.compile.cpu.products.encoded.cells import encoded_cells
 from pir.executor.compile.cpu.products.encoded.tiles import Encoded
 from pir.executor.compile.cpu.target import compiling_for, target
@@ -175,6 +176,29 @@ def test_a_matrix_of_a_stack_with_strided_rows_and_an_epilogue():
     assert "pir.add" not in op_names(exe)
     with pytest.raises(pir.PirError, match="the index of a matrix is out of range"):
         exe.run(data | {"matrix": 3})
+
+
+@pytest.mark.parametrize("rows", [None, 7])
+def test_products_of_the_same_activations_round_them_once(rows, monkeypatch):
+    """But not across a branch, nor for an encoding that wants other facts."""
+    roundings, round_rows = [], statements.round_rows
+    monkeypatch.setattr(statements, "round_rows", lambda *given: roundings.append(1) or round_rows(*given))
+    monkeypatch.setenv("PIR_CACHE_DIR", "")
+    names, x = ["q5_0", "q4_1", "q5_0", "q5_0", "q5_0"], activations(64)[:7]
+    blocks = [random_blocks(ENCODINGS[name], (64,), 64, seed) for seed, name in enumerate(names)]
+    b = pir.Builder()
+    given, flag = b.input("x", "float32", [rows, 64]), b.input("flag", "bool", [])
+
+    def layer(i, y):
+        return (b.emit(EncodedMatMulOp, given, b.weight(f"w{i}", blocks[i]), encoding=names[i]) + y).cumsum(0)
+
+    y = layer(3, layer(2, layer(1, layer(0, given))))
+    exe, wanted = checked(b.build(b.if_(flag, lambda: layer(4, y), lambda: y))), [x]
+    for name, own in zip(names, blocks, strict=True):
+        wanted.append((rounded(x) @ ENCODINGS[name].decode(own).T + wanted[-1]).cumsum(0))
+    for holds, expected in (True, wanted[5]), (False, wanted[4]):
+        np.testing.assert_allclose(exe.run({"x": x, "flag": holds})[0], expected, atol=1e-5 * abs(expected).max())
+    assert len(roundings) == 3
 
 
 def test_a_tied_embedding_is_held_once_at_its_own_size(tmp_path):

@@ -9,12 +9,9 @@ from xdsl.ir import SSAValue
 
 from pir.dialects.base import Op
 from pir.dialects.conv import ConvFiltersOp, ConvolutionOp, ConvOp, ConvTransposeOp
-from pir.dialects.encoded import EncodedMatMulOp
 from pir.dialects.linalg import MatMulOp
 from pir.dialects.pool import PoolOp
 from pir.dialects.quantised import (
-    BlockMatMulOp,
-    ChosenBlockMatMulOp,
     NarrowConvOp,
     NarrowMatMulOp,
 )
@@ -26,8 +23,6 @@ from pir.executor.compile.cpu.kernels.nests import Epilogue
 from pir.executor.compile.cpu.llvm.code import Int
 from pir.executor.compile.cpu.ops.values import ValueEmitter
 from pir.executor.compile.cpu.products import large, narrow, small, statements, symmetric, thin, winograd
-from pir.executor.compile.cpu.products.encoded import blocks
-from pir.executor.compile.cpu.products.encoded import statements as encoded
 
 
 class Anchored(NamedTuple):
@@ -76,16 +71,6 @@ def narrow_matmul(e: ValueEmitter, op: NarrowMatMulOp, given: Anchored) -> None:
     statements.matmul(e, a, b, given.shape, given.epilogue)
 
 
-def block_matmul(e: ValueEmitter, op: BlockMatMulOp, given: Anchored) -> None:
-    blocks.block_matmul(e, op, _tensors(e, given), e.elements(given.operands[-1]), given.shape, given.epilogue)
-
-
-def encoded_matmul(e: ValueEmitter, op: EncodedMatMulOp, given: Anchored) -> None:
-    x, weight = _tensors(e, given)[:2]
-    matrix = e.register(given.operands[2]) if len(given.operands) > 2 else 0
-    encoded.encoded_matmul(e, op, x, weight, matrix, given.epilogue)
-
-
 def _dense_conv(
     e: ValueEmitter, op: ConvolutionOp, image: Tensor, filters: Tensor, shape: Sequence[Int], epilogue: Epilogue
 ) -> None:
@@ -94,12 +79,6 @@ def _dense_conv(
         lambda: winograd.convolve(e, op, image, filters, shape, epilogue),
         lambda: statements.conv(e, op, image, filters, shape, epilogue),
     )
-
-
-def chosen_block_matmul(e: ValueEmitter, op: ChosenBlockMatMulOp, given: Anchored) -> None:
-    *factors, first = given.operands
-    tensors = _tensors(e, given._replace(operands=factors))
-    blocks.block_matmul(e, op, tensors, e.elements(factors[-1]), given.shape, given.epilogue, e.register(first))
 
 
 def conv(e: ValueEmitter, op: ConvOp, given: Anchored) -> None:

@@ -10,7 +10,6 @@ import numpy as np
 from pir.base.ownership import pins
 from pir.dialects.base import ViewOp
 from pir.dialects.bits import BitCastOp
-from pir.dialects.encoded import EncodedRowsOp
 from pir.dialects.index import GatherOp
 from pir.dialects.internal import UnpinOp
 from pir.dialects.shape import CheckOp, RefineOp, ReshapeOp
@@ -22,7 +21,6 @@ from pir.executor.compile.cpu.kernels import indexing, moves
 from pir.executor.compile.cpu.llvm.code import Val
 from pir.executor.compile.cpu.ops.values import ValueEmitter, in_register
 from pir.executor.compile.cpu.products import panels
-from pir.executor.compile.cpu.products.encoded.rows import look_up
 from pir.executor.compile.instructions import OpInstruction
 from pir.passes.analysis.inplace import always_copies, grows
 from pir.weights.panels import Panels
@@ -110,10 +108,4 @@ def gather(e: ValueEmitter, op: GatherOp, instruction: OpInstruction) -> Sequenc
     if layout:
         x, picked = panels.rows_of(e, x, layout, out)
     indexing.gather_or_scatter(e, op, op.axis, x, picked, indices, picked.shape, layout)
-    return [out]
-
-
-def encoded_rows(e: ValueEmitter, op: EncodedRowsOp, instruction: OpInstruction) -> Sequence[Operand]:
-    out = e.output(instruction, 0, e.result_spec(op))
-    look_up(e, op.row, e.tensor(op.weight_blocks), e.get(op.ids), out)
     return [out]

@@ -21,7 +21,7 @@ from pir.executor.compile.cpu.emit.tensor import Operand, Order, Tensor, row_maj
 from pir.executor.compile.cpu.kernels import moves
 from pir.executor.compile.cpu.llvm.code import Int, Val
 from pir.executor.compile.cpu.support import arrays
-from pir.executor.compile.instructions import OpInstruction
+from pir.executor.compile.instructions import Instruction, OpInstruction
 from pir.executor.runtime.array_rules import retain
 from pir.weights.kinds import parse_layout
 from pir.weights.layout import Excerpt
@@ -61,6 +61,10 @@ class ValueEmitter(Emitter):
         """The operands in the arena that results of this instruction have taken over."""
         self.destinations: dict[SSAValue, tuple[Val, Tensor]] = {}
         """For a result that is about to be written into a part of a tensor: whether it may be made there, and the part."""
+        self.upcoming: Sequence[Instruction] = ()
+        """The next few instructions of the list that is being written."""
+        self.handed_on: dict[Op, Tensor] = {}
+        """Scratch that one instruction has made for the op of a later one, which releases it."""
 
     def emit(self, instruction: OpInstruction, write: Write) -> None:
         self._taken.clear()

@@ -6,7 +6,6 @@ temporaries in an arena, and Yield moves pointers.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -52,6 +51,8 @@ LINES_WITH_PRODUCTS = 12_000
 """It also gets LLVM's optimiser; but only up to this size if it has products, since its time then goes into those."""
 SMALL_FUNCTION = 1000
 """Up to this many instructions, the loops of a function work on short vectors inline."""
+LOOKAHEAD = 64
+"""How many instructions ahead an op may look for another that shares its work."""
 
 
 RegionWriter = Callable[[Shared, str, ArenaTakes, NativeInstruction], "Region"]
@@ -243,15 +244,15 @@ class Region(ValueEmitter):
     def block(self, region: InstructionList) -> list[Operand]:
         """Writes a region. Gives what it yields, each with a reference, in the form of the value that it goes to."""
         self.forget(region.on_entry)
-        for instruction, following in itertools.zip_longest(region.instructions, region.instructions[1:]):
+        for number, instruction in enumerate(region.instructions, 1):
             self.time += 1
-            self.op = instruction.op
+            self.op, self.upcoming = instruction.op, region.instructions[number : number + LOOKAHEAD]
             if isinstance(instruction, YieldInstruction):
                 return self._yield(instruction)
             if isinstance(instruction, OpInstruction):
                 kernel = kernel_for(type(instruction.op))
                 assert kernel
-                writing.aim(self, instruction, following)
+                writing.aim(self, instruction, next(iter(self.upcoming), None))
                 self.emit(instruction, kernel.write)
             elif isinstance(instruction, SendInstruction):
                 self._send(instruction)

@@ -9,14 +9,10 @@ import numpy as np
 from pir.dialects.quantised import I8, BlockMatMulOp, ChosenBlockMatMulOp
 from pir.dialects.shape import broadcast_strides
 from pir.dialects.sizes import known
-from pir.dialects.types import F32, DType, tensor_type
-from pir.executor.compile.cpu.emit.emitter import Emitter
+from pir.dialects.types import F32, tensor_type
 from pir.executor.compile.cpu.emit.tensor import Tensor
-from pir.executor.compile.cpu.kernels.nests import Epilogue
-from pir.executor.compile.cpu.llvm.code import Int
-from pir.executor.compile.cpu.products.encoded.cells import Tables, block_cells
-from pir.executor.compile.cpu.products.encoded.statements import multiply
-from pir.executor.compile.cpu.products.encoded.tiles import Encoded
+from pir.executor.compile.cpu.llvm.code import Int, Val
+from pir.executor.compile.cpu.products.encoded.cells import BlockCells, Tables, block_cells
 from pir.executor.compile.cpu.products.gemm import panel_width
 from pir.executor.compile.cpu.products.panels import Scratch, Stored, panels_for
 from pir.executor.compile.cpu.products.statements import product_cell
@@ -62,28 +58,22 @@ def _in_panels(scratch: Scratch, x: Tensor, group: int = 1) -> Tensor:
     return scratch.in_panels(x.transposed((*range(1, len(x.shape)), 0)), 0, panel_width(F32), group)
 
 
-def block_matmul(
-    e: Emitter,
-    op: BlockMatMulOp | ChosenBlockMatMulOp,
-    operands: Sequence[Tensor],
-    zero: np.ndarray[tuple[int, ...], DType] | None,
-    shape: Sequence[Int],
-    epilogue: Epilogue,
-    first: Int = 0,
-) -> None:
-    """`zero` has the zero points, if they are known. `first` is the column of the weight at which the result starts."""
-    (x, codes, scales, zeros), common = operands, _common_zero(zero)
-    _, blocks, nbytes = codes.shape
-    assert known(nbytes)
-    words, skipped = (nbytes + 3) // 4, first * blocks
+def cells_for(op: BlockMatMulOp | ChosenBlockMatMulOp, zero: np.ndarray | None) -> BlockCells:
+    """`zero` has the zero points, if they are known."""
+    codes, scales, zeros = map(tensor_type, op.operands[1:4])
+    nbytes, common = codes.shape[2], _common_zero(zero)
+    assert nbytes is not None
     kind = zeros.dtype if common is None else common
-    cells = block_cells(op.bits, codes.dtype == I8, words, op.rounded, scales.dtype, kind)
-    with Scratch(e) as scratch:
-        if not zeros.layouts:
-            zeros = zeros.view(0, scales.shape, broadcast_strides(e, zeros.shape, zeros.strides, scales.shape))
-        scale_table = zero_table = _in_panels(scratch, scales).data.at(skipped, scales.dtype.itemsize)
-        if common is None:
-            zero_table = _in_panels(scratch, zeros).data.at(skipped, zeros.dtype.itemsize)
-        panels, tables = _in_panels(scratch, codes, 4).data.at(skipped * words, 4), product_cell(e).of_b.record(Tables)
-        tables.scales, tables.zeros = scale_table, zero_table
-        multiply(e, Encoded(cells, op.rounded), x, panels, blocks * cells.per_block, shape[-1], epilogue)
+    return block_cells(op.bits, codes.dtype == I8, (nbytes + 3) // 4, op.rounded, scales.dtype, kind)
+
+
+def cells_of(scratch: Scratch, cells: BlockCells, codes: Tensor, scales: Tensor, zeros: Tensor, first: Int) -> Val:
+    """The address of the codes' panels, from the column `first` on. The other two go into the product's record."""
+    e, skipped = scratch.e, first * codes.shape[1]
+    if not zeros.layouts:
+        zeros = zeros.view(0, scales.shape, broadcast_strides(e, zeros.shape, zeros.strides, scales.shape))
+    tables = product_cell(e).of_b.record(Tables)
+    tables.scales = _in_panels(scratch, scales).data.at(skipped, scales.dtype.itemsize)
+    if cells.has_zeros:
+        tables.zeros = _in_panels(scratch, zeros).data.at(skipped, zeros.dtype.itemsize)
+    return _in_panels(scratch, codes, 4).data.at(skipped * (cells.per_block * cells.nbytes // cells.width), 1)

@@ -59,6 +59,8 @@ class Method:
         origin, order = centre - cells.codes.zero_as(self.signed), cells.codes.terms[: cells.run]
         has_sums = cells.has_zeros or cells.has_leasts
         self.form = Rounding(cells.span, cells.run, order, origin, centre, has_sums, in_shorts)
+        self.step_order = sorted(range(cells.run_steps), key=cells.codes.steps.__getitem__)
+        """Steps that read one word go together, so that it leaves its register soon."""
 
     @property
     def height(self) -> int:
@@ -77,7 +79,7 @@ class Method:
 
     def add(self, totals: Tile, rows: Sequence[Run], repeat: Int, columns: Columns) -> Tile:
         """Adds the run's steps in one stretch."""
-        for step in range(self.cells.run_steps):
+        for step in self.step_order:
             totals = self._add_step(totals, rows, repeat, step, columns(step, 0))
         return totals
 
@@ -182,11 +184,9 @@ class Shorts(Method):
         return [[f.constant(0, I32, self.lanes) for _ in HALVES] for _ in rows]
 
     def add(self, totals: Tile, rows: Sequence[Run], repeat: Int, columns: Columns) -> Tile:
-        # Steps that read one word go together, so that it leaves its register soon.
-        order = sorted(range(self.cells.run_steps), key=self.cells.codes.steps.__getitem__)
-        for first in range(0, len(order), self.steps):
+        for first in range(0, self.cells.run_steps, self.steps):
             shorts: Tile = [[as_lanes(self._fact(row, "centre", I32), I16)] * len(HALVES) for row in rows]
-            for step in order[first : first + self.steps]:
+            for step in self.step_order[first : first + self.steps]:
                 shorts = self._add_step(shorts, rows, repeat, step, columns(step, 0))
             pairs = (zip(*both, strict=True) for both in zip(totals, shorts, strict=True))
             totals = [[total + _widened(x) for total, x in row] for row in pairs]
