@@ -76,3 +76,25 @@ def test_logits_have_the_same_bits(name):
             lengths = np.minimum(rng.choice([1, 1, 1, 2, 3, 5, 13, 70], len(slots)), LENGTH - done[slots])
             check(exe, cache, [*zip(slots, done[slots], lengths, strict=True)])
             done[slots] += lengths
+
+
+@pytest.mark.parametrize("width", [64, 200, 576])
+def test_a_loop_that_is_compiled_for_one_row_has_the_bits_of_a_batch(width):
+    rng = np.random.default_rng(0)
+    gain, w = rng.normal(size=width).astype(np.float32), rng.normal(size=(40, width)).astype(np.float32)
+
+    def layer(x):
+        h = x / np.sqrt(np.mean(x * x, -1, keepdims=True) + 1e-5) * gain
+        centred = h - h.mean(-1, keepdims=True)
+        e = np.exp(centred - centred.max(-1, keepdims=True))
+        return (np.cos(h) + e / e.sum(-1, keepdims=True)) @ w.T
+
+    def both(x):
+        x, rows = x.reshape(len(x), width), np.zeros((len(x), 40), np.float32)
+        for i in range(len(x)):
+            rows[i] = layer(x[i][None])[0]
+        return rows, layer(x)
+
+    x = rng.normal(size=(30, width)).astype(np.float32)
+    alone, together = pir.compile(pir.jit(both).program(x), threads=2).run({"x": x})
+    np.testing.assert_array_equal(alone.view(np.int32), together.view(np.int32))

@@ -172,6 +172,29 @@ def test_float32_queries_over_a_float16_cache(level):
     assert_matches(run(b.build(out), data, level, threads=1), [reference(**data)], **CLOSE)
 
 
+@pytest.mark.parametrize("options", [{}, {"causal": True, "offset": 62}])
+def test_a_few_queries_of_one_head_are_read_as_a_group(options):
+    b, data = pir.Builder(), operands(6, 70, heads=1, groups=1)
+    data["mask"] = np.random.default_rng(0).random((2, 1, 6, 70)) < 0.8
+    built = b.build(attention(b, **{name: b.input(name, x.dtype, x.shape) for name, x in data.items()}, **options))
+    assert_matches(run(built, data, threads=1), [reference(**data, **options)], **CLOSE)
+
+
+def test_a_slice_of_a_float16_cache_is_not_copied():
+    def decode(q, count):
+        cache, total = np.zeros((8, 2, 2, 4096, 32), np.float16), np.zeros_like(q)
+        for end in range(4000, 4000 + count):
+            cache[0, :, :, end] = q[:, 0]
+            keys, values = cache[0, 0, :, : end + 1], cache[0, 1, :, : end + 1]
+            doubled = q + total  # an allocation while the slices are live
+            total = total + pir.functions.attention(doubled, keys, values, causal=True, window=90, softcap=2.0)
+        return total
+
+    q, compiled = operands(1, 1, heads=2)["q"][0], pir.jit(decode, threads=1)
+    assert_matches(compiled(q, 3), decode(q, 3), **CLOSE)
+    assert compiled.executables[0].memory_stats().peak_bytes < 8 * 2 * 2 * 4096 * 32 * 2 + (300 << 10)
+
+
 def test_keys_whose_elements_are_not_adjacent():
     b, data = pir.Builder(), operands(1, 40)
     q, k, v = (b.input(name, "float32", [None] * 4).mT for name in "qkv")

@@ -39,6 +39,8 @@ BLOCK = 1024
 """A long row is split among threads at multiples of this."""
 SHORT = 2048
 """The most elements that inline code works on."""
+SAME_SUMS = 64
+"""From this length on, inline code adds in a kernel's order, so that a row's norm is the same alone and in a batch."""
 SHARES, SHARE_CYCLES = 32, 256
 """The most partial results that a reduction of a whole tensor has, and the least work for one. Their number does not
 depend on the threads, so neither does a sum."""
@@ -165,6 +167,8 @@ def short_widths(length: Int, dtypes: Sequence[DType]) -> list[int]:
 def _inline(e: Emitter, nest: Nest, length: Int, streams: Sequence[Stream]) -> None:
     f, count = e.f, len(nest.inputs)
     lanes = [1] if nest.in_order else short_widths(length, [stream.dtype for stream in streams])
+    if nest.axes and not nest.in_order and known(length) and length >= SAME_SUMS:
+        lanes = _lanes(nest, streams, length)
     kept, reduced = ((), (length,)) if nest.axes else ((length,), ())
     inputs, outputs = tuple(streams[:count]), tuple(streams[count:])
     kernel = _Kernel(f, nest, _Loops(kept, reduced, inputs, outputs, not nest.axes, tuple(lanes), False, False, 1))

@@ -45,6 +45,7 @@ def attention(e: ValueEmitter, op: AttentionOp, instruction: OpInstruction) -> S
             op.cutoff,
             op.guard,
         )
+        p = rows.queries_as_heads(p)
         f.branch(rows.suits(p), lambda: rows.launch(e, p), lambda: tiles.launch(e, p))
     return [out]
 

@@ -79,6 +79,19 @@ def suits(p: Problem) -> Int:
     return holds
 
 
+def queries_as_heads(p: Problem) -> Problem:
+    """A few queries of a single head share their keys as the heads of a group do, and can then read them together."""
+    if not (is_(p.groups, 1) and is_(p.share, 1) and known(p.queries) and p.queries <= 2 * MOST_HEADS):
+        return p
+
+    def turned(x: Stream) -> Stream:
+        return x.along([0, 2, 1, *range(3, len(x.strides))])
+
+    q, out, first, end = map(turned, (p.q, p.out, p.first, p.end))
+    mask = turned(p.mask) if p.mask else None
+    return p._replace(q=q, out=out, first=first, end=end, mask=mask, share=p.queries, queries=1)
+
+
 def launch(e: Emitter, p: Problem) -> None:
     f, lanes = e.f, _lanes(p)
     together = known(p.share) and is_(p.first.strides[1], 0) and is_(p.end.strides[1], 0)
@@ -169,12 +182,12 @@ class _Part:
         def partial_sums(first: int, count: int) -> Sums:
             def term(i: Int, totals: Sums) -> Sums:
                 moved = keys._replace(data=keys.data.at(i, keys.dtype.itemsize))
+                factors = [[x.repeated(query, i + s, width) for query in queries] for s in range(0, x.lanes, width)]
                 results = []
                 for j, row in enumerate(totals, first):
                     sums = [*map(x, row)]
-                    for s, line in enumerate(segments(moved, j)):
-                        factors = (x.repeated(query, i + s * width, width) for query in queries)
-                        sums = [line.times_plus(q, total) for q, total in zip(factors, sums, strict=True)]
+                    for line, of_heads in zip(segments(moved, j), factors, strict=True):
+                        sums = [line.times_plus(q, total) for q, total in zip(of_heads, sums, strict=True)]
                     results.append([total.value for total in sums])
                 return results
 

@@ -15,7 +15,6 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
-from pir.dialects.sizes import is_
 from pir.dialects.types import BOOL, I32, I64, DType
 from pir.executor.abi import WORD
 from pir.executor.compile.cpu.emit.emitter import Emitter
@@ -310,21 +309,26 @@ def _multiply(f: Function, dtype: DType, setting: tuple[int, bool], arguments: S
                 for number, row in zip(numbers, totals, strict=True)
             ], offset + jump
 
-        def sum_chain(chain: Int) -> None:
+        def sum_chain(chain: Int) -> Sums:
             zeros: tuple[Sums, Int] = [x.filled(0, vectors)] * height, chain * across
-            totals, _ = f.loop(chain * pitch, depth * pitch, term, zeros, step * pitch)
+            return f.loop(chain * pitch, depth * pitch, term, zeros, step * pitch)[0]
+
+        def put(totals: Sums, combine: Callable[[int, Real, Real], Real] | None) -> None:
             for vector, column in enumerate(columns):
-                old_and_new = (x.load(factors, column), x.load(factors, pitch + column)) if merges else None
                 for i, row in enumerate(totals):
                     total, place = x(row[vector]), i * pitch + column
-                    if old_and_new:
-                        total = merged(x.load(target, place), old_and_new[0], total, old_and_new[1])
-                    elif not is_(chain, 0):
-                        total = x.load(target, place) + total
-                    x.store(target, place, total)
+                    x.store(target, place, combine(column, x.load(target, place), total) if combine else total)
 
-        for chain in range(step):
-            sum_chain(chain)
+        def add_chain(chain: Int) -> None:
+            totals = sum_chain(chain)
+            f.branch(chain == 0, lambda: put(totals, None), lambda: put(totals, lambda _, so_far, more: so_far + more))
+
+        if merges:
+            totals = sum_chain(0)
+            old, new = ({column: x.load(factors, line + column) for column in columns} for line in (0, pitch))
+            put(totals, lambda column, so_far, more: merged(so_far, old[column], more, new[column]))
+        else:
+            f.loop(0, f.value(step), add_chain)
 
     f.loop(0, count, tile, step=height)
 
