@@ -71,8 +71,8 @@ class MatMulOp(TensorOp):
 
 def _is_small_constant(b: Builder, x: Value) -> bool:
     """A weight of several rows, small enough that it does not matter if it is held in two layouts."""
-    elements = b.known(x.source(0) if isinstance(x.op, TransposeOp) else x)
-    return elements is not None and x.shape[0] != 1 and 64 < elements.size <= 4096
+    source = x.source(0) if isinstance(x.op, TransposeOp) else x
+    return x.shape[0] != 1 and 64 < (source.size or 0) <= 4096 and b.known(source) is not None
 
 
 def _laid_out_as(operand: Value, user: MatMulOp, x: Value, y: Value) -> Value:

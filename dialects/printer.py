@@ -19,6 +19,7 @@ from pir.dialects.control import FunctionOp, IfOp, RegionOp, ReturnOp, WhileOp
 from pir.dialects.names import Names
 from pir.dialects.program import Module
 from pir.dialects.types import DTYPE_NAMES, type_of
+from pir.weights.held import Held, HeldWeights
 
 FORMAT_VERSION = 1
 
@@ -38,15 +39,16 @@ def print_module(module: Module, locations: bool = False, whole: bool = False) -
     return "\n".join([*lines, ""])
 
 
-def is_inline(weight: np.ndarray) -> bool:
+def is_inline(weight: Held) -> bool:
     """Whether a weight's elements go on its op's line."""
     return weight.size <= INLINE_ELEMENTS
 
 
-def large_weights(module: Module) -> dict[str, np.ndarray]:
+def large_weights(module: Module) -> HeldWeights:
     """The weights that the text names, and does not spell out."""
     keys = dict.fromkeys(op.key for op in module.op.walk() if isinstance(op, WeightOp))
-    return {key: array for key in keys if (array := module.weights.get(key)) is not None and not is_inline(array)}
+    entries = {key: module.weights.entries.get(key) for key in keys}
+    return HeldWeights({key: entry for key, entry in entries.items() if entry is not None and not is_inline(entry)})
 
 
 def quote(text: str) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,7 +23,9 @@ from pir.dialects.python import callbacks_in
 from pir.dialects.stored import portable
 from pir.dialects.types import ArrayType, Type, type_of
 from pir.errors import InputError
-from pir.weights.table import WeightTable
+from pir.weights.held import HeldWeights
+from pir.weights.mapped import is_mapped
+from pir.weights.table import WeightTable, own_copy
 
 AnyOp = TypeVar("AnyOp", bound=Op)
 
@@ -46,7 +47,7 @@ class Program:
         identities: dict[str, Hashable] | None = None,
     ) -> None:
         self._op = op
-        self._weights = WeightTable.of(weights)
+        self._weights = weights.table() if isinstance(weights, HeldWeights) else WeightTable.of(weights)
         """Compiling may change their layout, so that no original is left beside a packed copy."""
         self._recipe = recipe
         self._identities = {} if identities is None else identities
@@ -115,7 +116,8 @@ class ProgramWeights(Mapping[str, np.ndarray]):
     def __getitem__(self, key: str) -> np.ndarray:
         if key not in self._keys:
             raise KeyError(key)
-        array = self.program._weights[key].view()
+        array = self.program._weights[key]
+        array = own_copy(array) if is_mapped(array) else array.view()
         array.flags.writeable = False
         return array
 
@@ -132,30 +134,31 @@ class ProgramWeights(Mapping[str, np.ndarray]):
         return f"<weights {list(self._keys)}>"
 
 
-@dataclass
 class Module:
     """A program that a pass or an importer is working on."""
 
-    op: ProgramOp
-    weights: dict[str, np.ndarray]
-    recipe: Any = None
-    """How to import the model again, for inputs that this program does not serve."""
-    on_device: set[SSAValue] = field(default_factory=set)
-    """The values that live on the GPU, once they have been placed."""
-    identities: dict[str, Hashable] = field(default_factory=dict)
-    """What an importer knows of where its weights come from: see `Program._identity`."""
-    map_notes: list[MapNote] = field(default_factory=list)
-    """For a profile: how the maps and `prange` loops run that have not become a `pir.spread`."""
+    def __init__(self, op: ProgramOp, weights: Mapping[str, np.ndarray], recipe: Any = None) -> None:
+        """Modules that are given the same `HeldWeights` share that table."""
+        self.op = op
+        self.weights = weights if isinstance(weights, HeldWeights) else HeldWeights(weights)
+        self.recipe = recipe
+        """How to import the model again, for inputs that this program does not serve."""
+        self.on_device: set[SSAValue] = set()
+        """The values that live on the GPU, once they have been placed."""
+        self.identities: dict[str, Hashable] = {}
+        """What an importer knows of where its weights come from: see `Program._identity`."""
+        self.map_notes: list[MapNote] = []
+        """For a profile: how the maps and `prange` loops run that have not become a `pir.spread`."""
 
     @staticmethod
     def of(program: Program) -> Module:
-        """A copy to work on. The weights' memory is shared, and must not be written."""
-        return Module(copied(program._op), program._weights.arrays(), program._recipe)
+        """A copy to work on. The weights are shared, and must not be written."""
+        return Module(copied(program._op), program._weights, program._recipe)
 
     @staticmethod
     def view(program: Program) -> Module:
         """The program itself, to be read only."""
-        return Module(program._op, program._weights.arrays(), program._recipe)
+        return Module(program._op, program._weights, program._recipe)
 
     @property
     def body(self) -> Block:

@@ -12,6 +12,7 @@ from pir.base.callbacks import Callback
 from pir.base.mapping import MappedFile, is_mapped
 from pir.base.variants import Recipe, Variant
 from pir.executor.attachments import Attachments
+from pir.weights.held import HeldWeights
 from pir.weights.table import Weight, WeightRef, WeightTable
 
 if TYPE_CHECKING:
@@ -46,6 +47,9 @@ class Source:
         weights = program._weights
         weights.merge_equal([name for name in weights if name not in trainable])
         text, table = portable.dumps(program._op), WeightTable(dict(weights.entries))
+        for name in trainable:
+            if table.entries[name].transposed:  # a run reads it row-major
+                table.entries[name] = WeightRef(Weight.of(table[name]))
         return Source(text, table, trainable, anonymous, program._recipe, callbacks=callbacks_in(program._op.body))
 
     def op(self) -> ProgramOp:
@@ -75,10 +79,5 @@ class Source:
         from pir.formats.onnx import reimport
 
         assert self.recipe
-        arrays = self.weights.arrays()
-        module = reimport(self.recipe, key, arrays)
-        entries = {
-            name: self.weights.entries[name] if array is arrays.get(name) else WeightRef(Weight.of(array))
-            for name, array in module.weights.items()
-        }
-        return Program(module.op, WeightTable(entries))
+        module = reimport(self.recipe, key, HeldWeights(self.weights))
+        return Program(module.op, module.weights)

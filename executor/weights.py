@@ -70,7 +70,9 @@ class Weights(Mapping[str, Array]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes all weights to a safetensors file."""
-        write_weights(Path(path), self._current().source.own_arrays())
+        compiled = self._current()
+        with compiled.reading_weights():
+            write_weights(Path(path), compiled.source.weights)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Replaces the weights that a safetensors file names."""

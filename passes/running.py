@@ -101,6 +101,6 @@ def _check_weights(module: Module) -> None:
     spelt, wanted = take_weights(module.op)
     module.weights.update(spelt)
     for key, op in wanted.items():
-        array = module.weights.get(key)
+        array = module.weights.entries.get(key)
         if array is None or (array.dtype, array.shape) != op.type.data:
             raise VerifyError(f"there is no weight {key!r} that is a {op.type}", op.place)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 import numpy as np
 from xdsl.ir import Block, SSAValue
@@ -28,7 +28,9 @@ from pir.dialects.types import DTYPE_NAMES, I64, TensorType, Type, accepts, as_d
 from pir.dialects.verify import check_count, check_depth, verify
 from pir.errors import NOWHERE, PirError, Place, VerifyError
 from pir.weights.encoded import EncodedArray
+from pir.weights.held import Held, HeldWeights, WeightView
 from pir.weights.mapped import is_mapped, place_in_owner
+from pir.weights.paging import check_file
 
 if TYPE_CHECKING:
     from pir.dialects.building.builder import Builder
@@ -42,7 +44,7 @@ class Graph:
 
     def __init__(self, module: Module | None = None, simplify: bool = False) -> None:
         self.root = Block() if module is None else module.body
-        self.weights = {} if module is None else module.weights
+        self.weights = HeldWeights() if module is None else module.weights
         self.simplify = simplify
         self.block = self.root
         self.before: Op | None = None
@@ -134,11 +136,7 @@ class Graph:
     def folded(self, op: Op, operands: Sequence[np.ndarray | None], limit: int) -> list[np.ndarray] | None:
         """The results of `op`, if all operands are known and each result has at most `limit` elements."""
         arrays = [x for x in operands if x is not None]
-        if not isinstance(op, TensorOp) or isinstance(op, CompositeOp) or op.INTERNAL or len(arrays) < len(operands):
-            return None
-        if any((size := tensor_type(result).size) is None or size > limit for result in op.results):
-            return None
-        if not op.foldable(*arrays):
+        if not may_fold(op, limit) or len(arrays) < len(operands) or not op.foldable(*arrays):
             return None
         try:
             return evaluate(op, arrays)
@@ -163,7 +161,7 @@ class Graph:
             return self.fixed(value)
         array = self.as_array(value, dtype)
         if array.size > INLINE_ELEMENTS:
-            return self._anonymous_weight(array)
+            return self.anonymous_weight(array)
         identity = TensorType(array.dtype, array.shape), array.tobytes()
         op = self._constants.get(identity)
         if op is None or op.parent is None:
@@ -178,22 +176,23 @@ class Graph:
         place = place_in_owner(array)
         if place not in self._fixed:
             view = Graph.as_array(self, array, None).view()  # so that the program does not keep the caller's object
-            self._fixed[place] = view, self._anonymous_weight(view)
+            self._fixed[place] = view, self.anonymous_weight(view)
         return self._fixed[place][1]
 
     def weight(self, name: str, value: Any) -> Value:
         """A named tensor, stored beside the program. The array is kept, not copied."""
-        array = self.as_array(value, None)
-        if (holder := self._anonymous.pop(name, None)) is not None and name in self.weights:  # it gives up its key
+        entry, entries = value if isinstance(value, WeightView) else self.as_array(value, None), self.weights.entries
+        if (holder := self._anonymous.pop(name, None)) is not None and name in entries:  # it gives up its key
             holder.key = self._free_key()
-            self._anonymous[holder.key], self.weights[holder.key] = holder, self.weights.pop(name)
-        old = self.weights.setdefault(name, array)  # a loop body that is built twice names its weights twice
-        if old is not array and not (old.dtype == array.dtype and np.array_equal(old, array, equal_nan=True)):
-            raise self.error(f"there is already another weight named {name!r}")
+            self._anonymous[holder.key], entries[holder.key] = holder, entries.pop(name)
+        if entries.setdefault(name, entry) is not entry:  # a loop body that is built twice names its weights twice
+            old, new = self.weights[name], entry.array() if isinstance(entry, WeightView) else entry
+            if not (old.dtype == new.dtype and np.array_equal(old, new, equal_nan=True)):
+                raise self.error(f"there is already another weight named {name!r}")
         return self._weight_op(name, anonymous=False)
 
-    def _anonymous_weight(self, array: np.ndarray) -> Value:
-        self.weights[key := self._free_key()] = array
+    def anonymous_weight(self, entry: Held) -> Value:
+        self.weights.entries[key := self._free_key()] = entry
         x = self._weight_op(key, anonymous=True)
         self._anonymous[key] = cast(WeightOp, x.op)
         return x
@@ -210,11 +209,13 @@ class Graph:
         return key
 
     def _weight_op(self, key: str, anonymous: bool) -> Value:
-        array = self.weights[key]
+        array = self.weights.entries[key]
         settings = {"type": TensorType(array.dtype, array.shape), "key": key, "anonymous": anonymous}
         return self.wrap(self._hoisted(WeightOp.make([], settings, self.place)).results)[0]
 
     def as_array(self, value: Any, dtype: Any) -> np.ndarray:
+        if isinstance(value, np.ndarray):
+            check_file(value)
         try:
             with np.errstate(all="ignore"):
                 array = np.asarray(value, None if dtype is None else as_dtype(dtype))
@@ -406,7 +407,14 @@ class Graph:
             simplify_calls(self.root)
             sweep(self.root)
         used = {item.key for item in op.walk() if isinstance(item, WeightOp)}
-        return Module(op, {key: array for key, array in self.weights.items() if key in used})
+        return Module(op, self.weights.only(used))
+
+
+def may_fold(op: Op, limit: int) -> TypeGuard[TensorOp]:
+    """What can be told without the elements of its operands."""
+    if not isinstance(op, TensorOp) or isinstance(op, CompositeOp) or op.INTERNAL:
+        return False
+    return all((size := tensor_type(result).size) is not None and size <= limit for result in op.results)
 
 
 def sweep(block: Block) -> None:

@@ -83,7 +83,7 @@ class Lowered:
         self, op: ProgramOp, weights: WeightTable, backend: Backend, fit: Fit, tried: Collection[Fitted] = ()
     ) -> None:
         """Takes `op` over."""
-        self.module = module = Module(op, weights.arrays())
+        self.module = module = Module(op, weights)
         self.backend, options = backend, backend.options
         self.streams = first_send(module.body) is not None
         has_fits = can_be_fitted(module)
@@ -91,8 +91,7 @@ class Lowered:
         self.written = written_ports(options.written, inputs, outputs, self.streams)
         assigned = {weight.key: port_of(weight.key, weight.type) for weight in assigns_to_outputs(op)}
         trainable = {item.key for item in walk(module.body) if isinstance(item, WeightOp) and item.trainable}
-        flipped = {name for name, entry in weights.entries.items() if entry.transposed}
-        self.literals = Literals(module.weights, [name for name in weights if name not in trainable], flipped)
+        self.literals = Literals(module.weights, weights, trainable)
 
         limited = options.memory_limit is not None
         self.fitter = Fitter(module, options, fit, tried) if limited and has_fits else None

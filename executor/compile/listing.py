@@ -9,13 +9,12 @@ from pir.executor.compile.compiler import Lowered
 from pir.executor.compile.cpu.llvm import objects
 from pir.executor.compile.cpu.llvm.code import Unit
 from pir.executor.options import Options
-from pir.weights.table import WeightTable
 
 
 def native_listing(program: Program, opt_level: int, assembly: bool) -> str:
     """One module of LLVM IR, or its assembly, with the regions and their kernels. The runtime is only declared."""
     module = Module.of(program)
-    lowered = Lowered(module.op, WeightTable.of(module.weights), Backend(Options(opt_level=opt_level)), Fit(None, None))
+    lowered = Lowered(module.op, module.weights.table(), Backend(Options(opt_level=opt_level)), Fit(None, None))
     if (generated := lowered.generated()) is None:
         return f"{'#' if assembly else ';'} At -O{opt_level}, no instruction of this program is native code.\n"
     text = Unit.joined([unit for unit, _ in generated.units()]).text()

@@ -234,10 +234,14 @@ def _source(literal: Literal, weights: WeightTable, made: Sequence[Weight]) -> W
 
 
 def _laid_out(artifact: Artifact, weights: WeightTable, made: Sequence[Weight]) -> tuple[WeightTable, list[Weight]]:
-    """One weight at a time, so that each old layout is freed before the next new one is made."""
+    """One weight at a time, so that each old layout is freed before the next new one is made.
+
+    The largest go first, while the others may still be in their file.
+    """
     wanted: defaultdict[Weight, dict[Layout | None, None]] = defaultdict(dict)
     for literal in filter(None, [*artifact.literals.values(), *(artifact.code.literals if artifact.code else ())]):
         wanted[_source(literal, weights, made)][literal.form] = None
-    new = {weight: weight.laid_out(wanted[weight]) for weight in (*weights.distinct(), *made)}
+    by_size = sorted((*weights.distinct(), *made), key=lambda weight: -weight.nbytes)
+    new = {weight: weight.laid_out(wanted[weight]) for weight in by_size}
     entries = {name: WeightRef(new[weight], transposed) for name, (weight, transposed) in weights.entries.items()}
     return WeightTable(entries), [new[weight] for weight in made]

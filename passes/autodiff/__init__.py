@@ -93,7 +93,7 @@ def differentiate(module: Module, wrt: Sequence[str], value: bool = False, other
     outputs_to_assigns(module.op, assigned)
     put_back(module, functions)
     used = {op.key for op in walk(module.body) if isinstance(op, WeightOp)}
-    module.weights = {key: array for key, array in module.weights.items() if key in used}
+    module.weights = module.weights.only(used)
     verify(module.op)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 import numpy as np
@@ -32,7 +32,9 @@ def close(block: Block) -> list[SSAValue]:
     return closed
 
 
-def as_module(block: Block, weights: dict[str, np.ndarray], at: Place, dims: Sequence[tuple[str, ...]] = ()) -> Module:
+def as_module(
+    block: Block, weights: Mapping[str, np.ndarray], at: Place, dims: Sequence[tuple[str, ...]] = ()
+) -> Module:
     """`block` belongs to no op, and captures nothing. Its inputs are named x0, x1, ..."""
     end, count = terminator(block), len(block.args)
     erase(end)

@@ -10,8 +10,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-import numpy as np
-
 from pir.errors import LoadError, Place
 
 
@@ -19,10 +17,15 @@ class Pages(mmap.mmap):
     """Tells these mappings from others."""
 
 
+def pages_of(array: object) -> Pages | None:
+    """The mapping that an array views. NumPy's stride tricks put an object of their own among its bases."""
+    while array is not None and not isinstance(array, Pages):
+        array = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
+    return array
+
+
 def is_mapped(array: object) -> bool:
-    while isinstance(array, np.ndarray | memoryview):
-        array = array.base if isinstance(array, np.ndarray) else array.obj
-    return isinstance(array, Pages)
+    return pages_of(array) is not None
 
 
 class Fingerprint(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -27,3 +27,8 @@ class Port:
 
 def show_shape(shape: Sequence[Any] | None) -> str:
     return "of any rank" if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def is_position(x: object) -> TypeGuard[int]:
+    """Whether `x` picks an input or a parameter by its number."""
+    return isinstance(x, int | np.integer) and not isinstance(x, bool)

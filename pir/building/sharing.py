@@ -14,7 +14,7 @@ from pir.dialects.control import walk
 from pir.dialects.program import Module, Program
 from pir.errors import InputError
 from pir.weights.origins import Live, Saved
-from pir.weights.table import Weight, WeightRef, WeightTable
+from pir.weights.table import WeightRef, WeightTable
 
 
 class _Shared(NamedTuple):
@@ -78,7 +78,7 @@ class SharedWeights:
 
     def program(self, module: Module) -> Program:
         """The finished `module` with these weights. A name that is taken gets the first free suffix of _1, _2, ..."""
-        entries, identities = WeightTable.of(module.weights).entries, {}
+        entries, identities = module.weights.table().entries, {}
         used = {identity: shared for identity, shared in self._shared.items() if shared.op.parent is not None}
         taken = {*entries, *(shared.name for shared in used.values())}
         doubtful = _doubtful(used)
@@ -87,7 +87,5 @@ class SharedWeights:
             if name in entries or name in doubtful:
                 names = numbered if op.anonymous else (f"{name}_{n}" for n in itertools.count(1))
                 taken.add(name := next(new for new in names if new not in taken))
-            if op.trainable and entry.transposed:  # compiling has found it to be the transpose of another
-                entry = WeightRef(Weight.of(entry.array()))
             op.key, entries[name], identities[name] = name, entry, identity
         return Program(module.op, WeightTable(entries), identities=identities)

@@ -31,7 +31,7 @@ def info_lines(source: str) -> Iterator[str]:
     yield from _ports("outputs", module.program().outputs)
     ops = Counter(op.name[4:] for op in walk(module.body) if not isinstance(op, LiteralOp | TerminatorOp))
     yield f"ops: {ops.total()}" + f" ({', '.join(f'{n} {name}' for name, n in ops.most_common())})" * bool(ops)
-    yield f"weights: {len(module.weights)} ({format_bytes(sum(array.nbytes for array in module.weights.values()))})"
+    yield f"weights: {len(module.weights)} ({format_bytes(sum(array.nbytes for array in module.weights.entries.values()))})"
     yield "unsupported ops: none"
     if pirc.is_compiled_file(source):
         yield from _attached(pirc.attachments_of(Path(source)))

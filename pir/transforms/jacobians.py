@@ -34,6 +34,7 @@ from pir.passes.autodiff.isolating import set_results
 from pir.passes.autodiff.pullback import pull_back
 from pir.transforms.positions import ByPosition, Chosen
 from pir.transforms.staging import Function, Staged, results_in, staged
+from pir.weights.held import HeldWeights
 
 Mode = Literal["forward", "reverse"]
 Blocks = Callable[[], list[Value]]
@@ -130,7 +131,7 @@ class _Matrix:
         return bool(checks)
 
     def _copy(self) -> Module:
-        return Module(copied(self.stage.module.op), dict(self.stage.module.weights))
+        return Module(copied(self.stage.module.op), HeldWeights(self.stage.module.weights))
 
     def blocks(self, modes: Sequence[Mode]) -> list[Value]:
         modes = modes or self._cheaper()

@@ -6,8 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
+from pir.base.ports import is_position
 from pir.building.builder import Builder
 from pir.building.tracing import values_in
 from pir.errors import InputError
@@ -16,10 +15,6 @@ from pir.transforms.staging import Derivative, Function, add_defaults, call, var
 
 Chosen = int | str | Sequence[int | str]
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
-
-
-def is_position(x: Any) -> bool:
-    return isinstance(x, int | np.integer) and not isinstance(x, bool)
 
 
 class ByPosition(Derivative):

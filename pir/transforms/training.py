@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, overload
 
 from pir.base.dtypes import is_inexact
+from pir.base.ports import is_position
 from pir.dialects.program import Module, Program, ProgramWeights
 from pir.errors import InputError
 from pir.passes.autodiff import differentiate
-from pir.transforms.gradient_functions import GradientFunction
-from pir.transforms.positions import PositionalGradient, is_position
 
 Names = str | Iterable[str]
 Positions = int | Sequence[int]
@@ -59,6 +58,8 @@ def _differentiated(program: Program | Function, wrt: Any, value: bool, others: 
     names: list[Any] = [wrt] if isinstance(wrt, str) else list(wrt) if isinstance(wrt, Iterable) else [wrt]
     if names and all(map(is_position, names)):
         if not isinstance(program, Program):
+            from pir.transforms.positions import PositionalGradient  # a program's gradient needs no tracer
+
             return PositionalGradient(program, wrt if is_position(wrt) else names, value, others)
         names = [_input_at(program, position) for position in names]
     if owner := wrt.program if isinstance(wrt, ProgramWeights) else None:
@@ -68,6 +69,8 @@ def _differentiated(program: Program | Function, wrt: Any, value: bool, others: 
             f"wrt must name one or more inputs or weights, as in ['w', 'b'], or be a position, not {wrt!r}"
         )
     if not isinstance(program, Program):
+        from pir.transforms.gradient_functions import GradientFunction
+
         return GradientFunction(program, names, owner, value, others)
     if owner:  # it may have been called, and its weights have other names here
         renamed = {identity: name for name, identity in program._identities.items()}

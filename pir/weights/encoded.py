@@ -12,6 +12,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from pir.errors import InputError
 from pir.weights.encodings import Encoding, encoding_named
 from pir.weights.mapped import owner_of
+from pir.weights.paging import check_file
 
 PIECE = 1 << 18
 """How many weights are decoded at a time."""
@@ -132,6 +133,7 @@ class EncodedArray(NDArrayOperatorsMixin):
         """`q[rows]`, still encoded. A slice shares the blocks, and an array of indices copies those that it picks."""
         if not self.has_rows:
             raise InputError(f"the blocks of {self!r} lie along its first axis, so its rows cannot stay encoded")
+        check_file(self.blocks)
         return self._of(self.blocks[rows if isinstance(rows, slice) else np.asarray(rows)])
 
     def part(self, index: Any) -> EncodedArray | None:
@@ -155,6 +157,7 @@ class EncodedArray(NDArrayOperatorsMixin):
         is_basic = all(x is None or x is ... or isinstance(x, slice) for x in rest)
         if not (self.has_rows and picks_rows and is_basic):
             return np.asarray(self)[index]
+        check_file(self.blocks)
         rows = self._decoded(self.blocks[first])
         return rows[(slice(None),) * (rows.ndim - self.ndim + 1) + tuple(rest)] if rest else rows
 
@@ -163,6 +166,7 @@ class EncodedArray(NDArrayOperatorsMixin):
 
     def _pieces(self, rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
         """Runs of a matrix of bytes' rows, each with its weights."""
+        check_file(self.blocks)
         step = max(1, PIECE * self.encoding.size // max(1, self.encoding.block * rows.shape[1]))
         for start in range(0, len(rows), step):
             yield slice(start, start + step), self.encoding.decode(rows[start : start + step])

@@ -17,6 +17,7 @@ import numpy as np
 
 from pir.weights.encodings import Encoding, Half, Plane, encoding_named, spread_at
 from pir.weights.layout import Excerpt, Layout, aligned_empty
+from pir.weights.paging import release
 
 WORD = 4
 PIECE_BYTES = 256 << 10
@@ -120,6 +121,7 @@ class Interleaved(Layout):
                 pieces = cells[..., start * width : stop * width].view(f"u{piece}")
                 pieces = pieces.reshape(*cells.shape[:2], (stop - start) // piece, width)
                 yield section, pieces.transpose(0, 3, 1, 2)[:, :height], blocks[..., start:stop]
+            release(blocks)
 
     def pack(self, whole: np.ndarray) -> np.ndarray:
         packed = aligned_empty(self.shape, whole.dtype)

@@ -8,11 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pir.errors import InputError, LoadError, suggestion
 from pir.weights.checkpoints import read_checkpoint
 from pir.weights.encoded import EncodedArray
 from pir.weights.encodings import ENCODINGS
 from pir.weights.mapped import Entry, shown
+from pir.weights.paging import check_file, release
 
 
 class NoSuchWeightError(InputError, KeyError):
@@ -30,10 +33,12 @@ class LoadedWeights(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if name not in self._tensors:
             raise NoSuchWeightError(f"{self._path} has no weight named {name!r}{suggestion(str(name), self)}")
-        return self._tensors[name]
+        tensor = self._tensors[name]
+        check_file(tensor.blocks if isinstance(tensor, EncodedArray) else tensor)
+        return tensor
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self._tensors.get(name, default)
+        return self[name] if name in self._tensors else default
 
     def __contains__(self, name: object) -> bool:
         return name in self._tensors
@@ -58,9 +63,11 @@ class LoadedWeights(Mapping[str, Any]):
         return self
 
     def __repr__(self) -> str:
-        types = Counter(x.encoding.name if isinstance(x, EncodedArray) else x.dtype.name for x in self.values())
+        types = Counter(
+            x.encoding.name if isinstance(x, EncodedArray) else x.dtype.name for x in self._tensors.values()
+        )
         counts = ", ".join(f"{count} {name}" for name, count in types.most_common())
-        return f"<weights of {self._path}: {counts or 'none'}; {sum(x.nbytes for x in self.values()) / 2**20:,.1f} MiB>"
+        return f"<weights of {self._path}: {counts or 'none'}; {sum(x.nbytes for x in self._tensors.values()) / 2**20:,.1f} MiB>"
 
 
 def load_weights(path: str | os.PathLike[str], exact: bool = False, *, skip_unsupported: bool = False) -> LoadedWeights:
@@ -82,6 +89,9 @@ def load_weights(path: str | os.PathLike[str], exact: bool = False, *, skip_unsu
     if unsupported and not skip_unsupported:
         raise _refusal(unsupported)
     tensors = {name: _tensor(entry, exact) for name, entry in entries.items() if entry.nbytes is not None}
+    for file in {entry.file for entry in entries.values()}:
+        file.settle()
+        release(np.frombuffer(file, np.uint8))  # the header has been read
     return LoadedWeights(path, tensors, metadata)
 
 

@@ -4,25 +4,70 @@ from __future__ import annotations
 
 import math
 import mmap
-from collections.abc import Hashable, Iterable, Sequence
+import os
+import sys
+import time
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from pir.base.dtypes import named
 from pir.base.files import check_readable, reading
-from pir.base.mapping import Pages
+from pir.base.mapping import Pages, pages_of
 from pir.errors import LoadError, Place
 
 MOST_ELEMENTS = 1 << 48
 """A shape may not come to more, even where a size of 0 leaves it empty."""
+LAZY_BYTES = 64 << 20
+"""A program's weights stay in a file of at least this size until they are needed."""
+LEAST_LAZY_BYTES = 64 << 10
+TICK = 0.01
+"""The seconds for which the usual file systems may give one time to two writes."""
 
 
 class WeightsFile(Pages):
     """A whole file, read-only. It stays mapped for as long as an array views it."""
 
     path: Path
+    descriptor: int
+    written: int
+    """When it was last written before it was mapped, in nanoseconds."""
+
+    @staticmethod
+    def of(file: BinaryIO, path: Path) -> WeightsFile:
+        written = os.fstat(file.fileno()).st_mtime_ns
+        mapped = WeightsFile(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapped.path, mapped.written, mapped.descriptor = path, written, os.dup(file.fileno())
+        return mapped
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if hasattr(self, "descriptor"):
+            close(self.descriptor)
+
+    def settle(self) -> None:
+        """Waits out the tick of the clock in which the file was written, so that `check` will see the next write."""
+        if -TICK < (age := (time.time_ns() - self.written) / 1e9) < TICK:
+            time.sleep(TICK - age)
+
+    def check(self) -> None:
+        """Renaming, replacing or deleting the file leaves the mapping as it is, and only a write into it does not."""
+        status = os.fstat(self.descriptor)
+        if (status.st_size, status.st_mtime_ns) != (len(self), self.written):
+            raise self.error(
+                "the file was overwritten after it was loaded, so its weights are gone: load it again. "
+                "To replace a file under a running process, write a new one and rename it"
+            )
+
+    def large_tensor(self, start: int, shape: Sequence[int], dtype: np.dtype[Any]) -> np.ndarray | None:
+        """A view of a program's weight. None for one that is better read at once: a small one, or bools, which need mending."""
+        count = math.prod(shape)
+        if count * dtype.itemsize < LEAST_LAZY_BYTES or dtype.kind == "b":
+            return None
+        if start + count * dtype.itemsize > len(self):
+            raise self.damaged(f"a tensor goes on past its end, at byte {len(self):,}")
+        return np.frombuffer(self, np.uint8, count * dtype.itemsize, start).view(dtype).reshape(shape)
 
     def error(self, message: str) -> LoadError:
         return LoadError(message, Place(str(self.path)))
@@ -37,8 +82,18 @@ def map_file(path: Path) -> WeightsFile:
         if not path.is_file():
             raise OSError("weights are mapped, and a pipe or a device cannot be")
         with path.open("rb") as file:
-            mapped = WeightsFile(file.fileno(), 0, access=mmap.ACCESS_READ)
-    mapped.path = path
+            return WeightsFile.of(file, path)
+
+
+def map_if_large(file: BinaryIO, path: Path) -> WeightsFile | None:
+    """For the file of a program's weights. None if they are to be read at once, so that the file is free to change.
+
+    Windows would not let a mapped file be replaced or deleted.
+    """
+    if sys.platform == "win32" or os.fstat(file.fileno()).st_size < LAZY_BYTES:
+        return None
+    mapped = WeightsFile.of(file, path)
+    mapped.settle()
     return mapped
 
 
@@ -56,10 +111,7 @@ def place_in_owner(array: np.ndarray) -> Hashable:
 
 def is_mapped(array: np.ndarray) -> bool:
     """Whether it views a file of weights, and so can never change."""
-    if array.base is None:
-        return False
-    memory = owner_of(array).base
-    return isinstance(memory.obj if isinstance(memory, memoryview) else memory, WeightsFile)
+    return isinstance(pages_of(array), WeightsFile)
 
 
 class Entry(NamedTuple):

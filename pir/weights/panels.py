@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pir.weights.layout import Excerpt, Layout, aligned_empty
+from pir.weights.paging import pieces
 
 
 @dataclass(frozen=True)
@@ -76,5 +77,6 @@ def _cut(length: int, size: int) -> list[tuple[int, int, int]]:
 
 def _copy(target: np.ndarray, source: np.ndarray) -> None:
     """NumPy is slow on short rows, so the last axis is walked here."""
-    for index in range(target.shape[-1]):
-        target[..., index] = source[..., index]
+    for piece in pieces(source):
+        for index in range(target.shape[-1]):
+            target[piece][..., index] = source[piece][..., index]

@@ -5,14 +5,19 @@ from __future__ import annotations
 import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from pir.base.dtypes import TABLE, as_pairs, from_pairs, is_complex, named
+from pir.base.dtypes import TABLE, from_pairs, is_complex, named, part_dtype
 from pir.base.files import Writer, check_readable, reading, write_files
 from pir.errors import LoadError, Place, WriteError
+from pir.weights.held import HeldWeights
+from pir.weights.mapped import map_if_large
+from pir.weights.paging import row_major_bytes
 
 _DTYPES = {row.safetensors: row.name for row in TABLE.values() if row.safetensors}
+_SPELLINGS = {name: spelling for spelling, name in _DTYPES.items()}
 _METADATA = "__metadata__"
 _MARK = {"producer": "pir"}
 _PAIRS = "complex"
@@ -23,7 +28,7 @@ def read_weights(path: Path, keys: Collection[str] | None = None) -> dict[str, n
     """The tensors of a file, or those of them that are among `keys`.
 
     The library checks the file. It would copy from a mapping, and so hold each byte twice: we read straight into
-    the arrays.
+    the arrays, or leave the tensors in a large file.
     """
     from safetensors import SafetensorError, safe_open
 
@@ -34,7 +39,7 @@ def read_weights(path: Path, keys: Collection[str] | None = None) -> dict[str, n
             with safe_open(path, "numpy") as checked:
                 names = [name for name in checked.keys() if keys is None or name in keys]
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            start, weights = file.tell(), {}
+            start, weights, mapped = file.tell(), {}, map_if_large(file, path)
             paired = (
                 json.loads((header.get(_METADATA) or {}).get(_PAIRS, "[]")) if _is_ours(header.get(_METADATA)) else []
             )
@@ -42,9 +47,17 @@ def read_weights(path: Path, keys: Collection[str] | None = None) -> dict[str, n
                 entry = header[name]
                 if entry["dtype"] not in _DTYPES:
                     raise LoadError(f"weight {name!r} has dtype {entry['dtype']}, which pir does not support", place)
-                array = weights[name] = np.empty(entry["shape"], named(_DTYPES[entry["dtype"]]))
+                dtype, offset = named(_DTYPES[entry["dtype"]]), start + entry["data_offsets"][0]
+                if (
+                    mapped
+                    and name not in paired
+                    and (view := mapped.large_tensor(offset, entry["shape"], dtype)) is not None
+                ):
+                    weights[name] = view
+                    continue
+                array = weights[name] = np.empty(entry["shape"], dtype)
                 raw = array.reshape(-1).view(np.uint8)
-                file.seek(start + entry["data_offsets"][0])
+                file.seek(offset)
                 if file.readinto(raw.data) != array.nbytes:
                     raise ValueError("it ends early")
                 if array.dtype == bool:
@@ -75,26 +88,35 @@ def is_foreign(path: Path) -> bool:
         return False
 
 
-def _stored(array: np.ndarray) -> np.ndarray:
-    return np.require(as_pairs(array) if is_complex(array.dtype) else array, requirements="C")
+def _header(weights: HeldWeights) -> dict[str, Any]:
+    """The widest dtypes come first, so that each tensor is aligned."""
+    paired = [key for key, entry in weights.entries.items() if is_complex(entry.dtype)]
+    header: dict[str, Any] = {_METADATA: _MARK | ({_PAIRS: json.dumps(paired)} if paired else {})}
+    end = 0
+    for key, entry in sorted(weights.entries.items(), key=lambda item: (-item[1].dtype.itemsize, item[0])):
+        dtype, shape = (
+            (part_dtype(entry.dtype), (*entry.shape, 2)) if is_complex(entry.dtype) else (entry.dtype, entry.shape)
+        )
+        header[key] = {"dtype": _SPELLINGS[dtype.name], "shape": shape, "data_offsets": [end, end + entry.nbytes]}
+        end += entry.nbytes
+    return header
 
 
 def weights_writer(weights: Mapping[str, np.ndarray]) -> Writer:
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
+    """It reads one weight at a time, where the library's writer would need them all at once."""
     for key in weights:
         if key == _METADATA or key.encode(errors="replace").decode() != key:
             raise WriteError(f"a safetensors file cannot hold a weight named {key!r}")
-
-    paired = [key for key, array in weights.items() if is_complex(array.dtype)]
-    metadata = _MARK | ({_PAIRS: json.dumps(paired)} if paired else {})
+    held = HeldWeights(weights)
 
     def write(path: Path) -> None:
-        try:
-            save_file({key: _stored(array) for key, array in weights.items()}, path, metadata)
-        except SafetensorError as error:
-            raise OSError(str(error)) from None
+        header = _header(held)
+        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+        text += b" " * (-len(text) % 8)
+        with path.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for key in list(header)[1:]:
+                file.writelines(row_major_bytes(held[key]))
 
     return write
 

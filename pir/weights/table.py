@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import weakref
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from pir.weights.layout import Excerpt, Layout
+from pir.base.mapping import pages_of
+from pir.weights.layout import Excerpt, Layout, aligned_empty
+from pir.weights.mapped import is_mapped
+from pir.weights.paging import check_file, copy_into, release, row_major_bytes
 
 TIED_BYTES = 64 << 10
 """A matrix of at least this size is compared with the transposes of the others."""
+
+_IN_USE = weakref.WeakValueDictionary[tuple[bytes, Layout | None], np.ndarray]()
+"""The arrays that executables read, by digest and layout. Another that needs the same takes it from here."""
+
+
+def own_copy(array: np.ndarray) -> np.ndarray:
+    copy = aligned_empty(array.shape, array.dtype)
+    copy_into(copy, array)
+    return copy
 
 
 class Weight:
@@ -27,7 +41,12 @@ class Weight:
 
     @staticmethod
     def of(array: np.ndarray) -> Weight:
-        return Weight(array.dtype, array.shape, {None: np.require(array, requirements=["C", "A", "E"])})
+        """A row-major array is not copied. One that lies in a file of weights stays there until it is laid out."""
+        if not is_mapped(array):
+            array = np.require(array, requirements=["C", "A", "E"])
+        elif not array.flags.c_contiguous:
+            array = own_copy(array)
+        return Weight(array.dtype, array.shape, {None: array})
 
     @property
     def nbytes(self) -> int:
@@ -37,11 +56,13 @@ class Weight:
         """The elements in row-major order, which must not be written. From panels, this is a new array."""
         forms = self.forms
         if None in forms:
+            check_file(forms[None])
             return forms[None]
-        whole = np.empty(self.shape, self.dtype)
-        for layout, packed in forms.items():
-            if layout and not layout.is_derived:
-                layout.unpack(packed, whole)
+        if (whole := self._shared(None)) is None:
+            whole = aligned_empty(self.shape, self.dtype)
+            for layout, packed in forms.items():
+                if layout and not layout.is_derived:
+                    layout.unpack(packed, whole)
         return whole
 
     @property
@@ -49,24 +70,44 @@ class Weight:
         """Equal for equal weights."""
         if self._digest is None:
             digest = xxhash.xxh3_128(f"{self.dtype} {self.shape}".encode())
-            digest.update(self.array().reshape(-1).view(np.uint8).data)
+            for piece in row_major_bytes(self.array()):
+                digest.update(piece)
             self._digest = digest.digest()
         return self._digest
 
+    def _shared(self, layout: Layout | None) -> np.ndarray | None:
+        return _IN_USE.get((self._digest, layout)) if self._digest else None
+
     def laid_out(self, wanted: Collection[Layout | None]) -> Weight:
-        """The same weight in the `wanted` layouts. This one takes them too, so that its old ones can be freed at once."""
-        forms = self.forms
-        if not forms.keys() >= set(wanted):
-            whole = self.array()
-            forms = {key: whole if key is None else forms[key] if key in forms else key.pack(whole) for key in wanted}
-            if None not in forms and not self._is_covered_by(
-                [key.excerpt for key in wanted if key and not key.is_derived]
-            ):
-                forms[None] = whole
+        """The same weight in the `wanted` layouts, none of them in a file of weights.
+
+        This one takes them too, so that its old ones can be freed at once.
+        """
+        old = self.forms
+        at_hand = {layout: array for layout, array in old.items() if not is_mapped(array)}
+        forms = old
+        if not at_hand.keys() >= set(wanted):
+            layouts, whole = list(wanted), functools.cache(self.array)
+            if None not in wanted and not self._is_covered_by([x.excerpt for x in wanted if x and not x.is_derived]):
+                layouts.append(None)
+            forms = {key: at_hand[key] if key in at_hand else self._in(key, whole) for key in layouts}
             self.forms = forms
+        for layout, array in forms.items():
+            if self._digest and pages_of(array) is None:
+                _IN_USE.setdefault((self._digest, layout), array)
         twin = Weight(self.dtype, self.shape, forms)
         twin._digest = self._digest
         return twin
+
+    def _in(self, layout: Layout | None, whole: Callable[[], np.ndarray]) -> np.ndarray:
+        if (array := self._shared(layout)) is not None:
+            return array
+        if layout is None:
+            return own_copy(whole()) if is_mapped(whole()) else whole()
+        array = layout.pack(whole())
+        release(whole())
+        check_file(whole())
+        return array
 
     def _is_covered_by(self, excerpts: Sequence[Excerpt]) -> bool:
         count = math.prod(self.shape)
@@ -86,6 +127,13 @@ class WeightRef(NamedTuple):
     weight: Weight
     transposed: bool = False
 
+    @staticmethod
+    def of(array: np.ndarray) -> WeightRef:
+        """The transpose of a row-major matrix is not copied either."""
+        if array.ndim == 2 and array.flags.f_contiguous and not array.flags.c_contiguous:
+            return WeightRef(Weight.of(array.T), True)
+        return WeightRef(Weight.of(array))
+
     def array(self) -> np.ndarray:
         return self.weight.array().T if self.transposed else self.weight.array()
 
@@ -100,7 +148,7 @@ class WeightTable(Mapping[str, np.ndarray]):
     def of(arrays: Mapping[str, np.ndarray]) -> WeightTable:
         if isinstance(arrays, WeightTable):
             return arrays
-        return WeightTable({name: WeightRef(Weight.of(array)) for name, array in arrays.items()})
+        return WeightTable({name: WeightRef.of(array) for name, array in arrays.items()})
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self.entries[name].array()
@@ -144,11 +192,16 @@ class WeightTable(Mapping[str, np.ndarray]):
 
 def _glimpse(matrix: np.ndarray) -> tuple[Any, ...]:
     rows, columns = matrix.shape
-    return matrix.dtype, matrix.shape, matrix[:: rows // 8 + 1, :: columns // 8 + 1].tobytes()
+    sample = matrix[:: rows // 8 + 1, :: columns // 8 + 1].tobytes()
+    release(matrix)
+    return matrix.dtype, matrix.shape, sample
 
 
 def _is_transpose(a: np.ndarray, b: np.ndarray, tile: int = 256) -> bool:
     """Bit for bit, and in tiles that stay in the cache."""
     a, b = (x.view(f"u{x.itemsize}") for x in (a, b.T))
     corners = ((i, j) for i in range(0, a.shape[0], tile) for j in range(0, a.shape[1], tile))
-    return all(np.array_equal(a[i : i + tile, j : j + tile], b[i : i + tile, j : j + tile]) for i, j in corners)
+    same = all(np.array_equal(a[i : i + tile, j : j + tile], b[i : i + tile, j : j + tile]) for i, j in corners)
+    release(a)
+    release(b)
+    return same

@@ -61,12 +61,12 @@ print(peak - before, loaded - kibibytes("VmRSS"))
 @pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="it reads the resident size from /proc")
 @pytest.mark.parametrize("external", [False, True])
 def test_weights_are_held_once_and_freed_one_by_one(tmp_path, external):
-    weights = {f"w{i}": np.full(2 << 20, i, np.float32) for i in range(8)}  # 8 MiB each
+    weights = {f"w{i}": np.full(2 << 20, i, np.float32) for i in range(7)}  # 8 MiB each; a larger file would be mapped
     proto = model(f"g(float[N] x, float[N] z) => (y) {{y = Sum(x, z, {', '.join(weights)})}}", **weights)
     onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=external, location="m.data")
     output = subprocess.run([sys.executable, "-c", MEASURE, tmp_path / "m.onnx"], capture_output=True, check=True)
     peak, freed = (int(number) / 1024 for number in output.stdout.split())
-    assert 60 < peak < 96 and freed > 7
+    assert 52 < peak < 88 and freed > 7
 
 
 @pytest.mark.parametrize("external", [False, True])

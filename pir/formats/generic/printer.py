@@ -23,8 +23,8 @@ def print_generic(module: Module, whole: bool = False) -> str:
     name_for_xdsl(program := copied(module.op))
     for op in program.walk():
         assert isinstance(op, Op)
-        if isinstance(op, WeightOp) and (is_inline(array := module.weights[op.key]) or whole):
-            op.elements = array
+        if isinstance(op, WeightOp) and (is_inline(module.weights.entries[op.key]) or whole):
+            op.elements = module.weights[op.key]
         for key, definition in op.get_irdl_definition().properties.items():
             if definition.default_value is not None and op.properties[key] == definition.default_value:
                 del op.properties[key]

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
-import numpy as np
 from xdsl.ir import SSAValue
 
 from pir.base.dtypes import kind_of
@@ -25,13 +23,15 @@ from pir.formats.onnx.derived import Derived
 from pir.formats.onnx.empties import Empties
 from pir.formats.onnx.folding import FoldingBuilder
 from pir.formats.onnx.sub_byte import read_by_columns, repacked, sub_byte_type, unpacking
-from pir.formats.onnx.tensors import held_as, read_tensor
+from pir.formats.onnx.tensors import MappedFiles, held_as, read_tensor
+from pir.weights.held import HeldWeights
+from pir.weights.paging import release
 
 
 class Importer:
     """`held` has the weights that the model refers to, if it comes from a recipe. `path` is then only for messages."""
 
-    def __init__(self, model: proto.Model, path: Path | None, held: Mapping[str, np.ndarray] | None = None) -> None:
+    def __init__(self, model: proto.Model, path: Path | None, held: HeldWeights | None = None) -> None:
         self.b = FoldingBuilder()
         self.path, self.file = path if held is None else None, str(path or "")
         self.functions = {(proto.domain_of(f), f.name, f.overload): f for f in model.functions}
@@ -46,7 +46,8 @@ class Importer:
         self.quantised: dict[SSAValue, Quantised] = {}
         """What each dequantised value was decoded from. An op that reads those codes leaves the value unused."""
         self._model = model
-        self._held = held or {}
+        self._held = held.entries if held else {}
+        self._files: MappedFiles = {}
         self._stored: dict[proto.Stored, Value] = {}
         self._entropy: Value | None = None
 
@@ -76,16 +77,17 @@ class Importer:
         if (key := held_as(tensor)) is not None:
             if key not in self._held:
                 raise LoadError(f"the weight {key!r} is missing")
-            array = self._held[key]
-        else:
-            array = read_tensor(tensor, self.path)
-            if isinstance(tensor, proto.Tensor) and sub_byte_type(tensor):
-                array = repacked(tensor, array, name in self._by_columns)
-            elif array.size <= INLINE_ELEMENTS and not (is_initializer and kind_of(array.dtype) == "f"):
-                return self.b.constant(array)
-            key, number = name, 1
-            while key in self.b.weights or key in self._held:  # sibling subgraphs may use one name
-                key = f"{name}.{(number := number + 1)}"
+            self.keys[tensor] = key
+            return self.b.weight(key, self._held[key])
+        array = read_tensor(tensor, self.path, self._files)
+        if isinstance(tensor, proto.Tensor) and sub_byte_type(tensor):
+            stored, array = array, repacked(tensor, array, name in self._by_columns)
+            release(stored)
+        elif array.size <= INLINE_ELEMENTS and not (is_initializer and kind_of(array.dtype) == "f"):
+            return self.b.constant(array)
+        key, number = name, 1
+        while key in self.b.weights or key in self._held:  # sibling subgraphs may use one name
+            key = f"{name}.{(number := number + 1)}"
         self.keys[tensor] = key
         return self.b.weight(key, array)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -29,6 +29,9 @@ from pir.formats.onnx.rules import RULES, full_name
 from pir.formats.onnx.scope import Scope
 from pir.formats.onnx.sub_byte import Narrow
 from pir.formats.onnx.tensors import SUB_BYTE, declared_type, unwrapped
+from pir.weights.held import HeldWeights
+from pir.weights.mapped import map_if_large
+from pir.weights.paging import release
 
 
 def load_onnx(path: str | os.PathLike[str]) -> Module:
@@ -36,6 +39,11 @@ def load_onnx(path: str | os.PathLike[str]) -> Module:
     with reading(path), path.open("rb") as file:
         if not os.fstat(file.fileno()).st_size:  # an empty file, or a pipe: neither can be mapped
             return _load(wire.Source(file.read()), path)
+        if mapped := map_if_large(file, path):
+            module = _load(wire.Source(mapped, file), path)
+            release(np.frombuffer(mapped, np.uint8))
+            mapped.check()
+            return module
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             return _load(wire.Source(data, file), path)
 
@@ -45,7 +53,7 @@ def parse_onnx(data: bytes) -> Module:
     return _load(wire.Source(data), None)
 
 
-def reimport(recipe: Recipe, key: Variant, weights: Mapping[str, np.ndarray]) -> Module:
+def reimport(recipe: Recipe, key: Variant, weights: HeldWeights) -> Module:
     """The program for the calls that have `key`. It shares `weights`, which are those of the main program."""
     source, path = recipes.unpacked(recipe.model)
     with _importing(path):

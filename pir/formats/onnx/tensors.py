@@ -14,6 +14,9 @@ from pir.base.files import check_contents, reading
 from pir.dialects.types import DTYPE_NAMES, DTYPES, MAX_RANK, ArrayType, DType, TensorType, Type
 from pir.errors import NOWHERE, LoadError
 from pir.formats.onnx import proto, wire
+from pir.weights.mapped import WeightsFile, map_if_large
+
+MappedFiles = dict[Path, WeightsFile | None]
 
 _SUPPORTED = {
     1: "f32", 2: "ui8", 3: "i8", 4: "ui16", 5: "i16", 6: "i32", 7: "i64", 9: "i1",
@@ -97,10 +100,13 @@ def shape_of(dims: list[wire.Span]) -> list[int]:
     return shape
 
 
-def read_tensor(tensor: proto.Stored, model: Path | None) -> np.ndarray:
-    """The elements of a stored tensor, or for a `SubByte` type its bytes. External data lies beside the file `model`."""
+def read_tensor(tensor: proto.Stored, model: Path | None, files: MappedFiles | None = None) -> np.ndarray:
+    """The elements of a stored tensor, or for a `SubByte` type its bytes. External data lies beside the file `model`.
+
+    It is left in its file if that is large, and `files` is given to keep the mapping for the other tensors.
+    """
     try:
-        return _read_dense(tensor, model) if isinstance(tensor, proto.Tensor) else _read_sparse(tensor, model)
+        return _read_dense(tensor, model, files) if isinstance(tensor, proto.Tensor) else _read_sparse(tensor, model)
     except LoadError as error:
         raise LoadError(f"tensor {tensor.name!r}: {error.message}" if tensor.name else error.message) from None
 
@@ -141,13 +147,13 @@ def raw_message(tensor: proto.Stored, array: np.ndarray) -> bytes:
     return wire.encoded(1, dense(array.ravel())) + wire.encoded(2, dense(np.arange(array.size))) + dims(3, array.shape)
 
 
-def _read_dense(tensor: proto.Tensor, model: Path | None) -> np.ndarray:
+def _read_dense(tensor: proto.Tensor, model: Path | None, files: MappedFiles | None = None) -> np.ndarray:
     shape, narrow = shape_of(tensor.dims), SUB_BYTE.get(tensor.data_type)
     dtype = DTYPES["ui8"] if narrow else dtype_of(tensor.data_type)
     shape = [-(-math.prod(shape) * narrow.bits // 8)] if narrow else shape
     count, stored = math.prod(shape), np.dtype(np.uint8 if dtype.kind == "b" else dtype).newbyteorder("<")
     if is_external(tensor):
-        array = _read_external({entry.key: entry.value for entry in tensor.external_data}, model, stored, count)
+        array = _read_external({entry.key: entry.value for entry in tensor.external_data}, model, stored, count, files)
     elif tensor.raw_data is not None:
         array = wire.fixed([tensor.raw_data], stored)
     elif kind_of(dtype) == "f" and dtype.itemsize > 2:
@@ -202,7 +208,9 @@ def _external_path(location: str, model: Path | None) -> Path:
     return path
 
 
-def _read_external(entries: dict[str, str], model: Path | None, dtype: DType, count: int) -> np.ndarray:
+def _read_external(
+    entries: dict[str, str], model: Path | None, dtype: DType, count: int, files: MappedFiles | None
+) -> np.ndarray:
     location, size = entries.get("location", ""), count * dtype.itemsize
     path = _external_path(location, model)
     try:
@@ -219,6 +227,9 @@ def _read_external(entries: dict[str, str], model: Path | None, dtype: DType, co
                 check_contents(file.read(64), NOWHERE)
             if (found := os.fstat(file.fileno()).st_size) < offset + size:
                 raise LoadError(f"the file is truncated: it has {found:,} bytes, and {offset + size:,} are needed")
-            return wire.fixed([wire.Span(wire.Source(b"", file), offset, offset + size)], dtype)
+            if files is not None and path not in files:
+                files[path] = map_if_large(file, path)
+            mapped = files[path] if files else None
+            return wire.fixed([wire.Span(wire.Source(mapped or b"", file), offset, offset + size)], dtype)
     except LoadError as error:
         raise LoadError(f"external data {location!r}: {error.message}") from None

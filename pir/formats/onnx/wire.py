@@ -18,6 +18,7 @@ import numpy as np
 
 from pir.errors import LoadError
 from pir.formats.onnx.limits import check_nesting
+from pir.weights.mapped import WeightsFile
 
 T = TypeVar("T")
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
@@ -216,12 +217,15 @@ def integer_array(spans: list[Span], dtype: Any) -> np.ndarray:
 
 
 def fixed(spans: list[Span], dtype: Any) -> np.ndarray:
-    """The numbers of a field that stores them at a fixed width, in one aligned array."""
+    """The numbers of a field that stores them at a fixed width: in one aligned array, or where they lie in a large file."""
     dtype, size = np.dtype(dtype), sum(span.size for span in spans)
     if size % dtype.itemsize:
         raise damaged(f"{size} bytes are not a whole number of {dtype} elements")
     if len(spans) > 1:
         return np.frombuffer(b"".join(span.read() for span in spans), dtype)
+    if spans and isinstance(mapped := spans[0].source.data, WeightsFile):
+        if (view := mapped.large_tensor(spans[0].start, [size // dtype.itemsize], dtype)) is not None:
+            return view
     storage = _allocated(size)
     for span in spans:
         span.read_into(storage)

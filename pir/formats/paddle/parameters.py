@@ -13,6 +13,7 @@ import numpy as np
 from pir.base.files import check_readable, reading
 from pir.errors import LoadError, PirError, Place
 from pir.formats.paddle.document import PARAMETER, Declared, Document, walk
+from pir.weights.mapped import WeightsFile, map_if_large
 
 _ELEMENTS = {
     **dict(enumerate(["bool", "int16", "int32", "int64", "float16", "float32", "float64"])),
@@ -40,7 +41,7 @@ def stored_types(document: Document) -> dict[str, Declared]:
 
 
 def read_parameters(path: Path, types: dict[str, Declared]) -> dict[str, np.ndarray]:
-    """Reads each record straight into its array, after checking it against the program."""
+    """Checks each record against the program, and reads it straight into its array or leaves it in a large file."""
     if not types and not (path.is_file() and path.stat().st_size):
         return {}
     if not path.exists():
@@ -48,13 +49,13 @@ def read_parameters(path: Path, types: dict[str, Declared]) -> dict[str, np.ndar
     check_readable(path)
     arrays: dict[str, np.ndarray] = {}
     with reading(path), path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
+        size, mapped = os.fstat(file.fileno()).st_size, map_if_large(file, path)
         try:
             for name in sorted(types):
                 if file.tell() == size:
                     found = f"it has {len(arrays)} weights, but the program has {len(types)}"
                     raise LoadError(f"the file is truncated, or {_FOREIGN}: {found}")
-                arrays[name] = _record(file, size, name, types[name])
+                arrays[name] = _record(file, mapped, size, name, types[name])
             if file.tell() != size:
                 raise LoadError(f"{_FOREIGN}: the file goes on after the program's {len(types)} weights")
         except PirError as error:
@@ -62,7 +63,7 @@ def read_parameters(path: Path, types: dict[str, Declared]) -> dict[str, np.ndar
     return arrays
 
 
-def _record(file: BinaryIO, size: int, name: str, wanted: Declared) -> np.ndarray:
+def _record(file: BinaryIO, mapped: WeightsFile | None, size: int, name: str, wanted: Declared) -> np.ndarray:
     truncated = LoadError(f"the file is truncated: it ends inside weight {name!r}")
     damaged = LoadError(f"the file is damaged, or is not a .pdiparams file: the record of {name!r} cannot be read")
     if len(head := file.read(20)) < 20:
@@ -84,6 +85,9 @@ def _record(file: BinaryIO, size: int, name: str, wanted: Declared) -> np.ndarra
         raise truncated
     if math.prod(n or 1 for n in shape) >= 2**56:
         raise damaged
+    if mapped and (view := mapped.large_tensor(file.tell(), shape, wanted.dtype)) is not None:
+        file.seek(view.nbytes, os.SEEK_CUR)
+        return view
     array = np.empty(shape, wanted.dtype.newbyteorder("<"))
     raw = array.reshape(-1).view(np.uint8)
     if file.readinto(raw.data) != array.nbytes:  # type: ignore[attr-defined]

@@ -125,9 +125,7 @@ def _stored(value: SSAValue, literals: Literals) -> Stored | None:
     if not (isinstance(op, ConstantOp) or (isinstance(op, WeightOp) and not op.trainable)) or (op.type.size or 0) < 2:
         return None
     source, excerpt = literals.of(op)
-    return Stored(
-        source, literals.nbytes(source, op.type.nbytes), excerpt, op.type.dtype, lambda: literals.elements(op)
-    )
+    return Stored(source, literals.whole_bytes(op), excerpt, op.type.dtype, lambda: literals.elements(op))
 
 
 def _share_with_lookups(reads: Sequence[_Read]) -> None:
