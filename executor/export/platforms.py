@@ -46,6 +46,8 @@ def platform_for(path: Path, target: str | None, cpu: str | None) -> Platform:
         )
     if cpu is None:
         cpu = "native" if target is None else _portable_cpu(system, machine)
+    if target is None and cpu == "native":
+        return Platform(host(), False)
     return Platform(CpuTarget(system, machine, _features(cpu, machine)), target is not None, glibc)
 
 

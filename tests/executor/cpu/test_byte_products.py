@@ -10,9 +10,10 @@ import pir
 from pir.dialects.quantised import IntegerConvOp, IntegerMatMulOp
 from pir.executor.compile.cpu.llvm import objects
 from pir.executor.compile.cpu.products import byte_tiles, gemm, tiles
-from pir.executor.compile.cpu.products.byte_dots import has_pairs
+from pir.executor.compile.cpu.products.byte_dots import has_pairs, has_vnni
 from pir.executor.compile.cpu.target import compiling_for
-from pir.executor.export.platforms import platform_for
+from pir.executor.export.platforms import SUFFIXES, platform_for
+from pir.executor.runtime.cpu import host
 
 ALWAYS, NEVER = 1000, 0
 TUNINGS = {
@@ -101,3 +102,13 @@ def test_a_cpu_without_vnni_multiplies_pairs_of_bytes(cpu, register):
         assembly = objects.translate(objects.job_for(gemm.text(factors, chosen), True), assembly=True).decode()
     assert factors.tuning == byte_tiles.TWO_MULTIPLIERS
     assert any("vpmaddubsw" in line and register in line for line in assembly.splitlines())
+
+
+def test_only_code_for_this_machine_is_tuned_for_it(monkeypatch):
+    if not has_pairs() or has_vnni():
+        pytest.skip("it needs an x86 CPU with AVX2 and without VNNI")
+    monkeypatch.setattr(host, "is_early_zen", lambda: True)
+    name = Path("model" + SUFFIXES[host.host().system])
+    for cpu, wanted in [(None, byte_tiles.ONE_MULTIPLIER), ("x86-64-v3", byte_tiles.TWO_MULTIPLIERS)]:
+        with compiling_for(platform_for(name, None, cpu).target):
+            assert byte_tiles.factors_for(tiles.storage_of(np.dtype("uint8"), np.dtype("int8"))).tuning == wanted

@@ -36,7 +36,7 @@ class Steps(NamedTuple):
 
     weights: Val
     offsets: Val
-    count: Int
+    length: Int
 
 
 class Sorted(NamedTuple):
@@ -47,8 +47,8 @@ class Sorted(NamedTuple):
 
     def multiplications(self, by_shifts: bool) -> Int:
         """How many instructions multiply, for one row."""
-        doubles = self.doubles.count * (2 if by_shifts else 3)
-        return doubles + 4 * self.singles.count + 2 * sum(x.count for x in self.extras)
+        doubles = self.doubles.length * (2 if by_shifts else 3)
+        return doubles + 4 * self.singles.length + 2 * sum(x.length for x in self.extras)
 
 
 def room_for(steps: Int) -> Int:
@@ -118,9 +118,9 @@ def sort_steps(
     none: Sequence[Int] = [0, 0]
     counts = f.loop(0, steps - doubled, one, none)
     return Sorted(
-        doubles._replace(count=doubled),
-        singles._replace(count=steps - doubled),
-        [x._replace(count=count) for x, count in zip(extras, counts, strict=True)],
+        doubles._replace(length=doubled),
+        singles._replace(length=steps - doubled),
+        [x._replace(length=count) for x, count in zip(extras, counts, strict=True)],
     )
 
 
@@ -154,7 +154,7 @@ def _add_list(
             new.append(sums)
         return new, line.at(len(weights) * size, 1)
 
-    return f.loop(0, steps.count, add, (totals, steps.weights), together)[0]
+    return f.loop(0, steps.length, add, (totals, steps.weights), together)[0]
 
 
 def _add_doubles_by_shifts(f: Function, totals: Tile, rows: Sequence[Val], steps: Steps) -> Tile:
@@ -186,5 +186,5 @@ def _add_doubles_by_shifts(f: Function, totals: Tile, rows: Sequence[Val], steps
         return total + short_pairs(high, shorts(256)) + short_pairs(wrapped - (high << 8), shorts(1)) + (1 << 16)
 
     start: Halves = [[(shorts(0), shorts(-(1 << 15)))] * 2] * len(rows)
-    halves = f.loop(0, steps.count, add, (start, steps.weights), 2)[0]
+    halves = f.loop(0, steps.length, add, (start, steps.weights), 2)[0]
     return [[whole(total, *x) for total, x in zip(*row, strict=True)] for row in zip(totals, halves, strict=True)]
