@@ -9,7 +9,7 @@ import numpy as np
 from pir.dialects.quantised import I8, BlockMatMulOp, ChosenBlockMatMulOp
 from pir.dialects.shape import broadcast_strides
 from pir.dialects.sizes import known
-from pir.dialects.types import F32, tensor_type
+from pir.dialects.types import F32, DType, tensor_type
 from pir.executor.compile.cpu.emit.tensor import Tensor
 from pir.executor.compile.cpu.llvm.code import Int, Val
 from pir.executor.compile.cpu.products.encoded.cells import BlockCells, Tables, block_cells
@@ -27,7 +27,7 @@ def has_kernel(op: BlockMatMulOp | ChosenBlockMatMulOp) -> bool:
     return nbytes is not None and (nbytes % 4 == 0 or blocks == 1)
 
 
-def _common_zero(zero: np.ndarray | None) -> int | None:
+def _common_zero(zero: np.ndarray[tuple[int, ...], DType] | None) -> int | None:
     """The zero point of every block, if they are known to have the same."""
     if zero is None or not zero.size or not (zero == zero.flat[0]).all() or zero.flat[0] not in range(-128, 256):
         return None
@@ -40,7 +40,7 @@ def layouts(op: BlockMatMulOp | ChosenBlockMatMulOp, weights: Sequence[Stored | 
     excerpts = {number: x.excerpt for number, x in ((1, codes), (2, scales)) if x}
     shape = tensor_type(op.operands[2]).shape
     if zeros and all(map(known, shape)) and _common_zero(zeros.elements()) is None:
-        excerpts[3] = zeros.excerpt.broadcast(shape)
+        excerpts[3] = zeros.excerpt.broadcast([size for size in shape if size is not None])
     chosen = {}
     for number, x in excerpts.items():
         by_columns, itemsize = (
@@ -58,7 +58,7 @@ def _in_panels(scratch: Scratch, x: Tensor, group: int = 1) -> Tensor:
     return scratch.in_panels(x.transposed((*range(1, len(x.shape)), 0)), 0, panel_width(F32), group)
 
 
-def cells_for(op: BlockMatMulOp | ChosenBlockMatMulOp, zero: np.ndarray | None) -> BlockCells:
+def cells_for(op: BlockMatMulOp | ChosenBlockMatMulOp, zero: np.ndarray[tuple[int, ...], DType] | None) -> BlockCells:
     """`zero` has the zero points, if they are known."""
     codes, scales, zeros = map(tensor_type, op.operands[1:4])
     nbytes, common = codes.shape[2], _common_zero(zero)

@@ -35,7 +35,7 @@ class _Part(NamedTuple):
     sums: Val
     a: Val
     first: Int
-    count: Val
+    length: Val
     ahead: Int
     """The offset in the weight from which to prefetch meanwhile."""
 
@@ -155,11 +155,11 @@ class Encoded(NamedTuple):
             left = task.rows - row
             height = f.select(left <= most, left, f.min(most, (left + 1) >> 1))  # the last two share what is left
             of_rows = part.sums.at(row * task.pitch, 4), task.pitch, part.a, task.row_offsets.at(row)
-            of_cells = start, part.first, part.count, ahead, pace
+            of_cells = start, part.first, part.length, ahead, pace
             for n in heights:
                 with f.when(height == n):
                     f.call(self._tile_name(n, unpacked), None, task.product.address_of(), *of_rows, *of_cells)
-            return row + height, ahead.at(part.count * pace * portions, 1)
+            return row + height, ahead.at(part.length * pace * portions, 1)
 
         begun: tuple[Int, Val] = 0, task.b.at(part.ahead, 1)
         f.repeat(begun, lambda state: state[0] < task.rows, tile)
@@ -306,14 +306,14 @@ def _define_tile(f: Function, method: Method, height: int, unpacked: bool) -> No
                     f.store(place, x)
         return new if held else (), ahead
 
-    def one_span(i: Val, state: tuple[Tile, Val]) -> tuple[Tile, Val]:
+    def one_span(i: Int, state: tuple[Tile, Val]) -> tuple[Tile, Val]:
         span, records = start.at(i * scratch.span_bytes, 1), [x.at(i * method.span_bytes, 1) for x in starts]
         for run in range(runs):
             sources = [_Unpacked(scratch, span.at(half * lanes, 4), run) for half in HALVES]
             state = one_run(sources, [Run(record, run) for record in records], *state)
         return state
 
-    def one_cell(i: Val, state: tuple[Tile, Val]) -> tuple[Tile, Val]:
+    def one_cell(i: Int, state: tuple[Tile, Val]) -> tuple[Tile, Val]:
         cell, lines = start.at(i * cells.nbytes, 1), [x.at(i * (spans * method.span_bytes), 1) for x in starts]
         if height <= 2:
             cells.fetch_scales(product, first + i)
