@@ -73,7 +73,7 @@ class Stream(Generator[Any, Any, Any], Generic[Asks]):
                 return self._step(None)
             return self._reply(self._awaited, value)
 
-    def throw(self, *error: Any) -> Any:  # type: ignore[override]
+    def throw(self, *error: Any) -> Any:
         if self._lock.locked():
             raise ValueError("generator already executing")
         self._is_started, self._awaited = True, None

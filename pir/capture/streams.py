@@ -119,7 +119,7 @@ class JitStream(Stream[Site]):
             history.steps += 1
         return item
 
-    def throw(self, *error: Any) -> Any:  # type: ignore[override]
+    def throw(self, *error: Any) -> Any:
         try:
             return super().throw(*error)
         finally:

@@ -34,7 +34,7 @@ def _compile(args: argparse.Namespace) -> int:
         given["written"] = tuple(tuple(pair.split("=", 1)) for pair in args.written)
     library = {"target": args.target, "cpu": args.cpu, "prefix": args.prefix}
     metadata = args.metadata and _read_metadata(args.metadata)
-    files = dict(map(_named_path, args.file))
+    files: dict[str, bytes | Path] = dict(map(_named_path, args.file))
     if pirc.is_compiled_file(args.program):
         compiled = pirc.load(Path(args.program), quietly=True, **given)
         files = {**compiled.source.attachments, **files}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
 from ctypes import sizeof
 
 from pir.dialects.types import I64
@@ -33,13 +33,10 @@ def first_element(tensor: Fields) -> Val:
     return tensor.data.at(tensor.byte_offset, 1)
 
 
-def _refuser(f: Function, runner: Val, what: Part, row: Fields) -> Callable[..., None]:
-    def refuse_if(condition: Int, *parts: Part) -> None:
-        with f.when(condition, rare=True):
-            say(f, runner.record(Runner).message, what, found_at(f, row.name), *parts)
-            f.leave(Status.INPUT_ERROR)
-
-    return refuse_if
+def _refuse_if(f: Function, runner: Val, what: Part, row: Fields, condition: Int, *parts: Part) -> None:
+    with f.when(condition, rare=True):
+        say(f, runner.record(Runner).message, what, found_at(f, row.name), *parts)
+        f.leave(Status.INPUT_ERROR)
 
 
 @routine(PTR, PTR, I64, PTR, returns=I64)
@@ -47,7 +44,7 @@ def _check(f: Function, runner: Val, given: Val, number: Val, what: Val) -> Int:
     """Whether a tensor can enter the port `number`, but for its sizes. Gives the `Status`, and changes nothing."""
     tensor, row = given.record(DLTensor), described_row(f, "tensors", TensorRow, number)
     port = boundary.port_at(runner.record(Runner).context, number).record(PortRow)
-    rank, bits, refuse_if = tensor.ndim, port.itemsize * 8, _refuser(f, runner, what, row)
+    rank, bits, refuse_if = tensor.ndim, port.itemsize * 8, functools.partial(_refuse_if, f, runner, what, row)
     refuse_if(tensor.device_type != DL_CPU, " has the device type ", tensor.device_type, ", but must have kDLCPU")
     refuse_if(tensor.lanes != 1, " has ", tensor.lanes, " lanes, but must have 1")
     found, wanted = c_text.dtype(tensor.code, tensor.bits), c_text.dtype(row.code, bits)
@@ -84,7 +81,7 @@ def _admit_input(f: Function, runner: Val, inputs: Val, number: Val) -> Int:
             say(f, text, c_text.filled(found_at(f, clash), run.details.at(2)))
             f.leave(Status.INPUT_ERROR)
     shapes = c_text.shape(tensor.ndim, tensor.shape), ", but the program takes ", found_at(f, row.takes)
-    _refuser(f, runner, "input ", row)(run.fault == Fault.SIZE, " has shape ", *shapes)
+    _refuse_if(f, runner, "input ", row, run.fault == Fault.SIZE, " has shape ", *shapes)
     return c_errors.explain(f, runner)
 
 
