@@ -9,9 +9,7 @@ from support import ROOT
 EXAMPLES = ROOT / "examples"
 sys.path.append(str(EXAMPLES))
 
-TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
-)
+TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant{{ '\n' }}"
 SPECIAL = ["<|im_start|>", "<|im_end|>"]
 
 
