@@ -10,7 +10,6 @@ from ctypes import sizeof
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
 import xxhash
 
 from pir.base.ownership import ALIGNMENT
@@ -18,6 +17,7 @@ from pir.executor.artifact import Literal
 from pir.executor.attachments import Attachments
 from pir.executor.compile.cpu.hosts.c_records import WEIGHTS_MAGIC, WeightsHead
 from pir.weights.layout import Layout
+from pir.weights.paging import row_major_bytes
 from pir.weights.table import Weight, WeightTable
 
 MOST_EMBEDDED = 32 << 10
@@ -78,7 +78,7 @@ class WeightsImage:
             else:
                 array = layout.pack(weight.array()) if layout else weight.array()
             file.write(bytes(start - file.tell()))
-            file.write(array.reshape(-1).view(np.uint8).data)
+            file.writelines(row_major_bytes(array))
         for start, content in self._attached():
             file.write(bytes(start - file.tell()))
             file.write(content)

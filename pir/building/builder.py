@@ -19,6 +19,7 @@ from pir.dialects.program import Program
 from pir.dialects.types import ArrayType, TensorType, as_dtype
 from pir.errors import NOWHERE, Place, VerifyError
 from pir.numpy import refusal, rule_for
+from pir.weights.mapped import is_mapped
 
 
 def _listed(results: Any) -> list[Any]:
@@ -83,7 +84,8 @@ class Builder(builder.Builder):
 
     def as_array(self, value: Any, dtype: Any) -> np.ndarray:
         self._check_open()
-        return super().as_array(value, dtype).copy()  # the caller may go on to change the array
+        array = super().as_array(value, dtype)
+        return array if is_mapped(array) else array.copy()  # the caller may go on to change any other
 
     def input(self, name: str, dtype: Any, shape: Sequence[int | str | None] = (), is_array: bool = False) -> Value:
         """Adds an input. A size is an int, None for any size, or a name that all its uses must agree on.

@@ -13,6 +13,7 @@ from pir.errors import InputError
 from pir.weights.encoded import EncodedArray
 from pir.weights.encodings import ENCODINGS, Encoding, encoding_named
 from pir.weights.fitting import Fitter, OutOfReachError
+from pir.weights.paging import check_file, release
 
 PIECE = 1 << 16
 """How many weights are searched at a time. A few float32 arrays of this size should fit in the second-level cache."""
@@ -39,6 +40,8 @@ def quantise(array: Any, type: str, exact: bool = False) -> EncodedArray:
         return EncodedArray(array.blocks, encoding, exact)
     _check_shape(array.shape, encoding)
 
+    stored = array.blocks if isinstance(array, EncodedArray) else array
+    check_file(stored)
     blocks, done = np.empty((array.size // encoding.block, encoding.size), np.uint8), 0
     with np.errstate(under="ignore", over="ignore"):
         for piece in _pieces(array):
@@ -53,6 +56,8 @@ def quantise(array: Any, type: str, exact: bool = False) -> EncodedArray:
                 raise _refusal(array.shape, encoding, done, piece, index) from None
             blocks[done : done + len(fitted)] = fitted
             done += len(fitted)
+    release(stored)
+    check_file(stored)
     blocks.flags.writeable = False
     *lead, inputs = array.shape
     return EncodedArray(blocks.reshape(*lead, inputs // encoding.block * encoding.size), encoding, exact)

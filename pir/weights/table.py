@@ -86,7 +86,7 @@ class Weight:
         old = self.forms
         at_hand = {layout: array for layout, array in old.items() if not is_mapped(array)}
         forms = old
-        if not at_hand.keys() >= set(wanted):
+        if len(at_hand) < len(old) or (wanted and at_hand.keys() != set(wanted)):
             layouts, whole = list(wanted), functools.cache(self.array)
             if None not in wanted and not self._is_covered_by([x.excerpt for x in wanted if x and not x.is_derived]):
                 layouts.append(None)
@@ -117,6 +117,8 @@ class Weight:
                 step *= size if stride == step else 1
             if step == count:
                 return True
+        if sum(excerpt.size for excerpt in excerpts) < count:
+            return False
         seen = np.zeros(count, bool)
         for excerpt in excerpts:
             excerpt.on(seen)[...] = True
