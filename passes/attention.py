@@ -8,7 +8,8 @@ becomes
 
 The scale may be on the queries, the keys or the products. A softcap, masks by `add` or `select`, a guard against NaN,
 and reshapes that merge or split the axes before the last two are all taken in. The softmax may be spelled out too, as
-NumPy's users write it. `repeated_heads.py` then takes the repeats out of grouped heads.
+NumPy's users write it. `attention_chains.py` recognises these, and `repeated_heads.py` then takes the repeats out of
+grouped heads.
 """
 
 from __future__ import annotations
@@ -132,9 +133,24 @@ class _Fusion:
         """Whether a reshape keeps the matrices whole."""
         return min(len(old), len(new)) >= 2 and same_shape(old[-2:], new[-2:])
 
-    def leads(self, chain: Chain, out: Value) -> dict[object, Shape] | None:
+    def lacks_query_axis(self, chain: Chain) -> bool:
+        """Whether there is one query, whose axis only the products have, as in `einsum("hd,htd->ht", q, k)`."""
+        values = chain.values
+        if [i for i, x in enumerate(values) if isinstance(x.op, ReshapeOp)] != [0, len(values) - 2]:
+            return False
+        pairs = ((self.shape(values[i]), self.shape(values[j])) for i, j in ((0, 1), (-1, -2)))
+        return all(without and same_shape(whole, [*without[:-1], 1, without[-1]]) for whole, without in pairs)
+
+    def with_query_axis(self, mask: Value) -> Value:
+        if mask.rank < 2:
+            return mask
+        shape, new = self.shape(mask), self.b.unsqueeze(mask, -2)
+        self.extents.note(new.ssa, [*shape[:-1], 1, shape[-1]])
+        return new
+
+    def leads(self, values: Sequence[Value], out: Value) -> dict[object, Shape] | None:
         """For each value of the chain, the leading axes that its operands are to be broadcast to."""
-        shape, steps = self.shape(chain.values[-1]), chain.values[::-1]
+        shape, steps = self.shape(values[-1]), values[::-1]
         if not any(isinstance(x.op, ReshapeOp) for x in steps):
             return dict.fromkeys([x.ssa for x in (*steps, out)], self.shape(out)[:-2])
         leads: dict[object, Shape] = {}
@@ -175,12 +191,18 @@ class _Fusion:
 
     def fuse(self, chain: Chain, product: MatMulOp, out: Value) -> None:
         b, first, (values,) = self.b, chain.values[-1], self.b.wrap([product.b])
-        if (leads := self.leads(chain, out)) is None or not _can_join(chain.masks):
+        queries, keys = self.shape(chain.values[0])[-2:]
+        if self.lacks_query_axis(chain):
+            masks = [mask._replace(value=self.with_query_axis(mask.value)) for mask in chain.masks]
+            leads = self.leads([*chain.values[1:-2], first], out)
+        else:
+            masks, leads = chain.masks, self.leads(chain.values, out)
+        if leads is None or not _can_join(chain.masks):
             return
         if not all(self.can_skip(x, chain) for x in chain.values if isinstance(x.op, BroadcastOp)):
             return
         q, k = (self.factor(first.source(i), leads[first.ssa], chain.factors, i == 1) for i in range(2))
-        v, (queries, keys) = self.factor(values, leads[out.ssa], None), self.shape(chain.values[0])[-2:]
+        v = self.factor(values, leads[out.ssa], None)
         stored = k.source.source(0) if isinstance(k.source.op, UnsqueezeOp) else k.source
         is_stored_transposed = not (k.is_transposed or isinstance(stored.op, TransposeOp))
         if is_stored_transposed and not (known(queries) and queries >= FEWEST_QUERIES):
@@ -199,7 +221,7 @@ class _Fusion:
                 scale = scale / number if divides else scale * number
             if scale.const is not None and not 1 / WIDEST_SCALE < abs(scale.const.item()) < WIDEST_SCALE:
                 return
-            mask, fill = self.one_mask(chain.masks, leads, lead)
+            mask, fill = self.one_mask(masks, leads, lead)
             operands += [scale, b.constant(0, I64), b.constant(END, I64), *mask]
             settings = {"softcap": chain.softcap, "guard": chain.guard, "fill": fill}
             if len(chain.masks) > 1 and any(x.fill is not None for x in chain.masks):

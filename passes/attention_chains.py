@@ -161,7 +161,7 @@ class Chain:
     def scales(self, b: Builder, x: Value) -> bool:
         """Follows the rest, and says whether it ends at a product."""
         while not isinstance((x := self.reshapes(x)).op, MatMulOp):
-            if isinstance(x.op, CastOp) and (x.source(0).dtype, x.dtype) == (F32, F64):  # as `s / np.sqrt(size)` makes
+            if isinstance(x.op, CastOp) and x.source(0).dtype in (F32, F64):  # `np.sqrt(size)` is a float64
                 self.values.append(x)
                 x = x.source(0)
                 continue
@@ -176,4 +176,4 @@ class Chain:
                 self.softcap, x = cap, x.source(0)
             self.factors.append((factor, divides))
         self.values.append(x)
-        return True
+        return bool(x.dtype.itemsize <= self.values[0].dtype.itemsize)

@@ -18,7 +18,12 @@ SIZES |= {
     "eos_token_id": 2,
     "pad_token_id": 0,
 }
-OWN_SIZES = {"Mistral": {}, "Gemma2": {}, "GptOss": {"num_local_experts": 4, "num_experts_per_tok": 2}}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "num_dense_layers": 0}
+OWN_SIZES = {
+    "Gemma2": {},
+    "GptOss": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "Lfm2Moe": EXPERTS | {"layer_types": ["full_attention"] * 2},
+}
 PROMPT, COUNT = [5, 9, 33, 7, 60, 21, 8], 50
 
 
@@ -26,7 +31,9 @@ def built(name, precision, folder, monkeypatch):
     torch, transformers, tokenizers = map(pytest.importorskip, ("torch", "transformers", "tokenizers"))
     torch.manual_seed(0)
     config = getattr(transformers, f"{name}Config")(**SIZES, **OWN_SIZES[name])
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "source")
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.lm_head.weight.data[2] = 0  # so that it never ends the text
+    model.save_pretrained(folder / "source")
     words = tokenizers.models.WordLevel({str(i): i for i in range(96)}, "0")
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words), eos_token="2")
     tokenizer.save_pretrained(folder / "source")
@@ -44,19 +51,24 @@ def their_tokens(genai, folder):
     generator.append_tokens(np.int32(PROMPT))
     while not generator.is_done():
         generator.generate_next_token()
-    return [token for token in generator.get_sequence(0)[len(PROMPT) :].tolist() if token != 2]
+    return generator.get_sequence(0)[len(PROMPT) :].tolist()
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("name", "precision"), [("Mistral", "int4"), ("Gemma2", "fp32"), ("GptOss", "fp32"), ("GptOss", "int4")]
+    ("name", "precision", "feature"),
+    [
+        ("Gemma2", "int4", b"sliding_window_cache"),
+        ("GptOss", "fp32", b"sliding_window_cache"),
+        ("Lfm2Moe", "int4", b"QMoE"),
+    ],
 )
-def test_the_tokens_are_genais(name, precision, tmp_path, monkeypatch):
+def test_the_tokens_are_genais(name, precision, feature, tmp_path, monkeypatch):
     genai = pytest.importorskip("onnxruntime_genai")
     folder, example = built(name, precision, tmp_path, monkeypatch), runpy.run_path(str(ROOT / "examples/generate.py"))
-    assert b"sliding_window_cache" in (folder / "model.onnx").read_bytes()
+    assert feature in (folder / "model.onnx").read_bytes()
     expected = their_tokens(genai, folder)
-    assert len(expected) > 25 and len(set(expected)) > 5
+    assert len(expected) == COUNT and len(set(expected)) > 5
     exe = checked(example["generation_program"](folder, example["read_config"](folder), [2]), threads=1)
     inputs = {"ids": [PROMPT], "count": COUNT, "temperature": 0.0, "k": 1, "seed": 0}
     assert [int(token) for token in exe.stream(inputs)] == expected

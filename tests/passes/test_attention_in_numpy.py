@@ -1,7 +1,5 @@
 """Attention as it is spelled in NumPy becomes one op, which reads each group of keys and values once."""
 
-import math
-
 import numpy as np
 import pytest
 from onnx_support import normal
@@ -63,7 +61,7 @@ def grouped_with_positions_first(q, k, v):
 
 def in_place(q, k, v):
     scores = q @ expanded(k).transpose(0, 1, 3, 2)
-    scores /= math.sqrt(q.shape[-1])
+    scores /= np.sqrt(q.shape[-1])
     scores += np.triu(np.full(scores.shape[-2:], -np.inf, np.float32), 1)
     scores -= np.max(scores, axis=-1, keepdims=True)
     scores = np.exp(scores)
@@ -81,7 +79,15 @@ def promoted(q, k, v):
     return softmax(q @ expanded(k).mT / np.sqrt(q.shape[-1]) + later(q, k) * -1e10) @ expanded(v)
 
 
+def one_query(q, k, v):
+    scores = np.einsum("hd,htd->ht", q[0, :, 0], k[0].repeat(2, 0)) / 4
+    return np.einsum(
+        "ht,htd->hd", softmax(scores + q[1, :, 0, :1] * np.float32(np.arange(k.shape[2]))), v[0].repeat(2, 0)
+    )
+
+
 IN_NUMPY = {
+    "one query": (2, one_query),
     "counted": (2, counted),
     "grouped einsum": (2, grouped_einsum),
     "grouped, with positions first": (2, grouped_with_positions_first),
