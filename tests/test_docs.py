@@ -1,9 +1,11 @@
 """Runs the code examples of the manual, page by page and in order, in a scratch folder.
 
 A comment on the line before a block changes that: `<!-- no-run: why -->` leaves it out, `<!-- needs: cc -->` runs it only
-on Linux with that program, and `<!-- file: main.c -->` saves it under that name.
+on Linux with that program, `<!-- imports: torch -->` only where those packages are installed, and `<!-- file: main.c -->`
+saves it under that name.
 """
 
+import importlib.util
 import os
 import re
 import runpy
@@ -23,7 +25,7 @@ from pir.cli import compile, opt, run
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 BASH = shutil.which("bash")
 """Windows would find the `bash` that starts its Linux subsystem before the one on the PATH."""
-NOTE = r"<!-- (no-run: (?P<skip>.+)|needs: (?P<needs>.+)|file: (?P<file>.+)) -->"
+NOTE = r"<!-- (no-run: (?P<skip>.+)|needs: (?P<needs>.+)|imports: (?P<packages>.+)|file: (?P<file>.+)) -->"
 BLOCK = re.compile(rf"(?m)^([ ]*{NOTE}\n)?[ ]*```(?P<kind>\w*)\n(?P<code>(?s:.*?))^[ ]*```$")
 
 
@@ -38,6 +40,8 @@ def script(page):
     for block in BLOCK.finditer(text):
         code, line = textwrap.dedent(block["code"]), text.count("\n", 0, block.start("code"))
         if block["skip"] or (block["needs"] and not (sys.platform == "linux" and shutil.which(block["needs"]))):
+            continue
+        if not all(map(importlib.util.find_spec, (block["packages"] or "").split())):
             continue
         if block["file"]:
             lines.append(f"__import__('pathlib').Path({block['file']!r}).write_text({code!r}, encoding='utf-8')")

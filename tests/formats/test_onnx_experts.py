@@ -186,13 +186,13 @@ def test_a_sliding_cache_may_start_empty_and_must_hold_the_window():
     proto = sliding_model()
     exe, peer = checked(imported(proto), 0), session(proto)
     ours, theirs = ([np.zeros((1, 2, rows, 16), "float32")] * 2 for rows in (0, WINDOW))
-    for length in range(1, 9):
+    for length in range(1, 12):
         out, *ours = exe.run(step_of([length], 1, ours, False))
         expected, *theirs = peer.run(None, step_of([length], 1, theirs, False))
         assert_matches([out], [expected], **CLOSE)
-        assert ours[0].shape[2] == min(length, WINDOW)
+        assert ours[0].shape[2] == (length if length < WINDOW else WINDOW + 1)
     with pytest.raises(pir.PirError, match="needs a cache and a 'local_window_size'"):
         inputs = step_of([1], 1, ours, False)
         imported(node_model("GroupQueryAttention", inputs, {}, num_heads=4, kv_num_heads=2, sliding_window_cache=1))
     with pytest.raises(pir.PirError, match="too small to hold the window"):
-        exe.run(step_of([9], 1, [x[:, :, :2] for x in ours], False))
+        exe.run(step_of([12], 1, [x[:, :, :2] for x in ours], False))

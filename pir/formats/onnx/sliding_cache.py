@@ -16,8 +16,8 @@ class SlidingCache:
 
     def __init__(self, b: Builder, rows: Value, window: int, before: Value, after: Value) -> None:
         self.b, self.window = b, window
-        self.capacity = b.maximum(rows, window)
-        """A cache that is smaller than the window grows to that size."""
+        self.capacity = b.where(rows < window, window + window // 4, rows)
+        """A cache that is smaller than the window grows, and ends with rows to spare, so that few steps copy it."""
         self.first = self._dropped(before)
         """The position in row 0 of the cache that comes in."""
         held = before - self.first
@@ -45,4 +45,6 @@ class SlidingCache:
             kept = b.minimum(self._shifts[:, None, None] + b.arange(self.capacity), rows - 1)
             return [b.gather(cache, [b.arange(batch)[:, None, None], b.arange(heads)[:, None], kept])]
 
-        return b.branch((self._shifts.max() > 0) | (rows > self.capacity), moved, lambda: [cache])[0]
+        return b.branch(
+            (self._shifts.max() > 0) | ((rows >= self.window) & (rows != self.capacity)), moved, lambda: [cache]
+        )[0]
