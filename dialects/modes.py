@@ -26,7 +26,7 @@ _ROLE = "training"
 
 def new_flag(b: Builder, layer: str) -> Value:
     """Whether the layer of this dotted name trains. The two sides of a select on it must have one shape."""
-    flag = b._anonymous_weight(b.as_array(True, None))
+    flag = b.anonymous_weight(b.as_array(True, None))
     op = cast(WeightOp, flag.op)
     op.role, op.aliases = _ROLE, (layer,)
     return flag
