@@ -80,6 +80,17 @@ def test_tied_embeddings_are_stored_once(tie, tmp_path, level):
         assert_matches(exe.run({"ids": ids}), [2 * table[ids] @ table.T])
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "int32"])
+def test_rows_are_looked_up_in_the_panels_of_a_product(dtype):
+    b, table, ids = pir.Builder(), (normal(37, 3, 7) * 300).astype(dtype), np.array([[36, -37], [16, -1]])
+    weight, x = b.weight("table", table), b.input("ids", "int64", [None, 2])
+    wide = dtype if table.itemsize > 2 else "float32"
+    exe = checked(b.build(rows := weight[x], rows.reshape(-1, 21).astype(wide) @ weight.reshape(37, 21).astype(wide).T))
+    flat = table.reshape(37, 21).astype(wide)
+    assert_matches(exe.run({"ids": ids}), [table[ids], flat[ids.ravel()] @ flat.T], atol=1e-3)
+    assert table.itemsize == 2 or None not in parts_of(exe)[0].weight_table.entries["table"].weight.forms
+
+
 def test_a_weight_that_is_almost_a_transpose_stays_apart():
     b, w = pir.Builder(), normal(300, 200)
     other = w.T.copy()

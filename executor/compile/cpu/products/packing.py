@@ -16,6 +16,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar, cast
 
 from xdsl.ir import Operation, SSAValue
 
@@ -37,31 +38,41 @@ from pir.executor.compile.cpu.products.encoded import statements as encoded
 from pir.executor.compile.cpu.products.panels import Stored
 from pir.executor.compile.literals import Literals
 from pir.passes.rewrite import erase
-from pir.weights.layout import Layout
+from pir.weights.layout import Excerpt, Layout
 
 SPARE_BYTES = 4 << 20
 """How much a program may spend on second copies that it could do without."""
 
-Chooser = Callable[..., Mapping[int, Sequence[Layout]]]
+Kind = TypeVar("Kind", bound=Op)
+Wanted = Mapping[int, Sequence[Layout]]
+Chooser = Callable[[Op, Sequence[Stored | None]], Wanted]
 """Takes an op and, for each operand, a `Stored` or None. It gives the layouts that the kernel wants, by operand."""
 
-CHOOSERS: dict[type[Op], Chooser] = {
-    MatMulOp: choices.matmul,
-    NarrowMatMulOp: choices.matmul,
-    ConvOp: choices.conv,
-    NarrowConvOp: choices.conv,
-    ConvTransposeOp: choices.conv_transpose,
-    BlockMatMulOp: blocks.layouts,
-    EncodedMatMulOp: encoded.layouts,
-    ChosenBlockMatMulOp: blocks.layouts,
-}
+
+def _row(kind: type[Kind], chooser: Callable[[Kind, Sequence[Stored | None]], Wanted]) -> tuple[type[Op], Chooser]:
+    """The cast is safe because a row is found only by its op's class."""
+    return kind, cast(Chooser, chooser)
+
+
+CHOOSERS = dict(
+    [
+        _row(MatMulOp, choices.matmul),
+        _row(NarrowMatMulOp, choices.matmul),
+        _row(ConvOp, choices.conv),
+        _row(NarrowConvOp, choices.conv),
+        _row(ConvTransposeOp, choices.conv_transpose),
+        _row(BlockMatMulOp, blocks.layouts),
+        _row(EncodedMatMulOp, encoded.layouts),
+        _row(ChosenBlockMatMulOp, blocks.layouts),
+    ]
+)
 """An op takes the row of its nearest class."""
 
 CAN_READ_PLAINLY = (MatMulOp, WideningMatMulOp)
 """These are nearly as fast on a weight as it lies."""
 
-LOOKUPS: dict[type[Op], Callable[..., bool]] = {
-    GatherOp: lambda op: op.axis == 0 and len(op.operands) == 2,
+LOOKUPS: dict[type[Op], Callable[[Op], bool]] = {
+    GatherOp: lambda op: cast(GatherOp, op).axis == 0 and len(op.operands) == 2,
     EncodedRowsOp: lambda op: True,
 }
 """Whether an op only looks up rows of its first operand, and can do so in a layout that `has_rows`."""
@@ -125,6 +136,7 @@ def _stored(value: SSAValue, literals: Literals) -> Stored | None:
     if not (isinstance(op, ConstantOp) or (isinstance(op, WeightOp) and not op.trainable)) or (op.type.size or 0) < 2:
         return None
     source, excerpt = literals.of(op)
+    assert isinstance(excerpt, Excerpt)
     return Stored(source, literals.whole_bytes(op), excerpt, op.type.dtype, lambda: literals.elements(op))
 
 

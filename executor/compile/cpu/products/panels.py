@@ -31,7 +31,7 @@ class Stored(NamedTuple):
     """Those of the whole weight."""
     excerpt: Excerpt
     dtype: DType
-    elements: Callable[[], np.ndarray]
+    elements: Callable[[], np.ndarray[tuple[int, ...], DType]]
     """Reads those of the excerpt, which may take a copy of the weight."""
 
 
