@@ -101,4 +101,5 @@ def test_print_after_all_shows_each_step_on_standard_error(form):
 
 def test_print_after_all_follows_a_whole_compilation():
     names = re.findall(r"IR Dump After (\S+)", pir_opt(NEWTON, "--plan", "-O0", "--print-after-all").err)
-    assert names == "unfuse lower-maps inline split-complex expand guard spread-loops hoist-measures unpin".split()
+    expected = "unfuse lower-maps inline split-complex keep-encoded expand guard spread-loops hoist-measures unpin"
+    assert names == expected.split()
