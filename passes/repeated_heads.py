@@ -46,7 +46,7 @@ class _Step(NamedTuple):
 
 
 class _Repeat(NamedTuple):
-    count: int | Value
+    times: int | Value
     steps: list[_Step]
     """The first makes the repeats."""
 
@@ -96,7 +96,7 @@ class _Search:
         heads, groups = self.extents[op.q][HEADS], self.extents[op.k][HEADS]
         if known(heads) and known(groups) and (groups == 0 or heads % groups):
             return None
-        return (keys, values) if _same_number(keys.count, values.count) else None
+        return (keys, values) if _same_number(keys.times, values.times) else None
 
     def repeat_in(self, x: Value, axis: int) -> _Repeat | None:
         steps: list[_Step] = []
@@ -177,7 +177,7 @@ class _Search:
         (q,) = b.wrap([op.q])
         with b.ahead_of(op):
             # Fewer groups may fit the heads where the repeated ones did not.
-            groups = b.dim(k, HEADS) * keys.count
+            groups = b.dim(k, HEADS) * keys.times
             fits = b.dim(q, HEADS) // b.maximum(groups, 1) * groups == b.dim(q, HEADS)
             k = self.checked(k, fits)
         op.operands[1], op.operands[2] = k.ssa, v.ssa
@@ -202,14 +202,14 @@ class _Search:
                     x = b.emit(type(op), *operands, **op.settings)
                 sizes = list(step.value.shape)
                 size = self.extents[step.value.ssa][step.axis]
-                sizes[step.axis] = size // repeat.count if known(size) and isinstance(repeat.count, int) else None
+                sizes[step.axis] = size // repeat.times if known(size) and isinstance(repeat.times, int) else None
                 x = b.refine(x, sizes)
-            self.rebuilt.append((step, x, repeat.count))
+            self.rebuilt.append((step, x, repeat.times))
         return x
 
     def resized(self, x: Value, step: _Step, repeat: _Repeat) -> tuple[Value, Value]:
         """The operand of a broadcast or a reshape, checked as that op would have checked it, and its new size."""
-        b, old, count = self.b, step.value.source(1 + step.axis), self.b.size_value(repeat.count)
+        b, old, count = self.b, step.value.source(1 + step.axis), self.b.size_value(repeat.times)
         new = old // b.maximum(count, 1)
         if step is repeat.steps[0]:
             return x, new

@@ -18,6 +18,7 @@ from pir.base.dtypes import is_half
 from pir.dialects.base import Op, ViewOp
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
+from pir.dialects.constant import is_literal
 from pir.dialects.elementwise import CastOp, MulOp, SubOp
 from pir.dialects.index import GatherOp
 from pir.dialects.linalg import MatMulOp
@@ -64,10 +65,16 @@ class _ReadBytes(BuilderPattern):
         x, y, *others = b.wrap(op.operands)
         if isinstance(op, GatherOp):
             result = None if others or op.axis else _rows(b, x, y)
-        elif (result := _product(b, x, y)) is None and x.rank == 2:
+        elif (result := _product(b, x, y)) is None and _is_weight(b, x):
             flipped = _product(b, y.mT, x, is_transposed=True)
             result = None if flipped is None else flipped.mT
         return None if result is None else [result]
+
+
+def _is_weight(b: Builder, matrix: Value) -> bool:
+    """Other bytes on the left, such as pixels, stay there, since the right factor is the one that is packed."""
+    w = _decoded(b, b.wrap([base_of(matrix.ssa)])[0])
+    return matrix.rank == 2 and w is not None and is_literal(base_of(w.codes.ssa))
 
 
 def _narrow(b: Builder, x: Value) -> Value:
