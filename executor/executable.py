@@ -85,10 +85,12 @@ class Executable:
 
     @property
     def inputs(self) -> list[Port]:
+        """The name, dtype and shape of each input."""
         return list(self._compiled.ports)
 
     @property
     def outputs(self) -> list[Port]:
+        """The name, dtype and shape of each output, in the order in which `run` gives them."""
         artifact = self._compiled.artifact
         return [port for port, _, _ in artifact.outputs[: len(artifact.outputs) - len(artifact.assigned)]]
 
@@ -244,6 +246,7 @@ class Executable:
         return measure(serving(self, inputs), inputs, repeat, timeout)
 
     def memory_stats(self) -> MemoryStats:
+        """How much memory is held now, and the most that the last run held."""
         pools = self._pools.all
         if (weights := self._weight_bytes) is None:
             weights = self._weight_bytes = weight_bytes([self._compiled, *self._variants.values()])
@@ -256,6 +259,7 @@ class Executable:
 
     @property
     def weights(self) -> Weights:
+        """A mapping that reads and replaces the weights by name."""
         return Weights(lambda: self._compiled, self._replace_weights)
 
     def _replace_weights(self, arrays: dict[str, Array]) -> None:

@@ -11,6 +11,7 @@ Runs are the columns of arrays here, so that a sum over each run is a few additi
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -153,6 +154,7 @@ class Fitter:
         """Finite float32 weights, as blocks of shape [blocks, size]."""
         x = weights.reshape(-1, self.encoding.run).T.copy()
         work = np.empty_like(x)
+        options: Sequence[tuple[Choice, Choice | None]]
         if self.least is None:
             options = [(scale, None) for scale in self._scales(x, work)]
         else:
@@ -170,7 +172,7 @@ class Fitter:
         scale = _picked([scale for scale, _ in options], best)
         fields = self.scale.fields(scale)
         if self.least:
-            least = _picked([least for _, least in options], best)
+            least = _picked([least for _, least in options if least], best)
             fields |= self.least.fields(least)
             x -= self.sign * least.values
         x *= _inverse(scale.values)

@@ -1,7 +1,8 @@
 """Reads protobuf's wire format into dataclasses, and leaves large byte strings in the file.
 
 Protobuf's own parser copies every weight into its message, and the `onnx` package takes longer to import than
-most models take to load. So this reader notes only where a tensor's bytes are, and they are read once, when needed.
+most models take to load, and adds 21 MiB to the process.
+So this reader notes only where a tensor's bytes are, and they are read once, when needed.
 """
 
 from __future__ import annotations
