@@ -58,7 +58,7 @@ class Race:
         return [json.loads(line) for line in re.findall(r'\{".*\}', self._llama(tool, *arguments)[0])]
 
     def features(self) -> str:
-        output, _ = self._llama("batched-bench", "-c", 64, "-npp", 1, "-ntg", 1, "-npl", 1, "-v")
+        output, _ = self._llama("perplexity", "-c", 8, "-b", 8, "--chunks", 1, "-p", "a " * 20)
         found = re.search(r"system_info.*?CPU : (.*)", output)
         return " ".join(re.findall(r"(\w+) = 1", found[1])) if found else ""
 

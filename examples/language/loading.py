@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import platform
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -38,6 +40,8 @@ def load(name: str, quantise: str | None = None, threads: int | None = None) -> 
         if quantise:
             raise ValueError(f"{path} is compiled already, so it cannot be quantised")
         return _compiled(path, threads)
+    if path.suffix == ".safetensors":
+        path = path.parent
     if path.is_dir() and ((path / "config.json").exists() or not any(path.glob("*.gguf"))):
         model, words = checkpoints.from_folder(path), tokenizer.from_folder(path)
     else:
@@ -54,9 +58,10 @@ def _compiled(path: Path, threads: int | None) -> Loaded:
     exe = pir.load_executable(path, threads=threads)
     if exe.metadata.get("kind") != KIND:
         raise ValueError(f"{path} was not written by this example's --save")
-    return Loaded(
-        exe, Tokenizer(exe.files["tokenizer.json"], Format(**exe.metadata["format"])), exe.metadata["context"]
-    )
+    words = Tokenizer(exe.files["tokenizer.json"], Format(**exe.metadata["format"]))
+    if platform.libc_ver()[0] == "glibc":  # it would keep what parsing took, which is more than the tokenizer itself
+        ctypes.CDLL(None).malloc_trim(0)
+    return Loaded(exe, words, exe.metadata["context"])
 
 
 def download(name: str) -> Path:

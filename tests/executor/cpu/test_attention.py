@@ -195,6 +195,15 @@ def test_a_slice_of_a_float16_cache_is_not_copied():
     assert compiled.executables[0].memory_stats().peak_bytes < 8 * 2 * 2 * 4096 * 32 * 2 + (300 << 10)
 
 
+def test_a_window_needs_causal_attention():
+    def attend_within(x):
+        return pir.functions.attention(x, x, x, window=2)
+
+    for function in (attend_within, pir.jit(attend_within)):
+        with pytest.raises(PirError, match="a window needs causal=True"):
+            function(np.ones((3, 4)))
+
+
 def test_keys_whose_elements_are_not_adjacent():
     b, data = pir.Builder(), operands(1, 40)
     q, k, v = (b.input(name, "float32", [None] * 4).mT for name in "qkv")
