@@ -180,6 +180,7 @@ def test_a_few_queries_of_one_head_are_read_as_a_group(options):
     assert_matches(run(built, data, threads=1), [reference(**data, **options)], **CLOSE)
 
 
+@pytest.mark.skipif(not host().converts_float16, reason="float16 is not native here")
 def test_a_slice_of_a_float16_cache_is_not_copied():
     def decode(q, count):
         cache, total = np.zeros((8, 2, 2, 4096, 32), np.float16), np.zeros_like(q)
