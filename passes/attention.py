@@ -43,6 +43,7 @@ from pir.passes.attention_chains import Chain, Mask, scaled
 from pir.passes.attention_rows import unmerge_rows
 from pir.passes.base import DevicePass
 from pir.passes.dce import DCEPass, read_values
+from pir.passes.optional_masks import lift_optional_masks
 from pir.passes.repeated_heads import has_repeats, share_repeated_heads
 from pir.passes.rewrite import base_of, forward
 
@@ -64,6 +65,7 @@ class FuseAttentionPass(DevicePass):
     def run(self, module: Module) -> None:
         ops = list(walk(module.body))
         if any(isinstance(op, SoftmaxOp | ExpOp) for op in ops):
+            lift_optional_masks(module)
             b = Builder(module, simplify=True)
             products = [op for op in ops if isinstance(op, MatMulOp) and Chain.of(b, op)]
             if products:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from pir.dialects.building.value import Value
 from pir.dialects.encoded import DecodeOp, EncodedMatMulOp, EncodedRowsOp
-from pir.dialects.types import F32
+from pir.dialects.types import F32, F64
 from pir.weights.encoded import EncodedArray
 from pir.weights.encodings import Encoding
 
@@ -70,10 +71,16 @@ class EncodedValue:
 
     def after(self, x: Value) -> Value:
         """`x @ self`."""
-        if not (self.rank == 2 and self.transposed and x.rank and self.b.promote(x, F32.type(0))[0].dtype == F32):
+        dtype = self.b.promote(x, F32.type(0))[0].dtype
+        if not (self.rank == 2 and self.transposed and x.rank and (dtype == F32 or (dtype == F64 and not self.exact))):
             return x @ self.decoded()
         if x.rank == 1:
             return self.after(x[None])[0]
+        if dtype == F64:  # it is rounded to bytes in any case; a power of two brings each row into float32's range
+            b, x = self.b, x.astype(F64)
+            top = b.minimum(b.maximum(abs(x).max(x.rank - 1, keepdims=True), 2.0**-1000), 2.0**1000)
+            scale = 2.0 ** b.floor(b.log(top) / math.log(2))
+            return self.after((x / scale).astype(F32)).astype(F64) * scale
         weight = [self.blocks] if self.matrix is None else [self.blocks, self.matrix]
         return self.b.emit(EncodedMatMulOp, x.astype(F32), *weight, encoding=self.encoding.name, exact=self.exact)
 

@@ -313,3 +313,15 @@ def test_any_layout_is_written_where_it_lies(level):
             np.testing.assert_array_equal(ours, theirs)
             assert level < 2 or compiled.executables[-1].memory_stats().peak_bytes < 1000
     assert len(compiled.executables) == 2
+
+
+def test_a_slice_object_whose_bound_starts_as_a_python_int():
+    def ramps(lengths):
+        out, row = np.zeros(lengths.sum(), np.int64), 0
+        for length in lengths:
+            rows = slice(row, row + length)
+            out[rows] = np.arange(length) + out[rows]
+            row += length
+        return out
+
+    assert pir.jit(ramps)(np.array([2, 3])).tolist() == [0, 1, 0, 1, 2]

@@ -86,7 +86,29 @@ def one_query(q, k, v):
     )
 
 
+def if_several(apply):
+    def function(q, k, v):
+        scores, mask = q @ expanded(k).mT / 4, None
+        if q.shape[2] > 1:
+            mask = later(q, k)
+        if mask is not None:
+            scores = apply(scores, mask)
+        return softmax(scores) @ expanded(v)
+
+    return function
+
+
+def added_in_place(scores, mask):
+    scores += np.float32(-1e9) * mask
+    return scores
+
+
 IN_NUMPY = {
+    "a mask is added if there is one": (2, if_several(lambda s, mask: np.float32(-1e9) * mask + s)),
+    "or is added in place": (2, if_several(added_in_place)),
+    "or is subtracted": (2, if_several(lambda s, mask: s - np.float32(1e9) * mask[None, None])),
+    "or hides scores": (2, if_several(lambda s, mask: np.where(mask, -np.inf, s))),
+    "or keeps them": (2, if_several(lambda s, mask: np.where(~mask, s, -1e9))),
     "one query": (2, one_query),
     "counted": (2, counted),
     "grouped einsum": (2, grouped_einsum),
