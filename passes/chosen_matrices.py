@@ -16,6 +16,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from pir.base.dtypes import kind_of
 from pir.dialects.base import Op
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.experts import routed
@@ -84,7 +85,7 @@ def _in_a_loop(b: Builder, left: Value, right: Value) -> Value | None:
     on_right = _gathered(right)
     found = on_right or _gathered(left)
     x, matrices = (left, right) if on_right else (right, left)
-    if found is None or x.dtype.kind != "f" or x.rank > matrices.rank:
+    if found is None or kind_of(x.dtype) != "f" or x.rank > matrices.rank:
         return None
 
     def expert(rows: Value, number: Value) -> Value:

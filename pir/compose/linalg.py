@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Sequence
 
+from pir.base.dtypes import kind_of
 from pir.compose.sizes import for_range, is_number, move_axis, require
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
@@ -59,7 +60,7 @@ def _diagonals(b: Builder, x: Value, names: list[str]) -> Labelled:
 
 def _sum_all_but(operand: Labelled, kept: set[str]) -> Labelled:
     x, names = operand
-    if kept.issuperset(names) and x.dtype.kind == "f":
+    if kept.issuperset(names) and kind_of(x.dtype) == "f":
         return operand
     return x.sum([i for i, name in enumerate(names) if name not in kept]), [name for name in names if name in kept]
 

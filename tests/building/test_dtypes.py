@@ -115,6 +115,8 @@ def retyped(sample, dtype):
     inputs = [replace(x, draw=draw, dtype=dtype) if x.dtype == first else x for x in sample.inputs]
     if issubclass(OPS[sample.op], ConvolutionOp):  # a kernel may skip the padding, or multiply it by an infinity
         inputs[1] = replace(inputs[1], draw=functools.partial(draw, finite=True))
+    if sample.op in ("pir.eigh", "pir.eig", "pir.svd"):  # whether LAPACK converges on a NaN depends on the CPU
+        inputs[0] = replace(inputs[0], draw=functools.partial(draw, finite=True))
     if sample.op == "pir.dft":  # which sums an infinity or a huge number spoils depends on how the length is factored
         if kind_of(dtype) != "f":
             return None

@@ -27,7 +27,7 @@ def _enter_reduce(name: str, ufunc: np.ufunc) -> None:
             if ufunc.identity is None:
                 raise ValueError("this ufunc has no result for an empty array")
             return np.full(rows.shape[1:], ufunc.identity).astype(dtype)[()]
-        if name in ("fmax", "fmin") and dtype.kind == "f":
+        if name in ("fmax", "fmin") and np.issubdtype(dtype, np.floating):
             numbers = np.where(np.isnan(rows), -np.inf if name == "fmax" else np.inf, rows)
             extremes = numbers.max(0) if name == "fmax" else numbers.min(0)
             return np.where(np.isnan(rows).all(0), np.nan, extremes)[()]
