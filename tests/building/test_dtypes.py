@@ -12,7 +12,7 @@ from support import DEVICES, assert_matches, run
 
 import pir
 from pir.base.dtypes import finfo, kind_of
-from pir.dialects import complex
+from pir.dialects import complex, decomposition
 from pir.dialects.base import OPS
 from pir.dialects.control import walk
 from pir.dialects.conv import ConvolutionOp
@@ -115,7 +115,7 @@ def retyped(sample, dtype):
     inputs = [replace(x, draw=draw, dtype=dtype) if x.dtype == first else x for x in sample.inputs]
     if issubclass(OPS[sample.op], ConvolutionOp):  # a kernel may skip the padding, or multiply it by an infinity
         inputs[1] = replace(inputs[1], draw=functools.partial(draw, finite=True))
-    if sample.op in ("pir.eigh", "pir.eig", "pir.svd"):  # whether LAPACK converges on a NaN depends on the CPU
+    if OPS[sample.op].__module__ == decomposition.__name__:  # what LAPACK makes of a NaN depends on the CPU
         inputs[0] = replace(inputs[0], draw=functools.partial(draw, finite=True))
     if sample.op == "pir.dft":  # which sums an infinity or a huge number spoils depends on how the length is factored
         if kind_of(dtype) != "f":
