@@ -139,7 +139,8 @@ class Assignments(Loops):
             return x
 
         def with_value(x: Any) -> Any:
-            return self.each(updated, *blends.operands_of(op, x, self.visit(node.value)))
+            other = self.visit(node.value)
+            return blends.combined(op, x, other) or self.each(updated, *blends.operands_of(op, x, other))
 
         def in_item(owner: Any, key: Any) -> None:
             x = with_value(old := operators.load(self, owner, key))

@@ -93,6 +93,35 @@ def operands_of(op: Callable[..., Any], x: Any, y: Any) -> tuple[Any, Any]:
     return settled(x, y), settled(y, x)
 
 
+def combined(op: Callable[..., Any], x: Any, y: Any) -> Blend | None:
+    """The sum, difference or product of two numbers that are each Python's or NumPy's, if that needs no branch.
+
+    Each flag of the result is then an `and` or an `or` of the operands' own, which the trips of a `prange` loop can reduce.
+    """
+    if op not in _ARITHMETIC or op is operator.truediv or not (left := _halves(x)) or not (right := _halves(y)):
+        return None
+    (x_is_pythons, a, x_is_numpys), (y_is_pythons, b, y_is_numpys) = left, right
+    dtype = x.value.dtype
+    if dtype != y.value.dtype or kind_of(dtype) != "f":
+        return None
+    is_known = not isinstance(a, Scalar) and not isinstance(b, Scalar)
+    rounds_alike = dtype == F64 and float in (class_of(a), class_of(b))
+    are_zeros = is_known and class_of(a) is class_of(b) is float and a == b == 0
+    if not (rounds_alike or are_zeros):
+        return None
+    value = op(x.value, y.value)
+    pythons = op(a, b) if is_known else Scalar(value, True)
+    return Blend(((x_is_pythons & y_is_pythons, pythons), (x_is_numpys | y_is_numpys, Scalar(value, False))), value)
+
+
+def _halves(x: Any) -> tuple[Value, Any, Value] | None:
+    """Of a blend of one Python number and one NumPy scalar: the number's flag, the number, and the scalar's flag."""
+    if not isinstance(x, Blend) or sorted(is_number(option) for _, option in x.options) != [False, True]:
+        return None
+    (is_numpys, _), (is_pythons, number) = sorted(x.options, key=lambda option: is_number(option[1]))
+    return is_pythons, number, is_numpys
+
+
 def as_index(heap: Heap, x: Any) -> Any:
     """In a subscript, Python's ints and NumPy's are the same."""
     if isinstance(x, slice):

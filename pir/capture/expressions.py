@@ -106,6 +106,8 @@ class Expressions(Tracer):
         text = texts.operated(self, op, x, y)
         if text is not None:
             return text
+        if (blend := blends.combined(op, x, y)) is not None:
+            return blend
         return self.each(lambda x, y: operators.binary(self, op, x, y), *blends.operands_of(op, x, y))
 
     def unary(self, op: Callable[..., Any], x: Any) -> Any:

@@ -23,10 +23,13 @@ from pir.capture.effects import errors
 from pir.capture.flow import Raised
 from pir.capture.objects import (
     DEAD,
+    Array,
     Cell,
     Consumer,
     Generator,
     Refusal,
+    View,
+    tick,
 )
 from pir.capture.operators import as_object, as_truth, negated
 from pir.capture.yields import Yields
@@ -66,7 +69,10 @@ class Statements(Yields):
     on_Global = on_Nonlocal = on_Pass
 
     def on_Expr(self, node: ast.Expr) -> None:
-        arrays.insist(self, self.visit(node.value))
+        begun = tick()
+        x = self.visit(node.value)
+        if not _is_written_back(node.value, x, begun):
+            arrays.insist(self, x)
 
     def on_FunctionDef(self, node: ast.FunctionDef) -> None:
         decorators = [self.visit(decorator) for decorator in node.decorator_list]
@@ -234,3 +240,13 @@ class Statements(Yields):
         if node.exc is None:
             raise Raised("RuntimeError: there is no active exception to raise again")
         self.each(functools.partial(errors.throw, self), self.exception(node.exc))
+
+
+def _is_written_back(node: ast.expr, x: Any, begun: int) -> bool:
+    """Whether a call gives only an array that it was given to write, as `np.add(a, b, out=c)` does.
+
+    Computing that for its own sake would cost all its elements, however few of them the call has touched.
+    """
+    if not isinstance(node, ast.Call) or not isinstance(x, Array) or x.root.born >= begun:
+        return False
+    return not isinstance(x, View) or any(keyword.arg == "out" for keyword in node.keywords)

@@ -325,3 +325,18 @@ def test_a_slice_object_whose_bound_starts_as_a_python_int():
         return out
 
     assert pir.jit(ramps)(np.array([2, 3])).tolist() == [0, 1, 0, 1, 2]
+
+
+def test_a_statement_that_gives_back_what_it_wrote_does_not_read_it_all():
+    def swap(a, i):
+        a[i], a[0] = a[0], a[i]
+        return a
+
+    def shuffle(a, b):
+        for i in range(len(a)):
+            swap(a, i)
+        np.add(a[1:], 1, out=b[1:])
+        np.multiply(a, b, a)
+
+    agree(shuffle, (np.arange(5.0), np.ones(5)))
+    assert "reduce_sum" not in str(pir.jit(shuffle).program(np.arange(5.0), np.ones(5)))

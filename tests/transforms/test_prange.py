@@ -62,6 +62,17 @@ def reductions(a):
     return total, count, product, low, high, where, seen, last
 
 
+def nested_sums(a):
+    total, product = 0.0, 1.0
+    for i in prange(len(a)):
+        own = 0.0  # it stays Python's float in the first trip
+        for j in range(i):
+            own += a[i, 0] * a[j, 0]
+        total += own
+        product = product * (own / 1e6 + 1)
+    return total, product
+
+
 def array_reductions(a):
     total, high, number = np.ones(a.shape[1]), a[0].copy(), 0
     for i in prange(len(a)):
@@ -199,6 +210,8 @@ CASES = [
     (old_row, (M,), "threads"),
     (eliminate, (M,), "threads"),
     (reductions, (V,), "threads"),
+    (nested_sums, (M,), "threads"),
+    (nested_sums, (M[:1],), "threads"),
     (array_reductions, (M,), "threads"),
     (escapes, (V,), "SIMD on threads"),
     (sparse_rows, (V,), "threads"),
@@ -244,6 +257,22 @@ def test_other_levels_and_devices(function, device):
         found = outcome(pir.jit(function, opt_level=level, device=device), args)
         for x, wanted in zip(found, outcome(function, args), strict=True):
             np.testing.assert_allclose(x, wanted, 1e-12)
+
+
+def test_nested_sums_of_float32_are_shared_and_keep_their_class():
+    def summed(a):
+        total = 0.0
+        for i in prange(len(a)):
+            own = 0.0
+            for j in range(i):
+                own += a[j]
+            total += own
+        return total
+
+    compiled = pir.jit(summed, threads=2)
+    for a in np.ones(1, np.float32), np.ones(300, np.float32):
+        assert (compiled(a), type(compiled(a))) == (summed(a), type(summed(a)))
+    assert compiled.executables[0].profile({"a": a}, repeat=1).maps[0].form == "threads"
 
 
 def test_a_strided_argument_is_written_where_it_lies():

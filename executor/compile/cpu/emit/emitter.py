@@ -140,8 +140,9 @@ class Emitter(Sizes[Val]):
 
     def defer(self, condition: Val, message: str, details: Sequence[object]) -> None:
         if self.only_if is not None:
-            condition = self.f.select(self.only_if, condition, self.f.value(True))
-        if ("holds", condition.ref) not in self.f.known:
+            with self.f.when(condition == 0, rare=True):  # so the usual path pays for one test
+                self.fail_if(self.only_if, message, details)
+        elif ("holds", condition.ref) not in self.f.known:
             if self.ranges is None or self.in_branch or not self.ranges.settles(condition):
                 self.fail_if(condition == 0, message, details)
             self.f.known["holds", condition.ref] = True
