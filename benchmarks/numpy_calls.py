@@ -115,7 +115,8 @@ OTHERS = """
     np.put(v, i, 1); np.putmask(v, m, 1); np.place(v, m, 1); np.put_along_axis(v, i, 1, 0); np.fill_diagonal(x, 1)
     np.copyto(v, w); np.polyval(few, v); np.polyfit(v, w, 2); np.vander(v, 4); np.sort(abs(np.roots(few)))
     np.polynomial.polynomial.polyval(v, few); np.polynomial.polynomial.polyfit(v, w, 2)
-    x.flatten(); x.fill(1); x.item(0); x.tolist(); v.compress(m); v.copy().sort(); v.copy().partition(9)
+    x.flatten(); x.fill(1); x.item(0); x.tolist(); v.compress(m)
+    (own := v.copy(), own.sort())[0]; (own := v.copy(), own.partition(9))[0][9]
     v[v.argpartition(9)[9]]; scipy.linalg.cho_solve((definite, True), y); scipy.linalg.expm(x / side)
     scipy.linalg.lu_solve((definite, np.arange(side, dtype=np.int32)), y); scipy.linalg.solve_banded((1, 1), bands, v)
     scipy.special.comb(j + 9, j); scipy.special.factorial(j); pir.functions.attention(x, y, y); pir.functions.gelu(v)

@@ -120,3 +120,11 @@ def test_whole_processes_are_measured_on_a_stand_in_for_a_model(tmp_path):
     )
     assert errors[1:] == [f"{3 / np.e - 1:.2e}"] * 3 + ["1.00"] * 2 and (len(times), len(starts)) == (4, 5)
     assert 0 < float(memory[2]) < float(memory[3])  # a compiled file needs no compiler in the process
+
+
+def test_the_chart_shows_the_current_figures():
+    import chart
+
+    page, drawn = ((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("performance.md", "chart.svg"))
+    labels = [f">{chart.speed_of(bar, page):.2f}×<" for bar in chart.BARS]
+    assert [label for label in labels if label not in drawn] == [], "run python benchmarks/chart.py"
