@@ -6,6 +6,7 @@ from cuda_support import emulated, gpu  # noqa: F401
 from differences import assert_gradients, assert_second_gradients, mixed
 from memory_support import watched_pool
 from support import assert_matches, checked, is_all_native, run
+from threadpoolctl import threadpool_limits
 
 import pir
 from pir.api import build
@@ -140,3 +141,11 @@ def test_on_a_gpu(gpu):  # noqa: F811
 
     arrays = matrices(4, 3)
     assert_matches(run(program_of(some, arrays), arrays, 0, "cuda"), some(**arrays))
+
+
+def test_the_eigenvalues_of_a_large_matrix_come_in_numpys_order():
+    rng = np.random.default_rng(0)
+    basis = np.linalg.qr(rng.normal(size=(200, 200)))[0]
+    a = basis * np.linspace(0.8, 1.2, 200) @ basis.T
+    with threadpool_limits(1):
+        np.testing.assert_allclose(pir.jit(lambda a: np.linalg.eigvals(a))(a), np.linalg.eigvals(a), 1e-9)

@@ -100,3 +100,14 @@ def test_a_large_image_is_not_padded_whole():
     exe = checked(b.build(conv(b, b.input("x", "float32", [1, 32, None, None]), 8)), threads=1)
     (y,) = exe.run({"x": (x := np.ones((1, 32, 400, 200), "float32"))})
     assert (y[:, :, 1:-1] == y[:, :, 1:2]).all() and exe.memory_stats().peak_bytes < y.nbytes + x.nbytes // 8
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float32", "float64"])
+def test_large_transposes_and_fills_enter_and_leave_whole(dtype):
+    x = np.random.default_rng(0).integers(-99, 99, (37, 531)).astype(dtype)
+    turned, summed, filled = pir.jit(lambda x, y: (x.T, (x + y).sum(0), np.full(x.size, x[1, 2])))(
+        x, np.asfortranarray(x)
+    )
+    np.testing.assert_array_equal(turned, x.T)
+    np.testing.assert_array_equal(summed, (x + x).sum(0))
+    np.testing.assert_array_equal(filled, np.full(x.size, x[1, 2]))

@@ -162,7 +162,10 @@ def eig(e: Emitter, op: EigOp, a: Tensor, results: Sequence[Tensor]) -> None:
             jobs = blas.letter(f, "N"), blas.letter(f, "V" if has_vectors else "N")
             own.fill(p.a.get)
             vectors = found.data, n, found.data, n
-            p.call(0, *jobs, n, own.data, n, real.data, imaginary.data, *vectors, p.pieces[2], p.work_words)
+            arguments = *jobs, n, own.data, n, real.data, imaginary.data, *vectors, p.pieces[2]
+            # The order of the values depends on the room, so LAPACK gets what it asks for, as it does from NumPy.
+            p.call(0, *arguments, -1)
+            p.call(0, *arguments, f.min(f.convert("fptosi", f.load(p.pieces[2], F64), I64), p.work_words))
             v.fill(found.get)
 
         p.if_finite(by_library)

@@ -12,11 +12,12 @@ from __future__ import annotations
 import cmath
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pir.dialects.fourier import RADICES, TransformOp
 from pir.dialects.types import F64, I64, DType
+from pir.executor.abi import WORD
 from pir.executor.compile.cpu.emit.emitter import Emitter
 from pir.executor.compile.cpu.emit.tensor import Tensor
 from pir.executor.compile.cpu.kernels.loops import Stream, span, unravel, vector_lanes
@@ -27,6 +28,8 @@ from pir.executor.compile.cpu.support import libc
 
 GROUP_ELEMENTS = 1 << 14
 """A group of rows has at most this many numbers, which stay in the cache."""
+FAR_APART = 16
+"""Numbers of a row that are further apart than this share no cache line."""
 FINE_TURNS = 32
 """Only one root of unity in this many needs a sine and a cosine of its own."""
 
@@ -207,6 +210,29 @@ class _Rows(NamedTuple):
     """The rows in a group."""
 
 
+def _each_element(
+    f: Function,
+    x: Stream,
+    outer: Sequence[Val],
+    start: Val,
+    group: Int,
+    length: Val,
+    action: Callable[[Stream, Val, Val], None],
+) -> None:
+    """Calls `action(line, row, i)` for a group of rows. Where those are columns in memory, it goes across them first."""
+    like, starts = x.moved([0] * len(outer)), f.alloca(_lanes(x.dtype) * WORD)
+    f.loop(0, group, lambda row: starts.__setitem__(row, x.moved(unravel(start + row, outer)).data))
+
+    def along(row: Val) -> None:
+        line = like._replace(data=starts.pointer(row))
+        f.loop(0, length, lambda i: action(line, row, i))
+
+    def across(i: Val) -> None:
+        f.loop(0, group, lambda row: action(like._replace(data=starts.pointer(row)), row, i))
+
+    f.branch(like.strides[0] > FAR_APART, lambda: f.loop(0, length, across), lambda: f.loop(0, group, along))
+
+
 def _stages_routine(e: Emitter, dtype: DType) -> Call:
     return routine(e, ("dft stages", dtype), [PTR] * 6 + [I64] * 2, functools.partial(_stages, dtype))
 
@@ -241,20 +267,14 @@ def transform(e: Emitter, op: TransformOp, x: Tensor, out: Tensor, kept: Tensor 
         def rows(start: Val) -> None:
             group = f.min(most, end - start)
 
-            def read(row: Val) -> None:
-                line = source.moved(unravel(start + row, outer))
+            def read(part: int) -> None:
+                def element(line: Stream, row: Val, i: Val) -> None:
+                    f.store(numbers[part].at(i * group + row, dtype.itemsize), line.moved([i]).load(part))
 
-                def copy(part: int) -> None:
-                    plane = Stream(numbers[part].at(row, dtype.itemsize), dtype, (group,))
-                    f.loop(0, given, lambda i: plane.store(line.moved([i]).load(part), i))
+                _each_element(f, source, outer, start, group, given, element)
 
-                copy(0)
-                with f.when(parts == 2):
-                    copy(1)
-
-            def write(row: Val) -> None:
-                line = target.moved(unravel(start + row, outer))
-                f.loop(0, length, lambda i: line.moved([i]).store(f.pack(numbers.load(dtype, i * group + row))))
+            def write(line: Stream, row: Val, i: Val) -> None:
+                line.moved([i]).store(f.pack(numbers.load(dtype, i * group + row)))
 
             def convolve() -> None:
                 scale(f, *data, *chirp, length, group)
@@ -264,9 +284,11 @@ def transform(e: Emitter, op: TransformOp, x: Tensor, out: Tensor, kept: Tensor 
                 scale(f, *data, *chirp, length, group)
 
             data.clear(dtype, size * group)
-            f.loop(0, group, read)
+            read(0)
+            with f.when(parts == 2):
+                read(1)
             f.branch(size == length, lambda: stages(f, *data, *spare, *roots, size, group), convolve)
-            f.loop(0, group, write)
+            _each_element(f, target, outer, start, group, length, write)
 
         f.loop(first, end, rows, step=most)
 

@@ -210,6 +210,8 @@ def _launch(
         reduced = [(e.unless_empty(domain, size), axis) for size, axis in reduced[:1]] + reduced[1:]
     length, terms = (kept if across else reduced)[-1][0], math.prod([size for size, _ in reduced])
     lanes = [1] if nest.in_order and not across else _lanes(nest, streams, length)
+    if across and reduced and not known(length) and len(nest.ops) <= 8:
+        lanes = widths(length, 4 * vector_lanes())  # each row is on another page, so take several cache lines of it
     cycles = e.product(domain) // vector_lanes() * (each := cost(nest, streams)) + each
     direct = all(isinstance(value.owner, ReduceOp) for value in nest.row_outputs)
     divisible = not kept and nest.passes == 1 and direct and not nest.in_order

@@ -28,6 +28,10 @@ from pir.executor.compile.cpu.llvm.routine import routine
 from pir.executor.compile.cpu.support import libc, pool, run
 
 MOST_RANK = 64
+_STRIP, _FAR_BYTES = 16, 512
+"""A transposed matrix is copied in strips of this many columns, if its columns are further apart than this."""
+_FILL_BYTES = 8 << 10
+"""A repeated value is copied from at most this much of what is filled, which stays in the first cache."""
 
 
 def program_of(context: Val) -> Val:
@@ -133,11 +137,31 @@ def _copy(
         into, out_of = target.at(index * step, 1), source.at(index * source_step, 1)
         _copy(f, itemsize, rank - 1, sizes.at(1), into, target_strides.at(1), out_of, source_strides.at(1))
 
+    def strip(first: Val) -> None:
+        """A few columns at a time, so that both sides use the whole of each cache line."""
+        narrow[0], narrow[1] = size, f.min(_STRIP, sizes[1] - first)
+        into, out_of = target.at(first * target_strides[1], 1), source.at(first * source_strides[1], 1)
+        _copy(f, itemsize, 2, narrow, into, target_strides, out_of, source_strides)
+
+    narrow = f.alloca(2 * WORD)
+    with f.when(rank == 2), f.when((sizes[1] > _STRIP) & (source_step == itemsize) & (source_strides[1] > _FAR_BYTES)):
+        f.loop(0, sizes[1], strip, step=_STRIP)
+        f.leave()
     with f.when(rank > 1):
         f.loop(0, size, part)
         f.leave()
     with f.when((step == itemsize) & (source_step == itemsize)):
         libc.memcpy(f, target, source, size * itemsize)
+        f.leave()
+    with f.when((step == itemsize) & (source_step == 0) & (size > 16)):  # one value, so what is done can be copied on
+        libc.memcpy(f, target, source, itemsize)
+
+        def double(done: Val) -> Val:
+            more = f.min(f.min(done, _FILL_BYTES), size * itemsize - done)
+            libc.memcpy(f, target.at(done, 1), target, more)
+            return done + more
+
+        f.repeat(itemsize, lambda done: done < size * itemsize, double)
         f.leave()
     for width in (1, 2, 4, 8, 16):
 
