@@ -82,6 +82,7 @@ def chat(args: argparse.Namespace) -> None:
 
 def main() -> None:
     args = options.parser(__doc__).parse_args()
+    sys.stdout.reconfigure(errors="replace")  # a reply may have characters that the output's encoding lacks
     try:
         chat(args)
     except (pir.PirError, ValueError, OSError) as error:

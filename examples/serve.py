@@ -53,16 +53,19 @@ class Server:
             order = json.loads(line)
         except (ValueError, RecursionError) as error:
             return write(id=None, error=f"the line is not valid JSON: {error}")
-        if not (isinstance(order, dict) and isinstance(name := order.get("id"), str | int)):
+        if not (isinstance(order, dict) and type(name := order.get("id")) in (str, int)):  # True would equal 1
             return write(id=None, error='a line must be an object whose "id" is a string or an integer')
-        if isinstance(order.get("say"), str):
+        is_ending = order.get("stop") is True or order.get("forget") is True
+        if is_ending and "say" in order:
+            write(id=name, error='"say" needs a line of its own, without "stop" or "forget"')
+        elif isinstance(order.get("say"), str):
             c = self.conversations.setdefault(name, Conversation(name, options.opening(self.args)))
             c.unanswered.append(order["say"].encode(errors="replace").decode())
             self.begin(c)
-        elif not (order.get("stop") or order.get("forget")):
-            write(id=name, error='a line needs "say" with a string, "stop" or "forget"')
+        elif not is_ending:
+            write(id=name, error='a line needs "say" with a string, or "stop" or "forget" with true')
         elif c := self.conversations.get(name):
-            if order.get("forget"):
+            if order.get("forget") is True:
                 del self.conversations[name]
                 c.unanswered.clear()
             if c.request:

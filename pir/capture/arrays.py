@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from pir.capture import choices, conversions, encoded, fixing, following, numbers, sizes, users
-from pir.capture.flow import Flow
+from pir.capture.flow import Flow, Raised
 from pir.capture.forms import cells_in
 from pir.capture.instances import Attributes
 from pir.capture.layouts import plain_row
@@ -42,7 +42,7 @@ from pir.capture.weights import Encoded, Loaded
 from pir.dialects.building.graph import INLINE_ELEMENTS
 from pir.dialects.building.value import Value
 from pir.dialects.types import ArrayType
-from pir.errors import PirError
+from pir.errors import PirError, VerifyError
 from pir.numpy import method_for, refusal, rule_for
 from pir.numpy.operands import as_value
 
@@ -329,11 +329,15 @@ def _computed(flow: Flow, function: Any, rule: Any, name: str, args: tuple[Any, 
             return _apply(flow, function, rule, name, xs[: len(args)], dict(zip(kwargs, xs[len(args) :], strict=True)))
 
         return flow.each(again, *conversions.for_numpy(t, given, in_list=True))
-    return flow.branch(  # NumPy takes an empty list for a vector of float64
-        filled,
-        lambda: raised(build(flow.b.array_stack), make),
-        lambda: _apply(flow, function, rule, name, (List(Elements()), *args[1:]), kwargs),
-    )
+
+    def of_empty_list() -> Any:
+        """NumPy takes it for a vector of float64. If the other operands do not fit that, only such a run fails."""
+        try:
+            return _apply(flow, function, rule, name, (List(Elements()), *args[1:]), kwargs)
+        except VerifyError as error:
+            raise Raised(error.message) from None
+
+    return flow.branch(filled, lambda: raised(build(flow.b.array_stack), make), of_empty_list)
 
 
 def _has_dtype(args: tuple[Any, ...], dtype: np.dtype[Any]) -> bool:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import ast
 import collections.abc
 import functools
+import itertools
+import math
 import types
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,6 +27,9 @@ from pir.executor.runtime.replies import reply_array
 
 MOST_PARTS = 256
 """Of one tuple or dict, or of a list that has more than numbers of one class."""
+MOST_CHOICES = 32
+"""For one tuple in an annotation, among the types of its parts."""
+_MOST_SPELLED = 6
 
 
 @dataclass(frozen=True)
@@ -133,7 +138,7 @@ def example_of(x: ReplyType) -> Any:
 def spelled(x: ReplyType) -> str:
     """As an annotation, where one can say it."""
     if isinstance(x, Constant):
-        return repr(x.value)
+        return "None" if x.value is None else f"Literal[{x.value!r}]"
     if isinstance(x, Number):
         return x.cls.__name__ if x.cls in NUMBERS else f"np.{x.cls.__name__}"
     if isinstance(x, Numbers):
@@ -146,6 +151,24 @@ def spelled(x: ReplyType) -> str:
     if x.cls is dict:
         parts = [f"{key!r}: {part}" for key, part in zip(x.keys, parts, strict=True)]
     return f"{x.cls.__name__}[{', '.join(parts)}]"
+
+
+def spelled_union(options: Iterable[ReplyType]) -> str:
+    """Cut short, since each string that a stream has been sent is an option."""
+    names = list(dict.fromkeys(map(spelled, options)))
+    return " | ".join(names if len(names) <= _MOST_SPELLED else [*names[: _MOST_SPELLED - 2], "...", names[-1]])
+
+
+def advice_to_declare(options: Iterable[ReplyType]) -> str:
+    """An annotation has no way to say a dict, a named tuple without annotations, or a list of several types."""
+    options = list(options)
+    if not all(map(_is_plain, options)):
+        return "send a tuple or a NamedTuple, and declare its type, as in `reply: tuple[int, float] | None = yield ...`"
+    return f"declare it, as in `reply: {spelled_union(options)} | None = yield ...`"
+
+
+def _is_plain(x: ReplyType) -> bool:
+    return not isinstance(x, Group) or (x.cls is tuple and all(map(_is_plain, x.parts)))
 
 
 # Values
@@ -270,16 +293,26 @@ def _options(hint: Any) -> list[ReplyType]:
         return [option for argument in arguments for option in _options(argument)]
     if origin is typing.Literal and all(type(argument) is str for argument in arguments):
         return [Constant(argument) for argument in arguments]
+    if origin is tuple:
+        return _groups(tuple, arguments)
+    if isinstance(hint, type) and issubclass(hint, tuple) and hasattr(hint, "_fields"):
+        fields = typing.get_type_hints(hint)
+        return _groups(hint, [fields[name] for name in hint._fields])
     return [_type_named(hint)]
 
 
+def _groups(cls: type, hints: Iterable[Any]) -> list[ReplyType]:
+    """One for each choice among the options of the parts."""
+    parts = [_options(hint) for hint in hints]
+    if math.prod(map(len, parts)) > MOST_CHOICES:
+        raise _Vague
+    return [Group(cls, chosen) for chosen in itertools.product(*parts)]
+
+
 def _type_named(hint: Any) -> ReplyType:
-    hint = _expanded(hint)
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if hint is None or hint is types.NoneType:
         return Constant(None)
-    if origin is tuple:
-        return Group(tuple, tuple(map(_type_named, arguments)))
     if origin is list:
         return Numbers(_class_of_numbers(*arguments))
     if origin is np.ndarray:
@@ -289,9 +322,6 @@ def _type_named(hint: Any) -> ReplyType:
         return Tensor(
             usual(np.dtype(_class_of_numbers(*typing.get_args(dtype)))), 1 if is_open else len(sizes), is_open
         )
-    if isinstance(hint, type) and issubclass(hint, tuple) and hasattr(hint, "_fields"):
-        fields = typing.get_type_hints(hint)
-        return Group(hint, tuple(_type_named(fields[name]) for name in hint._fields))
     return Number(_class_of_numbers(hint))
 
 

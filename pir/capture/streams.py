@@ -145,13 +145,13 @@ class JitStream(Stream[Site]):
 
     def _change_program(self, site: Site, value: Any) -> Any:
         found = reply_types.type_of(value)
-        taken = " | ".join(map(reply_types.spelled, site.options))
+        taken = reply_types.spelled_union(site.options)
         problem = f"the reply has the type {reply_types.spelled(found)}, but this yield takes {taken}"
         if not site.admits(found):
             raise InputError(problem)
         obstacle = self._find_obstacle()
         if obstacle:
-            advice = f"declare it, as in `reply: {reply_types.spelled(found)} | None = yield ...`"
+            advice = reply_types.advice_to_declare((found, *site.options))
             raise InputError(f"{problem}, and the stream cannot be compiled again, because {obstacle}; {advice}")
         (history,) = self._start
         old = history.served.compiled

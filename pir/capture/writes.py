@@ -22,7 +22,8 @@ def _changed(flow: Flow, streams: bool) -> list[Given]:
     changed = [cell for cell in flow.given if cell.is_changed]
     if changed and streams:
         problem = f"this writes to {changed[0].frozen}, which a generator cannot change, since it runs on copies"
-        raise Effect(f"{problem}; yield the new value", changed[0].written_at)
+        advice = "make the array inside the generator, with any object that holds it, or work on a copy"
+        raise Effect(f"{problem}; {advice}", changed[0].written_at)
     return changed
 
 

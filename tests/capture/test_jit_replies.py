@@ -433,3 +433,49 @@ def test_a_path_that_no_run_takes_fails_no_native_loop():
         return token
 
     assert pir.jit(steps, threads=1)(1, 3) == steps(1, 3)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda z: z - np.ones(2), lambda z: np.dot(z, TABLE[:2]), lambda z: np.reshape(z, (2, 1))]
+)
+def test_a_list_meets_arrays_that_an_empty_list_would_not_fit(use):
+    def filtered():
+        item = 0
+        while True:
+            reading: list[int] = yield item
+            item = use(reading)
+
+    compiled, replies = pir.jit(filtered, **QUICK), [[1, 2], [3, 5]]
+    assert_same(talk(compiled(), replies), talk(filtered(), replies))
+    with pytest.raises(ValueError, match="test_jit_replies.py"):
+        talk(compiled(), [[]])
+
+
+def test_the_parts_of_a_declared_tuple_may_have_several_types():
+    def calculator():
+        total = 0.0
+        while True:
+            order: tuple[Literal["add", "scale"], float | None] = yield total
+            name, number = order
+            if number is not None:
+                total = total + number if name == "add" else total * number
+
+    replies = [("add", 1)] * (streams.MOST_REPLIES + 1) + [("scale", 0.5), ("add", None)]
+    assert talk(pir.jit(calculator, **QUICK)(), replies) == talk(calculator(), replies)
+
+
+@pytest.mark.parametrize(
+    ("late", "advice"),
+    [
+        ("stop", "`reply: Literal['stop'] | int | None = yield"),
+        (("add", 1.5), "`reply: tuple[Literal['add'], float] | int | None = yield"),
+        ({"add": 1}, "send a tuple or a NamedTuple"),
+    ],
+)
+def test_the_advice_for_a_late_type_is_an_annotation_that_works(late, advice):
+    stream = pir.jit(running_total, **QUICK)(0)
+    for reply in [None] + [1] * (streams.MOST_REPLIES + 1):
+        stream.send(reply)
+    with pytest.raises(InputError) as caught:
+        stream.send(late)
+    assert advice in str(caught.value)

@@ -153,11 +153,20 @@ def test_serving_gives_the_replies_of_chatting(saved):
 
     orders = [{"id": 1, "say": "b" * 300}, {"id": "a", "say": "hi"}, {"id": "a", "say": "and then?"}]
     orders += [{"id": 2, "say": "c" * 600}, {"id": 3}, {"id": 4, "stop": True}]
+    orders += [{"id": True, "say": "hi"}, {"id": "a", "say": "hi", "forget": True}, {"id": 5, "stop": "no"}]
     done = command("serve.py", *options, lines=[*map(json.dumps, orders), "{"])
     served = [json.loads(line) for line in done.stdout.splitlines()]
     assert done.returncode == 0 and [x["reply"] for x in served if x["id"] == "a" and "reply" in x] == chatted
     assert "".join(x.get("text", "") for x in served if x["id"] == "a") == "".join(chatted)
-    assert [x["id"] for x in served if "error" in x] == [2, 3, None]
+    assert [x["id"] for x in served if "error" in x] == [2, 3, None, "a", 5, None]
+
+
+def test_a_reply_is_printed_in_any_encoding(saved, monkeypatch):
+    options = saved, "--max-tokens", 100, "--temperature", 100, "--top-k", 0
+    reply = command("chat.py", *options, lines=["hi"]).stdout
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert not reply.isascii()
+    assert command("chat.py", *options, lines=["hi"]).stdout == reply.encode("ascii", "replace").decode()
 
 
 def test_a_full_context_forgets_the_oldest_messages(saved):
