@@ -379,9 +379,11 @@ class CastOp(UnaryOp):
     def simplify(self, b: Builder, x: Value) -> Value | None:
         if x.dtype == self.to:
             return x
-        if isinstance(x.op, CastOp) and _holds_exactly(x.dtype, x.source(0).dtype):
-            return x.source(0).astype(self.to)
-        return None
+        if not isinstance(x.op, CastOp):
+            return None
+        first = x.source(0)
+        is_byte_in_floats = first.dtype.itemsize == 1 and kind_of(x.dtype) == kind_of(self.to) == "f"
+        return first.astype(self.to) if is_byte_in_floats or _holds_exactly(x.dtype, first.dtype) else None
 
     def vjp(self, b: GradientBuilder, g: Value, out: Value, x: Value) -> Gradients:
         return [g.astype(x.dtype)]

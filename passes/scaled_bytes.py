@@ -38,6 +38,7 @@ class ScaledBytesPass(ProgramPass):
 
     def run(self, module: Module) -> None:
         _ReadBytes(module).apply(module.op)
+        _LookUpThenWiden(module).apply(module.op)
 
 
 class _Decoded(NamedTuple):
@@ -69,6 +70,18 @@ class _ReadBytes(BuilderPattern):
             flipped = _product(b, y.mT, x, is_transposed=True)
             result = None if flipped is None else flipped.mT
         return None if result is None else [result]
+
+
+class _LookUpThenWiden(BuilderPattern):
+    def matches(self, op: Op) -> bool:
+        if not (isinstance(op, GatherOp) and isinstance(cast := op.operands[0].owner, CastOp)):
+            return False
+        table = cast.operands[0]
+        return is_literal(base_of(table)) and type_of(table).dtype.itemsize < cast.to.itemsize
+
+    def rewrite(self, b: Builder, op: Op) -> Sequence[Value] | None:
+        table, *indices = b.wrap(op.operands)
+        return [b.emit(GatherOp, table.source(0), *indices, **op.settings).astype(table.dtype)]
 
 
 def _is_weight(b: Builder, matrix: Value) -> bool:

@@ -41,6 +41,9 @@ LAYERS = {
     "flat groups": lambda m, x: F.linear(x, (m.w.view(-1, GROUP) * m.scales.view(-1, 1)).view(ROWS, TERMS)),
     "groups of rows": lambda m, x: x[:, :ROWS] @ (m.w.view(-1, GROUP, TERMS) * m.scales.view(8, 1, -1)).view(ROWS, -1),
     "lookup": lambda m, x: F.embedding((x[:, :2] > 0).long() * 7, m.in_groups()),
+    "lookup, scaled after": lambda m, x: (
+        F.embedding(ids := (x[:, :2] > 0).long(), m.w.to(x.dtype)) * m.scale[ids, None]
+    ),
     "integers": lambda m, x: torch._int_mm((x * 20).to(torch.int8), m.w.t()),
 }
 
@@ -58,7 +61,7 @@ def test_int8_weights_stay_in_bytes(layer):
     assert_stays_in_bytes(Bytes(LAYERS[layer]), randn(2, TERMS), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("layer", ["scaled after", "scaled before", "groups"])
+@pytest.mark.parametrize("layer", ["scaled after", "scaled before", "groups", "lookup, scaled after"])
 def test_int8_weights_of_a_bfloat16_model_stay_in_bytes(layer):
     """PyTorch rounds each decoded weight to 8 bits, and pir does not."""
     assert_stays_in_bytes(Bytes(LAYERS[layer], torch.bfloat16), randn(2, TERMS).bfloat16(), rtol=2**-7, atol=0.02)
@@ -160,3 +163,65 @@ def test_chosen_matrices_broadcast_as_before(ids):
     assert_matches(exe.run({"ids": ids, "x": x}), [x @ stack[ids]], rtol=1e-4, atol=1e-4)
     with pytest.raises(pir.PirError, match="out of range"):
         exe.run({"ids": np.full([1] * ids.ndim, 5), "x": x})
+
+
+class Experts(torch.nn.Module):
+    def __init__(self, function, dtype):
+        super().__init__()
+        self.function, generator = function, torch.Generator().manual_seed(0)
+        self.register_buffer("codes", torch.randint(-128, 128, (4, ROWS, TERMS), dtype=torch.int8, generator=generator))
+        self.register_buffer("scales", (torch.rand(4, ROWS, generator=generator) / 999).to(dtype))
+        self.register_buffer("w", self.codes * self.scales[..., None])
+
+    def forward(self, x, ids):
+        return self.function(self, x, ids)
+
+
+def each_token(x, matrices):
+    return torch.einsum("ti,taoi->tao", x, matrices)
+
+
+EXPERTS = {
+    "side by side": lambda m, x, ids: each_token(x, m.w[ids]),
+    "on the left": lambda m, x, ids: torch.einsum("taoi,ti->tao", m.w[ids], x),
+    "summed": lambda m, x, ids: torch.einsum("tao,taoi->ti", x.view(-1, 2, ROWS), m.w[ids]),
+    "choices first": lambda m, x, ids: torch.einsum("ti,atoi->tao", x, m.w[ids.T]),
+    "one token": lambda m, x, ids: torch.einsum("i,aoi->ao", x[0], m.w[ids[0]]),
+    "all tokens": lambda m, x, ids: torch.einsum("ti,aoi->tao", x, m.w[ids[0]]),
+    "unsqueezed": lambda m, x, ids: x[:, None, None] @ m.w[ids[:, 0]][:, None].mT,
+    "cast first": lambda m, x, ids: each_token(x, m.codes.to(x.dtype)[ids]) * m.scales[ids],
+    "decoded first": lambda m, x, ids: each_token(x, (m.codes * m.scales[..., None])[ids]),
+    "decoded after": lambda m, x, ids: each_token(x, m.codes[ids].to(x.dtype) * m.scales[ids].unsqueeze(-1)),
+}
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype"), [*((form, "float32") for form in EXPERTS), ("cast first", "bfloat16"), ("summed", "bfloat16")]
+)
+def test_gathered_experts_are_neither_copied_nor_widened(form, dtype):
+    model, tokens = Experts(EXPERTS[form], getattr(torch, dtype)), torch.export.Dim("tokens", min=1)
+    x, ids = randn(5, TERMS).to(model.w.dtype), torch.tensor([[3, 1], [0, 3], [2, 2], [-1, 0], [1, 2]])
+    exe = checked(pir.from_torch(torch.export.export(model, (x, ids), dynamic_shapes=[{0: tokens}] * 2)), threads=1)
+    for count in 5, 1:
+        (y,) = exe.run({"x": x[:count], "ids": ids[:count]})
+        close = {"rtol": 1e-4, "atol": 1e-4} if dtype == "float32" else {"rtol": 2**-6, "atol": 1e-3}
+        assert_matches([y.astype("float32")], [array(model(x[:count], ids[:count]).float())], **close)
+    assert exe.memory_stats().peak_bytes < ROWS * TERMS / 4
+    with pytest.raises(pir.PirError, match="out of range"):
+        exe.run({"x": x, "ids": ids + 1})
+
+
+@pytest.mark.parametrize("is_static", [True, False])
+@pytest.mark.parametrize("equation", ["bti,btaoi->btao", "bti,btaio->abto", "btia,btaio->bto", "tbi,btaoi->ao"])
+def test_gathered_matrices_under_any_equation(equation, is_static):
+    sizes, rng = {"b": 2, "t": 3, "a": 4, "i": 64, "o": 64}, np.random.default_rng(0)
+    names, b = equation.partition(",")[0], pir.Builder()
+    x, stack = (rng.normal(size=shape).astype(np.float32) for shape in ([sizes[n] for n in names], (5, 64, 64)))
+    ids = rng.integers(5, size=(2, 3, 4))
+
+    def shape(labels):
+        return [n if n in "bt" and not is_static else sizes[n] for n in labels]
+
+    chosen = b.constant(stack)[b.input("ids", "int64", shape("bta"))]
+    exe = checked(b.build(np.einsum(equation, b.input("x", "float32", shape(names)), chosen)), 1, threads=1)
+    assert_matches(exe.run({"ids": ids, "x": x}), [np.einsum(equation, x, stack[ids])], rtol=1e-4, atol=1e-4)
