@@ -17,8 +17,9 @@ from pir.weights.paging import check_file
 PIECE = 1 << 18
 """How many weights are decoded at a time."""
 DECODING_METHODS = frozenset(
-    "all any argmax argmin astype clip copy cumsum flatten item max mean min prod ravel reshape round squeeze std sum "
-    "swapaxes tobytes tolist var view".split()
+    "all any argmax argmin argpartition argsort astype clip compress conj conjugate copy cumprod cumsum diagonal flatten "
+    "item max mean min nonzero prod ravel repeat reshape round searchsorted squeeze std sum swapaxes tobytes tofile "
+    "tolist trace var view".split()
 )
 """The methods of an array that an encoded one has by decoding itself."""
 
@@ -179,6 +180,10 @@ class EncodedArray(NDArrayOperatorsMixin):
         whole = out.reshape(*lead, out.shape[1])
         return whole.swapaxes(-1, -2) if self.transposed else whole
 
+    def take(self, indices: Any, axis: int | None = None, **options: Any) -> Any:
+        """As `np.take`. Along the first axis, only the rows that it picks are decoded."""
+        return np.take(self, indices, axis=axis, **options)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("an encoded array cannot be seen as a NumPy array without decoding it into a new one")
@@ -190,6 +195,10 @@ class EncodedArray(NDArrayOperatorsMixin):
         return lambda *args, **kwargs: getattr(np.asarray(self), name)(*args, **kwargs)
 
     # Products
+
+    def dot(self, other: Any) -> Any:
+        """As `np.dot`."""
+        return np.dot(self, other)
 
     def _after(self, x: np.ndarray) -> np.ndarray:
         """`x @ self`, for a matrix."""

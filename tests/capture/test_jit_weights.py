@@ -56,7 +56,7 @@ STAY_ENCODED = {
     "matrix": lambda x, ids: x @ Q.T,
     "vector": lambda x, ids: x[0] @ Q.T,
     "rank 3": lambda x, ids: x[None] @ Q.mT,
-    "on the left": lambda x, ids: (Q @ x.T, Q @ x[0]),
+    "on the left": lambda x, ids: (Q @ x.T, Q @ x[0], Q.dot(x[0]), Q.dot(x.T)),
     "functions": lambda x, ids: (np.matmul(x, np.transpose(Q)), np.dot(x, Q.transpose()), x.dot(Q.T)),
     "narrower operand": lambda x, ids: x.astype(np.float16) @ Q.T,
     "known operand": lambda x, ids: np.ones((1, 64), F32) @ Q.T,
@@ -71,6 +71,7 @@ DECODE = {
     "whole": lambda x, ids: (np.asarray(Q), np.array(Q.T, np.float64), np.asarray(STACK.T)),
     "arithmetic": lambda x, ids: (Q * 2 + x[0], -Q, Q > 0, np.tanh(Q), abs(Q), 1 - Q),
     "methods": lambda x, ids: (Q.sum(0), Q.reshape(12, 32), Q.astype(np.float64), Q.copy(), Q.max(), Q.item(3)),
+    "more methods": lambda x, ids: (Q.repeat(2, 0), Q.take(ids, 0), Q.take(ids), Q.trace(), Q.diagonal(), Q.cumprod(0)),
     "other products": lambda x, ids: (x[:, :6] @ Q, Q @ Q.T, x.astype(float) @ Q.T, x @ STACK.mT, Q.T @ x[0, :6]),
     "functions": lambda x, ids: (np.einsum("ij,kj", x, Q), np.concatenate([Q, x]), np.take(Q, ids, axis=0)),
     "subscripts": lambda x, ids: (Q[1, 2], Q[:, 3], Q[::2], Q[Q > 0], Q.T[ids], Q[None], STACK[ids[:, 0] % 3], Q[...]),
@@ -91,6 +92,34 @@ def test_products_and_lookups_never_decode_the_weight(name):
 @pytest.mark.parametrize("name", DECODE)
 def test_any_other_use_gives_what_the_plain_function_does(name):
     agree(DECODE[name], (X, IDS))
+
+
+WIDE, HEADS = encoded(64, 64), encoded(4, 64, 64)
+WHOLE_ROWS = {
+    "tensordot": lambda x, ids: np.tensordot(x, WIDE, ([-1], [1])),
+    "cut into heads": lambda x, ids: np.einsum("td,hkd->thk", x, WIDE.reshape(4, 16, 64)),
+    "stored as heads": lambda x, ids: np.einsum("td,hkd->thk", x, HEADS),
+    "joined": lambda x, ids: (x @ HEADS.reshape(-1, 64).T, HEADS.reshape(-1, 64)[ids]),
+    "run of columns": lambda x, ids: (x @ WIDE.T[:, 8:40], x @ np.split(WIDE.T, 2, 1)[1]),
+    "columns": lambda x, ids: (WIDE.T[:, ids], WIDE.T[:, ids[1, 0]], WIDE.T[:, 7::-2]),
+}
+BROKEN_ROWS = {
+    "reshaped across": lambda x, ids: (x @ WIDE.T.reshape(2, 32, 64).reshape(64, 64), WIDE.reshape(128, 32)[ids]),
+    "other order": lambda x, ids: (x @ HEADS.swapaxes(0, 1).reshape(-1, 64).T, x @ HEADS.T.reshape(64, -1)),
+    "in the middle": lambda x, ids: (x @ HEADS.mT.reshape(64, -1), x @ HEADS.mT.reshape(-1, 64).T, HEADS.mT[ids % 4]),
+    "within rows": lambda x, ids: (WIDE.T[ids], WIDE.T[3:9, 1:4], WIDE.T[ids, ids], x @ WIDE.T.reshape(-1, 64).T),
+}
+
+
+@pytest.mark.parametrize("name", WHOLE_ROWS)
+def test_views_that_keep_rows_whole_do_not_decode_the_weight(name):
+    compiled = agree(WHOLE_ROWS[name], (X, IDS), opt_level=2)
+    assert compiled.executables[-1].memory_stats().peak_bytes < WIDE.size * 4
+
+
+@pytest.mark.parametrize("name", BROKEN_ROWS)
+def test_other_views_give_what_the_plain_function_does(name):
+    agree(BROKEN_ROWS[name], (X, IDS), opt_level=2)
 
 
 def test_what_is_decoded_can_be_written_and_the_weight_cannot():
