@@ -33,6 +33,7 @@ from pir.executor.runtime.replies import Items, ProgramStream
 from pir.executor.source import Source
 from pir.executor.turns import Turns
 from pir.executor.weights import Weights
+from pir.weights.mapped import is_mapped
 from pir.weights.table import WeightTable
 
 if TYPE_CHECKING:
@@ -274,7 +275,11 @@ class Executable:
             if old.trainable.issuperset(arrays):
                 old.train(arrays)
             else:
-                source = old.source.with_weights({name: old.device.copy(array, HOST) for name, array in arrays.items()})
+                # What lies in a file cannot change, and compiling packs it straight from there.
+                in_files = {name: x for name, x in arrays.items() if isinstance(x, np.ndarray) and is_mapped(x)}
+                copies = {name: old.device.copy(x, HOST) for name, x in arrays.items() if name not in in_files}
+                source = old.source.with_weights(in_files | copies)
+                del copies  # so that each is freed once it is packed
                 with needing_the_compiler("to replace these weights"):
                     self._compiled = build(source, old.options, old.fit)
             self._variants, self._weight_bytes = {}, None

@@ -13,6 +13,8 @@ from pir.executor.runtime import blas
 from pir.executor.runtime.foreign import host_array
 from pir.executor.runtime.memory import HOST, Memory
 from pir.executor.runtime.pool import Pool
+from pir.weights.mapped import is_mapped
+from pir.weights.paging import pieces
 
 
 class Device:
@@ -48,7 +50,11 @@ class Device:
     def copy(self, array: Array, memory: Memory) -> Array:
         """A row-major copy in `memory`, outside any pool."""
         copy = memory.xp.empty(array.shape, array.dtype.newbyteorder("="))
-        self.transfer(copy, array)
+        if isinstance(array, np.ndarray) and array.ndim and is_mapped(array):
+            for index in pieces(array):
+                self.transfer(copy[index], array[index])
+        else:
+            self.transfer(copy, array)
         return copy
 
     def transfer(self, out: Array, array: Array) -> None:

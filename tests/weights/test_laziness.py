@@ -177,6 +177,23 @@ def test_once_it_is_compiled_a_program_needs_its_file_no_more(stored, opt_level)
     assert_matches([program.weights["w3"], exe.weights["w3"]], [WEIGHTS["w3"]] * 2, rtol=0, atol=0)
 
 
+@on_linux
+@pytest.mark.parametrize("wrt", [[], ["w0"], list(WEIGHTS)])
+def test_new_weights_from_a_file_are_copied_once_and_checked(wrt, tmp_path):
+    save_file(WEIGHTS, path := tmp_path / "new.safetensors")
+    program = built({name: w / 2 for name, w in WEIGHTS.items()})
+    exe = pir.compile(pir.value_and_grad(program, wrt) if wrt else program)
+    new = dict(pir.load_weights(path))
+    exe.weights.update(new)
+    assert resident(path) < BYTES / LAYERS
+
+    overwrite(path)
+    with pytest.raises(LoadError, match="overwritten"):
+        exe.weights.update(new)
+    assert_matches([exe.weights[name] for name in WEIGHTS], list(WEIGHTS.values()))
+    assert np.isclose(exe.run({"x": X})[0].sum(), EXPECTED[0].sum(), atol=1e-3)
+
+
 def test_a_small_file_is_read_at_once(tmp_path):
     load, path = write_onnx(tmp_path)
     program = load()
