@@ -21,6 +21,7 @@ from pir.executor.options import Options
 from pir.executor.runtime.boundary import as_array, check_names
 from pir.executor.runtime.device import Device
 from pir.executor.training.halves import Paused
+from pir.weights.table import own_copy
 
 Item = torch.Tensor | list[torch.Tensor]
 """An input or an output."""
@@ -42,7 +43,7 @@ class TorchModule(torch.nn.Module):
             sources += [(eval_program, op) for op in _further(weights, others)]
         with torch.inference_mode(False):
             for owner, op in sources:
-                self._register(op, _tensor(np.array(owner._weights[op.key], order="C")))
+                self._register(op, _tensor(own_copy(owner._weights[op.key])))
         for name in self._layer.switchable:
             self._holder(name.split(".") if name else [])
 

@@ -194,6 +194,16 @@ def test_new_weights_from_a_file_are_copied_once_and_checked(wrt, tmp_path):
     assert np.isclose(exe.run({"x": X})[0].sum(), EXPECTED[0].sum(), atol=1e-3)
 
 
+@on_linux
+def test_a_torch_module_has_its_own_weights_and_lets_the_pages_go(stored):
+    pytest.importorskip("torch")
+    load, path = stored
+    layer = pir.to_torch(program := load())
+    assert resident(path) < BYTES / LAYERS and program
+    overwrite(path)
+    assert_matches([x.detach().numpy() for x in map(layer.get_parameter, WEIGHTS)], list(WEIGHTS.values()))
+
+
 def test_a_small_file_is_read_at_once(tmp_path):
     load, path = write_onnx(tmp_path)
     program = load()
