@@ -27,11 +27,13 @@ extra_css: [site.css]
 
 markdown_extensions:
   - tables
+  - pymdownx.highlight: { default_lang: python, pygments_lang_class: true } # a docstring's example names no language
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }
 
 plugins:
-  - search
+  - search:
+      separator: '[\s\-,:;!?=()\[\]"`/]+|\.(?!\d)' # so that "(AOT)" and "pir.vmap" are found by their words
   - mkdocstrings:
       handlers:
         python:
@@ -57,6 +59,7 @@ nav:
       - Compiling functions: jit.md
       - Printing, errors and random numbers: effects.md
       - Derivatives and training: training.md
+      - Fitting a simulation to data: fitting.md
       - Batching and parallel loops: batching.md
       - Programs and executables: python.md
       - Memory: memory.md

@@ -20,6 +20,8 @@ from mkdocs.structure.pages import Page
 ROOT = Path(__file__).resolve().parent.parent
 OUTER_PAGES = {"README.md": "index.md", "CHANGELOG.md": "changelog.md", "CONTRIBUTING.md": "contributing.md"}
 LANGUAGES = {".py": "python", ".c": "c", ".rs": "rust"}
+NOT_SEARCHED = "---\nsearch:\n  exclude: true\n---\n"
+"""A listing repeats its words so often that it would come before the pages that explain them."""
 CODE_OR_LINK = re.compile(r"(?ms)^ *```.*?^ *```$|`[^`\n]*`|\]\((?!\w+:)(?P<target>[^)#\s]+)")
 
 _staged = tempfile.TemporaryDirectory()
@@ -47,7 +49,8 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
     }
     for path in sorted(filter(_is_listing, linked)):
         language, code = LANGUAGES.get(Path(path).suffix, "text"), (ROOT / path).read_text(encoding="utf-8")
-        files.append(File.generated(config, f"source/{path}.md", content=f"# `{path}`\n\n````{language}\n{code}````\n"))
+        content = f"{NOT_SEARCHED}# `{path}`\n\n````{language}\n{code}````\n"
+        files.append(File.generated(config, f"source/{path}.md", content=content))
 
 
 def on_page_markdown(markdown: str, page: Page, config: MkDocsConfig, files: Files) -> str:

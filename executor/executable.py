@@ -77,6 +77,10 @@ class Executable:
         self._renewal = _Renewal()
         self._turns = Turns() if program.assigns else None
 
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(port.name for port in ports) for ports in (self.inputs, self.outputs))
+        return f"<pir.Executable ({inputs}) -> ({outputs})>"
+
     def __reduce__(self) -> tuple[Any, ...]:
         source = self._compiled.source
         refuse_storing(source.callbacks, "pickle")

@@ -117,7 +117,8 @@ def _check_program(program: object, function: str) -> None:
 
     if not isinstance(program, Program):
         found = type(program).__name__
-        raise InputError(f"{function} takes a Program, from pir.load or Builder.build, not a {found}")
+        sources = "pir.load, Builder.build or pir.jit(f).program(*arguments)"
+        raise InputError(f"{function} takes a Program, from {sources}, not a {found}")
 
 
 def _options(

@@ -28,7 +28,8 @@ def save(module: Module, path: Path, text: Callable[..., str] = print_module) ->
     refuse_storing(callbacks_in(module.body), "save")
     suffix = path.suffix.lower()
     if suffix in OTHER_SUFFIXES:
-        raise WriteError(f"this writes text IR, not a {suffix} file: name it FILE.pir", Place(str(path)))
+        advice = "name it FILE.pir, or use pir.compile(program).save" if suffix == ".pirc" else "name it FILE.pir"
+        raise WriteError(f"this writes text IR, not a {suffix} file: {advice}", Place(str(path)))
     if suffix not in TEXT_SUFFIXES or not (weights := large_weights(module)):
         write_files({path: text_writer(text(module, whole=True))})
         return

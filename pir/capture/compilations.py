@@ -236,9 +236,10 @@ class Compilations:
         call = self._outlined(args, kwargs)
         arguments, latest = call.arguments, self._by_key.get(call.key, [])[:1]
         learnt = {place: site.options for x in latest for place, site in x.sites.items() if not site.is_tagged}
+        wishes: set[int] = set()
 
         def run(t: Interpreter) -> Program:
-            t.minds_obstacles = False
+            t.minds_obstacles, t.wishes = False, wishes
             result, streams = self._result(
                 t, arguments, Caller(t, lambda item, _: boundary.to_values(t, item), splits=True)
             )
@@ -258,9 +259,10 @@ class Compilations:
                 )
             return t.b.build(**outputs) if outputs else t.b.build(*_verdict(t))
 
-        return _as_needed(
-            lambda run, _: best_tracing(self._place, run, [None], self._limits()), run, Needs(replies=learnt)
-        )
+        def traced(needs: Needs) -> Program:
+            return _as_needed(lambda run, _: best_tracing(self._place, run, [None], self._limits()), run, needs)
+
+        return fixing.with_fewest_sizes(traced, Needs(replies=learnt), wishes, call.inputs)
 
     @property
     def executables(self) -> list[Executable]:

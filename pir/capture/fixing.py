@@ -5,8 +5,9 @@ If it cannot be traced without them, it is compiled for each such integer, and f
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from xdsl.ir import BlockArgument, OpResult, SSAValue
 
@@ -15,6 +16,9 @@ from pir.capture.heap import Heap
 from pir.capture.objects import Elements, List, Scalar, is_tuple
 from pir.dialects.building.value import Value
 from pir.dialects.shape import MeasureOp
+from pir.errors import PirError
+
+T = TypeVar("T")
 
 
 def wish_for(heap: Heap, x: Any) -> None:
@@ -55,7 +59,9 @@ def _inputs_behind(heap: Heap, ssa: SSAValue) -> set[int]:
                 inputs.add(ssa.index)
             elif not is_measured:
                 return set()
-        elif not is_measured:
+        elif is_measured:  # such as the variable of a gradient, whose sizes may be those of any array
+            inputs |= {argument.index for argument in heap.b.root.args if Value(heap.b, argument).rank}
+        else:
             return set()
     return inputs
 
@@ -65,3 +71,23 @@ def granted(needs: Needs, wishes: set[int], arguments: Sequence[Any]) -> Needs:
     wanted = [(number, x) for number, x in enumerate(arguments) if number in wishes]
     sizes = {(number, axis, short_size(size)) for number, x in wanted for axis, size in enumerate(x.shape)}
     return needs._replace(sizes=needs.sizes | sizes, fixed=needs.fixed | {number for number, x in wanted if not x.ndim})
+
+
+def with_fewest_sizes(trace: Callable[[Needs], T], needs: Needs, wishes: set[int], arguments: Sequence[Any]) -> T:
+    """For a program, which cannot be compiled again for other sizes, and so fixes only those that it must.
+
+    `trace` adds to `wishes`. An integer is never fixed, since the program would then ignore that input.
+    """
+    while True:
+        try:
+            traced = trace(needs)
+            break
+        except PirError:
+            if (sizes := granted(needs, wishes, arguments).sizes) == needs.sizes:
+                raise
+            needs = needs._replace(sizes=sizes)
+    for size in sorted(needs.sizes):
+        fewer = needs._replace(sizes=needs.sizes - {size})
+        with suppress(PirError):
+            traced, needs = trace(fewer), fewer
+    return traced

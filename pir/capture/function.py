@@ -17,6 +17,20 @@ from pir.dialects.program import Program
 from pir.errors import InputError, suggestion
 from pir.executor.executable import Executable
 
+_NEEDLESS_OPTIONS = {
+    "nopython": "pir always compiles the whole function",
+    "cache": "machine code is always cached on disk",
+    "nogil": "native code always runs without the GIL",
+    "parallel": "a prange loop always uses threads",
+    "boundscheck": "every index is always checked",
+    "fastmath": "pir always keeps IEEE's rules",
+    "static_argnums": "pir finds out which arguments it needs before the run",
+    "static_argnames": "pir finds out which arguments it needs before the run",
+    "donate_argnums": "a function may write to its arguments",
+    "donate_argnames": "a function may write to its arguments",
+}
+"""Numba's and JAX's, each with the reason that it can go."""
+
 
 class JitFunction(Compiling):
     """What `pir.jit` gives. Call it as you would the plain function; threads may do so at once."""
@@ -55,6 +69,9 @@ class JitFunction(Compiling):
         """The program for arguments of these dtypes and ranks. Its outputs are the result's arrays and numbers, in order.
 
         An argument that the function writes is one more output, `new_NAME`. What the function reads from outside is copied into it.
+        Sizes stay dynamic, but for those that the function needs before the run, as `f(*x)` needs the length of `x`.
+
+        To ship a function, write `pir.compile(f.program(*arguments)).save("f.pirc")`.
         """
         return self._compilations.program(*args, **kwargs)
 
@@ -88,9 +105,13 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """
     known = [name for name in inspect.signature(api.compile).parameters if name not in ("program", "written")]
     for name in options.keys() - set(known):
+        if name in _NEEDLESS_OPTIONS:
+            raise InputError(f"jit has no option {name!r}; leave it out, since {_NEEDLESS_OPTIONS[name]}")
         raise InputError(f"jit has no option {name!r}{suggestion(name, known)}")
     if function is None:
         return functools.partial(jit, **options)
+    if isinstance(function, str):
+        raise InputError("jit takes a function, and no signature: it compiles for the types that it is called with")
     if not callable(function):
         raise InputError(f"jit takes a function, not a {type(function).__name__}")
     return JitFunction(function, options)

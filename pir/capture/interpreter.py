@@ -34,6 +34,7 @@ from pir.capture.objects import (
 )
 from pir.capture.outside import Route
 from pir.capture.unrolling import Loop, Unrolling
+from pir.errors import PirError
 
 MOST_CALLS = 40
 
@@ -108,6 +109,9 @@ class Interpreter(Inferring):
                 result = self.call(self.outside.pinned(function), *given, **dict(zip(kwargs, values, strict=True)))
                 self.place = place
                 return boundary.to_values(self, result, keeps_objects=True)
+        except PirError as error:
+            error.at(self.place)  # the builder would give it the place of the call
+            raise
         finally:
             self.checks = outer
 

@@ -16,16 +16,23 @@ from pir.capture import JitFunction, Refusal, jit
 from pir.dialects.building.mapping import map_lanes
 from pir.dialects.building.value import Value
 from pir.dialects.maps import UNEQUAL_LANES
+from pir.dialects.program import Program
 from pir.errors import InputError, RunError
 from pir.executor.runtime.foreign import host_array
 from pir.transforms.staging import Derivative, innermost, options_of
 
 
 def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> MappedFunction:
-    """`function` on each slice of its arguments, with the results stacked. It means what a plain loop does.
+    """Gives a function that calls `function` on each slice of its arguments, and stacks the results, as a loop would.
 
     `in_axes` is the axis to go along, or None to share an argument; or a tuple with one of these for each positional
     argument, which may go on into that argument's tuples, lists and dicts. `out_axes` says where the new axis goes.
+
+    The map of a jit function or of a derivative is compiled, and so is any map inside a jit function. Its calls then run
+    on threads, in SIMD or as one batch. Otherwise Python runs the loop, so put `pir.jit` around the map of a plain function:
+
+        scaled = pir.jit(pir.vmap(lambda row, scale: row.max() * scale, in_axes=(0, None)))
+        assert scaled(np.array([[1.0, 2.0], [4.0, 3.0]]), 10).tolist() == [20, 40]
     """
     if not callable(function):
         raise InputError(f"vmap takes a function, not a {type(function).__name__}")
@@ -76,6 +83,10 @@ class MappedFunction(lanes.Mapped):
 
     def __repr__(self) -> str:
         return f"<pir.vmap of {self.function!r}>"
+
+    def program(self, /, *args: Any, **kwargs: Any) -> Program:
+        """The program for such arguments, as a jit function gives it."""
+        return self._compiled.program(*args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (b := builder_of(args, kwargs)) is not None:

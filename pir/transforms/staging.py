@@ -96,7 +96,8 @@ def variables_in(b: Builder, what: str, argument: Any) -> Any:
     tree = mapped(lambda x: _tensor(b, x, what), argument)
     for x in values_in(tree):
         if not is_inexact(x.dtype):
-            raise InputError(f"{what} has dtype {x.dtype}, and only floating-point values have gradients")
+            problem = f"{what} has dtype {x.dtype}, and only floating-point values have gradients"
+            raise InputError(f"{problem}; pass floats, such as 2.0 in place of 2")
     return tree
 
 
@@ -116,6 +117,13 @@ class Derivative:
         self.__name__ = f"{prefix}_{getattr(function, '__name__', 'function')}"
         self._function, self.__pir_source__ = function, innermost(function)
         self._compiled = jit(self, **options_of(function))
+
+    def __repr__(self) -> str:
+        return f"<pir derivative {self.__name__}{self.__signature__}>"
+
+    def program(self, /, *args: Any, **kwargs: Any) -> Program:
+        """The program for such arguments, as a jit function gives it."""
+        return self._compiled.program(*args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         b = builder_for(self._function, args, kwargs)

@@ -24,7 +24,8 @@ def grad(program: Program | Function, wrt: Names | Positions = 0) -> Function:
     """Gives a function that computes the gradient of a function, or a program that computes that of a program.
 
     The loss is the sum of the first result. The gradient passes through the loops and branches that the run took. The
-    new function has the same parameters, and is compiled as a jit function is, so make it once and keep it.
+    new function has the same parameters, and is compiled as a jit function is, so make it once and keep it. It has a
+    `program` method too.
 
     - If `wrt` is a position, the function gives that argument's gradient. A tuple of positions gives a tuple.
     - If `wrt` has names, it gives a list, as a program always does. The names are parameters of a function, or inputs or
