@@ -6,6 +6,7 @@ pir generates its code for the wider CPU. LLVM then splits the vectors, and plai
 no narrower form. That checks pir's code, and not LLVM's for the real instructions. Other processes see the real CPU.
 """
 
+import os
 import re
 
 from pir.executor.compile.cpu.llvm import objects
@@ -91,11 +92,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    added, real_features, real_job = CPUS[config.getoption("emulate")], host._x86_features, objects.job_for
+    added, real_features, really_compiled = CPUS[config.getoption("emulate")], host._x86_features, objects._compiled
     wider = set().union(*CPUS.values())
 
-    def job_for(*arguments):
-        job = real_job(*arguments)
+    def narrowed(job):
         if not any(f"+{name}" in job.features for name in added):
             return job
         text = re.sub(r"declare (<[^>]+>) @llvm\.x86\.avx512\.([\w.]+)\((.*)\)", definition, job.text)
@@ -103,7 +103,13 @@ def pytest_configure(config):
         features = ",".join(name for name in job.features.split(",") if name[1:] not in wider)
         return job._replace(text=text.replace("@llvm.x86.avx512.", "@emulated."), features=features)
 
+    def compiled(jobs):
+        narrow = {job: narrowed(job) for job in jobs}
+        codes = dict(really_compiled(list(dict.fromkeys(narrow.values()))))
+        return [(job, codes[narrow[job]]) for job in jobs]
+
+    os.environ["PIR_CACHE_DIR"] = str(config.cache.mkdir("emulated"))  # a real CPU must not find this code
     host._x86_features = lambda system: real_features(system) - wider | added
     host.is_early_zen = lambda: False
     host.host.cache_clear()
-    objects.job_for = job_for
+    objects._compiled = compiled
