@@ -132,6 +132,7 @@ class Statements(Yields):
             self._within(items[1:], statements)
 
         if not isinstance(call, ast.Call):
+            self._refuse_pausing(statements)
             return self._with_object(self.visit(call), body)
         manager = self.visit(call.func)
         args, kwargs = self._arguments(call)
@@ -142,10 +143,21 @@ class Statements(Yields):
                 body(None)
             finally:
                 self._catches_warnings = outer
-        elif type(manager) is FunctionType and manager.__code__ is _FROM_GENERATOR:
+            return
+        self._refuse_pausing(statements)
+        if type(manager) is FunctionType and manager.__code__ is _FROM_GENERATOR:
             self._with_generator(self.call(self.outside.attribute(manager, "__wrapped__"), *args, **kwargs), body)
         else:
             self._with_object(self.call(manager, *args, **kwargs), body)
+
+    def _refuse_pausing(self, statements: Sequence[ast.stmt]) -> None:
+        """Closing a stream runs none of its code, so a manager around its `yield` would never be left."""
+        if self.frames[0].consumer is None or self.frame.consumer in self._managed:
+            return
+        if any(isinstance(node, ast.Yield | ast.YieldFrom) for node in scopes.own_nodes(statements)):
+            raise Refusal(
+                "a jit generator cannot `yield` inside a `with`; put the `with` around the loop that reads it"
+            )
 
     def _with_object(self, x: Any, body: Callable[[Any], None]) -> None:
         enter, leave = (members.special(self, x, name) for name in ("__enter__", "__exit__"))

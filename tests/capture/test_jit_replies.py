@@ -479,3 +479,29 @@ def test_the_advice_for_a_late_type_is_an_annotation_that_works(late, advice):
     with pytest.raises(InputError) as caught:
         stream.send(late)
     assert advice in str(caught.value)
+
+
+def test_a_yield_inside_a_manager_is_refused_since_closing_could_not_leave_it():
+    class Loud:
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *error):
+            print("left")
+
+    def inner(n):
+        with Loud():
+            yield from range(n)
+
+    def outer(n):
+        yield from inner(n)
+
+    def quiet(n):
+        with np.errstate(all="ignore"):
+            yield n
+
+    for function in inner, outer:
+        with pytest.raises(pir.PirError, match="cannot `yield` inside a `with`"):
+            next(pir.jit(function)(3))
+    assert list(pir.jit(quiet)(3)) == [3]
+    assert pir.jit(lambda n: sum(inner(n)))(4) == 6

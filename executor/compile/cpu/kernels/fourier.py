@@ -215,7 +215,7 @@ def _each_element(
     x: Stream,
     outer: Sequence[Val],
     start: Val,
-    group: Int,
+    group: Val,
     length: Val,
     action: Callable[[Stream, Val, Val], None],
 ) -> None:
@@ -265,7 +265,7 @@ def transform(e: Emitter, op: TransformOp, x: Tensor, out: Tensor, kept: Tensor 
         numbers = data.swapped if op.inverse else data
 
         def rows(start: Val) -> None:
-            group = f.min(most, end - start)
+            group = f.value(f.min(most, end - start))
 
             def read(part: int) -> None:
                 def element(line: Stream, row: Val, i: Val) -> None:
