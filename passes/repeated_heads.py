@@ -5,7 +5,8 @@
 becomes
     %out = pir.attention %q, %k, ...
 
-The repeat may be in any layout, with views and elementwise ops between it and the attention.
+The repeat may be in any layout, with views and elementwise ops between it and the attention. Where attention stays
+spelled out, as it does with sinks, a product takes the heads of a group as more rows of one matrix.
 """
 
 from __future__ import annotations
@@ -22,11 +23,12 @@ from pir.dialects.building.value import Value
 from pir.dialects.control import walk
 from pir.dialects.elementwise import ElementwiseOp
 from pir.dialects.index import GatherOp
+from pir.dialects.linalg import MatMulOp
 from pir.dialects.program import Module
 from pir.dialects.shape import BroadcastOp, CheckOp, DimOp, RefineOp, ReshapeOp, SqueezeOp, TransposeOp, UnsqueezeOp
 from pir.dialects.sizes import UNKNOWN, is_, known
 from pir.dialects.slicing import SliceOp
-from pir.dialects.types import TensorType
+from pir.dialects.types import TensorType, tensor_type
 from pir.passes.analysis.extents import Extents
 from pir.passes.analysis.symbolic import same_size
 from pir.passes.dce import DCEPass
@@ -52,17 +54,26 @@ class _Repeat(NamedTuple):
 
 
 def share_repeated_heads(module: Module) -> None:
-    ops = [op for op in walk(module.body) if isinstance(op, AttentionOp)]
-    if not ops:
+    every = list(walk(module.body))
+    ops = [op for op in every if isinstance(op, AttentionOp)]
+    products = [op for op in every if isinstance(op, MatMulOp) and _has_heads(op)]
+    if not (ops or (products and any(isinstance(op, BroadcastOp | GatherOp) for op in every))):
         return
     b = Builder(module, simplify=True)
     search = _Search(b, Extents(module.op, nonempty=True))
     found = [(op, repeats) for op in ops if (repeats := search.operands_of(op))]
+    factors = [(product, repeat) for product in products if (repeat := search.factor_of(product))]
     for op, (keys, values) in found:
         search.share(op, keys, values)
-    if found:
+    for product, repeat in factors:
+        search.stack_rows(product, repeat)
+    if found or factors:
         search.stop_measuring()
         DCEPass().run(module)
+
+
+def _has_heads(op: MatMulOp) -> bool:
+    return all((x := tensor_type(factor)).ranked and len(x.shape) >= 3 for factor in op.operands)
 
 
 def has_repeats(b: Builder, extents: Extents, x: Value, axis: int) -> bool:
@@ -97,6 +108,16 @@ class _Search:
         if known(heads) and known(groups) and (groups == 0 or heads % groups):
             return None
         return (keys, values) if _same_number(keys.times, values.times) else None
+
+    def factor_of(self, op: MatMulOp) -> _Repeat | None:
+        """The repeats among the matrices of the right factor, if they are copies: a broadcast alone costs nothing."""
+        left, right = self.b.wrap(op.operands)
+        repeat = self.repeat_in(right, right.rank - 3)
+        if repeat is None or not isinstance(repeat.times, int):
+            return None
+        if not any(isinstance(step.value.op, GatherOp | ReshapeOp) for step in repeat.steps):
+            return None
+        return repeat if same_size(self.extents[left.ssa][-3], self.extents[right.ssa][-3]) else None
 
     def repeat_in(self, x: Value, axis: int) -> _Repeat | None:
         steps: list[_Step] = []
@@ -181,6 +202,15 @@ class _Search:
             fits = b.dim(q, HEADS) // b.maximum(groups, 1) * groups == b.dim(q, HEADS)
             k = self.checked(k, fits)
         op.operands[1], op.operands[2] = k.ssa, v.ssa
+
+    def stack_rows(self, op: MatMulOp, repeat: _Repeat) -> None:
+        b, right = self.b, self.once(repeat)
+        left, _, old = b.wrap([*op.operands, op.result])
+        with b.ahead_of(op):
+            *lead, heads, rows, terms = b.dims(left)
+            product = left.reshape(*lead, heads // repeat.times, repeat.times * rows, terms) @ right
+            *lead, _, _, columns = b.dims(product)
+            replace(op, [b.narrowed(product.reshape(*lead, heads, rows, columns), old.type).ssa])
 
     def checked(self, x: Value, holds: Value) -> Value:
         if holds.const is not None and holds.const.all():

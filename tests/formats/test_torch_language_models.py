@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import assert_matches, checked
-from torch_support import array, assert_agrees, assert_gradients_agree, export, feed, randn, torch
+from torch_support import array, as_module, assert_agrees, assert_gradients_agree, export, feed, randn, torch
 
 import pir
 
@@ -91,6 +91,33 @@ def test_repeated_heads_are_read_once():
     exe, inputs = checked(program, threads=1), [randn(1, 6, 2, 16), randn(1, 2, 3000, 16), -randn(1, 2, 3000, 16)]
     assert_matches(exe.run(feed(program, inputs)), [array(attend(*inputs))])
     assert exe.memory_stats().peak_bytes < inputs[1].nbytes / 4
+
+
+@pytest.mark.parametrize("form", ["sinks", "float16", "merged with the batch"])
+def test_repeated_heads_are_read_once_where_attention_stays_spelled_out(form):
+    def attend(q, k, v):
+        k, v = (x.repeat_interleave(3, dim=1) for x in (k, v))
+        if form == "merged with the batch":
+            q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+        scores = q @ k.mT / 8
+        if form == "float16":
+            return scores.softmax(-1, dtype=torch.float32).half() @ v
+        return torch.cat([scores, q[..., :1]], -1).softmax(-1)[..., :-1] @ v
+
+    def inputs(queries, keys):
+        tensors = randn(2, 6, queries, 64), randn(2, 2, keys, 64), -randn(2, 2, keys, 64)
+        return [x.half() if form == "float16" else x for x in tensors]
+
+    lengths = [{2: torch.export.Dim.AUTO}] * 3
+    program = pir.from_torch(
+        torch.export.export(as_module(attend), tuple(inputs(3, 5)), dynamic_shapes=[tuple(lengths)])
+    )
+    exe, close = checked(program, threads=1), 2e-3 if form == "float16" else 1e-5
+    for tensors in inputs(4, 7), inputs(1, 2000):
+        assert_matches(exe.run(feed(program, tensors)), [array(attend(*tensors))], rtol=close, atol=close)
+    assert exe.memory_stats().peak_bytes < tensors[1].nbytes / 2
+    if form == "sinks":
+        assert_gradients_agree(program, attend, *inputs(2, 3), level=1)
 
 
 def test_a_grouped_product_and_its_gradients():

@@ -279,6 +279,32 @@ def test_a_changed_buffer_shares_memory_with_no_other(tmp_path):
     assert_agrees(imported(interleaved, randn(2)), Halved(lambda whole: whole[:, 1]), randn(2))
 
 
+class Remembering(nn.Module):
+    """Its tensors are in a list, where an export does not find their names."""
+
+    def __init__(self, form):
+        super().__init__()
+        self.register_buffer("named", torch.zeros(2, 3))
+        self.form, self.held = form, [torch.zeros(2, 3), self.named, torch.ones(3)]
+
+    def forward(self, x):
+        total = torch.tensor([[0.0] * 3] * 2) if self.form == "written out" else self.held[self.form == "a buffer"]
+        total[1].add_(x * self.held[2])
+        return total + self.named
+
+
+@pytest.mark.parametrize("form", ["its own", "a buffer", "written out"])
+def test_a_changed_tensor_that_is_no_attribute_is_state(form, tmp_path):
+    exported = export(Remembering(form), randn(3))
+    torch.export.save(exported, tmp_path / "model.pt2")
+    saved = torch.export.load(tmp_path / "model.pt2").module()  # a file does not tie such a tensor to a buffer
+    for program, model in (pir.from_torch(exported), Remembering(form)), (pir.load(tmp_path / "model.pt2"), saved):
+        exe = checked(program, 0)
+        for _ in range(3):
+            assert_matches(exe.run({"x": array(randn(3))}), [array(model(randn(3)))])
+    assert len(pir.from_torch(exported).weights) == 1 + (form == "its own")
+
+
 # Several exports
 
 

@@ -68,13 +68,20 @@ def load_pt2(path: str | os.PathLike[str]) -> Module:
 
 def build(document: Document, tensors: dict[str, Stored], place: Place) -> Module:
     """It empties `tensors`: the draft lives on until it is collected, and must not keep the weights."""
+    module, changed = _draft(document, tensors, place, set())
+    if changed:  # only the import shows which tensors the graph writes to, through any view
+        module, _ = _draft(document, tensors, place, changed)
+    tensors.clear()
+    return module
+
+
+def _draft(document: Document, tensors: dict[str, Stored], place: Place, state: set[int]) -> tuple[Module, set[int]]:
     draft = Draft(shows_evaluation(document.graph))
-    signature = Signature(draft, document, tensors)
+    signature = Signature(draft, document, tensors, state)
     with parsing("the graph's signature", place), draft.b.located(place):
         module = draft.b.finish(signature.outputs(Importer(draft).convert(document.graph, signature.inputs())))
-    tensors.clear()
     draft.b.weights.clear()
-    return module
+    return module, signature.changed_constants()
 
 
 def _lack(node: Node) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any, cast
 
@@ -28,7 +28,12 @@ from pir.formats.torch.sources import sources_of
 _STORED = ("parameter", "buffer", "tensor_constant")
 _NUMBERS = {"int": "int64", "float": "float64", "bool": "bool"}
 _LIFTED = "lifted_tensor_"
-"""Starts the name that an export gives a tensor that `forward` writes out."""
+"""Starts the name that an export gives a tensor that is no attribute of a module: one that `forward` writes out, a
+global, or one in a list or another object, such as a cache."""
+
+
+def _is_lifted(name: str) -> bool:
+    return name.rpartition(".")[2].startswith(_LIFTED)
 
 
 def port(spec: Spec, x: Name) -> Port:
@@ -61,8 +66,10 @@ def _guards_names(position: int, path: tuple[str | int, ...]) -> list[str]:
 
 
 class Signature:
-    def __init__(self, draft: Draft, document: Document, tensors: Mapping[str, Stored]) -> None:
-        self.draft, self.b, self.document, self.tensors = draft, draft.b, document, tensors
+    def __init__(self, draft: Draft, document: Document, tensors: Mapping[str, Stored], state: Collection[int]) -> None:
+        """Lifted tensors become constants, but for `state`: what `changed_constants` gave for an earlier draft."""
+        self.draft, self.b, self.document, self.tensors, self._state = draft, draft.b, document, tensors, state
+        self._constants: list[tuple[int, Value, Tensor]] = []
         self._weights: dict[int, tuple[Value, Value, Tensor]] = {}
         """Each weight, what its tensor started as, and that tensor; by the identity of their arrays, which tied ones share."""
         self._given: dict[str, tuple[str, Value, Tensor]] = {}
@@ -73,15 +80,20 @@ class Signature:
 
     def inputs(self) -> list[Any]:
         """What the graph takes."""
-        paths, items = enumerate(self.document.paths), []
+        paths, items, lifted = enumerate(self.document.paths), list[Any](), []
         for spec, x in zip(self.document.inputs, self.document.graph.inputs, strict=True):
-            if spec.kind in _STORED and isinstance(x, Name):
+            if spec.kind == "tensor_constant" and isinstance(x, Name) and _is_lifted(spec.name):
+                lifted.append((len(items), spec, x))
+                items.append(None)
+            elif spec.kind in _STORED and isinstance(x, Name):
                 items.append(self._weight(spec, x))
             elif spec.kind in ("user_input", "constant_input"):
                 names = _guards_names(*next(paths, (-1, ("",))))
                 items.append(self._input(port(spec, x), x, names) if isinstance(x, Name) else x)
             else:
                 raise LoadError(f"the input {spec.name!r} is a {spec.kind}, which pir cannot take")
+        for position, spec, x in lifted:  # last, since each may be a weight that has a name of its own
+            items[position] = self._weight(spec, x, is_lifted=True)
         self._check_sizes()
         for source in self._sources:
             for line, layer in branches_on_training(source):
@@ -91,17 +103,20 @@ class Signature:
                 self.draft.new_parameters[x.name] = self._changed(spec)
         return items
 
-    def _weight(self, spec: Spec, x: Name) -> Tensor:
+    def _weight(self, spec: Spec, x: Name, is_lifted: bool = False) -> Tensor:
         if spec.name not in self.tensors:
             raise LoadError(f"the {spec.kind.replace('_', ' ')} {spec.name!r} is not stored")
         array = self.tensors[spec.name].array
         if x.declared is None or (x.declared.held_dtype, x.declared.held) != (array.dtype, array.shape):
             raise LoadError(f"{spec.name!r} is stored with another dtype or shape than the graph has for it")
-        if spec.kind == "tensor_constant" and spec.name.rpartition(".")[2].startswith(_LIFTED):
-            return _taken(self.b.constant(array), x.declared)
         if id(array) in self._weights:
             value, _, tensor = self._weights[id(array)]
-            cast(WeightOp, value.op).aliases += (spec.name,)
+            if not is_lifted:
+                cast(WeightOp, value.op).aliases += (spec.name,)
+            return tensor
+        if is_lifted and id(array) not in self._state:
+            tensor = _taken(self.b.constant(array), x.declared)
+            self._constants.append((id(array), tensor.value, tensor))
             return tensor
         value = self.b.weight(spec.name, array)
         if spec.kind != "parameter":
@@ -113,6 +128,10 @@ class Signature:
         if spec.kind == "buffer" and is_refined_in_training(spec.name, self.tensors):
             self.draft.refined[tensor] = spec.name.rpartition(".")[0]
         return tensor
+
+    def changed_constants(self) -> set[int]:
+        """The identities of the arrays that became constants, though the graph has written to them."""
+        return {identity for identity, old, x in self._constants if x.value is not old}
 
     def _input(self, given: Port, x: Name, names: list[str]) -> Any:
         shape = given.shape or ()
