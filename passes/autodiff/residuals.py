@@ -10,9 +10,9 @@ computed again. Only cheap ops may lie beyond it, so no product or convolution r
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
 
-import numpy as np
 from xdsl.ir import Block, SSAValue
 
 from pir.base.ownership import PIN_RATIO
@@ -28,6 +28,7 @@ from pir.dialects.shape import BarrierOp, IotaOp, MeasureOp
 from pir.dialects.slicing import PadOp
 from pir.dialects.types import ArrayType, TensorType, tensor_type, type_of
 from pir.passes.analysis.cost import SMALL, estimated_bytes
+from pir.passes.analysis.min_cut import sink_side
 from pir.passes.autodiff.flow import prune, reachable, substitute
 from pir.passes.autodiff.slopes import join_slopes
 from pir.passes.autodiff.tables import Tables, reads_a_part
@@ -153,24 +154,13 @@ def _cost(value: SSAValue) -> int:
 
 def _beyond_cut(values: list[SSAValue], recipes: dict[SSAValue, Op], wanted: set[SSAValue]) -> set[SSAValue]:
     """The values to compute again, so that what is kept for `wanted` costs least; and of such choices the fewest."""
-    from scipy.sparse import csr_array  # slow to import, and only gradients need it
-    from scipy.sparse.csgraph import breadth_first_order, maximum_flow
-
-    # Each value is an edge from node 2i to node 2i + 1, as wide as its cost. SciPy's capacities have 32 bits.
-    node = {value: 2 * i for i, value in enumerate(values)}
-    source, sink, endless = 2 * len(values), 2 * len(values) + 1, 1 << 30
+    # Each value is an edge from node 2i to node 2i + 1, as wide as its cost.
+    node, source = {value: 2 * i for i, value in enumerate(values)}, -1
     tensors = sum(_cost(value) for value in values if not isinstance(value.type, ArrayType))
-    costs = [min(_cost(value), tensors + 1) for value in values]
-    unit = 1 + sum(costs) // (1 << 28)
-    edges = []
-    for value, cost in zip(values, costs, strict=True):
-        feeding = {node[v] + 1 for v in recipes[value].operands if v in node} if value in recipes else [source]
-        edges += [(node[value], node[value] + 1, 1 + cost // unit), *((at, node[value], endless) for at in feeding)]
-        edges += [(node[value] + 1, sink, endless)] * (value in wanted)
-    if not edges:
-        return set()
-    tails, heads, widths = np.array(edges, np.int32).T
-    graph = csr_array((widths, (tails, heads)), shape=(sink + 1, sink + 1))
-    spare = graph - maximum_flow(graph, source, sink).flow
-    beyond = set(breadth_first_order((spare > 0).T, sink, return_predecessors=False).tolist())
+    edges: list[tuple[int, int, float]] = []
+    for value in values:
+        feeding = {node[v] + 1 for v in recipes[value].operands if v in node} if value in recipes else {source}
+        edges.append((node[value], node[value] + 1, 1 + min(_cost(value), tensors + 1)))
+        edges += [(at, node[value], math.inf) for at in feeding]
+    beyond = sink_side(edges, source, [node[value] + 1 for value in values if value in wanted])
     return {value for value in values if node[value] in beyond}
