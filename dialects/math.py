@@ -157,6 +157,15 @@ class CbrtOp(ExactOp):
     name = "pir.cbrt"
     UFUNC = "cbrt"
 
+    def compute(self, k: Kernel, out: Array, x: Array) -> None:
+        """As in `scalar`: on some CPUs, NumPy takes the C library's."""
+        short, cube = k.scratch(x.shape, F32), k.scratch(x.shape, F64)
+        k.xp.cbrt(x, out=short, dtype=F64, casting="same_kind")
+        k.xp.multiply(k.xp.multiply(short, short, out=cube, dtype=F64), short, out=cube)
+        is_exact = k.xp.equal(cube, x, out=k.scratch(x.shape, BOOL))
+        super().compute(k, out, x)
+        k.xp.copyto(out, short, where=is_exact)
+
     def scalar(self, s: Scalar[Any], x: Any) -> Any:
         """The C library's may miss an exact root by a unit. Such a root has few bits, so rounding finds it."""
         wide = s.cast(x, F64)

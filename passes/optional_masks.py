@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from xdsl.ir import Block, OpResult
 
+from pir.base.dtypes import kind_of
 from pir.dialects.base import Op
 from pir.dialects.building.builder import Builder
 from pir.dialects.building.value import Value
@@ -62,7 +63,7 @@ def _masking(b: Builder, extents: Extents, result: OpResult, side: int) -> _Mask
     """How the branch `side` masks the scores that the other one yields as they are."""
     assert isinstance(branch := result.op, IfOp)
     masked, scores = b.wrap([terminator(branch.blocks[i]).operands[result.index] for i in (side, 1 - side)])
-    if not (masked.ranked and scores.ranked and scores.dtype.kind == "f" and masked.rank == scores.rank):
+    if not (masked.ranked and scores.ranked and kind_of(scores.dtype) == "f" and masked.rank == scores.rank):
         return None
     stretch = masked.op if isinstance(masked.op, BroadcastOp) else None
     if stretch:

@@ -31,7 +31,8 @@ def write_gguf(path, family, facts, tensors):
 
 def tiny_llama(path, family="llama", more_tensors=None, **more_facts):
     """Two layers over a vocabulary of bytes. It says only lower-case letters, and so never ends a reply."""
-    alphabet = sorted(pytest.importorskip("tokenizers").pre_tokenizers.ByteLevel.alphabet())
+    pytest.importorskip("tokenizers")
+    alphabet = [*map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)])]  # a character for each byte
     tokens, rng = [*alphabet, "us", *SPECIAL], np.random.default_rng(0)
     facts = {"block_count": 2, "context_length": 512, "embedding_length": 64, "head_count": 4, "head_count_kv": 2}
     facts |= {"layer_norm_rms_eps": 1e-5, "tokenizer_model": "gpt2", "tokenizer_pre": "qwen2", "token_list": tokens}

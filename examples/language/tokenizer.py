@@ -48,12 +48,13 @@ class Tokenizer:
         """`definition` is a tokenizer.json that drops `GUARD`, as `from_folder` and `from_gguf` make it."""
         self.definition, self.format = definition, form
         try:
-            library = tokenizers.Tokenizer.from_buffer(definition)
+            library = tokenizers.Tokenizer.from_str(definition.decode())
+            library = library.compile() if hasattr(library, "compile") else library  # from tokenizers 1.0 on
         except Exception as error:  # the library raises no narrower class
             raise ValueError(f"the tokenizer is not valid: {error}") from None
         special = [token.content for token in library.get_added_tokens_decoder().values() if token.special]
         self._special = re.compile(f"(?={'|'.join(map(re.escape, special)) or '(?!)'}).", re.DOTALL)
-        self._library = library.compile() if hasattr(library, "compile") else library  # from tokenizers 1.0 on
+        self._library = library
         sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )

@@ -2,10 +2,8 @@
 
 import gc
 import os
-import re
 import sys
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -92,8 +90,14 @@ def stored(request, tmp_path, monkeypatch):
 
 def resident(path):
     """The bytes of a file that are pages of this process."""
-    found = re.findall(rf"{re.escape(str(path))}\n(?:.*\n)*?Rss: *(\d+)", Path("/proc/self/smaps").read_text())
-    return sum(map(int, found)) << 10
+    total, is_ours = 0, False
+    with open("/proc/self/smaps") as lines:  # read whole, it would add megabytes to the peak that a test measures
+        for line in lines:
+            if line.endswith(f"{path}\n"):
+                is_ours = True
+            elif is_ours and line.startswith("Rss:"):
+                total, is_ours = total + int(line.split()[1]), False
+    return total << 10
 
 
 def peak_of(action):
