@@ -20,7 +20,7 @@ from pir.dialects.building.graph import Graph
 from pir.dialects.building.value import REFLECTED, Axes, Value
 from pir.dialects.complex import ComplexOp
 from pir.dialects.slicing import END
-from pir.dialects.types import F32, I64, ArrayType, TensorType, as_dtype
+from pir.dialects.types import F32, F64, I64, ArrayType, TensorType, as_dtype
 from pir.weights.encoded import EncodedArray
 
 Slices = Mapping[int, slice]
@@ -274,8 +274,10 @@ class Builder(Graph):
         rest, coordinates = self.emit(index.NonZeroOp, mask, mask.sum()), []
         for size in reversed(self.dims(x)[1:]):
             size = self.maximum(size, 1) if isinstance(size, Value) else max(size, 1)
-            coordinates.append(rest % size)
-            rest = rest // size
+            # Exact below 2**52 elements. Floats are divided in vectors, and integers one at a time.
+            quotient = ((rest.astype(F64) + 0.5) / size).astype(I64)
+            coordinates.append(rest - quotient * size)
+            rest = quotient
         return [rest, *coordinates[::-1]]
 
     # Layers
