@@ -131,7 +131,8 @@ def _one_of_stack(b: Builder, stack: Value, number: Value, steps: int = MOST_STE
     return b.emit(type(stack.op), *map(part, sources), **stack.op.settings)
 
 
-def _gathered(b: Builder, factor: Value) -> _Gathered | None:
+def _chosen_behind(b: Builder, factor: Value) -> tuple[Value, Value, list[Value]] | None:
+    """The chosen matrices, their indices, and the steps that make `factor` of them. It adds no op."""
     x, steps = factor, list[Value]()
     while isinstance(x.op, _REARRANGING | CastOp) and x.source(0).ranked:
         steps.insert(0, x)
@@ -141,6 +142,18 @@ def _gathered(b: Builder, factor: Value) -> _Gathered | None:
         return None
     if math.prod(size or 0 for size in x.shape[-2:]) < FEWEST_ELEMENTS:
         return None
+    return x, choices, steps
+
+
+def are_chosen(b: Builder, factor: Value) -> bool:
+    """Whether `factor` is made of large matrices that the run chooses from a stack."""
+    return _chosen_behind(b, factor) is not None
+
+
+def _gathered(b: Builder, factor: Value) -> _Gathered | None:
+    if (found := _chosen_behind(b, factor)) is None:
+        return None
+    x, choices, steps = found
     if (groups := _groups(x.shape, steps)) is None:
         return None
     *_, down, across = groups

@@ -31,6 +31,7 @@ from pir.dialects.slicing import SliceOp
 from pir.dialects.types import TensorType, tensor_type
 from pir.passes.analysis.extents import Extents
 from pir.passes.analysis.symbolic import same_size
+from pir.passes.chosen_matrices import are_chosen
 from pir.passes.dce import DCEPass
 from pir.passes.rewrite import replace
 
@@ -114,6 +115,8 @@ class _Search:
         left, right = self.b.wrap(op.operands)
         repeat = self.repeat_in(right, right.rank - 3)
         if repeat is None or not isinstance(repeat.times, int):
+            return None
+        if are_chosen(self.b, left):  # stacking experts would copy them, which costs more than the repeats
             return None
         if not any(isinstance(step.value.op, GatherOp | ReshapeOp) for step in repeat.steps):
             return None

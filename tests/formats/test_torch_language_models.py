@@ -252,3 +252,17 @@ def test_gathered_matrices_under_any_equation(equation, is_static):
     chosen = b.constant(stack)[b.input("ids", "int64", shape("bta"))]
     exe = checked(b.build(np.einsum(equation, b.input("x", "float32", shape(names)), chosen)), 1, threads=1)
     assert_matches(exe.run({"ids": ids, "x": x}), [np.einsum(equation, x, stack[ids])], rtol=1e-4, atol=1e-4)
+
+
+def test_experts_that_meet_repeated_rows_are_not_copied():
+    experts = randn(8, 256, 128)
+
+    def apply(x, choices):
+        return torch.bmm(experts[choices.reshape(-1)], x.repeat_interleave(2, 0)[..., None])
+
+    x, choices = randn(3, 128), torch.tensor([[0, 5], [5, 7], [2, 0]])
+    program = pir.from_torch(export(apply, x, choices))
+    assert_agrees(program, apply, x, choices)
+    exe = checked(program, 2, threads=1)
+    exe.run(feed(program, [x, choices]))
+    assert exe.memory_stats().peak_bytes < experts[0].nbytes
