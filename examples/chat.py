@@ -17,8 +17,6 @@ from language import options
 from language.batching import Batcher, Request
 from language.tokenizer import Text, Tokenizer
 
-import pir
-
 
 def lines() -> Iterator[str]:
     sys.stdin.reconfigure(errors="replace")
@@ -83,12 +81,8 @@ def chat(args: argparse.Namespace) -> None:
 def main() -> None:
     args = options.parser(__doc__).parse_args()
     sys.stdout.reconfigure(errors="replace")  # a reply may have characters that the output's encoding lacks
-    try:
+    with options.exiting_on_errors():
         chat(args)
-    except (pir.PirError, ValueError, OSError) as error:
-        sys.exit(str(error))
-    except KeyboardInterrupt:
-        sys.exit(130)
 
 
 if __name__ == "__main__":

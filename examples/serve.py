@@ -26,8 +26,6 @@ from language.batching import Request
 from language.loading import Loaded
 from language.tokenizer import Text
 
-import pir
-
 
 @dataclass
 class Conversation:
@@ -122,14 +120,10 @@ def main() -> None:
     parser = options.parser(__doc__)
     parser.add_argument("--slots", type=options.number(int, 1), default=4, help="replies at once (%(default)s)")
     args, lines = parser.parse_args(), queue.SimpleQueue()
-    try:
+    with options.exiting_on_errors():
         server = Server(options.loaded(args), args)
         threading.Thread(target=read, args=[lines], daemon=True).start()
         server.run(lines)
-    except (pir.PirError, ValueError, OSError) as error:
-        sys.exit(str(error))
-    except KeyboardInterrupt:
-        sys.exit(130)
 
 
 if __name__ == "__main__":

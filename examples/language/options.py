@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import pir
 from language.loading import Loaded, load
 from language.stream import Sampling
 
@@ -67,3 +70,14 @@ def loaded(args: argparse.Namespace) -> Loaded:
     if args.save:
         model.save(args.save)
     return model
+
+
+@contextlib.contextmanager
+def exiting_on_errors() -> Iterator[None]:
+    """Ends the process with the message, and no traceback."""
+    try:
+        yield
+    except (pir.PirError, ValueError, OSError) as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)

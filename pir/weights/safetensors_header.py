@@ -17,7 +17,7 @@ MOST_HEADER_BYTES = 100_000_000
 """The format's own limit."""
 MOST_AXES = 64
 
-_DTYPES = {row.safetensors: row.name for row in TABLE.values() if row.safetensors}
+DTYPES = {row.safetensors: row.name for row in TABLE.values() if row.safetensors}
 
 
 def is_safetensors(head: bytes) -> bool:
@@ -81,14 +81,14 @@ def _entry(file: WeightsFile, name: str, item: object, data: int) -> Entry:
     if not _is_sizes(offsets) or len(offsets) != 2 or offsets[0] > offsets[1]:
         raise file.damaged(f"tensor {shown(name)} has the offsets {shown(offsets)}")
     count, (start, end) = element_count(file, name, shape), offsets
-    if type not in _DTYPES:
+    if type not in DTYPES:
         return Entry(file, name, type, tuple(shape), data + start, None)
-    nbytes = count * named(_DTYPES[type]).itemsize
+    nbytes = count * named(DTYPES[type]).itemsize
     if nbytes != end - start:
         raise file.damaged(
             f"tensor {shown(name)}, {type} of shape {shape}, takes {nbytes:,} bytes, not {end - start:,}"
         )
-    return Entry(file, name, _DTYPES[type], tuple(shape), data + start, nbytes)
+    return Entry(file, name, DTYPES[type], tuple(shape), data + start, nbytes)
 
 
 def _complex_entries(file: WeightsFile, entries: dict[str, Entry], listed: Any) -> dict[str, Entry]:

@@ -9,19 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from pir.base.dtypes import TABLE, from_pairs, is_complex, named, part_dtype
+from pir.base.dtypes import from_pairs, is_complex, named, part_dtype
 from pir.base.files import Writer, check_readable, reading, write_files
 from pir.errors import LoadError, Place, WriteError
 from pir.weights.held import HeldWeights
 from pir.weights.mapped import map_if_large
 from pir.weights.paging import row_major_bytes
+from pir.weights.safetensors_header import DTYPES, MARK, METADATA, PAIRS
 
-_DTYPES = {row.safetensors: row.name for row in TABLE.values() if row.safetensors}
-_SPELLINGS = {name: spelling for spelling, name in _DTYPES.items()}
-_METADATA = "__metadata__"
-_MARK = {"producer": "pir"}
-_PAIRS = "complex"
-"""The format has no complex128, so complex numbers are written as a last axis of 2. This item of the metadata lists them."""
+_SPELLINGS = {name: spelling for spelling, name in DTYPES.items()}
 
 
 def read_weights(path: Path, keys: Collection[str] | None = None) -> dict[str, np.ndarray]:
@@ -40,14 +36,12 @@ def read_weights(path: Path, keys: Collection[str] | None = None) -> dict[str, n
                 names = [name for name in checked.keys() if keys is None or name in keys]
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             start, weights, mapped = file.tell(), {}, map_if_large(file, path)
-            paired = (
-                json.loads((header.get(_METADATA) or {}).get(_PAIRS, "[]")) if _is_ours(header.get(_METADATA)) else []
-            )
+            paired = json.loads((header.get(METADATA) or {}).get(PAIRS, "[]")) if _is_ours(header.get(METADATA)) else []
             for name in names:
                 entry = header[name]
-                if entry["dtype"] not in _DTYPES:
+                if entry["dtype"] not in DTYPES:
                     raise LoadError(f"weight {name!r} has dtype {entry['dtype']}, which pir does not support", place)
-                dtype, offset = named(_DTYPES[entry["dtype"]]), start + entry["data_offsets"][0]
+                dtype, offset = named(DTYPES[entry["dtype"]]), start + entry["data_offsets"][0]
                 if (
                     mapped
                     and name not in paired
@@ -74,7 +68,7 @@ def read_weights(path: Path, keys: Collection[str] | None = None) -> dict[str, n
 
 
 def _is_ours(metadata: Mapping[str, str] | None) -> bool:
-    return metadata is not None and _MARK.items() <= metadata.items()
+    return metadata is not None and MARK.items() <= metadata.items()
 
 
 def is_foreign(path: Path) -> bool:
@@ -91,7 +85,7 @@ def is_foreign(path: Path) -> bool:
 def _header(weights: HeldWeights) -> dict[str, Any]:
     """The widest dtypes come first, so that each tensor is aligned."""
     paired = [key for key, entry in weights.entries.items() if is_complex(entry.dtype)]
-    header: dict[str, Any] = {_METADATA: _MARK | ({_PAIRS: json.dumps(paired)} if paired else {})}
+    header: dict[str, Any] = {METADATA: MARK | ({PAIRS: json.dumps(paired)} if paired else {})}
     end = 0
     for key, entry in sorted(weights.entries.items(), key=lambda item: (-item[1].dtype.itemsize, item[0])):
         dtype, shape = (
@@ -105,7 +99,7 @@ def _header(weights: HeldWeights) -> dict[str, Any]:
 def weights_writer(weights: Mapping[str, np.ndarray]) -> Writer:
     """It reads one weight at a time, where the library's writer would need them all at once."""
     for key in weights:
-        if key == _METADATA or key.encode(errors="replace").decode() != key:
+        if key == METADATA or key.encode(errors="replace").decode() != key:
             raise WriteError(f"a safetensors file cannot hold a weight named {key!r}")
     held = HeldWeights(weights)
 

@@ -51,8 +51,7 @@ def _bytes(block: Stream, places: Sequence[int]) -> Val:
     f, low = block.data.f, min(places)
     x = block.load(low, max(places) - low + 1)
     if x.lanes > 1:
-        picks = _numbers(f, [place - low for place in places])
-        x = f.emit(f"shufflevector {x}, {x.type} poison, {picks}", U8, len(places))
+        x = f.picked(x, [place - low for place in places])
     return Lanes(f, len(places)).cast(f.splat(x, len(places)), I32)
 
 

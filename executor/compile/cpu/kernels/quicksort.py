@@ -79,11 +79,6 @@ def _define_order(f: Function, dtype: DType) -> None:
         f.repeat(low, lambda start: start < high, ties)
 
 
-def _shuffled(x: Val, picks: Sequence[int]) -> Val:
-    mask = ", ".join(f"i32 {i}" for i in picks)
-    return x.f.pure(f"shufflevector {x}, {x.type} poison, <{x.lanes} x i32> <{mask}>", x.dtype, x.lanes)
-
-
 class _Network:
     """Each bit of an element's place in the order is a bit of its vector's number, or of its lane's.
 
@@ -131,7 +126,7 @@ class _Network:
         old = list(self.vectors)
         for _, j in self._pairs(top):
             x = old[j ^ across]
-            self.vectors[j] = _shuffled(x, [lane ^ within for lane in range(x.lanes)]) if within else x
+            self.vectors[j] = x.f.picked(x, [lane ^ within for lane in range(x.lanes)]) if within else x
 
 
 def _lanes(dtype: DType) -> int:

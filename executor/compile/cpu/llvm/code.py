@@ -486,15 +486,18 @@ class Function:
         first = self.pure(f"insertelement {vector} poison, {x}, i64 0", x.dtype, lanes)
         return self.pure(f"shufflevector {first}, {vector} poison, <{lanes} x i32> zeroinitializer", x.dtype, lanes)
 
+    def picked(self, x: Val, picks: Sequence[int]) -> Val:
+        """A vector of these lanes of `x`."""
+        mask = ", ".join(f"i32 {pick}" for pick in picks)
+        return self.pure(f"shufflevector {x}, {x.type} poison, <{len(picks)} x i32> <{mask}>", x.dtype, len(picks))
+
     def part(self, x: Val, start: int, lanes: int) -> Val:
         if lanes == 1:
             return x if x.lanes == 1 else self.pure(f"extractelement {x}, i64 {start}", x.dtype)
-        picks = ", ".join(f"i32 {start + i}" for i in range(lanes))
-        return self.pure(f"shufflevector {x}, {x.type} poison, <{lanes} x i32> <{picks}>", x.dtype, lanes)
+        return self.picked(x, range(start, start + lanes))
 
     def reversed(self, x: Val) -> Val:
-        picks = ", ".join(f"i32 {lane}" for lane in reversed(range(x.lanes)))
-        return self.pure(f"shufflevector {x}, {x.type} poison, <{x.lanes} x i32> <{picks}>", x.dtype, x.lanes)
+        return self.picked(x, range(x.lanes)[::-1])
 
     def pack(self, scalars: Sequence[Val]) -> Val:
         if len(scalars) == 1:

@@ -9,7 +9,7 @@ import numpy as np
 
 from pir.dialects.quantised import I8
 from pir.dialects.types import I32, DType
-from pir.executor.compile.cpu.llvm.code import Function, Val, element_type, vector_of
+from pir.executor.compile.cpu.llvm.code import Val, element_type, vector_of
 from pir.executor.compile.cpu.target import target
 
 I16 = np.dtype(np.int16)
@@ -50,11 +50,20 @@ def _in_x86(name: str, dtype: DType, *operands: Val) -> Val:
     return operands[0].f.call(f"llvm.x86.{name}", dtype, *operands, lanes=target().vector_bytes // dtype.itemsize)
 
 
-def add_dots(f: Function, totals: Tile, steps: Sequence[Step], unsigned_columns: bool, top: int = 255) -> Tile:
-    """One side has signed bytes, and the other unsigned ones, of at most `top`."""
-    bits = 32 * totals[0][0].lanes
+def vnni_dots(total: Val, unsigned: Val, signed: Val) -> Val:
+    """`vpdpbusd`. LLVM 20 wants the bytes in 32-bit lanes, and later releases take that form too."""
+    return _in_x86(f"avx512.vpdpbusd.{32 * total.lanes}", I32, total, unsigned, signed)
 
-    def over_tile(totals: Tile, step: Step, add: Callable[[Val, Val, Val], Val], half: int | None = None) -> Tile:
+
+def signed_dots(total: Val, x: Val, y: Val) -> Val:
+    """Arm's `sdot`, whose operands are both signed."""
+    return total.f.call("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, total, as_lanes(x, I8), as_lanes(y, I8), lanes=4)
+
+
+def add_dots(totals: Tile, step: Step, unsigned_columns: bool) -> Tile:
+    """One side has signed bytes, and the other unsigned ones."""
+
+    def over_tile(totals: Tile, add: Callable[[Val, Val, Val], Val], half: int | None = None) -> Tile:
         def prepared(x: Val, unsigned: bool) -> Val:
             return x if half is None else every_other_byte(x, half, unsigned)
 
@@ -65,23 +74,15 @@ def add_dots(f: Function, totals: Tile, steps: Sequence[Step], unsigned_columns:
             new.append([in_turn(add(total, *pair)) for total, pair in zip(row, pairs, strict=True)])
         return new
 
-    def over_steps(totals: Tile, add: Callable[[Val, Val, Val], Val], halves: Sequence[int | None] = (None,)) -> Tile:
-        for step in steps:
-            for half in halves:
-                totals = over_tile(totals, step, add, half)
-        return totals
-
-    if has_vnni():  # LLVM 20 wants the bytes in 32-bit lanes, and later releases take that form too
-        return over_steps(totals, lambda t, u, s: _in_x86(f"avx512.vpdpbusd.{bits}", I32, t, u, s))
+    if has_vnni():
+        return over_tile(totals, vnni_dots)
     if "dotprod" in target().features:
-        return over_steps(totals, lambda t, u, s: _neon(t, u, s, top))
+        return over_tile(totals, _neon)
     if not has_pairs():
-        return over_steps(totals, _plain)
-    if 2 * top * 128 * len(steps) >= 1 << 15:  # the instruction on bytes would saturate
-        return over_steps(totals, lambda t, u, s: t + short_pairs(u, s), (0, 1))
-    zero, one = (f.constant(n, I16, bits // 16) for n in (0, 1))
-    shorts = over_steps([[zero] * len(row) for row in totals], lambda t, u, s: t + byte_pairs(u, s))
-    return [[t + short_pairs(x, one) for t, x in zip(*rows, strict=True)] for rows in zip(totals, shorts, strict=True)]
+        return over_tile(totals, _plain)
+    for half in range(2):  # the instruction on bytes would saturate
+        totals = over_tile(totals, lambda t, u, s: t + short_pairs(u, s), half)
+    return totals
 
 
 def in_turn(x: Val) -> Val:
@@ -111,11 +112,7 @@ def _plain(total: Val, unsigned: Val, signed: Val) -> Val:
     return total
 
 
-def _neon(total: Val, unsigned: Val, signed: Val, top: int) -> Val:
+def _neon(total: Val, unsigned: Val, signed: Val) -> Val:
     """Its instruction takes two signed operands, so the highest bit, which it reads as -128, is summed apart."""
-
-    def dot(total: Val, x: Val) -> Val:
-        return total.f.call("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, total, x, as_lanes(signed, I8), lanes=4)
-
-    x = as_lanes(unsigned, I8)
-    return dot(total, x) if top < 128 else dot(total, x.masked(127)) - dot(total.f.constant(0, I32, 4), x.masked(-128))
+    x, zero = as_lanes(unsigned, I8), total.f.constant(0, I32, 4)
+    return signed_dots(total, x.masked(127), signed) - signed_dots(zero, x.masked(-128), signed)

@@ -223,8 +223,7 @@ def _sums_of_four(x: Val) -> Val:
 
 def _picked(x: Val, order: Sequence[int]) -> Val:
     """Rearranges the terms of each step."""
-    picks = ", ".join(f"i32 {start + i}" for start in range(0, x.lanes, STEP) for i in order)
-    return x.f.pure(f"shufflevector {x}, {x.type} poison, <{x.lanes} x i32> <{picks}>", x.dtype, x.lanes)
+    return x.f.picked(x, [start + i for start in range(0, x.lanes, STEP) for i in order])
 
 
 _UNSIGNED = _Form(U8, _other_sign, 128, lambda x: _sums_of_four(_other_sign(x)), lambda total: total << 7)

@@ -317,9 +317,7 @@ def _define_tile(f: Function, storage: Storage, rows: int) -> None:
                 lambda: [storage.load(line.at(p * panel_step, b_size).at(at, b_size), lanes) for p, at in vectors],
                 lambda row: f.splat(f.load(starts[row].at(offset, a_size), dtype), lanes),
             )
-            new = (
-                add_products(totals, step) if storage.group == 1 else add_dots(f, totals, [step], storage.b == np.uint8)
-            )
+            new = add_products(totals, step) if storage.group == 1 else add_dots(totals, step, storage.b == np.uint8)
             return new, line.at(b_step, b_size)
 
         zeros: Tile = [[f.constant(0, dtype, lanes) for _ in vectors] for _ in range(rows)]

@@ -134,9 +134,7 @@ class Vectors:
         x = self.f.load(self.at(pointer, i), self.dtype, width)
         if width in (1, self.lanes):
             return self(x)
-        picks = ", ".join(f"i32 {lane % width}" for lane in range(self.lanes))
-        text = f"shufflevector {x}, {x.type} poison, <{self.lanes} x i32> <{picks}>"
-        return self(self.f.pure(text, self.dtype, self.lanes))
+        return self(self.f.picked(x, [lane % width for lane in range(self.lanes)]))
 
     def store(self, pointer: Val, i: Int, x: Real) -> None:
         self.f.store(self.at(pointer, i), x.value)

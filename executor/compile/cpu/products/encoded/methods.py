@@ -23,6 +23,8 @@ from pir.executor.compile.cpu.products.byte_dots import (
     has_vnni,
     in_turn,
     short_pairs,
+    signed_dots,
+    vnni_dots,
 )
 from pir.executor.compile.cpu.products.encoded.cells import Cells, Scaling, shifted_down
 from pir.executor.compile.cpu.products.encoded.rounding import Rounding
@@ -126,15 +128,14 @@ class Vnni(Method):
         return 6
 
     def _dot(self, total: Val, weights: Val, x: Val) -> Val:
-        return total.f.call(f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", I32, total, weights, x, lanes=self.lanes)
+        return vnni_dots(total, weights, x)
 
 
 class Neon(Method):
     signed = True
 
     def _dot(self, total: Val, weights: Val, x: Val) -> Val:
-        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
-        return total.f.call(name, I32, total, as_lanes(weights, I8), as_lanes(x, I8), lanes=4)
+        return signed_dots(total, weights, x)
 
 
 def _pairs(weights: Val, x: Val, signed: bool) -> Val:

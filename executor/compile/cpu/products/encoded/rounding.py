@@ -56,11 +56,6 @@ class Rounding(NamedTuple):
         return self.scale_at + 4 * (1 + self.span // self.run * len(self.facts))
 
 
-def _picked(x: Val, picks: Sequence[int]) -> Val:
-    mask = ", ".join(f"i32 {pick}" for pick in picks)
-    return x.f.pure(f"shufflevector {x}, {x.type} poison, <{len(picks)} x i32> <{mask}>", x.dtype, len(picks))
-
-
 def _folded(x: Val, lanes: int) -> Val:
     """The sums of lanes that are a multiple of `lanes` apart."""
     while x.lanes > lanes:
@@ -88,11 +83,11 @@ def _round_span(f: Function, form: Rounding, line: Stream, record: Val) -> None:
     def rounded(i: Int, state: Sequence[Val]) -> Sequence[Val]:
         (sums, products), whole = state, s.cast(s.op("round", s.op("mul", line.load(i, lanes), factor)), I32)
         if not form.in_shorts:
-            f.store(record.at(i, 1), _picked(s.cast(whole, I8), order))
-            return sums + (_picked(whole, order) if form.centre else whole), products
-        shorts = _picked(s.cast(whole, I16), order)
-        f.store(record.at(i, 2), _picked(shorts, [j - j % 4 + (0, 2, 1, 3)[j % 4] for j in range(lanes)]))
-        return sums + whole, products + s.cast(shorts * _picked(shorts, [j ^ 1 for j in range(lanes)]), I32)
+            f.store(record.at(i, 1), f.picked(s.cast(whole, I8), order))
+            return sums + (f.picked(whole, order) if form.centre else whole), products
+        shorts = f.picked(s.cast(whole, I16), order)
+        f.store(record.at(i, 2), f.picked(shorts, [j - j % 4 + (0, 2, 1, 3)[j % 4] for j in range(lanes)]))
+        return sums + whole, products + s.cast(shorts * f.picked(shorts, [j ^ 1 for j in range(lanes)]), I32)
 
     top, most = f.convert("bitcast", one.across("max", fold(0, form.span, higher, 1)[0]), F32), one.constant(127, F32)
     factor = f.select(one.op("gt", top, one.constant(LEAST_TOP, F32)), one.op("div", most, top), one.constant(0, F32))
@@ -100,7 +95,7 @@ def _round_span(f: Function, form: Rounding, line: Stream, record: Val) -> None:
     for run in range(form.span // form.run):
         sums, products = fold(run * form.run, form.run, rounded, 2)
         four = _folded(sums, 4)
-        halves = _picked(four, [0, 2]) + _picked(four, [1, 3])
+        halves = f.picked(four, [0, 2]) + f.picked(four, [1, 3])
         total = one.across("add", halves)
         facts = {
             "origin": total * one.constant(form.origin, I32)
